@@ -1,0 +1,1 @@
+//! Data types, layouts and the primitive kernels of gradtape.
