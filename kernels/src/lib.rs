@@ -1,1 +1,29 @@
 //! Data types, layouts and the primitive kernels of gradtape.
+//!
+//! A [`View`] joins a storage's bytes to a [`Layout`]. [`View::stats`] measures it in one pass, and gives the same
+//! bits for every thread count and instruction set. `docs/statistics.md` defines the result.
+//!
+//! ```
+//! use gradtape_kernels::{DType, Layout, Serial, View};
+//!
+//! let storage: Vec<u8> = [1.0, -0.0, f32::NAN, f32::INFINITY].iter().flat_map(|x| x.to_le_bytes()).collect();
+//! let layout = Layout::contiguous(DType::F32, &[2, 2]);
+//! let stats = View::new(&storage, &layout)?.stats(&Serial);
+//! assert_eq!((stats.nan, stats.pos_inf, stats.zeros, stats.max), (1, 1, 1, 1.0));
+//! assert_eq!(stats.digest, 0x2246_124c_316a_28f0);
+//! # Ok::<(), gradtape_kernels::LayoutError>(())
+//! ```
+
+mod dtype;
+mod layout;
+mod simd;
+mod stats;
+mod view;
+mod workers;
+
+pub use dtype::DType;
+pub use layout::{Dims, Layout, LayoutError};
+pub use simd::Simd;
+pub use stats::{DIGEST_VERSION, Stats};
+pub use view::View;
+pub use workers::{Pool, Serial, Workers};
