@@ -1,0 +1,56 @@
+//! What a trace holds. Field and variant names are the format: add to them, never rename them.
+
+mod arguments;
+pub mod chunk;
+mod events;
+mod keyframes;
+mod names;
+mod summary;
+mod tensor;
+
+pub use arguments::{Arg, Argument};
+pub use events::*;
+pub use keyframes::*;
+pub use names::*;
+pub use summary::*;
+pub use tensor::{EventId, Tensor};
+
+use serde::{Serialize, de::DeserializeOwned};
+
+/// The format version that this build writes, and the newest that it reads.
+pub const VERSION: u16 = 1;
+
+/// One of the five numbered sequences of records that make up a rank.
+///
+/// Listed in the order in which they are written out, so that a record never reaches the disk before those it names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Stream {
+    Names,
+    Blocks,
+    Keyframes,
+    Events,
+    Summary,
+}
+
+impl Stream {
+    pub const ALL: [Stream; 5] = [Stream::Names, Stream::Blocks, Stream::Keyframes, Stream::Events, Stream::Summary];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Stream::Names => "names",
+            Stream::Blocks => "blocks",
+            Stream::Keyframes => "keyframes",
+            Stream::Events => "events",
+            Stream::Summary => "summary",
+        }
+    }
+}
+
+/// A record of one stream. Its id is its position there.
+pub trait Record: Serialize + DeserializeOwned {
+    const STREAM: Stream;
+}
+
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

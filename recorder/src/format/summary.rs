@@ -1,0 +1,233 @@
+//! The summary: a few records a pass, kept for the whole run, from which every question starts.
+
+use super::{EventId, NameId, Record, Stream, Tensor, is_default};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+pub type Facts = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Summary {
+    Start(Start),
+    /// Versions, devices and settings. A later record adds to the earlier ones.
+    Environment(Facts),
+    Optimizer(Optimizer),
+    Pass(Pass),
+    Harm(Harm),
+    Skip(Skip),
+    /// The gradients that this check had been refusing were finite again.
+    Recovered {
+        check: Option<NameId>,
+    },
+    Sighting(Sighting),
+    NearMiss(NearMiss),
+    Error(Raised),
+    /// A limit of this recording that its reader should know of.
+    Note {
+        text: String,
+    },
+    /// The user's own words, before an event.
+    Mark {
+        before: EventId,
+        text: String,
+    },
+    KeyframeStart(KeyframeStart),
+    KeyframeEnd {
+        end_event: EventId,
+        end_record: u64,
+    },
+    /// Records that rotation removed on purpose, so that their absence is no damage.
+    Dropped {
+        stream: String,
+        first: u64,
+        end: u64,
+    },
+    End(End),
+}
+
+impl Record for Summary {
+    const STREAM: Stream = Stream::Summary;
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Start {
+    pub unix_seconds: f64,
+    /// The release that wrote the trace.
+    pub gradtape: String,
+    /// `torch` or `engine`.
+    pub source: String,
+    pub digest_version: u32,
+    pub world_size: u32,
+    /// Lines and modules whose non-finite values the user declared harmless.
+    pub harmless: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Optimizer {
+    pub id: u32,
+    pub name: String,
+    /// Steps that it had taken, by its own count, when recording first saw it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub earlier_steps: u64,
+}
+
+/// A micro-batch, a skipped update, a validation batch, or the whole of a plain step.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pass {
+    pub first_event: EventId,
+    pub end_event: EventId,
+    /// Ops of the whole run up to `end_event`.
+    pub ops_so_far: u64,
+    /// When it ended, from the start of the recording.
+    pub seconds: f64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub backward: bool,
+    /// The value that backward began from, with any loss scale divided out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub loss: Option<f64>,
+    /// Of the gradients that backward left in parameters, likewise unscaled, before any clipping.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gradient_norm: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub loss_scale: Option<f64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub skipped: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub update: Option<Update>,
+}
+
+/// The update that ended a pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Update {
+    /// `None` when the program used the gradients itself.
+    pub optimizer: Option<u32>,
+    /// This optimizer's updates in this recording, counting this one.
+    pub count: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum HarmKind {
+    /// Backward began from it.
+    Loss,
+    /// A parameter, a buffer or an optimizer's state turned bad.
+    State,
+    /// The program read it out.
+    #[serde(other)]
+    Result,
+}
+
+/// A non-finite value where one matters. Repeats with the same cause are left out.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Harm {
+    pub kind: HarmKind,
+    /// The op that wrote the value, or read it out.
+    pub op: EventId,
+    pub site: NameId,
+    pub value: Tensor,
+}
+
+/// Non-finite gradients that were not applied.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Skip {
+    pub op: EventId,
+    /// The site of the scaler's check, or `None` when the pass just ended with no update.
+    pub check: Option<NameId>,
+    pub gradient: Tensor,
+    /// Skips in a row at this check, counting this one.
+    pub streak: u32,
+    pub loss_scale: Option<f64>,
+}
+
+/// The first time that a site gave a non-finite value that was not asked for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sighting {
+    pub op: EventId,
+    pub site: NameId,
+    /// It began here, and was not merely passed on.
+    pub began: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NearMissKind {
+    /// `share` is the largest magnitude over the largest that the dtype holds.
+    Overflow,
+    /// `share` is the part of a gradient that became zero.
+    Underflow,
+    #[serde(other)]
+    Other,
+}
+
+/// Written when a site first comes close, and again when it comes markedly closer.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NearMiss {
+    pub kind: NearMissKind,
+    pub op: EventId,
+    pub site: NameId,
+    pub dtype: String,
+    pub share: f64,
+}
+
+/// An error that ended the program, a trial or a notebook cell, or that a device reported.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Raised {
+    pub before: EventId,
+    pub class: String,
+    pub message: String,
+    pub stack: Option<NameId>,
+    /// The op that raised it, if one did.
+    pub op: Option<EventId>,
+    /// The program went on.
+    pub caught: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<MemoryFault>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device: Option<DeviceFault>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MemoryFault {
+    pub device: Option<NameId>,
+    pub requested_bytes: u64,
+    pub capacity_bytes: Option<u64>,
+    pub free_bytes: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DeviceFault {
+    pub device: Option<NameId>,
+    /// Whose status code it is, such as `cuda` or `cublas`.
+    pub library: String,
+    pub code: i64,
+    /// Every later call fails too.
+    pub sticky: bool,
+    /// The last op known to have finished on the device. Errors arrive late, so the culprit follows it.
+    pub last_finished: Option<EventId>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct KeyframeStart {
+    pub first_event: EventId,
+    /// Its first id in the keyframe stream.
+    pub first_record: u64,
+    pub reason: String,
+    /// Settings that change results, as they stood.
+    pub settings: Facts,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct End {
+    /// Why recording stopped before the program did.
+    pub gave_up: Option<String>,
+    /// How many records each other stream has, by its name.
+    pub records: BTreeMap<String, u64>,
+}

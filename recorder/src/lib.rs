@@ -1,0 +1,16 @@
+//! The gradtape trace.
+//!
+//! - [`mod@format`] defines the records and their framing, as `docs/format.md` specifies them.
+//! - [`record`] turns a front end's ops into records: statistics, harm, passes and keyframes.
+//! - [`mod@write`] compresses and stores records off the training thread.
+//! - [`read`] opens a trace, whole or damaged.
+//! - [`semantics`] holds the facts about ops that recording and diagnosis must agree on.
+
+pub mod format;
+mod harmless;
+pub mod read;
+pub mod record;
+pub mod semantics;
+pub mod write;
+
+pub use harmless::Harmless;

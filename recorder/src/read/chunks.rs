@@ -1,0 +1,127 @@
+//! One stream's chunks: checking, decompressing and decoding them on demand.
+
+use super::scan::read_at;
+use crate::format::Record;
+use crate::format::chunk::{CODEC_ZSTD, Header, MAX_CHUNK_BYTES, checksum};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use std::fs::File;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+const DEEPEST_NESTING: usize = 32;
+/// No writer comes near this, and it bounds what a forged chunk of one-byte records can make a reader allocate.
+const MOST_RECORDS_IN_CHUNK: u32 = 1 << 20;
+
+#[derive(Clone)]
+pub(super) struct Chunk {
+    pub file: Arc<Path>,
+    /// Where its compressed bytes begin.
+    pub payload: u64,
+    pub header: Header,
+}
+
+impl Chunk {
+    fn checked_payload(&self) -> Option<Vec<u8>> {
+        let Header { codec, raw_bytes, stored_bytes, count, payload_checksum, .. } = self.header;
+        if codec != CODEC_ZSTD || raw_bytes.max(stored_bytes) > MAX_CHUNK_BYTES || count > MOST_RECORDS_IN_CHUNK {
+            return None;
+        }
+        let stored = read_at(&mut File::open(&self.file).ok()?, self.payload, stored_bytes.into()).ok()?;
+        (checksum(&stored) == payload_checksum).then_some(stored)
+    }
+
+    /// A record that this release does not know is `None`, and the rest still read.
+    fn records<R: Record>(&self) -> Option<Vec<Option<R>>> {
+        let raw = zstd::bulk::decompress(&self.checked_payload()?, self.header.raw_bytes as usize).ok()?;
+        let mut rest = raw.as_slice();
+        let mut records = Vec::new();
+        for _ in 0..self.header.count {
+            // Finding the end first keeps a record's own lengths from reaching past it.
+            let mut after = rest;
+            let mut skipper = rmp_serde::Deserializer::new(&mut after);
+            skipper.set_max_depth(DEEPEST_NESTING);
+            IgnoredAny::deserialize(&mut skipper).ok()?;
+            records.push(rmp_serde::from_slice(&rest[..rest.len() - after.len()]).ok());
+            rest = after;
+        }
+        Some(records)
+    }
+}
+
+/// A run of record ids, and every copy of the chunk that holds them.
+pub(super) struct Entry {
+    pub ids: Range<u64>,
+    copies: Vec<Chunk>,
+    /// Every copy has been found to be damaged.
+    lost: AtomicBool,
+}
+
+impl Entry {
+    fn first_good<T>(&self, read: impl Fn(&Chunk) -> Option<T>) -> Option<T> {
+        let found = self.copies.iter().find_map(read);
+        self.lost.fetch_or(found.is_none(), Ordering::Relaxed);
+        found
+    }
+
+    pub fn records<R: Record>(&self) -> Option<Vec<Option<R>>> {
+        self.first_good(Chunk::records)
+    }
+
+    /// Checks every copy, and returns how many bytes that read and the copies that failed.
+    pub fn verify(&self) -> (u64, Vec<&Chunk>) {
+        let bad: Vec<_> = self.copies.iter().filter(|copy| copy.checked_payload().is_none()).collect();
+        self.lost.fetch_or(bad.len() == self.copies.len(), Ordering::Relaxed);
+        (self.copies.iter().map(|copy| u64::from(copy.header.stored_bytes)).sum(), bad)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Index(Vec<Entry>);
+
+impl Index {
+    pub fn new<'a>(chunks: impl Iterator<Item = &'a Chunk>) -> Index {
+        let mut chunks: Vec<_> = chunks.filter(|chunk| chunk.header.count > 0).collect();
+        chunks.sort_by_key(|chunk| chunk.header.first);
+        let mut entries: Vec<Entry> = Vec::new();
+        for chunk in chunks {
+            let ids = chunk.header.first..chunk.header.end();
+            match entries.last_mut() {
+                Some(last) if last.ids == ids => last.copies.push(chunk.clone()),
+                Some(last) if last.ids.end > ids.start => {}
+                _ => entries.push(Entry { ids, copies: vec![chunk.clone()], lost: AtomicBool::new(false) }),
+            }
+        }
+        Index(entries)
+    }
+
+    pub fn end(&self) -> u64 {
+        self.0.last().map_or(0, |entry| entry.ids.end)
+    }
+
+    pub fn overlapping(&self, ids: Range<u64>) -> &[Entry] {
+        let first = self.0.partition_point(|entry| entry.ids.end <= ids.start);
+        let end = self.0.partition_point(|entry| entry.ids.start < ids.end);
+        &self.0[first..end.max(first)]
+    }
+
+    /// The records that can be read, with their ids.
+    pub fn records<R: Record>(&self, ids: Range<u64>) -> impl Iterator<Item = (u64, R)> {
+        self.overlapping(ids.clone())
+            .iter()
+            .flat_map(|entry| entry.ids.clone().zip(entry.records().unwrap_or_default()))
+            .filter_map(move |(id, record)| Some((id, record.filter(|_| ids.contains(&id))?)))
+    }
+
+    /// The ids below `end` that no chunk holds, or only one known to be damaged.
+    pub fn missing(&self, end: u64) -> Vec<Range<u64>> {
+        let present = self.0.iter().filter(|entry| !entry.lost.load(Ordering::Relaxed)).map(|entry| entry.ids.clone());
+        let end = end.max(self.end());
+        let mut next = 0;
+        let between =
+            present.chain(std::iter::once(end..end)).map(|ids| std::mem::replace(&mut next, ids.end)..ids.start);
+        between.filter(|gap| !gap.is_empty()).collect()
+    }
+}

@@ -1,0 +1,60 @@
+//! Opening a trace: a folder or a packed file, finished or growing, whole or damaged.
+//!
+//! A trace is data from strangers. Nothing here trusts a length, follows a link or opens a path that a record names.
+
+mod chunks;
+mod rank;
+mod scan;
+mod steps;
+
+pub use rank::{Gap, Keyframe, Rank};
+pub use steps::{NumberedPass, Steps};
+
+use crate::format::VERSION;
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("there is no trace at {}", .0.display())]
+    NotFound(PathBuf),
+    #[error("cannot read {}: {cause}", path.display())]
+    Io { path: PathBuf, cause: io::Error },
+    #[error("{} is not a gradtape trace", .0.display())]
+    NotATrace(PathBuf),
+    #[error(
+        "{} has format version {version}, and this gradtape reads up to version {VERSION}; upgrade gradtape",
+        path.display()
+    )]
+    Newer { path: PathBuf, version: u16 },
+}
+
+/// Every attempt and rank under one path. Only chunk headers have been read.
+pub struct Trace {
+    pub path: PathBuf,
+    pub bytes: u64,
+    /// The highest format version among its chunks.
+    pub version: u16,
+    /// Stretches of files that hold no intact chunk, in words.
+    pub unreadable: Vec<String>,
+    attempts: BTreeSet<u32>,
+    ranks: BTreeMap<(u32, u32), Vec<chunks::Chunk>>,
+}
+
+impl Trace {
+    pub fn open(path: impl AsRef<Path>) -> Result<Trace, OpenError> {
+        scan::scan(path.as_ref())
+    }
+
+    /// In order. An attempt whose launch recorded nothing has no ranks.
+    pub fn attempts(&self) -> impl DoubleEndedIterator<Item = u32> {
+        self.attempts.iter().copied()
+    }
+
+    /// Reads the names and the summary of each rank of an attempt.
+    pub fn ranks(&self, attempt: u32) -> Vec<Rank> {
+        let ranks = self.ranks.range((attempt, 0)..=(attempt, u32::MAX));
+        ranks.map(|(&(attempt, rank), chunks)| Rank::load(attempt, rank, chunks)).collect()
+    }
+}

@@ -1,0 +1,222 @@
+//! One process's share of one attempt.
+
+use super::Steps;
+use super::chunks::{Chunk, Entry, Index};
+use crate::format::*;
+use parking_lot::Mutex;
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+const CACHED_EVENT_CHUNKS: usize = 6;
+
+/// A stretch of events that can be replayed.
+#[derive(Clone, Debug)]
+pub struct Keyframe {
+    pub events: Range<EventId>,
+    pub reason: String,
+    pub settings: Facts,
+    records: Range<u64>,
+}
+
+/// Records that should be in the trace and are not.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Gap {
+    pub stream: Stream,
+    pub ids: Range<u64>,
+    /// Rotation removed them on purpose.
+    pub rotated: bool,
+}
+
+type Events = Arc<Vec<Option<Arc<Event>>>>;
+
+pub struct Rank {
+    pub attempt: u32,
+    pub number: u32,
+    pub names: Names,
+    pub start: Start,
+    pub environment: Facts,
+    pub steps: Steps,
+    pub keyframes: Vec<Keyframe>,
+    /// The summary's other records, in order.
+    pub summary: Vec<Summary>,
+    /// `None` while the run goes on, or if it was killed.
+    pub end: Option<End>,
+    streams: [Index; 5],
+    /// By first id, most recently used first.
+    cached_events: Mutex<VecDeque<(u64, Events)>>,
+    cached_blocks: Mutex<(u64, Vec<Option<Block>>)>,
+}
+
+impl Rank {
+    pub(super) fn load(attempt: u32, number: u32, chunks: &[Chunk]) -> Rank {
+        // A chunk of another run can only be a stray copy, or bytes inside a tensor that look like one.
+        let run = chunks.first().map(|chunk| chunk.header.run);
+        let own = chunks.iter().filter(|chunk| Some(chunk.header.run) == run);
+        let streams =
+            Stream::ALL.map(|stream| Index::new(own.clone().filter(|chunk| chunk.header.stream() == Some(stream))));
+        let mut rank = Rank {
+            attempt,
+            number,
+            names: Names::default(),
+            start: Start::default(),
+            environment: Facts::new(),
+            steps: Steps::default(),
+            keyframes: Vec::new(),
+            summary: Vec::new(),
+            end: None,
+            streams: Default::default(),
+            cached_events: Mutex::default(),
+            cached_blocks: Mutex::default(),
+        };
+        for (id, name) in streams[Stream::Names as usize].records(0..u32::MAX.into()) {
+            rank.names.insert(NameId(id as u32), name);
+        }
+        let end_event = EventId(streams[Stream::Events as usize].end());
+        let mut passes = Vec::new();
+        for (_, record) in streams[Stream::Summary as usize].records(0..u64::MAX) {
+            match record {
+                Summary::Start(start) => rank.start = start,
+                Summary::Environment(facts) => rank.environment.extend(facts),
+                Summary::Pass(pass) => passes.push(pass),
+                Summary::KeyframeStart(KeyframeStart { first_event, first_record, reason, settings }) => {
+                    rank.end_keyframe(first_event, first_record);
+                    let (events, records) = (first_event..end_event, first_record..u64::MAX);
+                    rank.keyframes.push(Keyframe { events, reason, settings, records });
+                }
+                Summary::KeyframeEnd { end_event, end_record } => rank.end_keyframe(end_event, end_record),
+                Summary::End(end) => rank.end = Some(end),
+                other => rank.summary.push(other),
+            }
+        }
+        rank.steps = Steps::new(passes, end_event);
+        rank.streams = streams;
+        rank
+    }
+
+    fn end_keyframe(&mut self, end_event: EventId, end_record: u64) {
+        if let Some(open) = self.keyframes.last_mut().filter(|last| last.records.end == u64::MAX) {
+            (open.events.end, open.records.end) = (end_event, end_record);
+        }
+    }
+
+    fn stream(&self, stream: Stream) -> &Index {
+        &self.streams[stream as usize]
+    }
+
+    /// Whether the writer closed it, having recorded to the end.
+    pub fn is_complete(&self) -> bool {
+        self.end.as_ref().is_some_and(|end| end.gave_up.is_none())
+    }
+
+    pub fn end_event(&self) -> EventId {
+        EventId(self.stream(Stream::Events).end())
+    }
+
+    /// The program's ops, including any that have since been lost or rotated out.
+    pub fn op_count(&self) -> u64 {
+        let Some(last) = self.steps.passes().last().map(|numbered| &numbered.pass) else { return 0 };
+        if self.end.is_some() || last.update.is_some() {
+            return last.ops_so_far;
+        }
+        let before = self.steps.passes().iter().nth_back(1).map_or(0, |numbered| numbered.pass.ops_so_far);
+        let is_program_op = |op: &Op| self.names.site_op(op.site).is_none_or(|def| !def.is_observation());
+        let events = self.events(last.first_event..last.end_event);
+        before.saturating_add(
+            events.filter(|(_, event)| matches!(&**event, Event::Op(op) if is_program_op(op))).count() as u64,
+        )
+    }
+
+    fn event_chunk(&self, entry: &Entry) -> Events {
+        let mut cache = self.cached_events.lock();
+        let cached = cache.iter().position(|(first, _)| *first == entry.ids.start).and_then(|at| cache.remove(at));
+        let events = cached.map(|(_, events)| events).unwrap_or_else(|| {
+            let records = entry.ids.clone().zip(entry.records::<Event>().unwrap_or_default());
+            let resolve = |id, mut event: Event| {
+                event.make_absolute(EventId(id));
+                Arc::new(event)
+            };
+            Arc::new(records.map(|(id, event)| Some(resolve(id, event?))).collect())
+        });
+        cache.push_front((entry.ids.start, Arc::clone(&events)));
+        cache.truncate(CACHED_EVENT_CHUNKS);
+        events
+    }
+
+    /// The events in a range that can be read. Chunks are decoded as the iterator reaches them.
+    pub fn events(&self, range: Range<EventId>) -> impl DoubleEndedIterator<Item = (EventId, Arc<Event>)> {
+        let (start, end) = (range.start.0, range.end.0);
+        self.stream(Stream::Events).overlapping(start..end).iter().flat_map(move |entry| {
+            let (events, first) = (self.event_chunk(entry), entry.ids.start);
+            (start.max(first)..end.min(first.saturating_add(events.len() as u64)))
+                .filter_map(move |id| Some((EventId(id), events[(id - first) as usize].clone()?)))
+        })
+    }
+
+    pub fn event(&self, id: EventId) -> Option<Arc<Event>> {
+        self.events(id..EventId(id.0.saturating_add(1))).next().map(|(_, event)| event)
+    }
+
+    pub fn keyframe_records(&self, keyframe: &Keyframe) -> impl Iterator<Item = KeyframeRecord> {
+        self.stream(Stream::Keyframes).records(keyframe.records.clone()).map(|(_, record)| record)
+    }
+
+    /// Whether anything that the keyframe needs is known to be missing, its blocks aside.
+    pub fn lacks_part_of(&self, keyframe: &Keyframe) -> bool {
+        self.gaps().iter().any(|gap| {
+            let needed = match gap.stream {
+                Stream::Events => keyframe.events.start.0..keyframe.events.end.0,
+                Stream::Keyframes => keyframe.records.clone(),
+                _ => return false,
+            };
+            gap.ids.start < needed.end && needed.start < gap.ids.end
+        })
+    }
+
+    /// `None` if the block is missing or damaged.
+    pub fn block(&self, id: u64) -> Option<Vec<u8>> {
+        let entry = self.stream(Stream::Blocks).overlapping(id..id.saturating_add(1)).first()?;
+        let mut cache = self.cached_blocks.lock();
+        if cache.0 != entry.ids.start || cache.1.is_empty() {
+            *cache = (entry.ids.start, entry.records()?);
+        }
+        cache.1.get((id - entry.ids.start) as usize)?.as_ref().map(|block| block.0.clone())
+    }
+
+    /// Checks every chunk's checksum, so that [`Rank::gaps`] is exact, and describes the copies that fail.
+    pub fn verify(&self, mut read_bytes: impl FnMut(u64)) -> Vec<String> {
+        let mut damaged = Vec::new();
+        for entry in self.streams.iter().flat_map(|index| index.overlapping(0..u64::MAX)) {
+            let (bytes, bad) = entry.verify();
+            read_bytes(bytes);
+            damaged.extend(bad.iter().map(|chunk| {
+                let name = chunk.file.file_name().unwrap_or_default().display();
+                format!("the chunk at byte {} of {name} is damaged", chunk.payload - chunk::HEADER_BYTES as u64)
+            }));
+        }
+        damaged
+    }
+
+    /// What is missing. A damaged chunk counts once something has tried to read it.
+    pub fn gaps(&self) -> Vec<Gap> {
+        let mut gaps = Vec::new();
+        for stream in Stream::ALL {
+            let stated = self.end.as_ref().and_then(|end| end.records.get(stream.name()).copied());
+            let in_passes =
+                self.steps.passes().last().filter(|_| stream == Stream::Events).map(|last| last.pass.end_event.0);
+            let mut dropped: Vec<_> = (self.summary.iter())
+                .filter_map(|record| match record {
+                    Summary::Dropped { stream: name, first, end } if name == stream.name() => Some(*first..*end),
+                    _ => None,
+                })
+                .collect();
+            dropped.sort_by_key(|ids| ids.start);
+            for ids in self.stream(stream).missing(stated.max(in_passes).unwrap_or(0)) {
+                let explained_to =
+                    dropped.iter().fold(ids.start, |to, next| if next.start <= to { to.max(next.end) } else { to });
+                gaps.push(Gap { stream, rotated: explained_to >= ids.end, ids });
+            }
+        }
+        gaps
+    }
+}

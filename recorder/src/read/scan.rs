@@ -1,0 +1,143 @@
+//! Finding the intact chunk headers in a trace's files.
+
+use super::chunks::Chunk;
+use super::{OpenError, Trace};
+use crate::format::VERSION;
+use crate::format::chunk::{HEADER_BYTES, Header, MAGIC};
+use crate::write::attempt_number;
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+const SEARCH_BYTES: u64 = 1 << 16;
+/// How far into a file without a good first header to look for another, before calling it no trace.
+const FOREIGN_AFTER_BYTES: u64 = 80 << 20;
+
+pub(super) fn read_at(file: &mut File, offset: u64, most: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(most as usize);
+    file.seek(SeekFrom::Start(offset))?;
+    file.take(most).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn find_magic(file: &mut File, mut offset: u64, end: u64) -> io::Result<Option<u64>> {
+    while offset < end {
+        if let Some(at) = memchr::memmem::find(&read_at(file, offset, SEARCH_BYTES + MAGIC.len() as u64)?, &MAGIC) {
+            return Ok(Some(offset + at as u64));
+        }
+        offset += SEARCH_BYTES;
+    }
+    Ok(None)
+}
+
+/// Entries of a folder that are of the wanted type themselves, and not by way of a link.
+fn children(folder: &Path, wanted: fn(&fs::FileType) -> bool) -> io::Result<Vec<PathBuf>> {
+    let entries = fs::read_dir(folder)?.flatten().filter(|entry| entry.file_type().is_ok_and(|kind| wanted(&kind)));
+    let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
+    paths.sort();
+    Ok(paths)
+}
+
+struct Scan {
+    trace: Trace,
+    /// Something was found that only a trace would have, if only the start of a header.
+    recognised: bool,
+    /// The version in a header that fails its checksum, which counts only if no header passes.
+    unchecked_version: u16,
+}
+
+impl Scan {
+    fn folder(&mut self, root: &Path) -> io::Result<()> {
+        for attempt in children(root, fs::FileType::is_dir)? {
+            let Some(number) = attempt.file_name().and_then(attempt_number) else { continue };
+            self.recognised = true;
+            self.trace.attempts.insert(number);
+            for rank in children(&attempt, fs::FileType::is_dir)? {
+                for file in children(&rank, fs::FileType::is_file)? {
+                    if file.extension().is_some_and(|extension| extension == "chunks") {
+                        let name = file.strip_prefix(root).unwrap_or(&file).display().to_string();
+                        match self.file(&file, &name) {
+                            // Rotation may delete a segment at any moment.
+                            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                            Err(error) => self.trace.unreadable.push(format!("{name} cannot be read: {error}")),
+                            Ok(()) => {}
+                        }
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn file(&mut self, path: &Path, name: &str) -> io::Result<()> {
+        let mut file = File::open(path)?;
+        let size = file.metadata()?.len();
+        let path: Arc<Path> = std::path::absolute(path)?.into();
+        self.trace.bytes += size;
+        let mut offset = 0;
+        while offset < size {
+            let bytes = read_at(&mut file, offset, HEADER_BYTES as u64)?;
+            let header = bytes.first_chunk().and_then(Header::decode);
+            let payload = offset + HEADER_BYTES as u64;
+            let begins_well = bytes.starts_with(&MAGIC) || MAGIC.starts_with(&bytes);
+            self.recognised |= begins_well;
+            self.trace.version = self.trace.version.max(header.map_or(0, |header| header.version));
+            match header {
+                Some(header) if payload + u64::from(header.stored_bytes) <= size => {
+                    self.trace.attempts.insert(header.attempt);
+                    let chunk = Chunk { file: Arc::clone(&path), payload, header };
+                    self.trace.ranks.entry((header.attempt, header.rank)).or_default().push(chunk);
+                    offset = payload + u64::from(header.stored_bytes);
+                }
+                _ if header.is_some() || (begins_well && bytes.len() < HEADER_BYTES) => {
+                    self.trace.unreadable.push(format!("{name} ends in the middle of a chunk, at byte {size}"));
+                    break;
+                }
+                _ => {
+                    if let (true, Some(&[low, high])) = (begins_well, bytes.get(8..10)) {
+                        self.unchecked_version = self.unchecked_version.max(u16::from_le_bytes([low, high]));
+                    }
+                    let end = if self.recognised { size } else { size.min(FOREIGN_AFTER_BYTES) };
+                    let next = find_magic(&mut file, offset + 1, end)?.unwrap_or(size);
+                    self.trace.unreadable.push(format!("bytes {offset} to {next} of {name} are damaged"));
+                    offset = next;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn scan(path: &Path) -> Result<Trace, OpenError> {
+    let failed = |cause: io::Error| match cause.kind() {
+        io::ErrorKind::NotFound => OpenError::NotFound(path.to_owned()),
+        _ => OpenError::Io { path: path.to_owned(), cause },
+    };
+    let trace = Trace {
+        path: path.to_owned(),
+        bytes: 0,
+        version: 0,
+        unreadable: Vec::new(),
+        attempts: Default::default(),
+        ranks: Default::default(),
+    };
+    let mut scan = Scan { trace, recognised: false, unchecked_version: 0 };
+    let metadata = fs::metadata(path).map_err(failed)?;
+    if metadata.is_dir() {
+        scan.folder(path).map_err(failed)?;
+    } else if metadata.is_file() {
+        scan.file(path, &path.file_name().unwrap_or_default().to_string_lossy()).map_err(failed)?;
+    }
+    let Scan { mut trace, recognised, unchecked_version } = scan;
+    if !recognised {
+        return Err(OpenError::NotATrace(trace.path));
+    }
+    if trace.version == 0 {
+        trace.version = unchecked_version.max(VERSION);
+    }
+    if trace.version > VERSION {
+        return Err(OpenError::Newer { path: trace.path, version: trace.version });
+    }
+    Ok(trace)
+}

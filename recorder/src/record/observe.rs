@@ -1,0 +1,179 @@
+//! What happens to tensors outside ops: they arrive, change unseen, and leave.
+//!
+//! Digesting every input of every op would double the cost of recording. So a storage is checked against a few
+//! samples at each read, in full where others are known to hold its address, and in full whenever an op goes
+//! non-finite on inputs that were thought sound.
+
+use super::taint::Class;
+use super::{Call, Handle, Host, Operand, Produced, Recording};
+use crate::format::{Access, Arg, Effect, HarmKind, NameId, OpDef};
+use gradtape_kernels::Layout;
+use xxhash_rust::xxh3::xxh3_64;
+
+const SAMPLES: usize = 16;
+const SAMPLE_BYTES: usize = 64;
+const ALWAYS_WHOLE_BYTES: usize = 2 << 10;
+const SHARED_WHOLE_BYTES: usize = 1 << 20;
+const HANDED_OUT_WHOLE_BYTES: usize = 64 << 20;
+/// Measuring more than this would read all of a memory-mapped data set.
+const LARGEST_OBSERVED_BYTES: u64 = 256 << 20;
+
+/// A way for values to leave the framework that is no op.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// Another library now shares the memory.
+    NumPy,
+    List,
+    Print,
+    /// Its address was taken, probably for one call of a foreign kernel.
+    Pointer,
+}
+
+impl Route {
+    pub fn name(self) -> &'static str {
+        match self {
+            Route::NumPy => "numpy",
+            Route::List => "tolist",
+            Route::Print => "print",
+            Route::Pointer => "data_ptr",
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Fingerprint {
+    /// `None` where the memory cannot be read cheaply.
+    hash: Option<u64>,
+    shared: bool,
+    /// Since the last read.
+    handed_out: bool,
+}
+
+impl Fingerprint {
+    fn of(&self, bytes: &[u8]) -> u64 {
+        let whole = match (self.handed_out, self.shared) {
+            (true, _) => HANDED_OUT_WHOLE_BYTES,
+            (_, true) => SHARED_WHOLE_BYTES,
+            _ => ALWAYS_WHOLE_BYTES,
+        };
+        if bytes.len() <= whole {
+            return xxh3_64(bytes);
+        }
+        let mut samples = [[0; SAMPLE_BYTES]; SAMPLES];
+        for (index, sample) in samples.iter_mut().enumerate() {
+            sample.copy_from_slice(&bytes[(bytes.len() - SAMPLE_BYTES) * index / (SAMPLES - 1)..][..SAMPLE_BYTES]);
+        }
+        xxh3_64(samples.as_flattened())
+    }
+}
+
+impl Recording {
+    /// Says that something outside the framework owns this storage's memory, and may write to it at any time.
+    pub fn storage_is_shared(&mut self, handle: Handle) {
+        let fingerprint = &mut self.storages[handle].fingerprint;
+        (fingerprint.shared, fingerprint.hash) = (true, None);
+    }
+
+    pub(super) fn take_fingerprint(&mut self, handle: Handle, host: &mut dyn Host) {
+        let fingerprint = &mut self.storages[handle].fingerprint;
+        fingerprint.hash = host.bytes(handle).map(|bytes| fingerprint.of(bytes));
+    }
+
+    fn changed_unseen(&self, handle: Handle, host: &mut dyn Host) -> bool {
+        let fingerprint = &self.storages[handle].fingerprint;
+        fingerprint.hash.is_some_and(|hash| host.bytes(handle).is_some_and(|bytes| fingerprint.of(bytes) != hash))
+    }
+
+    /// Makes the trace account for what a view holds, before an op at `place` uses it.
+    pub(super) fn catch_up(
+        &mut self,
+        place: NameId,
+        handle: Handle,
+        layout: &Layout,
+        reads: bool,
+        host: &mut dyn Host,
+    ) {
+        let storage = &self.storages[handle];
+        if storage.writer.is_none() {
+            return self.observe(place, OpDef::ARRIVAL, handle, layout.clone(), host);
+        }
+        if !reads {
+            return;
+        }
+        let handed_out = storage.fingerprint.handed_out;
+        // Fresh memory may already hold just what a foreign kernel then writes, left from its previous call.
+        let handed_out_blank = handed_out && storage.measured_parts.as_ref().is_some_and(|parts| parts.is_empty());
+        if handed_out_blank || self.changed_unseen(handle, host) {
+            self.observe_unseen_write(place, handle, layout, host);
+        }
+        if handed_out {
+            self.storages[handle].fingerprint.handed_out = false;
+            self.take_fingerprint(handle, host);
+        }
+    }
+
+    pub(super) fn observe_unseen_write(&mut self, place: NameId, handle: Handle, seen: &Layout, host: &mut dyn Host) {
+        let storage = &self.storages[handle];
+        let whole = Layout::contiguous(seen.dtype, &[storage.bytes / seen.dtype.size_bytes() as u64]);
+        let layout = if storage.is_covered_by(seen) { seen.clone() } else { whole };
+        self.lose_held(handle);
+        self.observe(place, OpDef::OPAQUE, handle, layout, host);
+    }
+
+    fn observe(&mut self, place: NameId, name: &str, handle: Handle, layout: Layout, host: &mut dyn Host) {
+        let span = layout.span();
+        let produced =
+            if span.end - span.start > LARGEST_OBSERVED_BYTES { Produced::Unwritten } else { Produced::Written };
+        let mut call = Call::default();
+        call.begin(self.observation_site(place, name));
+        self.add_output(
+            &mut call,
+            Operand { storage: handle, layout, conjugated: false, negated: false },
+            produced,
+            None,
+        );
+        if produced == Produced::Unwritten {
+            call.op.outputs[0].effect = Effect::Unset;
+        }
+        self.storages[handle].measured_parts = Some(Default::default());
+        self.after(&mut call, host);
+        self.contents_came_from_outside(handle);
+    }
+
+    /// Notes that a storage's values are leaving. Returns whether [`Recording::exit`] could have anything to record.
+    pub fn hand_out(&mut self, handle: Handle, route: Route, host: &mut dyn Host) -> bool {
+        // A change that is already there must still show at the next read.
+        if matches!(route, Route::NumPy | Route::Pointer)
+            && !self.storages[handle].fingerprint.handed_out
+            && !self.changed_unseen(handle, host)
+        {
+            let fingerprint = &mut self.storages[handle].fingerprint;
+            fingerprint.handed_out = true;
+            fingerprint.shared |= route == Route::NumPy;
+            self.take_fingerprint(handle, host);
+        }
+        self.storages[handle].taint.is_some_and(|taint| taint.class > Class::Deliberate)
+    }
+
+    /// Records non-finite values leaving at `place`, so that their return can be linked to them.
+    pub fn exit(&mut self, place: NameId, operand: Operand, route: Route, host: &mut dyn Host) {
+        let handle = operand.storage;
+        let (Some(stats), Some(taint)) =
+            (self.non_finite_stats(handle, &operand.layout, host), self.storages[handle].taint)
+        else {
+            return;
+        };
+        // A table of metrics with a 0/0 in it is routine. One bad number, or a model's bad output, is not.
+        let from_model = taint.class == Class::Computed && self.names.site_module(taint.site).is_some();
+        let is_result = route != Route::Pointer && (operand.layout.numel() == 1 || from_model);
+        let mut call = Call::default();
+        call.begin(self.observation_site(place, OpDef::EXIT));
+        call.op.args.extend([Arg::Text(self.text(route.name())), Arg::Tensor]);
+        self.add_input(&mut call, operand, Access::Read, None);
+        call.op.inputs[0].stats = Some(stats);
+        let id = self.after(&mut call, host);
+        if is_result {
+            self.harm(HarmKind::Result, id, call.op.site, handle, &call.op.inputs[0].tensor, host);
+        }
+    }
+}

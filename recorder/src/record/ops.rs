@@ -1,0 +1,123 @@
+//! The hot path: what happens before and after each op.
+
+use super::sites::Duty;
+use super::{Call, Host, Produced, Recording};
+use crate::format::{Access, Arg, Effect, Event, EventId, HarmKind};
+
+impl Recording {
+    /// Call with the inputs added, just before the op runs.
+    pub fn before(&mut self, call: &mut Call, host: &mut dyn Host) {
+        let mut updates = false;
+        for (input, &handle) in call.op.inputs.iter_mut().zip(&call.inputs) {
+            let layout = &input.tensor.layout;
+            self.catch_up(call.op.site, handle, layout, input.access.reads(), host);
+            input.tensor.writer = self.storages[handle].writer;
+            if input.access.reads() {
+                self.will_read(handle, layout.span(), host);
+            }
+            if input.access.writes() {
+                self.will_write(handle, layout.span(), host);
+            }
+            if input.access == Access::Update {
+                input.stats = self.non_finite_stats(handle, layout, host);
+                updates = true;
+            }
+        }
+        call.window = self.window.number;
+        if updates {
+            self.guard(call, host);
+        }
+    }
+
+    /// Call with the outputs added, or with `call.op.error` set.
+    pub fn after(&mut self, call: &mut Call, host: &mut dyn Host) -> EventId {
+        let facts = *self.facts(call.op.site);
+        let mut non_finite = matches!(call.op.result, Some(Arg::Float(value)) if !value.is_finite());
+        for (output, &(handle, _)) in call.op.outputs.iter_mut().zip(&call.outputs) {
+            let layout = &output.tensor.layout;
+            if matches!(output.effect, Effect::New | Effect::Written) {
+                output.stats = host.measure(handle, layout);
+                non_finite |= output.stats.is_some_and(|stats| !stats.is_finite());
+            } else if output.effect == Effect::Alias && self.storages[handle].writer.is_none() {
+                self.catch_up(call.op.site, handle, layout, false, host);
+                output.tensor.writer = self.storages[handle].writer;
+            }
+        }
+        if non_finite || call.op.error.is_some() {
+            self.measure_inputs(call, host);
+        }
+
+        let id = self.next_event();
+        let verdicts = if non_finite { self.judge(call, id, host) } else { Vec::new() };
+        self.look_for_near_misses(call, &facts, id);
+        if facts.duty != Duty::Observation {
+            self.ops += 1;
+            self.account_for_replay(call, &facts, &verdicts, id, host);
+        }
+        self.apply_writes(call, id, host);
+        let mut event = Event::Op(std::mem::take(&mut call.op));
+        self.emit(&mut event);
+        if let Event::Op(op) = event {
+            call.op = op;
+        }
+
+        self.apply_verdicts(call, &verdicts, id, host);
+        if let (true, Duty::ReadsOut, Some(input)) = (non_finite, facts.duty, call.op.inputs.first()) {
+            self.harm(HarmKind::Result, id, call.op.site, call.inputs[0], &input.tensor, host);
+        }
+        self.advance_pass(call, &facts, id, host);
+        id
+    }
+
+    /// Gives exact statistics to the inputs that the op left intact, and last known ones to those that it updated.
+    fn measure_inputs(&mut self, call: &mut Call, host: &mut dyn Host) {
+        for index in 0..call.inputs.len() {
+            let handle = call.inputs[index];
+            let mut others = call.inputs.iter().zip(&call.op.inputs);
+            let overwritten = others.any(|(&other, input)| other == handle && input.access.writes());
+            let input = &mut call.op.inputs[index];
+            let layout = &input.tensor.layout;
+            let storage = &mut self.storages[handle];
+            if !input.access.reads() || input.stats.is_some() {
+                continue;
+            }
+            if overwritten {
+                let known = storage.latest.as_ref().filter(|(known, _)| known == layout);
+                input.stats = known.map(|(_, stats)| gradtape_kernels::Stats { digest: 0, ..*stats });
+                continue;
+            }
+            // Old figures for a sound storage could hide a write that the samples missed.
+            let thought_finite = storage.is_known_finite(layout);
+            if thought_finite {
+                storage.latest = None;
+            }
+            input.stats = self.stats_of(handle, layout, host);
+            if thought_finite && input.stats.is_some_and(|stats| !stats.is_finite()) {
+                self.observe_unseen_write(call.op.site, handle, layout, host);
+                self.will_read(handle, layout.span(), host);
+                input.tensor.writer = self.storages[handle].writer;
+            }
+        }
+    }
+
+    fn apply_writes(&mut self, call: &Call, id: EventId, host: &mut dyn Host) {
+        for (output, &(handle, produced)) in call.op.outputs.iter().zip(&call.outputs) {
+            if output.effect == Effect::Alias {
+                continue;
+            }
+            let layout = &output.tensor.layout;
+            let storage = &mut self.storages[handle];
+            storage.writer = Some(id);
+            storage.latest = output.stats.map(|stats| (layout.clone(), stats));
+            if output.stats.is_none() {
+                storage.measured_parts =
+                    (produced != Produced::Scratch || layout.dtype.is_float()).then(Default::default);
+            } else if storage.is_covered_by(layout) {
+                (storage.measured_parts, storage.taint) = (None, None);
+            } else if let Some(parts) = storage.measured_parts.as_mut().filter(|_| layout.is_dense()) {
+                parts.insert(layout.span());
+            }
+            self.take_fingerprint(handle, host);
+        }
+    }
+}

@@ -1,0 +1,300 @@
+//! Dividing the run into passes, and following gradients from backward to their update.
+
+use super::keyframes::Reason;
+use super::sites::{Duty, SiteFacts};
+use super::taint::Class;
+use super::{Call, Handle, Host, Operand, Recording};
+use crate::format::*;
+use rustc_hash::FxHashMap;
+
+/// A pass that never ends, such as validation with gradients on, is divided at the next model call after this.
+const MOST_OPS_IN_PASS: u64 = 1 << 20;
+
+impl Skip {
+    /// This many skips in a row at the end of a run mean that it has stopped learning.
+    pub const STALLED_AT_END: u32 = 5;
+    /// This many mean so whatever follows: halving the scale so often takes any usual one far below 1.
+    pub const STALLED: u32 = 32;
+}
+
+#[derive(Default)]
+pub(super) struct OpenPass {
+    pub scaled: bool,
+    number: u64,
+    record: Pass,
+    ops_before: u64,
+    /// Modules that the program has called directly.
+    models: Vec<usize>,
+    has_graph: bool,
+    /// What the latest backward pass left alive, which tells whether more of this pass is to come.
+    retained_graph: bool,
+    created_graph: bool,
+    running_backward: u32,
+    /// Just past the last op that belongs with the latest backward pass, and the ops up to there.
+    tail: (EventId, u64),
+    used_gradients: bool,
+    /// An optimizer that stepped from a gradient hook, before backward was over.
+    early_update: Option<u32>,
+    squared_gradients: FxHashMap<usize, f64>,
+    bad_gradient: Option<(EventId, Tensor)>,
+    /// A scaler's checks by site, each with the first bad gradient that it found.
+    checks: Vec<(NameId, Option<(EventId, Tensor)>)>,
+}
+
+#[derive(Default)]
+pub(super) struct History {
+    began_forward: bool,
+    kept_backward: bool,
+    kept_forward: bool,
+    optimizers: u32,
+    updates: FxHashMap<Option<u32>, u64>,
+    streaks: FxHashMap<Option<NameId>, u32>,
+}
+
+impl Recording {
+    /// The program calls a module directly. `model` is any number that tells live modules apart.
+    pub fn model_called(&mut self, model: usize, host: &mut dyn Host) {
+        let pass = &self.pass;
+        let repeats =
+            pass.models.contains(&model) && (!pass.has_graph || self.ops - pass.ops_before > MOST_OPS_IN_PASS);
+        self.forward_begins(pass.record.backward && !pass.created_graph, repeats, host);
+        if !self.pass.models.contains(&model) {
+            self.pass.models.push(model);
+        }
+    }
+
+    /// The next op, outside backward and outside any optimizer, adds to an autograd graph.
+    pub fn graph_grows(&mut self, call: &Call, host: &mut dyn Host) {
+        if self.pass.record.backward || !self.pass.has_graph {
+            self.pass.used_gradients |= self.reads_gradients(call);
+            self.forward_begins(self.pass.record.backward && !self.pass.retained_graph, false, host);
+        }
+        self.pass.has_graph = true;
+    }
+
+    fn forward_begins(&mut self, follows_backward: bool, repeats: bool, host: &mut dyn Host) {
+        if self.pass.running_backward > 0 {
+            return;
+        }
+        // Loading and initialising a model would be slow to replay, and tell nothing.
+        let mut cut = !std::mem::replace(&mut self.history.began_forward, true);
+        if follows_backward {
+            let update = self.manual_update();
+            cut |= update.is_some();
+            self.end_pass(self.pass.tail, update, host);
+        } else if repeats {
+            self.keep_if_first(host);
+            self.end_pass((self.next_event(), self.ops), None, host);
+            cut = true;
+        }
+        if cut || (!self.pass.has_graph && self.window.is_spent()) {
+            self.cut();
+        }
+    }
+
+    /// The first pass with a backward, and the first without, are kept so that a healthy run replays too.
+    pub(super) fn keep_if_first(&mut self, host: &mut dyn Host) {
+        let history = &mut self.history;
+        let trains = self.pass.record.backward;
+        if self.ops > 0 && !history.kept_backward && (trains || !history.kept_forward) {
+            (history.kept_backward, history.kept_forward) = (trains, true);
+            self.keep(Reason::FirstStep, host);
+        }
+    }
+
+    /// Backward is about to start from these tensors, at `place`.
+    pub fn backward_begins(&mut self, place: NameId, roots: Vec<Operand>, host: &mut dyn Host) {
+        self.pass.running_backward += 1;
+        if self.pass.running_backward > 1 {
+            return;
+        }
+        let mut loss = None;
+        for root in roots.into_iter().filter(|root| root.layout.numel() == 1) {
+            let handle = root.storage;
+            self.catch_up(place, handle, &root.layout, true, host);
+            let Some(stats) = self.stats_of(handle, &root.layout, host) else { continue };
+            let infinities =
+                [(stats.pos_inf, f64::INFINITY), (stats.neg_inf, f64::NEG_INFINITY), (stats.nan, f64::NAN)];
+            *loss.get_or_insert(0.0) +=
+                infinities.iter().find(|(count, _)| *count > 0).map_or(stats.mean, |found| found.1);
+            let value = self.tensor(root);
+            if let (false, Some(writer)) = (stats.is_finite(), value.writer) {
+                self.harm(HarmKind::Loss, writer, place, handle, &value, host);
+            }
+        }
+        self.pass.record.loss =
+            loss.map(|loss| loss / self.pass.record.loss_scale.unwrap_or(1.0)).or(self.pass.record.loss);
+    }
+
+    pub fn backward_ends(&mut self, retained_graph: bool, created_graph: bool, host: &mut dyn Host) {
+        let tail = (self.next_event(), self.ops);
+        let pass = &mut self.pass;
+        pass.running_backward = pass.running_backward.saturating_sub(1);
+        if pass.running_backward == 0 {
+            (pass.record.backward, pass.retained_graph, pass.created_graph) = (true, retained_graph, created_graph);
+            (pass.tail, pass.used_gradients) = (tail, false);
+            self.keep_if_first(host);
+            if let Some(optimizer) = self.pass.early_update {
+                self.optimizer_stepped(optimizer, host);
+            }
+        }
+    }
+
+    /// Backward has delivered a gradient: into `parameter`, or else to the program.
+    pub fn gradient(&mut self, parameter: Option<Handle>, gradient: Operand, host: &mut dyn Host) {
+        let handle = gradient.storage;
+        let Some(stats) = self.stats_of(handle, &gradient.layout, host) else { return };
+        if let Some(parameter) = parameter {
+            let squared = if stats.is_finite() { stats.rms.powi(2) * gradient.layout.numel() as f64 } else { f64::NAN };
+            self.pass.squared_gradients.insert(parameter.index(), squared);
+            if !self.storages[handle].is_state() {
+                let label = self.storages[parameter].label.and_then(|label| self.names.label(label));
+                self.label(handle, Role::Gradient, &label.map(|label| label.name.clone()).unwrap_or_default());
+            }
+        }
+        let storage = &self.storages[handle];
+        if !stats.is_finite()
+            && self.pass.bad_gradient.is_none()
+            && storage.taint.is_some_and(|taint| taint.class != Class::Excused)
+        {
+            self.pass.bad_gradient = storage.writer.map(|writer| (writer, self.tensor(gradient)));
+        }
+    }
+
+    /// Returns the id to pass to [`Recording::optimizer_stepped`].
+    pub fn new_optimizer(&mut self, name: &str, earlier_steps: u64) -> u32 {
+        let id = self.history.optimizers;
+        self.history.optimizers += 1;
+        self.summarise(Summary::Optimizer(Optimizer { id, name: name.to_owned(), earlier_steps }));
+        self.harms.new_trial();
+        id
+    }
+
+    pub fn optimizer_stepped(&mut self, optimizer: u32, host: &mut dyn Host) {
+        if self.pass.running_backward > 0 {
+            self.pass.early_update.get_or_insert(optimizer);
+            return;
+        }
+        self.keep_if_first(host);
+        let update = self.count_update(Some(optimizer));
+        self.end_pass((self.next_event(), self.ops), Some(update), host);
+        self.cut();
+    }
+
+    fn count_update(&mut self, optimizer: Option<u32>) -> Update {
+        let count = self.history.updates.entry(optimizer).or_default();
+        *count += 1;
+        Update { optimizer, count: *count }
+    }
+
+    fn manual_update(&mut self) -> Option<Update> {
+        (self.pass.used_gradients && !self.pass.scaled).then(|| self.count_update(None))
+    }
+
+    fn reads_gradients(&self, call: &Call) -> bool {
+        let mut read = call.op.inputs.iter().zip(&call.inputs).filter(|(input, _)| input.access.reads());
+        read.any(|(_, &handle)| self.storages[handle].gradient_pass == Some(self.pass.number))
+    }
+
+    pub(super) fn advance_pass(&mut self, call: &Call, facts: &SiteFacts, id: EventId, host: &mut dyn Host) {
+        let uses_gradients = self.pass.record.backward && self.reads_gradients(call);
+        if uses_gradients {
+            (self.pass.used_gradients, self.pass.tail) = (true, (self.next_event(), self.ops));
+        }
+        if uses_gradients || facts.site.phase == Phase::Backward {
+            for (output, &(handle, _)) in call.op.outputs.iter().zip(&call.outputs) {
+                if output.effect != Effect::Alias && !self.storages[handle].is_state() {
+                    self.storages[handle].gradient_pass = Some(self.pass.number);
+                }
+            }
+        }
+        match facts.duty {
+            Duty::ScalesLoss => {
+                self.pass.scaled = true;
+                if let (Some(scale), Some(&handle)) = (call.op.inputs.get(1), call.inputs.get(1)) {
+                    self.pass.record.loss_scale =
+                        self.stats_of(handle, &scale.tensor.layout, host).map(|stats| stats.mean);
+                }
+            }
+            Duty::ChecksGradients => {
+                let bad = call
+                    .op
+                    .inputs
+                    .iter()
+                    .find(|input| input.lane.is_some() && input.stats.is_some_and(|stats| !stats.is_finite()));
+                let bad = bad.map(|input| (id, input.tensor.clone()));
+                match self.pass.checks.iter_mut().find(|(site, _)| *site == call.op.site) {
+                    Some((_, found)) => *found = found.take().or(bad),
+                    None => self.pass.checks.push((call.op.site, bad)),
+                }
+            }
+            Duty::UpdatesScale if self.pass.checks.iter().any(|(_, bad)| bad.is_some()) => {
+                self.end_pass((self.next_event(), self.ops), None, host);
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn end_last_pass(&mut self, host: &mut dyn Host) {
+        if let Some(update) = self.manual_update() {
+            self.end_pass(self.pass.tail, Some(update), host);
+        }
+        if self.pass.record.first_event < self.next_event() {
+            self.end_pass((self.next_event(), self.ops), None, host);
+        }
+    }
+
+    fn end_pass(&mut self, (end_event, ops_so_far): (EventId, u64), update: Option<Update>, host: &mut dyn Host) {
+        let record = Pass { first_event: end_event, ..Pass::default() };
+        let next = OpenPass { number: self.pass.number + 1, record, ops_before: ops_so_far, ..OpenPass::default() };
+        let ended = std::mem::replace(&mut self.pass, next);
+        let loss_scale = ended.record.loss_scale;
+        let skipped = ended.checks.iter().any(|(_, bad)| bad.is_some());
+        for (site, bad) in ended.checks {
+            self.count_skip(Some(site), bad, loss_scale, host);
+        }
+        if ended.record.backward && !ended.scaled {
+            let applied = update.is_some_and(|update| update.optimizer.is_some());
+            self.count_skip(None, ended.bad_gradient.filter(|_| !applied), None, host);
+        }
+        let squares = ended.squared_gradients.into_values().reduce(|sum, square| sum + square);
+        self.summarise(Summary::Pass(Pass {
+            end_event,
+            ops_so_far,
+            seconds: self.started.elapsed().as_secs_f64(),
+            gradient_norm: squares.map(|squares| squares.sqrt() / loss_scale.unwrap_or(1.0)),
+            skipped,
+            update,
+            ..ended.record
+        }));
+    }
+
+    fn count_skip(
+        &mut self,
+        check: Option<NameId>,
+        bad: Option<(EventId, Tensor)>,
+        loss_scale: Option<f64>,
+        host: &mut dyn Host,
+    ) {
+        let Some((op, gradient)) = bad else {
+            if self.history.streaks.remove(&check).is_some() {
+                self.summarise(Summary::Recovered { check });
+            }
+            return;
+        };
+        let streak = self.history.streaks.entry(check).or_default();
+        *streak = streak.saturating_add(1);
+        let streak = *streak;
+        // By the time that the run ends, the model may be gone. So each length that can count as a stall is kept.
+        match streak {
+            2 => _ = self.keep(Reason::NonFiniteAgain, host),
+            Skip::STALLED_AT_END | Skip::STALLED => _ = self.keep(Reason::Skips, host),
+            _ => {}
+        }
+        if streak > Skip::STALLED_AT_END {
+            self.cut();
+        }
+        self.harms.fresh |= streak == Skip::STALLED;
+        self.summarise(Summary::Skip(Skip { op, check, gradient, streak, loss_scale }));
+    }
+}

@@ -1,0 +1,148 @@
+//! What the recorder knows of each live storage.
+
+use super::intervals::Intervals;
+use super::keyframes::Presence;
+use super::observe::Fingerprint;
+use super::taint::Taint;
+use super::{Host, Recording};
+use crate::format::{Event, EventId, Label, Name, NameId, Role};
+use gradtape_kernels::{Layout, Stats};
+use std::ops::{Index, IndexMut};
+
+/// A live storage. Handles are small, and are reused once freed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Handle(u32);
+
+impl Handle {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Storage {
+    pub id: EventId,
+    pub bytes: u64,
+    pub device: Option<NameId>,
+    pub label: Option<NameId>,
+    pub role: Option<Role>,
+    /// `None` until an op makes it, or it is seen to arrive.
+    pub writer: Option<EventId>,
+    /// Set while any part of it may hold a non-finite value.
+    pub taint: Option<Taint>,
+    /// While some of it has never been measured, the parts that have.
+    pub measured_parts: Option<Intervals>,
+    /// The latest statistics of any view, good until the next write.
+    pub latest: Option<(Layout, Stats)>,
+    pub fingerprint: Fingerprint,
+    pub presence: Presence,
+    /// The pass whose gradients it was computed from.
+    pub gradient_pass: Option<u64>,
+}
+
+impl Storage {
+    pub fn is_covered_by(&self, layout: &Layout) -> bool {
+        layout.span() == (0..self.bytes) && layout.is_dense()
+    }
+
+    /// Whether the trace shows that this view is finite, unless it was written unseen.
+    pub fn is_known_finite(&self, layout: &Layout) -> bool {
+        self.taint.is_none()
+            && self.measured_parts.as_ref().is_none_or(|parts| parts.first_gap(layout.span()).is_none())
+    }
+
+    /// Parameters and the like: long-lived, and the same from one update to the next.
+    pub fn is_state(&self) -> bool {
+        matches!(self.role, Some(Role::Parameter | Role::Buffer | Role::OptimizerState))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Storages {
+    slots: Vec<Storage>,
+    vacant: Vec<Handle>,
+}
+
+impl Index<Handle> for Storages {
+    type Output = Storage;
+
+    fn index(&self, handle: Handle) -> &Storage {
+        &self.slots[handle.index()]
+    }
+}
+
+impl IndexMut<Handle> for Storages {
+    fn index_mut(&mut self, handle: Handle) -> &mut Storage {
+        &mut self.slots[handle.index()]
+    }
+}
+
+impl Recording {
+    /// `device` is `None` for the CPU.
+    pub fn new_storage(&mut self, bytes: u64, device: Option<NameId>) -> Handle {
+        let id = self.emit(&mut Event::Storage { bytes, device });
+        let handle = self.storages.vacant.pop().unwrap_or_else(|| {
+            self.storages.slots.push(Storage::default());
+            Handle(self.storages.slots.len() as u32 - 1)
+        });
+        self.storages[handle] = Storage { id, bytes, device, ..Storage::default() };
+        handle
+    }
+
+    pub fn free_storage(&mut self, handle: Handle) {
+        self.lose_held(handle);
+        self.emit(&mut Event::Free { storage: self.storages[handle].id });
+        self.storages.vacant.push(handle);
+    }
+
+    /// Call at each use, since a storage can be resized with no op.
+    pub fn storage_size_is(&mut self, handle: Handle, bytes: u64) {
+        let storage = &mut self.storages[handle];
+        if storage.bytes != bytes {
+            let kept = std::mem::replace(&mut storage.bytes, bytes).min(bytes);
+            storage.measured_parts.get_or_insert_with(|| {
+                let mut parts = Intervals::default();
+                parts.insert(0..kept);
+                parts
+            });
+            (storage.latest, storage.fingerprint) = (None, Fingerprint::default());
+            let storage = storage.id;
+            self.lose_held(handle);
+            self.emit(&mut Event::Resize { storage, bytes });
+        }
+    }
+
+    pub fn role(&self, handle: Handle) -> Option<Role> {
+        self.storages[handle].role
+    }
+
+    /// The name may be empty.
+    pub fn label(&mut self, handle: Handle, role: Role, name: &str) {
+        let label = self.intern(Name::Label(Label { role, name: name.to_owned() }));
+        (self.storages[handle].label, self.storages[handle].role) = (Some(label), Some(role));
+    }
+
+    /// The statistics of a view, without its digest. Measures only if no known figures serve.
+    pub(super) fn stats_of(&mut self, handle: Handle, layout: &Layout, host: &mut dyn Host) -> Option<Stats> {
+        let storage = &mut self.storages[handle];
+        let same_elements = |known: &Layout| {
+            known == layout
+                || (known.dtype == layout.dtype
+                    && known.span() == layout.span()
+                    && known.is_dense()
+                    && layout.is_dense())
+        };
+        if !storage.latest.as_ref().is_some_and(|(known, _)| same_elements(known)) {
+            storage.latest = Some((layout.clone(), host.measure(handle, layout)?));
+        }
+        storage.latest.as_ref().map(|(_, stats)| Stats { digest: 0, ..*stats })
+    }
+
+    /// The statistics of a view, if it holds a non-finite value. Free for a storage that is known to be finite.
+    pub(super) fn non_finite_stats(&mut self, handle: Handle, layout: &Layout, host: &mut dyn Host) -> Option<Stats> {
+        if !layout.dtype.is_float() || self.storages[handle].is_known_finite(layout) {
+            return None;
+        }
+        self.stats_of(handle, layout, host).filter(|stats| !stats.is_finite())
+    }
+}

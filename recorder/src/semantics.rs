@@ -1,0 +1,235 @@
+//! How non-finite values travel through ops. The recorder follows them forwards, and diagnosis backwards.
+
+use crate::format::{Arg, Input, Op, OpDef, Output};
+use gradtape_kernels::Stats;
+
+/// Kept apart, since an overflow can pass through an op that also adds a mask of the other sign.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Kind {
+    Nan,
+    PosInf,
+    NegInf,
+}
+
+impl Kind {
+    pub const ALL: [Kind; 3] = [Kind::Nan, Kind::PosInf, Kind::NegInf];
+
+    pub fn of(value: f64) -> Option<Kind> {
+        match value {
+            f64::INFINITY => Some(Kind::PosInf),
+            f64::NEG_INFINITY => Some(Kind::NegInf),
+            _ => value.is_nan().then_some(Kind::Nan),
+        }
+    }
+
+    pub fn count(self, stats: Option<&Stats>) -> u64 {
+        stats.map_or(0, |stats| match self {
+            Kind::Nan => stats.nan,
+            Kind::PosInf => stats.pos_inf,
+            Kind::NegInf => stats.neg_inf,
+        })
+    }
+
+    /// The kinds that are present, NaN first.
+    pub fn among(stats: Option<&Stats>) -> impl Iterator<Item = Kind> {
+        Kind::ALL.into_iter().filter(move |kind| kind.count(stats) > 0)
+    }
+
+    pub fn is_inf(self) -> bool {
+        self != Kind::Nan
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Kind::Nan => "NaN",
+            Kind::PosInf => "Inf",
+            Kind::NegInf => "-Inf",
+        }
+    }
+}
+
+/// `add` for `aten.add.Tensor`, `aten.add_.Tensor` and `aten._foreach_add_.List` alike.
+pub fn base_name(full: &str) -> &str {
+    let name = full.split('.').nth(1).unwrap_or(full);
+    name.strip_prefix("_foreach_").unwrap_or(name).trim_matches('_')
+}
+
+/// Whether a list of words holds a name. Tables of ops read best this way.
+pub fn listed(names: &str, name: &str) -> bool {
+    names.split_ascii_whitespace().any(|listed| listed == name)
+}
+
+/// Ops that pick some of their input's elements.
+const SELECTING: &str = "index unsafe_index index_select gather take embedding masked_select nll_loss_forward \
+    nll_loss2d_forward";
+/// Ops that copy or fill, and compute nothing. A cast counts, though it can overflow.
+const MOVING: &str = "clone copy to_copy to contiguous reshape cat stack repeat repeat_interleave flip roll tril triu \
+    index unsafe_index index_select gather take embedding masked_select masked_scatter masked_fill index_put \
+    index_put_impl unsafe_index_put index_copy index_fill scatter slice_scatter select_scatter diagonal_scatter \
+    constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d where diag_embed sort topk \
+    full full_like new_full fill scalar_tensor lift_fresh_copy slice_backward select_backward";
+const SIGN_KEEPING: &str = "sum mean cumsum index_add scatter_add max min amax amin maximum minimum clamp clamp_min \
+    clamp_max logsumexp logcumsumexp logaddexp log_softmax";
+/// The first input is added to a product of the others.
+const ADDING_TO_PRODUCT: &str = "addmm baddbmm addbmm addmv addr addcmul addcdiv";
+const NAN_DROPPING: &str = "nansum nanmean nan_to_num";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Signs {
+    #[default]
+    MayFlip,
+    Kept,
+    KeptForFirstInput,
+    /// Kept unless the op has a negative `alpha`.
+    KeptUnlessScaled,
+}
+
+/// What an op's name tells about non-finite values. An unknown op may pass on anything.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Flow {
+    pub moves: bool,
+    pub selects: bool,
+    /// A loss has no use for an infinity, however deliberate it was.
+    pub is_loss: bool,
+    pointwise: bool,
+    drops_nan: bool,
+    signs: Signs,
+}
+
+impl Flow {
+    pub fn of(def: &OpDef) -> Flow {
+        let name = base_name(&def.name);
+        let moves = listed(MOVING, name);
+        let signs = match name {
+            "add" => Signs::KeptUnlessScaled,
+            _ if moves || listed(SIGN_KEEPING, name) => Signs::Kept,
+            _ if listed(ADDING_TO_PRODUCT, name) => Signs::KeptForFirstInput,
+            _ => Signs::MayFlip,
+        };
+        Flow {
+            moves,
+            selects: listed(SELECTING, name),
+            is_loss: name.contains("loss") || name.contains("cross_entropy"),
+            pointwise: def.pointwise,
+            drops_nan: listed(NAN_DROPPING, name),
+            signs,
+        }
+    }
+
+    /// Whether `from` in an input (`None` for a scalar argument) can come out as `to` without anything going wrong.
+    fn carries(&self, op: &Op, input: Option<usize>, from: Kind, to: Kind) -> bool {
+        if !(from.is_inf() && to.is_inf()) {
+            return from == to && !self.drops_nan;
+        }
+        let is_negative = |arg: &Arg| matches!(*arg, Arg::Float(..0.0) | Arg::Int(..0));
+        from == to
+            || match self.signs {
+                Signs::MayFlip => true,
+                Signs::Kept => false,
+                Signs::KeptForFirstInput => input != Some(0),
+                Signs::KeptUnlessScaled => op.args.iter().any(is_negative),
+            }
+    }
+
+    /// The inputs, and the kinds in them, that can account for `kind` in an output.
+    pub fn carriers<'a>(
+        &'a self,
+        op: &'a Op,
+        output: &'a Output,
+        kind: Kind,
+    ) -> impl Iterator<Item = (usize, Kind)> + 'a {
+        inputs_of(op, output).flat_map(move |(index, input)| {
+            let kinds = Kind::among(input.stats.as_ref());
+            kinds.filter(move |&from| self.carries(op, Some(index), from, kind)).map(move |from| (index, from))
+        })
+    }
+
+    /// Whether an output holds more of `kind` than its inputs can account for.
+    pub fn begins(&self, op: &Op, output: &Output, kind: Kind) -> bool {
+        let found = kind.count(output.stats.as_ref());
+        let spread = |(index, from): (usize, Kind)| {
+            let input = &op.inputs[index];
+            let broadcast = output.tensor.layout.numel().div_ceil(input.tensor.layout.numel().max(1));
+            if self.pointwise { from.count(input.stats.as_ref()).saturating_mul(broadcast) } else { u64::MAX }
+        };
+        found > self.carriers(op, output, kind).map(spread).fold(0, u64::saturating_add)
+    }
+
+    /// Whether one of the op's scalar arguments is itself such a value.
+    pub fn is_given(&self, op: &Op, kind: Kind) -> bool {
+        op.args.iter().any(|arg| match *arg {
+            Arg::Float(value) => Kind::of(value).is_some_and(|from| self.carries(op, None, from, kind)),
+            _ => false,
+        })
+    }
+}
+
+/// The inputs whose values an output can depend on.
+pub fn inputs_of<'a>(op: &'a Op, output: &'a Output) -> impl Iterator<Item = (usize, &'a Input)> {
+    let in_lane = |input: &Input| input.lane.is_none() || output.lane.is_none() || input.lane == output.lane;
+    op.inputs.iter().enumerate().filter(move |(_, input)| input.access.reads() && in_lane(input))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::format::{Access, Effect, EventId, Tensor};
+    use gradtape_kernels::{DType, Layout};
+
+    fn tensor(size: u64) -> Tensor {
+        let layout = Layout::contiguous(DType::F32, &[size]);
+        Tensor {
+            storage: EventId(0),
+            writer: None,
+            layout,
+            device: None,
+            label: None,
+            conjugated: false,
+            negated: false,
+        }
+    }
+
+    fn counts([nan, pos_inf, neg_inf]: [u64; 3]) -> Option<Stats> {
+        Some(Stats { nan, pos_inf, neg_inf, ..Stats::default() })
+    }
+
+    fn beginning(name: &str, args: &[Arg], inputs: &[(u64, [u64; 3])], output: [u64; 3]) -> Vec<Kind> {
+        let input = |&(size, kinds)| Input {
+            tensor: tensor(size),
+            access: Access::Read,
+            lane: None,
+            stats: counts(kinds),
+            sample: None,
+        };
+        let op = Op { args: args.to_vec(), inputs: inputs.iter().map(input).collect(), ..Op::default() };
+        let output = Output {
+            tensor: tensor(8),
+            effect: Effect::New,
+            lane: None,
+            stats: counts(output),
+            deliberate: false,
+            bad: vec![],
+        };
+        let flow = Flow::of(&OpDef { name: name.into(), pointwise: true, ..OpDef::default() });
+        Kind::ALL.into_iter().filter(|&kind| flow.begins(&op, &output, kind)).collect()
+    }
+
+    #[test]
+    fn an_overflow_beside_a_mask_begins_at_the_add() {
+        let inputs = [(8, [0, 0, 0]), (4, [0, 0, 1])];
+        assert_eq!(beginning("aten.add.Tensor", &[], &inputs, [0, 0, 2]), []);
+        assert_eq!(beginning("aten.add.Tensor", &[], &inputs, [0, 1, 2]), [Kind::PosInf]);
+        assert_eq!(beginning("aten.add.Tensor", &[], &inputs, [0, 0, 3]), [Kind::NegInf]);
+    }
+
+    #[test]
+    fn a_negative_alpha_flips_the_sign() {
+        let inputs = [(8, [0, 0, 0]), (8, [0, 1, 0])];
+        assert_eq!(beginning("aten._foreach_add_.List", &[Arg::Float(-0.1)], &inputs, [0, 0, 1]), []);
+    }
+
+    #[test]
+    fn an_infinity_does_not_account_for_a_nan() {
+        assert_eq!(beginning("aten.mul.Tensor", &[], &[(8, [0, 1, 0])], [1, 0, 0]), [Kind::Nan]);
+    }
+}

@@ -1,0 +1,9 @@
+//! Getting records to the disk without holding up the training thread.
+
+mod files;
+mod folder;
+mod queue;
+
+pub(crate) use folder::attempt_number;
+pub use folder::{FolderError, RankFolder, begin_attempt};
+pub use queue::Writer;
