@@ -15,6 +15,7 @@
 //! ```
 
 mod dtype;
+mod float_mode;
 mod layout;
 mod simd;
 mod stats;

@@ -4,6 +4,7 @@ use std::ops::ControlFlow;
 
 use smallvec::smallvec;
 
+use crate::float_mode::with_ieee_mode;
 use crate::{Dims, Layout, LayoutError, Simd, Stats, Workers, stats};
 
 /// A tensor in host memory, checked to lie inside its storage. The bytes need no alignment.
@@ -46,14 +47,15 @@ impl<'a> View<'a> {
     /// A complex element gives its first non-finite component if it has one, else its real part.
     pub fn get(&self, flat: u64) -> Option<f64> {
         let layout = self.layout;
-        (flat < layout.numel()).then(|| self.value(layout.element_at(&layout.unravel(flat)) - layout.offset))
+        let element = (flat < layout.numel()).then(|| layout.element_at(&layout.unravel(flat)) - layout.offset)?;
+        Some(with_ieee_mode(|| self.value(element)))
     }
 
     /// The first `limit` logical indices whose value, as [`get`](Self::get) gives it, is `wanted`.
     pub fn find(&self, limit: usize, wanted: impl Fn(f64) -> bool) -> Vec<u64> {
         let mut found = Vec::new();
         let mut flat = 0;
-        let _ = self.for_each_row(|first, size, stride| {
+        let search_row = |first, size: u64, stride: u64| {
             for at in 0..size {
                 if found.len() == limit {
                     return ControlFlow::Break(());
@@ -64,7 +66,8 @@ impl<'a> View<'a> {
             }
             flat += size;
             ControlFlow::Continue(())
-        });
+        };
+        let _ = with_ieee_mode(|| self.for_each_row(search_row));
         found
     }
 

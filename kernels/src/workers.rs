@@ -12,7 +12,8 @@ pub trait Workers: Sync {
 
     /// The size of tensor from which threads repay waking them. Smaller ones stay on the calling thread.
     ///
-    /// The default suits threads that sleep between jobs. Tensors of up to 16,384 elements never use threads.
+    /// A narrow value counts as four bytes, since it costs as much. The default suits threads that sleep between
+    /// jobs. Tensors of up to 16,384 values never use threads.
     fn worthwhile_bytes(&self) -> usize {
         2 << 20
     }

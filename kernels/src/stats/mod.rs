@@ -1,6 +1,18 @@
 //! Statistics and digest of a tensor.
+//!
+//! The layout alone decides how the tensor is cut into blocks (`plan`) and in what order their summaries are added
+//! (`schedule`), and vectors have the same lanes at every SIMD level (`block`). So sums always round the same way.
 
-use crate::{DType, Layout, Simd, View, Workers};
+mod block;
+mod digest;
+mod format;
+mod plan;
+mod schedule;
+mod summary;
+mod sums;
+mod tally;
+
+pub(crate) use schedule::measure;
 
 /// Changes whenever the same elements would get another [`Stats::digest`].
 pub const DIGEST_VERSION: u32 = 1;
@@ -46,50 +58,4 @@ impl Stats {
     pub fn peak(&self) -> f64 {
         self.min.abs().max(self.max.abs())
     }
-}
-
-pub(crate) fn measure(bytes: &[u8], layout: &Layout, _: Simd, _: &dyn Workers) -> Stats {
-    let layout = Layout { offset: 0, ..layout.clone() };
-    let copy = View::new(bytes, &layout).map(|view| view.to_contiguous()).unwrap_or_default();
-    let dtype = layout.dtype.component();
-    let mut stats = Stats::default();
-    let mut finite = Vec::new();
-    let mut index = 0u64;
-    for bytes in copy.chunks(dtype.size_bytes()) {
-        let mut bits = bytes.iter().rfold(0, |bits, &byte| bits << 8 | u64::from(byte));
-        let value = dtype.decode(bits);
-        stats.nan += u64::from(value.is_nan());
-        stats.pos_inf += u64::from(value == f64::INFINITY);
-        stats.neg_inf += u64::from(value == f64::NEG_INFINITY);
-        stats.zeros += u64::from(value == 0.0);
-        if value.is_finite() {
-            finite.push(value);
-        } else if value.is_nan() {
-            bits = match dtype {
-                DType::F16 => 0x7e00,
-                DType::BF16 => 0x7fc0,
-                DType::F32 => 0x7fc0_0000,
-                DType::F64 => 0x7ff8 << 48,
-                DType::F8E4M3Fn | DType::F8E5M2 => 0x7f,
-                _ => bits,
-            };
-        }
-        for word in 0..bytes.len().div_ceil(4) {
-            let low = (index as u32).wrapping_add(1).wrapping_mul(0x9E37_79B1);
-            let key = low.wrapping_add(((index >> 32) as u32).wrapping_mul(0x7FEB_352D));
-            let mut x = (bits >> (32 * word)) as u32 ^ key;
-            x = (x ^ x >> 16).wrapping_mul(0x85EB_CA6B);
-            x = (x ^ x >> 13).wrapping_mul(0xC2B2_AE35);
-            stats.digest = stats.digest.wrapping_add(u64::from(x ^ x >> 16) * u64::from(key | 0x8000_0001));
-            index += 1;
-        }
-    }
-    stats.min = finite.iter().copied().min_by(f64::total_cmp).unwrap_or(0.0);
-    stats.max = finite.iter().copied().max_by(f64::total_cmp).unwrap_or(0.0);
-    let (peak, count) = (stats.peak(), finite.len() as f64);
-    if peak > 0.0 {
-        stats.mean = finite.iter().map(|x| x / peak).sum::<f64>() / count * peak;
-        stats.rms = (finite.iter().map(|x| (x / peak).powi(2)).sum::<f64>() / count).sqrt() * peak;
-    }
-    stats
 }
