@@ -146,6 +146,7 @@ impl<'a, S: Simd, F: Format<S>, const CAREFUL: bool> Reader<'a, S, F, CAREFUL> {
         let contiguous = self.stride.byte == Self::VALUE_BYTES;
         if contiguous {
             for vector in row[..vectors * Self::VECTOR_BYTES].chunks_exact(Self::VECTOR_BYTES) {
+                prefetch_beyond(vector);
                 self.tally.add(self.load(vector), keys, None);
                 keys += key_step;
             }
@@ -190,6 +191,17 @@ impl<'a, S: Simd, F: Format<S>, const CAREFUL: bool> Reader<'a, S, F, CAREFUL> {
                 row.add(lane.min(last) * stride).cast::<<F::Stored as SimdBase<S>>::Element>().read_unaligned()
             },
         )
+    }
+}
+
+/// Asks early for the next page. The loop is too long for the processor to look that far ahead by itself.
+#[inline(always)]
+fn prefetch_beyond(vector: &[u8]) {
+    let _ahead = vector.as_ptr().wrapping_add(4096);
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, whatever the address, and every x86-64 processor has it.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_ahead.cast());
     }
 }
 
