@@ -100,8 +100,11 @@ impl Steps {
         self.passes.get(self.passes.partition_point(|numbered| numbered.pass.end_event <= event)).or(self.passes.last())
     }
 
+    /// Past the last pass, the step that would have come next.
     pub fn step_of(&self, event: EventId) -> u64 {
-        self.pass_of(event).map_or(0, |numbered| numbered.step)
+        self.pass_of(event)
+            .filter(|numbered| event < numbered.pass.end_event)
+            .map_or(self.completed, |numbered| numbered.step)
     }
 
     pub fn passes_in(&self, step: u64) -> &[NumberedPass] {

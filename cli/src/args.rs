@@ -1,0 +1,177 @@
+//! The command line.
+
+use clap::builder::styling::{AnsiColor, Styles};
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use gradtape_debugger::diagnose::Question;
+use gradtape_recorder::Harmless;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+pub const DEFAULT_TRACE: &str = "run.tape";
+
+const STYLES: Styles = Styles::styled().literal(AnsiColor::Cyan.on_default().bold());
+
+/// Record a training run, name the op behind its NaN, and replay that step.
+#[derive(Parser)]
+#[command(name = "gradtape", version, styles = STYLES, after_help = "Examples:
+  gradtape record train.py --lr 3e-4    Run a PyTorch script unchanged, then print the diagnosis
+  gradtape diagnose run.tape            Print it again
+  gradtape replay run.tape              Run the failing step again, from the trace alone
+  gradtape info run.tape                What a maintainer would ask about the run")]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a program, record it, and print the diagnosis
+    #[command(after_help = "Examples:
+  gradtape record train.py --epochs 3
+  gradtape record -o lora.tape --stop-on-harm -m my_package.train
+  gradtape record --harmless train.py:88 train.py
+  gradtape record -- accelerate launch train.py
+
+Exits as the program did. The diagnosis goes to standard error.")]
+    Record(Record),
+    /// Name the op behind a run's failure, or say that the run is healthy
+    #[command(after_help = "Examples:
+  gradtape diagnose run.tape
+  gradtape diagnose run.tape --failure 2 --json
+  gradtape diagnose run.tape --harmless metrics.py:30
+
+Exits 0 for a healthy run, 1 for a failure, and 2 if the trace cannot answer.")]
+    Diagnose(Diagnose),
+    /// Run a step again from the trace alone, and compare every op with the recording
+    #[command(after_help = "Examples:
+  gradtape replay run.tape --backend torch
+  gradtape replay run.tape --step 0
+  gradtape replay run.tape --import my_package.ops
+
+Exits 0 for a faithful replay, 1 for a difference, and 2 if the step cannot be replayed.")]
+    Replay(Replay),
+    /// Show what a trace holds, and the environment that it was recorded in
+    #[command(after_help = "Examples:
+  gradtape info run.tape
+  gradtape info run.tape --verify --json")]
+    Info(Info),
+}
+
+#[derive(Args)]
+pub struct Python {
+    /// The Python that has PyTorch and gradtape [default: this command's own, or the first on PATH]
+    #[arg(long, value_name = "PATH", env = "GRADTAPE_PYTHON", hide_env = true)]
+    pub python: Option<OsString>,
+}
+
+#[derive(Args)]
+pub struct Declared {
+    /// A line (train.py:41) or module (encoder.attention) whose NaNs and Infs are no harm; may be repeated
+    #[arg(long, value_name = "PLACE", value_delimiter = ',')]
+    pub harmless: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Record {
+    /// The trace to write. One that exists gains an attempt, and is never overwritten
+    #[arg(short, long, value_name = "TRACE", default_value = DEFAULT_TRACE)]
+    pub output: PathBuf,
+    /// Stop the program at its first harm
+    #[arg(long)]
+    pub stop_on_harm: bool,
+    #[command(flatten)]
+    pub declared: Declared,
+    /// Turn torch.compile off, so that every op is recorded
+    #[arg(long)]
+    pub eager: bool,
+    /// Print no diagnosis
+    #[arg(short, long)]
+    pub quiet: bool,
+    #[command(flatten)]
+    pub python: Python,
+    /// PROGRAM is a module, as with python -m
+    #[arg(short = 'm')]
+    pub module: bool,
+    /// A Python script or any other command, with its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    pub program: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Source {
+    /// A recording's folder, or a packed trace
+    #[arg(default_value = DEFAULT_TRACE)]
+    pub trace: PathBuf,
+    /// Which run under this path, counting from 0 [default: the last]
+    #[arg(long, value_name = "N")]
+    pub attempt: Option<u32>,
+    /// Print JSON, for programs
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Which {
+    /// Which failure, counting from 1 [default: the one that ended the run, or else the first]
+    #[arg(long, value_name = "N")]
+    pub failure: Option<usize>,
+    #[command(flatten)]
+    pub declared: Declared,
+}
+
+impl Which {
+    pub fn question(&self) -> Question {
+        Question {
+            failure: self.failure,
+            harmless: self.declared.harmless.iter().map(|place| Harmless::parse(place)).collect(),
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Diagnose {
+    #[command(flatten)]
+    pub source: Source,
+    #[command(flatten)]
+    pub which: Which,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Backend {
+    /// PyTorch, in a process of its own
+    Torch,
+}
+
+#[derive(Args)]
+pub struct Replay {
+    #[command(flatten)]
+    pub source: Source,
+    /// [default: the step where the failure began, or else the latest that can be replayed]
+    #[arg(long, value_name = "N")]
+    pub step: Option<u64>,
+    /// [default: the rank where the failure began, or else the first]
+    #[arg(long, value_name = "N")]
+    pub rank: Option<u32>,
+    /// What runs the ops
+    #[arg(long, value_enum)]
+    pub backend: Option<Backend>,
+    /// cpu or cuda:N [default: the recorded one if it is here, or else cpu]
+    #[arg(long)]
+    pub device: Option<String>,
+    /// Load a Python module, and let the custom ops that it defines run; may be repeated
+    #[arg(long = "import", value_name = "MODULE")]
+    pub imports: Vec<String>,
+    #[command(flatten)]
+    pub which: Which,
+    #[command(flatten)]
+    pub python: Python,
+}
+
+#[derive(Args)]
+pub struct Info {
+    #[command(flatten)]
+    pub source: Source,
+    /// Check every checksum, however large the trace
+    #[arg(long)]
+    pub verify: bool,
+}

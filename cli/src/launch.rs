@@ -1,0 +1,100 @@
+//! Running the program that is to be recorded.
+//!
+//! It runs exactly as it would alone, with `GRADTAPE_RECORD` set. The package's start-up hook does the rest, in
+//! whichever Python process first runs an op.
+
+use crate::args::Record;
+use anyhow::{Context, Result, bail};
+use gradtape_recorder::write::begin_attempt;
+use std::ffi::OsString;
+use std::io;
+use std::path::Path;
+use std::process::{Command, ExitStatus, Stdio};
+
+pub fn python_on_path() -> OsString {
+    if cfg!(windows) { "python" } else { "python3" }.into()
+}
+
+fn is_script(program: &Path) -> bool {
+    let extension = program.extension().map(|extension| extension.to_ascii_lowercase());
+    extension.is_some_and(|extension| ["py", "pyw", "pyz"].iter().any(|known| extension == *known))
+}
+
+/// Better to find out now than after a day's training.
+fn check_python(python: &OsString) -> Result<()> {
+    let mut probe = Command::new(python);
+    probe.args(["-c", "import sys; sys.exit('gradtape._boot' not in sys.modules)"]).env("GRADTAPE_RECORD", "probe");
+    let status = probe.stdin(Stdio::null()).stdout(Stdio::null()).status();
+    if !status.with_context(|| format!("cannot run {}; name a Python with --python", python.display()))?.success() {
+        bail!(
+            "{} does not have the gradtape package; install it there with pip, or name another with --python",
+            python.display()
+        );
+    }
+    Ok(())
+}
+
+/// Returns the program's exit code.
+pub fn record(options: &Record, python: &OsString) -> Result<i32> {
+    let (program, arguments) = options.program.split_first().context("there is no program to record")?;
+    let path = Path::new(program);
+    if path.extension().is_some_and(|extension| extension == "ipynb") {
+        bail!("a notebook records itself: put `with gradtape.record():` around the training in its cell");
+    }
+    let in_python = options.module || is_script(path);
+    if in_python && !options.module && !path.exists() {
+        bail!("there is no script at {}", path.display());
+    }
+    let mut command = Command::new(if in_python { python } else { program });
+    if in_python {
+        check_python(python)?;
+        command.args(options.module.then_some("-m")).arg(program);
+    }
+    command.args(arguments).env("GRADTAPE_RECORD", std::path::absolute(&options.output)?).env("GRADTAPE_QUIET", "1");
+    command.envs(options.stop_on_harm.then_some(("GRADTAPE_STOP_ON_HARM", "1")));
+    command.envs(options.eager.then_some(("GRADTAPE_EAGER", "1")));
+    command.envs(
+        (!options.declared.harmless.is_empty()).then(|| ("GRADTAPE_HARMLESS", options.declared.harmless.join(","))),
+    );
+
+    let attempt = begin_attempt(&options.output)?;
+    supervise(&mut command).map_err(|error| {
+        // Left behind, the empty attempt would hide the one before it.
+        let _ = std::fs::remove_dir(attempt);
+        anyhow::Error::new(error).context(format!("cannot run {}", path.display()))
+    })
+}
+
+/// Outlives the signals that are meant for the program, so that there is still a diagnosis afterwards.
+#[cfg(unix)]
+fn supervise(command: &mut Command) -> io::Result<i32> {
+    use rustix::process::{Pid, Signal, kill_process};
+    use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+    use signal_hook::iterator::{SignalsInfo, exfiltrator::WithOrigin};
+    use std::os::unix::process::ExitStatusExt;
+
+    // The child goes first, so that it inherits signals that are ignored, as under nohup.
+    let mut child = command.spawn()?;
+    let mut signals = SignalsInfo::<WithOrigin>::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
+    let (listening, pid) = (signals.handle(), Pid::from_child(&child));
+    let status: ExitStatus = std::thread::scope(|scope| {
+        // A terminal signals the child itself. A scheduler or `kill` may signal only this process.
+        scope.spawn(move || {
+            for origin in signals.forever().filter(|origin| origin.process.is_some()) {
+                let _ = Signal::from_named_raw(origin.signal).map(|signal| kill_process(pid, signal));
+            }
+        });
+        let status = child.wait();
+        listening.close();
+        status
+    })?;
+    Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1))
+}
+
+/// The console sends Ctrl-C to both processes, and only the program should act on it.
+#[cfg(not(unix))]
+fn supervise(command: &mut Command) -> io::Result<i32> {
+    signal_hook::flag::register(signal_hook::consts::SIGINT, Default::default())?;
+    let status: ExitStatus = command.status()?;
+    Ok(status.code().unwrap_or(1))
+}

@@ -1,0 +1,122 @@
+//! The `gradtape` command. It is a library so that the Python package can offer the very same one.
+
+mod args;
+mod launch;
+mod render;
+
+use anyhow::Result;
+use args::{Backend, Cli, Command, Source};
+use clap::Parser;
+use gradtape_debugger::diagnose::{Question, Verdict, diagnose};
+use gradtape_debugger::replay::{Request, TorchBackend, replay};
+use gradtape_debugger::{Run, info::info};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use render::Page;
+use serde::Serialize;
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::Path;
+use std::time::Duration;
+
+const FINDING: i32 = 1;
+const CANNOT_ANSWER: i32 = 2;
+
+/// Runs a command line and returns its exit code. `own_python` is the interpreter that this is running in, if any.
+pub fn run(arguments: impl IntoIterator<Item = OsString>, own_python: Option<OsString>) -> i32 {
+    let cli = match Cli::try_parse_from(arguments) {
+        Ok(cli) => cli,
+        Err(usage) => {
+            let _ = usage.print();
+            return usage.exit_code();
+        }
+    };
+    let python = |chosen: &args::Python| chosen.python.clone().or(own_python).unwrap_or_else(launch::python_on_path);
+    let outcome = match cli.command {
+        Command::Record(options) => record(&options, &python(&options.python)),
+        Command::Diagnose(options) => run_diagnose(&options),
+        Command::Replay(options) => run_replay(&options, python(&options.python)),
+        Command::Info(options) => run_info(&options),
+    };
+    outcome.unwrap_or_else(|error| {
+        complain(&error);
+        CANNOT_ANSWER
+    })
+}
+
+/// An attempt's diagnosis without colour, for a notebook or a log.
+pub fn diagnosis_text(trace: &Path, attempt: u32) -> Result<String, gradtape_debugger::Error> {
+    let run = Run::open(trace, Some(attempt))?;
+    Ok(render::diagnosis(&diagnose(&run, &Question::default())?, &run).plain())
+}
+
+fn complain(error: &anyhow::Error) {
+    let _ = render::error(&format!("{error:#}")).write_to(io::stderr());
+}
+
+fn answer(source: &Source, value: &impl Serialize, page: impl FnOnce() -> Page) -> Result<()> {
+    let written = match source.json {
+        true => writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?),
+        false => page().write_to(io::stdout()),
+    };
+    // A reader such as `head` may leave early, which changes nothing about the answer.
+    Ok(written.or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })?)
+}
+
+/// Shown only on a terminal, and gone when dropped.
+fn progress_bar(message: &'static str) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template("{spinner} {msg} {bar:30} {percent}%").unwrap_or(ProgressStyle::default_bar());
+    let bar = ProgressBar::no_length().with_style(style).with_message(message).with_finish(ProgressFinish::AndClear);
+    bar.enable_steady_tick(Duration::from_millis(100));
+    bar
+}
+
+fn record(options: &args::Record, python: &OsString) -> Result<i32> {
+    let exit_code = launch::record(options, python)?;
+    if !options.quiet {
+        let shown = Run::open(&options.output, None)
+            .and_then(|run| Ok(render::diagnosis(&diagnose(&run, &Question::default())?, &run)));
+        match shown {
+            Ok(page) => _ = Page::blank_line().followed_by(page).write_to(io::stderr()),
+            Err(error) => complain(&error.into()),
+        }
+    }
+    Ok(exit_code)
+}
+
+fn run_diagnose(options: &args::Diagnose) -> Result<i32> {
+    let run = Run::open(&options.source.trace, options.source.attempt)?;
+    let diagnosis = diagnose(&run, &options.which.question())?;
+    answer(&options.source, &diagnosis, || render::diagnosis(&diagnosis, &run))?;
+    Ok(if diagnosis.verdict == Verdict::Healthy { 0 } else { FINDING })
+}
+
+fn run_replay(options: &args::Replay, python: OsString) -> Result<i32> {
+    let run = Run::open(&options.source.trace, options.source.attempt)?;
+    let mut backend = match options.backend {
+        None | Some(Backend::Torch) => TorchBackend::new(python, options.imports.clone(), options.device.clone()),
+    };
+    let request = Request { step: options.step, rank: options.rank, question: options.which.question() };
+    let bar = progress_bar("Replaying");
+    let replayed = replay(&run, &request, &mut backend, |done, total| {
+        bar.set_length(total);
+        bar.set_position(done);
+    });
+    bar.finish_and_clear();
+    let replayed = replayed?;
+    answer(&options.source, &replayed, || render::replay(&replayed))?;
+    Ok(if replayed.is_faithful() { 0 } else { FINDING })
+}
+
+fn run_info(options: &args::Info) -> Result<i32> {
+    let mut run = Run::open(&options.source.trace, options.source.attempt)?;
+    if options.verify {
+        let bar = progress_bar("Verifying");
+        bar.set_length(run.trace.bytes);
+        run.verify(|bytes| bar.inc(bytes));
+        bar.finish_and_clear();
+    }
+    let info = info(&run);
+    answer(&options.source, &info, || render::info(&info, &run))?;
+    Ok(0)
+}

@@ -1,0 +1,209 @@
+use super::page::*;
+use super::{module_name, op_name, short_path, stats_text};
+use gradtape_debugger::describe::TensorFacts;
+use gradtape_debugger::diagnose::{Coverage, Diagnosis, Failure, Hop, Remark, Verdict};
+use gradtape_debugger::replay::replayable_steps;
+use gradtape_debugger::words::{counted, non_finite, number, series};
+use gradtape_debugger::{Place, Run};
+
+/// A longer path shows this many hops at each end.
+const HOPS_AT_EACH_END: usize = 4;
+const MOST_ELEMENTS: usize = 4;
+const MOST_OTHER_FAILURES: usize = 10;
+
+fn type_text(tensor: &TensorFacts) -> String {
+    format!("{}{:?}", tensor.dtype, tensor.shape)
+}
+
+fn elements_of(tensor: &TensorFacts) -> u64 {
+    tensor.shape.iter().fold(1, |count, &size| count.saturating_mul(size))
+}
+
+fn place_cells(place: &Place) -> [Cell; 4] {
+    [
+        (DIM, format!("step {}, {}", place.step, place.phase)),
+        (PLACE, place.short_line()),
+        (PLAIN, module_name(place).unwrap_or_default().to_owned()),
+        (PLAIN, op_name(place).to_owned()),
+    ]
+}
+
+fn with_last(place: &Place, last: String) -> [Cell; 5] {
+    let [moment, line, module, op] = place_cells(place);
+    [moment, line, module, op, (PLAIN, last)]
+}
+
+fn origin(page: &mut Page, failure: &Failure, coverage: &Coverage) {
+    let place = &failure.place;
+    let mut moment = format!("step {}", place.step);
+    moment.extend(failure.trainer_step.map(|step| format!(" (the optimizer's step {step})")));
+    moment.extend(failure.micro_batch.map(|number| format!(", micro-batch {number}")));
+    moment.extend((coverage.ranks > 1).then(|| format!(", rank {}", failure.rank)));
+    let output = failure.output.as_ref();
+    let holds = output.and_then(|output| output.stats.as_ref()).map(|stats| non_finite(&stats.to_stats()));
+    let row = [
+        (PLAIN, format!("{moment}, {}", place.phase)),
+        (STRONG, op_name(place).to_owned()),
+        (PLAIN, output.map(type_text).unwrap_or_default()),
+        (BAD, holds.unwrap_or_default()),
+        (PLAIN, output.and_then(|output| output.label.clone()).unwrap_or_default()),
+    ];
+    page.table(2, [row]);
+    page.gap();
+    page.source("", place);
+    if let Some(library) = &failure.library {
+        page.source("inside ", library);
+    }
+}
+
+fn evidence(page: &mut Page, failure: &Failure) {
+    let row = |name: &str, text: String| [(DIM, name.to_owned()), (PLAIN, text)];
+    let mut rows = Vec::new();
+    let output = failure.output.as_ref();
+    if output.is_some_and(|output| !output.shape.is_empty()) && !failure.elements.is_empty() {
+        let mut shown: Vec<_> =
+            failure.elements.iter().take(MOST_ELEMENTS).map(|element| format!("{element:?}")).collect();
+        let total = output.and_then(|output| output.stats.as_ref()).map_or(0, |stats| stats.to_stats().non_finite());
+        shown.extend((total > shown.len() as u64).then(|| format!("{} more", total - shown.len() as u64)));
+        rows.push(row("Elements", series(shown)));
+    }
+    if let Some(source) = &failure.rows {
+        let sample = source.batch_row.map(|row| format!("row {row} of the batch, which is ")).unwrap_or_default();
+        rows.push(row(
+            "From",
+            format!("{sample}{} of the {} made at {}", source.index, source.tensor, source.place.short_line()),
+        ));
+    }
+    if failure.mechanism == "divergence" {
+        let points: Vec<_> =
+            failure.trend.iter().map(|point| format!("{}: {}", point.step, number(point.peak))).collect();
+        rows.push(row("Peak by step", points.join(",  ")));
+    }
+    if !rows.is_empty() {
+        page.gap();
+        page.table(2, rows);
+    }
+    if !failure.inputs.is_empty() {
+        page.gap();
+        page.line(2, [(STRONG, "Its inputs")]);
+        let input = |input: &TensorFacts| {
+            let stats = input.stats.as_ref().map(|stats| stats_text(stats, Some(elements_of(input))));
+            let name = input.argument.clone().unwrap_or_default();
+            [
+                (DIM, name),
+                (PLAIN, type_text(input)),
+                (PLAIN, stats.unwrap_or_default()),
+                (PLAIN, input.label.clone().unwrap_or_default()),
+            ]
+        };
+        page.table(4, failure.inputs.iter().map(input));
+    }
+}
+
+fn path(page: &mut Page, hops: &[Hop]) {
+    if hops.len() < 2 {
+        return;
+    }
+    let row = |hop: &Hop| with_last(&hop.place, format!("{}{}", hop.holds, if hop.guess { " (a guess)" } else { "" }));
+    let mut rows: Vec<_> = hops.iter().map(row).collect();
+    if rows.len() > 2 * HOPS_AT_EACH_END + 1 {
+        let mut skipped: [Cell; 5] = Default::default();
+        skipped[0] = (DIM, format!("... {} more", rows.len() - 2 * HOPS_AT_EACH_END));
+        rows.splice(HOPS_AT_EACH_END..rows.len() - HOPS_AT_EACH_END, [skipped]);
+    }
+    page.gap();
+    page.line(2, [(STRONG, "Its path to the harm")]);
+    page.table(4, rows);
+}
+
+fn remarks(page: &mut Page, title: &str, remarks: &[Remark]) {
+    if !remarks.is_empty() {
+        page.gap();
+        page.line(2, [(NOTICE, title)]);
+        page.table(4, remarks.iter().map(|remark| with_last(&remark.place, remark.text.clone())));
+    }
+}
+
+fn healthy(page: &mut Page, diagnosis: &Diagnosis) {
+    let Coverage { ranks, steps, ops, skipped_updates, .. } = diagnosis.coverage;
+    let scope = if diagnosis.missing.is_empty() { "Healthy." } else { "Healthy, as far as the trace goes." };
+    let mut text = format!("No NaN or Inf did harm in {} and {}", counted(steps, "step"), counted(ops, "op"));
+    text.extend((ranks > 1).then(|| format!(" on {ranks} ranks")));
+    text.push('.');
+    text.extend(
+        (skipped_updates > 0).then(|| format!(" The gradient scaler skipped {}.", counted(skipped_updates, "update"))),
+    );
+    page.line(0, [(GOOD, scope), (PLAIN, " "), (PLAIN, &text)]);
+    remarks(page, "Near misses", &diagnosis.near_misses);
+    remarks(page, "NaN and Inf that did no harm", &diagnosis.harmless);
+}
+
+/// The trace as it would be typed after a command.
+fn trace_argument(run: &Run) -> String {
+    let path = short_path(&run.trace.path.display().to_string());
+    let mut text = if path.contains(|letter: char| letter.is_whitespace() || "&()';".contains(letter)) {
+        format!("\"{path}\"")
+    } else {
+        path
+    };
+    text.extend((run.trace.attempts().next_back() != Some(run.attempt)).then(|| format!(" --attempt {}", run.attempt)));
+    text
+}
+
+fn next_steps(page: &mut Page, diagnosis: &Diagnosis, failure: &Failure, run: &Run) {
+    let trace = trace_argument(run);
+    let others: Vec<_> = diagnosis.failures.iter().filter(|listed| !listed.shown).collect();
+    if !others.is_empty() {
+        page.gap();
+        page.line(2, [(STRONG, "Other failures")]);
+        let rows = others.iter().take(MOST_OTHER_FAILURES);
+        page.table(
+            4,
+            rows.map(|other| {
+                [(DIM, other.number.to_string()), (PLACE, other.place.short_line()), (PLAIN, other.harm.clone())]
+            }),
+        );
+    }
+    let mut commands = Vec::new();
+    if run.rank(Some(failure.rank)).is_ok_and(|rank| replayable_steps(rank).contains(&failure.place.step)) {
+        let shown = diagnosis.failures.iter().find(|listed| listed.shown).filter(|_| !others.is_empty());
+        let which = shown.map(|listed| format!(" --failure {}", listed.number)).unwrap_or_default();
+        commands.push((
+            format!("gradtape replay {trace}{which}"),
+            format!("run step {} again, from the trace alone", failure.place.step),
+        ));
+    }
+    commands.extend(
+        others.first().map(|other| {
+            (format!("gradtape diagnose {trace} --failure {}", other.number), "explain another".to_owned())
+        }),
+    );
+    if !commands.is_empty() {
+        page.gap();
+        page.table(2, commands.into_iter().map(|(command, purpose)| [(PLACE, command), (DIM, purpose)]));
+    }
+}
+
+pub fn diagnosis(diagnosis: &Diagnosis, run: &Run) -> Page {
+    let mut page = Page::default();
+    match &diagnosis.failure {
+        None => healthy(&mut page, diagnosis),
+        Some(failure) => {
+            let lead = if diagnosis.verdict == Verdict::Nonfinite { " It began at:" } else { "" };
+            page.heading(BAD, &format!("{}{lead}", failure.harm));
+            page.gap();
+            origin(&mut page, failure, &diagnosis.coverage);
+            page.gap();
+            page.paragraph(2, (PLAIN, ""), &failure.explanation);
+            if let Some(advice) = &failure.advice {
+                page.paragraph(2, (GOOD, "Try: "), advice);
+            }
+            evidence(&mut page, failure);
+            path(&mut page, &failure.path);
+            next_steps(&mut page, diagnosis, failure, run);
+        }
+    }
+    page.caveats("Note: ", &diagnosis.notes);
+    page.caveats("Incomplete: ", &diagnosis.missing);
+    page
+}

@@ -1,0 +1,81 @@
+//! Answers as text for people.
+
+mod diagnosis;
+mod info;
+mod page;
+mod replay;
+
+pub use diagnosis::diagnosis;
+pub use info::info;
+pub use page::Page;
+pub use replay::replay;
+
+use gradtape_debugger::Place;
+use gradtape_debugger::describe::StatsFacts;
+use gradtape_debugger::words::{counted, non_finite, number};
+use page::{BAD, DIM, NOTICE, PLACE, PLAIN};
+use std::path::Path;
+
+pub fn error(message: &str) -> Page {
+    let mut page = Page::default();
+    page.line(0, [(BAD, "gradtape: "), (PLAIN, message)]);
+    page
+}
+
+/// Relative to the working directory where it lies below it, and from its package on for an installed file.
+fn short_path(path: &str) -> String {
+    let here = std::env::current_dir().unwrap_or_default();
+    match path.rsplit_once("-packages") {
+        Some((_, inside)) => inside.trim_start_matches(['/', '\\']).to_owned(),
+        None => Path::new(path).strip_prefix(here).map_or(path.to_owned(), |inside| inside.display().to_string()),
+    }
+}
+
+fn op_name(place: &Place) -> &str {
+    place.op.as_deref().unwrap_or("no op")
+}
+
+fn module_name(place: &Place) -> Option<&str> {
+    place.module.as_deref().filter(|path| !path.is_empty())
+}
+
+fn stats_text(stats: &StatsFacts, elements: Option<u64>) -> String {
+    let stats = stats.to_stats();
+    let mut parts = Vec::new();
+    if !stats.is_finite() {
+        parts.push(non_finite(&stats));
+    }
+    if elements == Some(0) {
+        parts.push("empty".to_owned());
+    } else if elements != Some(stats.non_finite()) {
+        let (min, max) = (number(stats.min), number(stats.max));
+        parts.push(if stats.min == stats.max { min } else { format!("{min} to {max}, rms {}", number(stats.rms)) });
+    }
+    if stats.zeros > 0 && stats.min != stats.max {
+        parts.push(counted(stats.zeros, "zero"));
+    }
+    parts.join(", ")
+}
+
+impl Page {
+    /// A place's file and function, and its line of source.
+    fn source(&mut self, lead: &str, place: &Place) {
+        let (Some(file), Some(line)) = (&place.file, place.line) else { return };
+        let function = place.function.as_ref().filter(|name| *name != "<module>").map(|name| format!(", in {name}"));
+        let module = module_name(place).map(|path| format!(" (module {path})"));
+        let detail = function.unwrap_or_default() + &module.unwrap_or_default();
+        self.line(2, [(DIM, lead), (PLACE, &format!("{}:{line}", short_path(file))), (PLAIN, &detail)]);
+        if let Some(source) = place.source.as_ref().filter(|source| !source.is_empty()) {
+            self.line(2, [(DIM, &format!("{line:>5} | ")), (PLAIN, source.trim_start())]);
+        }
+    }
+
+    fn caveats(&mut self, label: &str, texts: &[String]) {
+        if !texts.is_empty() {
+            self.gap();
+        }
+        for text in texts {
+            self.paragraph(0, (NOTICE, label), text);
+        }
+    }
+}

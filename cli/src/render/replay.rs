@@ -1,0 +1,63 @@
+use super::page::*;
+use super::{op_name, stats_text};
+use gradtape_debugger::describe::StatsFacts;
+use gradtape_debugger::replay::{Difference, Fidelity, Replay};
+use gradtape_debugger::words::counted;
+
+fn difference(page: &mut Page, difference: &Difference) {
+    page.gap();
+    page.line(
+        2,
+        [
+            (PLAIN, "The first op that differs is "),
+            (STRONG, op_name(&difference.place)),
+            (PLAIN, &format!(", in {}.", difference.place.phase)),
+        ],
+    );
+    page.source("", &difference.place);
+    if let Some(error) = &difference.error {
+        page.paragraph(2, (PLAIN, ""), error);
+    }
+    let row = |(name, stats): (&str, &Option<StatsFacts>)| {
+        let stats = stats.as_ref()?;
+        Some([
+            (DIM, name.to_owned()),
+            (PLAIN, stats_text(stats, None)),
+            (DIM, format!("digest {}", stats.digest.as_ref()?)),
+        ])
+    };
+    page.table(4, [("recorded", &difference.recorded), ("replayed", &difference.replayed)].into_iter().filter_map(row));
+}
+
+pub fn replay(replay: &Replay) -> Page {
+    let mut page = Page::default();
+    let (style, word, meaning) = match replay.result {
+        Fidelity::Identical => (GOOD, "Identical.", "gave the recorded bits"),
+        Fidelity::Close => (NOTICE, "Close.", "gave nearly the recorded values"),
+        Fidelity::Diverged => (BAD, "Diverged.", "did not all give the recorded bits"),
+    };
+    let Replay { step, backend, device, .. } = replay;
+    let text =
+        format!(" Step {step} ran again with {backend} on {device}, and its {} {meaning}.", counted(replay.ops, "op"));
+    page.line(0, [(style, word), (PLAIN, &text)]);
+    if let Some(place) = &replay.failure {
+        let what = place.op.as_ref().map(|op| format!(" of {op}")).unwrap_or_default();
+        let outcome = match replay.reproduced {
+            Some(true) => (STRONG, "happened again."),
+            Some(false) => (BAD, "did not happen again."),
+            None => (PLAIN, "was raised by no op, so a replay cannot show it."),
+        };
+        page.line(0, [(PLAIN, &format!("The failure{what} at ")), (PLACE, &place.short_line()), (PLAIN, " "), outcome]);
+    }
+    if replay.substituted > 0 {
+        page.line(
+            0,
+            [(PLAIN, &format!("The results of {} came from the trace.", counted(replay.substituted, "other op")))],
+        );
+    }
+    if let Some(first) = &replay.first_difference {
+        difference(&mut page, first);
+    }
+    page.caveats("Note: ", &replay.notes);
+    page
+}

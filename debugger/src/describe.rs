@@ -1,0 +1,210 @@
+//! Ops and tensors with every id resolved, as they go to JSON and to Python.
+
+use crate::{Node, Place};
+use gradtape_kernels::{Layout, Stats};
+use gradtape_recorder::format::{Access, Argument, Effect, Label, Role, Tensor};
+use gradtape_recorder::read::Rank;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+/// [`Stats`], with the digest as hexadecimal text, which JSON readers do not round.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StatsFacts {
+    pub nan: u64,
+    pub pos_inf: u64,
+    pub neg_inf: u64,
+    pub zeros: u64,
+    pub min: f64,
+    pub max: f64,
+    pub mean: f64,
+    pub rms: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub digest: Option<String>,
+}
+
+impl StatsFacts {
+    pub fn new(stats: &Stats, has_digest: bool) -> StatsFacts {
+        let Stats { nan, pos_inf, neg_inf, zeros, min, max, mean, rms, digest } = *stats;
+        StatsFacts {
+            nan,
+            pos_inf,
+            neg_inf,
+            zeros,
+            min,
+            max,
+            mean,
+            rms,
+            digest: has_digest.then(|| format!("{digest:016x}")),
+        }
+    }
+
+    pub fn to_stats(&self) -> Stats {
+        let StatsFacts { nan, pos_inf, neg_inf, zeros, min, max, mean, rms, .. } = *self;
+        let digest = self.digest.as_ref().and_then(|text| u64::from_str_radix(text, 16).ok()).unwrap_or(0);
+        Stats { nan, pos_inf, neg_inf, zeros, min, max, mean, rms, digest }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct TensorFacts {
+    /// The op's parameter that took it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub argument: Option<String>,
+    /// What it is to the model, as in `parameter fc.weight`.
+    pub label: Option<String>,
+    pub dtype: &'static str,
+    pub shape: Vec<u64>,
+    pub stats: Option<StatsFacts>,
+}
+
+pub fn label_text(label: &Label) -> String {
+    match (label.role, label.name.as_str()) {
+        (Role::Parameter, "") => "a parameter".to_owned(),
+        (Role::Gradient, "") => "a parameter's gradient".to_owned(),
+        (Role::Parameter, name) => format!("parameter {name}"),
+        (Role::Buffer, name) => format!("buffer {name}"),
+        (Role::Gradient, name) => format!("the gradient of {name}"),
+        (Role::OptimizerState, name) => format!("the optimizer's {name}"),
+        (Role::Other, name) => name.to_owned(),
+    }
+}
+
+fn same_elements(a: &Layout, b: &Layout) -> bool {
+    a == b || (a.dtype == b.dtype && a.span() == b.span() && a.is_dense() && b.is_dense())
+}
+
+fn holds_input(argument: &Argument, input: usize) -> bool {
+    match argument {
+        Argument::List(items) | Argument::Sparse(_, items) => items.iter().any(|item| holds_input(item, input)),
+        other => other.as_input() == Some(input),
+    }
+}
+
+impl Node<'_> {
+    /// An input's statistics: its own if it has any, or else its last writer's, if that wrote just these elements.
+    pub fn input_stats(&self, index: usize) -> Option<Stats> {
+        let input = self.inputs.get(index)?;
+        input.stats.or_else(|| {
+            let (writer, output) = self.writers_of(&input.tensor).next()?;
+            let output = &writer.outputs[output];
+            output.stats.filter(|_| same_elements(&output.tensor.layout, &input.tensor.layout))
+        })
+    }
+
+    pub fn parameter_of(&self, input: usize) -> Option<String> {
+        let mut arguments = self.named_arguments().into_iter();
+        arguments.find(|(_, argument)| holds_input(argument, input)).map(|(name, _)| name.to_owned())
+    }
+
+    fn tensor_facts(&self, tensor: &Tensor, argument: Option<String>, stats: Option<StatsFacts>) -> TensorFacts {
+        let Layout { dtype, shape, .. } = &tensor.layout;
+        TensorFacts {
+            argument,
+            label: self.label(tensor).map(label_text),
+            dtype: dtype.name(),
+            shape: shape.to_vec(),
+            stats,
+        }
+    }
+
+    pub fn input_facts(&self, index: usize) -> TensorFacts {
+        let stats = self.input_stats(index).map(|stats| StatsFacts::new(&stats, false));
+        self.tensor_facts(&self.inputs[index].tensor, self.parameter_of(index), stats)
+    }
+
+    pub fn output_facts(&self, index: usize) -> TensorFacts {
+        let output = &self.outputs[index];
+        self.tensor_facts(&output.tensor, None, output.stats.map(|stats| StatsFacts::new(&stats, true)))
+    }
+
+    /// The op in full, for a reader in another language.
+    pub fn to_json(&self) -> Value {
+        #[derive(Serialize)]
+        struct Described {
+            id: u64,
+            name: String,
+            #[serde(flatten)]
+            place: Place,
+            pass: Option<u32>,
+            forward: Option<u64>,
+            arguments: Value,
+            inputs: Vec<TensorFacts>,
+            outputs: Vec<TensorFacts>,
+            error: Option<String>,
+        }
+        json!(Described {
+            id: self.id.0,
+            name: self.def().name.clone(),
+            place: self.place(),
+            pass: self.rank.steps.pass_of(self.id).map(|numbered| numbered.number),
+            forward: self.forward.map(|forward| forward.0),
+            arguments: self.arguments_json(),
+            inputs: (0..self.inputs.len()).map(|index| self.input_facts(index)).collect(),
+            outputs: (0..self.outputs.len()).map(|index| self.output_facts(index)).collect(),
+            error: self.error.clone(),
+        })
+    }
+
+    /// What it takes to run the op again.
+    pub(crate) fn call_json(&self) -> Value {
+        let outputs = self.outputs.iter().map(|output| {
+            let is_fresh = matches!(output.effect, Effect::New | Effect::Unset);
+            json!({"view": view_json(self.rank, &output.tensor), "fresh": is_fresh, "measured": output.stats.is_some()})
+        });
+        let inputs = self.inputs.iter().map(|input| {
+            json!({"view": view_json(self.rank, &input.tensor), "written": matches!(input.access, Access::Update | Access::Overwrite)})
+        });
+        json!({
+            "name": self.def().name,
+            "grad": self.grad,
+            "arguments": self.arguments_json(),
+            "inputs": inputs.collect::<Value>(),
+            "outputs": outputs.collect::<Value>(),
+        })
+    }
+
+    /// Pairs of name and value, in order.
+    fn arguments_json(&self) -> Value {
+        self.named_arguments().iter().map(|(name, value)| json!([name, argument_json(value)])).collect()
+    }
+}
+
+pub(crate) fn device_name<'r>(rank: &'r Rank, tensor: &Tensor) -> &'r str {
+    tensor.device.and_then(|device| rank.names.text(device)).unwrap_or("cpu")
+}
+
+pub(crate) fn view_json(rank: &Rank, tensor: &Tensor) -> Value {
+    let Layout { dtype, shape, strides, offset } = &tensor.layout;
+    json!({
+        "storage": tensor.storage.0,
+        "device": device_name(rank, tensor),
+        "end": tensor.layout.span().end,
+        "layout": [dtype.name(), shape.as_slice(), strides.as_slice(), offset],
+        "conjugated": tensor.conjugated,
+        "negated": tensor.negated,
+    })
+}
+
+/// JSON has no NaN, and does not tell 1 from 1.0, so floats go as text.
+pub fn float_json(value: f64) -> Value {
+    json!({"float": format!("{value:?}")})
+}
+
+fn argument_json(argument: &Argument) -> Value {
+    let all = |items: &[Argument]| items.iter().map(argument_json).collect::<Value>();
+    match argument {
+        Argument::None => Value::Null,
+        Argument::Bool(value) => json!(value),
+        Argument::Int(value) => json!(value),
+        Argument::Float(value) => float_json(*value),
+        Argument::Complex(real, imaginary) => json!({"complex": [float_json(*real), float_json(*imaginary)]}),
+        Argument::Text(text) => json!(text),
+        Argument::Constant(name) => json!({"constant": name}),
+        Argument::Device(name) => json!({"device": name}),
+        Argument::Generator => json!({"generator": null}),
+        Argument::Tensor(input) => json!({"tensor": input}),
+        Argument::List(items) => all(items),
+        Argument::Sparse(layout, items) => json!({"sparse": [layout, all(items)]}),
+        Argument::Opaque(kind) => json!({"opaque": kind}),
+    }
+}

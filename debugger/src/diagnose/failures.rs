@@ -1,0 +1,173 @@
+//! Turning a rank's harms, skips and errors into failures: one for each cause.
+
+use super::walk::{Birth, Cause, Value, Walker};
+use super::{Verdict, exceptions};
+use crate::Node;
+use gradtape_recorder::Harmless;
+use gradtape_recorder::format::*;
+use gradtape_recorder::read::Rank;
+use rustc_hash::FxHashMap;
+
+/// Skips in a row that count as a stall when their cause is one that no loss scale can cure.
+const STALLED_IF_INCURABLE: u32 = 2;
+
+/// How a failure showed.
+#[derive(Clone, Copy)]
+pub(super) enum Symptom<'r> {
+    Harm(&'r Harm),
+    /// The first and the last of a run of skipped updates.
+    Stall(&'r Skip, &'r Skip),
+    Error(&'r Raised),
+}
+
+impl Symptom<'_> {
+    pub fn event(&self) -> EventId {
+        match self {
+            Symptom::Harm(harm) => harm.op,
+            Symptom::Stall(first, _) => first.op,
+            Symptom::Error(raised) => raised.before,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Gravity {
+    /// The program read a bad number, or caught an error, and training went on unharmed.
+    Passing,
+    Harmful,
+    Fatal,
+}
+
+pub(super) struct Found<'r> {
+    pub rank: &'r Rank,
+    /// `None` for an error that no non-finite value caused.
+    pub cause: Option<Cause>,
+    pub gravity: Gravity,
+    /// The one that `cause` leads to, and then the others with the same cause.
+    pub symptom: Symptom<'r>,
+    pub later: Vec<Symptom<'r>>,
+}
+
+impl Found<'_> {
+    pub fn verdict(&self) -> Verdict {
+        if self.cause.is_some() { Verdict::Nonfinite } else { Verdict::Error }
+    }
+
+    /// Within a step, a rank that computed a value goes before those that it merely reached.
+    pub fn order(&self) -> impl Ord + use<> {
+        let is_second_hand = self.cause.as_ref().is_some_and(|cause| cause.origin.birth == Birth::Opaque);
+        let event = self.symptom.event();
+        (self.rank.steps.step_of(event), is_second_hand, self.rank.number, event)
+    }
+}
+
+struct Finder<'r> {
+    rank: &'r Rank,
+    walker: Walker<'r>,
+    found: Vec<Found<'r>>,
+    /// Failures from here on belong to the latest optimizer's trial.
+    trial: usize,
+}
+
+impl<'r> Finder<'r> {
+    fn site_of(&self, cause: &Cause) -> Option<NameId> {
+        Node::get(self.rank, cause.origin.value.op).map(|node| node.site)
+    }
+
+    fn add(&mut self, cause: Option<Cause>, gravity: Gravity, symptom: Symptom<'r>) {
+        let is_same = |index: usize, earlier: &Cause, cause: &Cause| {
+            earlier.origin.value.op == cause.origin.value.op
+                || (index >= self.trial
+                    && (cause.origin.birth == Birth::Lost || self.site_of(earlier) == self.site_of(cause)))
+        };
+        let same = (0..self.found.len()).find(|&index| match (&self.found[index].cause, &cause) {
+            (Some(earlier), Some(cause)) => is_same(index, earlier, cause),
+            _ => false,
+        });
+        let fresh = Found { rank: self.rank, cause, gravity, symptom, later: Vec::new() };
+        match same.map(|index| &mut self.found[index]) {
+            Some(earlier) if earlier.gravity == Gravity::Passing && gravity > Gravity::Passing => *earlier = fresh,
+            Some(earlier) => {
+                earlier.gravity = earlier.gravity.max(gravity);
+                earlier.later.push(symptom);
+            }
+            None => self.found.push(fresh),
+        }
+    }
+
+    fn harm(&mut self, harm: &'r Harm) {
+        let Some(mut cause) = self.walker.cause_of(&harm.value) else { return };
+        let is_parameter = harm
+            .value
+            .label
+            .and_then(|label| self.rank.names.label(label))
+            .is_some_and(|label| label.role == Role::Parameter);
+        if !is_parameter && (cause.origin.harmless || self.walker.is_harmless(harm.site)) {
+            return;
+        }
+        if cause.origin.deliberate && cause.origin.value.kind.is_inf() {
+            if harm.kind == HarmKind::Result {
+                return;
+            }
+            self.blame_selection(&mut cause);
+        }
+        let gravity = if harm.kind == HarmKind::Result { Gravity::Passing } else { Gravity::Harmful };
+        self.add(Some(cause), gravity, Symptom::Harm(harm));
+    }
+
+    /// A mask is there so that its entries are left out. If one gets through, the op that picked it is at fault.
+    fn blame_selection(&self, cause: &mut Cause) {
+        let selects =
+            |(value, _): &(Value, bool)| Node::get(self.rank, value.op).is_some_and(|node| node.flow().selects);
+        if let Some(at) = cause.path.iter().rposition(selects) {
+            cause.path.drain(..at);
+            let origin = &mut cause.origin;
+            (origin.birth, origin.value, origin.witness) =
+                (Birth::FromMask(origin.value.op), cause.path[0].0, Some(cause.path[0].0));
+        }
+    }
+
+    /// The last skip has the lowest scale, so routine overflow is least likely to hide its cause.
+    fn stall(&mut self, first: &'r Skip, last: &'r Skip, lasted: bool) {
+        let has_optimizer = self.rank.summary.iter().any(|record| matches!(record, Summary::Optimizer(_)));
+        let never_applied = last.check.is_none() && !has_optimizer;
+        if !(last.streak >= Skip::STALLED || (lasted && (never_applied || last.streak >= STALLED_IF_INCURABLE))) {
+            return;
+        }
+        let Some(cause) = self.walker.cause_of(&last.gradient).filter(|cause| !cause.origin.harmless) else { return };
+        let may_pass = last.check.is_none() || super::explain::is_scaled_overflow(self.rank, &cause.origin);
+        if never_applied || last.streak >= Skip::STALLED_AT_END || !may_pass {
+            self.add(Some(cause), Gravity::Harmful, Symptom::Stall(first, last));
+        }
+    }
+}
+
+pub(super) fn find<'r>(rank: &'r Rank, harmless: &[Harmless]) -> Vec<Found<'r>> {
+    let mut finder = Finder { rank, walker: Walker::new(rank, harmless), found: Vec::new(), trial: 0 };
+    let mut streaks: FxHashMap<Option<NameId>, (&Skip, &Skip)> = FxHashMap::default();
+    for record in &rank.summary {
+        match record {
+            Summary::Harm(harm) => finder.harm(harm),
+            Summary::Skip(skip) => streaks.entry(skip.check).or_insert((skip, skip)).1 = skip,
+            Summary::Recovered { check } => {
+                if let Some((first, last)) = streaks.remove(check) {
+                    finder.stall(first, last, false);
+                }
+            }
+            Summary::Error(raised) => {
+                let cause = exceptions::cause(&finder.walker, rank, raised);
+                finder.add(
+                    cause,
+                    if raised.caught { Gravity::Passing } else { Gravity::Fatal },
+                    Symptom::Error(raised),
+                );
+            }
+            Summary::Optimizer(optimizer) if optimizer.id > 0 => finder.trial = finder.found.len(),
+            _ => {}
+        }
+    }
+    for (first, last) in streaks.into_values() {
+        finder.stall(first, last, true);
+    }
+    finder.found
+}

@@ -1,0 +1,176 @@
+//! From the harm that a run came to, back to its cause.
+
+mod exceptions;
+mod explain;
+mod failures;
+mod hazards;
+mod remarks;
+mod report;
+mod rows;
+mod trend;
+mod walk;
+
+pub use remarks::Remark;
+pub use trend::TrendPoint;
+
+use crate::describe::TensorFacts;
+use crate::{Error, Place, Run, unanswerable};
+use gradtape_recorder::Harmless;
+use gradtape_recorder::format::{EventId, NameId};
+use gradtape_recorder::semantics::Kind;
+use serde::Serialize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Healthy,
+    Nonfinite,
+    Error,
+}
+
+#[derive(Debug, Default)]
+pub struct Question {
+    /// Counting from 1, in the order of [`Diagnosis::failures`].
+    pub failure: Option<usize>,
+    /// Added to those declared when the run was recorded.
+    pub harmless: Vec<Harmless>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Diagnosis {
+    pub verdict: Verdict,
+    #[serde(flatten)]
+    pub failure: Option<Failure>,
+    /// All of them, in the order in which they happened.
+    pub failures: Vec<Listed>,
+    pub near_misses: Vec<Remark>,
+    /// Non-finite values that did no harm. Given for a healthy run only.
+    pub harmless: Vec<Remark>,
+    pub coverage: Coverage,
+    pub notes: Vec<String>,
+    pub missing: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Coverage {
+    pub attempt: u32,
+    pub ranks: usize,
+    pub steps: u64,
+    pub ops: u64,
+    pub skipped_updates: u64,
+    pub complete: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Listed {
+    pub number: usize,
+    /// It is the one that this diagnosis explains.
+    pub shown: bool,
+    pub verdict: Verdict,
+    pub rank: u32,
+    #[serde(flatten)]
+    pub place: Place,
+    pub harm: String,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Failure {
+    /// Where it began.
+    #[serde(flatten)]
+    pub place: Place,
+    pub rank: u32,
+    /// What went wrong in the end, in a sentence.
+    pub harm: String,
+    pub mechanism: &'static str,
+    pub explanation: String,
+    pub advice: Option<String>,
+    /// The path includes a link that is inferred, and was not seen.
+    pub guess: bool,
+    /// Counting from 0, in a step with several backward passes.
+    pub micro_batch: Option<u32>,
+    /// The optimizer's own count, where a resume makes it differ.
+    pub trainer_step: Option<u64>,
+    /// The innermost frame in a library other than PyTorch, if one lies inside the user's line.
+    pub library: Option<Place>,
+    /// The forward op that the guilty one differentiates.
+    pub derivative_of: Option<String>,
+    pub output: Option<TensorFacts>,
+    pub inputs: Vec<TensorFacts>,
+    /// Coordinates in the output of the first few bad elements.
+    pub elements: Vec<Vec<u64>>,
+    /// The input data behind the first of them.
+    pub rows: Option<rows::Rows>,
+    /// From the cause to the harm, one entry for each line and module.
+    pub path: Vec<Hop>,
+    /// The largest magnitude that this op gave in earlier steps.
+    pub trend: Vec<TrendPoint>,
+    #[serde(skip)]
+    pub(crate) witness: Option<Witness>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Hop {
+    #[serde(flatten)]
+    pub place: Place,
+    /// What it left, as in `2 NaN`.
+    pub holds: String,
+    /// The link from the previous hop is inferred.
+    pub guess: bool,
+}
+
+/// The op that a replay must see go wrong again.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Witness {
+    pub op: EventId,
+    pub site: NameId,
+    /// `None` if it raised.
+    pub kind: Option<Kind>,
+}
+
+pub fn diagnose(run: &Run, question: &Question) -> Result<Diagnosis, Error> {
+    let ops = run.op_count();
+    let mut found: Vec<_> = run.ranks.iter().flat_map(|rank| failures::find(rank, &question.harmless)).collect();
+    found.sort_by_key(failures::Found::order);
+    if ops == 0 {
+        return unanswerable(run.why_empty());
+    }
+    let gave_up =
+        run.ranks.iter().find_map(|rank| Some((rank.steps.completed(), rank.end.as_ref()?.gave_up.as_ref()?)));
+    if let (true, Some((step, reason))) = (found.is_empty(), gave_up) {
+        return unanswerable(format!("nothing was wrong up to step {step}, but there the recording stopped: {reason}"));
+    }
+    let chosen = match question.failure {
+        Some(number) if (1..=found.len()).contains(&number) => Some(number - 1),
+        Some(number) => return unanswerable(format!("there is no failure {number}: the run has {}", found.len())),
+        None => (0..found.len()).min_by_key(|&index| std::cmp::Reverse(found[index].gravity)),
+    };
+    let listed = found.iter().enumerate().map(|(index, found)| {
+        let (place, harm) = report::summary(found);
+        Listed {
+            number: index + 1,
+            shown: chosen == Some(index),
+            verdict: found.verdict(),
+            rank: found.rank.number,
+            place,
+            harm,
+        }
+    });
+    let passes = run.ranks.iter().take(1).flat_map(|rank| rank.steps.passes());
+    Ok(Diagnosis {
+        verdict: chosen.map_or(Verdict::Healthy, |index| found[index].verdict()),
+        failure: chosen.map(|index| report::failure(&found[index])),
+        failures: listed.collect(),
+        near_misses: remarks::near_misses(run),
+        harmless: if found.is_empty() { remarks::harmless(run) } else { Vec::new() },
+        coverage: Coverage {
+            attempt: run.attempt,
+            ranks: run.ranks.len(),
+            steps: run.step_count(),
+            ops,
+            skipped_updates: passes.filter(|numbered| numbered.pass.skipped).count() as u64,
+            complete: run.is_complete(),
+        },
+        notes: run.notes(),
+        missing: run.missing(),
+    })
+}

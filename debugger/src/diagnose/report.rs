@@ -1,0 +1,280 @@
+//! Putting together all that there is to say about one failure.
+
+use super::explain::{OVERFLOW, derivative_of, explain, lost};
+use super::failures::{Found, Symptom};
+use super::walk::{Birth, Cause};
+use super::{Failure, Hop, Witness, rows, trend};
+use crate::describe::label_text;
+use crate::words::{counted, non_finite, number};
+use crate::{Node, Place};
+use gradtape_recorder::format::*;
+use gradtape_recorder::read::Rank;
+use gradtape_recorder::semantics::inputs_of;
+
+const MOST_INPUTS_SHOWN: usize = 8;
+
+/// A checkpointed op fails first in the forward pass, though backward reads the copy that it made again.
+fn original<'r>(node: Node<'r>) -> Node<'r> {
+    let digests =
+        |node: &Node| node.outputs.iter().map(|output| output.stats.map(|stats| stats.digest)).collect::<Vec<_>>();
+    let Some(events) =
+        node.rank.steps.events_in(node.rank.steps.step_of(node.id)).filter(|_| node.site_facts().recomputed)
+    else {
+        return node;
+    };
+    let is_twin = |other: &Node| {
+        let site = other.site_facts();
+        site.phase == Phase::Forward && site.op == node.site_facts().op && digests(other) == digests(&node)
+    };
+    let twin = Node::all_in(node.rank, events.start..node.id).rfind(is_twin);
+    twin.unwrap_or(node)
+}
+
+fn origin_node<'r>(rank: &'r Rank, cause: &Cause) -> Option<Node<'r>> {
+    Node::get(rank, cause.origin.value.op).filter(|_| cause.origin.birth != Birth::Lost).map(original)
+}
+
+/// Data and unwritten memory may wait long before they matter, so they have the step at which they were first used.
+fn origin_place(rank: &Rank, cause: &Cause) -> Place {
+    let used = cause.origin.witness.unwrap_or(cause.origin.value).op;
+    let mut place = match origin_node(rank, cause) {
+        Some(node) => node.place(),
+        None => cause
+            .path
+            .iter()
+            .find_map(|(value, _)| Node::get(rank, value.op))
+            .map(|node| node.place())
+            .unwrap_or(Place::at(rank, used, None)),
+    };
+    place.step = rank.steps.step_of(used);
+    place.op = place.op.filter(|_| !matches!(cause.origin.birth, Birth::Unwritten | Birth::Lost));
+    place
+}
+
+fn error_place(rank: &Rank, raised: &Raised) -> Place {
+    let frames = || raised.stack.into_iter().flat_map(|stack| rank.names.frames(stack));
+    let frame = frames().find(|frame| !frame.library).or_else(|| frames().next());
+    let by_op = raised.op.and_then(|op| Node::get(rank, op)).map(|node| node.place());
+    by_op.unwrap_or_else(|| Place::at(rank, raised.before, frame))
+}
+
+fn error_text(raised: &Raised) -> String {
+    format!("{}: {}", raised.class, raised.message.trim()).trim_end_matches([':', ' ']).to_owned()
+}
+
+fn label_of(rank: &Rank, tensor: &Tensor) -> Option<String> {
+    rank.names.label(tensor.label?).map(label_text)
+}
+
+/// Whether the path enters an update as a gradient.
+fn through_gradient(rank: &Rank, cause: &Cause) -> bool {
+    cause
+        .path
+        .iter()
+        .filter_map(|(value, _)| Node::get(rank, value.op))
+        .any(|node| node.site_facts().phase == Phase::Backward)
+}
+
+fn headline(found: &Found, cause: &Cause) -> String {
+    let rank = found.rank;
+    let kind = cause.path.last().map_or(cause.origin.value, |(value, _)| *value).kind.name();
+    let step = rank.steps.step_of(found.symptom.event());
+    let mut text = match found.symptom {
+        Symptom::Harm(harm) => match (harm.kind, harm.value.label.and_then(|label| rank.names.label(label))) {
+            (HarmKind::Loss, _) => format!("{kind} in the loss at step {step}."),
+            (HarmKind::Result, _) => {
+                format!(
+                    "{kind} in a result that {} read at step {step}.",
+                    Place::of_site(rank, harm.op, harm.site).short_line()
+                )
+            }
+            (HarmKind::State, Some(label)) if label.role != Role::Buffer && through_gradient(rank, cause) => {
+                format!("{kind} in {}, from a gradient applied at step {step}.", label_text(label))
+            }
+            (HarmKind::State, label) => {
+                format!("{kind} in {} at step {step}.", label.map_or("the model".to_owned(), label_text))
+            }
+        },
+        Symptom::Stall(first, last) => {
+            let gradient = label_of(rank, &last.gradient).unwrap_or("a gradient".to_owned());
+            let updates = counted(last.streak.into(), "update");
+            match (first.loss_scale, last.loss_scale) {
+                (Some(from), Some(to)) => format!(
+                    "The run stopped learning at step {step}: the scaler skipped {updates} in a row for {kind} in {gradient}, \
+                     and lowering the scale from {} to {} did not help.",
+                    number(from),
+                    number(to)
+                ),
+                _ if last.streak == 1 => format!("{kind} in {gradient} at step {step}."),
+                _ => format!("The run stopped learning at step {step}: {updates} in a row had {kind} in {gradient}."),
+            }
+        }
+        Symptom::Error(raised) => {
+            format!("{kind} led to {} at {}, step {step}.", raised.class, error_place(rank, raised).short_line())
+        }
+    };
+    let ruined = found.later.iter().find_map(|later| match (later, found.symptom) {
+        (Symptom::Harm(later), Symptom::Harm(first))
+            if later.kind == HarmKind::State && first.kind != HarmKind::State =>
+        {
+            Some(later)
+        }
+        _ => None,
+    });
+    if let Some(label) = ruined.and_then(|harm| label_of(rank, &harm.value)) {
+        text += &format!(" It then reached {label}.");
+    }
+    if let Some(Symptom::Error(raised)) = found.later.last() {
+        text += &format!(" The run ended with {} at {}.", raised.class, error_place(rank, raised).short_line());
+    }
+    text
+}
+
+/// Where it began, and the harm in a sentence.
+pub(super) fn summary(found: &Found) -> (Place, String) {
+    match (&found.cause, found.symptom) {
+        (Some(cause), _) => (origin_place(found.rank, cause), headline(found, cause)),
+        (None, Symptom::Error(raised)) => {
+            let place = error_place(found.rank, raised);
+            let harm = format!("{} at step {}.", raised.class, place.step);
+            (place, harm)
+        }
+        (None, _) => Default::default(),
+    }
+}
+
+fn path(rank: &Rank, cause: &Cause) -> Vec<Hop> {
+    let mut hops: Vec<Hop> = Vec::new();
+    for (index, &(value, guess)) in cause.path.iter().enumerate() {
+        let Some(node) = Node::get(rank, value.op) else { continue };
+        let stats = node.outputs.get(value.output).and_then(|output| output.stats);
+        let hop = Hop {
+            place: node.place(),
+            holds: stats.map_or("unwritten memory".to_owned(), |stats| non_finite(&stats)),
+            guess,
+        };
+        let key =
+            |Hop { place, .. }: &Hop| (place.step, place.phase, place.module.clone(), place.file.clone(), place.line);
+        let changes_kind = index > 0 && cause.path[index - 1].0.kind.is_inf() != value.kind.is_inf();
+        if guess
+            || changes_kind
+            || index + 1 == cause.path.len()
+            || hops.last().is_none_or(|last| key(last) != key(&hop))
+        {
+            hops.push(hop);
+        }
+    }
+    hops
+}
+
+/// Adds what can be said of any op that is at fault.
+fn describe_op(failure: &mut Failure, node: &Node, output: Option<&Output>) {
+    let rank = node.rank;
+    let read: Vec<_> = match output {
+        Some(output) => inputs_of(node, output).map(|(index, _)| index).collect(),
+        None => (0..node.inputs.len()).collect(),
+    };
+    failure.inputs = read.into_iter().take(MOST_INPUTS_SHOWN).map(|index| node.input_facts(index)).collect();
+    failure.derivative_of = derivative_of(node);
+    let is_torch = |frame: &&Frame| frame.file.split(['/', '\\']).any(|part| part == "torch");
+    let mut inside = rank.names.site_frames(node.site).take_while(|frame| frame.library);
+    failure.library = inside.find(|frame| !is_torch(frame)).map(|frame| Place::at(rank, node.id, Some(frame)));
+    failure.library.take_if(|library| (&library.file, library.line) == (&failure.place.file, failure.place.line));
+}
+
+fn describe_moment(failure: &mut Failure, rank: &Rank, event: EventId) {
+    let passes = rank.steps.passes_in(rank.steps.step_of(event));
+    let is_micro_batch = |pass: &Pass| pass.backward && !pass.skipped;
+    let earlier =
+        passes.iter().filter(|numbered| numbered.pass.end_event <= event && is_micro_batch(&numbered.pass)).count();
+    let is_divided = earlier > 0 || passes.iter().filter(|numbered| is_micro_batch(&numbered.pass)).count() > 1;
+    failure.micro_batch = (is_divided && failure.place.phase != Phase::Optimizer.name()).then_some(earlier as u32);
+    let resumed = rank
+        .summary
+        .iter()
+        .find_map(|record| if let Summary::Optimizer(first) = record { Some(first.earlier_steps) } else { None });
+    failure.trainer_step = resumed.filter(|&steps| steps > 0).map(|steps| steps.saturating_add(failure.place.step));
+}
+
+fn describe_growth(failure: &mut Failure, node: &Node, output: usize) {
+    failure.trend = trend::trend(node, output);
+    let Some(last) = failure.trend.last().copied() else { return };
+    match trend::growing_since(&failure.trend, node.outputs[output].tensor.layout.dtype.largest()) {
+        Some(low) => {
+            failure.mechanism = "divergence";
+            failure.explanation += &format!(
+                " This is no accident of one batch: its result grew from {} at step {} to {} at step {}.",
+                number(low.peak),
+                low.step,
+                number(last.peak),
+                last.step
+            );
+            failure.advice = Some("lower the learning rate, warm it up for longer, or clip the gradients".to_owned());
+        }
+        None => {
+            failure.explanation += &format!(" At step {} its result reached only {}.", last.step, number(last.peak))
+        }
+    }
+}
+
+fn describe_cause(failure: &mut Failure, found: &Found, cause: &Cause) {
+    let (rank, origin) = (found.rank, &cause.origin);
+    let node = origin_node(rank, cause);
+    let explanation = node.as_ref().map_or_else(lost, |node| explain(node, origin));
+    (failure.mechanism, failure.explanation, failure.advice) =
+        (explanation.mechanism, explanation.text, explanation.advice);
+    failure.path = path(rank, cause);
+    let witness = origin.witness.or(cause.path.last().map(|(value, _)| *value)).unwrap_or(origin.value);
+    failure.witness =
+        Node::get(rank, witness.op).map(|node| Witness { op: node.id, site: node.site, kind: Some(witness.kind) });
+    describe_moment(failure, rank, witness.op);
+    let Some((node, output)) = node.as_ref().and_then(|node| Some((node, node.outputs.get(origin.value.output)?)))
+    else {
+        return;
+    };
+
+    describe_op(failure, node, Some(output));
+    failure.output = Some(node.output_facts(origin.value.output));
+    failure.elements = output.bad.iter().map(|&flat| output.tensor.layout.unravel(flat).to_vec()).collect();
+    if explanation.mechanism == OVERFLOW {
+        describe_growth(failure, node, origin.value.output);
+    }
+    if let Some(element) =
+        failure.elements.first().filter(|_| failure.place.op.is_some() && failure.mechanism != "divergence")
+    {
+        failure.rows = rows::behind(node, origin.value.output, element, explanation.culprit);
+    }
+    let spared_the_loss = !matches!(found.symptom, Symptom::Harm(Harm { kind: HarmKind::Loss | HarmKind::Result, .. }));
+    if spared_the_loss && failure.place.phase == Phase::Forward.name() && through_gradient(rank, cause) {
+        failure.explanation +=
+            " The loss stayed finite, but backward reads this value even where the forward pass discarded it.";
+    }
+    if let Some(back) = failure.path.iter().find(|hop| hop.guess) {
+        failure.guess = true;
+        failure.explanation += &format!(
+            " Part of this is a guess: the value left PyTorch, and one like it came back at {}. gradtape cannot see what happened between.",
+            back.place.short_line()
+        );
+    }
+    if origin.harmless {
+        failure.explanation += " It was declared harmless, but it reached a parameter.";
+    }
+}
+
+pub(super) fn failure(found: &Found) -> Failure {
+    let (place, harm) = summary(found);
+    let mut failure = Failure { place, harm, rank: found.rank.number, ..Failure::default() };
+    match (&found.cause, found.symptom) {
+        (Some(cause), _) => describe_cause(&mut failure, found, cause),
+        (None, Symptom::Error(raised)) => {
+            (failure.mechanism, failure.explanation) = ("exception", error_text(raised));
+            describe_moment(&mut failure, found.rank, raised.before);
+            if let Some(node) = raised.op.and_then(|op| Node::get(found.rank, op)) {
+                describe_op(&mut failure, &node, None);
+                failure.witness = Some(Witness { op: node.id, site: node.site, kind: None });
+            }
+        }
+        (None, _) => {}
+    }
+    failure
+}

@@ -1,0 +1,224 @@
+//! From a bad element back to the input data behind it.
+//!
+//! This needs no values. It follows the box of elements that the bad one depends on through each op's layouts, for
+//! the ops whose structure is known. Only a lookup by index needs the indices, and so a keyframe.
+
+use crate::replay::stored_element;
+use crate::{Node, Place};
+use gradtape_kernels::{Dims, Layout};
+use gradtape_recorder::format::{Argument, Phase};
+use gradtape_recorder::semantics::{inputs_of, listed};
+use serde::Serialize;
+
+const MOST_OPS_TRIED: u32 = 4000;
+const DEEPEST: u32 = 1000;
+/// Each sample of a batch is computed alone, and lies along the first dimension.
+const PER_SAMPLE: &str = "convolution native_group_norm max_pool2d_with_indices max_pool3d_with_indices avg_pool2d \
+    adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d constant_pad_nd reflection_pad1d reflection_pad2d \
+    scaled_dot_product_flash_attention_for_cpu scaled_dot_product_flash_attention scaled_dot_product_efficient_attention";
+/// They keep the shape and mix along `dim`, or else along the last dimension.
+const ALONG_ONE_DIMENSION: &str = "softmax log_softmax safe_softmax softmax_backward_data log_softmax_backward_data \
+    cumsum cumprod native_layer_norm fused_rms_norm flip";
+const ELEMENTWISE: &str = "clone masked_fill mse_loss native_dropout gelu softplus";
+const REDUCING: &str = "sum mean amax amin max min logsumexp linalg_vector_norm var std var_mean prod nansum";
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Rows {
+    /// Which sample of the batch, if the batch was seen to be cut from a larger tensor.
+    pub batch_row: Option<u64>,
+    /// As in `[22, 3, :]`.
+    pub index: String,
+    /// As in `f32[36, 5, 16]`.
+    pub tensor: String,
+    /// Where that tensor was made.
+    pub place: Place,
+}
+
+/// For each dimension, the first and the last coordinate.
+#[derive(Clone)]
+struct Region(Vec<(u64, u64)>);
+
+impl Region {
+    fn whole(shape: &[u64]) -> Region {
+        Region(shape.iter().map(|size| (0, size.saturating_sub(1))).collect())
+    }
+
+    /// The whole of `shape`, but for the dimensions that `source` maps to one of this region's.
+    fn project(&self, shape: &[u64], source: impl Fn(usize) -> Option<usize>) -> Region {
+        let mut region = Region::whole(shape);
+        for (dimension, (range, &size)) in region.0.iter_mut().zip(shape).enumerate() {
+            *range = source(dimension)
+                .and_then(|from| self.0.get(from).copied())
+                .filter(|&(_, last)| last < size)
+                .unwrap_or(*range);
+        }
+        region
+    }
+
+    /// The same elements of the storage, as another view of it sees them.
+    fn seen_through(&self, own: &Layout, other: &Layout) -> Option<Region> {
+        let (first, last): (Dims, Dims) = self.0.iter().copied().unzip();
+        let corner = |at: &Dims| other.coordinates_of(own.element_at(at)).filter(|_| own.dtype == other.dtype);
+        let pairs = corner(&first)?.into_iter().zip(corner(&last)?);
+        Some(Region(pairs.map(|(a, b)| (a.min(b), a.max(b))).collect()))
+    }
+
+    fn single(&self, dimension: usize) -> Option<u64> {
+        self.0.get(dimension).filter(|(first, last)| first == last).map(|range| range.0)
+    }
+
+    fn narrows(&self, shape: &[u64]) -> bool {
+        self.0 != Region::whole(shape).0
+    }
+
+    fn text(&self, shape: &[u64]) -> String {
+        let part = |(&(first, last), &size): (&(u64, u64), &u64)| match last - first + 1 {
+            1 => first.to_string(),
+            length if length == size => ":".to_owned(),
+            _ => format!("{first}:{}", last + 1),
+        };
+        format!("[{}]", self.0.iter().zip(shape).map(part).collect::<Vec<_>>().join(", "))
+    }
+}
+
+fn dimensions(node: &Node, rank: usize) -> Option<Vec<usize>> {
+    let items = match node.argument("dim")? {
+        Argument::List(items) => items,
+        single => vec![single],
+    };
+    items.iter().map(|item| Some((item.as_number()? as i64).rem_euclid(rank.max(1) as i64) as usize)).collect()
+}
+
+/// The part of an input that a region of an output depends on.
+fn dependency(node: &Node, output: &Layout, region: &Region, input: usize) -> Option<Region> {
+    let shape = node.inputs[input].tensor.layout.shape.as_slice();
+    let (name, rank, out_rank) = (node.base_name(), shape.len(), output.shape.len());
+    Some(match name {
+        _ if node.def().pointwise || node.outputs[0].lane.is_some() || listed(ELEMENTWISE, name) => {
+            let skipped = out_rank.checked_sub(rank)?;
+            region.project(shape, |at| (shape[at] == output.shape[at + skipped]).then_some(at + skipped))
+        }
+        "mm" | "bmm" | "addmm" | "baddbmm" if rank == out_rank && input + 2 >= node.inputs.len() => {
+            let summed = if input + 2 == node.inputs.len() { rank.checked_sub(1)? } else { rank.checked_sub(2)? };
+            region.project(shape, |at| (at != summed).then_some(at))
+        }
+        "native_batch_norm" if input == 0 && out_rank == 1 => region.project(shape, |at| (at == 1).then_some(0)),
+        "embedding" if input == 1 => region.project(shape, Some),
+        "cat" | "stack" => {
+            let along = dimensions(node, out_rank).map_or(Some(0), |given| given.first().copied())?;
+            let size = |index: usize| {
+                if name == "cat" { node.inputs[index].tensor.layout.shape.get(along).copied().unwrap_or(0) } else { 1 }
+            };
+            let start = (0..input).map(size).fold(0, u64::saturating_add);
+            let mut own = region.clone();
+            let (first, last) = *own.0.get(along)?;
+            own.0[along] = (first.saturating_sub(start), last.checked_sub(start)?.min(size(input).checked_sub(1)?));
+            (own.0[along].0 <= own.0[along].1).then_some(())?;
+            own.project(shape, |at| Some(if name == "stack" && at >= along { at + 1 } else { at }))
+        }
+        _ if listed(PER_SAMPLE, name) && input == 0 => region.project(shape, |at| (at == 0).then_some(0)),
+        _ if listed(ALONG_ONE_DIMENSION, name) && shape == output.shape.as_slice() => {
+            let mixed = dimensions(node, rank).unwrap_or(vec![rank.checked_sub(1)?]);
+            region.project(shape, |at| (!mixed.contains(&at)).then_some(at))
+        }
+        _ if listed(REDUCING, name) => {
+            let reduced = dimensions(node, rank)?;
+            let dropped_before = |at: usize| {
+                if rank == out_rank { 0 } else { (0..at).filter(|before| reduced.contains(before)).count() }
+            };
+            region.project(shape, |at| (!reduced.contains(&at)).then(|| at - dropped_before(at)))
+        }
+        _ => return None,
+    })
+}
+
+/// For `data[rows]`, the part of `data` behind a region, if a keyframe has the row numbers.
+fn looked_up(node: &Node, region: &Region) -> Option<Region> {
+    let by_rows = match (node.base_name(), node.argument("indices")) {
+        ("index", Some(Argument::List(items))) => items.len() == 1,
+        ("index_select", _) => dimensions(node, 1 << 16)? == [0],
+        _ => false,
+    };
+    let [data, rows] = node.inputs.as_slice() else { return None };
+    let is_list = by_rows && rows.tensor.layout.shape.len() == 1 && rows.tensor.layout.dtype.size_bytes() > 1;
+    let row = stored_element(node, &rows.tensor, region.single(0).filter(|_| is_list)?)? as i64;
+    let row = row.checked_rem_euclid(*data.tensor.layout.shape.first()? as i64)? as u64;
+    let mut found = region.project(&data.tensor.layout.shape, Some);
+    found.0[0] = (row, row);
+    Some(found)
+}
+
+struct Search {
+    tries: u32,
+}
+
+impl Search {
+    fn through_op(
+        &mut self,
+        node: &Node,
+        output: usize,
+        region: &Region,
+        first: Option<usize>,
+        depth: u32,
+    ) -> Option<Rows> {
+        self.tries += 1;
+        let written = node.outputs.get(output).filter(|_| self.tries < MOST_OPS_TRIED && depth < DEEPEST)?;
+        let layout = &written.tensor.layout;
+        if !region.narrows(&layout.shape) {
+            return None;
+        }
+        let here = || Rows {
+            batch_row: None,
+            index: region.text(&layout.shape),
+            tensor: layout.to_string(),
+            place: node.place(),
+        };
+        if matches!(node.base_name(), "index" | "index_select") {
+            let source = looked_up(node, region).and_then(|region| self.through_input(node, 0, &region, depth));
+            return Some(source.map_or_else(here, |source| Rows { batch_row: region.single(0), ..source }));
+        }
+        let mut inputs: Vec<_> = inputs_of(node, written)
+            .filter(|(_, input)| input.tensor.label.is_none())
+            .map(|(index, _)| index)
+            .collect();
+        if inputs_of(node, written).next().is_none() {
+            let is_data = node.def().is_observation() || (node.def().random && node.site_facts().module.is_none());
+            return is_data.then(here);
+        }
+        inputs.sort_by_key(|&index| Some(index) != first);
+        inputs
+            .into_iter()
+            .find_map(|input| self.through_input(node, input, &dependency(node, layout, region, input)?, depth))
+    }
+
+    fn through_input(&mut self, node: &Node, input: usize, region: &Region, depth: u32) -> Option<Rows> {
+        let tensor = &node.inputs[input].tensor;
+        let in_view = |(writer, output): &(Node, usize)| {
+            region.seen_through(&tensor.layout, &writer.outputs[*output].tensor.layout)
+        };
+        let (maker, made) = node.writers_of(tensor).take(DEEPEST as usize).last()?;
+        let whole = &maker.outputs[made].tensor.layout;
+        let steps = &node.rank.steps;
+        let is_older = steps.step_of(maker.id) < steps.step_of(node.id);
+        // A batch that was cut from a data set made beforehand.
+        if is_older || (whole.numel() > tensor.layout.numel() && maker.site_facts().module.is_none() && !maker.grad) {
+            let found = in_view(&(maker.clone(), made)).filter(|found| found.narrows(&whole.shape))?;
+            let batch = Region::whole(&tensor.layout.shape).seen_through(&tensor.layout, whole);
+            let first_row =
+                batch.filter(|batch| batch.narrows(&whole.shape)).and_then(|batch| Some(batch.0.first()?.0));
+            let batch_row = found.single(0).zip(first_row).and_then(|(row, first)| row.checked_sub(first));
+            let rows =
+                Rows { batch_row, index: found.text(&whole.shape), tensor: whole.to_string(), place: maker.place() };
+            return (maker.site_facts().phase == Phase::Forward && maker.site_facts().module.is_none()).then_some(rows);
+        }
+        let (region, (writer, output)) =
+            node.writers_of(tensor).take(DEEPEST as usize).find_map(|found| Some((in_view(&found)?, found)))?;
+        self.through_op(&writer, output, &region, None, depth + 1)
+    }
+}
+
+/// `culprit` is the input to try first.
+pub(super) fn behind(node: &Node, output: usize, element: &[u64], culprit: Option<usize>) -> Option<Rows> {
+    let region = Region(element.iter().map(|&at| (at, at)).collect());
+    Search { tries: 0 }.through_op(node, output, &region, culprit, 0)
+}

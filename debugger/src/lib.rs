@@ -1,0 +1,27 @@
+//! Questions asked of a trace. Everything here returns data and prints nothing, so all front ends agree.
+
+pub mod describe;
+pub mod diagnose;
+pub mod info;
+mod node;
+pub mod replay;
+mod run;
+pub mod words;
+
+pub use node::{Node, Place};
+pub use run::Run;
+
+use gradtape_recorder::read::OpenError;
+
+/// Why a question has no answer. Each message names the cause and, where there is one, the way out.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Open(#[from] OpenError),
+    #[error("{0}")]
+    Unanswerable(String),
+}
+
+fn unanswerable<T>(reason: impl Into<String>) -> Result<T, Error> {
+    Err(Error::Unanswerable(reason.into()))
+}

@@ -1,0 +1,166 @@
+use gradtape_recorder::format::*;
+use gradtape_recorder::read::Rank;
+use gradtape_recorder::semantics::{Flow, base_name};
+use serde::Serialize;
+use std::ops::{Deref, Range};
+use std::sync::{Arc, LazyLock};
+
+/// Stands in for a definition that damage has taken.
+static UNKNOWN_OP: LazyLock<OpDef> = LazyLock::new(|| OpDef { name: "unknown.unknown".into(), ..OpDef::default() });
+
+/// A recorded op, with the rank that gives its ids meaning.
+#[derive(Clone)]
+pub struct Node<'r> {
+    pub rank: &'r Rank,
+    pub id: EventId,
+    event: Arc<Event>,
+}
+
+impl Deref for Node<'_> {
+    type Target = Op;
+
+    fn deref(&self) -> &Op {
+        match &*self.event {
+            Event::Op(op) => op,
+            _ => unreachable!("a node is only ever made from an op"),
+        }
+    }
+}
+
+/// When and where something happened, as a user would name it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Place {
+    pub step: u64,
+    pub phase: &'static str,
+    /// `None` if no op did it.
+    pub op: Option<String>,
+    pub module: Option<String>,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    pub function: Option<String>,
+    pub source: Option<String>,
+}
+
+impl Place {
+    pub(crate) fn at(rank: &Rank, event: EventId, frame: Option<&Frame>) -> Place {
+        Place {
+            step: rank.steps.step_of(event),
+            phase: Phase::Forward.name(),
+            file: frame.map(|frame| frame.file.clone()),
+            line: frame.map(|frame| frame.line),
+            function: frame.map(|frame| frame.function.clone()),
+            source: frame.map(|frame| frame.source.clone()),
+            ..Place::default()
+        }
+    }
+
+    pub(crate) fn of_site(rank: &Rank, event: EventId, site: NameId) -> Place {
+        let names = &rank.names;
+        Place {
+            phase: names.site(site).map(|site| site.phase).unwrap_or_default().name(),
+            op: names.site_op(site).filter(|def| !def.is_observation()).map(|def| def.name.clone()),
+            module: names.site_module(site).map(|module| module.path.clone()),
+            ..Place::at(rank, event, names.user_frame(site))
+        }
+    }
+
+    /// `train.py:41`, whichever system wrote the path.
+    pub fn short_line(&self) -> String {
+        match (&self.file, self.line) {
+            (Some(file), Some(line)) => format!("{}:{line}", file.rsplit(['/', '\\']).next().unwrap_or(file)),
+            _ => "an unknown line".to_owned(),
+        }
+    }
+}
+
+impl<'r> Node<'r> {
+    pub fn new(rank: &'r Rank, id: EventId, event: Arc<Event>) -> Option<Node<'r>> {
+        matches!(*event, Event::Op(_)).then_some(Node { rank, id, event })
+    }
+
+    pub fn get(rank: &'r Rank, id: EventId) -> Option<Node<'r>> {
+        Node::new(rank, id, rank.event(id)?)
+    }
+
+    pub fn all_in(rank: &'r Rank, events: Range<EventId>) -> impl DoubleEndedIterator<Item = Node<'r>> {
+        rank.events(events).filter_map(move |(id, event)| Node::new(rank, id, event))
+    }
+
+    pub fn site_facts(&self) -> Site {
+        self.rank.names.site(self.site).copied().unwrap_or_default()
+    }
+
+    pub fn def(&self) -> &'r OpDef {
+        self.rank.names.site_op(self.site).unwrap_or(&UNKNOWN_OP)
+    }
+
+    /// As in `add` for `aten.add_.Tensor`.
+    pub fn base_name(&self) -> &'r str {
+        base_name(&self.def().name)
+    }
+
+    pub fn flow(&self) -> Flow {
+        Flow::of(self.def())
+    }
+
+    pub fn place(&self) -> Place {
+        Place::of_site(self.rank, self.id, self.site)
+    }
+
+    pub fn named_arguments(&self) -> Vec<(&str, Argument<'_>)> {
+        self.arguments(self.def(), &self.rank.names)
+    }
+
+    pub fn argument(&self, name: &str) -> Option<Argument<'_>> {
+        self.named_arguments().into_iter().find(|(known, _)| *known == name).map(|(_, value)| value)
+    }
+
+    pub fn label(&self, tensor: &Tensor) -> Option<&'r Label> {
+        self.rank.names.label(tensor.label?)
+    }
+
+    /// Whether it hands values to the program, by `.item()` or by a route that is no op.
+    pub fn reads_out(&self) -> bool {
+        self.result.is_some() || self.def().name == OpDef::EXIT
+    }
+
+    /// The ops that wrote to a tensor's storage before this one, latest first, each with the output that did.
+    pub fn writers_of(&self, tensor: &Tensor) -> Writers<'r> {
+        Writers::new(self.rank, tensor, self.id)
+    }
+}
+
+/// A storage's history, backwards.
+pub struct Writers<'r> {
+    rank: &'r Rank,
+    storage: EventId,
+    /// Ids must fall, or a forged trace could make a loop.
+    below: EventId,
+    /// Still set when the iterator ends, if that op is not in the trace.
+    pub next_writer: Option<EventId>,
+    pending: Vec<(Node<'r>, usize)>,
+}
+
+impl<'r> Writers<'r> {
+    pub fn new(rank: &'r Rank, tensor: &Tensor, below: EventId) -> Writers<'r> {
+        Writers { rank, storage: tensor.storage, below, next_writer: tensor.writer, pending: Vec::new() }
+    }
+}
+
+impl<'r> Iterator for Writers<'r> {
+    type Item = (Node<'r>, usize);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        if self.pending.is_empty() {
+            let node = Node::get(self.rank, self.next_writer.filter(|&writer| writer < self.below)?)?;
+            let wrote = |(_, output): &(usize, &Output)| {
+                output.tensor.storage == self.storage && output.effect != Effect::Alias
+            };
+            self.pending =
+                node.outputs.iter().enumerate().filter(wrote).map(|(index, _)| (node.clone(), index)).collect();
+            self.below = node.id;
+            self.next_writer = node.outputs[self.pending.first()?.1].tensor.writer;
+        }
+        self.pending.pop()
+    }
+}

@@ -1,0 +1,223 @@
+//! A place in a keyframe, up to which a backend has run.
+
+use super::{Backend, Outcome, Ready};
+use crate::describe::{StatsFacts, device_name};
+use crate::{Error, Node, unanswerable};
+use gradtape_kernels::{Layout, View};
+use gradtape_recorder::format::*;
+use gradtape_recorder::read::{Keyframe, Rank};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+/// Ops to look at when finding out which device a keyframe is on.
+const OPS_SAMPLED: usize = 256;
+const MOST_GENERATOR_BLOCKS: usize = 1;
+
+/// What became of an op that computes something.
+pub(super) enum Fate {
+    /// Its outputs' statistics, or the error that it raised.
+    Ran(Result<Vec<Option<StatsFacts>>, String>),
+    /// It did not run, for this reason, and the trace has its outputs.
+    Substituted(String),
+    Skipped(String),
+}
+
+/// One tensor of an op, by its place among the inputs or the outputs.
+#[derive(Clone, Copy, Debug)]
+pub enum Operand {
+    Input(usize),
+    Output(usize),
+}
+
+pub struct Cursor {
+    events: std::ops::Range<EventId>,
+    next: EventId,
+    /// Latest first, so that the next to load is last.
+    values: Vec<Value>,
+    /// When each storage that has any is last loaded.
+    last_loaded: FxHashMap<EventId, EventId>,
+    generators: FxHashMap<EventId, Vec<u64>>,
+    /// Storages whose contents the backend has.
+    known: FxHashSet<EventId>,
+}
+
+impl Cursor {
+    pub(super) fn begin(rank: &Rank, keyframe: &Keyframe, backend: &mut dyn Backend) -> Result<(Cursor, Ready), Error> {
+        let (mut values, mut generators) = (Vec::new(), FxHashMap::default());
+        for record in rank.keyframe_records(keyframe) {
+            match record {
+                KeyframeRecord::Value(value) => values.push(value),
+                KeyframeRecord::Generator { op, blocks } => _ = generators.insert(op, blocks),
+            }
+        }
+        values.sort_by_key(|value| value.before);
+        let last_loaded = values.iter().map(|value| (value.storage, value.before)).collect();
+        values.reverse();
+        let mut ops = Node::all_in(rank, keyframe.events.clone()).take(OPS_SAMPLED);
+        let on_device = |node: Node| {
+            node.outputs
+                .iter()
+                .find(|output| output.tensor.device.is_some())
+                .map(|output| device_name(rank, &output.tensor))
+        };
+        let ready = backend.begin(&rank.environment, &keyframe.settings, ops.find_map(on_device).unwrap_or("cpu"))?;
+        let events = keyframe.events.clone();
+        Ok((Cursor { next: events.start, events, values, last_loaded, generators, known: FxHashSet::default() }, ready))
+    }
+
+    fn load(&mut self, rank: &Rank, value: &Value, backend: &mut dyn Backend) -> Result<(), Error> {
+        let mut loaded = 0;
+        for bytes in value.blocks.iter().map_while(|&block| rank.block(block)) {
+            backend.write(value.storage, value.offset.saturating_add(loaded), &bytes)?;
+            loaded += bytes.len() as u64;
+        }
+        if loaded == value.bytes {
+            self.known.insert(value.storage);
+        } else {
+            // Another part of it may load later, and must not make it look whole.
+            self.known.remove(&value.storage);
+            self.values.retain(|later| later.storage != value.storage);
+        }
+        Ok(())
+    }
+
+    fn load_up_to(&mut self, rank: &Rank, event: EventId, backend: &mut dyn Backend) -> Result<(), Error> {
+        while let Some(value) = self.values.pop_if(|value| value.before <= event) {
+            self.load(rank, &value, backend)?;
+        }
+        Ok(())
+    }
+
+    /// Runs the next op before `end` that computes anything. Stops for good at an event that the trace lacks.
+    pub(super) fn advance<'r>(
+        &mut self,
+        rank: &'r Rank,
+        end: EventId,
+        backend: &mut dyn Backend,
+    ) -> Result<Option<(Node<'r>, Fate)>, Error> {
+        while self.next < end {
+            let id = self.next;
+            let Some(event) = rank.event(id) else { return Ok(None) };
+            self.load_up_to(rank, id, backend)?;
+            self.next.0 += 1;
+            if let Event::Free { storage } = *event
+                && self.known.remove(&storage)
+            {
+                backend.free(storage);
+            }
+            if let Some(node) = Node::new(rank, id, event)
+                && let Some(fate) = self.run(&node, backend)?
+            {
+                return Ok(Some((node, fate)));
+            }
+        }
+        Ok(None)
+    }
+
+    fn run(&mut self, node: &Node, backend: &mut dyn Backend) -> Result<Option<Fate>, Error> {
+        let changed =
+            || node.outputs.iter().filter(|output| output.effect != Effect::Alias).map(|output| output.tensor.storage);
+        // Views need not run, since every input is rebuilt from its recorded layout.
+        let computes = node.error.is_some()
+            || node.outputs.iter().any(|output| matches!(output.effect, Effect::New | Effect::Written));
+        if !computes || node.def().name == OpDef::ARRIVAL {
+            return Ok(None);
+        }
+        let lacks = |input: &Input| {
+            input.access.reads() && input.tensor.layout.numel() > 0 && !self.known.contains(&input.tensor.storage)
+        };
+        let blocks = self.generators.get(&node.id).into_iter().flatten().take(MOST_GENERATOR_BLOCKS);
+        let generator: Vec<u8> = blocks.filter_map(|&block| node.rank.block(block)).flatten().collect();
+        let outcome = if node.def().name == OpDef::OPAQUE {
+            Outcome::Refused("code that gradtape cannot see wrote to a tensor".to_owned())
+        } else if node.inputs.iter().any(lacks) || (node.def().random && generator.is_empty()) {
+            Outcome::Refused("the trace lacks a value that they need".to_owned())
+        } else {
+            backend.run(node, &generator)?
+        };
+        if matches!(outcome, Outcome::Ran(_)) {
+            self.known.extend(changed());
+        } else {
+            changed().for_each(|storage| _ = self.known.remove(&storage));
+        }
+        let is_stored = |storage| self.last_loaded.get(&storage).is_some_and(|&before| before > node.id);
+        Ok(Some(match outcome {
+            Outcome::Ran(stats) => Fate::Ran(Ok(stats)),
+            Outcome::Raised(error) => Fate::Ran(Err(error)),
+            Outcome::Refused(reason) if changed().any(is_stored) => Fate::Substituted(reason),
+            Outcome::Refused(reason) => Fate::Skipped(reason),
+        }))
+    }
+
+    /// The elements of one tensor of an op, in row-major order. `cursor` lets the next call go on from here.
+    pub fn values(
+        cursor: &mut Option<Cursor>,
+        node: &Node,
+        operand: Operand,
+        backend: &mut dyn Backend,
+    ) -> Result<Vec<u8>, Error> {
+        let rank = node.rank;
+        let (tensor, stop) = match operand {
+            Operand::Input(index) => (node.inputs.get(index).map(|input| &input.tensor), node.id),
+            Operand::Output(index) => (node.outputs.get(index).map(|output| &output.tensor), EventId(node.id.0 + 1)),
+        };
+        let Some(tensor) = tensor else { return unanswerable("the op has no such tensor") };
+        let Some(keyframe) = rank.keyframes.iter().find(|keyframe| keyframe.events.contains(&node.id)) else {
+            let step = rank.steps.step_of(node.id);
+            return match super::replayable_steps(rank).contains(&step) {
+                true => unanswerable(format!("this op lies outside the part of step {step} that has a keyframe")),
+                false => super::no_keyframe(rank, step),
+            };
+        };
+        let cursor = match cursor.take().filter(|cursor| cursor.events == keyframe.events && cursor.next <= stop) {
+            Some(ahead) => cursor.insert(ahead),
+            None => cursor.insert(Cursor::begin(rank, keyframe, backend)?.0),
+        };
+        while cursor.advance(rank, stop, backend)?.is_some() {}
+        cursor.load_up_to(rank, stop, backend)?;
+        // A view is made before anything reads it, and only the read loads its values.
+        let later = stored_values(node, tensor).into_iter().filter(|value| value.before > stop).collect::<Vec<_>>();
+        later.iter().try_for_each(|value| cursor.load(rank, value, backend))?;
+        if cursor.next != stop || !(cursor.known.contains(&tensor.storage) || tensor.layout.numel() == 0) {
+            return unanswerable("the trace does not have what it takes to compute this tensor");
+        }
+        backend.read(rank, tensor)
+    }
+}
+
+/// The stored pieces of a tensor's storage that show it as it was at this op.
+fn stored_values(node: &Node, tensor: &Tensor) -> Vec<Value> {
+    let Some(keyframe) = node.rank.keyframes.iter().find(|keyframe| keyframe.events.contains(&node.id)) else {
+        return Vec::new();
+    };
+    let rewrites = |other: &Node| {
+        other.outputs.iter().any(|output| output.tensor.storage == tensor.storage && output.effect != Effect::Alias)
+    };
+    let end = Node::all_in(node.rank, node.id..keyframe.events.end)
+        .find(rewrites)
+        .map_or(keyframe.events.end, |writer| writer.id);
+    let is_current =
+        |value: &Value| value.storage == tensor.storage && Some(value.before) > tensor.writer && value.before <= end;
+    let values = node
+        .rank
+        .keyframe_records(keyframe)
+        .filter_map(|record| if let KeyframeRecord::Value(value) = record { Some(value) } else { None });
+    values.filter(is_current).collect()
+}
+
+/// One element of an op's input, if a keyframe has it without any replay.
+pub(crate) fn stored_element(node: &Node, tensor: &Tensor, flat: u64) -> Option<f64> {
+    let layout = &tensor.layout;
+    let element = Layout::contiguous(layout.dtype, &[]);
+    let start = layout.element_at(&layout.unravel(flat)).checked_mul(layout.dtype.size_bytes() as u64)?;
+    stored_values(node, tensor).iter().find_map(|value| {
+        let mut offset = start.checked_sub(value.offset).filter(|&offset| offset < value.bytes)? as usize;
+        for &block in &value.blocks {
+            let bytes = node.rank.block(block)?;
+            match offset.checked_sub(bytes.len()) {
+                Some(further) => offset = further,
+                None => return View::new(&bytes[offset..], &element).ok()?.get(0),
+            }
+        }
+        None
+    })
+}

@@ -1,0 +1,140 @@
+use crate::words::{counted, grouped};
+use crate::{Error, unanswerable};
+use gradtape_recorder::format::{EventId, Stream, Summary};
+use gradtape_recorder::read::{Gap, Rank, Trace};
+use std::path::Path;
+
+const MOST_LISTED_PROBLEMS: usize = 12;
+/// Checking reads every byte, so a larger trace is checked only where it is read, or on request.
+const ALWAYS_VERIFIED_BYTES: u64 = 256 << 20;
+
+/// One attempt of a trace.
+pub struct Run {
+    pub trace: Trace,
+    pub attempt: u32,
+    pub ranks: Vec<Rank>,
+    /// Chunks that failed their checksum, once all have been checked.
+    damaged: Option<Vec<String>>,
+}
+
+impl Run {
+    /// Opens the last attempt unless another is named.
+    pub fn open(path: impl AsRef<Path>, attempt: Option<u32>) -> Result<Run, Error> {
+        let trace = Trace::open(path)?;
+        let last = trace.attempts().next_back().unwrap_or(0);
+        if let Some(wanted) = attempt.filter(|&wanted| trace.attempts().all(|known| known != wanted)) {
+            return unanswerable(format!("{} has no attempt {wanted}; its last is {last}", trace.path.display()));
+        }
+        let attempt = attempt.unwrap_or(last);
+        let mut run = Run { ranks: trace.ranks(attempt), trace, attempt, damaged: None };
+        if run.trace.bytes <= ALWAYS_VERIFIED_BYTES {
+            run.verify(|_| {});
+        }
+        Ok(run)
+    }
+
+    /// Checks every chunk, reporting the bytes as they are read.
+    pub fn verify(&mut self, mut progress: impl FnMut(u64)) {
+        if self.damaged.is_none() {
+            self.damaged = Some(self.ranks.iter().flat_map(|rank| rank.verify(&mut progress)).collect());
+        }
+    }
+
+    pub fn is_verified(&self) -> bool {
+        self.damaged.is_some()
+    }
+
+    /// The named rank, or else the first.
+    pub fn rank(&self, number: Option<u32>) -> Result<&Rank, Error> {
+        match (self.ranks.iter().find(|rank| number.is_none_or(|number| rank.number == number)), number) {
+            (Some(rank), _) => Ok(rank),
+            (None, Some(number)) => unanswerable(format!("the trace has no rank {number}")),
+            (None, None) => unanswerable(self.why_empty()),
+        }
+    }
+
+    pub fn op_count(&self) -> u64 {
+        self.ranks.iter().map(Rank::op_count).fold(0, u64::saturating_add)
+    }
+
+    pub fn step_count(&self) -> u64 {
+        self.ranks.iter().map(|rank| rank.steps.completed()).max().unwrap_or(0)
+    }
+
+    /// Whether every rank was closed by its writer, having recorded to the end.
+    pub fn is_complete(&self) -> bool {
+        !self.ranks.is_empty() && self.ranks.iter().all(Rank::is_complete)
+    }
+
+    pub(crate) fn why_empty(&self) -> String {
+        let path = self.trace.path.display();
+        match self.trace.unreadable.first() {
+            Some(damage) => format!("no op of {path} is intact: {damage}"),
+            None => format!(
+                "{path} holds no op, so there is nothing to judge. Either the program ran none, or it ran in a \
+                 Python that does not have gradtape installed"
+            ),
+        }
+    }
+
+    /// What the recorder told the user about its own limits.
+    pub fn notes(&self) -> Vec<String> {
+        let mut notes = Vec::new();
+        for record in self.ranks.iter().flat_map(|rank| &rank.summary) {
+            if let Summary::Note { text } = record
+                && !notes.contains(text)
+            {
+                notes.push(text.clone());
+            }
+        }
+        notes
+    }
+
+    /// All that is known to be absent or damaged, in words.
+    pub fn missing(&self) -> Vec<String> {
+        let mut missing = Vec::new();
+        for rank in &self.ranks {
+            let ending = match rank.end.as_ref().map(|end| &end.gave_up) {
+                None => Some(
+                    "the recording has no end: the run is still going, was killed, or the trace was cut".to_owned(),
+                ),
+                Some(Some(reason)) => Some(format!("recording stopped at step {}: {reason}", rank.steps.completed())),
+                Some(None) => None,
+            };
+            let whose = if self.ranks.len() > 1 { format!("rank {}: ", rank.number) } else { String::new() };
+            let gaps = rank.gaps().into_iter().map(|gap| describe_gap(rank, &gap));
+            missing.extend(ending.into_iter().chain(gaps).map(|text| format!("{whose}{text}")));
+        }
+        let expected = self.ranks.iter().map(|rank| rank.start.world_size as usize).max().unwrap_or(0);
+        if expected > self.ranks.len() {
+            missing.push(format!("only {} of the run's {expected} ranks are here", self.ranks.len()));
+        }
+        missing.extend(self.trace.unreadable.iter().chain(self.damaged.iter().flatten()).cloned());
+        if missing.len() > MOST_LISTED_PROBLEMS {
+            let more = missing.drain(MOST_LISTED_PROBLEMS..).count();
+            missing.push(format!("and {more} more"));
+        }
+        missing
+    }
+}
+
+fn describe_gap(rank: &Rank, gap: &Gap) -> String {
+    let (first, end) = (gap.ids.start, gap.ids.end);
+    let what = match gap.stream {
+        Stream::Events => {
+            let steps = [first, end - 1].map(|id| grouped(rank.steps.step_of(EventId(id))));
+            let place = if steps[0] == steps[1] {
+                format!("step {}", steps[0])
+            } else {
+                format!("steps {}", steps.join(" to "))
+            };
+            format!("the ops of {place} ({})", counted(end - first, "event"))
+        }
+        Stream::Blocks | Stream::Keyframes => format!("values for replay ({})", counted(end - first, "record")),
+        Stream::Names => format!("names of ops and lines ({})", counted(end - first, "record")),
+        Stream::Summary => {
+            format!("parts of the summary, which may have held a failure ({})", counted(end - first, "record"))
+        }
+    };
+    format!("{what} {}", if gap.rotated { "were rotated out" } else { "are missing" })
+}

@@ -1,0 +1,73 @@
+//! Numbers and lists as people read them.
+
+use gradtape_kernels::Stats;
+use gradtape_recorder::semantics::Kind;
+use std::fmt::Display;
+
+/// About four significant digits.
+pub fn number(value: f64) -> String {
+    let size = value.abs();
+    match Kind::of(value) {
+        Some(kind) => kind.name().to_owned(),
+        None if size == 0.0 => "0".to_owned(),
+        None if (1e-3..1e6).contains(&size) => {
+            let decimals = (3.0 - size.log10().floor()).max(0.0) as usize;
+            let text = format!("{value:.decimals$}");
+            if decimals == 0 { text } else { text.trim_end_matches('0').trim_end_matches('.').to_owned() }
+        }
+        None => format!("{value:.2e}").replace(".00e", "e").replace("0e", "e"),
+    }
+}
+
+/// `1,234`.
+pub fn grouped(count: u64) -> String {
+    let digits = count.to_string();
+    let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
+    groups.join(",")
+}
+
+/// `1 step`, `1,234 steps`, `2 passes`.
+pub fn counted(count: u64, noun: &str) -> String {
+    let ending = if count == 1 {
+        ""
+    } else if noun.ends_with('s') {
+        "es"
+    } else {
+        "s"
+    };
+    format!("{} {noun}{ending}", grouped(count))
+}
+
+/// `a, b and c`.
+pub fn series<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    let mut items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+    match items.pop() {
+        Some(last) if !items.is_empty() => format!("{} and {last}", items.join(", ")),
+        only => only.unwrap_or_default(),
+    }
+}
+
+/// `2 NaN and 1 Inf`.
+pub fn non_finite(stats: &Stats) -> String {
+    series(Kind::among(Some(stats)).map(|kind| format!("{} {}", grouped(kind.count(Some(stats))), kind.name())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_keep_about_four_digits() {
+        let values = [0.0, 1.0, 100.0, 65504.0, -0.012345, 1e-8, 2.5e7, 3.4028e38, f64::NEG_INFINITY];
+        assert_eq!(values.map(number), ["0", "1", "100", "65504", "-0.01235", "1e-8", "2.5e7", "3.4e38", "-Inf"]);
+    }
+
+    #[test]
+    fn counts_and_lists_read_as_english() {
+        assert_eq!(
+            [counted(1, "op"), counted(1234567, "op"), counted(0, "pass")],
+            ["1 op", "1,234,567 ops", "0 passes"]
+        );
+        assert_eq!([series([1]), series([1, 2]), series([1, 2, 3])], ["1", "1 and 2", "1, 2 and 3"]);
+    }
+}

@@ -1,0 +1,30 @@
+"""A record-and-replay debugger for autograd graphs.
+
+    with gradtape.record("run.tape"):
+        train()
+
+    trace = gradtape.open("run.tape")
+
+Importing this package does not import PyTorch.
+"""
+
+from gradtape._native import VERSION as __version__
+from gradtape._native import TraceError
+from gradtape._options import HarmError
+from gradtape._recording import mark, record
+from gradtape._trace import Op, Pass, Stats, Step, Tensor, Trace, open
+
+__all__ = [
+    "HarmError",
+    "Op",
+    "Pass",
+    "Stats",
+    "Step",
+    "Tensor",
+    "Trace",
+    "TraceError",
+    "__version__",
+    "mark",
+    "open",
+    "record",
+]

@@ -1,0 +1,92 @@
+"""What the native recorder asks of Python: all that happens once for an op, a line or a module, or rarely."""
+
+import os
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
+
+from gradtape import _environment, _frames, _hooks, _naming, _schema, _statistics, _tensors, _threads
+from gradtape._native import Threads
+
+if TYPE_CHECKING:
+    from gradtape._session import Session
+
+
+class Opening(NamedTuple):
+    path: str
+    rank: int
+    world_size: int
+    harmless: list[str]
+    environment: dict[str, str]
+    threads: Threads
+
+
+def _number_in(variable: str, default: int) -> int:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else default
+
+
+def _is_capturing() -> bool:
+    """While a CUDA graph is captured, ops do not run, and waiting for the device is an error."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+class Bridge:
+    module_call_code = _naming.MODULE_CALL_CODE
+    backward_code = _hooks.BACKWARD_CODE
+    reads_main_memory = True
+    """False sends CPU tensors the way of any other device's, which is how that way is tested without a GPU."""
+
+    describe_frame = staticmethod(_frames.describe)
+    callable_for = staticmethod(_schema.callable_for)
+    is_plain = staticmethod(_tensors.is_plain)
+    sparse_parts = staticmethod(_tensors.sparse_parts)
+    settings = staticmethod(_environment.settings)
+
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+        self.adopt = session.naming.adopt
+        self.name_module = session.naming.name_module
+        self.name_parameter = session.naming.name_parameter
+        self.opened = session.opened
+        self.give_up = session.give_up
+
+    def opening(self) -> Opening:
+        options = self._session.options
+        rank, world_size = _number_in("RANK", 0), _number_in("WORLD_SIZE", 1)
+        return Opening(options.path, rank, world_size, options.harmless, _environment.describe(), _threads.threads())
+
+    def stop_at_harm(self) -> NoReturn:
+        self._session.stop_at_harm()
+
+    def describe_op(self, op: Any) -> _schema.Schema:
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            self._session.notice(f"{op.name()} is recorded as one op: gradtape cannot see inside it, or replay it.")
+        return _schema.describe(op)
+
+    def unwraps_itself(self, op: Any, kinds: tuple[type, ...]) -> bool:
+        """Whether a tensor subclass will turn this op into ops on plain tensors, which are the ones to record."""
+        return isinstance(op, torch._ops.OpOverload) and any(map(is_traceable_wrapper_subclass_type, kinds))
+
+    def generator_state(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> bytes | None:
+        values = [*args, *(kwargs or {}).values()]
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            generator = next((value for value in values if isinstance(value, torch.Generator)), None)
+            device = _tensors.device_among(values)
+            if device.type == "meta" or _is_capturing():
+                return None
+            try:
+                return _tensors.to_bytes(generator.get_state() if generator else _tensors.generator_state(device))
+            except (AttributeError, RuntimeError):
+                return None
+
+    def measure(self, storage: torch.UntypedStorage, *layout: Any) -> _statistics.Stats | None:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            return None if _is_capturing() else _statistics.by_torch(_tensors.view(storage, *layout))
+
+    def fetch(self, storage: torch.UntypedStorage, start: int, end: int) -> bytes | None:
+        if _is_capturing() or end > storage.nbytes():
+            return None
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            return _tensors.to_bytes(_tensors.view(storage, "u8", [end - start], [1], start))

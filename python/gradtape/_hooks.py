@@ -1,0 +1,155 @@
+"""What the dispatch mode cannot see: backward calls, optimizer steps, new threads, and values that leave PyTorch."""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.compiler import is_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+if TYPE_CHECKING:
+    from gradtape._session import Session
+
+Function = Callable[..., Any]
+
+
+@contextlib.contextmanager
+def _wrapped(owner: Any, name: str, wrap: Callable[[Function], Function]) -> Iterator[None]:
+    original, inherited = getattr(owner, name), name not in vars(owner)
+    wrapper = functools.wraps(original)(wrap(original))
+    _hide_from_compiler(wrapper)
+    setattr(owner, name, wrapper)
+    try:
+        yield
+    finally:
+        # If another library has wrapped it since, ours stays in the chain and does nothing.
+        if getattr(owner, name) is wrapper and inherited:
+            delattr(owner, name)
+        elif getattr(owner, name) is wrapper:
+            setattr(owner, name, original)
+
+
+def _hide_from_compiler(function: Any) -> None:
+    """Keeps torch.compile from compiling one of these as a function in its own right, after a graph break."""
+    frames = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def _watch_backward(session: "Session", original: Function) -> Function:
+    def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return original(roots, *args, **kwargs)
+        session.recorder.backward_begins(list(roots))
+        gradients = None
+        try:
+            gradients = run_engine(roots, *args, **kwargs)
+            return gradients
+        finally:
+            _, retained, created, *_ = *args, False, False, False
+            session.recorder.backward_ends(list(gradients or ()), bool(retained), bool(created))
+            session.look_for_compiled_code()
+
+    run_engine = functools.partial(_inside_backward, original)
+    return run_backward
+
+
+def _inside_backward(original: Function, *args: Any, **kwargs: Any) -> Any:
+    """Its frame marks where a backward pass begins on the stack."""
+    return original(*args, **kwargs)
+
+
+BACKWARD_CODE = _inside_backward.__code__
+
+
+def _watch_exit(session: "Session", route: str, original: Function) -> Function:
+    def leave(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling():
+            session.recorder.leaving(tensor, route)
+        return original(tensor, *args, **kwargs)
+
+    return leave
+
+
+def _watch_thread(session: "Session", original: Function) -> Function:
+    def bootstrap(thread: threading.Thread) -> None:
+        with session.mode.on_this_thread():
+            original(thread)
+
+    return bootstrap
+
+
+def _mark_closure(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A closure runs inside `step`, yet its ops are forward ones."""
+    if is_compiling():
+        return None
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        return None
+
+    @functools.wraps(closure)
+    def closure_of_the_program(*args: Any, **kwargs: Any) -> Any:
+        return closure(*args, **kwargs)
+
+    if len(args) > 1:
+        return (args[0], closure_of_the_program, *args[2:]), kwargs
+    return args, kwargs | {"closure": closure_of_the_program}
+
+
+class _Steps:
+    """Tells the recorder of each optimizer step that really updated."""
+
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+        self._ids = WeakIdKeyDictionary()
+        self._labelled = WeakIdKeyDictionary()
+
+    def after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if is_compiling():
+            return
+        # The hooks nest when a step calls another, and only the outermost counts.
+        step = sys._getframe(1)
+        frame = step.f_back
+        while frame is not None and frame.f_code is not step.f_code:
+            frame = frame.f_back
+        if frame is None:
+            with self._session.shielded(), torch._C._DisableTorchDispatch():
+                self._record(optimizer)
+
+    def _record(self, optimizer: Optimizer) -> None:
+        # A fused optimizer is told of the scaler's verdict, and then steps without changing anything.
+        if getattr(optimizer, "found_inf", False):
+            return
+        recorder, states = self._session.recorder, getattr(optimizer, "state", {})
+        if optimizer not in self._ids:
+            first = next(iter(states.values()), None)
+            own_count = int(first.get("step", 1)) if isinstance(first, dict) else 1
+            self._ids[optimizer] = recorder.new_optimizer(type(optimizer).__name__, max(own_count - 1, 0))
+        tensors = []
+        if self._labelled.get(optimizer) != (id(states), len(states)):
+            self._labelled[optimizer] = id(states), len(states)
+            for parameter, state in states.items():
+                if isinstance(parameter, torch.Tensor) and isinstance(state, dict):
+                    name = self._session.naming.name_parameter(parameter) or "a parameter"
+                    tensors += [(value, f"{key} of {name}") for key, value in state.items() if torch.is_tensor(value)]
+        recorder.optimizer_stepped(self._ids[optimizer], tensors)
+
+
+def install(session: "Session", undo: contextlib.ExitStack) -> None:
+    for owner, name, wrap in [
+        (torch.autograd, "_engine_run_backward", functools.partial(_watch_backward, session)),
+        (threading.Thread, "_bootstrap_inner", functools.partial(_watch_thread, session)),
+        (torch._tensor_str, "_str", functools.partial(_watch_exit, session, "print")),
+        *((torch.Tensor, way, functools.partial(_watch_exit, session, way)) for way in ("numpy", "tolist", "data_ptr")),
+    ]:
+        undo.enter_context(_wrapped(owner, name, wrap))
+    for function in (_inside_backward, _mark_closure, _Steps.after_step, _Steps._record):
+        _hide_from_compiler(function)
+    undo.enter_context(register_optimizer_step_pre_hook(_mark_closure))
+    undo.enter_context(register_optimizer_step_post_hook(_Steps(session).after_step))

@@ -1,0 +1,42 @@
+"""The dispatch mode through which every op reaches the recorder."""
+
+import contextlib
+import types
+from collections.abc import Iterator
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
+
+from gradtape._native import Recorder
+
+
+class RecordingMode(TorchDispatchMode):
+    # Without these two, torch.cond and flex_attention raise, and torch.compile quietly runs eagerly.
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        # Bound straight to native code, since a Python frame for each op would be a large part of the cost.
+        self.__torch_dispatch__ = types.MethodType(recorder.dispatch, self)  # type: ignore[method-assign]
+
+    @contextlib.contextmanager
+    def on_this_thread(self) -> Iterator[None]:
+        """Unlike `with mode`, this sets no global flag, so threads may come and go in any order."""
+        _push_mode(self)
+        try:
+            yield
+        finally:
+            self.leave_this_thread()
+
+    def leave_this_thread(self) -> None:
+        if not any(mode is self for mode in _get_current_dispatch_mode_stack()):
+            return
+        entered_later = []
+        while (mode := _pop_mode()) is not self:
+            entered_later.append(mode)
+        for mode in reversed(entered_later):
+            torch._C._push_on_torch_dispatch_stack(mode)

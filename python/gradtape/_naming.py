@@ -1,0 +1,79 @@
+"""Names for modules and their tensors, as `named_modules` of the outermost module gives them."""
+
+import gc
+import time
+from types import FrameType
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+MODULE_CALL_CODE = nn.Module._wrapped_call_impl.__code__
+
+# Finding a module's parents means looking at every object, so a program that keeps making models gets few searches.
+_SEARCH_SECONDS = 1.0
+_SEARCH_SHARE_OF_RUN = 0.01
+
+
+def _without_wrappers(path: str) -> str:
+    return ".".join(part for part in path.split(".") if part != "_orig_mod")
+
+
+class Naming:
+    def __init__(self) -> None:
+        self._paths = WeakIdKeyDictionary()
+        self._parameters = WeakIdKeyDictionary()
+        self._started = time.monotonic()
+        self._searched_seconds = 0.0
+
+    def _outermost(self, module: nn.Module) -> nn.Module:
+        """A program may call `model.encoder` and never `model`."""
+        began = time.monotonic()
+        affordable = self._searched_seconds < _SEARCH_SECONDS + _SEARCH_SHARE_OF_RUN * (began - self._started)
+        if not affordable or not (module._modules or module._parameters or module._buffers):
+            return module
+        objects = gc.get_objects()
+        kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, nn.Module)}
+        modules = [found for found in objects if type(found) in kinds]
+        parents = {id(child): parent for parent in modules for child in vars(parent).get("_modules", {}).values()}
+        while id(module) in parents:
+            module = parents.pop(id(module))
+        self._searched_seconds += time.monotonic() - began
+        return module
+
+    def adopt(self, called: nn.Module) -> tuple[bool, list[tuple[torch.Tensor, bool, str]]]:
+        """Names all around a module that the program called directly.
+
+        Returns whether any module got a new name, and each tensor with whether it is a parameter, and its name.
+        """
+        top = called if called in self._paths else self._outermost(called)
+        renamed, tensors = False, []
+        for path, module in top.named_modules(prefix=self._paths.get(top, "")):
+            path = _without_wrappers(path)
+            renamed |= self._paths.get(module, path) != path
+            self._paths[module] = path
+            # A lone layer has no path, and its class says more than a bare "weight".
+            owner = path or ("" if module._modules else type(module).__name__)
+            for is_parameter, members in ((True, module._parameters), (False, module._buffers)):
+                for name, tensor in members.items():
+                    if tensor is not None:
+                        tensors.append((tensor, is_parameter, f"{owner}.{name}".lstrip(".")))
+        # A tied weight keeps the first of its names, so that one goes last.
+        tensors.reverse()
+        self._parameters.update((tensor, name) for tensor, is_parameter, name in tensors if is_parameter)
+        return renamed, tensors
+
+    def name_module(self, module: nn.Module, frame: FrameType | None) -> tuple[str, str] | None:
+        """Its path and class. One that belongs to no model counts as part of the module that called it."""
+        while module not in self._paths and frame is not None:
+            if frame.f_code is MODULE_CALL_CODE:
+                caller = frame.f_locals["self"]
+                if caller in self._paths:
+                    # It may have been added since, as an adapter is.
+                    self.adopt(caller)
+                    module = module if module in self._paths else caller
+            frame = frame.f_back
+        return (self._paths[module], type(module).__name__) if module in self._paths else None
+
+    def name_parameter(self, parameter: torch.Tensor) -> str:
+        return str(self._parameters.get(parameter, ""))

@@ -1,0 +1,130 @@
+"""One recording, from its start to the diagnosis that it ends with."""
+
+import contextlib
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import NoReturn
+
+import torch
+
+from gradtape import _environment, _hooks, _native
+from gradtape._bridge import Bridge
+from gradtape._frames import as_text
+from gradtape._mode import RecordingMode
+from gradtape._naming import Naming
+from gradtape._options import PATH_VARIABLE, HarmError, Options, say
+
+_LONGEST_MESSAGE = 20_000
+
+current: "Session | None" = None
+
+
+class Session:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.naming = Naming()
+        self.recorder = _native.Recorder(Bridge(self), options.stop_on_harm)
+        self.mode = RecordingMode(self.recorder)
+        self._undo = contextlib.ExitStack()
+        self._notices: set[str] = set()
+        self._attempt: int | None = None
+        self._closed = False
+
+    def start(self) -> None:
+        global current
+        with contextlib.ExitStack() as undo:
+            if self.options.eager:
+                undo.enter_context(torch.compiler.set_stance("force_eager"))
+                self.notice("torch.compile is off for this run, as asked, so that every op is recorded.")
+            _hooks.install(self, undo)
+            undo.enter_context(self.mode.on_this_thread())
+            self._undo = undo.pop_all()
+        current = self
+
+    def opened(self, attempt: int) -> None:
+        self._attempt = attempt
+        # This process is the run. Its children, data loaders among them, are not.
+        os.environ.pop(PATH_VARIABLE, None)
+
+    def notice(self, text: str) -> None:
+        """Tells the user once, and leaves the same words in the trace."""
+        if text not in self._notices:
+            self._notices.add(text)
+            self.recorder.note(text)
+            say(text)
+
+    def look_for_compiled_code(self) -> None:
+        compiler = sys.modules.get("torch._dynamo.convert_frame")
+        if getattr(compiler, "FRAME_COUNTER", 0) and not self.options.eager:
+            self.notice(
+                "gradtape cannot see inside the kernels that torch.compile makes: a failure that begins in one is "
+                "placed at the compiled call. Record with --eager to see every op."
+            )
+
+    @contextlib.contextmanager
+    def shielded(self) -> Iterator[None]:
+        """Turns a fault in the body into the end of the recording, and not of the program."""
+        try:
+            yield
+        except HarmError:
+            raise
+        except Exception as fault:
+            self.give_up(fault)
+
+    def give_up(self, fault: BaseException) -> None:
+        reason = as_text(str(fault) if isinstance(fault, OSError) else f"{type(fault).__name__}: {fault}")
+        if not self._closed:
+            self._closed = True
+            say(f"recording has stopped, and the program goes on without it: {reason}")
+            with contextlib.suppress(Exception):
+                self.recorder.close({}, reason)
+
+    def stop_at_harm(self) -> NoReturn:
+        self._close()
+        raise HarmError(f"gradtape stopped the run at its first harm, as asked. The trace is {self.options.path}")
+
+    def _close(self) -> None:
+        if not self._closed:
+            with self.shielded():
+                self.look_for_compiled_code()
+                if failure := self.recorder.close(_environment.describe(), None):
+                    raise OSError(failure)
+            self._closed = True
+
+    def _record_error(self, error: Exception) -> None:
+        frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+        self.recorder.raised(type(error).__name__, as_text(str(error))[:_LONGEST_MESSAGE], frames)
+
+    def _detach(self) -> None:
+        global current
+        current = None
+        self._undo.close()
+
+    def finish(self, error: BaseException | None) -> None:
+        with self.shielded():
+            if isinstance(error, Exception) and self._attempt is not None:
+                self._record_error(error)
+        self._close()
+        with self.shielded():
+            self._detach()
+        if self._attempt is not None and not self.options.quiet:
+            try:
+                print(_native.diagnosis_text(self.options.path, self._attempt), file=sys.stderr, end="")
+            except (OSError, ValueError) as reason:
+                say(str(reason))
+
+    def abandon(self) -> None:
+        self.recorder.abandon()
+        self._closed, self._attempt = True, None
+        self._detach()
+
+
+def _after_fork() -> None:
+    if current is not None:
+        current.abandon()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,104 @@
+"""Tensors as a trace sees them: strided views of storages. Recording and replay must take them apart alike."""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+DTYPES = {
+    "bool": torch.bool,
+    "u8": torch.uint8,
+    "i8": torch.int8,
+    "u16": torch.uint16,
+    "i16": torch.int16,
+    "u32": torch.uint32,
+    "i32": torch.int32,
+    "u64": torch.uint64,
+    "i64": torch.int64,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "f32": torch.float32,
+    "f64": torch.float64,
+    "f8e4m3fn": torch.float8_e4m3fn,
+    "f8e4m3fnuz": torch.float8_e4m3fnuz,
+    "f8e5m2": torch.float8_e5m2,
+    "f8e5m2fnuz": torch.float8_e5m2fnuz,
+    "f8e8m0fnu": torch.float8_e8m0fnu,
+    "c32": torch.complex32,
+    "c64": torch.complex64,
+    "c128": torch.complex128,
+}
+
+
+def is_plain(kind: type[torch.Tensor]) -> bool:
+    """Whether tensors of this class hold their values in their own memory."""
+    lazy = issubclass(kind, torch.nn.parameter.UninitializedTensorMixin)
+    return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not lazy
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[str, list[int], bool, list[torch.Tensor]] | None:
+    """A sparse tensor's layout, shape, whether it is coalesced, and its parts with the values last."""
+    if not is_plain(type(tensor)) or tensor.is_meta:
+        return None
+    with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowAutograd():
+        coalesced = False
+        if tensor.layout == torch.sparse_coo:
+            coalesced, parts = tensor.is_coalesced(), [tensor._indices(), tensor._values()]
+        elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+            parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+        elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+            parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+        else:
+            return None
+    return str(tensor.layout).removeprefix("torch."), list(tensor.shape), coalesced, parts
+
+
+def strided_tensors(value: Any) -> Iterator[torch.Tensor]:
+    """The strided tensors in an op's result, in the order in which a trace lists them."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from strided_tensors(item)
+    elif isinstance(value, torch.Tensor):
+        if sparse := sparse_parts(value):
+            yield from sparse[3]
+        elif value.layout == torch.strided and not (value.is_meta or value.is_quantized or value.is_nested):
+            yield value
+
+
+def view(
+    storage: torch.UntypedStorage, dtype: str, shape: Sequence[int], strides: Sequence[int], offset: int
+) -> torch.Tensor:
+    return torch.empty(0, dtype=DTYPES[dtype], device=storage.device).set_(storage, offset, shape, strides)
+
+
+def to_bytes(tensor: torch.Tensor) -> bytes:
+    """In row-major order. This avoids NumPy, which may be missing and lacks some dtypes."""
+    tensor = tensor.resolve_conj().resolve_neg().contiguous().cpu()
+    return ctypes.string_at(torch._C.TensorBase.data_ptr(tensor), tensor.nbytes) if tensor.nbytes else b""
+
+
+def from_bytes(data: bytes | bytearray) -> torch.Tensor:
+    """A `uint8` tensor that owns a copy of the data."""
+    tensor = torch.empty(len(data), dtype=torch.uint8, device="cpu")
+    if data:
+        ctypes.memmove(torch._C.TensorBase.data_ptr(tensor), bytes(data), len(data))
+    return tensor
+
+
+def device_among(arguments: Sequence[Any]) -> torch.device:
+    """The device that an op with these arguments runs on."""
+    named = (value for value in arguments if isinstance(value, torch.device))
+    given = (value.device for value in arguments if isinstance(value, torch.Tensor) and not value.is_cpu)
+    return next(named, None) or next(given, None) or torch.device("cpu")
+
+
+def generator_state(device: torch.device) -> torch.Tensor:
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+def set_generator_state(device: torch.device, state: torch.Tensor) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)

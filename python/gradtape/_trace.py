@@ -1,0 +1,198 @@
+"""Reading a trace. Only `Tensor.values` needs PyTorch."""
+
+import itertools
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from gradtape._native import Reader, TraceError
+from gradtape._options import as_list
+
+if TYPE_CHECKING:
+    import torch
+
+_EVENTS_AT_A_TIME = 4096
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What a tensor held. `min`, `max`, `mean` and `rms` are of its finite values."""
+
+    nan: int
+    pos_inf: int
+    neg_inf: int
+    zeros: int
+    min: float
+    max: float
+    mean: float
+    rms: float
+    digest: str | None = None
+    """Of its bits, in hexadecimal. Only an op's output has one."""
+
+    @property
+    def finite(self) -> bool:
+        return not (self.nan or self.pos_inf or self.neg_inf)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One input or output of one op."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    label: str | None
+    """What it is to the model, as in `parameter fc.weight`."""
+    stats: Stats | None
+    """None for a view that an op only made, for unwritten memory, and for most inputs that are part of a tensor."""
+    _source: tuple[Reader, int, bool, int] = field(repr=False, compare=False)
+
+    def values(self) -> "torch.Tensor":
+        """Computes the tensor by replaying its step up to this op, in another process.
+
+        Raises:
+            TraceError: The step has no keyframe.
+        """
+        from gradtape import _tensors
+
+        reader, *where = self._source
+        data = _tensors.from_bytes(reader.values(*where))  # type: ignore[arg-type]
+        dtype = _tensors.DTYPES[self.dtype]
+        return data.view(dtype).reshape(self.shape) if len(data) else data.new_empty(self.shape, dtype=dtype)
+
+
+@dataclass(frozen=True)
+class Op:
+    id: int
+    name: str
+    """As in `aten.addmm.default`. Names that begin with `gradtape.` are things that the recorder observed."""
+    step: int
+    phase: str
+    module: str | None
+    file: str | None
+    line: int | None
+    source: str | None
+    arguments: dict[str, Any] = field(repr=False)
+    """By name. A tensor is one of `inputs`, and a dtype or a device is its name."""
+    inputs: tuple[Tensor, ...] = field(repr=False)
+    outputs: tuple[Tensor, ...] = field(repr=False)
+    forward: int | None = field(repr=False)
+    """For a backward op, the id of the op that it differentiates."""
+    error: str | None = field(repr=False)
+
+
+def _plain(value: Any, inputs: tuple[Tensor, ...] = ()) -> Any:
+    match value:
+        case list():
+            return [_plain(item, inputs) for item in value]
+        case {"float": text}:
+            return float(text)
+        case {"complex": parts}:
+            return complex(*_plain(parts))
+        case {"tensor": index}:
+            return inputs[index]
+        case {"sparse": [_, [*_, parts]]}:
+            return _plain(parts, inputs)
+        case dict():
+            return next(iter(value.values()))
+    return value
+
+
+def _ops(reader: Reader, first: int, end: int) -> Iterator[Op]:
+    def tensors(op: dict[str, Any], side: str) -> Iterator[Tensor]:
+        for index, facts in enumerate(op[side]):
+            stats = facts["stats"] and Stats(**facts["stats"])
+            source = reader, op["id"], side == "outputs", index
+            yield Tensor(facts["dtype"], tuple(facts["shape"]), facts["label"], stats, source)
+
+    for start in range(first, end, _EVENTS_AT_A_TIME):
+        for op in json.loads(reader.ops(start, min(start + _EVENTS_AT_A_TIME, end))):
+            inputs = tuple(tensors(op, "inputs"))
+            keys = "id", "name", "step", "phase", "module", "file", "line", "source", "forward", "error"
+            arguments = {name: _plain(value, inputs) for name, value in op["arguments"]}
+            yield Op(
+                **{key: op[key] for key in keys}, arguments=arguments, inputs=inputs, outputs=(*tensors(op, "outputs"),)
+            )
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A micro-batch, a skipped update, a validation batch, or the whole of a plain step."""
+
+    number: int
+    loss: float | None
+    gradient_norm: float | None
+    loss_scale: float | None
+    skipped: bool
+    _source: tuple[Reader, int, int] = field(repr=False, compare=False)
+
+    def ops(self) -> Iterator[Op]:
+        return _ops(*self._source)
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    passes: tuple[Pass, ...]
+
+    def ops(self) -> Iterator[Op]:
+        return itertools.chain.from_iterable(each.ops() for each in self.passes)
+
+
+class Trace:
+    """One rank of one attempt, as it stood when it was opened. Made by `gradtape.open`."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+
+    def info(self) -> dict[str, Any]:
+        """What `gradtape info --json` prints."""
+        return dict(json.loads(self._reader.info()))
+
+    def diagnose(self, *, failure: int | None = None, harmless: str | Iterable[str] = ()) -> dict[str, Any]:
+        """What `gradtape diagnose --json` prints."""
+        return dict(json.loads(self._reader.diagnose(failure, as_list(harmless))))
+
+    @cached_property
+    def steps(self) -> tuple[Step, ...]:
+        """In order. Whatever ran after the last update is one more."""
+
+        def as_pass(facts: dict[str, Any]) -> Pass:
+            figures = {key: _plain(facts[key]) for key in ("number", "loss", "gradient_norm", "loss_scale", "skipped")}
+            return Pass(**figures, _source=(self._reader, *facts["events"]))
+
+        by_step = itertools.groupby(json.loads(self._reader.passes()), lambda facts: facts["step"])
+        return tuple(Step(number, tuple(map(as_pass, passes))) for number, passes in by_step)
+
+    def ops(self) -> Iterator[Op]:
+        return itertools.chain.from_iterable(step.ops() for step in self.steps)
+
+    def op(self, id: int) -> Op:
+        for found in _ops(self._reader, id, id + 1):
+            return found
+        raise TraceError(f"the trace has no op {id}")
+
+
+def open(
+    path: str | os.PathLike[str] = "run.tape",
+    *,
+    attempt: int | None = None,
+    rank: int | None = None,
+    imports: str | Iterable[str] = (),
+) -> Trace:
+    """Opens a trace, which may be damaged or still growing.
+
+    Args:
+        path: A recording's folder, or a packed trace.
+        attempt: By default the last.
+        rank: By default the first.
+        imports: Modules whose custom ops may run when values are replayed.
+
+    Raises:
+        FileNotFoundError: Nothing is at the path.
+        TraceError: It is no trace, or has a newer format.
+    """
+    return Trace(Reader(os.path.expanduser(path), attempt, rank, sys.executable, as_list(imports)))

@@ -1,0 +1,61 @@
+//! The Python half of the adapter, and the parts of PyTorch that the hot path calls.
+
+use super::address;
+use super::dlpack::Exchange;
+use pyo3::call::PyCallArgs;
+use pyo3::prelude::*;
+use pyo3::types::PyType;
+
+pub(super) struct Bridge {
+    python: Py<PyAny>,
+    set_eval_frame: Py<PyAny>,
+    pub exchange: Exchange,
+    pub tensor_type: Py<PyType>,
+    pub parameter_type: Py<PyType>,
+    pub generator_type: Py<PyType>,
+    pub untyped_storage: Py<PyAny>,
+    pub storage_data_ptr: Py<PyAny>,
+    pub storage_nbytes: Py<PyAny>,
+    pub is_grad_enabled: Py<PyAny>,
+    pub current_node: Py<PyAny>,
+    pub sequence_number: Py<PyAny>,
+    /// The code of the frames that hold a module call, and a backward pass. The bridge keeps both alive.
+    pub module_call_code: usize,
+    pub backward_code: usize,
+    /// False sends even CPU tensors by the route for other devices.
+    pub reads_main_memory: bool,
+}
+
+impl Bridge {
+    pub fn new(python: &Bound<'_, PyAny>) -> PyResult<Bridge> {
+        let torch = python.py().import("torch")?;
+        let find = |path: &str| path.split('.').try_fold(torch.clone().into_any(), |object, name| object.getattr(name));
+        let find_type = |path| PyResult::Ok(find(path)?.cast_into::<PyType>()?.unbind());
+        Ok(Bridge {
+            python: python.clone().unbind(),
+            set_eval_frame: find("_C._dynamo.eval_frame.set_eval_frame")?.unbind(),
+            exchange: Exchange::new(&find("Tensor.__dlpack_c_exchange_api__")?)?,
+            tensor_type: find_type("Tensor")?,
+            parameter_type: find_type("nn.Parameter")?,
+            generator_type: find_type("Generator")?,
+            untyped_storage: find("_C.TensorBase.untyped_storage")?.unbind(),
+            storage_data_ptr: find("_C.StorageBase.data_ptr")?.unbind(),
+            storage_nbytes: find("_C.StorageBase.nbytes")?.unbind(),
+            is_grad_enabled: find("_C.is_grad_enabled")?.unbind(),
+            current_node: find("_C._current_autograd_node")?.unbind(),
+            sequence_number: find("_C._autograd._get_sequence_nr")?.unbind(),
+            module_call_code: address(&python.getattr("module_call_code")?),
+            backward_code: address(&python.getattr("backward_code")?),
+            reads_main_memory: python.getattr("reads_main_memory")?.extract()?,
+        })
+    }
+
+    /// Calls a method of the Python half, out of sight of `torch.compile`, which would try to compile it.
+    pub fn ask<'py>(&self, py: Python<'py>, method: &str, args: impl PyCallArgs<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let set_eval_frame = self.set_eval_frame.bind(py);
+        let compiler = set_eval_frame.call1((py.None(),))?;
+        let answer = self.python.bind(py).call_method1(method, args);
+        set_eval_frame.call1((compiler,))?;
+        answer
+    }
+}

@@ -1,0 +1,127 @@
+//! Recording one op: the turn before it runs, and the turn after.
+
+use super::State;
+use super::arguments::Written;
+use super::autograd::Node;
+use super::schema::Schema;
+use gradtape_recorder::format::{Name, NameId, OpDef, Phase, Role, Site};
+use gradtape_recorder::record::Call;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict, PyTuple};
+use std::sync::Arc;
+
+/// An op between its two turns.
+pub(super) struct Running<'py> {
+    call: Call,
+    written: Written<'py>,
+    next_node: u64,
+    variable: Option<Bound<'py, PyAny>>,
+}
+
+impl State {
+    /// Where the thread is, and the autograd node that it is running.
+    fn site<'py>(&mut self, py: Python<'py>, op: NameId, thread: u32) -> PyResult<(Site, Option<Node<'py>>)> {
+        let place = self.place(py)?;
+        let mut node = self.running_node(py, thread)?;
+        // A gradient hook runs under the node that accumulates the gradient, but its ops make no gradient.
+        if let Some(node) = node.as_mut().filter(|_| place.stack.has_frames) {
+            node.variable = None;
+        }
+        let in_backward = node.is_some() || place.in_backward;
+        let mut module = None;
+        if let Some((innermost, outermost)) = &place.module_calls {
+            if !in_backward {
+                self.notice_model_call(outermost)?;
+            }
+            module = self.module_of(innermost)?;
+        }
+        let phase = match (place.stack.in_optimizer, in_backward) {
+            (true, _) => Phase::Optimizer,
+            (_, true) => Phase::Backward,
+            _ => Phase::Forward,
+        };
+        let linked = node.as_ref().and_then(|node| node.forward).map(|(_, site)| site);
+        let site = Site {
+            op,
+            phase,
+            stack: place.stack.id,
+            module,
+            node: node.as_ref().map(|node| node.name),
+            forward: linked.or(self.autograd.caller.map(|(_, site)| site)).filter(|_| in_backward),
+            recomputed: in_backward && place.stack.in_checkpoint,
+            scaler: place.stack.in_scaler,
+        };
+        Ok((site, node))
+    }
+
+    /// The site of something that the program does which is no op.
+    pub fn site_of(&mut self, py: Python<'_>, name: &str) -> PyResult<NameId> {
+        let op = self.recording.intern(Name::Op(OpDef { name: name.to_owned(), ..OpDef::default() }));
+        let thread = self.autograd.this_thread();
+        let (site, _) = self.site(py, op, thread)?;
+        Ok(self.recording.intern(Name::Site(site)))
+    }
+
+    pub fn before_op<'py>(
+        &mut self,
+        op: &Bound<'py, PyAny>,
+        args: &Bound<'py, PyTuple>,
+        kwargs: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<(Arc<Schema>, Option<Running<'py>>)> {
+        let py = op.py();
+        let schema = self.schema(op)?;
+        let Some(op) = schema.id else { return Ok((schema, None)) };
+        let thread = self.autograd.this_thread();
+        let (site, node) = self.site(py, op, thread)?;
+        let mut call = self.spare_calls.pop().unwrap_or_default();
+        call.begin(self.recording.intern(Name::Site(site)));
+        call.op.thread = thread;
+        call.op.grad = self.bridge.is_grad_enabled.bind(py).call0()?.is_truthy()?;
+        call.op.forward = node.as_ref().and_then(|node| node.forward).map(|(op, _)| op);
+        let written = self.add_arguments(&mut call, &schema, args, kwargs)?;
+        if schema.random
+            && let Ok(state) = self.bridge.ask(py, "generator_state", (args, kwargs))?.cast::<PyBytes>()
+        {
+            call.generator.extend_from_slice(state.as_bytes());
+        }
+        let next_node = self.bridge.sequence_number.bind(py).call0()?.extract()?;
+        let host = &mut self.memory.host(py, &self.bridge);
+        if site.phase == Phase::Forward && self.autograd.has_new_node(thread, next_node) {
+            self.recording.graph_grows(&call, host);
+        }
+        self.recording.before(&mut call, host);
+        Ok((schema, Some(Running { call, written, next_node, variable: node.and_then(|node| node.variable) })))
+    }
+
+    pub fn after_op(
+        &mut self,
+        py: Python<'_>,
+        schema: &Schema,
+        running: Running<'_>,
+        result: &PyResult<Bound<'_, PyAny>>,
+    ) -> PyResult<()> {
+        let Running { mut call, written, next_node, variable } = running;
+        let wrote = !written.is_empty();
+        match result {
+            Ok(result) => self.add_results(&mut call, schema, result, written)?,
+            Err(error) => call.op.error = Some(error.value(py).str()?.to_string_lossy().into_owned()),
+        }
+        let id = self.recording.after(&mut call, &mut self.memory.host(py, &self.bridge));
+        self.autograd.credit(call.op.thread, next_node, (id, call.op.site), wrote);
+        if let Some(message) = call.op.error.take() {
+            self.last_error = Some((id, message));
+        }
+        if let (Some(variable), Ok(result)) = (variable, result)
+            && self.is_tensor(result)
+            && let Some(leaf) = self.operand(&variable)?
+            && let Some(gradient) = self.operands(result)?.pop()
+        {
+            if self.recording.role(leaf.storage).is_none() {
+                self.recording.label(leaf.storage, Role::Parameter, "");
+            }
+            self.recording.gradient(Some(leaf.storage), gradient, &mut self.memory.host(py, &self.bridge));
+        }
+        self.spare_calls.push(call);
+        Ok(())
+    }
+}

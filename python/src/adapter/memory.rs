@@ -1,0 +1,237 @@
+//! PyTorch's storages. Only weak references are kept, since holding one would change what the program frees.
+
+use super::bridge::Bridge;
+use super::threads::{StatsTuple, from_tuple};
+use super::{State, address};
+use gradtape_kernels::{Layout, Stats, View, Workers};
+use gradtape_recorder::format::{Facts, Role};
+use gradtape_recorder::record::{Handle, Host, Operand, Recording};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyWeakrefMethods, PyWeakrefReference};
+use rustc_hash::FxHashMap;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError};
+
+/// The callback of every storage's weak reference. It can fire at any moment, so it only leaves word.
+#[pyclass(frozen)]
+#[derive(Default)]
+struct Obituaries(Mutex<Vec<usize>>);
+
+#[pymethods]
+impl Obituaries {
+    fn __call__(&self, reference: &Bound<'_, PyAny>) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(address(reference));
+    }
+}
+
+struct Slot {
+    reference: Py<PyWeakrefReference>,
+    object: usize,
+    in_main_memory: bool,
+    /// Good only while `turn` is current, since `resize_` and `share_memory_` move a storage.
+    data: u64,
+    bytes: u64,
+    turn: u64,
+}
+
+pub(super) struct Memory {
+    workers: Arc<dyn Workers + Send>,
+    obituaries: Py<Obituaries>,
+    by_object: FxHashMap<usize, Handle>,
+    by_reference: FxHashMap<usize, Handle>,
+    slots: Vec<Option<Slot>>,
+    /// Counts the times that a thread has taken the state.
+    turn: u64,
+    /// Keeps alive, until the turn ends, every storage whose address is current.
+    pinned: Vec<Py<PyAny>>,
+    /// Lazily negated views come only from complex tensors, so until one is seen nothing is asked about them.
+    saw_complex: bool,
+    /// Tensor subclasses, and whether their own memory holds their values.
+    plain_types: FxHashMap<usize, (Py<PyAny>, bool)>,
+}
+
+fn extent(bridge: &Bridge, storage: &Bound<'_, PyAny>) -> PyResult<(u64, u64)> {
+    let ask = |method: &Py<PyAny>| method.bind(storage.py()).call1((storage,))?.extract();
+    Ok((ask(&bridge.storage_data_ptr)?, ask(&bridge.storage_nbytes)?))
+}
+
+impl Memory {
+    pub fn new(py: Python<'_>, workers: Arc<dyn Workers + Send>) -> PyResult<Memory> {
+        Ok(Memory {
+            workers,
+            obituaries: Py::new(py, Obituaries::default())?,
+            by_object: FxHashMap::default(),
+            by_reference: FxHashMap::default(),
+            slots: Vec::new(),
+            turn: 1,
+            pinned: Vec::new(),
+            saw_complex: false,
+            plain_types: FxHashMap::default(),
+        })
+    }
+
+    pub fn end_turn(&mut self) {
+        self.turn += 1;
+        self.pinned.clear();
+    }
+
+    pub fn bury_the_dead(&mut self, recording: &mut Recording) {
+        for reference in self.obituaries.get().0.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
+            if let Some(handle) = self.by_reference.remove(&reference)
+                && let Some(slot) = self.slots[handle.index()].take()
+            {
+                self.by_object.remove(&slot.object);
+                recording.free_storage(handle);
+            }
+        }
+    }
+
+    pub fn host<'a>(&'a mut self, py: Python<'a>, bridge: &'a Bridge) -> TorchHost<'a> {
+        TorchHost { py, bridge, memory: self }
+    }
+}
+
+impl State {
+    /// `None` for a tensor whose values are not in strided memory of its own: sparse, meta, quantized, a wrapper.
+    pub fn operand(&mut self, tensor: &Bound<'_, PyAny>) -> PyResult<Option<Operand>> {
+        let py = tensor.py();
+        let kind = tensor.get_type();
+        let mut is_parameter = kind.is(&self.bridge.parameter_type);
+        if !is_parameter && !kind.is(&self.bridge.tensor_type) {
+            if !self.memory.plain_types.contains_key(&address(&kind)) {
+                let is_plain = self.bridge.ask(py, "is_plain", (&kind,))?.extract()?;
+                self.memory.plain_types.insert(address(&kind), (kind.clone().into_any().unbind(), is_plain));
+            }
+            if !self.memory.plain_types[&address(&kind)].1 {
+                return Ok(None);
+            }
+            is_parameter = kind.is_subclass(self.bridge.parameter_type.bind(py))?;
+        }
+        let Some(found) = self.bridge.exchange.describe(tensor) else { return Ok(None) };
+        let Ok(storage) = self.bridge.untyped_storage.bind(py).call1((tensor,)) else { return Ok(None) };
+        let Ok((data, bytes)) = extent(&self.bridge, &storage) else { return Ok(None) };
+        let size = found.dtype.size_bytes() as u64;
+        let mut layout = Layout { dtype: found.dtype, shape: found.shape, strides: found.strides, offset: 0 };
+        if layout.numel() > 0 {
+            layout.offset = found.address.wrapping_sub(data) / size;
+        }
+        if layout.check().is_err() || (data == 0 && bytes > 0) {
+            return Ok(None);
+        }
+        let handle = self.handle(storage, found.on_cpu, data, bytes)?;
+        if is_parameter && self.recording.role(handle) != Some(Role::Parameter) {
+            self.name_parameter(tensor, handle)?;
+        }
+        self.memory.saw_complex |= layout.dtype.is_complex();
+        let ask = |method| PyResult::Ok(self.memory.saw_complex && tensor.call_method0(method)?.is_truthy()?);
+        let (conjugated, negated) = (ask(intern!(py, "is_conj"))?, ask(intern!(py, "is_neg"))?);
+        Ok(Some(Operand { storage: handle, layout, conjugated, negated }))
+    }
+
+    fn handle(&mut self, storage: Bound<'_, PyAny>, on_cpu: bool, data: u64, bytes: u64) -> PyResult<Handle> {
+        let State { memory, recording, bridge, .. } = self;
+        let py = storage.py();
+        // A new storage may have the address of one that has only just died.
+        memory.bury_the_dead(recording);
+        let object = address(&storage);
+        let handle = match memory.by_object.get(&object) {
+            Some(&handle) => handle,
+            None => {
+                let device = if on_cpu { None } else { Some(recording.text(&storage.getattr("device")?.to_string())) };
+                let reference = PyWeakrefReference::new_with(&storage, &memory.obituaries)?;
+                let handle = recording.new_storage(bytes, device);
+                if !storage.call_method0(intern!(py, "resizable"))?.is_truthy()? {
+                    recording.storage_is_shared(handle);
+                }
+                memory.by_object.insert(object, handle);
+                memory.by_reference.insert(address(&reference), handle);
+                memory.slots.resize_with(memory.slots.len().max(handle.index() + 1), || None);
+                let in_main_memory = on_cpu && bridge.reads_main_memory;
+                memory.slots[handle.index()] =
+                    Some(Slot { reference: reference.unbind(), object, in_main_memory, data, bytes, turn: 0 });
+                handle
+            }
+        };
+        if let Some(slot) = &mut memory.slots[handle.index()] {
+            (slot.data, slot.bytes, slot.turn) = (data, bytes, memory.turn);
+        }
+        memory.pinned.push(storage.unbind());
+        recording.storage_size_is(handle, bytes);
+        Ok(handle)
+    }
+}
+
+pub(super) struct TorchHost<'a> {
+    py: Python<'a>,
+    bridge: &'a Bridge,
+    memory: &'a mut Memory,
+}
+
+impl<'a> TorchHost<'a> {
+    fn main_memory(&mut self, handle: Handle) -> Option<&'a [u8]> {
+        let slot = self.memory.slots.get_mut(handle.index())?.as_mut().filter(|slot| slot.in_main_memory)?;
+        if slot.turn != self.memory.turn {
+            let storage = slot.reference.bind(self.py).upgrade()?;
+            (slot.data, slot.bytes) = extent(self.bridge, &storage).ok()?;
+            slot.turn = self.memory.turn;
+            self.memory.pinned.push(storage.unbind());
+        }
+        Some(match slot.data {
+            0 => &[],
+            // SAFETY: the storage reported this extent during the current turn, which outlasts `'a`, and is pinned
+            // until the turn ends. Only a thread that resizes it while this one uses it could move it, and that would
+            // break the op being recorded as well. Any bytes are valid, and nothing depends on their staying the same.
+            data => unsafe { std::slice::from_raw_parts(data as *const u8, slot.bytes as usize) },
+        })
+    }
+
+    fn on_device(&self, handle: Handle) -> Option<Bound<'a, PyAny>> {
+        let slot = self.memory.slots.get(handle.index())?.as_ref().filter(|slot| !slot.in_main_memory)?;
+        slot.reference.bind(self.py).upgrade()
+    }
+
+    /// A failure leaves a value unknown. An interrupt that lands in the bridge is raised again in the program.
+    fn ask(&self, method: &str, args: impl pyo3::call::PyCallArgs<'a>) -> Option<Bound<'a, PyAny>> {
+        let answer = self.bridge.ask(self.py, method, args);
+        if answer.as_ref().is_err_and(|error| error.is_instance_of::<pyo3::exceptions::PyKeyboardInterrupt>(self.py)) {
+            // SAFETY: it only sets a flag, and may be called from any thread.
+            unsafe { pyo3::ffi::PyErr_SetInterrupt() };
+        }
+        answer.ok()
+    }
+}
+
+impl Host for TorchHost<'_> {
+    fn bytes(&mut self, storage: Handle) -> Option<&[u8]> {
+        self.main_memory(storage)
+    }
+
+    fn measure(&mut self, storage: Handle, layout: &Layout) -> Option<Stats> {
+        if let Some(bytes) = self.main_memory(storage) {
+            return Some(View::new(bytes, layout).ok()?.stats(&*self.memory.workers));
+        }
+        let view =
+            (self.on_device(storage)?, layout.dtype.name(), &layout.shape[..], &layout.strides[..], layout.offset);
+        self.ask("measure", view)?.extract::<StatsTuple>().ok().map(from_tuple)
+    }
+
+    fn copy(&mut self, storage: Handle, range: Range<u64>, into: &mut Vec<u8>) -> bool {
+        if let Some(bytes) = self.main_memory(storage) {
+            return bytes
+                .get(range.start as usize..range.end as usize)
+                .map(|part| into.extend_from_slice(part))
+                .is_some();
+        }
+        let fetched = self.on_device(storage).and_then(|storage| self.ask("fetch", (storage, range.start, range.end)));
+        let bytes = fetched.as_ref().and_then(|fetched| fetched.cast::<PyBytes>().ok()).map(|bytes| bytes.as_bytes());
+        bytes
+            .filter(|bytes| bytes.len() as u64 == range.end - range.start)
+            .map(|bytes| into.extend_from_slice(bytes))
+            .is_some()
+    }
+
+    fn settings(&mut self) -> Facts {
+        self.ask("settings", ()).and_then(|settings| settings.extract().ok()).unwrap_or_default()
+    }
+}

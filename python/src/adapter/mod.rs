@@ -1,0 +1,42 @@
+//! The PyTorch adapter's native half: it turns what the dispatch mode sees into calls on a `Recording`.
+//!
+//! Anything that happens once for an op, a line or a module is asked of the Python half, the *bridge*, and cached.
+
+mod arguments;
+mod autograd;
+mod bridge;
+mod dispatch;
+mod dlpack;
+mod memory;
+mod modules;
+mod places;
+mod recorder;
+mod schema;
+mod threads;
+
+pub use recorder::Recorder;
+pub use threads::{Threads, measure};
+
+use gradtape_recorder::record::{Call, Recording};
+use pyo3::prelude::*;
+use std::sync::Arc;
+
+/// All that a recording in progress knows. Only one thread at a time has it.
+struct State {
+    recording: Recording,
+    bridge: Arc<bridge::Bridge>,
+    memory: memory::Memory,
+    schemas: schema::Schemas,
+    places: places::Places,
+    modules: modules::Modules,
+    autograd: autograd::Autograd,
+    constants: arguments::Constants,
+    spare_calls: Vec<Call>,
+    /// The last op that raised, and its message.
+    last_error: Option<(gradtape_recorder::format::EventId, String)>,
+}
+
+/// An object's identity. A table keyed by it must keep the object alive, or learn of its death.
+fn address<T>(object: &Bound<'_, T>) -> usize {
+    object.as_ptr() as usize
+}

@@ -1,0 +1,107 @@
+//! Where in the program an op is. The Python stack gives the line, the module and the phase alike, so that no hook
+//! has to stay balanced across exceptions and threads.
+
+use super::{State, address};
+use gradtape_recorder::format::{Frame, Name, NameId};
+use pyo3::prelude::*;
+use pyo3::{ffi, intern};
+use rustc_hash::FxHashMap;
+
+/// A code object's address, and the offset of the instruction that it is running.
+type Instruction = (usize, i32);
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Stack {
+    pub id: NameId,
+    pub has_frames: bool,
+    pub in_optimizer: bool,
+    pub in_scaler: bool,
+    pub in_checkpoint: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Places {
+    walked: Vec<Instruction>,
+    stacks: FxHashMap<Box<[Instruction]>, Stack>,
+    /// Each with its code object, which keeps the address from being reused, and its mark from `_frames.describe`.
+    frames: FxHashMap<Instruction, (Py<PyAny>, NameId, String)>,
+}
+
+pub(super) struct Place<'py> {
+    pub stack: Stack,
+    /// The walk ended at the call that started a backward pass.
+    pub in_backward: bool,
+    /// The frames of the innermost and the outermost module call.
+    pub module_calls: Option<(Bound<'py, PyAny>, Bound<'py, PyAny>)>,
+}
+
+/// Each frame of this thread with its code, innermost first.
+fn frames(py: Python<'_>) -> impl Iterator<Item = (Bound<'_, PyAny>, Bound<'_, PyAny>)> {
+    // SAFETY: the thread is attached, and the call returns a borrowed frame or null.
+    let innermost = unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyEval_GetFrame().cast()) };
+    let caller = move |frame: &Bound<'_, PyAny>| frame.getattr(intern!(py, "f_back")).ok().map(Bound::unbind);
+    std::iter::successors(innermost, move |frame| {
+        caller(frame).map(|back| back.into_bound(py)).filter(|back| !back.is_none())
+    })
+    .map(move |frame| {
+        // SAFETY: `frame` is a frame object, for which the call returns a new reference that is never null.
+        let code = unsafe { Bound::from_owned_ptr(py, ffi::PyFrame_GetCode(frame.as_ptr().cast()).cast()) };
+        (frame, code)
+    })
+}
+
+impl State {
+    pub fn place<'py>(&mut self, py: Python<'py>) -> PyResult<Place<'py>> {
+        let mut place = Place { stack: Stack::default(), in_backward: false, module_calls: None };
+        self.places.walked.clear();
+        for (frame, code) in frames(py) {
+            let code = address(&code);
+            if code == self.bridge.backward_code {
+                place.in_backward = true;
+                break;
+            }
+            self.places.walked.push((code, frame.getattr(intern!(py, "f_lasti"))?.extract()?));
+            if code == self.bridge.module_call_code {
+                let innermost = place.module_calls.take().map_or_else(|| frame.clone(), |(innermost, _)| innermost);
+                place.module_calls = Some((innermost, frame));
+            }
+        }
+        place.stack = match self.places.stacks.get(self.places.walked.as_slice()) {
+            Some(&stack) => stack,
+            None => self.new_stack(py)?,
+        };
+        Ok(place)
+    }
+
+    fn new_stack(&mut self, py: Python<'_>) -> PyResult<Stack> {
+        let walked: Box<[Instruction]> = self.places.walked.as_slice().into();
+        let (mut stack, mut ids, mut in_closure) = (Stack::default(), Vec::new(), false);
+        for (&instruction, (frame, code)) in walked.iter().zip(frames(py)) {
+            if !self.places.frames.contains_key(&instruction) {
+                let (id, mark) = self.describe_frame(&frame, &frame.getattr("f_lineno")?)?;
+                self.places.frames.insert(instruction, (code.unbind(), id, mark));
+            }
+            let (_, id, mark) = &self.places.frames[&instruction];
+            match mark.as_str() {
+                "closure" => in_closure = true,
+                "optimizer" => stack.in_optimizer |= !in_closure,
+                "scaler" => stack.in_scaler |= !in_closure && !stack.in_optimizer,
+                "checkpoint" => stack.in_checkpoint = true,
+                _ => {}
+            }
+            if !matches!(mark.as_str(), "plumbing" | "closure") {
+                ids.push(*id);
+            }
+        }
+        stack.has_frames = !ids.is_empty();
+        stack.id = self.recording.intern(Name::Stack(ids));
+        self.places.stacks.insert(walked, stack);
+        Ok(stack)
+    }
+
+    pub fn describe_frame(&mut self, frame: &Bound<'_, PyAny>, line: &Bound<'_, PyAny>) -> PyResult<(NameId, String)> {
+        let (file, line, function, source, library, mark) =
+            self.bridge.ask(frame.py(), "describe_frame", (frame, line))?.extract()?;
+        Ok((self.recording.intern(Name::Frame(Frame { file, line, function, source, library })), mark))
+    }
+}

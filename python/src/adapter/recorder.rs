@@ -1,0 +1,304 @@
+//! The object that Python talks to. Whatever goes wrong in here ends the recording, and never the program.
+
+use super::bridge::Bridge;
+use super::memory::Memory;
+use super::{State, Threads};
+use gradtape_recorder::Harmless;
+use gradtape_recorder::format::{Facts, Name, Raised, Summary};
+use gradtape_recorder::record::{Operand, Options, Recording, Route};
+use gradtape_recorder::write::{RankFolder, Writer};
+use pyo3::exceptions::{PyException, PyOSError, PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::sync::MutexExt;
+use pyo3::types::{PyDict, PyTuple};
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+thread_local! {
+    /// This thread has the state, so any op that it runs is the recorder's own, or a finaliser's.
+    static HAS_STATE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Mirrors `gradtape._bridge.Opening`.
+#[derive(FromPyObject)]
+struct Opening {
+    path: PathBuf,
+    rank: u32,
+    world_size: u32,
+    harmless: Vec<String>,
+    environment: Facts,
+    threads: Py<Threads>,
+}
+
+#[pyclass(frozen, module = "gradtape._native")]
+pub struct Recorder {
+    bridge: Arc<Bridge>,
+    stop_on_harm: bool,
+    ended: AtomicBool,
+    /// `None` until the first op, so that a launcher which runs none takes no rank.
+    state: Mutex<Option<State>>,
+    /// Notes can be made while the state is taken, so they wait here.
+    notes: Mutex<Vec<String>>,
+}
+
+impl Recorder {
+    fn new_state(&self, py: Python<'_>) -> PyResult<State> {
+        let Opening { path, rank, world_size, harmless, environment, threads } =
+            self.bridge.ask(py, "opening", ())?.extract()?;
+        let folder = RankFolder::claim(&path, rank).map_err(|error| PyOSError::new_err(error.to_string()))?;
+        let harmless = harmless.iter().map(|place| Harmless::parse(place)).collect();
+        let options = Options { source: "torch".to_owned(), world_size, harmless, ..Options::default() };
+        let mut recording = Recording::new(Writer::create(&folder)?, options);
+        recording.summarise(Summary::Environment(environment));
+        self.bridge.ask(py, "opened", (folder.attempt,))?;
+        Ok(State {
+            recording,
+            bridge: Arc::clone(&self.bridge),
+            memory: Memory::new(py, Arc::clone(&threads.get().0))?,
+            schemas: Default::default(),
+            places: Default::default(),
+            modules: Default::default(),
+            autograd: Default::default(),
+            constants: Default::default(),
+            spare_calls: Vec::new(),
+            last_error: None,
+        })
+    }
+
+    /// Runs `work` with the state to itself, turning a panic into an error. `None` if there is no recording to act on.
+    fn exclusively<T>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut Option<State>) -> PyResult<Option<T>>,
+    ) -> PyResult<Option<T>> {
+        if self.ended.load(Ordering::Relaxed) || HAS_STATE.replace(true) {
+            return Ok(None);
+        }
+        let mut state = self.state.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner);
+        let ended = self.ended.load(Ordering::Relaxed);
+        let outcome = catch_unwind(AssertUnwindSafe(|| if ended { Ok(None) } else { work(&mut state) }));
+        if let Some(state) = state.as_mut() {
+            state.memory.end_turn();
+        }
+        drop(state);
+        HAS_STATE.set(false);
+        outcome.unwrap_or_else(|_| Err(PyRuntimeError::new_err("a bug in gradtape made it panic")))
+    }
+
+    fn catch_up(&self, state: &mut State) {
+        state.memory.bury_the_dead(&mut state.recording);
+        for text in self.notes.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
+            state.recording.summarise(Summary::Note { text });
+        }
+    }
+
+    /// One turn at recording. It raises only what the program should see: an interrupt, or the harm that it asked for.
+    fn turn<T>(&self, py: Python<'_>, work: impl FnOnce(&mut State) -> PyResult<T>) -> PyResult<Option<T>> {
+        let outcome = self.exclusively(py, |state| {
+            let state = match state {
+                Some(state) => state,
+                None => state.insert(self.new_state(py)?),
+            };
+            self.catch_up(state);
+            let value = work(state)?;
+            match state.recording.failure() {
+                Some(failure) => Err(PyOSError::new_err(failure.to_owned())),
+                None => Ok(Some((value, state.recording.take_harm()))),
+            }
+        });
+        match outcome {
+            Ok(Some((_, true))) if self.stop_on_harm => self.bridge.ask(py, "stop_at_harm", ()).map(|_| None),
+            Ok(done) => Ok(done.map(|(value, _)| value)),
+            Err(error) if error.is_instance_of::<PyException>(py) => {
+                self.bridge.ask(py, "give_up", (error,)).map(|_| None)
+            }
+            Err(interrupt) => Err(interrupt),
+        }
+    }
+
+    fn act(&self, py: Python<'_>, work: impl FnOnce(&mut State) -> PyResult<()>) -> PyResult<()> {
+        self.turn(py, work).map(drop)
+    }
+}
+
+impl State {
+    /// The values of those among `objects` that are tensors.
+    fn values_among(&mut self, objects: &[Bound<'_, PyAny>]) -> PyResult<Vec<Operand>> {
+        let mut values = Vec::new();
+        for object in objects {
+            if self.is_tensor(object) {
+                values.extend(self.operands(object)?.pop());
+            }
+        }
+        Ok(values)
+    }
+}
+
+#[pymethods]
+impl Recorder {
+    #[new]
+    fn new(bridge: &Bound<'_, PyAny>, stop_on_harm: bool) -> PyResult<Recorder> {
+        let bridge = Arc::new(Bridge::new(bridge)?);
+        Ok(Recorder {
+            bridge,
+            stop_on_harm,
+            ended: AtomicBool::new(false),
+            state: Mutex::default(),
+            notes: Mutex::default(),
+        })
+    }
+
+    /// Claims a place in the trace now, and raises if that fails.
+    fn open(&self, py: Python<'_>) -> PyResult<()> {
+        self.exclusively(py, |state| Ok(state.replace(self.new_state(py)?))).map(drop)
+    }
+
+    /// The dispatch mode's `__torch_dispatch__`.
+    #[pyo3(signature = (_mode, op, types, args, kwargs=None))]
+    fn dispatch<'py>(
+        &self,
+        _mode: &Bound<'py, PyAny>,
+        op: &Bound<'py, PyAny>,
+        types: &Bound<'py, PyAny>,
+        args: &Bound<'py, PyTuple>,
+        kwargs: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = op.py();
+        if types.is_truthy()? && self.bridge.ask(py, "unwraps_itself", (op, types))?.is_truthy()? {
+            return Ok(py.NotImplemented().into_bound(py));
+        }
+        let Some((schema, running)) = self.turn(py, |state| state.before_op(op, args, kwargs))? else {
+            return self.bridge.ask(py, "callable_for", (op,))?.call(args, kwargs);
+        };
+        let result = schema.call.bind(py).call(args, kwargs);
+        if let Some(running) = running {
+            self.act(py, |state| state.after_op(py, &schema, running, &result))?;
+        }
+        result
+    }
+
+    fn backward_begins(&self, py: Python<'_>, roots: Vec<Bound<'_, PyAny>>) -> PyResult<()> {
+        self.act(py, |state| {
+            let place = state.site_of(py, "gradtape.backward")?;
+            state.autograd.caller = Some((state.autograd.this_thread(), place));
+            let roots = state.values_among(&roots)?;
+            state.recording.backward_begins(place, roots, &mut state.memory.host(py, &state.bridge));
+            Ok(())
+        })
+    }
+
+    /// `gradients` are those that backward returned, and did not leave in parameters.
+    fn backward_ends(
+        &self,
+        py: Python<'_>,
+        gradients: Vec<Bound<'_, PyAny>>,
+        retained_graph: bool,
+        created_graph: bool,
+    ) -> PyResult<()> {
+        self.act(py, |state| {
+            let gradients = state.values_among(&gradients)?;
+            let host = &mut state.memory.host(py, &state.bridge);
+            for gradient in gradients {
+                state.recording.gradient(None, gradient, host);
+            }
+            state.recording.backward_ends(retained_graph, created_graph, host);
+            Ok(())
+        })
+    }
+
+    fn new_optimizer(&self, py: Python<'_>, name: &str, earlier_steps: u64) -> PyResult<u32> {
+        Ok(self.turn(py, |state| Ok(state.recording.new_optimizer(name, earlier_steps)))?.unwrap_or_default())
+    }
+
+    /// `new_state` is the optimizer's tensors with their names, if there may be new ones among them.
+    fn optimizer_stepped(
+        &self,
+        py: Python<'_>,
+        optimizer: u32,
+        new_state: Vec<(Bound<'_, PyAny>, String)>,
+    ) -> PyResult<()> {
+        self.act(py, |state| {
+            for (tensor, name) in new_state {
+                for operand in state.operands(&tensor)? {
+                    state.recording.optimizer_state(operand, &name, &mut state.memory.host(py, &state.bridge));
+                }
+            }
+            state.recording.optimizer_stepped(optimizer, &mut state.memory.host(py, &state.bridge));
+            Ok(())
+        })
+    }
+
+    /// A tensor's values are about to leave PyTorch by the named route.
+    fn leaving(&self, tensor: &Bound<'_, PyAny>, route: &str) -> PyResult<()> {
+        let py = tensor.py();
+        let routes = [Route::NumPy, Route::List, Route::Print, Route::Pointer];
+        let route = routes
+            .into_iter()
+            .find(|known| known.name() == route)
+            .ok_or_else(|| PyValueError::new_err("no such route"))?;
+        self.act(py, |state| {
+            if state.is_tensor(tensor)
+                && let Some(operand) = state.operand(tensor)?
+                && state.recording.hand_out(operand.storage, route, &mut state.memory.host(py, &state.bridge))
+            {
+                let place = state.site_of(py, gradtape_recorder::format::OpDef::EXIT)?;
+                state.recording.exit(place, operand, route, &mut state.memory.host(py, &state.bridge));
+            }
+            Ok(())
+        })
+    }
+
+    fn note(&self, text: String) {
+        self.notes.lock().unwrap_or_else(PoisonError::into_inner).push(text);
+    }
+
+    fn mark(&self, py: Python<'_>, text: String) -> PyResult<()> {
+        self.act(py, |state| {
+            state.recording.summarise(Summary::Mark { before: state.recording.next_event(), text });
+            Ok(())
+        })
+    }
+
+    /// `frames` are the traceback's frames with their line numbers, innermost first.
+    fn raised(
+        &self,
+        py: Python<'_>,
+        class: String,
+        message: String,
+        frames: Vec<(Bound<'_, PyAny>, Bound<'_, PyAny>)>,
+    ) -> PyResult<()> {
+        self.act(py, |state| {
+            let ids =
+                frames.iter().map(|(frame, line)| Ok(state.describe_frame(frame, line)?.0)).collect::<PyResult<_>>()?;
+            let stack = Some(state.recording.intern(Name::Stack(ids)));
+            // PyTorch may add a heading to an op's message, or raise it again as a new object.
+            let op = state.last_error.take().filter(|(_, own)| message.contains(own.as_str())).map(|(op, _)| op);
+            let raised = Raised { class, message, stack, op, ..Raised::default() };
+            state.recording.raised(raised, &mut state.memory.host(py, &state.bridge));
+            state.recording.flush();
+            Ok(())
+        })
+    }
+
+    /// Ends the recording. Returns why the trace could not be written, if it could not.
+    fn close(&self, py: Python<'_>, environment: Facts, gave_up: Option<String>) -> PyResult<Option<String>> {
+        let failure = self.exclusively(py, |state| {
+            self.ended.store(true, Ordering::Relaxed);
+            let Some(mut state) = state.take() else { return Ok(None) };
+            self.catch_up(&mut state);
+            state.recording.summarise(Summary::Environment(environment));
+            Ok(state.recording.close(gave_up, &mut state.memory.host(py, &state.bridge)).err())
+        });
+        self.ended.store(true, Ordering::Relaxed);
+        failure
+    }
+
+    /// For a forked child, which has the parent's state but not its writer thread, and must touch neither.
+    fn abandon(this: Bound<'_, Self>) {
+        this.get().ended.store(true, Ordering::Relaxed);
+        std::mem::forget(this);
+    }
+}

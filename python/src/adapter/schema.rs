@@ -1,0 +1,78 @@
+//! What an op's definition says, asked once for each overload.
+
+use super::{State, address};
+use gradtape_recorder::format::{Access, Name, NameId, OpDef};
+use gradtape_recorder::record::Produced;
+use pyo3::prelude::*;
+use rustc_hash::FxHashMap;
+use std::sync::Arc;
+
+/// Mirrors `gradtape._schema.Schema`, which explains each field.
+#[derive(FromPyObject)]
+struct Described {
+    name: String,
+    call: Py<PyAny>,
+    parameters: Vec<String>,
+    access: Vec<String>,
+    produces: Vec<String>,
+    recorded: bool,
+    pointwise: bool,
+    random: bool,
+    lanes: bool,
+    training_flag: Option<usize>,
+    has_beta: bool,
+}
+
+pub(super) struct Schema {
+    _op: Py<PyAny>,
+    pub call: Py<PyAny>,
+    /// `None` for an op that is not recorded.
+    pub id: Option<NameId>,
+    /// For each parameter.
+    pub keywords: Vec<(String, NameId)>,
+    pub access: Vec<Access>,
+    /// For each result.
+    pub produces: Vec<Produced>,
+    pub random: bool,
+    pub lanes: bool,
+    pub training_flag: Option<usize>,
+    pub has_beta: bool,
+}
+
+pub(super) type Schemas = FxHashMap<usize, Arc<Schema>>;
+
+impl State {
+    pub fn schema(&mut self, op: &Bound<'_, PyAny>) -> PyResult<Arc<Schema>> {
+        if let Some(schema) = self.schemas.get(&address(op)) {
+            return Ok(Arc::clone(schema));
+        }
+        let found: Described = self.bridge.ask(op.py(), "describe_op", (op,))?.extract()?;
+        let Described { name, call, parameters, pointwise, random, lanes, training_flag, has_beta, .. } = found;
+        let access = found.access.iter().map(|access| match access.as_str() {
+            "update" => Access::Update,
+            "overwrite" => Access::Overwrite,
+            "ignore" => Access::Ignore,
+            _ => Access::Read,
+        });
+        let produces = found.produces.iter().map(|produced| match produced.as_str() {
+            "unwritten" => Produced::Unwritten,
+            "scratch" => Produced::Scratch,
+            "view" => Produced::View,
+            _ => Produced::Result,
+        });
+        let schema = Arc::new(Schema {
+            _op: op.clone().unbind(),
+            call,
+            keywords: parameters.iter().map(|name| (name.clone(), self.recording.text(name))).collect(),
+            id: found.recorded.then(|| self.recording.intern(Name::Op(OpDef { name, parameters, pointwise, random }))),
+            access: access.collect(),
+            produces: produces.collect(),
+            random,
+            lanes,
+            training_flag,
+            has_beta,
+        });
+        self.schemas.insert(address(op), Arc::clone(&schema));
+        Ok(schema)
+    }
+}

@@ -1,0 +1,87 @@
+//! The threads that statistics run on.
+
+use super::dlpack::Exchange;
+use gradtape_kernels::{Layout, Pool, Stats, View, Workers};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use std::ffi::{c_int, c_uint, c_void};
+use std::sync::Arc;
+
+type Parallel = unsafe extern "C" fn(unsafe extern "C" fn(*mut c_void), *mut c_void, c_uint, c_uint);
+type MaxThreads = unsafe extern "C" fn() -> c_int;
+
+/// PyTorch's own OpenMP threads. They spin for a while after each op, so they start at once, have its output in
+/// their caches, and would fight any other pool for the cores.
+struct OpenMp {
+    parallel: Parallel,
+    max_threads: MaxThreads,
+}
+
+impl Workers for OpenMp {
+    fn threads(&self) -> usize {
+        // SAFETY: `omp_get_max_threads` has no preconditions.
+        unsafe { (self.max_threads)() }.max(1) as usize
+    }
+
+    fn run(&self, mut job: &(dyn Fn() + Sync)) {
+        unsafe extern "C" fn start(job: *mut c_void) {
+            // SAFETY: `run` passes a pointer to its own `job`, and waits for every thread.
+            unsafe { (*job.cast::<&(dyn Fn() + Sync)>())() }
+        }
+        // SAFETY: `GOMP_parallel` calls `start` with the pointer on each thread, and returns when all have finished.
+        unsafe { (self.parallel)(start, (&raw mut job).cast(), 0, 0) }
+    }
+
+    fn worthwhile_bytes(&self) -> usize {
+        128 << 10
+    }
+}
+
+#[pyclass(frozen, module = "gradtape._native")]
+pub struct Threads(pub(super) Arc<dyn Workers + Send>);
+
+#[pymethods]
+impl Threads {
+    #[staticmethod]
+    fn pool(threads: usize) -> Threads {
+        Threads(Arc::new(Pool::new(threads)))
+    }
+
+    /// Takes the addresses of `GOMP_parallel` and `omp_get_max_threads`.
+    #[staticmethod]
+    fn openmp(parallel: std::num::NonZeroUsize, max_threads: std::num::NonZeroUsize) -> Threads {
+        // SAFETY: the one caller looks both up by name in a library that stays loaded, and these are their signatures.
+        let (parallel, max_threads) = unsafe {
+            (
+                std::mem::transmute::<usize, Parallel>(parallel.get()),
+                std::mem::transmute::<usize, MaxThreads>(max_threads.get()),
+            )
+        };
+        Threads(Arc::new(OpenMp { parallel, max_threads }))
+    }
+}
+
+/// Statistics as they cross to and from Python: NaN, Inf, -Inf and zero counts, min, max, mean, RMS and digest.
+pub(super) type StatsTuple = (u64, u64, u64, u64, f64, f64, f64, f64, u64);
+
+pub(super) fn from_tuple((nan, pos_inf, neg_inf, zeros, min, max, mean, rms, digest): StatsTuple) -> Stats {
+    Stats { nan, pos_inf, neg_inf, zeros, min, max, mean, rms, digest }
+}
+
+/// The statistics of a plain CPU tensor.
+#[pyfunction]
+pub fn measure(tensor: &Bound<'_, PyAny>, threads: &Threads) -> PyResult<StatsTuple> {
+    let unfit = || PyTypeError::new_err("expected a dense tensor in main memory");
+    let exchange = Exchange::new(&tensor.get_type().getattr(pyo3::intern!(tensor.py(), "__dlpack_c_exchange_api__"))?)?;
+    let found = exchange.describe(tensor).filter(|found| found.on_cpu).ok_or_else(unfit)?;
+    let layout = Layout { dtype: found.dtype, shape: found.shape, strides: found.strides, offset: 0 };
+    let bytes = match layout.span().end as usize {
+        0 => &[],
+        _ if found.address == 0 => return Err(unfit()),
+        // SAFETY: a tensor's elements lie within its storage, which the caller's reference keeps alive.
+        size => unsafe { std::slice::from_raw_parts(found.address as *const u8, size) },
+    };
+    let Stats { nan, pos_inf, neg_inf, zeros, min, max, mean, rms, digest } =
+        View::new(bytes, &layout).map_err(|_| unfit())?.stats(&*threads.0);
+    Ok((nan, pos_inf, neg_inf, zeros, min, max, mean, rms, digest))
+}

@@ -1,0 +1,100 @@
+//! Reading a trace from Python. Answers cross as JSON, in the shapes that the command prints.
+
+use gradtape_debugger::describe::float_json;
+use gradtape_debugger::diagnose::{Question, diagnose};
+use gradtape_debugger::replay::{Cursor, Operand, TorchBackend};
+use gradtape_debugger::{Error, Node, Run, info::info};
+use gradtape_recorder::Harmless;
+use gradtape_recorder::format::EventId;
+use gradtape_recorder::read::{NumberedPass, OpenError, Rank};
+use pyo3::exceptions::{PyFileNotFoundError, PyValueError};
+use pyo3::prelude::*;
+use serde_json::{Value, json};
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
+
+pyo3::create_exception!(gradtape, TraceError, PyValueError, "A trace cannot be read, or cannot answer what was asked.");
+
+pub fn raise(error: Error) -> PyErr {
+    match error {
+        Error::Open(OpenError::NotFound(_)) => PyFileNotFoundError::new_err(error.to_string()),
+        _ => TraceError::new_err(error.to_string()),
+    }
+}
+
+#[pyclass(frozen, module = "gradtape._native")]
+pub struct Reader {
+    run: Run,
+    rank: Option<u32>,
+    replay: Mutex<(TorchBackend, Option<Cursor>)>,
+}
+
+impl Reader {
+    fn rank(&self) -> PyResult<&Rank> {
+        self.run.rank(self.rank).map_err(raise)
+    }
+}
+
+#[pymethods]
+impl Reader {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        path: PathBuf,
+        attempt: Option<u32>,
+        rank: Option<u32>,
+        python: OsString,
+        imports: Vec<String>,
+    ) -> PyResult<Reader> {
+        let run = py.detach(|| Run::open(path, attempt)).map_err(raise)?;
+        if rank.is_some() {
+            run.rank(rank).map_err(raise)?;
+        }
+        Ok(Reader { run, rank, replay: Mutex::new((TorchBackend::new(python, imports, None), None)) })
+    }
+
+    fn info(&self) -> String {
+        json!(info(&self.run)).to_string()
+    }
+
+    fn diagnose(&self, py: Python<'_>, failure: Option<usize>, harmless: Vec<String>) -> PyResult<String> {
+        let question = Question { failure, harmless: harmless.iter().map(|place| Harmless::parse(place)).collect() };
+        py.detach(|| diagnose(&self.run, &question)).map(|diagnosis| json!(diagnosis).to_string()).map_err(raise)
+    }
+
+    fn passes(&self) -> String {
+        let describe = |NumberedPass { step, number, pass, .. }: &NumberedPass| {
+            let [loss, gradient_norm, loss_scale] =
+                [pass.loss, pass.gradient_norm, pass.loss_scale].map(|value| value.map(float_json));
+            let events = [pass.first_event.0, pass.end_event.0];
+            json!({"step": step, "number": number, "events": events, "loss": loss, "gradient_norm": gradient_norm, "loss_scale": loss_scale, "skipped": pass.skipped})
+        };
+        self.run
+            .rank(self.rank)
+            .iter()
+            .flat_map(|rank| rank.steps.passes())
+            .map(describe)
+            .collect::<Value>()
+            .to_string()
+    }
+
+    /// The ops among a range of events.
+    fn ops(&self, py: Python<'_>, first: u64, end: u64) -> PyResult<String> {
+        let rank = self.rank()?;
+        Ok(py.detach(|| {
+            Node::all_in(rank, EventId(first)..EventId(end)).map(|node| node.to_json()).collect::<Value>().to_string()
+        }))
+    }
+
+    fn values(&self, py: Python<'_>, op: u64, is_output: bool, index: usize) -> PyResult<Vec<u8>> {
+        let node = Node::get(self.rank()?, EventId(op))
+            .ok_or_else(|| TraceError::new_err(format!("the trace has no op {op}")))?;
+        let operand = if is_output { Operand::Output(index) } else { Operand::Input(index) };
+        let values = py.detach(|| {
+            let (backend, cursor) = &mut *self.replay.lock().unwrap_or_else(PoisonError::into_inner);
+            Cursor::values(cursor, &node, operand, backend)
+        });
+        values.map_err(raise)
+    }
+}
