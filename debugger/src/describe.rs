@@ -4,6 +4,7 @@ use crate::{Node, Place};
 use gradtape_kernels::{Layout, Stats};
 use gradtape_recorder::format::{Access, Argument, Effect, Label, Role, Tensor};
 use gradtape_recorder::read::Rank;
+use gradtape_recorder::semantics::same_elements;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -67,10 +68,6 @@ pub fn label_text(label: &Label) -> String {
         (Role::OptimizerState, name) => format!("the optimizer's {name}"),
         (Role::Other, name) => name.to_owned(),
     }
-}
-
-fn same_elements(a: &Layout, b: &Layout) -> bool {
-    a == b || (a.dtype == b.dtype && a.span() == b.span() && a.is_dense() && b.is_dense())
 }
 
 fn holds_input(argument: &Argument, input: usize) -> bool {

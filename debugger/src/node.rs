@@ -35,6 +35,8 @@ pub struct Place {
     /// `None` if no op did it.
     pub op: Option<String>,
     pub module: Option<String>,
+    #[serde(skip)]
+    pub module_class: Option<String>,
     pub file: Option<String>,
     pub line: Option<u32>,
     pub function: Option<String>,
@@ -60,7 +62,8 @@ impl Place {
             phase: names.site(site).map(|site| site.phase).unwrap_or_default().name(),
             op: names.site_op(site).filter(|def| !def.is_observation()).map(|def| def.name.clone()),
             module: names.site_module(site).map(|module| module.path.clone()),
-            ..Place::at(rank, event, names.user_frame(site))
+            module_class: names.site_module(site).map(|module| module.class.clone()),
+..Place::at(rank, event, names.user_frame(site))
         }
     }
 

@@ -18,6 +18,7 @@ _MARKS = {
     ("torch.optim.optimizer", "wrapper"): "optimizer",
     ("torch.nn.modules.module", "_wrapped_call_impl"): "plumbing",
     ("torch.nn.modules.module", "_call_impl"): "plumbing",
+    ("torch.autograd.graph", "_engine_run_backward"): "plumbing",
     ("torch.amp.grad_scaler", None): "scaler",
     ("torch.distributed.fsdp.sharded_grad_scaler", None): "scaler",
     ("torch.utils.checkpoint", None): "checkpoint",

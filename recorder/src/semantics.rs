@@ -1,7 +1,7 @@
 //! How non-finite values travel through ops. The recorder follows them forwards, and diagnosis backwards.
 
 use crate::format::{Arg, Input, Op, OpDef, Output};
-use gradtape_kernels::Stats;
+use gradtape_kernels::{Layout, Stats};
 
 /// Kept apart, since an overflow can pass through an op that also adds a mask of the other sign.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -164,6 +164,11 @@ impl Flow {
     }
 }
 
+/// Whether two views of one storage have the same statistics, the digest aside.
+pub fn same_elements(a: &Layout, b: &Layout) -> bool {
+    a == b || (a.dtype == b.dtype && a.span() == b.span() && a.is_dense() && b.is_dense())
+}
+
 /// The inputs whose values an output can depend on.
 pub fn inputs_of<'a>(op: &'a Op, output: &'a Output) -> impl Iterator<Item = (usize, &'a Input)> {
     let in_lane = |input: &Input| input.lane.is_none() || output.lane.is_none() || input.lane == output.lane;
@@ -174,7 +179,7 @@ pub fn inputs_of<'a>(op: &'a Op, output: &'a Output) -> impl Iterator<Item = (us
 mod tests {
     use super::*;
     use crate::format::{Access, Effect, EventId, Tensor};
-    use gradtape_kernels::{DType, Layout};
+    use gradtape_kernels::DType;
 
     fn tensor(size: u64) -> Tensor {
         let layout = Layout::contiguous(DType::F32, &[size]);

@@ -23,7 +23,7 @@ fn place_cells(place: &Place) -> [Cell; 4] {
     [
         (DIM, format!("step {}, {}", place.step, place.phase)),
         (PLACE, place.short_line()),
-        (PLAIN, module_name(place).unwrap_or_default().to_owned()),
+        (PLAIN, module_name(place).unwrap_or_default()),
         (PLAIN, op_name(place).to_owned()),
     ]
 }

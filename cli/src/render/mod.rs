@@ -35,8 +35,11 @@ fn op_name(place: &Place) -> &str {
     place.op.as_deref().unwrap_or("no op")
 }
 
-fn module_name(place: &Place) -> Option<&str> {
-    place.module.as_deref().filter(|path| !path.is_empty())
+/// A path that is only a number, as in a `Sequential`, says little without the class.
+fn module_name(place: &Place) -> Option<String> {
+    let path = place.module.as_ref().filter(|path| !path.is_empty())?;
+    let class = place.module_class.as_ref().filter(|_| !path.contains(char::is_alphabetic));
+    Some(class.map_or(path.clone(), |class| format!("{class} {path}")))
 }
 
 fn stats_text(stats: &StatsFacts, elements: Option<u64>) -> String {

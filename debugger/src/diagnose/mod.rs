@@ -121,7 +121,8 @@ pub struct Hop {
 /// The op that a replay must see go wrong again.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Witness {
-    pub op: EventId,
+    /// `None` if any op of its site will do.
+    pub op: Option<EventId>,
     pub site: NameId,
     /// `None` if it raised.
     pub kind: Option<Kind>,

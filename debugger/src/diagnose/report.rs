@@ -75,6 +75,16 @@ fn through_gradient(rank: &Rank, cause: &Cause) -> bool {
         .any(|node| node.site_facts().phase == Phase::Backward)
 }
 
+/// The name of the gradient that carried the value into an update.
+fn applied_gradient(rank: &Rank, cause: &Cause) -> Option<String> {
+    cause.path.windows(2).rev().find_map(|pair| {
+        let (from, to) = (Node::get(rank, pair[0].0.op)?, Node::get(rank, pair[1].0.op)?);
+        let storage = from.outputs.get(pair[0].0.output)?.tensor.storage;
+        let input = to.inputs.iter().find(|input| input.tensor.storage == storage)?;
+        to.label(&input.tensor).filter(|label| label.role == Role::Gradient).map(label_text)
+    })
+}
+
 fn headline(found: &Found, cause: &Cause) -> String {
     let rank = found.rank;
     let kind = cause.path.last().map_or(cause.origin.value, |(value, _)| *value).kind.name();
@@ -89,7 +99,10 @@ fn headline(found: &Found, cause: &Cause) -> String {
                 )
             }
             (HarmKind::State, Some(label)) if label.role != Role::Buffer && through_gradient(rank, cause) => {
-                format!("{kind} in {}, from a gradient applied at step {step}.", label_text(label))
+                match applied_gradient(rank, cause) {
+ Some(gradient) => format!("{kind} in {gradient}, applied at step {step}."),
+ None => format!("{kind} in {}, from a gradient applied at step {step}.", label_text(label)),
+}
             }
             (HarmKind::State, label) => {
                 format!("{kind} in {} at step {step}.", label.map_or("the model".to_owned(), label_text))
@@ -113,16 +126,9 @@ fn headline(found: &Found, cause: &Cause) -> String {
             format!("{kind} led to {} at {}, step {step}.", raised.class, error_place(rank, raised).short_line())
         }
     };
-    let ruined = found.later.iter().find_map(|later| match (later, found.symptom) {
-        (Symptom::Harm(later), Symptom::Harm(first))
-            if later.kind == HarmKind::State && first.kind != HarmKind::State =>
-        {
-            Some(later)
-        }
-        _ => None,
-    });
-    if let Some(label) = ruined.and_then(|harm| label_of(rank, &harm.value)) {
-        text += &format!(" It then reached {label}.");
+    let is_state = |symptom: &Symptom| matches!(symptom, Symptom::Harm(Harm { kind: HarmKind::State, .. }));
+    if !is_state(&found.symptom) && found.later.iter().any(is_state) {
+        text = format!("{}, and from then on in the model.", text.trim_end_matches('.'));
     }
     if let Some(Symptom::Error(raised)) = found.later.last() {
         text += &format!(" The run ended with {} at {}.", raised.class, error_place(rank, raised).short_line());
@@ -226,7 +232,7 @@ fn describe_cause(failure: &mut Failure, found: &Found, cause: &Cause) {
     failure.path = path(rank, cause);
     let witness = origin.witness.or(cause.path.last().map(|(value, _)| *value)).unwrap_or(origin.value);
     failure.witness =
-        Node::get(rank, witness.op).map(|node| Witness { op: node.id, site: node.site, kind: Some(witness.kind) });
+        Node::get(rank, witness.op).map(|node| Witness { op: Some(node.id), site: node.site, kind: Some(witness.kind) });
     describe_moment(failure, rank, witness.op);
     let Some((node, output)) = node.as_ref().and_then(|node| Some((node, node.outputs.get(origin.value.output)?)))
     else {
@@ -271,7 +277,7 @@ pub(super) fn failure(found: &Found) -> Failure {
             describe_moment(&mut failure, found.rank, raised.before);
             if let Some(node) = raised.op.and_then(|op| Node::get(found.rank, op)) {
                 describe_op(&mut failure, &node, None);
-                failure.witness = Some(Witness { op: node.id, site: node.site, kind: None });
+                failure.witness = Some(Witness { op: Some(node.id), site: node.site, kind: None });
             }
         }
         (None, _) => {}

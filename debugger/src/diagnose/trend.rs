@@ -4,9 +4,8 @@ use crate::Node;
 use serde::Serialize;
 
 const RECENT_STEPS: u64 = 6;
-/// Growth by this much over several steps is divergence, and so is doubling to within this share of the limit.
-const GROWTH: f64 = 30.0;
-const NEAR_LIMIT: f64 = 0.25;
+/// Growth by this much is divergence however large the last leap. Less is, if it was more than that leap.
+const EXPLOSIVE_GROWTH: f64 = 1000.0;
 
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct TrendPoint {
@@ -34,6 +33,8 @@ pub(super) fn trend(node: &Node, output: usize) -> Vec<TrendPoint> {
 pub(super) fn growing_since(trend: &[TrendPoint], limit: f64) -> Option<TrendPoint> {
     let (last, earlier) = trend.split_last()?;
     let low = earlier.iter().copied().filter(|point| point.peak > 0.0).min_by(|a, b| a.peak.total_cmp(&b.peak))?;
-    let has_grown = last.peak >= low.peak * GROWTH || (last.peak >= low.peak * 2.0 && last.peak >= limit * NEAR_LIMIT);
+    let (growth, leap) = (last.peak / low.peak, limit / last.peak);
+    let is_gradual = growth >= 2.0 && leap.ln() <= growth.ln();
+    let has_grown = growth >= EXPLOSIVE_GROWTH || is_gradual;
     has_grown.then_some(low)
 }

@@ -1,6 +1,6 @@
 //! The hot path: what happens before and after each op.
 
-use super::sites::Duty;
+use super::sites::{Duty, Singular};
 use super::{Call, Host, Produced, Recording};
 use crate::format::{Access, Arg, Effect, Event, EventId, HarmKind};
 
@@ -19,6 +19,10 @@ impl Recording {
                 self.will_write(handle, layout.span(), host);
             }
             if input.access == Access::Update {
+                // Afterwards it is too late to see what an op was given, and only that tells a log of -1 from a bug.
+                if self.facts(call.op.site).singular != Singular::Nowhere {
+                    self.stats_of(handle, layout, host);
+                }
                 input.stats = self.non_finite_stats(handle, layout, host);
                 updates = true;
             }
@@ -82,8 +86,7 @@ impl Recording {
                 continue;
             }
             if overwritten {
-                let known = storage.latest.as_ref().filter(|(known, _)| known == layout);
-                input.stats = known.map(|(_, stats)| gradtape_kernels::Stats { digest: 0, ..*stats });
+                input.stats = storage.known_stats(layout);
                 continue;
             }
             // Old figures for a sound storage could hide a write that the samples missed.

@@ -66,7 +66,7 @@ impl Recording {
             };
             let singular = match name {
                 "div" | "addcdiv" => Singular::ZeroDivisor,
-                "sqrt" | "pow" => Singular::Negative,
+                _ if listed("sqrt pow log1p acos asin acosh atanh logit", name) => Singular::Negative,
                 _ if listed("log log2 log10 rsqrt reciprocal", name) => Singular::NotPositive,
                 _ => Singular::Nowhere,
             };

@@ -6,6 +6,7 @@ use super::observe::Fingerprint;
 use super::taint::Taint;
 use super::{Host, Recording};
 use crate::format::{Event, EventId, Label, Name, NameId, Role};
+use crate::semantics::same_elements;
 use gradtape_kernels::{Layout, Stats};
 use std::ops::{Index, IndexMut};
 
@@ -49,6 +50,12 @@ impl Storage {
     pub fn is_known_finite(&self, layout: &Layout) -> bool {
         self.taint.is_none()
             && self.measured_parts.as_ref().is_none_or(|parts| parts.first_gap(layout.span()).is_none())
+    }
+
+    /// The statistics of a view, without its digest, if they are at hand.
+    pub fn known_stats(&self, layout: &Layout) -> Option<Stats> {
+        let (_, stats) = self.latest.as_ref().filter(|(known, _)| same_elements(known, layout))?;
+        Some(Stats { digest: 0, ..*stats })
     }
 
     /// Parameters and the like: long-lived, and the same from one update to the next.
@@ -125,17 +132,10 @@ impl Recording {
     /// The statistics of a view, without its digest. Measures only if no known figures serve.
     pub(super) fn stats_of(&mut self, handle: Handle, layout: &Layout, host: &mut dyn Host) -> Option<Stats> {
         let storage = &mut self.storages[handle];
-        let same_elements = |known: &Layout| {
-            known == layout
-                || (known.dtype == layout.dtype
-                    && known.span() == layout.span()
-                    && known.is_dense()
-                    && layout.is_dense())
-        };
-        if !storage.latest.as_ref().is_some_and(|(known, _)| same_elements(known)) {
+        if storage.known_stats(layout).is_none() {
             storage.latest = Some((layout.clone(), host.measure(handle, layout)?));
         }
-        storage.latest.as_ref().map(|(_, stats)| Stats { digest: 0, ..*stats })
+        storage.known_stats(layout)
     }
 
     /// The statistics of a view, if it holds a non-finite value. Free for a storage that is known to be finite.

@@ -1,0 +1,77 @@
+"""What the tests share: recording a function, running the command, and a small training loop."""
+
+import inspect
+import json
+import subprocess
+import sys
+import sysconfig
+import textwrap
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import gradtape
+
+COMMAND = str(Path(sysconfig.get_path("scripts"), "gradtape"))
+TESTS = Path(__file__).parent
+
+
+def command(*args, **options):
+    return subprocess.run([COMMAND, *map(str, args)], capture_output=True, encoding="utf-8", timeout=900, **options)
+
+
+def python(*args, **options):
+    return subprocess.run([sys.executable, *args], capture_output=True, encoding="utf-8", timeout=900, **options)
+
+
+def ask(*args, **options):
+    done = command(*args, "--json", **options)
+    assert done.returncode in (0, 1), done.stderr
+    return json.loads(done.stdout)
+
+
+def script(text, name="train.py"):
+    Path(name).write_text(textwrap.dedent(text), encoding="utf-8")
+    return name
+
+
+def recorded(program, **options):
+    with gradtape.record(quiet=True, **options):
+        program()
+    trace = gradtape.open()
+    assert trace.info()["complete"], trace.info()["missing"]
+    return trace
+
+
+def diagnosed(program, **options):
+    return recorded(program, **options).diagnose()
+
+
+def line_of(function, marker="# here"):
+    lines, first = inspect.getsourcelines(function)
+    return next(first + index for index, line in enumerate(lines) if line.rstrip().endswith(marker))
+
+
+def assert_replays(*args, reproduced=True, substituted=0):
+    answer = ask("replay", "run.tape", "--backend", "torch", *args)
+    assert (answer["result"], answer["reproduced"]) == ("identical", reproduced), answer
+    assert (answer["substituted"], answer["skipped"]) == (substituted, 0), answer
+    return answer
+
+
+def small_model():
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+
+
+def train(loss_of=None, *, steps=5, model=None, optimizer=None):
+    """`loss_of` takes the model, a batch and the step."""
+    model = small_model() if model is None else model
+    optimizer = optimizer(model.parameters()) if optimizer else torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(steps):
+        batch = torch.randn(6, 4)
+        loss = loss_of(model, batch, step) if loss_of else model(batch).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    return model

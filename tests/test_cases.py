@@ -1,0 +1,48 @@
+"""Whole scripts with known answers, recorded and replayed through the command."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support import TESTS, ask, assert_replays, command
+
+SAMPLE_SIZE = 10
+
+
+def cases_in(folder):
+    folder = TESTS / "cases" / folder
+    for name, case in json.loads((folder / "expected.json").read_text()).items():
+        yield pytest.param(folder / f"{case.get('script', name)}.py", case, id=name)
+
+
+def pytest_generate_tests(metafunc):
+    small = list(cases_in("nan"))
+    if not metafunc.config.getoption("--full"):
+        small = random.Random(0).sample(small, SAMPLE_SIZE)
+    metafunc.parametrize(("path", "case"), [*small, *cases_in("real")])
+
+
+def test_case(path, case):
+    shutil.copy(path, "train.py")
+    done = command("record", "train.py", *case.get("args", []))
+    assert done.returncode == 0, done.stderr
+    Path("train.py").unlink()
+
+    answer = ask("diagnose")
+    assert answer["verdict"] == case["verdict"]
+    if case["verdict"] == "healthy":
+        assert "Healthy." in done.stderr
+        assert_replays(reproduced=None)
+        return
+    assert answer["harm"] in done.stderr
+    assert answer["step"] in case["steps"]
+    assert Path(answer["file"]).name == "train.py"
+    assert answer["line"] in case["lines"]
+    assert answer["phase"] == case["phase"]
+    assert (answer["op"] and answer["op"].split(".")[1]) in (case["ops"] or [None])
+    assert answer["module"] == case.get("module", answer["module"])
+    assert answer["mechanism"] != "unexplained"
+    assert assert_replays()["step"] == answer["step"]
