@@ -32,7 +32,9 @@ def train_scaled(loss_of, *, iterations, scale=2.0**10, fused=False):
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_skips_that_a_lower_scale_cures_are_routine_and_are_not_steps(fused):
-    answer = diagnosed(lambda: train_scaled(lambda y, _: (y + 3).square().mean(), iterations=20, scale=2.0**24, fused=fused))
+    answer = diagnosed(
+        lambda: train_scaled(lambda y, _: (y + 3).square().mean(), iterations=20, scale=2.0**24, fused=fused)
+    )
     assert answer["verdict"] == "healthy"
     assert answer["coverage"]["skipped_updates"] > 5
     assert answer["coverage"]["steps"] + answer["coverage"]["skipped_updates"] == 20
@@ -91,7 +93,9 @@ def test_a_parameter_that_is_infinite_on_purpose_is_no_harm():
         model = nn.Linear(4, 3)
         with torch.no_grad():
             model.bias[0] = -math.inf
-        train(lambda model, x, _: F.cross_entropy(model(x), torch.ones(6).long()), model=model, optimizer=torch.optim.Adam)
+        train(
+            lambda model, x, _: F.cross_entropy(model(x), torch.ones(6).long()), model=model, optimizer=torch.optim.Adam
+        )
         torch.tensor(math.inf).item()
 
     assert diagnosed(program)["verdict"] == "healthy"
@@ -108,7 +112,9 @@ def test_a_bad_gradient_with_no_optimizer_at_all_is_harm():
 
 
 def test_an_optimizer_state_that_overflows_is_harm_though_the_weights_stay_finite():
-    answer = diagnosed(lambda: train(lambda model, x, step: model(x).mean() * (1e30 if step == 2 else 1), optimizer=torch.optim.Adam))
+    answer = diagnosed(
+        lambda: train(lambda model, x, step: model(x).mean() * (1e30 if step == 2 else 1), optimizer=torch.optim.Adam)
+    )
     assert (answer["step"], answer["phase"], answer["op"]) == (2, "optimizer", "aten.addcmul_.default")
     assert "exp_avg_sq" in answer["harm"]
 
@@ -204,7 +210,9 @@ class Measured(nn.Module):
         return self.body(x)
 
 
-@pytest.mark.parametrize("place", [f"{HERE}:{line_of(Metric)}", f"tests/{HERE}:{line_of(Metric)}", "metrics", "*.precision"])
+@pytest.mark.parametrize(
+    "place", [f"{HERE}:{line_of(Metric)}", f"tests/{HERE}:{line_of(Metric)}", "metrics", "*.precision"]
+)
 def test_a_place_can_be_declared_harmless_before_or_after_recording(place):
     trace = recorded(lambda: train(model=Measured()))
     assert trace.diagnose()["verdict"] == "nonfinite"

@@ -108,7 +108,9 @@ def test_the_elements_and_the_input_row_behind_them():
     def program():
         data, order = torch.rand(40, 4), torch.randperm(40)  # here
         data[order[2 * 8 + 5]] *= 1e9
-        train(lambda model, _, step: model(data[order.split(8)[step]]).half().float().mean(), model=torch.nn.Linear(4, 2))
+        train(
+            lambda model, _, step: model(data[order.split(8)[step]]).half().float().mean(), model=torch.nn.Linear(4, 2)
+        )
         program.row = int(order[2 * 8 + 5])
 
     answer = diagnosed(program)

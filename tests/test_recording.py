@@ -34,7 +34,10 @@ def test_ops_have_phase_module_line_and_parameter_names():
     assert first.source.strip().startswith("return self.head(")
     assert [tensor.label for tensor in first.inputs] == ["parameter encoder.0.bias", None, "parameter encoder.0.weight"]
     update = ops_named(step, "add_", phase="optimizer")[0]
-    assert [tensor.label for tensor in update.inputs] == ["parameter encoder.0.weight", "the gradient of encoder.0.weight"]
+    assert [tensor.label for tensor in update.inputs] == [
+        "parameter encoder.0.weight",
+        "the gradient of encoder.0.weight",
+    ]
     assert update.arguments["alpha"] == -0.01
 
 
@@ -104,7 +107,7 @@ def test_accumulation_makes_passes_and_the_micro_batch_is_named():
         model = small_model()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         for batch in range(12):
-            x = (torch.rand(6, 4) - (batch == 2 * 4 + 1)).sqrt()
+            x = (torch.rand(6, 4) - int(batch == 2 * 4 + 1)).sqrt()
             model(x).mean().backward()
             if batch % 4 == 3:
                 optimizer.step()
@@ -143,7 +146,7 @@ def test_of_two_optimizers_that_take_turns_the_first_counts():
         generator, critic = nn.Linear(4, 4), small_model()
         optimizers = [torch.optim.Adam(model.parameters()) for model in (critic, generator)]
         for step in range(5):
-            fake = generator((torch.rand(6, 4) - (step == 3)).log())
+            fake = generator((torch.rand(6, 4) - int(step == 3)).log())
             for optimizer, seen in zip(optimizers, (fake.detach(), fake), strict=True):
                 optimizer.zero_grad()
                 critic(seen).mean().backward()
@@ -175,7 +178,7 @@ def test_with_no_optimizer_each_use_of_the_gradients_is_a_step(update, by_grad):
     def program():
         weight = torch.randn(4, 1, requires_grad=True)
         for step in range(6):
-            x = (torch.rand(6, 4) - (step == 4)).sqrt()  # here
+            x = (torch.rand(6, 4) - int(step == 4)).sqrt()  # here
             loss = (x @ weight).square().mean()
             weight.grad = None
             gradient = torch.autograd.grad(loss, weight)[0] if by_grad else (loss.backward() or weight.grad)

@@ -24,12 +24,20 @@ def transformer():
 def convolutions():
     layers = nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(inplace=True), nn.MaxPool2d(2), nn.Dropout2d()
     model = nn.Sequential(*layers).to(memory_format=torch.channels_last)
-    return train(lambda model, *_: model(torch.randn(8, 3, 48, 48)).mean(), model=model, optimizer=lambda p: torch.optim.AdamW(p, foreach=True))
+    return train(
+        lambda model, *_: model(torch.randn(8, 3, 48, 48)).mean(),
+        model=model,
+        optimizer=lambda p: torch.optim.AdamW(p, foreach=True),
+    )
 
 
 def recurrent():
     model = nn.LSTM(4, 8, 2, dropout=0.2)
-    return train(lambda model, x, _: model(x[:, None])[0].mean(), model=model, optimizer=lambda p: torch.optim.Adam(p, fused=True))
+    return train(
+        lambda model, x, _: model(x[:, None])[0].mean(),
+        model=model,
+        optimizer=lambda p: torch.optim.Adam(p, fused=True),
+    )
 
 
 def autocast():
@@ -42,7 +50,9 @@ def autocast():
 
 def sparse_gradients():
     model = nn.Embedding(20, 4, sparse=True)
-    return train(lambda model, *_: model(torch.randint(20, (9,))).square().mean(), model=model, optimizer=torch.optim.SparseAdam)
+    return train(
+        lambda model, *_: model(torch.randint(20, (9,))).square().mean(), model=model, optimizer=torch.optim.SparseAdam
+    )
 
 
 def sparse_products():

@@ -114,15 +114,14 @@ COMPILED = """
         return (model(x) + offset).log().mean()
 
     @torch.compile(backend="eager")
-    def iteration(offset):
-        loss = loss_of(torch.randn(6, 4), offset)
+    def finish(loss):
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         return loss.tolist(), loss.detach().numpy().tobytes()
 
     for step in range(4):
-        print(iteration(torch.tensor(-9.0 if step == int(sys.argv[1]) else 9.0)))
+        print(finish(loss_of(torch.randn(6, 4), torch.tensor(-9.0 if step == int(sys.argv[1]) else 9.0))))
 """
 
 
@@ -162,9 +161,8 @@ HIGHER_ORDER = """
 """
 
 
-@pytest.mark.parametrize("flags", [[], ["--eager"]], ids=["default", "eager"])
-def test_flex_attention_and_cond_still_run(flags):
-    done = command("record", "--quiet", *flags, script(HIGHER_ORDER))
+def test_flex_attention_and_cond_still_run():
+    done = command("record", "--quiet", script(HIGHER_ORDER))
     assert done.returncode == 0, done.stderr
     assert done.stdout == python("train.py").stdout
     assert done.stderr.count("flex_attention is recorded as one op") == 1

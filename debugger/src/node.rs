@@ -63,7 +63,7 @@ impl Place {
             op: names.site_op(site).filter(|def| !def.is_observation()).map(|def| def.name.clone()),
             module: names.site_module(site).map(|module| module.path.clone()),
             module_class: names.site_module(site).map(|module| module.class.clone()),
-..Place::at(rank, event, names.user_frame(site))
+            ..Place::at(rank, event, names.user_frame(site))
         }
     }
 

@@ -52,7 +52,7 @@ def _watch_backward(session: "Session", original: Function) -> Function:
             gradients = run_engine(roots, *args, **kwargs)
             return gradients
         finally:
-            _, retained, created, *_ = *args, False, False, False
+            retained, created = args[1:3] if len(args) > 2 else (False, False)
             session.recorder.backward_ends(list(gradients or ()), bool(retained), bool(created))
             session.look_for_compiled_code()
 

@@ -14,7 +14,7 @@ from gradtape._allowed import AllowedOps, Refusal
 Json = dict[str, Any]
 
 _STATS_KEYS = "nan", "pos_inf", "neg_inf", "zeros", "min", "max", "mean", "rms"
-_CONSTANTS = {
+_CONSTANTS: dict[str, Any] = {
     name: value
     for name, value in vars(torch).items()
     if isinstance(value, torch.dtype | torch.layout | torch.memory_format | torch.qscheme)
@@ -190,7 +190,7 @@ def serve() -> None:
                 answer = replayer.run(request["call"], payload)
             elif request["do"] == "read":
                 data = _tensors.to_bytes(replayer.view(request["view"]))
-            reply = {"answer": answer, "bytes": len(data)}
+            reply: Json = {"answer": answer, "bytes": len(data)}
         except Exception as error:
             reply = {"error": str(error)}
         answers.write(json.dumps(reply).encode() + b"\n" + data)

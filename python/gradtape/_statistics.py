@@ -38,7 +38,7 @@ def _digest(values: torch.Tensor, is_nan: torch.Tensor, first: int) -> torch.Ten
     mixed = words ^ key
     mixed = ((mixed ^ (mixed >> 16)) * 0x85EBCA6B) & _WORD
     mixed = ((mixed ^ (mixed >> 13)) * 0xC2B2AE35) & _WORD
-    return ((mixed ^ (mixed >> 16)) * (key | 0x80000001)).sum()
+    return torch.sum((mixed ^ (mixed >> 16)) * (key | 0x80000001))
 
 
 def _measure_part(values: torch.Tensor, first: int) -> tuple[torch.Tensor, torch.Tensor]:

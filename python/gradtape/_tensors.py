@@ -33,7 +33,7 @@ DTYPES = {
 
 def is_plain(kind: type[torch.Tensor]) -> bool:
     """Whether tensors of this class hold their values in their own memory."""
-    lazy = issubclass(kind, torch.nn.parameter.UninitializedTensorMixin)
+    lazy = issubclass(kind, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer)
     return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not lazy
 
 

@@ -58,8 +58,8 @@ class Tensor:
         """
         from gradtape import _tensors
 
-        reader, *where = self._source
-        data = _tensors.from_bytes(reader.values(*where))  # type: ignore[arg-type]
+        reader, op, is_output, index = self._source
+        data = _tensors.from_bytes(reader.values(op, is_output, index))
         dtype = _tensors.DTYPES[self.dtype]
         return data.view(dtype).reshape(self.shape) if len(data) else data.new_empty(self.shape, dtype=dtype)
 
@@ -162,7 +162,8 @@ class Trace:
 
         def as_pass(facts: dict[str, Any]) -> Pass:
             figures = {key: _plain(facts[key]) for key in ("number", "loss", "gradient_norm", "loss_scale", "skipped")}
-            return Pass(**figures, _source=(self._reader, *facts["events"]))
+            first, end = facts["events"]
+            return Pass(**figures, _source=(self._reader, first, end))
 
         by_step = itertools.groupby(json.loads(self._reader.passes()), lambda facts: facts["step"])
         return tuple(Step(number, tuple(map(as_pass, passes))) for number, passes in by_step)

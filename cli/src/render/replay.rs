@@ -37,14 +37,20 @@ pub fn replay(replay: &Replay) -> Page {
         Fidelity::Diverged => (BAD, "Diverged.", "did not all give the recorded bits"),
     };
     let Replay { step, backend, device, .. } = replay;
-    let text =
-        format!(" Step {step} ran again with {backend} on {device}, and its {} {meaning}.", counted(replay.ops, "op"));
+    let ops = counted(replay.ops, "op");
+    let ops = if replay.skipped + replay.substituted == 0 {
+        format!("its {ops}")
+    } else {
+        format!("the {ops} that could run")
+    };
+    let text = format!(" Step {step} ran again with {backend} on {device}, and {ops} {meaning}.");
     page.line(0, [(style, word), (PLAIN, &text)]);
     if let Some(place) = &replay.failure {
         let what = place.op.as_ref().map(|op| format!(" of {op}")).unwrap_or_default();
         let outcome = match replay.reproduced {
             Some(true) => (STRONG, "happened again."),
-            Some(false) => (BAD, "did not happen again."),
+            Some(false) if replay.failure_ran => (BAD, "did not happen again."),
+            Some(false) => (BAD, "is among the ops that did not run."),
             None => (PLAIN, "was raised by no op, so a replay cannot show it."),
         };
         page.line(0, [(PLAIN, &format!("The failure{what} at ")), (PLACE, &place.short_line()), (PLAIN, " "), outcome]);

@@ -100,9 +100,9 @@ fn headline(found: &Found, cause: &Cause) -> String {
             }
             (HarmKind::State, Some(label)) if label.role != Role::Buffer && through_gradient(rank, cause) => {
                 match applied_gradient(rank, cause) {
- Some(gradient) => format!("{kind} in {gradient}, applied at step {step}."),
- None => format!("{kind} in {}, from a gradient applied at step {step}.", label_text(label)),
-}
+                    Some(gradient) => format!("{kind} in {gradient}, applied at step {step}."),
+                    None => format!("{kind} in {}, from a gradient applied at step {step}.", label_text(label)),
+                }
             }
             (HarmKind::State, label) => {
                 format!("{kind} in {} at step {step}.", label.map_or("the model".to_owned(), label_text))
@@ -231,8 +231,11 @@ fn describe_cause(failure: &mut Failure, found: &Found, cause: &Cause) {
         (explanation.mechanism, explanation.text, explanation.advice);
     failure.path = path(rank, cause);
     let witness = origin.witness.or(cause.path.last().map(|(value, _)| *value)).unwrap_or(origin.value);
-    failure.witness =
-        Node::get(rank, witness.op).map(|node| Witness { op: Some(node.id), site: node.site, kind: Some(witness.kind) });
+    failure.witness = Node::get(rank, witness.op).map(|node| Witness {
+        op: Some(node.id),
+        site: node.site,
+        kind: Some(witness.kind),
+    });
     describe_moment(failure, rank, witness.op);
     let Some((node, output)) = node.as_ref().and_then(|node| Some((node, node.outputs.get(origin.value.output)?)))
     else {

@@ -76,6 +76,9 @@ pub struct Replay {
     pub digest: String,
     /// Where the failure began, if in this step.
     pub failure: Option<Place>,
+    /// The op at which it began was among those that ran.
+    #[serde(skip)]
+    pub failure_ran: bool,
     pub first_difference: Option<Difference>,
     pub notes: Vec<String>,
 }
@@ -173,14 +176,14 @@ impl Tally {
             Fate::Ran(outcome) => outcome,
         };
         self.replay.ops += 1;
-        if let Some(witness) = self
-            .witness
-            .filter(|witness| witness.site == node.site && witness.op.is_none_or(|op| op == node.id))
+        if let Some(witness) =
+            self.witness.filter(|witness| witness.site == node.site && witness.op.is_none_or(|op| op == node.id))
         {
             let again = match (&outcome, witness.kind) {
                 (Ok(all), Some(kind)) => all.iter().flatten().any(|stats| kind.count(Some(&stats.to_stats())) > 0),
                 (outcome, kind) => outcome.is_err() && kind.is_none(),
             };
+            self.replay.failure_ran = true;
             self.replay.reproduced = self.replay.reproduced.max(Some(again));
         }
         let by_error = |error| Difference { place: node.place(), recorded: None, replayed: None, error: Some(error) };
@@ -234,7 +237,8 @@ pub fn replay(
     let step = request.step.or(failing_step).or(replayable_steps(rank).pop()).unwrap_or(0);
     let failure: Option<Failure> = failure.filter(|_| failing_step == Some(step));
     let mut witness = failure.as_ref().and_then(|failure| failure.witness);
-    let holds_witness = |keyframe: &Keyframe| witness.and_then(|witness| witness.op).is_some_and(|op| keyframe.events.contains(&op));
+    let holds_witness =
+        |keyframe: &Keyframe| witness.and_then(|witness| witness.op).is_some_and(|op| keyframe.events.contains(&op));
     let keyframes: Vec<_> = (rank.keyframes.iter())
         .filter(|keyframe| !keyframe.events.is_empty() && (step_of(rank, keyframe) == step || holds_witness(keyframe)))
         .collect();
@@ -258,6 +262,7 @@ pub fn replay(
         skipped: 0,
         digest: String::new(),
         failure: failure.map(|failure| failure.place),
+        failure_ran: false,
         first_difference: None,
         notes: Vec::new(),
     };
