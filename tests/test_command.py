@@ -13,6 +13,7 @@ import torch
 import gradtape
 from support import COMMAND, ask, assert_replays, command, python, recorded, script, train
 
+START_METHODS = ["spawn"] if sys.platform == "win32" else ["fork", "spawn"]
 FAILING = """
     import sys
     import torch
@@ -174,13 +175,62 @@ LOADER = """
 """
 
 
-@pytest.mark.parametrize("start", ["spawn"] if sys.platform == "win32" else ["fork", "spawn"])
+@pytest.mark.parametrize("start", START_METHODS)
 def test_data_loader_workers_are_not_recorded_and_their_batches_are_data(start):
     assert command("record", script(LOADER), start).returncode == 0
     answer = ask("diagnose")
     assert (answer["step"], answer["line"], answer["mechanism"], answer["elements"][0]) == (3, 15, "bad_input", [1, 0])
     assert (ask("info")["attempts"], answer["missing"]) == (1, [])
     assert_replays()
+
+
+WORKERS = """
+    import sys
+    import torch
+
+    def work(rank):
+        torch.tensor(rank - 0.5).sqrt().item()
+
+    if __name__ == "__main__":
+        torch.multiprocessing.start_processes(work, nprocs=2, start_method=sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize("start", START_METHODS)
+def test_the_workers_of_a_launcher_are_ranks_of_one_attempt(start):
+    assert command("record", script(WORKERS), start).returncode == 0
+    answer = ask("diagnose")
+    assert (answer["op"], answer["rank"], answer["coverage"]["ranks"], answer["missing"]) == (
+        "aten.sqrt.default",
+        0,
+        2,
+        [],
+    )
+
+
+def test_a_failure_is_shown_though_a_later_program_of_the_launch_was_healthy():
+    script("import sys, torch\ntorch.tensor(float(sys.argv[1])).sqrt().item()", "root.py")
+    script("import subprocess, sys\nfor x in '-1', '1': subprocess.run([sys.executable, 'root.py', x])")
+    assert "gradtape replay run.tape --attempt 0" in command("record", "train.py").stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
+@pytest.mark.parametrize("send", ["kill", "killpg"])
+def test_a_signal_reaches_the_program_once(send):
+    script(
+        "import signal, sys\nsignal.signal(signal.SIGUSR1, lambda *_: print('got'))\nprint('ready')\nsys.stdin.read()"
+    )
+    arguments = [COMMAND, "record", "--", sys.executable, "-u", "train.py"]
+    with subprocess.Popen(
+        arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
+    ) as run:
+        assert run.stdout.readline() == "ready\n"
+        time.sleep(1)
+        getattr(os, send)(run.pid, signal.SIGUSR1)
+        assert run.stdout.readline() == "got\n"
+        time.sleep(1)
+        run.stdin.close()
+        assert run.stdout.read() == ""
 
 
 def test_a_notebook_cell_shows_its_diagnosis_and_keeps_its_source():

@@ -113,7 +113,7 @@ def test_lost_values_are_named_and_do_not_pass_for_a_difference(packed):
     done = command("replay", "bug.tape")
     assert done.returncode == 1
     assert "is among the ops that did not run" in done.stdout
-    assert "lacks a value" in done.stdout
+    assert "an input is not in the trace" in done.stdout
 
 
 def scramble(value, chance):

@@ -131,14 +131,81 @@ def test_a_printed_model_output_is_a_result_and_a_printed_table_of_metrics_is_no
 def test_harm_to_the_training_is_shown_before_an_earlier_bad_metric():
     def loss(model, x, step):
         if step == 1:
-            x[:0].mean().item()
+            F.mse_loss(x[:0], x[:0]).item()
         return (model(x) + (9 if step != 3 else -9)).log().mean()
 
     trace = recorded(lambda: train(loss))
     assert [(failure["step"], failure["shown"]) for failure in trace.diagnose()["failures"]] == [(1, False), (3, True)]
-    assert trace.diagnose(failure=1)["op"] == "aten.mean.default"
+    assert trace.diagnose(failure=1)["op"] == "aten.mse_loss.default"
     with pytest.raises(gradtape.TraceError, match="no failure 3"):
         trace.diagnose(failure=3)
+
+
+def test_a_statistic_that_is_logged_on_the_side_is_no_harm_and_stops_nothing():
+    def loss(model, x, _):
+        (x[0, 0] / 0).item()
+        return model(x).mean()
+
+    answer = diagnosed(lambda: train(loss), stop_on_harm=True)
+    assert (answer["verdict"], answer["harmless"][0]["op"]) == ("healthy", "aten.div.Tensor")
+
+
+def test_a_choice_among_nothing_but_nan_is_a_result():
+    assert diagnosed(lambda: small_model()(-torch.ones(6, 4).sqrt().neg().log()).argmax(0))["op"] == "aten.log.default"
+
+
+@pytest.mark.parametrize(("bad_steps", "verdict"), [([2], "healthy"), ([5], "nonfinite"), ([3, 4, 5], "nonfinite")])
+def test_a_program_that_checks_its_loss_has_failed_if_it_never_trains_again(bad_steps, verdict):
+    def program():
+        model = small_model()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(6):
+            loss = (model(torch.randn(6, 4)) + (-9 if step in bad_steps else 9)).log().mean()
+            if torch.isfinite(loss):
+                loss.backward()
+                optimizer.step()
+
+    answer = diagnosed(program)
+    assert answer["verdict"] == verdict
+    if verdict == "nonfinite":
+        assert (answer["step"], answer["op"]) == (bad_steps[0], "aten.log.default")
+        assert_replays()
+
+
+def test_one_of_two_optimizers_can_stall_while_the_other_goes_on():
+    def program():
+        models = small_model(), small_model()
+        optimizers = [torch.optim.SGD(model.parameters(), lr=0.01) for model in models]
+        scaler = torch.amp.GradScaler("cpu")
+        for step in range(9):
+            for index, (model, optimizer) in enumerate(zip(models, optimizers, strict=True)):
+                optimizer.zero_grad()
+                scaler.scale((model(torch.randn(6, 4)) * 0 + (step < 3 or not index)).sqrt().mean()).backward()
+                scaler.step(optimizer)
+            scaler.update()
+
+    answer = diagnosed(program)
+    assert (answer["op"], answer["derivative_of"]) == ("aten.div.Tensor", "sqrt")
+    assert "stopped learning" in answer["harm"]
+
+
+def test_a_buffer_or_parameter_that_is_replaced_by_a_bad_one_is_harm():
+    def replace_buffer():
+        model = train(model=nn.BatchNorm1d(4))
+        model.running_var = model.running_var / 0
+
+    def replace_parameter():
+        model = train(model=nn.Linear(4, 2))
+        model.bias.data = model.bias.data / torch.tensor([1, 0])
+        model(torch.ones(4))[0].item()
+
+    assert "buffer BatchNorm1d.running_var" in diagnosed(replace_buffer)["harm"]
+    assert "parameter Linear.bias" in diagnosed(replace_parameter)["harm"]
+
+
+def test_a_gradient_from_a_function_transform_is_seen():
+    answer = diagnosed(lambda: torch.func.grad(lambda x: x.sqrt().sum())(torch.zeros(3)))
+    assert (answer["phase"], answer["op"]) == ("backward", "aten.div.Tensor")
 
 
 def test_each_trial_has_its_own_failure_and_the_count_of_steps_goes_on():
@@ -217,6 +284,7 @@ def test_a_place_can_be_declared_harmless_before_or_after_recording(place):
     trace = recorded(lambda: train(model=Measured()))
     assert trace.diagnose()["verdict"] == "nonfinite"
     assert trace.diagnose(harmless=["metric", f"{HERE}:1", f"x{HERE}:{line_of(Metric)}"])["verdict"] == "nonfinite"
+    assert "typo.py:1 is declared harmless, but" in trace.diagnose(harmless="typo.py:1")["notes"][0]
     assert ask("diagnose", "--harmless", place)["verdict"] == "healthy"
     assert diagnosed(lambda: train(model=Measured()), harmless=place, stop_on_harm=True)["verdict"] == "healthy"
 

@@ -1,5 +1,8 @@
 """The step that holds the origin replays, also for a model too large to copy, and its values can be read."""
 
+import math
+import shutil
+
 import pytest
 import torch
 from torch import nn
@@ -142,3 +145,39 @@ def test_the_settings_that_change_bits_are_restored():
         torch.set_default_dtype(torch.float32)
     assert_replays(reproduced=None)
     assert ask("replay")["digest"] == ask("replay", "--device", "cpu")["digest"]
+
+
+@pytest.mark.parametrize("rate", [math.nan, 1e30])
+def test_a_learning_rate_that_ruins_a_large_model_replays(rate):
+    def program():
+        model = large_model()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+
+        def loss(model, x, step):
+            optimizer.param_groups[0]["lr"] = rate if step == 3 else 0.0
+            return model(x).mean() * 1e12
+
+        train(loss, model=model, optimizer=lambda _: optimizer, steps=4)
+
+    answer = recorded(program).diagnose()
+    assert (answer["step"], answer["phase"]) == (3, "optimizer")
+    assert_replays()
+
+
+def test_a_batch_is_stored_without_the_data_set_that_it_was_drawn_from():
+    def program():
+        data = torch.rand(2_000_000, 4)
+        train(lambda model, _, step: fails_at_three(model, data[torch.randint(len(data), (6,))] + data[:6], step))
+
+    assert recorded(program).info()["bytes"] < 100_000
+    assert_replays(substituted=1)
+
+
+def test_a_harmless_nan_that_keeps_returning_stays_within_its_budget():
+    def loss(model, x, step):
+        return model((x * 0 / (step % 2)).nan_to_num() + x).square().mean()
+
+    info = recorded(lambda: train(loss, steps=70, model=large_model(), optimizer=torch.optim.Adam)).info()
+    shutil.rmtree("run.tape")
+    assert info["replayable_steps"][:2] == [0, 2]
+    assert info["bytes"] < 600 << 20

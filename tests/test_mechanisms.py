@@ -1,5 +1,6 @@
 """Each way for an op to go non-finite is found at its op, and explained as what it is."""
 
+import ctypes
 import math
 
 import pytest
@@ -25,6 +26,8 @@ FAULTS = [
     (lambda y: (y - 9).log(), "forward", "log", "out_of_domain"),
     (lambda y: (y - 9)[1:].log_(), "forward", "log_", "out_of_domain"),
     (lambda y: (y - 500).sigmoid().log(), "forward", "log", "out_of_domain"),
+    (lambda y: (y * 1e9 * torch.arange(3)).softmax(1).log(), "forward", "log", "out_of_domain"),
+    (lambda y: masked(y).sum(1), "forward", "sum", "masked_target"),
     (lambda y: (y - 9).sqrt(), "forward", "sqrt", "out_of_domain"),
     (lambda y: (y * 0).rsqrt(), "forward", "rsqrt", "out_of_domain"),
     (lambda y: (y + 9).acos(), "forward", "acos", "out_of_domain"),
@@ -127,6 +130,35 @@ def test_a_nan_that_was_planted_in_the_data_has_the_step_that_used_it():
 
     answer = diagnosed(program)
     assert (answer["step"], answer["line"]) == (3, line_of(program))
+
+
+def test_huge_garbage_that_overflows_later_is_blamed_on_its_allocation():
+    def program():
+        # Past the size from which a storage is only sampled, so that this write passes for what was there before.
+        buffer = torch.empty(4000, 4)  # here
+        ctypes.memset(torch._C.TensorBase.data_ptr(buffer) + 20 * 16, 0x71, 16)
+        buffer[:20].normal_()
+        train(
+            lambda model, _, step: model(buffer[6 * step : 6 * step + 3]).square().mean(), model=torch.nn.Linear(4, 1)
+        )
+
+    answer = diagnosed(program)
+    assert (answer["step"], answer["line"], answer["mechanism"]) == (3, line_of(program), "unwritten_memory")
+
+
+def test_two_bad_values_in_one_buffer_are_both_named():
+    def program():
+        cache = torch.zeros(6, 1)
+
+        def loss(model, x, step):
+            cache[step] = torch.tensor(-1.0 if step in (1, 2) else 1.0).sqrt()
+            return (model(x) * cache[torch.tensor([2 if step == 4 else 0])]).mean()
+
+        train(loss)
+
+    answer = diagnosed(program)
+    assert answer["step"] == 1
+    assert "also held a bad value from step 2" in answer["explanation"]
 
 
 def test_only_the_column_that_was_read_is_followed():

@@ -25,12 +25,16 @@ def differentiable(values):
 
 
 def run_samples(operator):
-    for sample in list(operator.sample_inputs("cpu", torch.float32, requires_grad=operator.supports_autograd))[:SAMPLES_OF_EACH]:
+    for sample in list(operator.sample_inputs("cpu", torch.float32, requires_grad=operator.supports_autograd))[
+        :SAMPLES_OF_EACH
+    ]:
         results = differentiable(operator(sample.input, *sample.args, **sample.kwargs))
         if results := [result for result in results if result.layout == torch.strided]:
             inputs = differentiable([sample.input, sample.args])
             # With the graph kept, all of it stays one pass, and so one keyframe.
-            torch.autograd.grad(results, inputs, list(map(torch.ones_like, results)), allow_unused=True, create_graph=True)
+            torch.autograd.grad(
+                results, inputs, list(map(torch.ones_like, results)), allow_unused=True, create_graph=True
+            )
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -1,6 +1,7 @@
 """What the trace says of each op: its phase, module, line, forward op and step."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -258,6 +259,19 @@ def test_threads_that_train_at_once_each_keep_their_own_links():
     trace = recorded(program)
     assert trace.diagnose()["verdict"] == "healthy"
     assert [trace.op(op.forward).name for op in ops_named(trace, "cos")] == ["aten.sin.default"] * 50
+
+
+def test_a_forward_pass_in_a_fresh_thread_keeps_its_links():
+    def forward(model, x, step):
+        y = model(x) * 0 + (step != 3) if step % 2 else model(x).exp().sin().abs()
+        return y.sqrt()  # here
+
+    def loss(*arguments):
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(forward, *arguments).result().mean()
+
+    answer = diagnosed(lambda: train(loss))
+    assert (answer["step"], answer["line"], answer["derivative_of"]) == (3, line_of(forward), "sqrt")
 
 
 def test_marks_are_kept_with_their_step():

@@ -1,6 +1,9 @@
 """Recording changes no result, takes no run down, and leaves a step that replays."""
 
 import copy
+import gc
+import pickle
+import signal
 import threading
 import weakref
 
@@ -12,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import gradtape
-from gradtape import _bridge, _frames
+from gradtape import _bridge, _frames, _statistics
 from support import assert_replays, command, recorded, small_model, train
 
 
@@ -206,3 +209,74 @@ def test_a_fault_inside_gradtape_stops_the_recording_and_not_the_run(monkeypatch
     assert done.returncode == 2
     assert "up to step 2" in done.stderr
     assert "ZeroDivisionError" in done.stderr
+
+
+def test_a_measurement_that_fails_on_a_device_is_not_taken_for_health(monkeypatch):
+    def run_out(_):
+        raise torch.OutOfMemoryError("no room for temporaries")
+
+    monkeypatch.setattr(_bridge.Bridge, "reads_main_memory", False)
+    monkeypatch.setattr(_statistics, "by_torch", run_out)
+    with gradtape.record(quiet=True):
+        train()
+    with pytest.raises(gradtape.TraceError, match="no room for temporaries"):
+        gradtape.open().diagnose()
+
+
+@pytest.mark.parametrize("error", [TimeoutError, SystemExit])
+@pytest.mark.parametrize("method", ["describe_frame", "measure"])
+def test_what_a_signal_handler_raises_inside_gradtape_reaches_the_program(monkeypatch, error, method):
+    def handler(*_):
+        raise error
+
+    def interrupted(*args):
+        if pending:
+            signal.raise_signal(pending.pop())
+        return original(*args)
+
+    def program():
+        pending.append(signal.SIGINT)
+        with pytest.raises(error):
+            train()
+        train()
+
+    pending, original = [], vars(_bridge.Bridge)[method]
+    monkeypatch.setattr(_bridge.Bridge, "reads_main_memory", False)
+    monkeypatch.setattr(
+        _bridge.Bridge, method, staticmethod(interrupted) if method == "describe_frame" else interrupted
+    )
+    previous = signal.signal(signal.SIGINT, handler)
+    try:
+        assert recorded(program).info()["steps"] == 5
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def test_a_function_that_is_defined_anew_each_step_is_not_kept():
+    masks = []
+
+    def loss(model, x, _):
+        mask = torch.ones(6, 1)
+        masks.append(weakref.ref(mask))
+
+        class Masked(torch.autograd.Function):
+            forward = backward = staticmethod(lambda _, value: value * mask)
+
+        return Masked.apply(model(x)).mean()
+
+    def program():
+        train(loss)
+        gc.collect()
+        assert not any(mask() is not None for mask in masks)
+
+    recorded(program)
+
+
+def test_parameters_can_be_swapped_and_wrapped_methods_pickled():
+    def program():
+        model = train()
+        model.zero_grad()
+        torch.utils.swap_tensors(model[0].bias, nn.Parameter(torch.zeros(8)))
+        assert pickle.loads(pickle.dumps(torch.Tensor.tolist))(model[0].bias) == [0] * 8
+
+    recorded(program)

@@ -9,7 +9,7 @@ use gradtape_recorder::write::begin_attempt;
 use std::ffi::OsString;
 use std::io;
 use std::path::Path;
-use std::process::{Command, ExitStatus, Stdio};
+use std::process::{Command, Stdio};
 
 pub fn python_on_path() -> OsString {
     if cfg!(windows) { "python" } else { "python3" }.into()
@@ -34,8 +34,8 @@ fn check_python(python: &OsString) -> Result<()> {
     Ok(())
 }
 
-/// Returns the program's exit code.
-pub fn record(options: &Record, python: &OsString) -> Result<i32> {
+/// Returns the program's exit code, and the attempt that it began.
+pub fn record(options: &Record, python: &OsString) -> Result<(i32, u32)> {
     let (program, arguments) = options.program.split_first().context("there is no program to record")?;
     let path = Path::new(program);
     if path.extension().is_some_and(|extension| extension == "ipynb") {
@@ -57,32 +57,41 @@ pub fn record(options: &Record, python: &OsString) -> Result<i32> {
         (!options.declared.harmless.is_empty()).then(|| ("GRADTAPE_HARMLESS", options.declared.harmless.join(","))),
     );
 
-    let attempt = begin_attempt(&options.output)?;
-    supervise(&mut command).map_err(|error| {
+    let (attempt, folder) = begin_attempt(&options.output)?;
+    supervise(&mut command).map(|code| (code, attempt)).map_err(|error| {
         // Left behind, the empty attempt would hide the one before it.
-        let _ = std::fs::remove_dir(attempt);
+        let _ = std::fs::remove_dir(folder);
         anyhow::Error::new(error).context(format!("cannot run {}", path.display()))
     })
 }
 
 /// Outlives the signals that are meant for the program, so that there is still a diagnosis afterwards.
+///
+/// `kill` signals this process alone, and then the signal must be passed on. A terminal or a scheduler signals the
+/// program too, and a second one could abort its checkpoint. An idle bystander process tells the two apart.
 #[cfg(unix)]
 fn supervise(command: &mut Command) -> io::Result<i32> {
     use rustix::process::{Pid, Signal, kill_process};
     use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
-    use signal_hook::iterator::{SignalsInfo, exfiltrator::WithOrigin};
     use std::os::unix::process::ExitStatusExt;
+    const TIME_TO_DIE: std::time::Duration = std::time::Duration::from_millis(200);
 
+    let new_bystander = || Command::new("sh").args(["-c", "ulimit -c 0; read line"]).stdin(Stdio::piped()).spawn().ok();
     // The child goes first, so that it inherits signals that are ignored, as under nohup.
     let mut child = command.spawn()?;
-    let mut signals = SignalsInfo::<WithOrigin>::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
+    let mut signals = signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
     let (listening, pid) = (signals.handle(), Pid::from_child(&child));
-    let status: ExitStatus = std::thread::scope(|scope| {
-        // A terminal signals the child itself. A scheduler or `kill` may signal only this process.
+    let status = std::thread::scope(|scope| {
         scope.spawn(move || {
-            for origin in signals.forever().filter(|origin| origin.process.is_some()) {
-                let _ = Signal::from_named_raw(origin.signal).map(|signal| kill_process(pid, signal));
+            let mut bystander = new_bystander();
+            for signal in signals.forever().filter_map(Signal::from_named_raw) {
+                std::thread::sleep(TIME_TO_DIE);
+                match bystander.as_mut().map(std::process::Child::try_wait) {
+                    Some(Ok(Some(_))) => bystander = new_bystander(),
+                    _ => _ = kill_process(pid, signal),
+                }
             }
+            bystander.map(|mut idle| idle.wait())
         });
         let status = child.wait();
         listening.close();
@@ -95,6 +104,5 @@ fn supervise(command: &mut Command) -> io::Result<i32> {
 #[cfg(not(unix))]
 fn supervise(command: &mut Command) -> io::Result<i32> {
     signal_hook::flag::register(signal_hook::consts::SIGINT, Default::default())?;
-    let status: ExitStatus = command.status()?;
-    Ok(status.code().unwrap_or(1))
+    Ok(command.status()?.code().unwrap_or(1))
 }

@@ -7,7 +7,7 @@ mod render;
 use anyhow::Result;
 use args::{Backend, Cli, Command, Source};
 use clap::Parser;
-use gradtape_debugger::diagnose::{Question, Verdict, diagnose};
+use gradtape_debugger::diagnose::{Diagnosis, Question, Verdict, diagnose};
 use gradtape_debugger::replay::{Request, TorchBackend, replay};
 use gradtape_debugger::{Run, info::info};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -72,16 +72,30 @@ fn progress_bar(message: &'static str) -> ProgressBar {
 }
 
 fn record(options: &args::Record, python: &OsString) -> Result<i32> {
-    let exit_code = launch::record(options, python)?;
+    let (exit_code, first_attempt) = launch::record(options, python)?;
     if !options.quiet {
-        let shown = Run::open(&options.output, None)
-            .and_then(|run| Ok(render::diagnosis(&diagnose(&run, &Question::default())?, &run)));
-        match shown {
+        match launch_diagnosis(&options.output, first_attempt) {
             Ok(page) => _ = Page::blank_line().followed_by(page).write_to(io::stderr()),
-            Err(error) => complain(&error.into()),
+            Err(error) => complain(&error),
         }
     }
     Ok(exit_code)
+}
+
+/// A launch may run several programs in turn, each an attempt. The latest that failed is shown, or else the last.
+fn launch_diagnosis(trace: &Path, first_attempt: u32) -> Result<Page> {
+    let judge = |attempt| {
+        let run = Run::open(trace, attempt)?;
+        Ok((diagnose(&run, &Question::default())?, run))
+    };
+    let last = judge(None);
+    let failed = |(diagnosis, _): &(Diagnosis, Run)| diagnosis.verdict != Verdict::Healthy;
+    let earlier = match &last {
+        Ok(judged) if !failed(judged) => first_attempt..judged.1.attempt,
+        _ => 0..0,
+    };
+    let shown: Result<_> = earlier.rev().find_map(|attempt| judge(Some(attempt)).ok().filter(failed)).map_or(last, Ok);
+    shown.map(|(diagnosis, run)| render::diagnosis(&diagnosis, &run))
 }
 
 fn run_diagnose(options: &args::Diagnose) -> Result<i32> {

@@ -14,6 +14,8 @@ from gradtape._options import PATH_VARIABLE, Options, check_torch, say
 def _start(options: Options) -> None:
     try:
         check_torch()
+        from multiprocessing import util
+
         from gradtape._session import Session
 
         session = Session(options)
@@ -23,6 +25,8 @@ def _start(options: Options) -> None:
     else:
         # The interpreter leaves an uncaught exception there, whoever has replaced sys.excepthook.
         atexit.register(lambda: session.finish(getattr(sys, "last_value", None)))
+        # A forked worker leaves without running exit functions, but for those of multiprocessing.
+        util.register_after_fork(session, lambda _: util.Finalize(None, session.finish, (None,), exitpriority=0))
 
 
 class _TorchWatcher:

@@ -1,5 +1,6 @@
 """What the native recorder asks of Python: all that happens once for an op, a line or a module, or rarely."""
 
+import multiprocessing
 import os
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -50,11 +51,13 @@ class Bridge:
         self.name_module = session.naming.name_module
         self.name_parameter = session.naming.name_parameter
         self.opened = session.opened
-        self.give_up = session.give_up
+        self.fault = session.fault
 
     def opening(self) -> Opening:
         options = self._session.options
-        rank, world_size = _number_in("RANK", 0), _number_in("WORLD_SIZE", 1)
+        # Workers of torch.multiprocessing.spawn have no RANK, but are numbered from 1 as they start.
+        worker = (multiprocessing.current_process()._identity or (1,))[-1] - 1
+        rank, world_size = _number_in("RANK", worker), _number_in("WORLD_SIZE", 1)
         return Opening(options.path, rank, world_size, options.harmless, _environment.describe(), _threads.threads())
 
     def stop_at_harm(self) -> NoReturn:
@@ -80,6 +83,10 @@ class Bridge:
                 return _tensors.to_bytes(generator.get_state() if generator else _tensors.generator_state(device))
             except (AttributeError, RuntimeError):
                 return None
+
+    def wait_for(self, device: str) -> None:
+        if not _is_capturing():
+            torch.get_device_module(device).synchronize()
 
     def measure(self, storage: torch.UntypedStorage, *layout: Any) -> _statistics.Stats | None:
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():

@@ -4,11 +4,13 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch._C import DisableTorchFunction
 from torch.compiler import is_compiling
+from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
@@ -23,6 +25,9 @@ Function = Callable[..., Any]
 def _wrapped(owner: Any, name: str, wrap: Callable[[Function], Function]) -> Iterator[None]:
     original, inherited = getattr(owner, name), name not in vars(owner)
     wrapper = functools.wraps(original)(wrap(original))
+    if inherited:
+        # Pickle finds a function by these.
+        wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__name__}.{name}"
     _hide_from_compiler(wrapper)
     setattr(owner, name, wrapper)
     try:
@@ -42,18 +47,25 @@ def _hide_from_compiler(function: Any) -> None:
     frames.set_code_exec_strategy(function.__code__, strategy)
 
 
+def _unwrapped(values: Iterable[Any]) -> list[Any]:
+    """Under torch.func, autograd works on wrappers, and ops on the tensors inside."""
+    return [torch.func.debug_unwrap(value) if torch.is_tensor(value) else value for value in values]
+
+
 def _watch_backward(session: "Session", original: Function) -> Function:
     def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return original(roots, *args, **kwargs)
-        session.recorder.backward_begins(list(roots))
+        with DisableTorchFunction():
+            session.recorder.backward_begins(_unwrapped(roots))
         gradients = None
         try:
             gradients = run_engine(roots, *args, **kwargs)
             return gradients
         finally:
             retained, created = args[1:3] if len(args) > 2 else (False, False)
-            session.recorder.backward_ends(list(gradients or ()), bool(retained), bool(created))
+            with DisableTorchFunction():
+                session.recorder.backward_ends(_unwrapped(gradients or ()), bool(retained), bool(created))
             session.look_for_compiled_code()
 
     run_engine = functools.partial(_inside_backward, original)
@@ -71,7 +83,8 @@ BACKWARD_CODE = _inside_backward.__code__
 def _watch_exit(session: "Session", route: str, original: Function) -> Function:
     def leave(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling():
-            session.recorder.leaving(tensor, route)
+            with DisableTorchFunction():
+                session.recorder.leaving(tensor, route)
         return original(tensor, *args, **kwargs)
 
     return leave
@@ -83,6 +96,13 @@ def _watch_thread(session: "Session", original: Function) -> Function:
             original(thread)
 
     return bootstrap
+
+
+def _watch_buffers(session: "Session", module: torch.nn.Module, attribute: str, buffer: torch.Tensor | None) -> None:
+    """`self.mean = 0.9 * self.mean + ...` writes to no buffer, but makes a new one."""
+    if not is_compiling() and module._buffers.get(attribute) is not None:
+        with session.shielded(), DisableTorchFunction():
+            session.recorder.buffer_replaced(buffer, session.naming.name_member(module, attribute))
 
 
 def _mark_closure(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -119,7 +139,7 @@ class _Steps:
         while frame is not None and frame.f_code is not step.f_code:
             frame = frame.f_back
         if frame is None:
-            with self._session.shielded(), torch._C._DisableTorchDispatch():
+            with self._session.shielded(), torch._C._DisableTorchDispatch(), DisableTorchFunction():
                 self._record(optimizer)
 
     def _record(self, optimizer: Optimizer) -> None:
@@ -149,7 +169,8 @@ def install(session: "Session", undo: contextlib.ExitStack) -> None:
         *((torch.Tensor, way, functools.partial(_watch_exit, session, way)) for way in ("numpy", "tolist", "data_ptr")),
     ]:
         undo.enter_context(_wrapped(owner, name, wrap))
-    for function in (_inside_backward, _mark_closure, _Steps.after_step, _Steps._record):
+    for function in (_inside_backward, _unwrapped, _watch_buffers, _mark_closure, _Steps.after_step, _Steps._record):
         _hide_from_compiler(function)
+    undo.enter_context(register_module_buffer_registration_hook(functools.partial(_watch_buffers, session)))
     undo.enter_context(register_optimizer_step_pre_hook(_mark_closure))
     undo.enter_context(register_optimizer_step_post_hook(_Steps(session).after_step))

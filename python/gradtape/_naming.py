@@ -2,6 +2,7 @@
 
 import gc
 import time
+import weakref
 from types import FrameType
 
 import torch
@@ -22,7 +23,8 @@ def _without_wrappers(path: str) -> str:
 class Naming:
     def __init__(self) -> None:
         self._paths = WeakIdKeyDictionary()
-        self._parameters = WeakIdKeyDictionary()
+        # By id, with the module and attribute that vouch for it. swap_tensors refuses a tensor with a weak reference.
+        self._parameters: dict[int, tuple[weakref.ref[nn.Module], str, str]] = {}
         self._started = time.monotonic()
         self._searched_seconds = 0.0
 
@@ -47,20 +49,19 @@ class Naming:
         Returns whether any module got a new name, and each tensor with whether it is a parameter, and its name.
         """
         top = called if called in self._paths else self._outermost(called)
-        renamed, tensors = False, []
+        renamed, members = False, []
         for path, module in top.named_modules(prefix=self._paths.get(top, "")):
             path = _without_wrappers(path)
             renamed |= self._paths.get(module, path) != path
             self._paths[module] = path
-            # A lone layer has no path, and its class says more than a bare "weight".
-            owner = path or ("" if module._modules else type(module).__name__)
-            for is_parameter, members in ((True, module._parameters), (False, module._buffers)):
-                for name, tensor in members.items():
-                    if tensor is not None:
-                        tensors.append((tensor, is_parameter, f"{owner}.{name}".lstrip(".")))
+            for attribute, tensor in (module._parameters | module._buffers).items():
+                if tensor is not None:
+                    members.append((module, attribute, tensor, self.name_member(module, attribute)))
+        tensors = []
         # A tied weight keeps the first of its names, so that one goes last.
-        tensors.reverse()
-        self._parameters.update((tensor, name) for tensor, is_parameter, name in tensors if is_parameter)
+        for module, attribute, tensor, name in reversed(members):
+            tensors.append((tensor, attribute in module._parameters, name))
+            self._parameters[id(tensor)] = weakref.ref(module), attribute, name
         return renamed, tensors
 
     def name_module(self, module: nn.Module, frame: FrameType | None) -> tuple[str, str] | None:
@@ -75,5 +76,14 @@ class Naming:
             frame = frame.f_back
         return (self._paths[module], type(module).__name__) if module in self._paths else None
 
+    def name_member(self, module: nn.Module, attribute: str) -> str:
+        # A lone layer has no path, and its class says more than a bare "weight".
+        owner = self._paths.get(module) or ("" if module._modules else type(module).__name__)
+        return f"{owner}.{attribute}".lstrip(".")
+
     def name_parameter(self, parameter: torch.Tensor) -> str:
-        return str(self._parameters.get(parameter, ""))
+        if id(parameter) not in self._parameters:
+            return ""
+        reference, attribute, name = self._parameters[id(parameter)]
+        module = reference()
+        return name if module is not None and module._parameters.get(attribute) is parameter else ""

@@ -100,7 +100,7 @@ class Replayer:
                     compressed, plain, values, shape, layout=_CONSTANTS[layout], check_invariants=False
                 )
             case dict():
-                raise Refusal(f"a trace cannot hold an argument of theirs ({next(iter(value.values()))})")
+                raise Refusal(f"an argument is of a kind that a trace cannot hold ({next(iter(value.values()))})")
         return value
 
     def _adopt(self, output: Json, result: torch.Tensor) -> None:
@@ -150,7 +150,7 @@ def _seed(device: torch.device, state: bytes) -> None:
     try:
         _tensors.set_generator_state(device, _tensors.from_bytes(state))
     except RuntimeError:
-        raise Refusal("their random numbers were drawn on another kind of device") from None
+        raise Refusal("the random numbers were drawn on another kind of device") from None
 
 
 def _begin(request: Json, allowed: AllowedOps) -> tuple[Replayer, Json]:

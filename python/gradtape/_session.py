@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Iterator
@@ -19,6 +20,13 @@ from gradtape._options import PATH_VARIABLE, HarmError, Options, say
 _LONGEST_MESSAGE = 20_000
 
 current: "Session | None" = None
+
+
+def _is_from_signal_handler(error: BaseException) -> bool:
+    """Python runs a handler wherever the main thread happens to be."""
+    handlers = [getattr(handler, "func", handler) for handler in map(signal.getsignal, signal.valid_signals())]
+    codes = [getattr(each, "__code__", None) for handler in handlers for each in (handler, type(handler).__call__)]
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 class Session:
@@ -59,8 +67,8 @@ class Session:
         compiler = sys.modules.get("torch._dynamo.convert_frame")
         if getattr(compiler, "FRAME_COUNTER", 0) and not self.options.eager:
             self.notice(
-                "gradtape cannot see inside the kernels that torch.compile makes: a failure that begins in one is "
-                "placed at the compiled call. Record with --eager to see every op."
+                "This program uses PyTorch's compiler, and gradtape cannot see inside the kernels that torch.compile "
+                "makes. Record with --eager to see every op at its own line."
             )
 
     @contextlib.contextmanager
@@ -68,12 +76,13 @@ class Session:
         """Turns a fault in the body into the end of the recording, and not of the program."""
         try:
             yield
-        except HarmError:
-            raise
-        except Exception as fault:
-            self.give_up(fault)
+        except Exception as error:
+            self.fault(error)
 
-    def give_up(self, fault: BaseException) -> None:
+    def fault(self, fault: BaseException) -> None:
+        """Gives up, unless this only passed through gradtape on its way to the program."""
+        if not isinstance(fault, Exception) or isinstance(fault, HarmError) or _is_from_signal_handler(fault):
+            raise fault
         reason = as_text(str(fault) if isinstance(fault, OSError) else f"{type(fault).__name__}: {fault}")
         if not self._closed:
             self._closed = True
@@ -115,15 +124,17 @@ class Session:
             except (OSError, ValueError) as reason:
                 say(str(reason))
 
-    def abandon(self) -> None:
-        self.recorder.abandon()
-        self._closed, self._attempt = True, None
-        self._detach()
+    def forked(self) -> None:
+        """Runs in the child. If the parent has run no op it is a launcher, and the child may be the run."""
+        if self._attempt is not None:
+            self.recorder.abandon()
+            self._closed, self._attempt = True, None
+            self._detach()
 
 
 def _after_fork() -> None:
     if current is not None:
-        current.abandon()
+        current.forked()
 
 
 if hasattr(os, "register_at_fork"):

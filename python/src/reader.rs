@@ -70,13 +70,19 @@ impl Reader {
             let events = [pass.first_event.0, pass.end_event.0];
             json!({"step": step, "number": number, "events": events, "loss": loss, "gradient_norm": gradient_norm, "loss_scale": loss_scale, "skipped": pass.skipped})
         };
-        self.run
-            .rank(self.rank)
-            .iter()
-            .flat_map(|rank| rank.steps.passes())
-            .map(describe)
-            .collect::<Value>()
-            .to_string()
+        let Ok(rank) = self.rank() else { return json!([]).to_string() };
+        let passes = match rank.steps.passes() {
+            // After the last op come only the storages that the program freed as it ended.
+            [.., before, last]
+                if rank.end.is_some()
+                    && before.pass.ops_so_far == last.pass.ops_so_far
+                    && last.pass.update.is_none() =>
+            {
+                &rank.steps.passes()[..rank.steps.passes().len() - 1]
+            }
+            all => all,
+        };
+        passes.iter().map(describe).collect::<Value>().to_string()
     }
 
     /// The ops among a range of events.

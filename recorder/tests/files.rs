@@ -179,7 +179,8 @@ fn every_kind_of_record_comes_back_as_it_went() {
         Summary::Skip(Skip {
             op: EventId(2),
             check: None,
-            gradient: tensor(DType::F16),
+            value: tensor(DType::F16),
+            before_backward: true,
             streak: 2,
             loss_scale: Some(0.5),
         }),

@@ -5,7 +5,7 @@ use super::walk::{Birth, Origin};
 use crate::Node;
 use crate::words::{counted, number};
 use gradtape_kernels::{DType, Stats};
-use gradtape_recorder::format::{Arg, Argument, Output, Phase};
+use gradtape_recorder::format::{Arg, Argument, Input, Output, Phase};
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::{Kind, inputs_of};
 
@@ -177,10 +177,7 @@ impl Case<'_> {
             }
             Hazard::Normalises => {
                 let eps = self.operand("eps").and_then(|eps| eps.value).unwrap_or(0.0);
-                let text = format!(
-                    "{name} divides by a spread that can be 0, and its eps of {} does not prevent that.",
-                    number(eps)
-                );
+                let text = format!("{name} divides by a spread or a length that can be 0, with nothing added to it.");
                 (eps == 0.0 && !self.has_large_input()).then(|| said("division_by_zero", text, advice))
             }
             Hazard::Solves => Some(said(
@@ -198,6 +195,12 @@ impl Case<'_> {
             ),
             _ => None,
         }
+    }
+
+    fn has_zero_input(&self) -> bool {
+        let is_zero = |arg: &Arg| matches!(*arg, Arg::Int(0) | Arg::Float(0.0));
+        self.node.args.iter().any(is_zero)
+            || inputs_of(self.node, self.output).any(|(_, input)| input.stats.is_some_and(|stats| stats.zeros > 0))
     }
 
     fn has_large_input(&self) -> bool {
@@ -221,7 +224,11 @@ impl Case<'_> {
             }
             _ => format!("The result of {} overflows {limit}.{inputs}", self.name),
         };
+        let is_mask = |(_, input): (usize, &Input)| input.sample == Some(-dtype.largest());
         let advice = match (hazard(self.name), dtype) {
+            _ if inputs_of(self.node, self.output).any(is_mask) => {
+                "apply a mask of the dtype's lowest value once, with masked_fill, in place of adding it"
+            }
             (Some((Hazard::Exponential, advice)), _) => advice,
             (_, DType::F16) if self.node.flow().moves => "keep this tensor in f32 or bf16, or clamp it before the cast",
             (_, DType::F16) => {
@@ -257,13 +264,14 @@ impl Case<'_> {
         let finite_mask = "use a large finite number in place of inf, or leave those entries out with torch.where";
         let mut explanation = match hazard(name) {
             _ if self.kind.is_inf() => {
-                let advice = "check that no target or index points at a masked entry";
-                said("masked_target", format!("{name} picks an entry that is masked out."), advice)
+                let advice =
+                    "keep masked entries out of it: no target may point at one, and label smoothing sums over them all";
+                said("masked_target", format!("{name} takes in an entry that is masked out."), advice)
             }
             Some((Hazard::Softmax, advice)) => {
                 said("masked_row", format!("A whole row is masked, and the {name} of nothing but -Inf is NaN."), advice)
             }
-            Some((Hazard::Product, advice)) => {
+            Some((Hazard::Product, advice)) if self.has_zero_input() => {
                 said("zero_times_inf", format!("{name} meets an infinity, and 0 * Inf is NaN."), advice)
             }
             Some((Hazard::Divides(..), _)) => said("inf_over_inf", "Inf / Inf is NaN.".to_owned(), finite_mask),
@@ -307,7 +315,8 @@ pub(super) fn derivative_of(node: &Node) -> Option<String> {
     // A custom function's node is credited to its first op, which says nothing of it.
     let is_custom = names.stack(site.stack).is_some_and(|frames| !frames.is_empty());
     let custom = site.node.and_then(|node| names.text(node)?.strip_suffix("Backward")).filter(|_| is_custom);
-    Some(custom.unwrap_or(forward.trim_start_matches("native_")).to_owned())
+    let built_in = if forward == "to_copy" { "a cast" } else { forward.trim_start_matches("native_") };
+    Some(custom.unwrap_or(built_in).to_owned())
 }
 
 pub(super) fn explain(node: &Node, origin: &Origin) -> Explanation {
@@ -320,6 +329,12 @@ pub(super) fn explain(node: &Node, origin: &Origin) -> Explanation {
         Birth::Computed => case.of_finite_inputs(),
         Birth::FromMask(mask) => {
             case.of_mask(&Node::get(node.rank, mask).map(|mask| mask.place()).unwrap_or_default().short_line())
+        }
+        Birth::Constant if node.site_facts().phase == Phase::Optimizer => {
+            let text = format!(
+                "The optimizer was given this {kind} as a Python number, so its learning rate or another setting is not finite."
+            );
+            return said("constant", text, "check what the scheduler computes at this step");
         }
         Birth::Constant => {
             return said(

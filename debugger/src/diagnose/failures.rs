@@ -6,7 +6,7 @@ use crate::Node;
 use gradtape_recorder::Harmless;
 use gradtape_recorder::format::*;
 use gradtape_recorder::read::Rank;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Skips in a row that count as a stall when their cause is one that no loss scale can cure.
 const STALLED_IF_INCURABLE: u32 = 2;
@@ -21,6 +21,10 @@ pub(super) enum Symptom<'r> {
 }
 
 impl Symptom<'_> {
+    pub fn is(&self, kind: HarmKind) -> bool {
+        matches!(self, Symptom::Harm(harm) if harm.kind == kind)
+    }
+
     pub fn event(&self) -> EventId {
         match self {
             Symptom::Harm(harm) => harm.op,
@@ -70,20 +74,26 @@ struct Finder<'r> {
 }
 
 impl<'r> Finder<'r> {
-    fn site_of(&self, cause: &Cause) -> Option<NameId> {
-        Node::get(self.rank, cause.origin.value.op).map(|node| node.site)
+    /// Whether a failure is an earlier one again, or only follows from it.
+    fn continues(&self, index: usize, cause: &Cause, symptom: Symptom) -> bool {
+        let earlier = &self.found[index];
+        let Some(first) = &earlier.cause else { return false };
+        let line = |cause: &Cause| {
+            let site = Node::get(self.rank, cause.origin.value.op)?.site;
+            Some((self.rank.names.user_frame(site), self.rank.names.site_module(site)))
+        };
+        let step = |symptom: Symptom| self.rank.steps.step_of(symptom.event());
+        let follows_bad_loss =
+            earlier.symptom.is(HarmKind::Loss) && symptom.is(HarmKind::State) && step(earlier.symptom) == step(symptom);
+        let in_trial = index >= self.trial;
+        first.origin.value.op == cause.origin.value.op
+            || follows_bad_loss
+            || (in_trial && (cause.origin.birth == Birth::Lost || line(first) == line(cause)))
     }
 
     fn add(&mut self, cause: Option<Cause>, gravity: Gravity, symptom: Symptom<'r>) {
-        let is_same = |index: usize, earlier: &Cause, cause: &Cause| {
-            earlier.origin.value.op == cause.origin.value.op
-                || (index >= self.trial
-                    && (cause.origin.birth == Birth::Lost || self.site_of(earlier) == self.site_of(cause)))
-        };
-        let same = (0..self.found.len()).find(|&index| match (&self.found[index].cause, &cause) {
-            (Some(earlier), Some(cause)) => is_same(index, earlier, cause),
-            _ => false,
-        });
+        let same = (0..self.found.len())
+            .find(|&index| cause.as_ref().is_some_and(|cause| self.continues(index, cause, symptom)));
         let fresh = Found { rank: self.rank, cause, gravity, symptom, later: Vec::new() };
         match same.map(|index| &mut self.found[index]) {
             Some(earlier) if earlier.gravity == Gravity::Passing && gravity > Gravity::Passing => *earlier = fresh,
@@ -111,15 +121,45 @@ impl<'r> Finder<'r> {
             }
             self.blame_selection(&mut cause);
         }
+        if harm.kind == HarmKind::Result && self.is_side_statistic(harm, &cause) {
+            return;
+        }
         let gravity = if harm.kind == HarmKind::Result { Gravity::Passing } else { Gravity::Harmful };
         self.add(Some(cause), gravity, Symptom::Harm(harm));
     }
 
-    /// A mask is there so that its entries are left out. If one gets through, the op that picked it is at fault.
+    /// Whether a value that was read out had no part in any module or loss, and training went on after it.
+    fn is_side_statistic(&self, harm: &Harm, cause: &Cause) -> bool {
+        let names = &self.rank.names;
+        let went_on = self
+            .rank
+            .steps
+            .passes()
+            .iter()
+            .rfind(|numbered| numbered.pass.backward)
+            .is_some_and(|last| harm.op < last.pass.end_event);
+        let mut nodes = cause.path.iter().filter_map(|(value, _)| Node::get(self.rank, value.op));
+        let differentiated: FxHashSet<_> =
+            names.sites().filter_map(|(_, site)| names.user_frame(site.forward?)).collect();
+        went_on
+            && !nodes.any(|node| {
+                node.site_facts().module.is_some()
+                    || node.flow().is_loss
+                    || names.user_frame(node.site).is_some_and(|line| differentiated.contains(line))
+            })
+    }
+
+    /// A mask is there so that its entries are left out. If one gets through, the op that took it in is at fault.
     fn blame_selection(&self, cause: &mut Cause) {
         let selects =
             |(value, _): &(Value, bool)| Node::get(self.rank, value.op).is_some_and(|node| node.flow().selects);
-        if let Some(at) = cause.path.iter().rposition(selects) {
+        let reduces = |(value, _): &(Value, bool)| {
+            Node::get(self.rank, value.op).is_some_and(|node| {
+                let size = node.outputs.get(value.output).map(|output| output.tensor.layout.numel());
+                node.inputs.first().is_some_and(|input| Some(input.tensor.layout.numel()) > size)
+            })
+        };
+        if let Some(at) = cause.path.iter().rposition(selects).or_else(|| cause.path.iter().position(reduces)) {
             cause.path.drain(..at);
             let origin = &mut cause.origin;
             (origin.birth, origin.value, origin.witness) =
@@ -130,13 +170,14 @@ impl<'r> Finder<'r> {
     /// The last skip has the lowest scale, so routine overflow is least likely to hide its cause.
     fn stall(&mut self, first: &'r Skip, last: &'r Skip, lasted: bool) {
         let has_optimizer = self.rank.summary.iter().any(|record| matches!(record, Summary::Optimizer(_)));
-        let never_applied = last.check.is_none() && !has_optimizer;
-        if !(last.streak >= Skip::STALLED || (lasted && (never_applied || last.streak >= STALLED_IF_INCURABLE))) {
+        // Nothing came after it that could show it to be routine.
+        let is_final = last.before_backward || (last.check.is_none() && !has_optimizer);
+        if !(last.streak >= Skip::STALLED || (lasted && (is_final || last.streak >= STALLED_IF_INCURABLE))) {
             return;
         }
-        let Some(cause) = self.walker.cause_of(&last.gradient).filter(|cause| !cause.origin.harmless) else { return };
+        let Some(cause) = self.walker.cause_of(&last.value).filter(|cause| !cause.origin.harmless) else { return };
         let may_pass = last.check.is_none() || super::explain::is_scaled_overflow(self.rank, &cause.origin);
-        if never_applied || last.streak >= Skip::STALLED_AT_END || !may_pass {
+        if is_final || last.streak >= Skip::STALLED_AT_END || !may_pass {
             self.add(Some(cause), Gravity::Harmful, Symptom::Stall(first, last));
         }
     }
@@ -144,7 +185,7 @@ impl<'r> Finder<'r> {
 
 pub(super) fn find<'r>(rank: &'r Rank, harmless: &[Harmless]) -> Vec<Found<'r>> {
     let mut finder = Finder { rank, walker: Walker::new(rank, harmless), found: Vec::new(), trial: 0 };
-    let mut streaks: FxHashMap<Option<NameId>, (&Skip, &Skip)> = FxHashMap::default();
+    let mut streaks: FxHashMap<Option<EventId>, (&Skip, &Skip)> = FxHashMap::default();
     for record in &rank.summary {
         match record {
             Summary::Harm(harm) => finder.harm(harm),

@@ -83,10 +83,11 @@ const HAZARDS: &[(&str, Hazard, &str)] = &[
         "drop samples that have no target, or use reduction=\"sum\" and divide by max(count, 1)",
     ),
     (
-        "native_layer_norm native_group_norm native_batch_norm fused_rms_norm weight_norm_interface fused_adam fused_adamw",
+        "native_layer_norm native_group_norm native_batch_norm fused_rms_norm fused_adam fused_adamw",
         Hazard::Normalises,
         "use an eps that the dtype can hold, or compute this in f32",
     ),
+    ("weight_norm_interface", Hazard::Normalises, "do not initialise a whole row of the weight to 0"),
     (
         "exp exp2 expm1 sinh cosh",
         Hazard::Exponential,

@@ -3,6 +3,7 @@
 mod exceptions;
 mod explain;
 mod failures;
+mod garbage;
 mod hazards;
 mod remarks;
 mod report;
@@ -121,8 +122,9 @@ pub struct Hop {
 /// The op that a replay must see go wrong again.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Witness {
-    /// `None` if any op of its site will do.
-    pub op: Option<EventId>,
+    pub op: EventId,
+    /// It goes wrong in every pass of its step, so any op of its site will do.
+    pub recurs: bool,
     pub site: NameId,
     /// `None` if it raised.
     pub kind: Option<Kind>,
@@ -171,7 +173,7 @@ pub fn diagnose(run: &Run, question: &Question) -> Result<Diagnosis, Error> {
             skipped_updates: passes.filter(|numbered| numbered.pass.skipped).count() as u64,
             complete: run.is_complete(),
         },
-        notes: run.notes(),
+        notes: run.notes().into_iter().chain(remarks::unused_declarations(run, &question.harmless)).collect(),
         missing: run.missing(),
     })
 }

@@ -3,6 +3,7 @@
 use crate::words::{non_finite, number};
 use crate::{Node, Place, Run};
 use gradtape_kernels::DType;
+use gradtape_recorder::Harmless;
 use gradtape_recorder::format::{NearMiss, NearMissKind, Summary};
 use rustc_hash::FxHashSet;
 use serde::Serialize;
@@ -76,4 +77,14 @@ pub(super) fn harmless(run: &Run) -> Vec<Remark> {
         })
     });
     distinct(sightings).collect()
+}
+
+/// A declaration that matches nothing is probably mistyped.
+pub(super) fn unused_declarations(run: &Run, added: &[Harmless]) -> Vec<String> {
+    let recorded = run.ranks.iter().take(1).flat_map(|rank| &rank.start.harmless).map(|place| Harmless::parse(place));
+    let is_used = |place: &Harmless| {
+        run.ranks.iter().any(|rank| rank.names.sites().any(|(site, _)| place.covers(&rank.names, site)))
+    };
+    let unused = recorded.chain(added.iter().cloned()).filter(|place| !is_used(place));
+    unused.map(|place| format!("{place} is declared harmless, but no op ran at such a line or module.")).collect()
 }

@@ -1,7 +1,7 @@
 //! Putting together all that there is to say about one failure.
 
 use super::explain::{OVERFLOW, derivative_of, explain, lost};
-use super::failures::{Found, Symptom};
+use super::failures::{Found, Gravity, Symptom};
 use super::walk::{Birth, Cause};
 use super::{Failure, Hop, Witness, rows, trend};
 use crate::describe::label_text;
@@ -108,13 +108,17 @@ fn headline(found: &Found, cause: &Cause) -> String {
                 format!("{kind} in {} at step {step}.", label.map_or("the model".to_owned(), label_text))
             }
         },
+        Symptom::Stall(_, last) if last.before_backward => {
+            let check = Node::get(rank, last.op).map(|node| node.place()).unwrap_or_default().short_line();
+            format!("The program found {kind} at {check} in step {step}, and never trained again.")
+        }
         Symptom::Stall(first, last) => {
-            let gradient = label_of(rank, &last.gradient).unwrap_or("a gradient".to_owned());
+            let gradient = label_of(rank, &last.value).unwrap_or("a gradient".to_owned());
             let updates = counted(last.streak.into(), "update");
             match (first.loss_scale, last.loss_scale) {
                 (Some(from), Some(to)) => format!(
                     "The run stopped learning at step {step}: the scaler skipped {updates} in a row for {kind} in {gradient}, \
-                     and lowering the scale from {} to {} did not help.",
+                     and lowering the scale from {} to {} had not helped.",
                     number(from),
                     number(to)
                 ),
@@ -126,8 +130,7 @@ fn headline(found: &Found, cause: &Cause) -> String {
             format!("{kind} led to {} at {}, step {step}.", raised.class, error_place(rank, raised).short_line())
         }
     };
-    let is_state = |symptom: &Symptom| matches!(symptom, Symptom::Harm(Harm { kind: HarmKind::State, .. }));
-    if !is_state(&found.symptom) && found.later.iter().any(is_state) {
+    if !found.symptom.is(HarmKind::State) && found.later.iter().any(|later| later.is(HarmKind::State)) {
         text = format!("{}, and from then on in the model.", text.trim_end_matches('.'));
     }
     if let Some(Symptom::Error(raised)) = found.later.last() {
@@ -217,9 +220,7 @@ fn describe_growth(failure: &mut Failure, node: &Node, output: usize) {
             );
             failure.advice = Some("lower the learning rate, warm it up for longer, or clip the gradients".to_owned());
         }
-        None => {
-            failure.explanation += &format!(" At step {} its result reached only {}.", last.step, number(last.peak))
-        }
+        None => failure.explanation += &format!(" At step {} its result reached {}.", last.step, number(last.peak)),
     }
 }
 
@@ -232,7 +233,8 @@ fn describe_cause(failure: &mut Failure, found: &Found, cause: &Cause) {
     failure.path = path(rank, cause);
     let witness = origin.witness.or(cause.path.last().map(|(value, _)| *value)).unwrap_or(origin.value);
     failure.witness = Node::get(rank, witness.op).map(|node| Witness {
-        op: Some(node.id),
+        op: node.id,
+        recurs: matches!(found.symptom, Symptom::Stall(..)),
         site: node.site,
         kind: Some(witness.kind),
     });
@@ -253,7 +255,7 @@ fn describe_cause(failure: &mut Failure, found: &Found, cause: &Cause) {
     {
         failure.rows = rows::behind(node, origin.value.output, element, explanation.culprit);
     }
-    let spared_the_loss = !matches!(found.symptom, Symptom::Harm(Harm { kind: HarmKind::Loss | HarmKind::Result, .. }));
+    let spared_the_loss = !found.symptom.is(HarmKind::Loss) && !found.symptom.is(HarmKind::Result);
     if spared_the_loss && failure.place.phase == Phase::Forward.name() && through_gradient(rank, cause) {
         failure.explanation +=
             " The loss stayed finite, but backward reads this value even where the forward pass discarded it.";
@@ -264,6 +266,21 @@ fn describe_cause(failure: &mut Failure, found: &Found, cause: &Cause) {
             " Part of this is a guess: the value left PyTorch, and one like it came back at {}. gradtape cannot see what happened between.",
             back.place.short_line()
         );
+    }
+    if let Some(rival) = origin.rival.and_then(|op| Node::get(rank, op)).map(|node| node.place()) {
+        failure.explanation += &format!(
+            " The tensor also held a bad value from step {} at {}, and that may be the one that was picked out.",
+            rival.step,
+            rival.short_line()
+        );
+    }
+    if failure.mechanism == "bad_input" && found.symptom.is(HarmKind::State) && origin.witness.is_none() {
+        failure.advice = Some("check the weights that were loaded, or go back to an earlier checkpoint".to_owned());
+    }
+    if found.gravity == Gravity::Passing {
+        let place = failure.place.short_line();
+        failure.explanation +=
+            &format!(" It reached no training loss or weight. If you expect it, pass --harmless {place}.");
     }
     if origin.harmless {
         failure.explanation += " It was declared harmless, but it reached a parameter.";
@@ -280,7 +297,7 @@ pub(super) fn failure(found: &Found) -> Failure {
             describe_moment(&mut failure, found.rank, raised.before);
             if let Some(node) = raised.op.and_then(|op| Node::get(found.rank, op)) {
                 describe_op(&mut failure, &node, None);
-                failure.witness = Some(Witness { op: Some(node.id), site: node.site, kind: None });
+                failure.witness = Some(Witness { op: node.id, recurs: false, site: node.site, kind: None });
             }
         }
         (None, _) => {}

@@ -49,6 +49,10 @@ pub(super) struct Origin {
     pub witness: Option<Value>,
     pub harmless: bool,
     pub deliberate: bool,
+    /// Another origin whose values were stored beside this one's, before an op picked from among them.
+    pub rival: Option<EventId>,
+    /// Another, while no op has picked yet.
+    neighbour: Option<EventId>,
     /// The same place gave such values in an earlier pass, and that did no harm.
     habitual: bool,
 }
@@ -79,6 +83,7 @@ enum Link {
 struct Visit {
     site: NameId,
     computes: bool,
+    selects: bool,
     own: Option<Origin>,
     sources: Vec<(Value, Link)>,
 }
@@ -98,7 +103,7 @@ fn overlap(a: &Layout, b: &Layout) -> bool {
     ours.start < theirs.end && theirs.start < ours.end && (!comparable || (0..small.numel()).any(shares))
 }
 
-fn covers(outer: &Layout, inner: &Layout) -> bool {
+pub(super) fn covers(outer: &Layout, inner: &Layout) -> bool {
     let (outside, inside) = (outer.span(), inner.span());
     outer == inner || (outer.is_dense() && outside.start <= inside.start && inside.end <= outside.end)
 }
@@ -156,7 +161,14 @@ impl<'r> Walker<'r> {
         let [nan, up, down] = Kind::ALL.map(|kind| self.producers(tensor, kind, EventId(u64::MAX)));
         let infinities = [up.0, down.0].concat();
         let roots = [nan.0, infinities, nan.1.into_iter().collect()].into_iter().find(|roots| !roots.is_empty())?;
-        self.walk(&roots)
+        let mut cause = self.walk(&roots)?;
+        if cause.origin.birth == Birth::Computed
+            && let Some(allocation) = super::garbage::behind(self.rank, cause.origin.value)
+        {
+            (cause.origin.value, cause.origin.birth) = (allocation, Birth::Unwritten);
+            cause.path.insert(0, (allocation, false));
+        }
+        Some(cause)
     }
 
     fn walk(&self, roots: &[Value]) -> Option<Cause> {
@@ -174,7 +186,16 @@ impl<'r> Walker<'r> {
                 .iter()
                 .filter_map(|&(source, link)| Some(self.extend(*best.get(&source)?, source, link, value, visit)));
             let own = visit.own.map(|origin| Best { origin, through: None, length: 0 });
-            if let Some(likeliest) = inherited.chain(own).min_by_key(|best| (best.origin.doubt(), best.length)) {
+            let candidates: Vec<_> = inherited.chain(own).collect();
+            if let Some(mut likeliest) =
+                candidates.iter().copied().min_by_key(|best| (best.origin.doubt(), best.length))
+            {
+                let origin = &mut likeliest.origin;
+                let others =
+                    candidates.iter().map(|other| other.origin).filter(|other| !other.deliberate && !visit.computes);
+                origin.neighbour =
+                    others.map(|other| other.value.op).rfind(|&op| op != origin.value.op).or(origin.neighbour);
+                origin.rival = origin.neighbour.filter(|_| visit.selects).or(origin.rival);
                 best.insert(value, likeliest);
             }
         }
@@ -212,6 +233,8 @@ impl<'r> Walker<'r> {
     fn origin(&self, value: Value, site: NameId, birth: Birth, deliberate: bool) -> Origin {
         let witness = matches!(birth, Birth::Computed | Birth::FromMask(_)).then_some(value);
         Origin {
+            rival: None,
+            neighbour: None,
             value,
             birth,
             witness,
@@ -225,6 +248,8 @@ impl<'r> Walker<'r> {
         let node = Node::get(self.rank, value.op).filter(|node| may_go_on && value.output < node.outputs.len());
         let Some(node) = node else {
             let own = Origin {
+                rival: None,
+                neighbour: None,
                 value,
                 birth: Birth::Lost,
                 witness: None,
@@ -232,7 +257,13 @@ impl<'r> Walker<'r> {
                 deliberate: false,
                 habitual: false,
             };
-            return Visit { site: NameId::default(), computes: false, own: Some(own), sources: Vec::new() };
+            return Visit {
+                site: NameId::default(),
+                computes: false,
+                selects: false,
+                own: Some(own),
+                sources: Vec::new(),
+            };
         };
         let (output, kind, flow) = (&node.outputs[value.output], value.kind, node.flow());
         let mut sources = Vec::new();
@@ -274,7 +305,7 @@ impl<'r> Walker<'r> {
         if let Some(own) = own.as_mut().filter(|_| computes && birth == Some(Birth::Constant)) {
             own.witness = Some(value);
         }
-        Visit { site: node.site, computes, own, sources }
+        Visit { site: node.site, computes, selects: flow.selects, own, sources }
     }
 
     /// The non-finite values that most recently left, in this pass or the one before.

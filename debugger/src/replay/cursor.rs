@@ -6,7 +6,8 @@ use crate::{Error, Node, unanswerable};
 use gradtape_kernels::{Layout, View};
 use gradtape_recorder::format::*;
 use gradtape_recorder::read::{Keyframe, Rank};
-use rustc_hash::{FxHashMap, FxHashSet};
+use gradtape_recorder::record::Intervals;
+use rustc_hash::FxHashMap;
 
 /// Ops to look at when finding out which device a keyframe is on.
 const OPS_SAMPLED: usize = 256;
@@ -36,8 +37,8 @@ pub struct Cursor {
     /// When each storage that has any is last loaded.
     last_loaded: FxHashMap<EventId, EventId>,
     generators: FxHashMap<EventId, Vec<u64>>,
-    /// Storages whose contents the backend has.
-    known: FxHashSet<EventId>,
+    /// The bytes of each storage that the backend has.
+    known: FxHashMap<EventId, Intervals>,
 }
 
 impl Cursor {
@@ -61,7 +62,7 @@ impl Cursor {
         };
         let ready = backend.begin(&rank.environment, &keyframe.settings, ops.find_map(on_device).unwrap_or("cpu"))?;
         let events = keyframe.events.clone();
-        Ok((Cursor { next: events.start, events, values, last_loaded, generators, known: FxHashSet::default() }, ready))
+        Ok((Cursor { next: events.start, events, values, last_loaded, generators, known: FxHashMap::default() }, ready))
     }
 
     fn load(&mut self, rank: &Rank, value: &Value, backend: &mut dyn Backend) -> Result<(), Error> {
@@ -71,13 +72,16 @@ impl Cursor {
             loaded += bytes.len() as u64;
         }
         if loaded == value.bytes {
-            self.known.insert(value.storage);
+            self.known.entry(value.storage).or_default().insert(value.offset..value.offset.saturating_add(loaded));
         } else {
-            // Another part of it may load later, and must not make it look whole.
             self.known.remove(&value.storage);
-            self.values.retain(|later| later.storage != value.storage);
         }
         Ok(())
+    }
+
+    fn has(&self, tensor: &Tensor) -> bool {
+        let span = tensor.layout.span();
+        span.is_empty() || self.known.get(&tensor.storage).is_some_and(|known| known.first_gap(span).is_none())
     }
 
     fn load_up_to(&mut self, rank: &Rank, event: EventId, backend: &mut dyn Backend) -> Result<(), Error> {
@@ -100,7 +104,7 @@ impl Cursor {
             self.load_up_to(rank, id, backend)?;
             self.next.0 += 1;
             if let Event::Free { storage } = *event
-                && self.known.remove(&storage)
+                && self.known.remove(&storage).is_some()
             {
                 backend.free(storage);
             }
@@ -122,20 +126,21 @@ impl Cursor {
         if !computes || node.def().name == OpDef::ARRIVAL {
             return Ok(None);
         }
-        let lacks = |input: &Input| {
-            input.access.reads() && input.tensor.layout.numel() > 0 && !self.known.contains(&input.tensor.storage)
-        };
+        let lacks = |input: &Input| input.access.reads() && !self.has(&input.tensor);
         let blocks = self.generators.get(&node.id).into_iter().flatten().take(MOST_GENERATOR_BLOCKS);
         let generator: Vec<u8> = blocks.filter_map(|&block| node.rank.block(block)).flatten().collect();
         let outcome = if node.def().name == OpDef::OPAQUE {
             Outcome::Refused("code that gradtape cannot see wrote to a tensor".to_owned())
         } else if node.inputs.iter().any(lacks) || (node.def().random && generator.is_empty()) {
-            Outcome::Refused("the trace lacks a value that they need".to_owned())
+            Outcome::Refused("an input is not in the trace".to_owned())
         } else {
             backend.run(node, &generator)?
         };
         if matches!(outcome, Outcome::Ran(_)) {
-            self.known.extend(changed());
+            for output in node.outputs.iter().filter(|output| output.effect != Effect::Alias) {
+                let span = if output.effect == Effect::Written { output.tensor.layout.span() } else { 0..u64::MAX };
+                self.known.entry(output.tensor.storage).or_default().insert(span);
+            }
         } else {
             changed().for_each(|storage| _ = self.known.remove(&storage));
         }
@@ -177,7 +182,7 @@ impl Cursor {
         // A view is made before anything reads it, and only the read loads its values.
         let later = stored_values(node, tensor).into_iter().filter(|value| value.before > stop).collect::<Vec<_>>();
         later.iter().try_for_each(|value| cursor.load(rank, value, backend))?;
-        if cursor.next != stop || !(cursor.known.contains(&tensor.storage) || tensor.layout.numel() == 0) {
+        if cursor.next != stop || !cursor.has(tensor) {
             return unanswerable("the trace does not have what it takes to compute this tensor");
         }
         backend.read(rank, tensor)

@@ -177,7 +177,7 @@ impl Tally {
         };
         self.replay.ops += 1;
         if let Some(witness) =
-            self.witness.filter(|witness| witness.site == node.site && witness.op.is_none_or(|op| op == node.id))
+            self.witness.filter(|witness| witness.site == node.site && (witness.recurs || witness.op == node.id))
         {
             let again = match (&outcome, witness.kind) {
                 (Ok(all), Some(kind)) => all.iter().flatten().any(|stats| kind.count(Some(&stats.to_stats())) > 0),
@@ -236,18 +236,13 @@ pub fn replay(
     let failing_step = failure.as_ref().map(|failure| failure.place.step);
     let step = request.step.or(failing_step).or(replayable_steps(rank).pop()).unwrap_or(0);
     let failure: Option<Failure> = failure.filter(|_| failing_step == Some(step));
-    let mut witness = failure.as_ref().and_then(|failure| failure.witness);
-    let holds_witness =
-        |keyframe: &Keyframe| witness.and_then(|witness| witness.op).is_some_and(|op| keyframe.events.contains(&op));
+    let witness = failure.as_ref().and_then(|failure| failure.witness);
+    let holds_witness = |keyframe: &Keyframe| witness.is_some_and(|witness| keyframe.events.contains(&witness.op));
     let keyframes: Vec<_> = (rank.keyframes.iter())
         .filter(|keyframe| !keyframe.events.is_empty() && (step_of(rank, keyframe) == step || holds_witness(keyframe)))
         .collect();
     if keyframes.is_empty() {
         return no_keyframe(rank, step);
-    }
-    // A stalled step fails in every pass, and any of them will do.
-    if !keyframes.iter().any(|keyframe| holds_witness(keyframe)) {
-        witness = witness.map(|witness| Witness { op: None, ..witness });
     }
 
     let replay = Replay {

@@ -1,7 +1,8 @@
 //! Linking backward ops to forward ops, by the sequence number that autograd gives each node.
 
-use super::{State, address};
+use super::State;
 use gradtape_recorder::format::{EventId, NameId};
+use gradtape_recorder::semantics::base_name;
 use pyo3::intern;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
@@ -10,6 +11,8 @@ use std::thread::ThreadId;
 
 /// Older nodes lose their link, and their backward ops are placed at the call to backward.
 const MOST_LINKS: usize = 1 << 19;
+/// `DataParallel` starts new threads for every call, so the longest idle are forgotten.
+const MOST_THREADS: usize = 256;
 const ACCUMULATE_GRAD: u64 = u64::MAX;
 
 /// An op and its site.
@@ -18,6 +21,7 @@ pub(super) type Link = (EventId, NameId);
 /// Autograd numbers nodes for each thread on its own.
 #[derive(Default)]
 struct Thread {
+    number: u32,
     next_number: Option<u64>,
     /// The makers of the nodes just below `next_number`.
     links: VecDeque<Link>,
@@ -34,9 +38,10 @@ impl Thread {
 
 #[derive(Default)]
 pub(super) struct Autograd {
-    numbers: FxHashMap<ThreadId, u32>,
-    threads: Vec<Thread>,
-    node_names: FxHashMap<usize, (Py<PyAny>, NameId)>,
+    threads: FxHashMap<ThreadId, Thread>,
+    threads_seen: u32,
+    /// By name, since holding a custom function's class would hold all that it closes over.
+    node_names: FxHashMap<String, NameId>,
     /// The thread that last called backward, and where. On a GPU the pass itself runs on others.
     pub caller: Option<(u32, NameId)>,
 }
@@ -50,21 +55,31 @@ pub(super) struct Node<'py> {
 }
 
 impl Autograd {
-    pub fn this_thread(&mut self) -> u32 {
-        *self.numbers.entry(std::thread::current().id()).or_insert_with(|| {
-            self.threads.push(Thread::default());
-            self.threads.len() as u32 - 1
+    fn thread(&mut self) -> &mut Thread {
+        let id = std::thread::current().id();
+        if self.threads.len() > MOST_THREADS {
+            let others = self.threads.iter().filter(|(other, _)| **other != id);
+            let idlest = others.min_by_key(|(_, thread)| thread.links.back()).map(|(&other, _)| other);
+            self.threads.retain(|&other, _| Some(other) != idlest);
+        }
+        self.threads.entry(id).or_insert_with(|| {
+            self.threads_seen = self.threads_seen.wrapping_add(1);
+            Thread { number: self.threads_seen.wrapping_sub(1), ..Thread::default() }
         })
     }
 
+    pub fn this_thread(&mut self) -> u32 {
+        self.thread().number
+    }
+
     /// Whether a node has been made since this thread's previous op.
-    pub fn has_new_node(&self, thread: u32, next_number: u64) -> bool {
-        self.threads[thread as usize].next_number.is_some_and(|known| known < next_number)
+    pub fn has_new_node(&mut self, next_number: u64) -> bool {
+        self.thread().next_number.is_some_and(|known| known < next_number)
     }
 
     /// Credits an op with the nodes made since the previous one. A custom function's node goes to its first op.
-    pub fn credit(&mut self, thread: u32, next_number: u64, op: Link, wrote: bool) {
-        let thread = &mut self.threads[thread as usize];
+    pub fn credit(&mut self, next_number: u64, op: Link, wrote: bool) {
+        let thread = self.thread();
         let fresh = next_number.saturating_sub(thread.next_number.unwrap_or(next_number.saturating_sub(1)));
         for left in (0..fresh.min(MOST_LINKS as u64)).rev() {
             if thread.links.len() == MOST_LINKS {
@@ -83,25 +98,29 @@ impl State {
         if node.is_none() {
             return Ok(None);
         }
-        let kind = node.get_type();
-        let name = match self.autograd.node_names.get(&address(&kind)) {
-            Some(&(_, name)) => name,
-            None => {
-                let name = self.recording.text(kind.name()?.to_str()?);
-                self.autograd.node_names.insert(address(&kind), (kind.into_any().unbind(), name));
-                name
-            }
-        };
-        let number: u64 = node.call_method0(intern!(py, "_sequence_nr"))?.extract()?;
+        let kind = node.get_type().name()?;
+        let kind = kind.to_str()?;
+        let name =
+            self.autograd.node_names.get(kind).copied().unwrap_or_else(|| {
+                *self.autograd.node_names.entry(kind.to_owned()).or_insert(self.recording.text(kind))
+            });
+        Ok(Some(match node.call_method0(intern!(py, "_sequence_nr"))?.extract()? {
+            ACCUMULATE_GRAD => Node { name, forward: None, variable: node.getattr(intern!(py, "variable")).ok() },
+            number => Node { name, forward: self.maker_of(number, kind, thread), variable: None },
+        }))
+    }
+
+    /// Several threads may have used a number. Then the node's name decides, then who runs backward, then age.
+    fn maker_of(&self, number: u64, node: &str, thread: u32) -> Option<Link> {
         let Autograd { threads, caller, .. } = &self.autograd;
-        let likeliest = [thread, caller.map_or(thread, |(caller, _)| caller)].map(|thread| &threads[thread as usize]);
-        let accumulates = number == ACCUMULATE_GRAD;
-        let forward = if accumulates {
-            None
-        } else {
-            likeliest.into_iter().chain(threads).find_map(|thread| thread.link(number))
+        let candidates = threads.values().filter_map(|maker| Some((maker.number, maker.link(number)?)));
+        let likelihood = |&(maker, (op, site)): &(u32, Link)| {
+            let letters = |name: &str| name.replace('_', "").to_lowercase();
+            let made = self.recording.names().site_op(site).map(|def| letters(base_name(&def.name)));
+            let is_namesake = made
+                .is_some_and(|made| letters(node).strip_prefix(&made).is_some_and(|rest| rest.starts_with("backward")));
+            (is_namesake, maker == thread, Some(maker) == caller.map(|(caller, _)| caller), op)
         };
-        let variable = if accumulates { node.getattr(intern!(py, "variable")).ok() } else { None };
-        Ok(Some(Node { name, forward, variable }))
+        candidates.max_by(|a, b| likelihood(a).cmp(&likelihood(b))).map(|(_, link)| link)
     }
 }

@@ -4,7 +4,7 @@ use super::State;
 use super::arguments::Written;
 use super::autograd::Node;
 use super::schema::Schema;
-use gradtape_recorder::format::{Name, NameId, OpDef, Phase, Role, Site};
+use gradtape_recorder::format::{Effect, Name, NameId, OpDef, Phase, Role, Site};
 use gradtape_recorder::record::Call;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyTuple};
@@ -86,7 +86,7 @@ impl State {
         }
         let next_node = self.bridge.sequence_number.bind(py).call0()?.extract()?;
         let host = &mut self.memory.host(py, &self.bridge);
-        if site.phase == Phase::Forward && self.autograd.has_new_node(thread, next_node) {
+        if site.phase == Phase::Forward && self.autograd.has_new_node(next_node) {
             self.recording.graph_grows(&call, host);
         }
         self.recording.before(&mut call, host);
@@ -106,8 +106,15 @@ impl State {
             Ok(result) => self.add_results(&mut call, schema, result, written)?,
             Err(error) => call.op.error = Some(error.value(py).str()?.to_string_lossy().into_owned()),
         }
+        // A copy from a device may return before the data has arrived.
+        let fills_main_memory =
+            call.op.outputs.iter().any(|output| output.tensor.device.is_none() && output.effect != Effect::Alias);
+        let device = call.op.inputs.iter().find_map(|input| input.tensor.device).filter(|_| fills_main_memory);
+        if let Some(device) = device {
+            self.bridge.ask(py, "wait_for", (self.recording.names().text(device),))?;
+        }
         let id = self.recording.after(&mut call, &mut self.memory.host(py, &self.bridge));
-        self.autograd.credit(call.op.thread, next_node, (id, call.op.site), wrote);
+        self.autograd.credit(next_node, (id, call.op.site), wrote);
         if let Some(message) = call.op.error.take() {
             self.last_error = Some((id, message));
         }

@@ -8,7 +8,7 @@ use gradtape_recorder::format::{Facts, Role};
 use gradtape_recorder::record::{Handle, Host, Operand, Recording};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyWeakrefMethods, PyWeakrefReference};
+use pyo3::types::{PyBytes, PyType, PyWeakrefMethods, PyWeakrefReference};
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -36,6 +36,8 @@ struct Slot {
 }
 
 pub(super) struct Memory {
+    /// The first that the bridge raised during this turn, while reading memory.
+    pub error: Option<PyErr>,
     workers: Arc<dyn Workers + Send>,
     obituaries: Py<Obituaries>,
     by_object: FxHashMap<usize, Handle>,
@@ -48,7 +50,7 @@ pub(super) struct Memory {
     /// Lazily negated views come only from complex tensors, so until one is seen nothing is asked about them.
     saw_complex: bool,
     /// Tensor subclasses, and whether their own memory holds their values.
-    plain_types: FxHashMap<usize, (Py<PyAny>, bool)>,
+    plain_types: FxHashMap<usize, (Py<PyWeakrefReference>, bool)>,
 }
 
 fn extent(bridge: &Bridge, storage: &Bound<'_, PyAny>) -> PyResult<(u64, u64)> {
@@ -59,6 +61,7 @@ fn extent(bridge: &Bridge, storage: &Bound<'_, PyAny>) -> PyResult<(u64, u64)> {
 impl Memory {
     pub fn new(py: Python<'_>, workers: Arc<dyn Workers + Send>) -> PyResult<Memory> {
         Ok(Memory {
+            error: None,
             workers,
             obituaries: Py::new(py, Obituaries::default())?,
             by_object: FxHashMap::default(),
@@ -99,11 +102,7 @@ impl State {
         let kind = tensor.get_type();
         let mut is_parameter = kind.is(&self.bridge.parameter_type);
         if !is_parameter && !kind.is(&self.bridge.tensor_type) {
-            if !self.memory.plain_types.contains_key(&address(&kind)) {
-                let is_plain = self.bridge.ask(py, "is_plain", (&kind,))?.extract()?;
-                self.memory.plain_types.insert(address(&kind), (kind.clone().into_any().unbind(), is_plain));
-            }
-            if !self.memory.plain_types[&address(&kind)].1 {
+            if !self.is_plain(&kind)? {
                 return Ok(None);
             }
             is_parameter = kind.is_subclass(self.bridge.parameter_type.bind(py))?;
@@ -120,13 +119,24 @@ impl State {
             return Ok(None);
         }
         let handle = self.handle(storage, found.on_cpu, data, bytes)?;
-        if is_parameter && self.recording.role(handle) != Some(Role::Parameter) {
-            self.name_parameter(tensor, handle)?;
-        }
         self.memory.saw_complex |= layout.dtype.is_complex();
         let ask = |method| PyResult::Ok(self.memory.saw_complex && tensor.call_method0(method)?.is_truthy()?);
         let (conjugated, negated) = (ask(intern!(py, "is_conj"))?, ask(intern!(py, "is_neg"))?);
-        Ok(Some(Operand { storage: handle, layout, conjugated, negated }))
+        let operand = Operand { storage: handle, layout, conjugated, negated };
+        if is_parameter && self.recording.role(handle) != Some(Role::Parameter) {
+            self.name_parameter(tensor, operand.clone())?;
+        }
+        Ok(Some(operand))
+    }
+
+    fn is_plain(&mut self, kind: &Bound<'_, PyType>) -> PyResult<bool> {
+        let known = self.memory.plain_types.get(&address(kind));
+        if let Some(&(_, is_plain)) = known.filter(|(reference, _)| reference.bind(kind.py()).upgrade().is_some()) {
+            return Ok(is_plain);
+        }
+        let is_plain = self.bridge.ask(kind.py(), "is_plain", (kind,))?.extract()?;
+        self.memory.plain_types.insert(address(kind), (PyWeakrefReference::new(kind)?.unbind(), is_plain));
+        Ok(is_plain)
     }
 
     fn handle(&mut self, storage: Bound<'_, PyAny>, on_cpu: bool, data: u64, bytes: u64) -> PyResult<Handle> {
@@ -191,14 +201,9 @@ impl<'a> TorchHost<'a> {
         slot.reference.bind(self.py).upgrade()
     }
 
-    /// A failure leaves a value unknown. An interrupt that lands in the bridge is raised again in the program.
-    fn ask(&self, method: &str, args: impl pyo3::call::PyCallArgs<'a>) -> Option<Bound<'a, PyAny>> {
-        let answer = self.bridge.ask(self.py, method, args);
-        if answer.as_ref().is_err_and(|error| error.is_instance_of::<pyo3::exceptions::PyKeyboardInterrupt>(self.py)) {
-            // SAFETY: it only sets a flag, and may be called from any thread.
-            unsafe { pyo3::ffi::PyErr_SetInterrupt() };
-        }
-        answer.ok()
+    /// `Host` cannot fail, so an error waits for the end of the turn.
+    fn ask(&mut self, method: &str, args: impl pyo3::call::PyCallArgs<'a>) -> Option<Bound<'a, PyAny>> {
+        self.bridge.ask(self.py, method, args).map_err(|error| _ = self.memory.error.get_or_insert(error)).ok()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::{State, address};
 use gradtape_recorder::format::{Module, Name, NameId, Role};
-use gradtape_recorder::record::Handle;
+use gradtape_recorder::record::Operand;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyWeakrefMethods, PyWeakrefReference};
@@ -21,6 +21,8 @@ pub(super) struct Modules {
     known: FxHashMap<usize, Known>,
     /// Moves on when a parameter turns up in a new storage, as after `.to()`, since the buffers will have moved too.
     generation: u64,
+    /// A model is being met for the first time, so its parameters are as they always were.
+    adopting: bool,
 }
 
 impl State {
@@ -68,9 +70,11 @@ impl State {
         if self.known_module(&model).is_none_or(|known| known.adopted != Some(generation)) {
             let (renamed, tensors): (bool, Vec<(Bound<'_, PyAny>, bool, String)>) =
                 self.bridge.ask(py, "adopt", (&model,))?.extract()?;
+            let is_new = self.known_module(&model).is_none();
             if renamed {
                 self.modules.known.clear();
             }
+            self.modules.adopting = is_new;
             for (tensor, is_parameter, name) in tensors {
                 for operand in self.operands(&tensor)? {
                     self.recording.label(
@@ -80,17 +84,23 @@ impl State {
                     );
                 }
             }
-            self.modules.generation = generation;
+            (self.modules.generation, self.modules.adopting) = (generation, false);
             self.learn_module(&model, frame, Some(generation))?;
         }
         self.recording.model_called(address(&model), &mut self.memory.host(py, &self.bridge));
         Ok(())
     }
 
-    pub fn name_parameter(&mut self, parameter: &Bound<'_, PyAny>, storage: Handle) -> PyResult<()> {
-        let name: String = self.bridge.ask(parameter.py(), "name_parameter", (parameter,))?.extract()?;
-        self.modules.generation += u64::from(!name.is_empty());
-        self.recording.label(storage, Role::Parameter, &name);
+    /// One that already has a name has been given new contents, as by `.to()` or by assigning to `.data`.
+    pub fn name_parameter(&mut self, parameter: &Bound<'_, PyAny>, operand: Operand) -> PyResult<()> {
+        let py = parameter.py();
+        let name: String = self.bridge.ask(py, "name_parameter", (parameter,))?.extract()?;
+        if name.is_empty() || self.modules.adopting {
+            self.recording.label(operand.storage, Role::Parameter, &name);
+        } else {
+            self.modules.generation += 1;
+            self.recording.new_state(operand, Role::Parameter, &name, &mut self.memory.host(py, &self.bridge));
+        }
         Ok(())
     }
 }

@@ -4,10 +4,10 @@ use super::bridge::Bridge;
 use super::memory::Memory;
 use super::{State, Threads};
 use gradtape_recorder::Harmless;
-use gradtape_recorder::format::{Facts, Name, Raised, Summary};
+use gradtape_recorder::format::{Facts, Name, Raised, Role, Summary};
 use gradtape_recorder::record::{Operand, Options, Recording, Route};
 use gradtape_recorder::write::{RankFolder, Writer};
-use pyo3::exceptions::{PyException, PyOSError, PyRuntimeError, PyValueError};
+use pyo3::exceptions::{PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
 use pyo3::types::{PyDict, PyTuple};
@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 thread_local! {
-    /// This thread has the state, so any op that it runs is the recorder's own, or a finaliser's.
+    /// This thread has the state, so any op that it runs is the recorder's own, or a signal handler's.
     static HAS_STATE: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -79,9 +79,16 @@ impl Recorder {
         }
         let mut state = self.state.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner);
         let ended = self.ended.load(Ordering::Relaxed);
+        // A finaliser that ran now could wait for a lock whose holder is waiting for the state.
+        // SAFETY: the thread is attached to Python, here and below.
+        let collects = unsafe { pyo3::ffi::PyGC_Disable() } != 0;
         let outcome = catch_unwind(AssertUnwindSafe(|| if ended { Ok(None) } else { work(&mut state) }));
         if let Some(state) = state.as_mut() {
             state.memory.end_turn();
+        }
+        if collects {
+            // SAFETY: as above.
+            unsafe { pyo3::ffi::PyGC_Enable() };
         }
         drop(state);
         HAS_STATE.set(false);
@@ -104,6 +111,7 @@ impl Recorder {
             };
             self.catch_up(state);
             let value = work(state)?;
+            state.memory.error.take().map_or(Ok(()), Err)?;
             match state.recording.failure() {
                 Some(failure) => Err(PyOSError::new_err(failure.to_owned())),
                 None => Ok(Some((value, state.recording.take_harm()))),
@@ -112,10 +120,7 @@ impl Recorder {
         match outcome {
             Ok(Some((_, true))) if self.stop_on_harm => self.bridge.ask(py, "stop_at_harm", ()).map(|_| None),
             Ok(done) => Ok(done.map(|(value, _)| value)),
-            Err(error) if error.is_instance_of::<PyException>(py) => {
-                self.bridge.ask(py, "give_up", (error,)).map(|_| None)
-            }
-            Err(interrupt) => Err(interrupt),
+            Err(error) => self.bridge.ask(py, "fault", (error,)).map(|_| None),
         }
     }
 
@@ -223,10 +228,27 @@ impl Recorder {
         self.act(py, |state| {
             for (tensor, name) in new_state {
                 for operand in state.operands(&tensor)? {
-                    state.recording.optimizer_state(operand, &name, &mut state.memory.host(py, &state.bridge));
+                    if state.recording.role(operand.storage).is_none() {
+                        state.recording.new_state(
+                            operand,
+                            Role::OptimizerState,
+                            &name,
+                            &mut state.memory.host(py, &state.bridge),
+                        );
+                    }
                 }
             }
             state.recording.optimizer_stepped(optimizer, &mut state.memory.host(py, &state.bridge));
+            Ok(())
+        })
+    }
+
+    fn buffer_replaced(&self, buffer: &Bound<'_, PyAny>, name: &str) -> PyResult<()> {
+        let py = buffer.py();
+        self.act(py, |state| {
+            for operand in state.values_among(std::slice::from_ref(buffer))? {
+                state.recording.new_state(operand, Role::Buffer, name, &mut state.memory.host(py, &state.bridge));
+            }
             Ok(())
         })
     }

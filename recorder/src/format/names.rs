@@ -167,6 +167,10 @@ impl Names {
         label: Label -> Label
     );
 
+    pub fn sites(&self) -> impl Iterator<Item = (NameId, &Site)> {
+        self.0.keys().filter_map(|&id| Some((id, self.site(id)?)))
+    }
+
     /// Innermost first.
     pub fn frames(&self, stack: NameId) -> impl Iterator<Item = &Frame> {
         self.stack(stack).into_iter().flatten().filter_map(|&frame| self.frame(frame))

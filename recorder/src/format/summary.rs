@@ -18,7 +18,7 @@ pub enum Summary {
     Skip(Skip),
     /// The gradients that this check had been refusing were finite again.
     Recovered {
-        check: Option<NameId>,
+        check: Option<EventId>,
     },
     Sighting(Sighting),
     NearMiss(NearMiss),
@@ -130,13 +130,16 @@ pub struct Harm {
     pub value: Tensor,
 }
 
-/// Non-finite gradients that were not applied.
+/// Non-finite values that were found, and not applied.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Skip {
     pub op: EventId,
-    /// The site of the scaler's check, or `None` when the pass just ended with no update.
-    pub check: Option<NameId>,
-    pub gradient: Tensor,
+    /// The storage of the first parameter whose gradient a scaler checked. `None` if there was no scaler.
+    pub check: Option<EventId>,
+    pub value: Tensor,
+    /// The value is no gradient: the program tested it in the forward pass.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub before_backward: bool,
     /// Skips in a row at this check, counting this one.
     pub streak: u32,
     pub loss_scale: Option<f64>,

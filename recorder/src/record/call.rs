@@ -38,6 +38,8 @@ pub struct Call {
     /// What the updated inputs held, joined, if the op looked likely to ruin them.
     pub(super) guard: Option<Vec<u8>>,
     pub(super) window: u64,
+    /// Its first input stays out of the keyframe, and its result goes in.
+    pub(super) picks_from_data_set: bool,
 }
 
 impl Call {

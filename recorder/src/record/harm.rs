@@ -1,9 +1,11 @@
 //! Deciding, as it happens, that a non-finite value has reached something that matters.
 
 use super::keyframes::Reason;
+use super::sites::{Duty, SiteFacts};
 use super::taint::{Class, Taint};
-use super::{Handle, Host, Operand, Recording};
+use super::{Call, Handle, Host, Operand, Recording};
 use crate::format::{EventId, Harm, HarmKind, NameId, Phase, Role, Summary, Tensor};
+use gradtape_kernels::DType;
 use rustc_hash::FxHashSet;
 
 #[derive(Default)]
@@ -12,7 +14,7 @@ pub(super) struct Harms {
     causes: FxHashSet<(HarmKind, NameId)>,
     /// Origins of harm to the training itself. All that they go on to poison is old news.
     origins: FxHashSet<EventId>,
-    /// Set by each harm that is written, for the front end to take.
+    /// Set by each harm that is worth stopping a run for, for the front end to take.
     pub fresh: bool,
 }
 
@@ -44,7 +46,7 @@ impl Recording {
     ) {
         let facts = *self.facts(site);
         let storage = &mut self.storages[handle];
-        let mut taint = storage.taint.unwrap_or(Taint { class: Class::Data, origin: op, site });
+        let mut taint = storage.taint.unwrap_or(Taint::new(Class::Data, op, site));
         let is_harm = match (kind, taint.class) {
             // Nobody means to train a parameter into NaN, whatever they declared.
             (HarmKind::State, Class::Excused) => storage.role == Some(Role::Parameter),
@@ -71,20 +73,55 @@ impl Recording {
         if kind != HarmKind::Result {
             self.harms.origins.insert(taint.origin);
         }
-        self.harms.fresh = true;
+        self.harms.fresh |= kind != HarmKind::Result || taint.in_model;
         self.summarise(Summary::Harm(Harm { kind, op, site, value: value.clone() }));
     }
 
-    /// Labels a tensor that an optimizer has just made, and checks that it did not start out ruined.
-    pub fn optimizer_state(&mut self, operand: Operand, name: &str, host: &mut dyn Host) {
-        let handle = operand.storage;
-        if self.role(handle).is_some() {
-            return;
+    /// Looks at what an op that gives no floats has made of a non-finite input.
+    pub(super) fn look_at_use(&mut self, call: &Call, facts: &SiteFacts, id: EventId, host: &mut dyn Host) {
+        let tests = || call.op.outputs.first().is_some_and(|output| output.tensor.layout.dtype == DType::Bool);
+        let (Some(input), Some(&handle)) = (call.op.inputs.first(), call.inputs.first()) else { return };
+        let (value, taint) = (&input.tensor, self.storages[handle].taint);
+        let in_model = taint.is_some_and(|taint| taint.in_model);
+        match facts.duty {
+            Duty::ReadsOut if input.stats.is_some_and(|stats| !stats.is_finite()) => {
+                self.harm(HarmKind::Result, id, call.op.site, handle, value, host);
+            }
+            // A few bad rows may be padding, whose choices nobody reads.
+            Duty::Chooses
+                if in_model
+                    && self
+                        .non_finite_stats(handle, &value.layout, host)
+                        .is_some_and(|stats| stats.nan == value.layout.numel()) =>
+            {
+                self.harm(HarmKind::Result, id, call.op.site, handle, value, host);
+            }
+            _ if taint.is_some_and(|taint| taint.class >= Class::Data)
+                && (in_model || value.layout.numel() == 1)
+                && tests() =>
+            {
+                self.program_checked(id, handle, value, host);
+            }
+            _ => {}
         }
-        self.label(handle, Role::OptimizerState, name);
+    }
+
+    /// Whether a loss is infinite only by its last step, a product in half precision, as when it is scaled by hand.
+    pub(super) fn overflowed_by_scaling(&mut self, loss: &Operand) -> bool {
+        let storage = &self.storages[loss.storage];
+        let last_step =
+            storage.taint.filter(|taint| Some(taint.origin) == storage.writer && loss.layout.dtype == DType::F16);
+        last_step.is_some_and(|taint| self.facts(taint.site).duty == Duty::Multiplies)
+    }
+
+    /// Labels a tensor that has taken the place of some state, and checks that it is not ruined from the start.
+    pub fn new_state(&mut self, operand: Operand, role: Role, name: &str, host: &mut dyn Host) {
+        let handle = operand.storage;
+        self.label(handle, role, name);
         let storage = &self.storages[handle];
         if let (Some(writer), Some(taint)) =
             (storage.writer, storage.taint.filter(|taint| taint.class > Class::Excused))
+            && self.non_finite_stats(handle, &operand.layout, host).is_some()
         {
             self.harm(HarmKind::State, writer, taint.site, handle, &self.tensor(operand), host);
         }

@@ -3,7 +3,7 @@ use std::ops::Range;
 
 /// A set of byte offsets, as sorted ranges that do not touch.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Intervals(SmallVec<[Range<u64>; 1]>);
+pub struct Intervals(SmallVec<[Range<u64>; 1]>);
 
 impl Intervals {
     pub fn clear(&mut self) {

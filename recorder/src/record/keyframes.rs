@@ -7,8 +7,8 @@
 //! *broken*, and an op that goes wrong starts a new one from its own inputs.
 
 use super::intervals::Intervals;
-use super::sites::{Singular, SiteFacts};
-use super::taint::{Class, Verdict};
+use super::sites::SiteFacts;
+use super::taint::Verdict;
 use super::{Call, Handle, Host, Produced, Recording};
 use crate::format::*;
 use rustc_hash::FxHashMap;
@@ -22,9 +22,11 @@ const BLOCK_BYTES: u64 = 4 << 20;
 const SMALL_BYTES: u64 = 1 << 20;
 /// Random draws up to this size are stored, since indices drawn at random tell which rows a batch had.
 const DRAW_BYTES: u64 = 256 << 10;
-const MOST_OPTIONAL_KEYFRAMES: u32 = 64;
-const OPTIONAL_SHARE_OF_TIME: f64 = 0.02;
-const OPTIONAL_GRACE: Duration = Duration::from_secs(1);
+/// A lookup in more than this is stored as its result, so that a data set is not stored for one batch of it.
+const DATA_SET_BYTES: u64 = 16 << 20;
+const MOST_REPEATS: u32 = 64;
+const REPEATS_SHARE_OF_TIME: f64 = 0.02;
+const REPEATS_GRACE: Duration = Duration::from_millis(500);
 const MOST_BLOCKS_REMEMBERED: usize = 1 << 18;
 
 /// Limits on what keyframes may cost, in bytes.
@@ -38,13 +40,22 @@ pub struct Budgets {
     pub guard: u64,
     /// One keyframe that explains something.
     pub keyframe: u64,
-    /// All keyframes that are only nice to have.
-    pub optional: u64,
+    /// The first step's keyframe.
+    pub first_step: u64,
+    /// All keyframes of steps that repeat something already kept. The last of them may run over.
+    pub repeats: u64,
 }
 
 impl Default for Budgets {
     fn default() -> Budgets {
-        Budgets { copies: 128 << 20, undo: 8 << 20, guard: 1 << 30, keyframe: 8 << 30, optional: 2 << 30 }
+        Budgets {
+            copies: 128 << 20,
+            undo: 8 << 20,
+            guard: 1 << 30,
+            keyframe: 8 << 30,
+            first_step: 2 << 30,
+            repeats: 512 << 20,
+        }
     }
 }
 
@@ -100,21 +111,30 @@ struct Piece {
 }
 
 #[derive(Default)]
+struct Cost {
+    keyframes: u32,
+    bytes: u64,
+    time: Duration,
+}
+
+#[derive(Default)]
 pub(super) struct Window {
     pub number: u64,
-    budgets: Budgets,
+    pub budgets: Budgets,
     first_event: EventId,
     pieces: Vec<Piece>,
     copies: Vec<u8>,
     /// Of all pieces, and of those that are parameters.
     bytes: u64,
     parameter_bytes: u64,
-    broken: bool,
+    /// What the window before came to, as a forecast for this one.
+    previous_bytes: u64,
+    pub broken: bool,
     kept: bool,
     blocks: FxHashMap<u128, u64>,
-    stored_bytes: u64,
-    /// What optional keyframes have cost: how many, how many bytes, how long.
-    optional: (u32, u64, Duration),
+    /// It is kept only as a repeat, so what it writes is charged to `repeats`.
+    is_repeat: bool,
+    repeats: Cost,
 }
 
 impl Window {
@@ -138,7 +158,7 @@ impl Window {
     }
 }
 
-fn size(range: &Range<u64>) -> u64 {
+pub(super) fn size(range: &Range<u64>) -> u64 {
     range.end - range.start
 }
 
@@ -166,6 +186,16 @@ impl Recording {
 
     pub(super) fn lose_held(&mut self, handle: Handle) {
         self.window.broken |= !self.presence(handle).held.is_empty() && !self.window.kept;
+    }
+
+    /// Whether this op picks from a large tensor that a replay would not otherwise have.
+    pub(super) fn picks_from_data_set(&mut self, call: &Call) -> bool {
+        let (Some(source), Some(&handle)) = (call.op.inputs.first(), call.inputs.first()) else { return false };
+        let span = source.tensor.layout.span();
+        size(&span) > DATA_SET_BYTES && self.storages[handle].role.is_none() && {
+            let flow = self.facts(call.op.site).flow;
+            flow.selects && flow.moves && self.presence(handle).known.first_gap(span).is_some()
+        }
     }
 
     pub(super) fn will_read(&mut self, handle: Handle, span: Range<u64>, host: &mut dyn Host) {
@@ -254,41 +284,6 @@ impl Recording {
         }
     }
 
-    /// In a broken window, copies what an in-place op will update if its inputs say that it may go non-finite.
-    pub(super) fn guard(&mut self, call: &mut Call, host: &mut dyn Host) {
-        if !self.window.broken || !self.looks_risky(call) {
-            return;
-        }
-        let updated = || call.op.inputs.iter().zip(&call.inputs).filter(|(input, _)| input.access == Access::Update);
-        let mut copies = Vec::new();
-        let fits =
-            updated().map(|(input, _)| size(&input.tensor.layout.span())).sum::<u64>() <= self.window.budgets.guard;
-        if fits && updated().all(|(input, &handle)| host.copy(handle, input.tensor.layout.span(), &mut copies)) {
-            call.guard = Some(copies);
-        }
-    }
-
-    fn looks_risky(&mut self, call: &Call) -> bool {
-        let singular = self.facts(call.op.site).singular;
-        let mut read = call.op.inputs.iter().zip(&call.inputs).filter(|(input, _)| input.access.reads());
-        read.any(|(input, &handle)| {
-            let storage = &self.storages[handle];
-            if let Some(taint) = storage.taint {
-                return taint.class >= Class::Gradient && !self.harms.is_reported(&taint);
-            }
-            storage.latest.as_ref().is_some_and(|(layout, stats)| {
-                let at_singularity = match singular {
-                    Singular::Nowhere => false,
-                    // A numerator with zeros is routine, and only a divisor is never negative besides.
-                    Singular::ZeroDivisor => input.access == Access::Read && stats.min == 0.0 && stats.zeros > 0,
-                    Singular::Negative => stats.min < 0.0,
-                    Singular::NotPositive => stats.min <= 0.0,
-                };
-                layout.dtype.is_float() && (at_singularity || stats.peak() >= layout.dtype.largest().sqrt() / 4.0)
-            })
-        })
-    }
-
     /// Notes what an op that has just run means for the window, and keeps the window if the op is news.
     pub(super) fn account_for_replay(
         &mut self,
@@ -311,7 +306,8 @@ impl Recording {
         if let Some(reason) = reason {
             self.keep(reason, host);
         }
-        let replays = !facts.custom && !call.op.args.iter().any(|arg| matches!(arg, Arg::Opaque(_)));
+        let is_foreign = facts.custom || call.op.args.iter().any(|arg| matches!(arg, Arg::Opaque(_)));
+        let replays = !is_foreign && !call.picks_from_data_set;
         let only_draws = !call.generator.is_empty() && !call.op.inputs.iter().any(|input| input.access.reads());
         let window = self.window.number;
         for (output, &(handle, produced)) in call.op.outputs.iter().zip(&call.outputs) {
@@ -324,7 +320,7 @@ impl Recording {
                 Effect::Written if replays => {}
                 Effect::Written => presence.known.clear(),
                 Effect::New | Effect::Unset => {
-                    (presence.made_in, presence.optional) = (window, !replays);
+                    (presence.made_in, presence.optional) = (window, is_foreign);
                     if replays && produced != Produced::Unwritten {
                         presence.known.insert(whole);
                     }
@@ -346,7 +342,8 @@ impl Recording {
             self.cut();
         }
         let mut guard = call.guard.as_deref();
-        for (input, &handle) in call.op.inputs.iter().zip(&call.inputs).filter(|(input, _)| input.access.reads()) {
+        let inputs = call.op.inputs.iter().zip(&call.inputs).skip(call.picks_from_data_set.into());
+        for (input, &handle) in inputs.filter(|(input, _)| input.access.reads()) {
             let span = input.tensor.layout.span();
             match &mut guard {
                 Some(rest) if input.access == Access::Update => {
@@ -361,21 +358,27 @@ impl Recording {
         }
     }
 
-    /// Writes the window as a keyframe, which stays open until the next cut. Returns whether it now is one.
-    pub(super) fn keep(&mut self, reason: Reason, host: &mut dyn Host) -> bool {
-        let window = &self.window;
-        let (count, bytes, spent) = window.optional;
-        let is_optional = matches!(reason, Reason::NonFiniteAgain | Reason::FirstStep);
-        let affordable = count < MOST_OPTIONAL_KEYFRAMES
-            && bytes + window.bytes <= window.budgets.optional
-            && (reason == Reason::FirstStep
-                || spent <= OPTIONAL_GRACE + self.started.elapsed().mul_f64(OPTIONAL_SHARE_OF_TIME));
-        if window.kept || window.broken || (is_optional && !affordable) {
-            return window.kept;
+    /// Writes the window as a keyframe, if it is whole and affordable. It stays open until the next cut.
+    pub(super) fn keep(&mut self, reason: Reason, host: &mut dyn Host) {
+        let window = &mut self.window;
+        let is_repeat = reason == Reason::NonFiniteAgain;
+        let affordable = match reason {
+            Reason::FirstStep => window.bytes <= window.budgets.first_step,
+            Reason::NonFiniteAgain => {
+                window.repeats.keyframes < MOST_REPEATS
+                    && window.repeats.bytes + window.bytes.max(window.previous_bytes) <= window.budgets.repeats
+                    && window.repeats.time <= REPEATS_GRACE + self.started.elapsed().mul_f64(REPEATS_SHARE_OF_TIME)
+            }
+            _ => true,
+        };
+        if window.kept || window.broken || !affordable {
+            return;
         }
-        let (began, stored_before) = (Instant::now(), window.stored_bytes);
+        window.is_repeat = is_repeat;
+        window.repeats.keyframes += u32::from(is_repeat);
+        let first_event = window.first_event;
         self.summarise(Summary::KeyframeStart(KeyframeStart {
-            first_event: window.first_event,
+            first_event,
             first_record: self.writer.next_id(Stream::Keyframes),
             reason: reason.text().to_owned(),
             settings: host.settings(),
@@ -388,16 +391,12 @@ impl Recording {
             self.write_piece(piece, host);
         }
         self.window.copies = Vec::new();
-        if is_optional {
-            self.window.optional =
-                (count + 1, bytes + self.window.stored_bytes - stored_before, spent + began.elapsed());
-        }
-        true
     }
 
     fn write_piece(&mut self, piece: &Piece, host: &mut dyn Host) {
         let Recording { window, writer, .. } = self;
         let (mut blocks, mut fetched) = (Vec::new(), Vec::new());
+        let (began, mut stored_bytes) = (Instant::now(), 0);
         for start in piece.range.clone().step_by(BLOCK_BYTES as usize) {
             let range = start..piece.range.end.min(start + BLOCK_BYTES);
             let bytes = match piece.content {
@@ -417,9 +416,13 @@ impl Recording {
                 window.blocks.clear();
             }
             blocks.push(*window.blocks.entry(xxh3_128(bytes)).or_insert_with(|| {
-                window.stored_bytes += bytes.len() as u64;
+                stored_bytes += bytes.len() as u64;
                 writer.append_block(bytes)
             }));
+        }
+        if window.is_repeat {
+            window.repeats.bytes += stored_bytes;
+            window.repeats.time += began.elapsed();
         }
         let Piece { before, range, .. } = piece;
         writer.append(&match piece.storage {
@@ -451,6 +454,7 @@ impl Recording {
         window.copies.shrink_to(window.copies.len() * 2);
         window.copies.clear();
         window.pieces.clear();
-        (window.bytes, window.parameter_bytes, window.broken) = (0, 0, false);
+        window.previous_bytes = std::mem::take(&mut window.bytes);
+        (window.parameter_bytes, window.broken) = (0, false);
     }
 }

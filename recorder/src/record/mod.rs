@@ -5,6 +5,7 @@
 //! ```
 
 mod call;
+mod guard;
 mod harm;
 mod intervals;
 mod keyframes;
@@ -17,6 +18,7 @@ mod storages;
 mod taint;
 
 pub use call::{Call, Operand, Produced};
+pub use intervals::Intervals;
 pub use keyframes::Budgets;
 pub use observe::Route;
 pub use storages::Handle;
@@ -105,6 +107,10 @@ impl Recording {
         self.names.insert(id, name.clone());
         self.name_ids.insert(name, id);
         id
+    }
+
+    pub fn names(&self) -> &Names {
+        &self.names
     }
 
     pub fn text(&mut self, text: &str) -> NameId {

@@ -163,9 +163,9 @@ impl Recording {
         else {
             return;
         };
-        // A table of metrics with a 0/0 in it is routine. One bad number, or a model's bad output, is not.
-        let from_model = taint.class == Class::Computed && self.names.site_module(taint.site).is_some();
-        let is_result = route != Route::Pointer && (operand.layout.numel() == 1 || from_model);
+        // A 0/0 in a table of metrics is routine, and so is -Inf among logits. One bad number, or a model's NaN, is not.
+
+        let is_result = route != Route::Pointer && (operand.layout.numel() == 1 || (taint.in_model && stats.nan > 0));
         let mut call = Call::default();
         call.begin(self.observation_site(place, OpDef::EXIT));
         call.op.args.extend([Arg::Text(self.text(route.name())), Arg::Tensor]);

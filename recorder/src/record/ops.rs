@@ -1,18 +1,19 @@
 //! The hot path: what happens before and after each op.
 
-use super::sites::{Duty, Singular};
+use super::sites::{Duty, Singular, SiteFacts};
 use super::{Call, Host, Produced, Recording};
-use crate::format::{Access, Arg, Effect, Event, EventId, HarmKind};
+use crate::format::{Access, Arg, Effect, Event, EventId};
 
 impl Recording {
     /// Call with the inputs added, just before the op runs.
     pub fn before(&mut self, call: &mut Call, host: &mut dyn Host) {
         let mut updates = false;
-        for (input, &handle) in call.op.inputs.iter_mut().zip(&call.inputs) {
+        call.picks_from_data_set = self.picks_from_data_set(call);
+        for (index, (input, &handle)) in call.op.inputs.iter_mut().zip(&call.inputs).enumerate() {
             let layout = &input.tensor.layout;
             self.catch_up(call.op.site, handle, layout, input.access.reads(), host);
             input.tensor.writer = self.storages[handle].writer;
-            if input.access.reads() {
+            if input.access.reads() && !(index == 0 && call.picks_from_data_set) {
                 self.will_read(handle, layout.span(), host);
             }
             if input.access.writes() {
@@ -58,7 +59,7 @@ impl Recording {
             self.ops += 1;
             self.account_for_replay(call, &facts, &verdicts, id, host);
         }
-        self.apply_writes(call, id, host);
+        self.apply_writes(call, &facts, id, host);
         let mut event = Event::Op(std::mem::take(&mut call.op));
         self.emit(&mut event);
         if let Event::Op(op) = event {
@@ -66,9 +67,7 @@ impl Recording {
         }
 
         self.apply_verdicts(call, &verdicts, id, host);
-        if let (true, Duty::ReadsOut, Some(input)) = (non_finite, facts.duty, call.op.inputs.first()) {
-            self.harm(HarmKind::Result, id, call.op.site, call.inputs[0], &input.tensor, host);
-        }
+        self.look_at_use(call, &facts, id, host);
         self.advance_pass(call, &facts, id, host);
         id
     }
@@ -103,14 +102,16 @@ impl Recording {
         }
     }
 
-    fn apply_writes(&mut self, call: &Call, id: EventId, host: &mut dyn Host) {
+    fn apply_writes(&mut self, call: &Call, facts: &SiteFacts, id: EventId, host: &mut dyn Host) {
+        let is_computed = !facts.flow.moves
+            && call.op.inputs.iter().any(|input| input.access.reads() && input.tensor.layout.dtype.is_float());
         for (output, &(handle, produced)) in call.op.outputs.iter().zip(&call.outputs) {
             if output.effect == Effect::Alias {
                 continue;
             }
             let layout = &output.tensor.layout;
             let storage = &mut self.storages[handle];
-            storage.writer = Some(id);
+            (storage.writer, storage.is_computed) = (Some(id), is_computed);
             storage.latest = output.stats.map(|stats| (layout.clone(), stats));
             if output.stats.is_none() {
                 storage.measured_parts =

@@ -37,8 +37,8 @@ pub(super) struct OpenPass {
     early_update: Option<u32>,
     squared_gradients: FxHashMap<usize, f64>,
     bad_gradient: Option<(EventId, Tensor)>,
-    /// A scaler's checks by site, each with the first bad gradient that it found.
-    checks: Vec<(NameId, Option<(EventId, Tensor)>)>,
+    /// A scaler's checks by their first parameter, each with the first bad gradient that it found.
+    checks: Vec<(EventId, Option<(EventId, Tensor)>)>,
 }
 
 #[derive(Default)]
@@ -48,7 +48,7 @@ pub(super) struct History {
     kept_forward: bool,
     optimizers: u32,
     updates: FxHashMap<Option<u32>, u64>,
-    streaks: FxHashMap<Option<NameId>, u32>,
+    streaks: FxHashMap<Option<EventId>, u32>,
 }
 
 impl Recording {
@@ -117,8 +117,9 @@ impl Recording {
                 [(stats.pos_inf, f64::INFINITY), (stats.neg_inf, f64::NEG_INFINITY), (stats.nan, f64::NAN)];
             *loss.get_or_insert(0.0) +=
                 infinities.iter().find(|(count, _)| *count > 0).map_or(stats.mean, |found| found.1);
+            let only_scaled = self.overflowed_by_scaling(&root);
             let value = self.tensor(root);
-            if let (false, Some(writer)) = (stats.is_finite(), value.writer) {
+            if let (false, Some(writer)) = (stats.is_finite() || only_scaled, value.writer) {
                 self.harm(HarmKind::Loss, writer, place, handle, &value, host);
             }
         }
@@ -147,6 +148,7 @@ impl Recording {
         if let Some(parameter) = parameter {
             let squared = if stats.is_finite() { stats.rms.powi(2) * gradient.layout.numel() as f64 } else { f64::NAN };
             self.pass.squared_gradients.insert(parameter.index(), squared);
+            self.storages[handle].gradient_of = Some(self.storages[parameter].id);
             if !self.storages[handle].is_state() {
                 let label = self.storages[parameter].label.and_then(|label| self.names.label(label));
                 self.label(handle, Role::Gradient, &label.map(|label| label.name.clone()).unwrap_or_default());
@@ -223,9 +225,11 @@ impl Recording {
                     .iter()
                     .find(|input| input.lane.is_some() && input.stats.is_some_and(|stats| !stats.is_finite()));
                 let bad = bad.map(|input| (id, input.tensor.clone()));
-                match self.pass.checks.iter_mut().find(|(site, _)| *site == call.op.site) {
+                // One line may check for several optimizers, so a check goes by what it checks.
+                let check = call.inputs.iter().find_map(|&input| self.storages[input].gradient_of).unwrap_or_default();
+                match self.pass.checks.iter_mut().find(|(known, _)| *known == check) {
                     Some((_, found)) => *found = found.take().or(bad),
-                    None => self.pass.checks.push((call.op.site, bad)),
+                    None => self.pass.checks.push((check, bad)),
                 }
             }
             Duty::UpdatesScale if self.pass.checks.iter().any(|(_, bad)| bad.is_some()) => {
@@ -250,12 +254,25 @@ impl Recording {
         let ended = std::mem::replace(&mut self.pass, next);
         let loss_scale = ended.record.loss_scale;
         let skipped = ended.checks.iter().any(|(_, bad)| bad.is_some());
-        for (site, bad) in ended.checks {
-            self.count_skip(Some(site), bad, loss_scale, host);
+        for (check, bad) in ended.checks {
+            let skip = bad.map(|(op, value)| Skip {
+                op,
+                check: Some(check),
+                value,
+                streak: 0,
+                loss_scale,
+                before_backward: false,
+            });
+            self.count_skip(Some(check), skip, host);
         }
-        if ended.record.backward && !ended.scaled {
-            let applied = update.is_some_and(|update| update.optimizer.is_some());
-            self.count_skip(None, ended.bad_gradient.filter(|_| !applied), None, host);
+        if ended.record.backward {
+            let is_judged = ended.scaled || update.is_some_and(|update| update.optimizer.is_some());
+            let bad = ended.bad_gradient.filter(|_| !is_judged);
+            self.count_skip(
+                None,
+                bad.map(|(op, value)| Skip { op, check: None, value, streak: 0, loss_scale, before_backward: false }),
+                host,
+            );
         }
         let squares = ended.squared_gradients.into_values().reduce(|sum, square| sum + square);
         self.summarise(Summary::Pass(Pass {
@@ -269,14 +286,32 @@ impl Recording {
         }));
     }
 
-    fn count_skip(
-        &mut self,
-        check: Option<NameId>,
-        bad: Option<(EventId, Tensor)>,
-        loss_scale: Option<f64>,
-        host: &mut dyn Host,
-    ) {
-        let Some((op, gradient)) = bad else {
+    /// The program has tested a value of its forward pass that may be non-finite. It may now give the batch up.
+    pub(super) fn program_checked(&mut self, op: EventId, handle: Handle, value: &Tensor, host: &mut dyn Host) {
+        if self.pass.has_graph
+            && !self.pass.record.backward
+            && self.pass.running_backward == 0
+            && self.non_finite_stats(handle, &value.layout, host).is_some()
+        {
+            // So that the next call of the model begins a new pass.
+            self.pass.has_graph = false;
+            self.count_skip(
+                None,
+                Some(Skip {
+                    op,
+                    check: None,
+                    value: value.clone(),
+                    streak: 0,
+                    loss_scale: None,
+                    before_backward: true,
+                }),
+                host,
+            );
+        }
+    }
+
+    fn count_skip(&mut self, check: Option<EventId>, skip: Option<Skip>, host: &mut dyn Host) {
+        let Some(skip) = skip else {
             if self.history.streaks.remove(&check).is_some() {
                 self.summarise(Summary::Recovered { check });
             }
@@ -287,14 +322,14 @@ impl Recording {
         let streak = *streak;
         // By the time that the run ends, the model may be gone. So each length that can count as a stall is kept.
         match streak {
-            2 => _ = self.keep(Reason::NonFiniteAgain, host),
-            Skip::STALLED_AT_END | Skip::STALLED => _ = self.keep(Reason::Skips, host),
+            2 => self.keep(Reason::NonFiniteAgain, host),
+            Skip::STALLED_AT_END | Skip::STALLED => self.keep(Reason::Skips, host),
             _ => {}
         }
-        if streak > Skip::STALLED_AT_END {
+        if streak > Skip::STALLED_AT_END && !skip.before_backward {
             self.cut();
         }
         self.harms.fresh |= streak == Skip::STALLED;
-        self.summarise(Summary::Skip(Skip { op, check, gradient, streak, loss_scale }));
+        self.summarise(Summary::Skip(Skip { streak, ..skip }));
     }
 }

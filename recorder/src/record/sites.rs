@@ -11,6 +11,9 @@ pub(super) enum Duty {
     None,
     Observation,
     ReadsOut,
+    /// It turns scores into a choice, in which no NaN shows.
+    Chooses,
+    Multiplies,
     ScalesLoss,
     ChecksGradients,
     UpdatesScale,
@@ -36,7 +39,7 @@ pub(super) struct SiteFacts {
     pub custom: bool,
     pub is_log: bool,
     pub harmless: bool,
-    /// Its line spells out an infinity.
+    /// Its line has a list that spells out an infinity.
     pub names_inf: bool,
     /// One bit for each kind of non-finite value that it has given.
     pub kinds_seen: u8,
@@ -46,7 +49,8 @@ pub(super) struct SiteFacts {
 }
 
 fn names_inf(source: &str) -> bool {
-    source.split(|letter: char| !letter.is_alphanumeric()).any(|word| word.eq_ignore_ascii_case("inf"))
+    let lists = source.split_once("([").map_or("", |(_, lists)| lists);
+    lists.split(|letter: char| !letter.is_alphanumeric()).any(|word| word.eq_ignore_ascii_case("inf"))
 }
 
 impl Recording {
@@ -60,6 +64,8 @@ impl Recording {
                 _ if def.is_observation() => Duty::Observation,
                 "local_scalar_dense" | "item" => Duty::ReadsOut,
                 "mul" if site.scaler && site.phase == Phase::Forward => Duty::ScalesLoss,
+                "mul" => Duty::Multiplies,
+                "argmax" | "argmin" => Duty::Chooses,
                 "amp_foreach_non_finite_check_and_unscale" => Duty::ChecksGradients,
                 "amp_update_scale" => Duty::UpdatesScale,
                 _ => Duty::None,

@@ -39,6 +39,10 @@ pub(super) struct Storage {
     pub presence: Presence,
     /// The pass whose gradients it was computed from.
     pub gradient_pass: Option<u64>,
+    /// The storage of the parameter whose gradient it is.
+    pub gradient_of: Option<EventId>,
+    /// Its last writer did arithmetic on floats, and did not just copy, cast or fill.
+    pub is_computed: bool,
 }
 
 impl Storage {

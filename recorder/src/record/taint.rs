@@ -36,6 +36,14 @@ pub(super) struct Taint {
     pub class: Class,
     pub origin: EventId,
     pub site: NameId,
+    /// It has been through a module or a loss, so it is more than a statistic on the side.
+    pub in_model: bool,
+}
+
+impl Taint {
+    pub fn new(class: Class, origin: EventId, site: NameId) -> Taint {
+        Taint { class, origin, site, in_model: false }
+    }
 }
 
 /// The judgement of one non-finite output.
@@ -50,7 +58,14 @@ pub(super) struct Verdict {
 }
 
 /// Whether values that begin in this output were asked for.
-fn is_deliberate(op: &Op, output: &Output, kind: Kind, facts: &SiteFacts, role: Option<Role>) -> bool {
+fn is_deliberate(
+    op: &Op,
+    output: &Output,
+    kind: Kind,
+    facts: &SiteFacts,
+    role: Option<Role>,
+    inputs_computed: bool,
+) -> bool {
     let Some(stats) = output.stats else { return false };
     if facts.duty == Duty::Observation {
         let is_mask = stats.peak() == 0.0;
@@ -58,11 +73,12 @@ fn is_deliberate(op: &Op, output: &Output, kind: Kind, facts: &SiteFacts, role: 
         let is_placeholder = stats.nan == output.tensor.layout.numel() && stats.nan == 1;
         return if kind.is_inf() { is_mask || is_literal } else { is_placeholder };
     }
-    // The log of zeros and ones is the other usual way to make a mask.
+    // The log of zeros and ones is the other usual way to make a mask, unless they are saturated probabilities.
     let is_indicator = |(_, input): (usize, &crate::format::Input)| {
         input.stats.is_some_and(|stats| stats.min == 0.0 && stats.max == 1.0 && stats.is_finite())
     };
-    let is_log_mask = facts.is_log && stats.peak() == 0.0 && inputs_of(op, output).all(is_indicator);
+    let is_log_mask =
+        facts.is_log && !inputs_computed && stats.peak() == 0.0 && inputs_of(op, output).all(is_indicator);
     (facts.flow.is_given(op, kind) && (kind.is_inf() || facts.flow.moves)) || (is_log_mask && kind == Kind::NegInf)
 }
 
@@ -107,7 +123,7 @@ fn locate(call: &mut Call, index: usize, kind: Kind, host: &mut dyn Host) {
 impl Recording {
     /// The most alarming taint among the non-finite inputs of an output.
     fn inherited(&self, call: &Call, output: &Output, id: EventId) -> Option<Taint> {
-        let unmeasured = Taint { class: Class::Data, origin: id, site: call.op.site };
+        let unmeasured = Taint::new(Class::Data, id, call.op.site);
         inputs_of(&call.op, output)
             .filter(|(_, input)| input.stats.is_some_and(|stats| !stats.is_finite()))
             .map(|(index, _)| self.storages[call.inputs[index]].taint.unwrap_or(unmeasured))
@@ -131,7 +147,9 @@ impl Recording {
             let storage = &self.storages[call.outputs[index].0];
             let mut beginning = Kind::ALL.into_iter().filter(|&kind| facts.flow.begins(op, output, kind)).peekable();
             let began = beginning.peek().is_some();
-            let unasked = beginning.find(|&kind| !is_deliberate(op, output, kind, &facts, storage.role));
+            let inputs_computed = call.inputs.iter().any(|&input| self.storages[input].is_computed);
+            let unasked =
+                beginning.find(|&kind| !is_deliberate(op, output, kind, &facts, storage.role, inputs_computed));
             let taint = self.taint_of(call, output, unasked, &facts, id);
             let before =
                 op.inputs.iter().find(|input| input.access == Access::Update && input.tensor.storage == storage.id);
@@ -156,11 +174,7 @@ impl Recording {
     }
 
     fn taint_of(&self, call: &Call, output: &Output, unasked: Option<Kind>, facts: &SiteFacts, id: EventId) -> Taint {
-        let here = |class| Taint {
-            class: if facts.harmless { Class::Excused } else { class },
-            origin: id,
-            site: call.op.site,
-        };
+        let here = |class| Taint::new(if facts.harmless { Class::Excused } else { class }, id, call.op.site);
         let inherited = self.inherited(call, output, id);
         let has_nan = Kind::Nan.count(output.stats.as_ref()) > 0;
         let mut taint = match (inherited, unasked) {
@@ -173,8 +187,9 @@ impl Recording {
             // A placeholder stops being one when it is computed with.
             (Some(_), None) if has_nan && !facts.flow.moves => here(Class::Data),
             (Some(_), None) if facts.flow.is_loss => here(Class::Computed),
-            (_, None) => Taint { class: Class::Deliberate, origin: id, site: call.op.site },
+            (_, None) => Taint::new(Class::Deliberate, id, call.op.site),
         };
+        taint.in_model |= facts.site.module.is_some() || facts.flow.is_loss;
         let in_backward = facts.site.phase == Phase::Backward && !facts.site.recomputed;
         if in_backward || (facts.site.scaler && taint.origin == id) {
             taint.class =

@@ -63,12 +63,13 @@ fn create_first_free(trace: &Path, first: u32, path_of: impl Fn(u32) -> PathBuf)
     Err(FolderError::Foreign(trace.to_owned()))
 }
 
-/// Adds an empty attempt for the processes of a launch to join, and returns its folder.
+/// Adds an empty attempt for the processes of a launch to join, and returns its number and its folder.
 ///
 /// If none joins, the trace shows that nothing ran.
-pub fn begin_attempt(trace: &Path) -> Result<PathBuf, FolderError> {
+pub fn begin_attempt(trace: &Path) -> Result<(u32, PathBuf), FolderError> {
     let first = newest_attempt(trace)?.map_or(0, |newest| newest.saturating_add(1));
-    create_first_free(trace, first, |attempt| attempt_path(trace, attempt)).map(|attempt| attempt_path(trace, attempt))
+    create_first_free(trace, first, |attempt| attempt_path(trace, attempt))
+        .map(|attempt| (attempt, attempt_path(trace, attempt)))
 }
 
 impl RankFolder {
