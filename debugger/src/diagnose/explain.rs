@@ -302,7 +302,8 @@ impl Case<'_> {
             None => explanation.text = format!("This op is part of the derivative of {forward}. {}", explanation.text),
         }
         if self.node.grad {
-            explanation.text += " With create_graph=True, backward is made of differentiable ops, which may lack the fused kernel's care for range.";
+            explanation.text += " With create_graph=True, backward is made of differentiable ops, which may lack the \
+                fused kernel's care for range.";
         }
     }
 }
@@ -332,7 +333,8 @@ pub(super) fn explain(node: &Node, origin: &Origin) -> Explanation {
         }
         Birth::Constant if node.site_facts().phase == Phase::Optimizer => {
             let text = format!(
-                "The optimizer was given this {kind} as a Python number, so its learning rate or another setting is not finite."
+                "The optimizer was given this {kind} as a Python number, so its learning rate or another setting \
+                 is not finite."
             );
             return said("constant", text, "check what the scheduler computes at this step");
         }

@@ -117,8 +117,8 @@ fn headline(found: &Found, cause: &Cause) -> String {
             let updates = counted(last.streak.into(), "update");
             match (first.loss_scale, last.loss_scale) {
                 (Some(from), Some(to)) => format!(
-                    "The run stopped learning at step {step}: the scaler skipped {updates} in a row for {kind} in {gradient}, \
-                     and lowering the scale from {} to {} had not helped.",
+                    "The run stopped learning at step {step}: the scaler skipped {updates} in a row for {kind} in \
+                     {gradient}, and lowering the scale from {} to {} had not helped.",
                     number(from),
                     number(to)
                 ),
@@ -263,7 +263,8 @@ fn describe_cause(failure: &mut Failure, found: &Found, cause: &Cause) {
     if let Some(back) = failure.path.iter().find(|hop| hop.guess) {
         failure.guess = true;
         failure.explanation += &format!(
-            " Part of this is a guess: the value left PyTorch, and one like it came back at {}. gradtape cannot see what happened between.",
+            " Part of this is a guess: the value left PyTorch, and one like it came back at {}. gradtape cannot \
+             see what happened between.",
             back.place.short_line()
         );
     }

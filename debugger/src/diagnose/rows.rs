@@ -15,7 +15,8 @@ const DEEPEST: u32 = 1000;
 /// Each sample of a batch is computed alone, and lies along the first dimension.
 const PER_SAMPLE: &str = "convolution native_group_norm max_pool2d_with_indices max_pool3d_with_indices avg_pool2d \
     adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d constant_pad_nd reflection_pad1d reflection_pad2d \
-    scaled_dot_product_flash_attention_for_cpu scaled_dot_product_flash_attention scaled_dot_product_efficient_attention";
+    scaled_dot_product_flash_attention_for_cpu scaled_dot_product_flash_attention \
+    scaled_dot_product_efficient_attention";
 /// They keep the shape and mix along `dim`, or else along the last dimension.
 const ALONG_ONE_DIMENSION: &str = "softmax log_softmax safe_softmax softmax_backward_data log_softmax_backward_data \
     cumsum cumprod native_layer_norm fused_rms_norm flip";

@@ -163,7 +163,7 @@ impl Recording {
         else {
             return;
         };
-        // A 0/0 in a table of metrics is routine, and so is -Inf among logits. One bad number, or a model's NaN, is not.
+        // A 0/0 among metrics is routine, as is -Inf among logits. One bad number, or a model's NaN, is not.
 
         let is_result = route != Route::Pointer && (operand.layout.numel() == 1 || (taint.in_model && stats.nan > 0));
         let mut call = Call::default();
