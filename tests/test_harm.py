@@ -172,6 +172,19 @@ def test_a_program_that_checks_its_loss_has_failed_if_it_never_trains_again(bad_
         assert_replays()
 
 
+def test_a_model_that_fills_its_own_gaps_at_every_layer_is_healthy():
+    class Filling(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            for _ in range(40):
+                ratio = x * 0 / 0
+                y = y + torch.where(ratio.isnan(), 0, ratio)
+            return y
+
+    trace = recorded(lambda: train(model=Filling(4, 4)), stop_on_harm=True)
+    assert (trace.diagnose()["verdict"], trace.info()["replayable_steps"]) == ("healthy", [0])
+
+
 def test_one_of_two_optimizers_can_stall_while_the_other_goes_on():
     def program():
         models = small_model(), small_model()

@@ -83,6 +83,11 @@ impl Recording {
         let (Some(input), Some(&handle)) = (call.op.inputs.first(), call.inputs.first()) else { return };
         let (value, taint) = (&input.tensor, self.storages[handle].taint);
         let in_model = taint.is_some_and(|taint| taint.in_model);
+        // A model that tests its input for gaps is about to fill them.
+        let is_worth_checking = |taint: Taint| match value.layout.numel() {
+            1 => taint.class >= Class::Data,
+            _ => taint.class == Class::Computed && in_model,
+        };
         match facts.duty {
             Duty::ReadsOut if input.stats.is_some_and(|stats| !stats.is_finite()) => {
                 self.harm(HarmKind::Result, id, call.op.site, handle, value, host);
@@ -96,10 +101,7 @@ impl Recording {
             {
                 self.harm(HarmKind::Result, id, call.op.site, handle, value, host);
             }
-            _ if taint.is_some_and(|taint| taint.class >= Class::Data)
-                && (in_model || value.layout.numel() == 1)
-                && tests() =>
-            {
+            _ if taint.is_some_and(is_worth_checking) && tests() => {
                 self.program_checked(id, handle, value, host);
             }
             _ => {}

@@ -33,6 +33,8 @@ pub(super) struct OpenPass {
     /// Just past the last op that belongs with the latest backward pass, and the ops up to there.
     tail: (EventId, u64),
     used_gradients: bool,
+    /// The program has found a bad value in the forward pass.
+    failed_check: bool,
     /// An optimizer that stepped from a gradient hook, before backward was over.
     early_update: Option<u32>,
     squared_gradients: FxHashMap<usize, f64>,
@@ -289,12 +291,13 @@ impl Recording {
     /// The program has tested a value of its forward pass that may be non-finite. It may now give the batch up.
     pub(super) fn program_checked(&mut self, op: EventId, handle: Handle, value: &Tensor, host: &mut dyn Host) {
         if self.pass.has_graph
+            && !self.pass.failed_check
             && !self.pass.record.backward
             && self.pass.running_backward == 0
             && self.non_finite_stats(handle, &value.layout, host).is_some()
         {
             // So that the next call of the model begins a new pass.
-            self.pass.has_graph = false;
+            (self.pass.has_graph, self.pass.failed_check) = (false, true);
             self.count_skip(
                 None,
                 Some(Skip {
