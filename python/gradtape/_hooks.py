@@ -40,10 +40,11 @@ def _wrapped(owner: Any, name: str, wrap: Callable[[Function], Function]) -> Ite
             setattr(owner, name, original)
 
 
-def _hide_from_compiler(function: Any) -> None:
+def _hide_from_compiler(function: Any, *, and_its_calls: bool = False) -> None:
     """Keeps torch.compile from compiling one of these as a function in its own right, after a graph break."""
     frames = torch._C._dynamo.eval_frame
-    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if and_its_calls else default)
     frames.set_code_exec_strategy(function.__code__, strategy)
 
 
@@ -169,8 +170,10 @@ def install(session: "Session", undo: contextlib.ExitStack) -> None:
         *((torch.Tensor, way, functools.partial(_watch_exit, session, way)) for way in ("numpy", "tolist", "data_ptr")),
     ]:
         undo.enter_context(_wrapped(owner, name, wrap))
-    for function in (_inside_backward, _unwrapped, _watch_buffers, _mark_closure, _Steps.after_step, _Steps._record):
-        _hide_from_compiler(function)
+    _hide_from_compiler(_inside_backward)
+    # These never call back into the program.
+    for function in (_unwrapped, _watch_buffers, _mark_closure, _Steps.after_step, session.look_for_compiled_code):
+        _hide_from_compiler(function, and_its_calls=True)
     undo.enter_context(register_module_buffer_registration_hook(functools.partial(_watch_buffers, session)))
     undo.enter_context(register_optimizer_step_pre_hook(_mark_closure))
     undo.enter_context(register_optimizer_step_post_hook(_Steps(session).after_step))
