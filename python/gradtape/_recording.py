@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 
+from gradtape._frames import as_text
 from gradtape._options import Options, as_list, check_torch, say
 
 
@@ -54,4 +55,4 @@ def mark(text: str) -> None:
     """Leaves a note at this point of the trace, such as the epoch or a sample's id. Does nothing unless recording."""
     session = getattr(sys.modules.get("gradtape._session"), "current", None)
     if session is not None:
-        session.recorder.mark(str(text).encode(errors="replace").decode())
+        session.recorder.mark(as_text(str(text)))

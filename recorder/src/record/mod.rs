@@ -134,10 +134,6 @@ impl Recording {
         id
     }
 
-    pub fn allocator_event(&mut self, event: AllocatorEvent) {
-        self.emit(&mut Event::Allocator(event));
-    }
-
     /// Records an error, and keeps what led up to it.
     pub fn raised(&mut self, raised: Raised, host: &mut dyn Host) {
         self.keep(keyframes::Reason::Error, host);

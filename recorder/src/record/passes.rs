@@ -257,24 +257,11 @@ impl Recording {
         let loss_scale = ended.record.loss_scale;
         let skipped = ended.checks.iter().any(|(_, bad)| bad.is_some());
         for (check, bad) in ended.checks {
-            let skip = bad.map(|(op, value)| Skip {
-                op,
-                check: Some(check),
-                value,
-                streak: 0,
-                loss_scale,
-                before_backward: false,
-            });
-            self.count_skip(Some(check), skip, host);
+            self.count_skip(Some(check), bad, loss_scale, false, host);
         }
         if ended.record.backward {
             let is_judged = ended.scaled || update.is_some_and(|update| update.optimizer.is_some());
-            let bad = ended.bad_gradient.filter(|_| !is_judged);
-            self.count_skip(
-                None,
-                bad.map(|(op, value)| Skip { op, check: None, value, streak: 0, loss_scale, before_backward: false }),
-                host,
-            );
+            self.count_skip(None, ended.bad_gradient.filter(|_| !is_judged), None, false, host);
         }
         let squares = ended.squared_gradients.into_values().reduce(|sum, square| sum + square);
         self.summarise(Summary::Pass(Pass {
@@ -298,23 +285,20 @@ impl Recording {
         {
             // So that the next call of the model begins a new pass.
             (self.pass.has_graph, self.pass.failed_check) = (false, true);
-            self.count_skip(
-                None,
-                Some(Skip {
-                    op,
-                    check: None,
-                    value: value.clone(),
-                    streak: 0,
-                    loss_scale: None,
-                    before_backward: true,
-                }),
-                host,
-            );
+            self.count_skip(None, Some((op, value.clone())), None, true, host);
         }
     }
 
-    fn count_skip(&mut self, check: Option<EventId>, skip: Option<Skip>, host: &mut dyn Host) {
-        let Some(skip) = skip else {
+    /// Lengthens a check's streak if it found a bad value, and ends it otherwise.
+    fn count_skip(
+        &mut self,
+        check: Option<EventId>,
+        bad: Option<(EventId, Tensor)>,
+        loss_scale: Option<f64>,
+        before_backward: bool,
+        host: &mut dyn Host,
+    ) {
+        let Some((op, value)) = bad else {
             if self.history.streaks.remove(&check).is_some() {
                 self.summarise(Summary::Recovered { check });
             }
@@ -329,10 +313,10 @@ impl Recording {
             Skip::STALLED_AT_END | Skip::STALLED => self.keep(Reason::Skips, host),
             _ => {}
         }
-        if streak > Skip::STALLED_AT_END && !skip.before_backward {
+        if streak > Skip::STALLED_AT_END && !before_backward {
             self.cut();
         }
         self.harms.fresh |= streak == Skip::STALLED;
-        self.summarise(Summary::Skip(Skip { streak, ..skip }));
+        self.summarise(Summary::Skip(Skip { op, check, value, before_backward, streak, loss_scale }));
     }
 }
