@@ -14,16 +14,20 @@
 //! # Ok::<(), gradtape_kernels::LayoutError>(())
 //! ```
 
+mod device;
 mod dtype;
 mod float_mode;
 mod layout;
+mod program;
 mod simd;
 mod stats;
 mod view;
 mod workers;
 
+pub use device::{Address, Combine, Device, DeviceError, Fold, KERNELS_VERSION, Operand, Segment};
 pub use dtype::DType;
 pub use layout::{Dims, Layout, LayoutError};
+pub use program::{Binary, Builder, Class, Expr, Instruction, Program, Slot, Term, Unary};
 pub use simd::Simd;
 pub use stats::{DIGEST_VERSION, Stats};
 pub use view::View;
