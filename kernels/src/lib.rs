@@ -1,5 +1,8 @@
 //! Data types, layouts and the primitive kernels of gradtape.
 //!
+//! A [`Device`] holds memory and runs kernels on it. [`Cpu`] is the one whose bits all others must give, and
+//! `docs/kernels.md` defines them.
+//!
 //! A [`View`] joins a storage's bytes to a [`Layout`]. [`View::stats`] measures it in one pass, and gives the same
 //! bits for every thread count and instruction set. `docs/statistics.md` defines the result.
 //!
@@ -14,21 +17,26 @@
 //! # Ok::<(), gradtape_kernels::LayoutError>(())
 //! ```
 
+mod cpu;
 mod device;
 mod dtype;
 mod float_mode;
 mod layout;
+mod math;
+mod pool;
 mod program;
 mod simd;
 mod stats;
 mod view;
 mod workers;
 
+pub use cpu::Cpu;
 pub use device::{Address, Combine, Device, DeviceError, Fold, KERNELS_VERSION, Operand, Segment};
 pub use dtype::DType;
 pub use layout::{Dims, Layout, LayoutError};
+pub use pool::Pool;
 pub use program::{Binary, Builder, Class, Expr, Instruction, Program, Slot, Term, Unary};
 pub use simd::Simd;
 pub use stats::{DIGEST_VERSION, Stats};
 pub use view::View;
-pub use workers::{Pool, Serial, Workers};
+pub use workers::{Serial, Workers};

@@ -188,6 +188,13 @@ impl Builder {
         self.push(Instruction::Random { seed, draw }, class)
     }
 
+    /// Starts again from a program, and gives one of its results.
+    pub(crate) fn resume(&self, program: &Program, result: usize) -> Expr<'_> {
+        self.code.replace(program.code.clone());
+        let slot = program.results[result];
+        Expr { builder: self, slot, class: program.code[usize::from(slot)].1 }
+    }
+
     /// The program so far. It may hold instructions that no result needs.
     pub fn finish(&self, results: &[Expr]) -> Program {
         Program { code: self.code.take(), results: results.iter().map(|result| result.slot).collect() }

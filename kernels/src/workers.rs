@@ -36,34 +36,3 @@ impl Workers for Serial {
         usize::MAX
     }
 }
-
-/// The calling thread and some helpers of its own.
-#[derive(Debug)]
-pub struct Pool {
-    helpers: Option<rayon::ThreadPool>,
-}
-
-impl Pool {
-    /// A pool of `threads` threads, the caller among them. It is serial if the system refuses to start any.
-    pub fn new(threads: usize) -> Pool {
-        let build = || {
-            let builder = rayon::ThreadPoolBuilder::new().thread_name(|index| format!("gradtape-{index}"));
-            builder.num_threads(threads - 1).build().ok()
-        };
-        Pool { helpers: (threads > 1).then(build).flatten() }
-    }
-}
-
-impl Workers for Pool {
-    fn threads(&self) -> usize {
-        1 + self.helpers.as_ref().map_or(0, rayon::ThreadPool::current_num_threads)
-    }
-
-    fn run(&self, job: &(dyn Fn() + Sync)) {
-        let Some(helpers) = &self.helpers else { return job() };
-        helpers.in_place_scope(|scope| {
-            scope.spawn_broadcast(|_, _| job());
-            job();
-        });
-    }
-}

@@ -1,0 +1,178 @@
+//! Runs a compiled program on one tile of elements at a time.
+
+use smallvec::SmallVec;
+
+use super::copy::{Copier, Grid, Transfer};
+use super::loops::{Buffers, Loop};
+use super::random::{Draws, Generator};
+use super::tensor::Pointer;
+
+/// How many different values something has in a tile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Extent {
+    /// One, which is the same in every tile.
+    Once,
+    /// One for each row.
+    Row,
+    /// One for each element.
+    Tile,
+}
+
+/// A value, by its number. The first are the streams themselves.
+pub type Id = usize;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Value {
+    pub extent: Extent,
+    pub size_bytes: usize,
+    pub home: Home,
+    /// Whether it is known before the first tile.
+    pub invariant: bool,
+    /// Whether its values follow each other in memory, row after row.
+    pub dense: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Home {
+    /// Scratch memory, by the number of the register.
+    Register(usize),
+    /// The tile's place in a tensor.
+    Stream(usize),
+}
+
+#[derive(Clone, Copy)]
+pub enum Action {
+    Constant(u64),
+    Apply(Loop),
+    /// Also repeats a value of a lesser extent.
+    Copy(Copier),
+    /// Reads a counter.
+    Count,
+    /// Its operand is the counter of row-major indices.
+    Random {
+        generator: Generator,
+        seed: u64,
+        draw: u64,
+    },
+}
+
+#[derive(Clone, Copy)]
+pub struct Step {
+    pub action: Action,
+    pub output: Id,
+    /// An action with fewer repeats its last.
+    pub operands: [Id; 3],
+}
+
+/// What the compiler makes of a program, for given tensors and tiles.
+pub struct Plan {
+    pub values: Vec<Value>,
+    /// Computes the invariant values, for the largest tile.
+    pub prologue: Vec<Step>,
+    pub body: Vec<Step>,
+    /// For a reduction: where each result is, dense, after a tile has run.
+    pub results: SmallVec<[Id; 4]>,
+    /// Each stream's pitch from row to row, and from column to column.
+    pub pitches: SmallVec<[(usize, usize); 8]>,
+    pub registers: usize,
+    pub register_bytes: usize,
+    /// The largest tile, as rows and columns.
+    pub tile: (usize, usize),
+}
+
+impl Plan {
+    pub fn scratch_bytes(&self) -> usize {
+        self.registers * self.register_bytes
+    }
+
+    /// A rough guess, for deciding how many threads to use.
+    pub fn cycles(&self, elements: usize) -> usize {
+        (elements / 8).saturating_mul(self.body.len() + 1)
+    }
+}
+
+/// One thread's state.
+pub struct Machine<'a> {
+    plan: &'a Plan,
+    scratch: Pointer,
+    /// Where the tile starts in each stream.
+    pub streams: SmallVec<[Pointer; 8]>,
+}
+
+impl<'a> Machine<'a> {
+    /// # Safety
+    /// `scratch` is the machine's own and has the plan's size. `starts` are the first elements of the plan's streams.
+    pub unsafe fn new(plan: &'a Plan, scratch: *mut u8, starts: &[Pointer]) -> Machine<'a> {
+        let machine = Machine { plan, scratch: Pointer(scratch), streams: SmallVec::from_slice(starts) };
+        // SAFETY: the prologue writes only registers, and reads only first elements.
+        unsafe { machine.execute(&plan.prologue, plan.tile.0, plan.tile.1) };
+        machine
+    }
+
+    /// # Safety
+    /// The tile is no larger than the plan's and lies inside every stream, and no other thread uses its outputs.
+    #[inline]
+    pub unsafe fn run(&self, rows: usize, columns: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { self.execute(&self.plan.body, rows, columns) }
+    }
+
+    #[inline(always)]
+    pub fn start(&self, id: Id) -> Pointer {
+        match self.plan.values[id].home {
+            Home::Register(number) => self.scratch.add(number * self.plan.register_bytes),
+            Home::Stream(number) => self.streams[number],
+        }
+    }
+
+    #[inline(always)]
+    fn grid(&self, id: Id, columns: usize) -> Grid {
+        let Value { extent, size_bytes, home, .. } = self.plan.values[id];
+        let (row_pitch, column_pitch) = match (home, extent) {
+            (Home::Stream(number), _) => self.plan.pitches[number],
+            (_, Extent::Once) => (0, 0),
+            (_, Extent::Row) => (size_bytes, 0),
+            (_, Extent::Tile) => (size_bytes * columns, size_bytes),
+        };
+        Grid { start: self.start(id), row_pitch, column_pitch }
+    }
+
+    unsafe fn execute(&self, steps: &[Step], rows: usize, columns: usize) {
+        for &Step { action, output: id, operands: [a, b, c] } in steps {
+            let Value { extent, size_bytes, .. } = self.plan.values[id];
+            let (rows, columns) = [(1, 1), (rows, 1), (rows, columns)][extent as usize];
+            let output = self.start(id);
+            // SAFETY: the compiler gives each step the loop of its operands' types, and an output apart from them.
+            // Registers hold the largest tile, and the caller vouches for the streams.
+            unsafe {
+                match action {
+                    Action::Constant(bits) => output.cast::<u64>().write(bits.to_le()),
+                    Action::Apply(run) => {
+                        let operands = [self.start(a), self.start(b), self.start(c)];
+                        run(&Buffers { output, operands, count: rows * columns });
+                    }
+                    Action::Copy(copy) => {
+                        copy(&Transfer { to: self.grid(id, columns), from: self.grid(a, columns), rows, columns });
+                    }
+                    Action::Count => {
+                        let counter = self.grid(a, columns);
+                        for row in 0..rows {
+                            let output = output.cast::<i64>().add(row * columns);
+                            (0..columns).for_each(|at| output.add(at).write(counter.at::<u8>(row, at).addr() as i64));
+                        }
+                    }
+                    Action::Random { generator, seed, draw } => {
+                        let counter = self.grid(a, columns);
+                        let joined = counter.row_pitch == counter.column_pitch * columns;
+                        let (runs, count) = if joined { (1, rows * columns) } else { (rows, columns) };
+                        for run in 0..runs {
+                            let (first, step) = (counter.at::<u8>(run, 0).addr() as u64, counter.column_pitch as u64);
+                            let output = output.add(run * count * size_bytes);
+                            generator(&Draws { output, seed, draw, first, step, count });
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
