@@ -5,7 +5,7 @@ use super::sites::{Duty, SiteFacts};
 use super::taint::{Class, Taint};
 use super::{Call, Handle, Host, Operand, Recording};
 use crate::format::{EventId, Harm, HarmKind, NameId, Phase, Role, Summary, Tensor};
-use gradtape_kernels::DType;
+use gradtape_kernels::{DType, Stats};
 use rustc_hash::FxHashSet;
 
 #[derive(Default)]
@@ -109,11 +109,12 @@ impl Recording {
     }
 
     /// Whether a loss is infinite only by its last step, a product in half precision, as when it is scaled by hand.
-    pub(super) fn overflowed_by_scaling(&mut self, loss: &Operand) -> bool {
+    pub(super) fn overflowed_by_scaling(&mut self, loss: &Operand, stats: &Stats) -> bool {
         let storage = &self.storages[loss.storage];
         let last_step =
             storage.taint.filter(|taint| Some(taint.origin) == storage.writer && loss.layout.dtype == DType::F16);
-        last_step.is_some_and(|taint| self.facts(taint.site).duty == Duty::Multiplies)
+        stats.pos_inf + stats.neg_inf > 0
+            && last_step.is_some_and(|taint| self.facts(taint.site).duty == Duty::Multiplies)
     }
 
     /// Labels a tensor that has taken the place of some state, and checks that it is not ruined from the start.

@@ -49,6 +49,8 @@ pub struct Options {
     pub world_size: u32,
     pub harmless: Vec<Harmless>,
     pub budgets: Budgets,
+    /// The front end gives the same bits every time, so a replay can run on from a keyframe through later steps.
+    pub runs_on: bool,
 }
 
 pub struct Recording {
@@ -71,7 +73,7 @@ pub struct Recording {
 
 impl Recording {
     pub fn new(mut writer: Writer, options: Options) -> Recording {
-        let Options { source, world_size, harmless, budgets } = options;
+        let Options { source, world_size, harmless, budgets, runs_on: _ } = options;
         writer.append(&Summary::Start(Start {
             unix_seconds: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
             gradtape: env!("CARGO_PKG_VERSION").to_owned(),
@@ -134,9 +136,19 @@ impl Recording {
         id
     }
 
+    /// Call once the op that the event names has been recorded.
+    pub fn allocator_event(&mut self, event: AllocatorEvent) {
+        self.emit(&mut Event::Allocator(event));
+    }
+
+    /// Keeps what led up to an error that the program may yet catch.
+    pub fn keep_for_error(&mut self, host: &mut dyn Host) {
+        self.keep(keyframes::Reason::Error, host);
+    }
+
     /// Records an error, and keeps what led up to it.
     pub fn raised(&mut self, raised: Raised, host: &mut dyn Host) {
-        self.keep(keyframes::Reason::Error, host);
+        self.keep_for_error(host);
         self.summarise(Summary::Error(Raised { before: self.next_event(), ..raised }));
     }
 

@@ -119,7 +119,7 @@ impl Recording {
                 [(stats.pos_inf, f64::INFINITY), (stats.neg_inf, f64::NEG_INFINITY), (stats.nan, f64::NAN)];
             *loss.get_or_insert(0.0) +=
                 infinities.iter().find(|(count, _)| *count > 0).map_or(stats.mean, |found| found.1);
-            let only_scaled = self.overflowed_by_scaling(&root);
+            let only_scaled = self.overflowed_by_scaling(&root, &stats);
             let value = self.tensor(root);
             if let (false, Some(writer)) = (stats.is_finite() || only_scaled, value.writer) {
                 self.harm(HarmKind::Loss, writer, place, handle, &value, host);

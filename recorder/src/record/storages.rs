@@ -123,6 +123,10 @@ impl Recording {
         }
     }
 
+    pub fn storage_id(&self, handle: Handle) -> EventId {
+        self.storages[handle].id
+    }
+
     pub fn role(&self, handle: Handle) -> Option<Role> {
         self.storages[handle].role
     }
