@@ -36,6 +36,14 @@ pub enum Summary {
     KeyframeEnd {
         end_event: EventId,
         end_record: u64,
+        /// The keyframe stream goes on to give what a replay from this keyframe needs for the later events.
+        #[serde(default, skip_serializing_if = "is_default")]
+        runs_on: bool,
+    },
+    /// No earlier keyframe runs on to this event, since the values from outside would have passed their limit.
+    RunOnEnd {
+        end_event: EventId,
+        limit_bytes: u64,
     },
     /// Records that rotation removed on purpose, so that their absence is no damage.
     Dropped {

@@ -16,7 +16,15 @@ pub struct Keyframe {
     pub events: Range<EventId>,
     pub reason: String,
     pub settings: Facts,
+    /// A replay can run on past `events`, and up to this one.
+    pub runs_on_to: Option<EventId>,
     records: Range<u64>,
+}
+
+impl Keyframe {
+    fn is_open(&self) -> bool {
+        self.records.end == u64::MAX
+    }
 }
 
 /// Records that should be in the trace and are not.
@@ -73,18 +81,27 @@ impl Rank {
             rank.names.insert(NameId(id as u32), name);
         }
         let end_event = EventId(streams[Stream::Events as usize].end());
-        let mut passes = Vec::new();
+        let (mut passes, mut first_running_on) = (Vec::new(), 0);
         for (_, record) in streams[Stream::Summary as usize].records(0..u64::MAX) {
             match record {
                 Summary::Start(start) => rank.start = start,
                 Summary::Environment(facts) => rank.environment.extend(facts),
                 Summary::Pass(pass) => passes.push(pass),
                 Summary::KeyframeStart(KeyframeStart { first_event, first_record, reason, settings }) => {
-                    rank.end_keyframe(first_event, first_record);
+                    rank.end_keyframe(first_event, first_record, None);
                     let (events, records) = (first_event..end_event, first_record..u64::MAX);
-                    rank.keyframes.push(Keyframe { events, reason, settings, records });
+                    rank.keyframes.push(Keyframe { events, reason, settings, runs_on_to: None, records });
                 }
-                Summary::KeyframeEnd { end_event, end_record } => rank.end_keyframe(end_event, end_record),
+                Summary::KeyframeEnd { end_event: own_end, end_record, runs_on } => {
+                    rank.end_keyframe(own_end, end_record, runs_on.then_some(end_event));
+                }
+                Summary::RunOnEnd { end_event, .. } => {
+                    let running_on = &mut rank.keyframes[first_running_on..];
+                    running_on.iter_mut().flat_map(|keyframe| &mut keyframe.runs_on_to).for_each(|to| *to = end_event);
+                    // One that is still open may yet run on by itself.
+                    first_running_on += running_on.iter().take_while(|keyframe| !keyframe.is_open()).count();
+                    rank.summary.push(record);
+                }
                 Summary::End(end) => rank.end = Some(end),
                 other => rank.summary.push(other),
             }
@@ -94,10 +111,21 @@ impl Rank {
         rank
     }
 
-    fn end_keyframe(&mut self, end_event: EventId, end_record: u64) {
-        if let Some(open) = self.keyframes.last_mut().filter(|last| last.records.end == u64::MAX) {
-            (open.events.end, open.records.end) = (end_event, end_record);
+    fn end_keyframe(&mut self, end_event: EventId, end_record: u64, runs_on_to: Option<EventId>) {
+        if let Some(open) = self.keyframes.last_mut().filter(|last| last.is_open()) {
+            (open.events.end, open.records.end, open.runs_on_to) = (end_event, end_record, runs_on_to);
         }
+    }
+
+    /// The latest keyframe that runs on through these events, stretched to their end.
+    pub fn running_on_through(&self, events: Range<EventId>) -> Option<Keyframe> {
+        let begun = &self.keyframes[..self.keyframes.partition_point(|keyframe| keyframe.events.start <= events.start)];
+        let from = begun.iter().rfind(|keyframe| keyframe.runs_on_to.is_some())?;
+        // A keyframe's records follow those that are fed to the events before it.
+        let later = self.keyframes[begun.len()..].iter().find(|keyframe| keyframe.events.start >= events.end);
+        let records = from.records.start..later.map_or(u64::MAX, |later| later.records.start);
+        let reaches = from.runs_on_to >= Some(events.end) && from.events.start < events.end;
+        reaches.then(|| Keyframe { events: from.events.start..events.end, records, ..from.clone() })
     }
 
     fn stream(&self, stream: Stream) -> &Index {

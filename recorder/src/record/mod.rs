@@ -61,7 +61,11 @@ pub struct Recording {
     name_ids: FxHashMap<Name, NameId>,
     sites: FxHashMap<NameId, sites::SiteFacts>,
     storages: storages::Storages,
+    runs_on: bool,
     window: keyframes::Window,
+    kept: keyframes::Kept,
+    feed: keyframes::Feed,
+    store: keyframes::Store,
     pass: passes::OpenPass,
     history: passes::History,
     harms: harm::Harms,
@@ -73,7 +77,7 @@ pub struct Recording {
 
 impl Recording {
     pub fn new(mut writer: Writer, options: Options) -> Recording {
-        let Options { source, world_size, harmless, budgets, runs_on: _ } = options;
+        let Options { source, world_size, harmless, budgets, runs_on } = options;
         writer.append(&Summary::Start(Start {
             unix_seconds: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
             gradtape: env!("CARGO_PKG_VERSION").to_owned(),
@@ -90,7 +94,11 @@ impl Recording {
             name_ids: FxHashMap::default(),
             sites: FxHashMap::default(),
             storages: storages::Storages::default(),
+            runs_on,
             window: keyframes::Window::new(budgets),
+            kept: keyframes::Kept::default(),
+            feed: keyframes::Feed::default(),
+            store: keyframes::Store::default(),
             pass: passes::OpenPass::default(),
             history: passes::History::default(),
             harms: harm::Harms::default(),
@@ -164,7 +172,7 @@ impl Recording {
     /// Ends the recording. `gave_up` says why, if the program goes on without it.
     pub fn close(mut self, gave_up: Option<String>, host: &mut dyn Host) -> Result<(), String> {
         if gave_up.is_none() {
-            self.keep_if_first(host);
+            self.keep_if_due(host);
         }
         self.end_last_pass(host);
         self.cut();

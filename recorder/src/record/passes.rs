@@ -79,28 +79,36 @@ impl Recording {
             return;
         }
         // Loading and initialising a model would be slow to replay, and tell nothing.
-        let mut cut = !std::mem::replace(&mut self.history.began_forward, true);
+        let is_first = !std::mem::replace(&mut self.history.began_forward, true);
+        let mut cut = is_first;
         if follows_backward {
             let update = self.manual_update();
             cut |= update.is_some();
             self.end_pass(self.pass.tail, update, host);
         } else if repeats {
-            self.keep_if_first(host);
+            self.keep_if_due(host);
             self.end_pass((self.next_event(), self.ops), None, host);
             cut = true;
         }
         if cut || (!self.pass.has_graph && self.window.is_spent()) {
             self.cut();
         }
+        // All later steps hang on this one, so it must not break first, as it would if the model were dropped.
+        if is_first && self.runs_on && self.storages.live_bytes() <= self.window.budgets.first_step {
+            self.keep(Reason::FirstStep, host);
+        }
     }
 
-    /// The first pass with a backward, and the first without, are kept so that a healthy run replays too.
-    pub(super) fn keep_if_first(&mut self, host: &mut dyn Host) {
+    /// The first pass with a backward, and the first without, are kept so that a healthy run replays too. So is one
+    /// now and then, to run on from.
+    pub(super) fn keep_if_due(&mut self, host: &mut dyn Host) {
         let history = &mut self.history;
         let trains = self.pass.record.backward;
         if self.ops > 0 && !history.kept_backward && (trains || !history.kept_forward) {
             (history.kept_backward, history.kept_forward) = (trains, true);
             self.keep(Reason::FirstStep, host);
+        } else if trains == history.kept_backward {
+            self.keep(Reason::Periodic, host);
         }
     }
 
@@ -136,7 +144,7 @@ impl Recording {
         if pass.running_backward == 0 {
             (pass.record.backward, pass.retained_graph, pass.created_graph) = (true, retained_graph, created_graph);
             (pass.tail, pass.used_gradients) = (tail, false);
-            self.keep_if_first(host);
+            self.keep_if_due(host);
             if let Some(optimizer) = self.pass.early_update {
                 self.optimizer_stepped(optimizer, host);
             }
@@ -179,7 +187,7 @@ impl Recording {
             self.pass.early_update.get_or_insert(optimizer);
             return;
         }
-        self.keep_if_first(host);
+        self.keep_if_due(host);
         let update = self.count_update(Some(optimizer));
         self.end_pass((self.next_event(), self.ops), Some(update), host);
         self.cut();

@@ -74,6 +74,17 @@ pub(super) struct Storages {
     vacant: Vec<Handle>,
 }
 
+impl Storages {
+    /// With the vacant slots, which have no bytes.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Storage> {
+        self.slots.iter_mut()
+    }
+
+    pub fn live_bytes(&self) -> u64 {
+        self.slots.iter().map(|storage| storage.bytes).sum()
+    }
+}
+
 impl Index<Handle> for Storages {
     type Output = Storage;
 
@@ -103,6 +114,7 @@ impl Recording {
     pub fn free_storage(&mut self, handle: Handle) {
         self.lose_held(handle);
         self.emit(&mut Event::Free { storage: self.storages[handle].id });
+        self.storages[handle].bytes = 0;
         self.storages.vacant.push(handle);
     }
 

@@ -1,0 +1,91 @@
+//! Writing values to the trace, as blocks that are each stored once.
+
+use super::size;
+use crate::format::{EventId, KeyframeRecord, Value};
+use crate::record::{Handle, Host};
+use crate::write::Writer;
+use rustc_hash::FxHashMap;
+use std::ops::{AddAssign, Range};
+use std::time::{Duration, Instant};
+use xxhash_rust::xxh3::xxh3_128;
+
+const BLOCK_BYTES: u64 = 4 << 20;
+const MOST_BLOCKS_REMEMBERED: usize = 1 << 18;
+
+/// Which bytes a replay needs, and when.
+#[derive(Clone)]
+pub struct Need {
+    pub before: EventId,
+    /// `None` for the generator state of op `before`.
+    pub storage: Option<EventId>,
+    pub range: Range<u64>,
+}
+
+impl Need {
+    pub fn generator(op: EventId, state: &[u8]) -> Need {
+        Need { before: op, storage: None, range: 0..state.len() as u64 }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Source<'a> {
+    /// They begin with the needed bytes.
+    Bytes(&'a [u8]),
+    Storage(Handle),
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Cost {
+    /// Of the blocks that the trace did not have yet.
+    pub bytes: u64,
+    pub time: Duration,
+}
+
+impl AddAssign for Cost {
+    fn add_assign(&mut self, more: Cost) {
+        self.bytes += more.bytes;
+        self.time += more.time;
+    }
+}
+
+#[derive(Default)]
+pub struct Store {
+    /// Ids by the hash of their contents.
+    blocks: FxHashMap<u128, u64>,
+}
+
+impl Store {
+    pub(super) fn write(&mut self, need: &Need, source: Source, writer: &mut Writer, host: &mut dyn Host) -> Cost {
+        let Need { before, storage, ref range } = *need;
+        let (mut blocks, mut fetched) = (Vec::new(), Vec::new());
+        let (began, mut stored_bytes) = (Instant::now(), 0);
+        for start in range.clone().step_by(BLOCK_BYTES as usize) {
+            let part = start..range.end.min(start + BLOCK_BYTES);
+            let bytes = match source {
+                Source::Bytes(bytes) => &bytes[(start - range.start) as usize..][..size(&part) as usize],
+                Source::Storage(handle) => {
+                    fetched.clear();
+                    // Too few blocks tell a reader that the value is missing.
+                    if !host.copy(handle, part, &mut fetched) {
+                        break;
+                    }
+                    &fetched
+                }
+            };
+            if self.blocks.len() == MOST_BLOCKS_REMEMBERED {
+                self.blocks.clear();
+            }
+            blocks.push(*self.blocks.entry(xxh3_128(bytes)).or_insert_with(|| {
+                stored_bytes += bytes.len() as u64;
+                writer.append_block(bytes)
+            }));
+        }
+        writer.append(&match storage {
+            Some(storage) => {
+                KeyframeRecord::Value(Value { before, storage, offset: range.start, bytes: size(range), blocks })
+            }
+            None => KeyframeRecord::Generator { op: before, blocks },
+        });
+        Cost { bytes: stored_bytes, time: began.elapsed() }
+    }
+}
