@@ -1,7 +1,7 @@
 //! What a trace holds, at a glance.
 
 use crate::Run;
-use crate::replay::replayable_steps;
+use crate::replay::{replayable_steps, why_running_on_ends};
 use gradtape_recorder::format::{Facts, Summary};
 use serde::Serialize;
 
@@ -67,7 +67,7 @@ pub fn info(run: &Run) -> Info {
         replayable_steps: first.map(replayable_steps).unwrap_or_default(),
         marks,
         environment: first.map(|rank| rank.environment.clone()).unwrap_or_default(),
-        notes: run.notes(),
+        notes: run.notes().into_iter().chain(first.and_then(why_running_on_ends)).collect(),
         missing: run.missing(),
     }
 }

@@ -2,12 +2,14 @@
 
 pub mod describe;
 pub mod diagnose;
+mod framework;
 pub mod info;
 mod node;
 pub mod replay;
 mod run;
 pub mod words;
 
+pub use framework::Framework;
 pub use node::{Node, Place};
 pub use run::Run;
 

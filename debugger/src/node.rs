@@ -50,7 +50,7 @@ impl Place {
             phase: Phase::Forward.name(),
             file: frame.map(|frame| frame.file.clone()),
             line: frame.map(|frame| frame.line),
-            function: frame.map(|frame| frame.function.clone()),
+            function: frame.map(|frame| frame.function.clone()).filter(|name| !name.is_empty()),
             source: frame.map(|frame| frame.source.clone()),
             ..Place::default()
         }

@@ -4,6 +4,8 @@ use gradtape_kernels::Stats;
 use gradtape_recorder::semantics::Kind;
 use std::fmt::Display;
 
+const MOST_RANGES: usize = 12;
+
 /// About four significant digits.
 pub fn number(value: f64) -> String {
     let size = value.abs();
@@ -47,6 +49,21 @@ pub fn series<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     }
 }
 
+/// `0 to 40, 52 and 53`, of ascending numbers.
+pub fn ranges(numbers: &[u64]) -> String {
+    let mut parts = Vec::new();
+    for run in numbers.chunk_by(|a, b| a.checked_add(1) == Some(*b)) {
+        match run {
+            [first, _, .., last] => parts.push(format!("{first} to {last}")),
+            _ => parts.extend(run.iter().map(u64::to_string)),
+        }
+    }
+    if parts.len() > MOST_RANGES {
+        parts.splice(MOST_RANGES - 2..parts.len() - 1, ["...".to_owned()]);
+    }
+    series(parts)
+}
+
 /// `2 NaN and 1 Inf`.
 pub fn non_finite(stats: &Stats) -> String {
     series(Kind::among(Some(stats)).map(|kind| format!("{} {}", grouped(kind.count(Some(stats))), kind.name())))
@@ -68,6 +85,8 @@ mod tests {
             [counted(1, "op"), counted(1234567, "op"), counted(0, "pass")],
             ["1 op", "1,234,567 ops", "0 passes"]
         );
+        assert_eq!([ranges(&[0, 3]), ranges(&[0, 1, 2, 5, 6])], ["0 and 3", "0 to 2, 5 and 6"]);
+        assert!(ranges(&Vec::from_iter((0..100).step_by(2))).ends_with("16, 18, ... and 98"));
         assert_eq!([series([1]), series([1, 2]), series([1, 2, 3])], ["1", "1 and 2", "1, 2 and 3"]);
     }
 }

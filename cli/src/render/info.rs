@@ -2,7 +2,7 @@ use super::page::*;
 use bytesize::ByteSize;
 use gradtape_debugger::Run;
 use gradtape_debugger::info::Info;
-use gradtape_debugger::words::{counted, number, series};
+use gradtape_debugger::words::{counted, number, ranges, series};
 use std::time::{Duration, UNIX_EPOCH};
 
 const MOST_MARKS: usize = 10;
@@ -51,7 +51,7 @@ fn overview(info: &Info) -> Vec<(&'static str, String)> {
         ("optimizers", (!optimizers.is_empty()).then(|| series(optimizers))),
         (
             "steps that replay",
-            Some(if info.replayable_steps.is_empty() { "none".to_owned() } else { series(&info.replayable_steps) }),
+            Some(if info.replayable_steps.is_empty() { "none".to_owned() } else { ranges(&info.replayable_steps) }),
         ),
     ];
     rows.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()

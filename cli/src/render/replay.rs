@@ -4,14 +4,16 @@ use gradtape_debugger::describe::StatsFacts;
 use gradtape_debugger::replay::{Difference, Fidelity, Replay};
 use gradtape_debugger::words::counted;
 
-fn difference(page: &mut Page, difference: &Difference) {
+fn difference(page: &mut Page, difference: &Difference, step: u64) {
+    let earlier =
+        if difference.place.step < step { format!(" of step {}", difference.place.step) } else { String::new() };
     page.gap();
     page.line(
         2,
         [
             (PLAIN, "The first op that differs is "),
             (STRONG, op_name(&difference.place)),
-            (PLAIN, &format!(", in {}.", difference.place.phase)),
+            (PLAIN, &format!(", in {}{earlier}.", difference.place.phase)),
         ],
     );
     page.source("", &difference.place);
@@ -45,6 +47,11 @@ pub fn replay(replay: &Replay) -> Page {
     };
     let text = format!(" Step {step} ran again with {backend} on {device}, and {ops} {meaning}.");
     page.line(0, [(style, word), (PLAIN, &text)]);
+    if replay.earlier_ops > 0 {
+        let (from, ops) = (replay.from_step, counted(replay.earlier_ops, "op"));
+        let text = format!("To get there it ran on from the keyframe of step {from}, and compared {ops} on the way.");
+        page.line(0, [(PLAIN, &text)]);
+    }
     if let Some(place) = &replay.failure {
         let what = place.op.as_ref().map(|op| format!(" of {op}")).unwrap_or_default();
         let outcome = match replay.reproduced {
@@ -62,7 +69,7 @@ pub fn replay(replay: &Replay) -> Page {
         );
     }
     if let Some(first) = &replay.first_difference {
-        difference(&mut page, first);
+        difference(&mut page, first, replay.step);
     }
     page.caveats("Note: ", &replay.notes);
     page

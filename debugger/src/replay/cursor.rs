@@ -1,8 +1,9 @@
 //! A place in a keyframe, up to which a backend has run.
 
+use super::plan::{no_keyframe, stretch_holding};
 use super::{Backend, Outcome, Ready};
 use crate::describe::{StatsFacts, device_name};
-use crate::{Error, Node, unanswerable};
+use crate::{Error, Framework, Node, unanswerable};
 use gradtape_kernels::{Layout, View};
 use gradtape_recorder::format::*;
 use gradtape_recorder::read::{Keyframe, Rank};
@@ -41,6 +42,12 @@ pub struct Cursor {
     known: FxHashMap<EventId, Intervals>,
 }
 
+/// Views need not run, since every input is rebuilt from its recorded layout.
+pub(super) fn computes(node: &Node) -> bool {
+    let writes = node.outputs.iter().any(|output| matches!(output.effect, Effect::New | Effect::Written));
+    (writes || node.error.is_some()) && node.def().name != OpDef::ARRIVAL
+}
+
 impl Cursor {
     pub(super) fn begin(rank: &Rank, keyframe: &Keyframe, backend: &mut dyn Backend) -> Result<(Cursor, Ready), Error> {
         let (mut values, mut generators) = (Vec::new(), FxHashMap::default());
@@ -60,7 +67,12 @@ impl Cursor {
                 .find(|output| output.tensor.device.is_some())
                 .map(|output| device_name(rank, &output.tensor))
         };
-        let ready = backend.begin(&rank.environment, &keyframe.settings, ops.find_map(on_device).unwrap_or("cpu"))?;
+        let mut ready =
+            backend.begin(&rank.environment, &keyframe.settings, ops.find_map(on_device).unwrap_or("cpu"))?;
+        let recorded = Framework::of(rank);
+        if recorded != backend.framework() {
+            ready.differences.insert(0, format!("The recording ran on {recorded}."));
+        }
         let events = keyframe.events.clone();
         Ok((Cursor { next: events.start, events, values, last_loaded, generators, known: FxHashMap::default() }, ready))
     }
@@ -68,13 +80,11 @@ impl Cursor {
     fn load(&mut self, rank: &Rank, value: &Value, backend: &mut dyn Backend) -> Result<(), Error> {
         let mut loaded = 0;
         for bytes in value.blocks.iter().map_while(|&block| rank.block(block)) {
-            backend.write(value.storage, value.offset.saturating_add(loaded), &bytes)?;
+            backend.write(rank, value.storage, value.offset.saturating_add(loaded), &bytes)?;
             loaded += bytes.len() as u64;
         }
         if loaded == value.bytes {
             self.known.entry(value.storage).or_default().insert(value.offset..value.offset.saturating_add(loaded));
-        } else {
-            self.known.remove(&value.storage);
         }
         Ok(())
     }
@@ -120,19 +130,19 @@ impl Cursor {
     fn run(&mut self, node: &Node, backend: &mut dyn Backend) -> Result<Option<Fate>, Error> {
         let changed =
             || node.outputs.iter().filter(|output| output.effect != Effect::Alias).map(|output| output.tensor.storage);
-        // Views need not run, since every input is rebuilt from its recorded layout.
-        let computes = node.error.is_some()
-            || node.outputs.iter().any(|output| matches!(output.effect, Effect::New | Effect::Written));
-        if !computes || node.def().name == OpDef::ARRIVAL {
+        if !computes(node) {
             return Ok(None);
         }
         let lacks = |input: &Input| input.access.reads() && !self.has(&input.tensor);
         let blocks = self.generators.get(&node.id).into_iter().flatten().take(MOST_GENERATOR_BLOCKS);
         let generator: Vec<u8> = blocks.filter_map(|&block| node.rank.block(block)).flatten().collect();
+        let recorded = Framework::of(node.rank);
         let outcome = if node.def().name == OpDef::OPAQUE {
             Outcome::Refused("code that gradtape cannot see wrote to a tensor".to_owned())
         } else if node.inputs.iter().any(lacks) || (node.def().random && generator.is_empty()) {
             Outcome::Refused("an input is not in the trace".to_owned())
+        } else if !generator.is_empty() && recorded != backend.framework() {
+            Outcome::Refused(format!("only {recorded} can draw the same random numbers"))
         } else {
             backend.run(node, &generator)?
         };
@@ -166,11 +176,11 @@ impl Cursor {
             Operand::Output(index) => (node.outputs.get(index).map(|output| &output.tensor), EventId(node.id.0 + 1)),
         };
         let Some(tensor) = tensor else { return unanswerable("the op has no such tensor") };
-        let Some(keyframe) = rank.keyframes.iter().find(|keyframe| keyframe.events.contains(&node.id)) else {
+        let Some(keyframe) = &stretch_holding(rank, node.id) else {
             let step = rank.steps.step_of(node.id);
             return match super::replayable_steps(rank).contains(&step) {
                 true => unanswerable(format!("this op lies outside the part of step {step} that has a keyframe")),
-                false => super::no_keyframe(rank, step),
+                false => no_keyframe(rank, step),
             };
         };
         let cursor = match cursor.take().filter(|cursor| cursor.events == keyframe.events && cursor.next <= stop) {
@@ -191,7 +201,7 @@ impl Cursor {
 
 /// The stored pieces of a tensor's storage that show it as it was at this op.
 fn stored_values(node: &Node, tensor: &Tensor) -> Vec<Value> {
-    let Some(keyframe) = node.rank.keyframes.iter().find(|keyframe| keyframe.events.contains(&node.id)) else {
+    let Some(keyframe) = &stretch_holding(node.rank, node.id) else {
         return Vec::new();
     };
     let rewrites = |other: &Node| {

@@ -1,25 +1,24 @@
 //! Running a step again from its keyframe, and checking every op against the recording.
 
 mod cursor;
+mod plan;
+mod tally;
 mod torch;
 
 pub(crate) use cursor::stored_element;
 pub use cursor::{Cursor, Operand};
+pub use plan::replayable_steps;
+pub(crate) use plan::why_running_on_ends;
 pub use torch::TorchBackend;
 
 use crate::describe::StatsFacts;
-use crate::diagnose::{Failure, Question, Witness, diagnose};
-use crate::words::{counted, series};
-use crate::{Error, Node, Place, Run, unanswerable};
-use cursor::Fate;
-use gradtape_kernels::{DType, Stats};
+use crate::diagnose::{Failure, Question, diagnose};
+use crate::{Error, Framework, Node, Place, Run, unanswerable};
 use gradtape_recorder::format::{EventId, Facts, Tensor};
-use gradtape_recorder::read::{Keyframe, Rank};
+use gradtape_recorder::read::Rank;
+use plan::{Plan, total_length};
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
-use xxhash_rust::xxh3::Xxh3Default;
-
-const MOST_STEPS_LISTED: usize = 12;
+use tally::Tally;
 
 /// What a backend found when it prepared for a keyframe.
 #[derive(Debug, Deserialize)]
@@ -41,10 +40,11 @@ pub enum Outcome {
 
 /// Something that can run recorded ops on storages named by their ids.
 pub trait Backend {
-    fn name(&self) -> &'static str;
+    fn framework(&self) -> Framework;
     /// Forgets all storages. `device` is the one that the keyframe mostly ran on.
     fn begin(&mut self, environment: &Facts, settings: &Facts, device: &str) -> Result<Ready, Error>;
-    fn write(&mut self, storage: EventId, offset: u64, bytes: &[u8]) -> Result<(), Error>;
+    fn write(&mut self, rank: &Rank, storage: EventId, offset: u64, bytes: &[u8]) -> Result<(), Error>;
+    /// `generator` is the state to draw from, which only the framework that recorded it is given.
     fn run(&mut self, node: &Node, generator: &[u8]) -> Result<Outcome, Error>;
     fn free(&mut self, storage: EventId);
     /// The elements in row-major order.
@@ -69,7 +69,11 @@ pub struct Replay {
     pub device: String,
     pub step: u64,
     pub rank: u32,
+    /// Of the step itself, as is `digest`, so that neither depends on where the replay began.
     pub ops: u64,
+    /// The step whose keyframe the replay began from, and the ops that it ran from there to reach `step`.
+    pub from_step: u64,
+    pub earlier_ops: u64,
     pub substituted: u64,
     /// Ops that could not run for want of a value.
     pub skipped: u64,
@@ -106,119 +110,7 @@ pub struct Request {
     pub question: Question,
 }
 
-/// A keyframe may begin or end a few events into a neighbouring step.
-fn step_of(rank: &Rank, keyframe: &Keyframe) -> u64 {
-    rank.steps.step_of(EventId(keyframe.events.start.0.midpoint(keyframe.events.end.0)))
-}
-
-pub fn replayable_steps(rank: &Rank) -> Vec<u64> {
-    let usable = rank.keyframes.iter().filter(|keyframe| !keyframe.events.is_empty());
-    let mut steps: Vec<_> = usable.map(|keyframe| step_of(rank, keyframe)).collect();
-    steps.dedup();
-    steps
-}
-
-fn no_keyframe<T>(rank: &Rank, step: u64) -> Result<T, Error> {
-    let steps = replayable_steps(rank);
-    let more = if steps.len() > MOST_STEPS_LISTED { ", among others" } else { "" };
-    unanswerable(match steps.len() {
-        0 => "the trace holds no keyframe, so no step of it can be replayed".to_owned(),
-        1 => format!("step {step} has no keyframe; step {} can be replayed", steps[0]),
-        _ => format!(
-            "step {step} has no keyframe; steps {} can be replayed{more}",
-            series(steps.iter().take(MOST_STEPS_LISTED))
-        ),
-    })
-}
-
-fn is_close(recorded: &Stats, replayed: &Stats, dtype: DType) -> bool {
-    let tolerance = match dtype {
-        DType::F64 | DType::C128 => 1e-8,
-        DType::F32 | DType::C64 => 1e-3,
-        _ => 5e-2,
-    };
-    let figures = |stats: &Stats| [stats.min, stats.max, stats.mean, stats.rms];
-    let allowed = tolerance * recorded.peak().max(replayed.peak()) + dtype.smallest_normal().min(1e-4);
-    (recorded.nan, recorded.pos_inf, recorded.neg_inf) == (replayed.nan, replayed.pos_inf, replayed.neg_inf)
-        && figures(recorded).into_iter().zip(figures(replayed)).all(|(a, b)| (a - b).abs() <= allowed)
-}
-
-/// The comparison so far.
-struct Tally {
-    replay: Replay,
-    digest: Xxh3Default,
-    witness: Option<Witness>,
-    /// Other bits are to be expected.
-    lenient: bool,
-    refusals: BTreeMap<String, u64>,
-}
-
-impl Tally {
-    /// The first op with other bits is kept, unless it was close and a later one is not.
-    fn differs(&mut self, fidelity: Fidelity, difference: Difference) {
-        if fidelity > self.replay.result {
-            (self.replay.result, self.replay.first_difference) = (fidelity, Some(difference));
-        }
-    }
-
-    fn count(&mut self, node: &Node, fate: Fate) {
-        let outcome = match fate {
-            Fate::Substituted(reason) => {
-                self.replay.substituted += 1;
-                *self.refusals.entry(reason).or_default() += 1;
-                return;
-            }
-            Fate::Skipped(reason) => {
-                self.replay.skipped += 1;
-                *self.refusals.entry(reason).or_default() += 1;
-                return;
-            }
-            Fate::Ran(outcome) => outcome,
-        };
-        self.replay.ops += 1;
-        if let Some(witness) =
-            self.witness.filter(|witness| witness.site == node.site && (witness.recurs || witness.op == node.id))
-        {
-            let again = match (&outcome, witness.kind) {
-                (Ok(all), Some(kind)) => all.iter().flatten().any(|stats| kind.count(Some(&stats.to_stats())) > 0),
-                (outcome, kind) => outcome.is_err() && kind.is_none(),
-            };
-            self.replay.failure_ran = true;
-            self.replay.reproduced = self.replay.reproduced.max(Some(again));
-        }
-        let by_error = |error| Difference { place: node.place(), recorded: None, replayed: None, error: Some(error) };
-        match (outcome, &node.error) {
-            (Err(_), Some(_)) => {}
-            (Err(error), None) => self.differs(Fidelity::Diverged, by_error(format!("The replay raised: {error}"))),
-            (Ok(_), Some(error)) => {
-                self.differs(Fidelity::Diverged, by_error(format!("Only the recording raised: {error}")))
-            }
-            (Ok(all), None) => self.compare(node, &all),
-        }
-    }
-
-    fn compare(&mut self, node: &Node, all: &[Option<StatsFacts>]) {
-        for (index, output) in node.outputs.iter().enumerate() {
-            let Some(recorded) = output.stats else { continue };
-            let facts = all.get(index).cloned().flatten();
-            let replayed = facts.as_ref().map(StatsFacts::to_stats);
-            self.digest.update(&replayed.unwrap_or_default().digest.to_le_bytes());
-            if replayed.is_none_or(|replayed| replayed.digest != recorded.digest) {
-                let close = self.lenient
-                    && replayed.is_some_and(|replayed| is_close(&recorded, &replayed, output.tensor.layout.dtype));
-                let difference = Difference {
-                    place: node.place(),
-                    recorded: Some(StatsFacts::new(&recorded, true)),
-                    replayed: facts,
-                    error: None,
-                };
-                self.differs(if close { Fidelity::Close } else { Fidelity::Diverged }, difference);
-            }
-        }
-    }
-}
-
-/// Replays the step in which the failure began, or else the latest that has a keyframe.
+/// Replays the step in which the failure began, or else the latest that can be replayed.
 ///
 /// `progress` is given the events done and their total.
 pub fn replay(
@@ -237,22 +129,19 @@ pub fn replay(
     let step = request.step.or(failing_step).or(replayable_steps(rank).pop()).unwrap_or(0);
     let failure: Option<Failure> = failure.filter(|_| failing_step == Some(step));
     let witness = failure.as_ref().and_then(|failure| failure.witness);
-    let holds_witness = |keyframe: &Keyframe| witness.is_some_and(|witness| keyframe.events.contains(&witness.op));
-    let keyframes: Vec<_> = (rank.keyframes.iter())
-        .filter(|keyframe| !keyframe.events.is_empty() && (step_of(rank, keyframe) == step || holds_witness(keyframe)))
-        .collect();
-    if keyframes.is_empty() {
-        return no_keyframe(rank, step);
-    }
+    let plan = Plan::new(rank, step, witness.map(|witness| witness.op), request.step.is_some())?;
+    let lead_in = plan.stretches.first().map(|first| first.events.start).filter(|&start| start < plan.first_event);
 
     let replay = Replay {
         result: Fidelity::Identical,
         reproduced: witness.map(|_| false),
-        backend: backend.name(),
+        backend: backend.framework().name(),
         device: String::new(),
         step,
         rank: rank.number,
         ops: 0,
+        from_step: lead_in.map_or(step, |start| rank.steps.step_of(start)),
+        earlier_ops: 0,
         substituted: 0,
         skipped: 0,
         digest: String::new(),
@@ -261,36 +150,27 @@ pub fn replay(
         first_difference: None,
         notes: Vec::new(),
     };
-    let mut tally = Tally { replay, digest: Xxh3Default::new(), witness, lenient: false, refusals: BTreeMap::new() };
-    let length = |keyframe: &&Keyframe| keyframe.events.end.0 - keyframe.events.start.0;
-    let (mut done, total) = (0, keyframes.iter().map(length).fold(0, u64::saturating_add));
-    let mut notes = Vec::new();
-    for keyframe in &keyframes {
-        let (mut cursor, ready) = Cursor::begin(rank, keyframe, backend)?;
+    let mut tally = Tally::new(replay, plan.first_event, witness);
+    let total = total_length(&plan.stretches);
+    for (index, stretch) in plan.stretches.iter().enumerate() {
+        let (mut cursor, ready) = Cursor::begin(rank, stretch, backend)?;
         (tally.lenient, tally.replay.device) = (!ready.differences.is_empty(), ready.device);
-        notes.extend(ready.differences);
-        while let Some((node, fate)) = cursor.advance(rank, keyframe.events.end, backend)? {
-            progress(done + (node.id.0 - keyframe.events.start.0), total);
+        tally.replay.notes.extend(ready.differences);
+        let done = total_length(&plan.stretches[..index]);
+        while let Some((node, fate)) = cursor.advance(rank, stretch.events.end, backend)? {
+            progress(done.saturating_add(node.id.0 - stretch.events.start.0), total);
             tally.count(&node, fate);
         }
-        if rank.lacks_part_of(keyframe) {
-            notes.push("Part of this step is missing from the trace.".to_owned());
+        if rank.lacks_part_of(stretch) {
+            let steps = if lead_in.is_some() { "this step, or of those that lead up to it," } else { "this step" };
+            tally.replay.notes.push(format!("Part of {steps} is missing from the trace."));
         }
-        done = done.saturating_add(length(keyframe));
     }
-    let in_step = rank.steps.events_in(step).map_or(0, |events| events.end.0.saturating_sub(events.start.0));
-    if step > 0 && total < in_step - in_step / 10 {
-        notes.push(format!(
-            "The trace has the values for only {}% of this step.",
-            (total as f64 / in_step as f64 * 100.0).ceil()
-        ));
+    tally.replay.notes.extend(plan.note);
+    let replay = tally.finish();
+    // An op that differs on the way may leave the step with nothing to run on, and is the answer.
+    if replay.ops == 0 && replay.result != Fidelity::Diverged {
+        return unanswerable(format!("no op of step {step} could be replayed. {}", replay.notes.join(" ")).trim_end());
     }
-    notes.extend(
-        tally.refusals.iter().map(|(reason, &count)| format!("{} did not run: {reason}.", counted(count, "op"))),
-    );
-    notes.dedup();
-    if tally.replay.ops == 0 {
-        return unanswerable(format!("no op of step {step} could be replayed. {}", notes.join(" ")).trim_end());
-    }
-    Ok(Replay { digest: format!("{:016x}", tally.digest.digest()), notes, ..tally.replay })
+    Ok(replay)
 }

@@ -4,7 +4,7 @@
 
 use super::{Backend, Outcome, Ready};
 use crate::describe::view_json;
-use crate::{Error, Node, unanswerable};
+use crate::{Error, Framework, Node, unanswerable};
 use gradtape_recorder::format::{EventId, Facts, Tensor};
 use gradtape_recorder::read::Rank;
 use serde::de::DeserializeOwned;
@@ -108,8 +108,8 @@ impl Drop for TorchBackend {
 }
 
 impl Backend for TorchBackend {
-    fn name(&self) -> &'static str {
-        "torch"
+    fn framework(&self) -> Framework {
+        Framework::Torch
     }
 
     fn begin(&mut self, environment: &Facts, settings: &Facts, device: &str) -> Result<Ready, Error> {
@@ -124,7 +124,7 @@ impl Backend for TorchBackend {
         self.ask(request, &[]).map(|(ready, _)| ready)
     }
 
-    fn write(&mut self, storage: EventId, offset: u64, bytes: &[u8]) -> Result<(), Error> {
+    fn write(&mut self, _: &Rank, storage: EventId, offset: u64, bytes: &[u8]) -> Result<(), Error> {
         self.ask(json!({"do": "write", "storage": storage.0, "offset": offset}), bytes).map(|((), _)| ())
     }
 

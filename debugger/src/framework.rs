@@ -1,0 +1,33 @@
+use gradtape_recorder::read::Rank;
+use std::fmt;
+
+/// What ran a trace's ops, or runs them again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Framework {
+    Torch,
+    Engine,
+}
+
+impl Framework {
+    pub fn of(rank: &Rank) -> Framework {
+        if rank.start.source == Framework::Engine.name() { Framework::Engine } else { Framework::Torch }
+    }
+
+    /// As a trace's `source` and `--backend` have it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Framework::Torch => "torch",
+            Framework::Engine => "engine",
+        }
+    }
+}
+
+/// As a sentence has it.
+impl fmt::Display for Framework {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Framework::Torch => "PyTorch",
+            Framework::Engine => "the engine",
+        })
+    }
+}
