@@ -8,8 +8,8 @@ use super::compile::{Compiler, TILE_ELEMENTS, Tiling};
 use super::copy::{Copier, Grid, Transfer, copier};
 use super::lanes::{BLOCK, LANES, Tree};
 use super::machine::{Machine, Plan};
-use super::map::{LONG_ROW, TASKS_PER_THREAD, even_width};
-use super::team::{Team, share_start};
+use super::map::{LONG_ROW, even_width};
+use super::team::Team;
 use super::tensor::{Pointer, Tensor, invalid};
 use crate::{DeviceError, Fold, Program};
 
@@ -141,13 +141,12 @@ pub fn fold_blocks(
     let (bands, pieces, blocks) = (down.div_ceil(*height), across.div_ceil(*width), count.div_ceil(BLOCK));
     let units = kept.count() * bands * pieces * blocks;
     let threads = team.threads_for(plan.cycles(elements).saturating_add(elements / 8));
-    let tasks = if threads == 1 { 1 } else { units.min(threads * TASKS_PER_THREAD) };
-    team.share(threads, tasks, plan.scratch_bytes() + outputs.len() * lanes_bytes, &|scratch, own_tasks| {
+    team.share(threads, units, plan.scratch_bytes() + outputs.len() * lanes_bytes, &|scratch, runs| {
         // SAFETY: the scratch memory is this thread's, and the plan was made for these streams.
         let mut machine = unsafe { Machine::new(&plan, scratch, &pass.starts) };
         let lanes = Pointer(scratch).add(plan.scratch_bytes());
         let mut corner = pass.starts.clone();
-        for unit in own_tasks.flat_map(|task| share_start(units, tasks, task)..share_start(units, tasks, task + 1)) {
+        for unit in runs.flatten() {
             let (group, block) = (unit / blocks, unit % blocks);
             let (band, left) = (group / pieces, group % pieces * width);
             let top = band % bands * height;

@@ -2,8 +2,7 @@
 
 use super::axes::{Axes, Axis};
 use super::copy::Grid;
-use super::map::TASKS_PER_THREAD;
-use super::team::{Team, share_start};
+use super::team::{TASKS_PER_THREAD, Team};
 use super::tensor::Tensor;
 use crate::DeviceError;
 
@@ -48,9 +47,8 @@ pub fn share_lines<const N: usize>(
     let width = side.size.div_ceil(wished.div_ceil(outer.count())).next_multiple_of(if abreast { 16 } else { 1 });
     let pieces = side.size.div_ceil(width);
     let units = outer.count() * pieces;
-    let tasks = units.min(threads * TASKS_PER_THREAD);
-    team.share(threads, tasks, scratch_bytes, &|scratch, own_tasks| {
-        for unit in own_tasks.flat_map(|task| share_start(units, tasks, task)..share_start(units, tasks, task + 1)) {
+    team.share(threads, units, scratch_bytes, &|scratch, runs| {
+        for unit in runs.flatten() {
             let (mut starts, first) = (tensors.map(|tensor| tensor.start), unit % pieces * width);
             outer.advance(&mut starts, unit / pieces);
             side.advance(&mut starts, first);

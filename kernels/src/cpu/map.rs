@@ -6,7 +6,7 @@ use super::analysis::{Analysis, Streams};
 use super::axes::{Axes, Axis};
 use super::compile::{Compiler, TILE_ELEMENTS, Tiling};
 use super::machine::Machine;
-use super::team::{Team, share_start};
+use super::team::Team;
 use super::tensor::{Pointer, Tensor, require};
 use crate::{Builder, DeviceError, Program};
 
@@ -14,8 +14,6 @@ use crate::{Builder, DeviceError, Program};
 pub const LONG_ROW: usize = 384;
 /// The side of a tile in which some tensor is transposed.
 const SQUARE_SIDE: usize = 32;
-/// Enough tasks to even out the threads, and few enough that each is a long run of memory.
-pub const TASKS_PER_THREAD: usize = 8;
 
 /// Copies with a cast.
 pub fn cast(team: &mut Team, from: Tensor, to: Tensor) -> Result<(), DeviceError> {
@@ -53,12 +51,11 @@ pub fn map(team: &mut Team, program: &Program, inputs: &[Tensor], outputs: &[Ten
     let (down, across) = (rows.size.div_ceil(height), columns.size.div_ceil(width));
     let tiles = outer.count() * down * across;
     let threads = team.threads_for(plan.cycles(elements));
-    let tasks = if threads == 1 { 1 } else { tiles.min(threads * TASKS_PER_THREAD) };
-    team.share(threads, tasks, plan.scratch_bytes(), &|scratch, own_tasks| {
+    team.share(threads, tiles, plan.scratch_bytes(), &|scratch, runs| {
         // SAFETY: the scratch memory is this thread's, and the plan was made for these streams.
         let mut machine = unsafe { Machine::new(&plan, scratch, &starts) };
-        for task in own_tasks {
-            let (mut tile, end) = (share_start(tiles, tasks, task), share_start(tiles, tasks, task + 1));
+        for run in runs {
+            let (mut tile, end) = (run.start, run.end);
             while tile < end {
                 let (band, first) = (tile / across, tile % across);
                 let (top, count) = (band % down * height, (across - first).min(end - tile));

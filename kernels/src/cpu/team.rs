@@ -1,5 +1,6 @@
 //! The device's threads, each with its scratch memory, and how they share tasks.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
@@ -11,6 +12,8 @@ use crate::{DeviceError, Pool, Simd, Workers};
 const PATIENCE: Duration = Duration::from_micros(300);
 /// A thread repays its start and its cache misses from about this much work.
 const CYCLES_PER_THREAD: usize = 8000;
+/// Enough tasks to even out the threads, and few enough that each is a long run of memory.
+pub const TASKS_PER_THREAD: usize = 8;
 
 pub struct Team {
     /// A level that the processor has.
@@ -29,7 +32,7 @@ struct Member {
 }
 
 /// The tasks that one thread gets: its own share, which its cache may remember, and then what others have left.
-pub struct Tasks<'a> {
+struct Tasks<'a> {
     members: &'a [Member],
     count: usize,
     share: usize,
@@ -58,8 +61,8 @@ pub fn share_start(count: usize, parts: usize, number: usize) -> usize {
     count / parts * number + number.min(count % parts)
 }
 
-/// One thread's part in a kernel. It gets that thread's scratch memory, aligned to a page.
-pub type Work<'a> = &'a (dyn Fn(*mut u8, &mut dyn Iterator<Item = usize>) + Sync);
+/// One thread's part in a kernel. It gets that thread's scratch memory, aligned to a page, and runs of units to do.
+pub type Work<'a> = &'a (dyn Fn(*mut u8, &mut dyn Iterator<Item = Range<usize>>) + Sync);
 
 impl Team {
     pub fn new(threads: usize, simd: Simd) -> Team {
@@ -77,9 +80,9 @@ impl Team {
         (cycles / CYCLES_PER_THREAD).clamp(1, self.members.len())
     }
 
-    /// Has each of the tasks `0..count` done once, on up to `threads` threads in IEEE mode.
-    pub fn share(&mut self, threads: usize, count: usize, scratch_bytes: usize, work: Work) -> Result<(), DeviceError> {
-        let threads = threads.min(count).clamp(1, self.members.len());
+    /// Has each of the units `0..units` done once, on up to `threads` threads in IEEE mode.
+    pub fn share(&mut self, threads: usize, units: usize, scratch_bytes: usize, work: Work) -> Result<(), DeviceError> {
+        let threads = threads.min(units).clamp(1, self.members.len());
         for member in &mut self.members[..threads] {
             if member.scratch.as_ref().map_or(0, Pages::len) < scratch_bytes {
                 member.scratch = Some(Pages::new(scratch_bytes.max(HUGE_PAGE_BYTES) as u64)?);
@@ -88,16 +91,18 @@ impl Team {
         let members = &self.members[..threads];
         let scratch = |number: usize| members[number].scratch.as_ref().map_or(std::ptr::null_mut(), Pages::start);
         if threads == 1 {
-            with_ieee_mode(|| work(scratch(0), &mut (0..count)));
+            with_ieee_mode(|| work(scratch(0), &mut std::iter::once(0..units)));
             return Ok(());
         }
+        let count = units.min(threads * TASKS_PER_THREAD);
+        let run = |task| share_start(units, count, task)..share_start(units, count, task + 1);
         for (number, member) in members.iter().enumerate() {
             member.next.store(share_start(count, threads, number), Ordering::Relaxed);
         }
         self.pool.run_numbered(threads, &|number| {
             if number < threads {
-                let mut tasks = Tasks { members, count, share: number, shares_left: threads };
-                with_ieee_mode(|| work(scratch(number), &mut tasks));
+                let tasks = Tasks { members, count, share: number, shares_left: threads };
+                with_ieee_mode(|| work(scratch(number), &mut tasks.map(run)));
             }
         });
         Ok(())

@@ -86,7 +86,6 @@ pub trait Real:
     fn abs(self) -> Self;
     fn trunc(self) -> Self;
     fn copysign(self, sign: Self) -> Self;
-    fn is_nan(self) -> bool;
     fn is_sign_negative(self) -> bool;
 
     /// The integer in a sum with `ROUNDER`. Any other float gives some integer that is far from overflowing.
@@ -128,7 +127,6 @@ macro_rules! real {
                 abs(self: Self) -> Self = self.abs();
                 trunc(self: Self) -> Self = self.trunc();
                 copysign(self: Self, sign: Self) -> Self = self.copysign(sign);
-                is_nan(self: Self) -> bool = self.is_nan();
                 is_sign_negative(self: Self) -> bool = self.is_sign_negative();
             );
         }
