@@ -1,0 +1,196 @@
+//! A device: its kernels, its memory, its generator and its recording.
+
+use crate::allocator::{Allocator, Block, Driver, Memory};
+use crate::record::Recorder;
+use crate::{Error, Result};
+use bytesize::ByteSize;
+use gradtape_kernels::{self as kernels, Address, Cpu, Segment, Simd};
+use parking_lot::{Mutex, MutexGuard};
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+/// Draws that one random op may use.
+const DRAWS_PER_OP: u64 = 2;
+
+/// Where tensors live and ops run. Clones are the same device.
+///
+/// Each has its own memory limit, random numbers and recording. Any thread may use it, and ops take turns.
+#[derive(Clone)]
+pub struct Device(Arc<Shared>);
+
+struct Shared {
+    /// Held for one kernel, one allocation or one turn of the recorder. No tensor may be dropped under it.
+    state: Mutex<State>,
+    records: AtomicBool,
+}
+
+pub(crate) struct State {
+    pub kernels: Box<dyn kernels::Device>,
+    pub allocator: Allocator,
+    pub recorder: Option<Recorder>,
+    pub generator: Generator,
+}
+
+/// All that decides what a random op gives.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Generator {
+    pub seed: u64,
+    pub draw: u64,
+}
+
+impl Driver for Box<dyn kernels::Device> {
+    fn allocate(&mut self, bytes: u64) -> Option<Segment> {
+        self.as_mut().allocate(bytes).ok()
+    }
+
+    fn release(&mut self, segment: Segment) {
+        self.as_mut().release(segment);
+    }
+}
+
+/// Systems promise more memory than they have and kill whoever uses it, so the allocator must stop by itself.
+fn main_memory() -> u64 {
+    let Ok(mut system) = sysinfo::System::new() else { return u64::MAX };
+    system.refresh_memory();
+    let bytes = system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory);
+    if bytes == 0 { u64::MAX } else { bytes.saturating_add(system.total_swap()) }
+}
+
+impl Device {
+    /// The processor, with a thread for each core. [`Flags`](crate::Flags) offers more.
+    pub fn cpu() -> Device {
+        Device::cpu_with(None, Simd::best())
+    }
+
+    pub(crate) fn cpu_with(threads: Option<usize>, simd: Simd) -> Device {
+        let threads = threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
+        let state = State {
+            kernels: Box::new(Cpu::new(threads, simd)),
+            allocator: Allocator::new(main_memory()),
+            recorder: None,
+            generator: Generator::default(),
+        };
+        Device(Arc::new(Shared { state: Mutex::new(state), records: AtomicBool::new(false) }))
+    }
+
+    /// Restarts the random numbers. A new device begins from seed 0.
+    pub fn seed(&self, seed: u64) {
+        self.lock().generator = Generator { seed, draw: 0 };
+    }
+
+    /// How much memory is in use.
+    pub fn memory(&self) -> Memory {
+        self.lock().allocator.memory()
+    }
+
+    /// From now on, a tensor that would take reserved memory past this is an [`OutOfMemory`] error.
+    ///
+    /// [`OutOfMemory`]: crate::ErrorKind::OutOfMemory
+    pub fn set_memory_limit(&self, bytes: u64) {
+        self.lock().allocator.set_capacity(bytes);
+    }
+
+    /// Gives cached memory back to the system.
+    pub fn release_cache(&self) {
+        let state = &mut *self.lock();
+        state.allocator.release_cache(&mut state.kernels);
+        state.note_allocator_steps();
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.state.lock()
+    }
+
+    /// Spares a run that is not recorded from taking the lock to find out.
+    pub(crate) fn records(&self) -> &AtomicBool {
+        &self.0.records
+    }
+
+    pub(crate) fn is(&self, other: &Device) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(crate) fn next_draw(&self) -> Generator {
+        let generator = &mut self.lock().generator;
+        std::mem::replace(generator, Generator { draw: generator.draw.wrapping_add(DRAWS_PER_OP), ..*generator })
+    }
+
+    pub(crate) fn allocate(&self, bytes: u64) -> Result<Arc<Storage>> {
+        let block = if bytes == 0 { None } else { Some(self.lock().allocate(bytes)?) };
+        Ok(Arc::new(Storage { device: self.clone(), block, bytes, version: AtomicU64::new(0), seen: Mutex::default() }))
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = self.lock().kernels.name();
+        f.pad(&name)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl State {
+    fn allocate(&mut self, bytes: u64) -> Result<Block> {
+        let block = self.allocator.allocate(bytes, &mut self.kernels);
+        self.note_allocator_steps();
+        block.ok_or_else(|| {
+            let Memory { allocated, reserved, capacity, .. } = self.allocator.memory();
+            let [wanted, capacity, used, cached, largest] =
+                [bytes, capacity, allocated, reserved - allocated, self.allocator.largest_free()].map(ByteSize);
+            let message = format!(
+                "out of memory on {}: no room for {wanted}. Of {capacity}, tensors hold {used}, and {cached} is \
+                 cached in pieces of at most {largest}",
+                self.kernels.name()
+            );
+            Error::out_of_memory(bytes, message)
+        })
+    }
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        self.close_recording();
+    }
+}
+
+/// The memory that a tensor and its views share.
+pub(crate) struct Storage {
+    pub device: Device,
+    /// `None` if it has no bytes.
+    pub block: Option<Block>,
+    pub bytes: u64,
+    version: AtomicU64,
+    /// What the recording knows it as, once a recorded op has met it.
+    pub seen: Mutex<Option<gradtape_recorder::record::Handle>>,
+}
+
+impl Storage {
+    pub fn address(&self) -> Address {
+        self.block.map_or(Address { segment: Segment(u64::MAX), offset: 0 }, |block| block.address)
+    }
+
+    /// How many ops have written to it in place.
+    pub fn version(&self) -> u64 {
+        self.version.load(Ordering::Relaxed)
+    }
+
+    pub fn count_write(&self) {
+        self.version.fetch_add(1, Ordering::Relaxed);
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        let state = &mut *self.device.lock();
+        if let Some(block) = self.block {
+            state.allocator.free(block.id);
+        }
+        state.note_free(self.seen.get_mut().take());
+    }
+}

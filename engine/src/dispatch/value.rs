@@ -1,0 +1,138 @@
+//! What ops take and give.
+
+use crate::{DType, Tensor};
+use gradtape_kernels::{Builder, Class, Expr, Layout};
+
+/// An argument or a result.
+#[derive(Clone, Debug)]
+pub enum Value {
+    None,
+    Bool(bool),
+    Int(i64),
+    Float(f64),
+    Text(String),
+    DType(DType),
+    Tensor(Tensor),
+    /// A tensor whose values a derivative has no need of.
+    Unsaved(Box<Layout>),
+    List(Vec<Value>),
+}
+
+impl Value {
+    pub fn as_tensor(&self) -> Option<&Tensor> {
+        if let Value::Tensor(tensor) = self { Some(tensor) } else { None }
+    }
+
+    pub(crate) fn into_tensor(self) -> crate::Result<Tensor> {
+        super::Results::from_value(self)
+    }
+
+    pub(crate) fn as_number(&self) -> Option<f64> {
+        match *self {
+            Value::Bool(flag) => Some(flag.into()),
+            Value::Int(number) => Some(number as f64),
+            Value::Float(number) => Some(number),
+            _ => None,
+        }
+    }
+
+    /// A list's items, or else the value alone.
+    pub fn items(&self) -> &[Value] {
+        if let Value::List(items) = self { items } else { std::slice::from_ref(self) }
+    }
+
+    pub(crate) fn items_mut(&mut self) -> &mut [Value] {
+        if let Value::List(items) = self { items } else { std::slice::from_mut(self) }
+    }
+
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> + Clone {
+        self.items().iter().filter_map(Value::as_tensor)
+    }
+
+    /// A number as a constant of a program. Anything else is 0.
+    pub(crate) fn constant<'b>(&self, builder: &'b Builder, class: Class) -> Expr<'b> {
+        match *self {
+            Value::Int(number) => builder.int(number, class),
+            _ => builder.float(self.as_number().unwrap_or(0.0), class),
+        }
+    }
+
+    /// Whether both are the same plain value.
+    pub(crate) fn is_same(&self, other: &Value) -> bool {
+        match (self, other) {
+            (Value::None, Value::None) => true,
+            (Value::Text(a), Value::Text(b)) => a == b,
+            (Value::Bool(a), Value::Bool(b)) => a == b,
+            (Value::Int(a), Value::Int(b)) => a == b,
+            (Value::Float(a), Value::Float(b)) => a.to_bits() == b.to_bits(),
+            _ => false,
+        }
+    }
+}
+
+macro_rules! conversions {
+    ($($type:ty: |$from:pat_param| $value:expr;)*) => {$(
+        impl From<$type> for Value {
+            fn from($from: $type) -> Value {
+                $value
+            }
+        }
+    )*};
+}
+
+conversions! {
+    (): |()| Value::None;
+    bool: |flag| Value::Bool(flag);
+    i32: |number| Value::Int(number.into());
+    i64: |number| Value::Int(number);
+    f32: |number| Value::Float(number.into());
+    f64: |number| Value::Float(number);
+    &str: |text| Value::Text(text.to_owned());
+    DType: |dtype| Value::DType(dtype);
+    Tensor: |tensor| Value::Tensor(tensor);
+    &Tensor: |tensor| Value::Tensor(tensor.clone());
+    &Value: |value| value.clone();
+}
+
+impl<T: Into<Value>> From<Option<T>> for Value {
+    fn from(value: Option<T>) -> Value {
+        value.map_or(Value::None, T::into)
+    }
+}
+
+impl<T: Into<Value> + Clone> From<&[T]> for Value {
+    fn from(items: &[T]) -> Value {
+        Value::List(items.iter().cloned().map(T::into).collect())
+    }
+}
+
+impl<T: Into<Value>, const N: usize> From<[T; N]> for Value {
+    fn from(items: [T; N]) -> Value {
+        Value::List(items.map(T::into).into())
+    }
+}
+
+impl<T: Into<Value>> From<Vec<T>> for Value {
+    fn from(items: Vec<T>) -> Value {
+        Value::List(items.into_iter().map(T::into).collect())
+    }
+}
+
+/// A tensor or a number, as the other side of an op such as [`Tensor::add`].
+pub trait Operand: Into<Value> {}
+
+/// A float, an integer or a `bool`.
+pub trait Number: Operand + Copy {}
+
+impl Operand for Tensor {}
+impl Operand for &Tensor {}
+impl Operand for &Value {}
+
+macro_rules! numbers {
+    ($($type:ty),*) => {$(
+        impl Operand for $type {}
+        impl Number for $type {}
+    )*};
+}
+
+numbers!(bool, i32, i64, f32, f64);

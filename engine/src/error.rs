@@ -1,0 +1,115 @@
+//! What can go wrong.
+
+use gradtape_kernels::DeviceError;
+use std::fmt;
+
+/// The result of anything that the engine does.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What kind of thing went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A shape, dtype or other argument does not fit.
+    Invalid,
+    /// An index or a label lies outside its dimension.
+    Index,
+    /// The device has no room for a tensor. The program may free some and go on.
+    OutOfMemory,
+    /// A gradient cannot be computed.
+    Autograd,
+    /// A file cannot be read or written.
+    File,
+}
+
+/// An error, with the op that raised it and the line that called that op.
+pub struct Error(Box<Details>);
+
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    /// `file:line`, once an op has put its name to the message.
+    place: Option<String>,
+    requested_bytes: Option<u64>,
+}
+
+impl Error {
+    /// An error of the program's own, as from a hook or a custom function.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Error {
+        Error(Box::new(Details { kind, message: message.into(), place: None, requested_bytes: None }))
+    }
+
+    /// What kind of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    pub(crate) fn out_of_memory(requested_bytes: u64, message: String) -> Error {
+        let mut error = Error::new(ErrorKind::OutOfMemory, message);
+        error.0.requested_bytes = Some(requested_bytes);
+        error
+    }
+
+    pub(crate) fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    pub(crate) fn requested_bytes(&self) -> Option<u64> {
+        self.0.requested_bytes
+    }
+
+    pub(crate) fn within(mut self, what: impl fmt::Display) -> Error {
+        self.0.message = format!("{what}: {}", self.0.message);
+        self
+    }
+
+    /// Adds the line, unless it has one.
+    pub(crate) fn at(mut self, line: Option<&std::panic::Location>) -> Error {
+        self.0.place = self.0.place.take().or(line.map(|line| format!("{}:{}", line.file(), line.line())));
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)?;
+        self.0.place.iter().try_for_each(|place| write!(f, " (at {place})"))
+    }
+}
+
+// This is what a `main` that returns the error prints.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<DeviceError> for Error {
+    fn from(error: DeviceError) -> Error {
+        match error {
+            DeviceError::OutOfMemory(bytes) => Error::out_of_memory(bytes, format!("out of memory: {error}")),
+            DeviceError::IndexOutOfBounds { .. } => Error::new(ErrorKind::Index, error.to_string()),
+            DeviceError::Invalid(message) => Error::new(ErrorKind::Invalid, message),
+        }
+    }
+}
+
+/// An error of kind `Invalid`, or of the named one, from a format string.
+macro_rules! error {
+    ($kind:ident: $($text:tt)+) => { $crate::Error::new($crate::ErrorKind::$kind, format!($($text)+)) };
+    ($($text:tt)+) => { $crate::error::error!(Invalid: $($text)+) };
+}
+
+/// Returns that error unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($error:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::error::error!($($error)+));
+        }
+    };
+}
+
+pub(crate) use {ensure, error};

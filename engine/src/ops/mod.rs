@@ -1,0 +1,78 @@
+//! The ops. Each is defined once: its ATen schema, its lowering to primitives, its derivatives, and the methods of
+//! [`Tensor`](crate::Tensor) that call it.
+//!
+//! Derivatives follow PyTorch's formulas op for op where that decides which node makes a NaN.
+
+mod activations;
+mod arithmetic;
+mod comparisons;
+mod convolution;
+mod copies;
+mod extremes;
+mod factories;
+mod functions;
+mod indexing;
+mod losses;
+mod matrices;
+mod norms;
+mod operators;
+mod pointwise;
+mod pooling;
+mod promotion;
+mod random;
+mod reductions;
+mod softmax;
+pub(crate) mod strided;
+pub(crate) mod updates;
+mod views;
+mod windows;
+
+pub use activations::Gelu;
+pub use losses::Reduction;
+pub use windows::Window;
+
+use crate::dispatch::Op;
+
+pub(crate) fn all() -> impl Iterator<Item = &'static Op> {
+    let families = [
+        activations::ALL,
+        arithmetic::ALL,
+        comparisons::ALL,
+        convolution::ALL,
+        copies::ALL,
+        extremes::ALL,
+        factories::ALL,
+        functions::ALL,
+        indexing::ALL,
+        losses::ALL,
+        matrices::ALL,
+        norms::ALL,
+        pooling::ALL,
+        random::ALL,
+        reductions::ALL,
+        softmax::ALL,
+        updates::ALL,
+        views::ALL,
+    ];
+    families.into_iter().flatten().map(|op| &***op)
+}
+
+/// Defines methods that pass the tensor, their arguments, and any further values straight to an op.
+macro_rules! methods {
+    (@result) => { $crate::Tensor };
+    (@result $result:ty) => { $result };
+    ($(
+        $(#[$doc:meta])*
+        fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? = $op:expr $(, $more:expr)*;
+    )*) => {
+        impl $crate::Tensor {$(
+            $(#[$doc])*
+            #[track_caller]
+            pub fn $name(&self $(, $argument: $type)*) -> $crate::Result<methods!(@result $($result)?)> {
+                $crate::dispatch::call!($op, self $(, $argument)* $(, $more)*)
+            }
+        )*}
+    };
+}
+
+use methods;

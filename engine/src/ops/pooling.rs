@@ -1,0 +1,173 @@
+//! Pooling over the rows and columns of an image.
+
+use super::promotion::wide;
+use super::windows::{Axis, Window, Windows, measures};
+use crate::dispatch::{Args, Op, apply, call, ops};
+use crate::error::ensure;
+use crate::launch::{self, Exprs};
+use crate::{DType, Result, Tensor};
+use gradtape_kernels::{Combine, Expr, Fold};
+use gradtape_recorder::format::Access;
+
+struct Pool<'a> {
+    image: &'a Tensor,
+    windows: Windows,
+    /// The dimensions before the rows.
+    leading: usize,
+}
+
+impl<'a> Pool<'a> {
+    fn of(args: &'a Args) -> Result<Pool<'a>> {
+        let image = args.float_tensor("self")?;
+        ensure!(
+            matches!(image.rank(), 3 | 4),
+            "the input must have shape [batch, channels, height, width], or no batch"
+        );
+        let leading = image.rank() - 2;
+        let windows = Windows::new(args, &measures(args, "kernel_size", 2, 1, &[])?, |at, axis| {
+            ensure!(axis.padding <= axis.size / 2, "padding must be at most half the window");
+            ensure!(image.shape()[leading + at] > 0, "the image is empty");
+            axis.over(image.shape()[leading + at], args.flag("ceil_mode"))
+        })?;
+        Ok(Pool { image, windows, leading })
+    }
+
+    /// Folds each window, with `fill` as the padding.
+    fn fold<const M: usize>(&self, fill: f64, folds: [(Fold, DType); M]) -> Result<[Tensor; M]> {
+        let offsets: Vec<bool> =
+            (0..self.leading + 4).map(|dim| (self.leading..self.leading + 2).contains(&dim)).collect();
+        launch::fold([&self.windows.cut(self.image, fill)?], &offsets, folds, |[x]| [x; M])
+    }
+
+    fn output_shape(&self) -> crate::shape::Shape {
+        self.windows.shape(&self.image.shape()[..self.leading], |axis| axis.count)
+    }
+
+    fn grad(&self, args: &Args) -> Result<Tensor> {
+        let grad = args.tensor("grad_output")?;
+        ensure!(grad.shape() == &self.output_shape()[..], "grad_output must have shape {:?}", self.output_shape());
+        grad.to_dtype(self.image.dtype())
+    }
+
+    /// Divides by the size of each window, which depends on its place.
+    fn averaged(&self, args: &Args, sums: &Tensor, dtype: DType) -> Result<Tensor> {
+        let fixed = args.value("divisor_override").as_number();
+        ensure!(fixed != Some(0.0), "divisor_override must not be 0");
+        launch::compute([sums], dtype, |[sum]| {
+            let [rows, columns] = [0, 1].map(|at| {
+                let axis = self.windows.0[at];
+                let margin = if args.flag("count_include_pad") { axis.padding } else { 0 };
+                let start = start_of(axis, sum.builder().coordinate((self.leading + at) as u8));
+                (start + axis.size as f64).min((axis.length + margin) as f64) - start.max(-margin as f64)
+            });
+            fixed.map_or_else(|| sum / (rows * columns), |divisor| sum / divisor)
+        })
+    }
+}
+
+fn start_of(axis: Axis, place: Expr<'_>) -> Expr<'_> {
+    place * axis.stride as f64 - axis.padding as f64
+}
+
+fn max_pool(args: &Args) -> Result<[Tensor; 2]> {
+    let pool = Pool::of(args)?;
+    let [most, offset] = pool.fold(f64::NEG_INFINITY, [(Fold::Max, pool.image.dtype()), (Fold::ArgMax, DType::I64)])?;
+    let (indices, width) = (offset.view(&pool.output_shape())?, pool.windows.0[1]);
+    launch::map(&[&indices], &[&indices], &|builder, offset| {
+        let [row, column] =
+            [(0, offset[0] / width.size as f64), (1, offset[0] % width.size as f64)].map(|(at, offset)| {
+                let (axis, place) = (pool.windows.0[at], builder.coordinate((pool.leading + at) as u8));
+                let (start, dilation) = (start_of(axis, place), axis.dilation as f64);
+                // Where all is -inf, the padding won the tie.
+                let first_inside = (dilation - 1.0 - start) / dilation;
+                (start + offset.max(first_inside) * dilation).min((axis.length - 1) as f64)
+            });
+        Exprs::from_slice(&[row * width.length as f64 + column])
+    })?;
+    Ok([most.view(&pool.output_shape())?, indices])
+}
+
+fn max_pool_backward(args: &Args) -> Result<Tensor> {
+    let pool = Pool::of(args)?;
+    let (grad, indices, image) =
+        (pool.grad(args)?, super::indexing::positions(args, "indices")?, pool.image.zeros_like()?);
+    ensure!(indices.shape() == grad.shape(), "indices must have the shape of grad_output");
+    launch::scatter(
+        Combine::Add,
+        &grad.flatten(-2, -1)?,
+        pool.leading,
+        &indices.flatten(-2, -1)?,
+        &image.flatten(-2, -1)?,
+    )?;
+    Ok(image)
+}
+
+fn avg_pool(args: &Args) -> Result<Tensor> {
+    let pool = Pool::of(args)?;
+    let [sums] = pool.fold(0.0, [(Fold::Sum, wide(pool.image.dtype()))])?;
+    pool.averaged(args, &sums.view(&pool.output_shape())?, pool.image.dtype())
+}
+
+fn avg_pool_backward(args: &Args) -> Result<Tensor> {
+    let pool = Pool::of(args)?;
+    let (dtype, leading) = (pool.image.dtype(), &pool.image.shape()[..pool.leading]);
+    let shares = pool.averaged(args, &pool.grad(args)?, wide(dtype))?.unsqueeze(-3)?.unsqueeze(-3)?;
+    let shape = pool.windows.shape(&pool.windows.shape(leading, |axis| axis.size), |axis| axis.count);
+    pool.windows.overlay(&shares.expand(&shape)?, dtype)
+}
+
+/// A backward op that takes the image for its shape alone.
+fn shaped_by_image(op: Op) -> Op {
+    op.with_access("self", Access::Ignore).flat_in("self")
+}
+
+ops! {
+    MAX_POOL = Op::new(
+        "max_pool2d_with_indices(self, kernel_size, stride=[], padding=0, dilation=1, ceil_mode=False)",
+        max_pool,
+    )
+    .grad("self", "self result1", |d| {
+        d.call_with(&MAX_POOL_BACKWARD, [("grad_output", d.grad.into()), ("indices", d.result(1)?.into())])
+    })
+    .differentiable_results(1);
+
+    MAX_POOL_BACKWARD = shaped_by_image(Op::new(
+        "max_pool2d_with_indices_backward(grad_output, self, kernel_size, stride, padding, dilation, ceil_mode, \
+         indices)",
+        max_pool_backward,
+    ))
+    .grad("grad_output", "indices", |d| {
+        let indices = d.tensor("indices")?;
+        d.grad.flatten(-2, -1)?.gather(-1, &indices.flatten(-2, -1)?)?.view(indices.shape())
+    });
+
+    AVG_POOL = Op::new(
+        "avg_pool2d(self, kernel_size, stride=[], padding=0, ceil_mode=False, count_include_pad=True, \
+         divisor_override=None)",
+        avg_pool,
+    )
+    .grad("self", "self", |d| d.call_with(&AVG_POOL_BACKWARD, [("grad_output", d.grad.into())]));
+
+    AVG_POOL_BACKWARD = shaped_by_image(Op::new(
+        "avg_pool2d_backward(grad_output, self, kernel_size, stride, padding, ceil_mode, count_include_pad, \
+         divisor_override)",
+        avg_pool_backward,
+    ))
+    .grad("grad_output", "", |d| d.call_with(&AVG_POOL, [("self", d.grad.into())]));
+}
+
+impl Tensor {
+    /// The greatest value in each window. The usual pooling by 2 is `Window::square(2).stride(2)`.
+    #[track_caller]
+    pub fn max_pool2d(&self, window: Window) -> Result<Tensor> {
+        let [most, _indices] = call!(MAX_POOL, self, window.size, window.stride, window.padding, window.dilation)?;
+        Ok(most)
+    }
+
+    /// The mean of each window, padding included.
+    #[track_caller]
+    pub fn avg_pool2d(&self, window: Window) -> Result<Tensor> {
+        ensure!(window.dilation == [1; 2], "avg_pool2d takes no dilation");
+        apply!(AVG_POOL, self, window.size, window.stride, window.padding)
+    }
+}

@@ -1,0 +1,24 @@
+//! What a maintainer would ask about a run.
+
+use crate::device::State;
+use gradtape_kernels::KERNELS_VERSION;
+use gradtape_recorder::format::Facts;
+use std::path::Path;
+
+pub fn describe(state: &State) -> Facts {
+    let mut words: Vec<String> = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
+    // The folder of an executable is long, and often a home directory.
+    if let Some(program) = words.first_mut() {
+        *program = Path::new(program).file_name().unwrap_or_default().to_string_lossy().into_owned();
+    }
+    let device = state.kernels.name();
+    let of_device = state.kernels.facts().into_iter().map(|(name, value)| (format!("{device}.{name}"), value));
+    let general = [
+        ("command", words.join(" ")),
+        ("os", format!("{} {}", std::env::consts::OS, std::env::consts::ARCH)),
+        ("engine.kernels", KERNELS_VERSION.to_string()),
+        ("device", device.clone()),
+        ("setting.memory_limit", state.allocator.memory().capacity.to_string()),
+    ];
+    general.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(of_device).collect()
+}

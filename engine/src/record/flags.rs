@@ -1,0 +1,96 @@
+//! The command-line flags that any training program can take.
+
+use crate::error::error;
+use crate::{Device, Result};
+use bytesize::ByteSize;
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, Parser};
+use gradtape_kernels::Simd;
+use std::path::PathBuf;
+
+const MOST_THREADS: u64 = 1024;
+
+/// `--record`, `--device`, `--memory-limit` and `--threads`, to flatten into a program's own `clap` parser.
+///
+/// ```no_run
+/// use clap::Parser;
+///
+/// #[derive(Parser)]
+/// struct Cli {
+///     #[arg(long, default_value_t = 100)]
+///     steps: usize,
+///     #[command(flatten)]
+///     gradtape: gradtape_engine::Flags,
+/// }
+///
+/// let device = Cli::parse().gradtape.open()?;
+/// # Ok::<(), gradtape_engine::Error>(())
+/// ```
+///
+/// A program with no flags of its own needs only [`Device::from_args`], and one with no command line can fill in
+/// `Flags::default()`.
+#[derive(Args, Clone, Debug, Default)]
+#[command(about = None, long_about = None)]
+#[group(id = "gradtape")]
+#[non_exhaustive]
+pub struct Flags {
+    /// Record the run into this trace. One that exists gains an attempt
+    #[arg(long, value_name = "TRACE", env = "GRADTAPE_RECORD", hide_env = true)]
+    pub record: Option<PathBuf>,
+    /// Where to compute [default: cpu]
+    #[arg(long)]
+    pub device: Option<String>,
+    /// Fail as a device of this size would, such as 8GiB or 500MB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub memory_limit: Option<u64>,
+    /// Threads to compute with, which changes no result [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MOST_THREADS))]
+    pub threads: Option<usize>,
+    /// The instruction set to compute with, which changes no result: portable, avx2 or avx512 [default: the best]
+    #[arg(long, value_name = "LEVEL", hide_short_help = true)]
+    pub simd: Option<String>,
+}
+
+fn parse_size(text: &str) -> Result<u64, String> {
+    let size = text.trim().replace('_', "").parse::<ByteSize>();
+    size.map(|size| size.0).map_err(|_| "expected bytes, or a number with a unit such as 8GiB or 500MB".to_owned())
+}
+
+fn simd_named(name: &str) -> Result<Simd> {
+    let names = || Simd::available().into_iter().map(|level| (format!("{level:?}").to_lowercase(), level));
+    let found = names().find(|(known, _)| known.eq_ignore_ascii_case(name.trim()));
+    found.map(|(_, level)| level).ok_or_else(|| {
+        error!("this processor has no {name}; it has {}", names().map(|(name, _)| name).collect::<Vec<_>>().join(", "))
+    })
+}
+
+impl Flags {
+    /// The device that the flags describe, with its recording begun.
+    pub fn open(&self) -> Result<Device> {
+        let simd = self.simd.as_deref().map_or(Ok(Simd::best()), simd_named)?;
+        let device = match self.device.as_deref().unwrap_or("cpu").trim() {
+            name if name.eq_ignore_ascii_case("cpu") => Device::cpu_with(self.threads, simd),
+            name => return Err(error!("there is no device {name}: the engine runs on cpu")),
+        };
+        if let Some(bytes) = self.memory_limit {
+            device.set_memory_limit(bytes);
+        }
+        if let Some(trace) = self.record.as_ref().filter(|trace| !trace.as_os_str().is_empty()) {
+            device.start_recording(trace)?;
+        }
+        Ok(device)
+    }
+}
+
+impl Device {
+    /// The device that the command line asks for with [`Flags`]. For `--help` or any other flag, the process exits.
+    pub fn from_args() -> Result<Device> {
+        #[derive(Parser)]
+        #[command(about = None)]
+        struct CommandLine {
+            #[command(flatten)]
+            flags: Flags,
+        }
+        CommandLine::parse().flags.open()
+    }
+}

@@ -1,0 +1,267 @@
+//! Telling a [`Recording`] what the engine does. Whatever goes wrong here ends the recording, and never the run.
+
+mod environment;
+mod flags;
+mod ops;
+mod sites;
+mod training;
+
+pub use flags::Flags;
+pub use ops::{DTYPE_NAMES, GENERATOR_BYTES};
+pub use sites::embed_source;
+
+use crate::allocator::Step;
+use crate::context::{Context, Link};
+use crate::device::State;
+use crate::error::error;
+use crate::{Device, Error, Result, Tensor};
+use gradtape_kernels::{self as kernels, Address, Layout, Stats};
+use gradtape_recorder::format::*;
+use gradtape_recorder::record::{Call, Handle, Host, Operand, Options, Recording};
+use gradtape_recorder::write::{RankFolder, Writer};
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, Location, catch_unwind};
+use std::path::Path;
+use std::sync::atomic::Ordering;
+
+/// A search for the largest batch that fits may fail many times, and each failure's keyframe holds the model.
+const MOST_ERRORS_KEPT: u32 = 16;
+
+pub(crate) struct Recorder {
+    recording: Recording,
+    /// The address and size of each storage, by handle.
+    extents: Vec<(Address, u64)>,
+    sites: sites::Sites,
+    spare_calls: Vec<Call>,
+    /// What the allocator has done during the running ops, each step with its storage once that is known.
+    steps: Vec<(Step, Option<EventId>)>,
+    running_ops: u32,
+    latest_op: Option<Link>,
+    /// An error that no op has followed. If none does, it is what ended the run.
+    last_error: Option<Raised>,
+    errors: u32,
+}
+
+/// The recorder with what it needs of its device.
+struct Turn<'a> {
+    recorder: &'a mut Recorder,
+    kernels: &'a mut dyn kernels::Device,
+    memory: crate::Memory,
+}
+
+struct DeviceMemory<'a> {
+    extents: &'a [(Address, u64)],
+    kernels: &'a mut dyn kernels::Device,
+}
+
+impl Host for DeviceMemory<'_> {
+    fn bytes(&mut self, storage: Handle) -> Option<&[u8]> {
+        let (address, bytes) = self.extents[storage.index()];
+        self.kernels.peek(address, bytes)
+    }
+
+    fn measure(&mut self, storage: Handle, layout: &Layout) -> Option<Stats> {
+        self.kernels
+            .measure(&kernels::Operand { address: self.extents[storage.index()].0, layout: layout.clone() })
+            .ok()
+    }
+
+    fn copy(&mut self, storage: Handle, range: Range<u64>, into: &mut Vec<u8>) -> bool {
+        let (start, _) = self.extents[storage.index()];
+        let from = Address { offset: start.offset + range.start, ..start };
+        range.is_empty() || self.kernels.read(from, range.end - range.start, into).is_ok()
+    }
+
+    fn settings(&mut self) -> Facts {
+        Facts::new()
+    }
+}
+
+impl Turn<'_> {
+    fn with_host<T>(&mut self, work: impl FnOnce(&mut Recording, &mut dyn Host) -> T) -> T {
+        let Recorder { recording, extents, .. } = self.recorder;
+        work(recording, &mut DeviceMemory { extents, kernels: self.kernels })
+    }
+
+    /// The recording hears of a storage when it first meets it, so it never hears of an op's workspace.
+    fn operand(&mut self, tensor: &Tensor) -> Operand {
+        let (recorder, storage) = (&mut *self.recorder, tensor.storage());
+        let handle = *storage.seen.lock().get_or_insert_with(|| {
+            let handle = recorder.recording.new_storage(storage.bytes, None);
+            let extent = (storage.address(), storage.bytes);
+            recorder.extents.resize(recorder.extents.len().max(handle.index() + 1), extent);
+            recorder.extents[handle.index()] = extent;
+            let made_it = |step: &Step| {
+                step.action == AllocatorAction::BlockAlloc
+                    && storage.block.is_some_and(|block| block.id == step.address)
+            };
+            if let Some((_, owner)) = recorder.steps.iter_mut().rfind(|(step, _)| made_it(step)) {
+                *owner = Some(recorder.recording.storage_id(handle));
+            }
+            handle
+        });
+        Operand { storage: handle, layout: tensor.layout().clone(), conjugated: false, negated: false }
+    }
+
+    /// Keeps what led to an error now, while the model is still there. Only later is it known whether it was caught.
+    fn note_error(&mut self, error: &Error, op: Option<EventId>, stack: Option<NameId>) {
+        self.recorder.errors += 1;
+        if self.recorder.errors <= MOST_ERRORS_KEPT {
+            self.with_host(|recording, host| recording.keep_for_error(host));
+        }
+        let memory = error.requested_bytes().map(|requested_bytes| MemoryFault {
+            device: None,
+            requested_bytes,
+            capacity_bytes: Some(self.memory.capacity),
+            free_bytes: Some(self.memory.capacity.saturating_sub(self.memory.reserved)),
+        });
+        let (class, message) = (format!("{:?}Error", error.kind()), error.message().to_owned());
+        let before = self.recorder.recording.next_event();
+        self.recorder.last_error = Some(Raised { before, class, message, stack, op, memory, ..Raised::default() });
+    }
+}
+
+impl Recorder {
+    fn write_steps(&mut self, op: Option<EventId>) {
+        for (Step { action, address, bytes, requested_bytes }, storage) in self.steps.drain(..) {
+            let event =
+                AllocatorEvent { action, device: None, address, bytes, requested_bytes, stream: 0, op, storage };
+            self.recording.allocator_event(event);
+        }
+    }
+}
+
+impl State {
+    fn turn<T>(&mut self, work: impl FnOnce(&mut Turn) -> T) -> Option<T> {
+        let mut turn =
+            Turn { recorder: self.recorder.as_mut()?, kernels: &mut *self.kernels, memory: self.allocator.memory() };
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut turn)));
+        let failure = match &outcome {
+            Ok(_) => turn.recorder.recording.failure().map(str::to_owned),
+            Err(_) => Some("a bug in gradtape made it panic".to_owned()),
+        };
+        if failure.is_some() {
+            warn_of(self.end_recording(failure));
+        }
+        outcome.ok()
+    }
+
+    fn take_allocator_steps(&mut self, storage: Option<EventId>) {
+        if let (Some(recorder), Some(steps)) = (&mut self.recorder, &mut self.allocator.steps) {
+            recorder.steps.extend(steps.drain(..).map(|step| (step, storage)));
+        }
+    }
+
+    /// A tensor from the program's own data is allocated outside any op, and its step waits to learn its storage.
+    pub fn note_allocator_steps(&mut self) {
+        self.take_allocator_steps(None);
+    }
+
+    pub fn note_free(&mut self, handle: Option<Handle>) {
+        let storage = handle.and_then(|handle| {
+            self.turn(|Turn { recorder, .. }| {
+                let id = recorder.recording.storage_id(handle);
+                recorder.recording.free_storage(handle);
+                id
+            })
+        });
+        self.take_allocator_steps(storage);
+        if self.recorder.as_ref().is_some_and(|recorder| recorder.running_ops == 0) {
+            self.turn(|turn| turn.recorder.write_steps(None));
+        }
+    }
+
+    fn end_recording(&mut self, gave_up: Option<String>) -> Result<()> {
+        self.allocator.steps = None;
+        let Some(mut recorder) = self.recorder.take() else { return Ok(()) };
+        let reason = gave_up.clone();
+        let closed = catch_unwind(AssertUnwindSafe(|| {
+            recorder.write_steps(None);
+            let panicked = std::thread::panicking().then(|| Raised {
+                before: recorder.recording.next_event(),
+                class: "panic".to_owned(),
+                message: "the program panicked".to_owned(),
+                ..Raised::default()
+            });
+            if let Some(raised) = recorder.last_error.or(panicked) {
+                recorder.recording.summarise(Summary::Error(raised));
+            }
+            recorder
+                .recording
+                .close(gave_up, &mut DeviceMemory { extents: &recorder.extents, kernels: &mut *self.kernels })
+        }));
+        let failure = reason.or(closed.unwrap_or(Err("a bug in gradtape made it panic".to_owned())).err());
+        failure.map_or(Ok(()), |reason| Err(error!(File: "recording stopped: {reason}")))
+    }
+
+    pub fn close_recording(&mut self) {
+        warn_of(self.end_recording(None));
+    }
+}
+
+fn warn_of(outcome: Result<()>) {
+    if let Err(error) = outcome {
+        use std::io::Write;
+        let _ = writeln!(std::io::stderr(), "gradtape: {error}");
+    }
+}
+
+impl Device {
+    /// The device must be new, so that the trace has every allocation.
+    fn start_recording(&self, trace: &Path) -> Result<()> {
+        let cannot = |cause: &dyn std::fmt::Display| error!(File: "{cause}");
+        let folder = RankFolder::claim(trace, 0).map_err(|cause| cannot(&cause))?;
+        let options = Options { source: "engine".to_owned(), world_size: 1, runs_on: true, ..Options::default() };
+        let mut recording = Recording::new(Writer::create(&folder).map_err(|cause| cannot(&cause))?, options);
+        let state = &mut *self.lock();
+        recording.summarise(Summary::Environment(environment::describe(state)));
+        state.allocator.steps = Some(Vec::new());
+        state.recorder = Some(Recorder {
+            recording,
+            extents: Vec::new(),
+            sites: sites::Sites::default(),
+            spare_calls: Vec::new(),
+            steps: Vec::new(),
+            running_ops: 0,
+            latest_op: None,
+            last_error: None,
+            errors: 0,
+        });
+        self.records().store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Completes the trace now. Otherwise that happens when the device and all its tensors have been dropped.
+    pub fn finish_recording(&self) -> Result<()> {
+        self.records().store(false, Ordering::Relaxed);
+        self.lock().end_recording(None)
+    }
+
+    /// Puts a note of the program's own into the trace, if there is one.
+    pub fn mark(&self, text: &str) {
+        self.turn(|Turn { recorder, .. }| {
+            recorder
+                .recording
+                .summarise(Summary::Mark { before: recorder.recording.next_event(), text: text.to_owned() });
+        });
+    }
+
+    fn turn<T>(&self, work: impl FnOnce(&mut Turn) -> T) -> Option<T> {
+        if self.records().load(Ordering::Relaxed) { self.lock().turn(work) } else { None }
+    }
+
+    /// Records an error that no op raised, unless it comes from one that did.
+    #[track_caller]
+    pub(crate) fn blame(&self, error: Error) -> Error {
+        let (context, line) = (Context::current(), Location::caller());
+        self.turn(|turn| {
+            let known = turn.recorder.last_error.as_ref();
+            if !context.lowering && !known.is_some_and(|known| error.message().ends_with(&known.message)) {
+                turn.recorder.write_steps(None);
+                let stack = turn.recorder.stack(&context, line);
+                turn.note_error(&error, None, Some(stack));
+            }
+        });
+        error.at(context.lines(line).next())
+    }
+}

@@ -1,0 +1,144 @@
+//! Recording one op: the turn before it runs, and the turn after.
+
+use super::Turn;
+use crate::context::{Context, Link};
+use crate::dispatch::{Args, Value};
+use crate::{DType, Device, Result};
+use gradtape_recorder::format::{Arg, Phase};
+use gradtape_recorder::record::{Call, Produced, Recording};
+use std::panic::Location;
+
+/// A seed and a draw, both little-endian.
+pub const GENERATOR_BYTES: usize = 16;
+
+/// Arguments name dtypes as PyTorch does.
+pub const DTYPE_NAMES: [(DType, &str); 10] = [
+    (DType::F32, "float32"),
+    (DType::F16, "float16"),
+    (DType::BF16, "bfloat16"),
+    (DType::F64, "float64"),
+    (DType::I64, "int64"),
+    (DType::I32, "int32"),
+    (DType::I16, "int16"),
+    (DType::I8, "int8"),
+    (DType::U8, "uint8"),
+    (DType::Bool, "bool"),
+];
+
+fn push_tokens(recording: &mut Recording, value: &Value, tokens: &mut Vec<Arg>) {
+    tokens.push(match value {
+        Value::None | Value::Unsaved(_) => Arg::None,
+        Value::Bool(flag) => Arg::Bool(*flag),
+        Value::Int(number) => Arg::Int(*number),
+        Value::Float(number) => Arg::Float(*number),
+        Value::Text(text) => Arg::Text(recording.text(text)),
+        Value::DType(dtype) => {
+            let name = DTYPE_NAMES.iter().find(|(known, _)| known == dtype).map_or(dtype.name(), |(_, name)| name);
+            Arg::Constant(recording.text(name))
+        }
+        Value::Tensor(_) => Arg::Tensor,
+        Value::List(items) => Arg::List(items.len() as u32),
+    });
+    if let Value::List(items) = value {
+        items.iter().for_each(|item| push_tokens(recording, item, tokens));
+    }
+}
+
+/// The place of a tensor in its list, for an op that treats the tensors of its lists one by one.
+fn lane(args: &Args, value: &Value, index: usize) -> Option<u32> {
+    let has_lanes = ["aten._fused_", "aten._amp_foreach_"].iter().any(|prefix| args.op.name().starts_with(prefix));
+    (matches!(value, Value::List(_)) && has_lanes).then_some(index as u32)
+}
+
+impl Turn<'_> {
+    /// As PyTorch does, it leaves out keywords and trailing arguments that have their defaults.
+    fn add_arguments(&mut self, call: &mut Call, args: &Args) {
+        let pairs = || args.op.parameters.iter().zip(&args.values);
+        let is_default = |at: usize| args.op.parameters[at].default.iter().any(|usual| usual.is_same(&args.values[at]));
+        let last_given = (0..args.values.len()).rfind(|&at| !args.op.parameters[at].is_keyword && !is_default(at));
+        for (at, (parameter, value)) in pairs().enumerate() {
+            let recording = &mut self.recorder.recording;
+            if parameter.is_keyword && !is_default(at) {
+                call.op.args.push(Arg::Keyword(recording.text(parameter.name)));
+            } else if Some(at) > last_given {
+                continue;
+            }
+            push_tokens(recording, value, &mut call.op.args);
+            for (index, tensor) in value.tensors().enumerate() {
+                let operand = self.operand(tensor);
+                self.recorder.recording.add_input(call, operand, args.op.access(at, args), lane(args, value, index));
+            }
+        }
+    }
+
+    fn add_results(&mut self, call: &mut Call, args: &Args, result: &Value) {
+        let mut add = |tensor, produced, lane| {
+            let operand = self.operand(tensor);
+            self.recorder.recording.add_output(call, operand, produced, lane);
+        };
+        for tensor in result.tensors().filter(|_| !args.op.is_in_place) {
+            add(tensor, if args.op.is_view { Produced::View } else { Produced::Result }, None);
+        }
+        for (_, value) in args.values.iter().enumerate().filter(|&(at, _)| args.op.access(at, args).writes()) {
+            value
+                .tensors()
+                .enumerate()
+                .for_each(|(index, tensor)| add(tensor, Produced::Written, lane(args, value, index)));
+        }
+        call.op.result = match *result {
+            Value::Float(number) => Some(Arg::Float(number)),
+            Value::Int(number) => Some(Arg::Int(number)),
+            Value::Bool(flag) => Some(Arg::Bool(flag)),
+            _ => None,
+        };
+    }
+}
+
+impl Device {
+    #[track_caller]
+    pub(crate) fn before_op(&self, args: &Args, context: &Context, grows_graph: bool) -> Option<Call> {
+        let line = Location::caller();
+        self.turn(|turn| {
+            let mut call = turn.recorder.spare_calls.pop().unwrap_or_default();
+            call.begin(turn.recorder.site(args.op, context, line));
+            call.op.grad = context.grad;
+            call.op.forward = context.node.and_then(|(_, link)| link).map(|(op, _)| op);
+            if args.op.is_random {
+                call.generator.extend([args.generator.seed, args.generator.draw].map(u64::to_le_bytes).as_flattened());
+            }
+            turn.add_arguments(&mut call, args);
+            turn.recorder.write_steps(None);
+            turn.with_host(|recording, host| {
+                if grows_graph && context.phase == Phase::Forward {
+                    recording.graph_grows(&call, host);
+                }
+                recording.before(&mut call, host);
+            });
+            turn.recorder.last_error = None;
+            turn.recorder.running_ops += 1;
+            call
+        })
+    }
+
+    pub(crate) fn after_op(&self, mut call: Call, args: &Args, result: &Result<Value>) -> Option<Link> {
+        self.turn(|turn| {
+            match result {
+                Ok(result) => turn.add_results(&mut call, args, result),
+                Err(error) => call.op.error = Some(error.message().to_owned()),
+            }
+            let link = (turn.with_host(|recording, host| recording.after(&mut call, host)), call.op.site);
+            turn.recorder.write_steps(Some(link.0));
+            if let Err(error) = result {
+                turn.note_error(error, Some(link.0), None);
+            }
+            turn.recorder.running_ops -= 1;
+            turn.recorder.latest_op = Some(link);
+            turn.recorder.spare_calls.push(call);
+            link
+        })
+    }
+
+    pub(crate) fn latest_op(&self) -> Option<Link> {
+        self.turn(|turn| turn.recorder.latest_op)?
+    }
+}

@@ -1,0 +1,110 @@
+//! Where in the program an op is.
+
+use super::Recorder;
+use crate::context::{Context, Interned, Line, Place};
+use crate::dispatch::Op;
+use gradtape_recorder::format::{Frame, Module, Name, NameId, OpDef, Phase, Site};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use std::path::{Path, PathBuf};
+
+static EMBEDDED: Mutex<Vec<(&str, &str)>> = Mutex::new(Vec::new());
+
+/// Lets traces quote a source file where it is not on the disk. `file` is what `file!()` gives in it.
+pub fn embed_source(file: &'static str, text: &'static str) {
+    let mut embedded = EMBEDDED.lock();
+    if embedded.iter().all(|(known, _)| *known != file) {
+        embedded.push((file, text));
+    }
+}
+
+/// The compiler gives paths from the workspace's root, which is above the working directory or the executable.
+fn read_source(file: &str) -> Option<String> {
+    if let Some((_, text)) = EMBEDDED.lock().iter().find(|(known, _)| *known == file) {
+        return Some((*text).to_owned());
+    }
+    let manifest = std::env::var_os("CARGO_MANIFEST_DIR").map(PathBuf::from);
+    let starts = [manifest, std::env::current_exe().ok(), std::env::current_dir().ok()];
+    let mut roots = starts.iter().flatten().flat_map(|start| Path::ancestors(start));
+    roots.find_map(|root| std::fs::read_to_string(root.join(file)).ok())
+}
+
+/// All that decides a site, by address where that will do.
+#[derive(PartialEq, Eq, Hash)]
+struct Key {
+    op: Interned<Op>,
+    line: Interned<std::panic::Location<'static>>,
+    place: Option<Interned<Place>>,
+    node: Option<usize>,
+    forward: Option<NameId>,
+    phase: Phase,
+    recomputed: bool,
+    scaler: bool,
+}
+
+#[derive(Default)]
+pub struct Sites {
+    known: FxHashMap<Key, NameId>,
+    sources: FxHashMap<&'static str, Vec<String>>,
+}
+
+fn forward_site(context: &Context) -> Option<NameId> {
+    let linked = context.node.and_then(|(_, link)| link).map(|(_, site)| site);
+    linked.or(context.backward_site).filter(|_| context.phase == Phase::Backward)
+}
+
+impl Recorder {
+    fn frame(&mut self, line: Line) -> NameId {
+        let lines = self.sites.sources.entry(line.file()).or_insert_with(|| {
+            read_source(line.file()).iter().flat_map(|text| text.lines()).map(|line| line.trim().to_owned()).collect()
+        });
+        let source = lines.get(line.line() as usize - 1).cloned().unwrap_or_default();
+        let frame =
+            Frame { file: line.file().to_owned(), line: line.line(), function: String::new(), source, library: false };
+        self.recording.intern(Name::Frame(frame))
+    }
+
+    pub fn stack(&mut self, context: &Context, line: Line) -> NameId {
+        let mut frames: Vec<NameId> = context.lines(line).map(|line| self.frame(line)).collect();
+        frames.dedup();
+        self.recording.intern(Name::Stack(frames))
+    }
+
+    pub fn new_site(&mut self, op: OpDef, context: &Context, line: Line) -> NameId {
+        let module = context.place.and_then(|place| place.0.module);
+        let site = Site {
+            op: self.recording.intern(Name::Op(op)),
+            phase: context.phase,
+            stack: self.stack(context, line),
+            module: module.map(|(path, class)| {
+                self.recording.intern(Name::Module(Module { path: path.0.clone(), class: class.to_owned() }))
+            }),
+            node: context.node.map(|(name, _)| self.recording.text(name)),
+            forward: forward_site(context),
+            recomputed: context.recomputed,
+            scaler: context.scaler,
+        };
+        self.recording.intern(Name::Site(site))
+    }
+
+    pub fn site(&mut self, op: &'static Op, context: &Context, line: Line) -> NameId {
+        let key = Key {
+            op: Interned(op),
+            line: Interned(line),
+            place: context.place,
+            node: context.node.map(|(name, _)| name.as_ptr() as usize),
+            forward: forward_site(context),
+            phase: context.phase,
+            recomputed: context.recomputed,
+            scaler: context.scaler,
+        };
+        if let Some(&site) = self.sites.known.get(&key) {
+            return site;
+        }
+        let parameters = op.parameters.iter().map(|parameter| parameter.name.to_owned()).collect();
+        let def = OpDef { name: op.name().to_owned(), parameters, pointwise: op.is_pointwise, random: op.is_random };
+        let site = self.new_site(def, context, line);
+        self.sites.known.insert(key, site);
+        site
+    }
+}

@@ -1,0 +1,125 @@
+//! Tensors, and what can be asked of one without running an op.
+
+use crate::Result;
+use crate::autograd::History;
+use crate::device::{Device, Storage};
+use crate::error::{ensure, error};
+use crate::shape::{self, wrap_dim};
+use gradtape_kernels::{Class, DType, Layout, Operand};
+use parking_lot::Mutex;
+use std::sync::Arc;
+
+/// A strided view of memory on a device, and its place in the autograd graph. Clones are the same tensor.
+///
+/// Methods have PyTorch's names and meaning. A dimension may be negative, to count from the end. Those that end in an
+/// underscore write in place.
+#[derive(Clone)]
+pub struct Tensor(pub(crate) Arc<Inner>);
+
+pub(crate) struct Inner {
+    pub storage: Arc<Storage>,
+    pub layout: Layout,
+    pub history: Mutex<History>,
+}
+
+impl Tensor {
+    pub(crate) fn over(storage: Arc<Storage>, layout: Layout) -> Tensor {
+        Tensor(Arc::new(Inner { storage, layout, history: Mutex::default() }))
+    }
+
+    /// Its contents are arbitrary until a kernel writes them.
+    pub(crate) fn unwritten(shape: &[i64], dtype: DType, device: &Device) -> Result<Tensor> {
+        ensure!(Class::of(dtype).is_some(), "the engine does not compute with {dtype}");
+        let layout = shape::checked(Layout::contiguous(dtype, shape::sizes(shape)?))?;
+        Ok(Tensor::over(device.allocate(layout.span().end)?, layout))
+    }
+
+    /// Another view of the same memory, with no history.
+    pub(crate) fn with_layout(&self, layout: Layout) -> Tensor {
+        Tensor::over(Arc::clone(&self.0.storage), layout)
+    }
+
+    pub(crate) fn layout(&self) -> &Layout {
+        &self.0.layout
+    }
+
+    pub(crate) fn storage(&self) -> &Arc<Storage> {
+        &self.0.storage
+    }
+
+    pub(crate) fn operand(&self) -> Operand {
+        Operand { address: self.storage().address(), layout: self.layout().clone() }
+    }
+
+    pub(crate) fn class(&self) -> Class {
+        class_of(self.dtype())
+    }
+
+    pub(crate) fn is(&self, other: &Tensor) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(crate) fn shares_memory(&self, other: &Tensor) -> bool {
+        Arc::ptr_eq(self.storage(), other.storage())
+    }
+
+    /// Whether its elements are its whole storage, in row-major order.
+    pub(crate) fn is_whole(&self) -> bool {
+        self.is_contiguous() && self.layout().span() == (0..self.storage().bytes)
+    }
+
+    /// Whether nothing else can see its memory.
+    pub(crate) fn is_sole_owner(&self) -> bool {
+        Arc::strong_count(&self.0) == 1 && Arc::strong_count(self.storage()) == 1
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.layout().dtype
+    }
+
+    /// Where it lives.
+    pub fn device(&self) -> &Device {
+        &self.storage().device
+    }
+
+    /// The size of each dimension.
+    pub fn shape(&self) -> &[i64] {
+        shape::signed(&self.layout().shape)
+    }
+
+    /// The distance between neighbours along each dimension, in elements.
+    pub fn strides(&self) -> &[i64] {
+        shape::signed(&self.layout().strides)
+    }
+
+    /// The number of dimensions.
+    pub fn rank(&self) -> usize {
+        self.shape().len()
+    }
+
+    /// The number of elements.
+    pub fn numel(&self) -> i64 {
+        self.layout().numel() as i64
+    }
+
+    /// The size of one dimension. A scalar counts as one element along dimension 0.
+    pub fn size(&self, dim: i64) -> Result<i64> {
+        Ok(self.shape().get(wrap_dim(dim, self.rank())?).copied().unwrap_or(1))
+    }
+
+    /// The shape, which must have `N` dimensions: `let [batch, length] = tokens.dims()?`.
+    pub fn dims<const N: usize>(&self) -> Result<[i64; N]> {
+        self.shape().try_into().map_err(|_| error!("expected {N} dimensions, but the tensor is {}", self.layout()))
+    }
+
+    /// Whether its elements lie in row-major order with no gaps.
+    pub fn is_contiguous(&self) -> bool {
+        shape::is_contiguous(self.layout())
+    }
+}
+
+/// No tensor is ever made with a dtype that has no class.
+pub(crate) fn class_of(dtype: DType) -> Class {
+    Class::of(dtype).unwrap_or(Class::I64)
+}
