@@ -11,12 +11,15 @@ use super::machine::{Machine, Plan};
 use super::map::{LONG_ROW, even_width};
 use super::team::Team;
 use super::tensor::{Pointer, Tensor, invalid};
-use crate::{DeviceError, Fold, Program};
+use crate::{DeviceError, Fold, Instruction, Program, Slot};
 
 /// Fewer values in a row than this do not repay folding 64 lanes for each output.
 const SHORT_ROW: usize = 24;
 /// The most outputs that are folded side by side. Their lanes stay in the second cache.
 const MAX_GROUP: usize = 512;
+
+/// The elements of a tile that needs no registers.
+const IN_PLACE_ELEMENTS: usize = 2 * BLOCK;
 
 /// Which of a tile's axes are folded. It changes the speed, and never the order.
 #[derive(Clone, Copy, PartialEq)]
@@ -44,7 +47,8 @@ struct Walk {
 }
 
 impl Walk {
-    fn new(mut kept: Axes, folded: Axes, leader: usize, streams: usize) -> Walk {
+    /// `in_place` if the values are folded where they lie, so that tiles need no registers.
+    fn new(mut kept: Axes, folded: Axes, leader: usize, streams: usize, in_place: bool) -> Walk {
         let folded_axis = |position: usize| folded.0.get(position).cloned().unwrap_or_else(|| Axis::unit(streams));
         let inner = folded_axis(0);
         let across = kept.0.first().is_some_and(|outputs| {
@@ -59,14 +63,18 @@ impl Walk {
                 }
                 _ => (Course::Across, inner, columns),
             }
-        } else if folded.0.len() <= 1 && inner.size <= TILE_ELEMENTS {
+        } else if folded.0.len() <= 1 && inner.size <= if in_place { BLOCK } else { TILE_ELEMENTS } {
             (Course::WholeRows, kept.take(0, streams), inner)
         } else {
             (Course::Along, folded_axis(1), inner)
         };
-        let width = even_width(columns.size, if across { MAX_GROUP } else { TILE_ELEMENTS });
-        let elements = if course == Course::Layers { MAX_GROUP } else { TILE_ELEMENTS };
-        let height = if columns.size >= LONG_ROW { 1 } else { rows.size.min(elements / width) };
+        let (height, width) = if in_place && !across {
+            (rows.size.min(IN_PLACE_ELEMENTS / columns.size).max(1), columns.size.min(BLOCK))
+        } else {
+            let width = even_width(columns.size, if across { MAX_GROUP } else { TILE_ELEMENTS });
+            let elements = if course == Course::Layers { MAX_GROUP } else { TILE_ELEMENTS };
+            (if columns.size >= LONG_ROW { 1 } else { rows.size.min(elements / width) }, width)
+        };
         Walk { course, rows, columns, height, width, kept, folded }
     }
 
@@ -121,7 +129,14 @@ pub fn fold_blocks(
     let kept = Axes::following(leader, shape, 0..rank, &streams);
     let folded = Axes::in_order(shape, rank..shape.len(), &streams);
     let (count, elements) = (folded.count(), kept.count() * folded.count());
-    let walk = Walk::new(kept, folded, leader, streams.len());
+    let is_plain = |(&result, (_, output)): (&Slot, &(Fold, Tensor))| match program.code[usize::from(result)].0 {
+        Instruction::Input(number) => {
+            let input = inputs[usize::from(number)];
+            input.dtype == output.dtype && input.is_row_major()
+        }
+        _ => false,
+    };
+    let walk = Walk::new(kept, folded, leader, streams.len(), program.results.iter().zip(outputs).all(is_plain));
     let Walk { rows, columns, height, width, kept, folded, .. } = &walk;
     let tiling = Tiling { rows, columns, others: [kept, folded], height: *height, width: *width };
     let plan = Compiler::new(team.simd(), (program, analysis), (&streams, inputs.len()), &tiling)?.keeping()?;
@@ -188,8 +203,8 @@ impl Pass<'_> {
         let mut done = 0;
         while done < count {
             let (rows, columns, positions) = self.walk.tile(group, block * BLOCK + done, count - done);
-            machine.streams.copy_from_slice(corner);
-            self.walk.folded.advance(&mut machine.streams, block * BLOCK + done);
+            machine.streams().copy_from_slice(corner);
+            self.walk.folded.advance(machine.streams(), block * BLOCK + done);
             // SAFETY: the walk cuts tiles to the axes. Results are dense, and the lanes have room for the group.
             unsafe {
                 machine.run(rows, columns);

@@ -13,6 +13,8 @@ use crate::{Class, DType, DeviceError, Instruction, Program, Simd, Slot};
 
 /// The elements of a tile: few enough that a program's registers stay in the first cache.
 pub const TILE_ELEMENTS: usize = 1024;
+/// Smaller tensors are probably in the second cache already.
+const FETCHED_BYTES: usize = 256 << 10;
 const UNASSIGNED: Home = Home::Register(usize::MAX);
 
 /// How a kernel cuts its elements into tiles.
@@ -53,6 +55,7 @@ impl<'a> Compiler<'a> {
             body: Vec::with_capacity(expected),
             results: SmallVec::new(),
             pitches: SmallVec::new(),
+            fetched: SmallVec::new(),
             registers: 0,
             register_bytes: 0,
             tile: (tiling.height, tiling.width),
@@ -129,7 +132,12 @@ impl<'a> Compiler<'a> {
         let output = self.plan.values.len();
         self.plan.values.push(Value { extent, size_bytes, home: UNASSIGNED, invariant, dense: true });
         self.derived.push([None; 4]);
-        if invariant { &mut self.plan.prologue } else { &mut self.plan.body }.push(Step { action, output, operands });
+        if invariant { &mut self.plan.prologue } else { &mut self.plan.body }.push(Step {
+            action,
+            extent,
+            output,
+            operands,
+        });
         output
     }
 
@@ -199,23 +207,26 @@ impl<'a> Compiler<'a> {
     pub fn storing(mut self) -> Result<Plan, DeviceError> {
         let (inputs, rest) = self.streams.split_at(self.inputs);
         let outputs = &rest[..self.program.results.len()];
-        // An input may be an output too, so such stores wait until everything has been read.
-        let mut stores: SmallVec<[Step; 4]> = SmallVec::new();
+        let mut results: SmallVec<[Id; 4]> = SmallVec::new();
         for (number, tensor) in outputs.iter().enumerate() {
-            let (mut id, output) = (self.result(number, tensor.dtype, tensor.class()?), self.inputs + number);
-            if inputs.get(id).is_some_and(|input| outputs.iter().any(|output| output.overlaps(input))) {
-                id = self.copy(id, Extent::Tile);
-            }
-            let is_free = self.plan.values[output].dense && !inputs.iter().any(|input| input.overlaps(tensor));
+            let id = self.result(number, tensor.dtype, tensor.class()?);
+            let is_overwritten =
+                inputs.get(id).is_some_and(|input| outputs.iter().any(|output| output.overlaps(input)));
+            results.push(if is_overwritten { self.copy(id, Extent::Tile) } else { id });
+        }
+        // An input may be an output too. If it is still to be read when the result is made, the store waits.
+        let mut stores: SmallVec<[Step; 4]> = SmallVec::new();
+        for ((tensor, id), output) in outputs.iter().zip(results).zip(self.inputs..) {
+            let is_shared = |&id: &Id| inputs.get(id).is_some_and(|input| input.overlaps(tensor));
+            // Steps come in the order of their values.
+            let mut from_here = self.plan.body.iter().rev().take_while(|step| step.output >= id);
+            let is_free = self.plan.values[output].dense && !from_here.any(|step| step.operands.iter().any(is_shared));
             let value = &mut self.plan.values[id];
             if is_free && value.home == UNASSIGNED && value.extent == Extent::Tile && !value.invariant {
                 value.home = Home::Stream(output);
             } else {
-                stores.push(Step {
-                    action: Action::Copy(copier(self.level, value.size_bytes)),
-                    output,
-                    operands: [id; 3],
-                });
+                let action = Action::Copy(copier(self.level, value.size_bytes));
+                stores.push(Step { action, extent: Extent::Tile, output, operands: [id; 3] });
             }
         }
         self.plan.body.extend(stores);
@@ -236,6 +247,21 @@ impl<'a> Compiler<'a> {
     /// Walks backwards, so a value gets its register at its last use and frees it at the step that makes it.
     fn assign_registers(self) -> Plan {
         let mut plan = self.plan;
+        // A value that is made in an output moves with that stream.
+        for id in plan.body.iter_mut().flat_map(|step| step.operands.iter_mut().chain([&mut step.output])) {
+            if let Home::Stream(number) = plan.values[*id].home {
+                *id = number;
+            }
+        }
+        for (id, stream) in self.streams.iter().enumerate().filter(|_| plan.body.len() >= 2) {
+            let is_new = || !self.streams[..id].iter().any(|earlier| earlier.start == stream.start);
+            if let Value { extent: Extent::Tile, dense: true, .. } = plan.values[id]
+                && stream.span_bytes >= FETCHED_BYTES
+                && is_new()
+            {
+                plan.fetched.push(id);
+            }
+        }
         let mut free: SmallVec<[Home; 16]> = SmallVec::new();
         let (mut registers, mut widest) = (0, 0);
         let mut assign = |value: &mut Value, free: &mut SmallVec<[Home; 16]>| {
@@ -255,8 +281,7 @@ impl<'a> Compiler<'a> {
             }
         }
         plan.registers = registers;
-        // The extra line keeps a store to one register from looking like a store to the next, 4096 bytes on.
-        plan.register_bytes = (plan.tile.0 * plan.tile.1 * widest).next_multiple_of(64) + 64;
+        plan.register_bytes = (plan.tile.0 * plan.tile.1 * widest).next_multiple_of(64);
         plan
     }
 }

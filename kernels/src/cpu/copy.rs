@@ -1,5 +1,7 @@
 //! Copies a rectangle of elements between any two arrangements.
 
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64 as x86;
 use std::marker::PhantomData;
 
 use super::routine::{Routine, compiled};
@@ -82,10 +84,15 @@ impl<T: Copy> Routine for CopyOf<T> {
                     (0..columns).for_each(|column| to.add(column).write(value));
                 }
             } else if from.row_pitch == size && rows.min(columns) >= 8 {
-                // The last squares overlap those before them.
-                for column in (0..columns.div_ceil(8)).map(|square| (square * 8).min(columns - 8)) {
-                    for row in (0..rows.div_ceil(8)).map(|square| (square * 8).min(rows - 8)) {
-                        transpose_square::<T>(level, to.from(row, column), from.from(row, column));
+                // Two by two squares use whole cache lines on both sides. The last ones overlap those before them.
+                for left in (0..columns).step_by(16) {
+                    for top in (0..rows).step_by(16) {
+                        for (row, column) in [(top, left), (top + 8, left), (top, left + 8), (top + 8, left + 8)] {
+                            if row < rows && column < columns {
+                                let (row, column) = (row.min(rows - 8), column.min(columns - 8));
+                                transpose_square::<T>(level, to.from(row, column), from.from(row, column));
+                            }
+                        }
                     }
                 }
             } else {
@@ -95,20 +102,23 @@ impl<T: Copy> Routine for CopyOf<T> {
     }
 }
 
-/// Short rows go in pieces of a fixed size, which saves a call.
+/// The rows of a tile go in pieces of a fixed size: a call, and the string instruction behind it, are slow to start.
 #[inline(always)]
 unsafe fn copy_row<T>(to: *mut T, from: *const T, count: usize) {
-    let (to, from, bytes) = (to.cast::<u8>(), from.cast::<u8>(), count * size_of::<T>());
-    // SAFETY: the rows have `bytes` bytes and are apart, and the last piece ends where they do.
-    unsafe {
-        if !(32..=512).contains(&bytes) {
-            return to.copy_from_nonoverlapping(from, bytes);
+    #[inline(always)]
+    unsafe fn in_pieces<const PIECE: usize>(to: *mut u8, from: *const u8, bytes: usize) {
+        for at in (0..bytes).step_by(PIECE).map(|at| at.min(bytes - PIECE)) {
+            // SAFETY: the last piece ends where the rows do.
+            unsafe { to.add(at).copy_from_nonoverlapping(from.add(at), PIECE) };
         }
-        let mut done = 0;
-        while done < bytes {
-            let at = done.min(bytes - 32);
-            to.add(at).copy_from_nonoverlapping(from.add(at), 32);
-            done += 32;
+    }
+    let (to, from, bytes) = (to.cast::<u8>(), from.cast::<u8>(), count * size_of::<T>());
+    // SAFETY: the rows have `bytes` bytes and are apart.
+    unsafe {
+        match bytes {
+            32..128 => in_pieces::<32>(to, from, bytes),
+            128..=8192 => in_pieces::<128>(to, from, bytes),
+            _ => to.copy_from_nonoverlapping(from, bytes),
         }
     }
 }
@@ -128,20 +138,12 @@ unsafe fn one_by_one<T: Copy>(Transfer { to, from, rows, columns }: Transfer) {
 unsafe fn transpose_square<T: Copy>(level: Simd, to: Grid, from: Grid) {
     #[cfg(target_arch = "x86_64")]
     if level >= Simd::Avx2 && size_of::<T>() == 4 {
-        use std::arch::x86_64::*;
         for top in [0, 4] {
             // SAFETY: the level has AVX, and loads and stores stay inside the square.
             unsafe {
-                let a = _mm256_loadu2_m128(from.at(top, 4), from.at(top, 0));
-                let b = _mm256_loadu2_m128(from.at(top, 5), from.at(top, 1));
-                let c = _mm256_loadu2_m128(from.at(top, 6), from.at(top, 2));
-                let d = _mm256_loadu2_m128(from.at(top, 7), from.at(top, 3));
-                let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
-                let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
-                _mm256_storeu_ps(to.at(top, 0), _mm256_shuffle_ps::<0x44>(ab_low, cd_low));
-                _mm256_storeu_ps(to.at(top + 1, 0), _mm256_shuffle_ps::<0xee>(ab_low, cd_low));
-                _mm256_storeu_ps(to.at(top + 2, 0), _mm256_shuffle_ps::<0x44>(ab_high, cd_high));
-                _mm256_storeu_ps(to.at(top + 3, 0), _mm256_shuffle_ps::<0xee>(ab_high, cd_high));
+                for (step, row) in four_rows(from.from(top, 0)).into_iter().enumerate() {
+                    x86::_mm256_storeu_ps(to.at(top + step, 0), row);
+                }
             }
         }
         return;
@@ -150,4 +152,29 @@ unsafe fn transpose_square<T: Copy>(level: Simd, to: Grid, from: Grid) {
     let (to, from) = (Grid { column_pitch: size_of::<T>(), ..to }, Grid { row_pitch: size_of::<T>(), ..from });
     // SAFETY: the caller's square.
     unsafe { one_by_one::<T>(Transfer { to, from, rows: 8, columns: 8 }) }
+}
+
+/// The first rows of eight contiguous columns of 4-byte elements.
+///
+/// # Safety
+/// The processor has AVX, and the grid has those elements.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub unsafe fn four_rows(from: Grid) -> [x86::__m256; 4] {
+    use x86::*;
+    // SAFETY: the caller's promise.
+    unsafe {
+        let a = _mm256_loadu2_m128(from.at(0, 4), from.at(0, 0));
+        let b = _mm256_loadu2_m128(from.at(0, 5), from.at(0, 1));
+        let c = _mm256_loadu2_m128(from.at(0, 6), from.at(0, 2));
+        let d = _mm256_loadu2_m128(from.at(0, 7), from.at(0, 3));
+        let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+        let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+        [
+            _mm256_shuffle_ps::<0x44>(ab_low, cd_low),
+            _mm256_shuffle_ps::<0xee>(ab_low, cd_low),
+            _mm256_shuffle_ps::<0x44>(ab_high, cd_high),
+            _mm256_shuffle_ps::<0xee>(ab_high, cd_high),
+        ]
+    }
 }

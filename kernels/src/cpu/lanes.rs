@@ -210,8 +210,16 @@ impl<F: Folder> Routine for Rowwise<F> {
                 let values = values.cast::<F::Item>().add(row * columns);
                 take_runs::<F>(&mut lanes, values, runs, LANES);
                 if rest > 0 {
-                    let mut last = [F::IDENTITY; LANES];
-                    last.as_mut_ptr().copy_from_nonoverlapping(values.add(runs * LANES), rest);
+                    let (mut last, from) = ([F::IDENTITY; LANES], values.add(runs * LANES));
+                    if runs * LANES + LANES <= (rows - row) * columns {
+                        // A whole run, into the rows below, loads as vectors.
+                        let run = from.cast::<[F::Item; LANES]>().read();
+                        for lane in 0..LANES {
+                            last[lane] = if (lane as u32) < rest as u32 { run[lane] } else { F::IDENTITY };
+                        }
+                    } else {
+                        last.as_mut_ptr().copy_from_nonoverlapping(from, rest);
+                    }
                     take_runs::<F>(&mut lanes, last.as_ptr(), 1, LANES);
                 }
                 let lanes = halved::<F, 8>(&halved::<F, 16>(&halved::<F, 32>(&lanes)));

@@ -5,6 +5,7 @@ use smallvec::SmallVec;
 use super::copy::{Copier, Grid, Transfer};
 use super::loops::{Buffers, Loop};
 use super::random::{Draws, Generator};
+use super::routine::prefetch;
 use super::tensor::Pointer;
 
 /// How many different values something has in a tile.
@@ -59,6 +60,8 @@ pub enum Action {
 #[derive(Clone, Copy)]
 pub struct Step {
     pub action: Action,
+    /// That of the output.
+    pub extent: Extent,
     pub output: Id,
     /// An action with fewer repeats its last.
     pub operands: [Id; 3],
@@ -74,6 +77,8 @@ pub struct Plan {
     pub results: SmallVec<[Id; 4]>,
     /// Each stream's pitch from row to row, and from column to column.
     pub pitches: SmallVec<[(usize, usize); 8]>,
+    /// The inputs and outputs that are worth fetching while the tile before theirs is computed.
+    pub fetched: SmallVec<[Id; 8]>,
     pub registers: usize,
     pub register_bytes: usize,
     /// The largest tile, as rows and columns.
@@ -94,19 +99,28 @@ impl Plan {
 /// One thread's state.
 pub struct Machine<'a> {
     plan: &'a Plan,
-    scratch: Pointer,
-    /// Where the tile starts in each stream.
-    pub streams: SmallVec<[Pointer; 8]>,
+    /// Where each value is. The streams come first, each at the start of the tile.
+    starts: SmallVec<[Pointer; 32]>,
 }
 
 impl<'a> Machine<'a> {
     /// # Safety
     /// `scratch` is the machine's own and has the plan's size. `starts` are the first elements of the plan's streams.
     pub unsafe fn new(plan: &'a Plan, scratch: *mut u8, starts: &[Pointer]) -> Machine<'a> {
-        let machine = Machine { plan, scratch: Pointer(scratch), streams: SmallVec::from_slice(starts) };
+        let start = |value: &Value| match value.home {
+            Home::Register(number) => Pointer(scratch).add(number * plan.register_bytes),
+            Home::Stream(number) => starts[number],
+        };
+        let machine = Machine { plan, starts: plan.values.iter().map(start).collect() };
         // SAFETY: the prologue writes only registers, and reads only first elements.
-        unsafe { machine.execute(&plan.prologue, plan.tile.0, plan.tile.1) };
+        unsafe { machine.execute(&plan.prologue, &[], plan.tile.0, plan.tile.1) };
         machine
+    }
+
+    /// Where the tile starts in each stream.
+    #[inline(always)]
+    pub fn streams(&mut self) -> &mut [Pointer] {
+        &mut self.starts[..self.plan.pitches.len()]
     }
 
     /// # Safety
@@ -114,15 +128,12 @@ impl<'a> Machine<'a> {
     #[inline]
     pub unsafe fn run(&self, rows: usize, columns: usize) {
         // SAFETY: the caller's promise.
-        unsafe { self.execute(&self.plan.body, rows, columns) }
+        unsafe { self.execute(&self.plan.body, &self.plan.fetched, rows, columns) }
     }
 
     #[inline(always)]
     pub fn start(&self, id: Id) -> Pointer {
-        match self.plan.values[id].home {
-            Home::Register(number) => self.scratch.add(number * self.plan.register_bytes),
-            Home::Stream(number) => self.streams[number],
-        }
+        self.starts[id]
     }
 
     #[inline(always)]
@@ -137,20 +148,37 @@ impl<'a> Machine<'a> {
         Grid { start: self.start(id), row_pitch, column_pitch }
     }
 
-    unsafe fn execute(&self, steps: &[Step], rows: usize, columns: usize) {
-        for &Step { action, output: id, operands: [a, b, c] } in steps {
-            let Value { extent, size_bytes, .. } = self.plan.values[id];
+    unsafe fn execute(&self, steps: &[Step], fetched: &[Id], rows: usize, columns: usize) {
+        let (starts, counts) = (&self.starts[..], [1, rows, rows * columns]);
+        // The next tile most likely follows this one. Each step asks for a part of it, so that memory never idles.
+        let (mut ahead, mut asked) = (rows * columns, 0);
+        let share = if fetched.is_empty() { 0 } else { (rows * columns).div_ceil(steps.len() * 16) * 16 };
+        for step in steps {
+            let Step { extent, output: id, operands: [a, b, c], .. } = *step;
+            if asked < rows * columns {
+                for &id in fetched {
+                    let size_bytes = self.plan.values[id].size_bytes;
+                    let first = starts[id].add(ahead * size_bytes);
+                    (0..(share * size_bytes).div_ceil(64)).for_each(|line| prefetch(first.add(64 * line).0));
+                }
+                (ahead, asked) = (ahead + share, asked + share);
+            }
+            let output = starts[id];
+            if let Action::Apply(run) = step.action {
+                let operands = [starts[a], starts[b], starts[c]];
+                // SAFETY: the compiler gives each step the loop of its operands' types, and an output apart from them.
+                // Registers hold the largest tile, and the caller vouches for the streams.
+                unsafe { run(&Buffers { output, operands, count: counts[extent as usize] }) };
+                continue;
+            }
             let (rows, columns) = [(1, 1), (rows, 1), (rows, columns)][extent as usize];
-            let output = self.start(id);
+            let (size_bytes, action) = (self.plan.values[id].size_bytes, step.action);
             // SAFETY: the compiler gives each step the loop of its operands' types, and an output apart from them.
             // Registers hold the largest tile, and the caller vouches for the streams.
             unsafe {
                 match action {
                     Action::Constant(bits) => output.cast::<u64>().write(bits.to_le()),
-                    Action::Apply(run) => {
-                        let operands = [self.start(a), self.start(b), self.start(c)];
-                        run(&Buffers { output, operands, count: rows * columns });
-                    }
+                    Action::Apply(_) => {}
                     Action::Copy(copy) => {
                         copy(&Transfer { to: self.grid(id, columns), from: self.grid(a, columns), rows, columns });
                     }

@@ -59,14 +59,14 @@ pub fn map(team: &mut Team, program: &Program, inputs: &[Tensor], outputs: &[Ten
             while tile < end {
                 let (band, first) = (tile / across, tile % across);
                 let (top, count) = (band % down * height, (across - first).min(end - tile));
-                machine.streams.copy_from_slice(&starts);
-                outer.advance(&mut machine.streams, band / down);
-                rows.advance(&mut machine.streams, top);
-                columns.advance(&mut machine.streams, first * width);
+                machine.streams().copy_from_slice(&starts);
+                outer.advance(machine.streams(), band / down);
+                rows.advance(machine.streams(), top);
+                columns.advance(machine.streams(), first * width);
                 for left in (first..first + count).map(|number| number * width) {
                     // SAFETY: the tile is cut to the axes, and belongs to this task alone.
                     unsafe { machine.run(height.min(rows.size - top), width.min(columns.size - left)) };
-                    columns.advance(&mut machine.streams, width);
+                    columns.advance(machine.streams(), width);
                 }
                 tile += count;
             }

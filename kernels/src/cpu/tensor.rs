@@ -90,6 +90,12 @@ impl<'a> Tensor<'a> {
         if self.shape[dim] > 1 { (self.strides[dim] as usize).wrapping_mul(unit) } else { 0 }
     }
 
+    /// For a tensor that has elements.
+    pub fn is_row_major(&self) -> bool {
+        let mut dims = self.shape.iter().zip(self.strides).rev().filter(|&(&size, _)| size > 1);
+        dims.try_fold(1, |covered, (size, &stride)| (stride == covered).then(|| covered * size)).is_some()
+    }
+
     pub fn class(&self) -> Result<Class, DeviceError> {
         Class::of(self.dtype).ok_or_else(|| invalid(format_args!("kernels do not compute with {}", self.dtype)))
     }

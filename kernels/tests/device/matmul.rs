@@ -89,6 +89,35 @@ fn every_ragged_edge_of_a_tile() {
     }
 }
 
+#[test]
+fn thin_products_of_large_matrices() {
+    let mut devices = devices();
+    for (m, k, n) in [(1, 16, 16), (1, 1061, 83), (1, 50, 1700), (5, 1030, 70), (2, 21, 1100)] {
+        for transposed in [false, true] {
+            let mut arena = Arena::default();
+            let [left, mut right, addend, output] =
+                [[1, m, k], [1, k, n], [1, m, n], [1, m, n]].map(|shape| arena.contiguous(DType::F32, &shape));
+            if transposed {
+                right.layout.strides = [0, 1, k][..].into();
+            }
+            check(&mut devices, arena, [&left, &right, &output], Some(&addend));
+        }
+    }
+}
+
+#[test]
+fn a_large_transposed_left_operand() {
+    let mut devices = devices();
+    for (dtype, [m, k, n]) in
+        [(DType::F32, [530, 1030, 17]), (DType::F64, [63, 300, 140]), (DType::BF16, [530, 9, 530])]
+    {
+        let mut arena = Arena::default();
+        let [mut left, right, output] = [[1, m, k], [1, k, n], [1, m, n]].map(|shape| arena.contiguous(dtype, &shape));
+        left.layout.strides = [0, 1, m][..].into();
+        check(&mut devices, arena, [&left, &right, &output], None);
+    }
+}
+
 /// A product that underflows leaves -0 in the chain, which a term of zeros would turn into +0.
 #[test]
 fn k_is_never_padded() {

@@ -4,6 +4,8 @@
 //! `plan` cuts it into parts. For each piece of a `part`, a block of the right operand is packed to stay in the second
 //! cache, and the left operand streams past it, one `tile` of rows at a time.
 
+mod dots;
+mod panels;
 mod part;
 mod plan;
 mod tile;

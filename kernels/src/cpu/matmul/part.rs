@@ -1,14 +1,19 @@
 //! Computes one part of a product: packs its operands, runs the tiles, and delivers the sums.
 
 use super::PIECE;
+use super::dots::{DOTS_SIDE, Dots, dots};
+use super::panels::{Panels, cutter};
 use super::plan::{Part, Plan, SPARE_ROWS};
-use super::tile::Block;
+use super::tile::{Block, TILE_ROWS};
 use crate::Binary;
 use crate::DType;
 use crate::cpu::convert::{narrow, widen};
 use crate::cpu::copy::{Grid, Transfer, copier};
 use crate::cpu::loops::{Buffers, Loop, binary};
 use crate::cpu::tensor::Pointer;
+
+/// The rows of the right operand that a thin product reads side by side.
+const SWEEP_TERMS: usize = 8;
 
 /// One thread's state.
 pub struct Worker<'a> {
@@ -36,7 +41,7 @@ impl<'a> Worker<'a> {
     /// The plan's operands are checked, the scratch memory has the plan's size, and no other thread uses it or the
     /// part's outputs.
     pub unsafe fn compute(&mut self, Part { matrix, rows, columns }: Part) {
-        let Plan { product, kernels, block_width, stage_pitch, .. } = self.plan;
+        let Plan { product, block_width, stage_pitch, .. } = self.plan;
         let (height, width) = (rows.len(), columns.len());
         let output = product.output.matrix(matrix).from(rows.start, columns.start);
         let addend = product.addend.map(|addend| addend.matrix(matrix).from(rows.start, columns.start));
@@ -46,17 +51,21 @@ impl<'a> Worker<'a> {
         unsafe {
             for first in (0..product.k.max(1)).step_by(PIECE) {
                 let terms = (product.k - first).min(PIECE);
-                let left = self.pack_left(product.left.matrix(matrix).from(rows.start, first), height, terms);
+                let left = product.left.matrix(matrix).from(rows.start, first);
+                let (left, tile_pitch) = self.pack_left(left, height, terms);
                 let addend = addend.filter(|_| stage_pitch.is_none() && first + terms == product.k);
                 let mut column = 0;
                 while column < width {
                     let count = (width - column).min(*block_width);
                     let right = product.right.matrix(matrix).from(first, columns.start + column);
-                    let (right, panel_pitch) = self.pack_right(right, terms, count);
+                    let (done, chains) = self.start_dots(left, right, terms, count);
+                    let (left, terms) = (left.from(0, done), terms - done);
+                    let (right, panel_pitch) = self.pack_right(right.from(done, 0), terms, count);
                     let (addend, output) = (addend.map(|addend| addend.from(0, column)), sums.from(0, column));
                     let accumulates = first > 0;
-                    let block = Block { left, right, panel_pitch, terms, chains: None, accumulates, addend, output };
-                    kernels.run(&block, height, count);
+                    let block =
+                        Block { left, tile_pitch, right, panel_pitch, terms, chains, accumulates, addend, output };
+                    self.run(&block, height, count);
                     column += count;
                 }
             }
@@ -70,32 +79,87 @@ impl<'a> Worker<'a> {
         Grid { start, row_pitch, column_pitch: self.plan.size_bytes }
     }
 
-    unsafe fn pack_left(&mut self, from: Grid, rows: usize, terms: usize) -> Grid {
-        let Some(pitch) = self.plan.left_pitch else { return from };
-        let (to, dtype) = (self.dense(self.left, pitch), self.plan.product.left.dtype);
-        if self.packed != (from.start, rows, terms) {
-            self.packed = (from.start, rows, terms);
-            let step = if dtype.size_bytes() == self.plan.size_bytes { rows } else { SPARE_ROWS };
-            for top in (0..rows).step_by(step) {
-                let (to, from, rows) = (to.from(top, 0), from.from(top, 0), step.min(rows - top));
-                // SAFETY: rows of the caller's grid, and of the area for them.
-                unsafe { self.widen(dtype, Transfer { to, from, rows, columns: terms }) };
+    /// Gives how many terms it has taken, and where their chains are. Tiles do the rest.
+    unsafe fn start_dots(&self, left: Grid, right: Grid, terms: usize, columns: usize) -> (usize, Option<Grid>) {
+        let Plan { level, product, right_pitch, size_bytes, .. } = self.plan;
+        let fits = product.m == 1 && right.row_pitch == *size_bytes && terms.min(columns) >= DOTS_SIDE;
+        let Some(run) = dots(*level, product.right.dtype).filter(|_| fits && right_pitch.is_some()) else {
+            return (0, None);
+        };
+        let (terms, chains) = (terms - terms % DOTS_SIDE, self.spares[0]);
+        // SAFETY: the caller's grids. The spare area has room for one row of a block.
+        unsafe { run(&Dots { left, right, terms, columns, chains: chains.cast() }) };
+        (terms, Some(self.dense(chains, 0)))
+    }
+
+    unsafe fn run(&self, block: &Block, rows: usize, columns: usize) {
+        let kernels = self.plan.kernels;
+        let (mut rest, chains) = (*block, self.dense(self.spares[0], columns * self.plan.size_bytes));
+        // SAFETY: the caller's block, in order of its terms. The plan has made room for the chains.
+        unsafe {
+            while self.plan.sweeps && rest.terms > SWEEP_TERMS {
+                let some = Block { terms: SWEEP_TERMS, accumulates: false, addend: None, output: chains, ..rest };
+                kernels.run(&some, rows, columns);
+                (rest.left, rest.right) = (rest.left.from(0, SWEEP_TERMS), rest.right.from(SWEEP_TERMS, 0));
+                (rest.terms, rest.chains) = (rest.terms - SWEEP_TERMS, Some(chains));
             }
+            kernels.run(&rest, rows, columns);
         }
-        to
+    }
+
+    /// Gives the rows of the first tile, and the distance to the next.
+    unsafe fn pack_left(&mut self, from: Grid, rows: usize, terms: usize) -> (Grid, usize) {
+        let Some(pitch) = self.plan.left_pitch else { return (from, TILE_ROWS * from.row_pitch) };
+        let (dtype, size_bytes) = (self.plan.product.left.dtype, self.plan.size_bytes);
+        let is_new = std::mem::replace(&mut self.packed, (from.start, rows, terms)) != (from.start, rows, terms);
+        if dtype.size_bytes() == size_bytes {
+            let to = self.dense(self.left, TILE_ROWS * size_bytes);
+            if is_new {
+                // SAFETY: the caller's grid, and the area for it.
+                unsafe {
+                    self.pack_panels(dtype, Transfer { to, from: from.transposed(), rows: terms, columns: rows })
+                };
+            }
+            return (to.transposed(), terms * to.row_pitch);
+        }
+        let to = self.dense(self.left, pitch);
+        for top in (0..if is_new { rows } else { 0 }).step_by(SPARE_ROWS) {
+            let (to, from, rows) = (to.from(top, 0), from.from(top, 0), SPARE_ROWS.min(rows - top));
+            // SAFETY: rows of the caller's grid, and of the area for them.
+            unsafe { self.widen(dtype, Transfer { to, from, rows, columns: terms }) };
+        }
+        (to, TILE_ROWS * pitch)
     }
 
     /// Gives the first panel, and the distance to the next.
     unsafe fn pack_right(&self, from: Grid, terms: usize, columns: usize) -> (Grid, usize) {
-        let width = self.plan.kernels.panel_width;
-        let Some(pitch) = self.plan.right_pitch else { return (from, width * self.plan.size_bytes) };
-        for (panel, column) in (0..columns).step_by(width).enumerate() {
-            let (to, from) = (self.dense(self.right.add(panel * terms * pitch), pitch), from.from(0, column));
-            let transfer = Transfer { to, from, rows: terms, columns: width.min(columns - column) };
-            // SAFETY: a panel of the caller's grid, and of the area for it.
-            unsafe { self.widen(self.plan.product.right.dtype, transfer) };
+        let Plan { right_pitch, kernels, size_bytes, product, .. } = self.plan;
+        let Some(pitch) = *right_pitch else { return (from, kernels.panel_width * size_bytes) };
+        let to = self.dense(self.right, pitch);
+        // SAFETY: the caller's grid, and the area for it.
+        unsafe { self.pack_panels(product.right.dtype, Transfer { to, from, rows: terms, columns }) };
+        (to, terms * pitch)
+    }
+
+    /// `to` is the first of as many panels as the columns need. They follow each other.
+    unsafe fn pack_panels(&self, dtype: DType, Transfer { to, from, rows, columns }: Transfer) {
+        let (width, mut whole) = (to.row_pitch / to.column_pitch, 0);
+        // SAFETY: panels of the caller's grids.
+        unsafe {
+            if [dtype.size_bytes(), from.column_pitch] == [to.column_pitch; 2]
+                && let Some(cut) = cutter(self.plan.level, to.row_pitch)
+            {
+                whole = columns / width;
+                cut(&Panels { to: to.start, from, rows, count: whole });
+            }
+            for panel in whole..columns.div_ceil(width) {
+                let (to, first) = (to.from(panel * rows, 0), panel * width);
+                self.widen(
+                    dtype,
+                    Transfer { to, from: from.from(0, first), rows, columns: width.min(columns - first) },
+                );
+            }
         }
-        (self.dense(self.right, pitch), terms * pitch)
     }
 
     /// Copies into whole rows of scratch memory, in the class's dtype. A narrow one passes through the first spare area.

@@ -13,6 +13,8 @@ use crate::{Class, DType, Simd};
 const RIGHT_BYTES: usize = 256 << 10;
 /// The rows of the left operand that pass each block. They stay in the last cache.
 const LEFT_BYTES: usize = 2 << 20;
+/// The piece of each row that a thin product reads at a time.
+const SWEEP_BYTES: usize = 4 << 10;
 /// The most rows and columns of a part whose sums wait in scratch memory.
 const STAGE_SIDE: usize = 516;
 /// An operand that spans no more than this stays near the core however it lies.
@@ -116,7 +118,9 @@ pub struct Plan {
     pub size_bytes: usize,
     /// The columns of a block of the right operand, in whole panels.
     pub block_width: usize,
-    /// The pitch of a packed row of the left operand, if it is packed.
+    /// Whether the right operand is read where it lies, a few whole rows at a time, while the chains wait in memory.
+    pub sweeps: bool,
+    /// The room for a row of the left operand, if it is packed.
     pub left_pitch: Option<usize>,
     /// The pitch of a row in a packed panel, if the right operand is packed.
     pub right_pitch: Option<usize>,
@@ -155,14 +159,17 @@ impl Plan {
 
         let compact = product.right.first.row_pitch * (terms - 1) <= COMPACT_BYTES;
         let packs_right = !product.has_vectors(&product.right) || m > TILE_ROWS && !compact;
-        let block_panels = (RIGHT_BYTES / (terms * panel_width * size_bytes)).clamp(1, width / panel_width);
+        let sweeps = !packs_right && !compact && panels > 1;
+        let row_bytes = if sweeps { SWEEP_BYTES } else { RIGHT_BYTES / terms };
+        let block_panels = (row_bytes / (panel_width * size_bytes)).clamp(1, width / panel_width);
         // An odd number of cache lines spreads the rows over the cache's sets.
         let padded = |elements: usize| ((elements * size_bytes).div_ceil(64) | 1) * 64;
         let left_pitch = packs_left.then(|| padded(terms));
         let right_pitch = packs_right.then(|| n.next_multiple_of(kernels.lanes).min(panel_width) * size_bytes);
         let stage_pitch = staged.then(|| padded(width));
         let [left, right, stage] = [left_pitch, right_pitch, stage_pitch].map(Option::unwrap_or_default);
-        let spare = (SPARE_ROWS * left.max(stage)).max(right * terms);
+        let chains = if m <= TILE_ROWS { m * block_panels * panel_width * size_bytes } else { 0 };
+        let spare = (SPARE_ROWS * left.max(stage)).max(right * terms).max(chains);
         let areas = [left * height, right * terms * block_panels, stage * height, spare];
         let (areas, block_width) = (areas.map(|bytes| bytes.next_multiple_of(64)), block_panels * panel_width);
         Plan {
@@ -172,6 +179,7 @@ impl Plan {
             threads,
             size_bytes,
             block_width,
+            sweeps,
             left_pitch,
             right_pitch,
             stage_pitch,

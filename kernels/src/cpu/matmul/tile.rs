@@ -1,8 +1,11 @@
 //! The innermost loops: a tile of outputs stays in registers while its chains run.
 
+use std::hint::black_box;
+
 use super::vector::Vector;
 use crate::cpu::copy::Grid;
 use crate::cpu::routine::prefetch;
+use crate::cpu::tensor::Pointer;
 use crate::math::Real;
 use crate::{Class, Simd};
 
@@ -14,8 +17,9 @@ const LONG_CHAIN: usize = 48;
 /// adjoin unless it says otherwise.
 #[derive(Clone, Copy)]
 pub struct Block {
-    /// With any pitches.
+    /// The rows of the first tile, with any pitches.
     pub left: Grid,
+    pub tile_pitch: usize,
     /// The first panel, which is as wide as a full tile.
     pub right: Grid,
     pub panel_pitch: usize,
@@ -115,6 +119,9 @@ pub unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize>(
     first: usize,
     count: usize,
 ) {
+    let left = Grid { start: block.left.start.add(top / TILE_ROWS * block.tile_pitch), ..block.left };
+    // Hidden, or the compiler would find each row from the one before, which takes as long as the arithmetic.
+    let lefts: [Pointer; ROWS] = black_box(std::array::from_fn(|row| left.from(top % TILE_ROWS + row, 0).start));
     let (mut column, mut panel) = (first, block.right);
     while column < first + count {
         let output = block.output.from(top, column);
@@ -136,19 +143,19 @@ pub unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize>(
                 }
             }
 
-            let (mut left, mut right) = (block.left.from(top, 0), panel.start);
+            let (mut along, mut right) = (0, panel.start);
             for _ in 0..block.terms {
                 let mut factors = [V::splat(V::Item::ZERO); VECTORS];
                 for vector in 0..VECTORS {
                     factors[vector] = load::<V, VECTORS>(right.cast(), vector, count);
                 }
                 for row in 0..ROWS {
-                    let factor = V::splat(left.at::<V::Item>(row, 0).read());
+                    let factor = V::splat(lefts[row].add(along).cast::<V::Item>().read());
                     for vector in 0..VECTORS {
                         sums[row][vector] = factor.fma(factors[vector], sums[row][vector]);
                     }
                 }
-                (left, right) = (left.from(0, 1), right.add(panel.row_pitch));
+                (along, right) = (along + left.column_pitch, right.add(panel.row_pitch));
             }
 
             if block.accumulates {
