@@ -105,7 +105,8 @@ impl Tensor {
 
     /// The size of one dimension. A scalar counts as one element along dimension 0.
     pub fn size(&self, dim: i64) -> Result<i64> {
-        Ok(self.shape().get(wrap_dim(dim, self.rank())?).copied().unwrap_or(1))
+        let dim = wrap_dim(dim, self.rank()).map_err(|error| error.within(format_args!("size of {self:?}")))?;
+        Ok(self.shape().get(dim).copied().unwrap_or(1))
     }
 
     /// The shape, which must have `N` dimensions: `let [batch, length] = tokens.dims()?`.

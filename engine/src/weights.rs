@@ -1,7 +1,8 @@
 //! Tensors in safetensors files.
 
 use crate::error::{ensure, error};
-use crate::{DType, Device, Result, Tensor};
+use crate::{DType, Device, Result, Tensor, shape};
+use gradtape_kernels::Layout;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use std::collections::BTreeMap;
@@ -71,6 +72,8 @@ fn read(path: &Path, device: &Device) -> Result<BTreeMap<String, Tensor>> {
         file.seek(SeekFrom::Start(start + from as u64)).map_err(failed)?;
         (&file).take((to - from) as u64).read_to_end(&mut bytes).map_err(failed)?;
         let shape: Vec<i64> = info.shape.iter().map(|&size| size as i64).collect();
+        let layout = shape::sizes(&shape).and_then(|sizes| shape::checked(Layout::contiguous(dtype, sizes)));
+        ensure!(layout.is_ok(), File: "its header is damaged: {name} cannot have shape {:?}", info.shape);
         tensors.insert(name, Tensor::from_bytes(&bytes, &shape, dtype, device)?);
     }
     Ok(tensors)
@@ -85,6 +88,7 @@ fn header(tensors: &[&(String, Tensor)]) -> Result<Vec<u8>> {
     let (mut infos, mut end) = (Vec::new(), 0);
     for (name, tensor) in tensors {
         ensure!(infos.iter().all(|(other, _)| other != name), "two tensors are named {name}");
+        ensure!(name != "__metadata__", "the format keeps the name {name} for itself");
         let dtype = DTYPES.iter().find(|(own, _)| *own == tensor.dtype()).map_or(Dtype::U8, |(_, stored)| *stored);
         let data_offsets = (end, end + tensor.numel() as usize * tensor.dtype().size_bytes());
         infos.push((

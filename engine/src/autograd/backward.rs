@@ -210,6 +210,7 @@ impl Pass {
         }
         match &node.work {
             Work::Accumulate(leaf) => leaf
+                .lock()
                 .upgrade()
                 .zip(gradients.remove(0))
                 .map_or(Ok(()), |(leaf, gradient)| accumulate(&Tensor(leaf), gradient)),

@@ -81,10 +81,11 @@ impl Pending {
             return Ok(None);
         }
         let mut pending = Pending { inputs: args.accesses().map(|(tensor, _)| tensor.edge()).collect(), earlier: None };
-        if pending.inputs.iter().all(Option::is_none) {
+        let target = args.values[0].as_tensor().filter(|_| args.op.is_in_place);
+        if pending.inputs.iter().all(Option::is_none) && !target.is_some_and(Tensor::base_requires_grad) {
             return Ok(None);
         }
-        if let (true, Some(target)) = (args.op.is_in_place, args.values[0].as_tensor()) {
+        if let Some(target) = target {
             target.check_writable().map_err(|error| args.device.blame(error.within(args)))?;
             if pending.rules(args).any(|rule| rule.needs_inputs.iter().any(|&at| pending.is_overwritten(args, at))) {
                 pending.earlier = Some(no_grad_copy(target)?);

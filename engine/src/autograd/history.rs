@@ -76,6 +76,11 @@ impl Tensor {
         self.0.history.lock().view = Some(ViewOf { base, follows });
     }
 
+    pub(super) fn base_requires_grad(&self) -> bool {
+        let view = self.0.history.lock().view.clone();
+        view.is_some_and(|view| view.base.requires_grad())
+    }
+
     /// Whether an op that builds a graph may write to it.
     pub(super) fn check_writable(&self) -> Result<()> {
         let view = self.0.history.lock().view.clone();
@@ -122,7 +127,7 @@ impl Tensor {
     pub fn requiring_grad(&self) -> Result<Tensor> {
         ensure!(self.dtype().is_float(), Autograd: "only floats have gradients, and this is {self:?}");
         let leaf = self.with_layout(self.layout().clone());
-        let work = Work::Accumulate(Arc::downgrade(&leaf.0));
+        let work = Work::Accumulate(Arc::downgrade(&leaf.0).into());
         leaf.0.history.lock().edge =
             Some(Node::new("AccumulateGrad", None, smallvec![], [self], Vec::new(), work).edge(0));
         Ok(leaf)

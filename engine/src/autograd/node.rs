@@ -43,8 +43,8 @@ pub enum Origin {
 
 pub enum Work {
     Formula(Formula),
-    /// Adds to the gradient of a leaf, if that is still alive.
-    Accumulate(Weak<Inner>),
+    /// Adds to the gradient of a leaf, if that is still alive. Passes on other threads wait their turn.
+    Accumulate(Mutex<Weak<Inner>>),
 }
 
 pub struct Node {

@@ -87,7 +87,8 @@ impl Op {
         if let Some(lower) = context.autocast {
             args.cast_inputs(lower)?;
         }
-        args.run_observed(&context).map_err(|error| error.at(context.lines(Location::caller()).next()))
+        let line = Location::caller();
+        args.run_observed(&context).map_err(|error| error.at(context.lines(line).next()))
     }
 }
 

@@ -259,6 +259,10 @@ impl Op {
                 ..self.clone()
             };
             twin.parameters[0].access = Access::Update;
+            if self.differentiable_results == 0 {
+                // What `self` held is gone, so no gradient may reach its history.
+                twin = self.parameters.iter().fold(twin.differentiable_results(1), |op, input| op.flat_in(input.name));
+            }
             Box::new(twin)
         })
     }

@@ -149,13 +149,14 @@ ops! {
             .grad("tensor1", "tensor2", |d| d.grad.mul(scaled(d.tensor("tensor2")?, d.float("value")?)?))
             .grad("tensor2", "tensor1", |d| d.grad.mul(scaled(d.tensor("tensor1")?, d.float("value")?)?));
 
-    ADDCDIV = pointwise("addcdiv(self, tensor1, tensor2, *, value=1)", Floats, |[x, a, b, value], _| x + value * a / b)
-        .passes_grad("self")
-        .grad("tensor1", "tensor2", |d| d.grad.mul(scaled(&d.tensor("tensor2")?.reciprocal()?, d.float("value")?)?))
-        .grad("tensor2", "tensor1 tensor2", |d| {
-            let (a, b) = (d.tensor("tensor1")?, d.tensor("tensor2")?);
-            d.grad.neg()?.mul(scaled(a, d.float("value")?)?.div(b.mul(b)?)?)
-        });
+    ADDCDIV =
+        pointwise("addcdiv(self, tensor1, tensor2, *, value=1)", ToFloat, |[x, a, b, value], _| x + value * a / b)
+            .passes_grad("self")
+            .grad("tensor1", "tensor2", |d| d.grad.mul(scaled(&d.tensor("tensor2")?.reciprocal()?, d.float("value")?)?))
+            .grad("tensor2", "tensor1 tensor2", |d| {
+                let (a, b) = (d.tensor("tensor1")?, d.tensor("tensor2")?);
+                d.grad.neg()?.mul(scaled(a, d.float("value")?)?.div(b.mul(b)?)?)
+            });
 }
 
 methods! {

@@ -1,5 +1,6 @@
 //! Comparisons, logic, and the ops that choose between values.
 
+use super::copies::check_single_value;
 use super::methods;
 use super::pointwise::{Typing::*, pointwise};
 use crate::autograd::Derivative;
@@ -24,9 +25,10 @@ fn clamp<'b>([x, min, max]: [Expr<'b>; 3], args: &Args) -> Expr<'b> {
     if args.has("max") { raised.min(max) } else { raised }
 }
 
+/// A value on a bound has no gradient.
 fn within_bounds(d: &Derivative) -> Result<Tensor> {
-    let above = d.has("min").then(|| d.input()?.ge(d.value("min"))).transpose()?;
-    let below = d.has("max").then(|| d.input()?.le(d.value("max"))).transpose()?;
+    let above = d.has("min").then(|| d.input()?.gt(d.value("min"))).transpose()?;
+    let below = d.has("max").then(|| d.input()?.lt(d.value("max"))).transpose()?;
     match (above, below) {
         (Some(above), Some(below)) => above.logical_and(below)?.choose(d.grad, 0),
         (Some(inside), None) | (None, Some(inside)) => inside.choose(d.grad, 0),
@@ -73,6 +75,7 @@ ops! {
 
     MASKED_FILL =
         pointwise("masked_fill.Tensor(self, mask, value)", First, |[x, mask, value], _| x.unless(mask, value))
+            .checking(check_single_value)
             .grad("self", "mask", |d| d.grad.masked_fill(d.tensor("mask")?, 0))
             .grad("value", "mask", |d| d.tensor("mask")?.choose(d.grad, 0))
             .or_with_number("value", "Scalar");

@@ -13,13 +13,16 @@ pub(super) fn part(tensor: &Tensor, dim: usize, start: i64, length: i64) -> Tens
     tensor.with_layout(narrowed(tensor.layout().clone(), dim, start, length))
 }
 
+pub(super) fn check_single_value(args: &Args) -> Result<()> {
+    let is_single = args.value("value").as_tensor().is_none_or(|value| value.rank() == 0);
+    ensure!(is_single, "value must be a number, or a tensor with no dimensions");
+    Ok(())
+}
+
 fn fill(args: &Args) -> Result<Tensor> {
     let (target, value) = (args.input()?, args.value("value"));
     match value.as_tensor() {
-        Some(value) => {
-            ensure!(value.rank() == 0, "value must be a number, or a tensor with no dimensions");
-            launch::copy(value, target)?;
-        }
+        Some(value) => check_single_value(args).and_then(|()| launch::copy(value, target))?,
         None => factories::fill(target, value)?,
     }
     Ok(target.clone())

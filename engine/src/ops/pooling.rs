@@ -24,9 +24,9 @@ impl<'a> Pool<'a> {
             "the input must have shape [batch, channels, height, width], or no batch"
         );
         let leading = image.rank() - 2;
+        ensure!(!image.shape()[leading - 1..].contains(&0), "the image is empty");
         let windows = Windows::new(args, &measures(args, "kernel_size", 2, 1, &[])?, |at, axis| {
             ensure!(axis.padding <= axis.size / 2, "padding must be at most half the window");
-            ensure!(image.shape()[leading + at] > 0, "the image is empty");
             axis.over(image.shape()[leading + at], args.flag("ceil_mode"))
         })?;
         Ok(Pool { image, windows, leading })

@@ -5,7 +5,7 @@ use super::methods;
 use crate::dispatch::{Args, Op, apply, call, ops};
 use crate::error::ensure;
 use crate::launch::{self, Exprs};
-use crate::{DType, Device, Result, Tensor};
+use crate::{DType, Device, Result, Tensor, bf16, f16};
 use gradtape_kernels::{Builder, Class, Expr};
 use std::f64::consts::TAU;
 
@@ -30,14 +30,16 @@ fn number_or(args: &Args, name: &str, usual: f64) -> f64 {
 
 fn uniform(args: &Args) -> Result<Tensor> {
     let (target, from, to) = (float_target(args)?, number_or(args, "from", 0.0), number_or(args, "to", 1.0));
-    ensure!(from <= to, "the range from {from} to {to} is empty");
-    // With more digits than the dtype has, rounding would give 1.
-    let levels = [(DType::F16, 2048.0), (DType::BF16, 256.0)].into_iter().find(|(dtype, _)| *dtype == target.dtype());
-    let class = target.class();
-    write(target, |builder| {
-        let unit = draw(builder, args, 0, class);
-        levels.map_or(unit, |(_, levels)| (unit * levels).floor() / levels).mul_add(to - from, from)
-    })
+    ensure!((0.0..=target.dtype().largest()).contains(&(to - from)), "no numbers can be drawn from {from} up to {to}");
+    let epsilon = match target.dtype() {
+        DType::F16 => f16::EPSILON.into(),
+        DType::BF16 => bf16::EPSILON.into(),
+        DType::F32 => f32::EPSILON.into(),
+        _ => f64::EPSILON,
+    };
+    // This rounds to the last value below `to`. Anything greater could round to `to` itself.
+    let (highest, class) = ((to - 0.7 * epsilon * to.abs()).max(from), target.class());
+    write(target, |builder| draw(builder, args, 0, class).mul_add(to - from, from).min(highest))
 }
 
 /// By the Box-Muller transform.

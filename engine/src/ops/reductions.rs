@@ -119,8 +119,16 @@ fn degrees_of_freedom(args: &Args) -> Result<f64> {
 
 fn variance(args: &Args, finish: fn(Expr) -> Expr) -> Result<Tensor> {
     let (folded, input, divisor) = (Folded::of(args)?, args.float_tensor("self")?, degrees_of_freedom(args)?);
-    let squares = squared_deviations(input, &mean_over(input, &folded.mask, wide(input.dtype()))?, &folded.mask)?;
-    folded.finish(&launch::compute([&squares], input.dtype(), |[squares]| finish(squares / divisor))?)
+    let mean = mean_over(input, &folded.mask, wide(input.dtype()))?;
+    let [squares, drift] = launch::fold([input, &mean], &folded.mask, [(Fold::Sum, mean.dtype()); 2], |[x, mean]| {
+        let deviation = x - mean;
+        [deviation * deviation, deviation]
+    })?;
+    folded.finish(&launch::compute([&squares, &drift], input.dtype(), |[squares, drift]| {
+        // Taking out the mean's rounding error gives equal values a variance of exactly 0.
+        let corrected = (squares - drift * (drift / folded.count() as f64)).max(0.0);
+        finish(corrected.unless(squares.eq(f64::INFINITY), squares) / divisor)
+    })?)
 }
 
 fn variance_backward(d: &Derivative, grad: &Tensor) -> Result<Tensor> {

@@ -292,7 +292,8 @@ impl Tensor {
     /// Merges the dimensions from `first` to `last`, both included.
     #[track_caller]
     pub fn flatten(&self, first: i64, last: i64) -> Result<Tensor> {
-        let (first, last, old) = (wrap_dim(first, self.rank())?, wrap_dim(last, self.rank())?, self.shape());
+        let wrap = |dim| wrap_dim(dim, self.rank()).map_err(|error| error.within(format_args!("flatten on {self:?}")));
+        let (first, last, old) = (wrap(first)?, wrap(last)?, self.shape());
         ensure!(first <= last, "flatten on {self:?}: the first dimension comes after the last");
         let merged = old.get(first..=last).map_or(1, |sizes| sizes.iter().product());
         self.reshape(&[&old[..first], &[merged], old.get(last + 1..).unwrap_or_default()].concat())

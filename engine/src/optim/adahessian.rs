@@ -1,6 +1,6 @@
 //! AdaHessian (Yao et al., 2021).
 
-use super::{Group, Optimizer, States, state};
+use super::{Group, Optimizer, States, check_betas, state};
 use crate::context::Context;
 use crate::error::ensure;
 use crate::{Backward, Result, Tensor};
@@ -65,6 +65,7 @@ impl Optimizer for AdaHessian {
     }
 
     fn step(&mut self) -> Result<()> {
+        check_betas(self.betas)?;
         let _here = Context::inside_call(None).install();
         let (curvatures, rate, (first, second)) = (self.curvatures()?, self.group.learning_rate, self.betas);
         self.group.step(|number, parameter, grad| {

@@ -1,6 +1,6 @@
 //! Adam and AdamW, with one fused op for each parameter.
 
-use super::{Group, Optimizer, States, state};
+use super::{Group, Optimizer, States, check_betas, state};
 use crate::dispatch::{Value, call};
 use crate::ops::updates::{FUSED_ADAM, FUSED_ADAMW};
 use crate::{DType, Result, Tensor};
@@ -59,6 +59,7 @@ impl Optimizer for Adam {
     }
 
     fn step(&mut self) -> Result<()> {
+        check_betas(self.betas)?;
         let (op, rate) = (if self.is_decoupled { &FUSED_ADAMW } else { &FUSED_ADAM }, self.group.learning_rate);
         self.group.step(|number, parameter, grad| {
             let [mean, square, steps] = &*self.moments.of(number, || {

@@ -13,6 +13,7 @@ pub use scaler::GradScaler;
 pub use sgd::Sgd;
 
 use crate::context::Context;
+use crate::error::ensure;
 use crate::{Result, Tensor};
 use gradtape_recorder::format::{Phase, Role};
 
@@ -57,6 +58,8 @@ impl Group {
     /// recording counts this as one step.
     #[track_caller]
     pub fn step(&mut self, mut update: impl FnMut(usize, &Tensor, &Tensor) -> Result<()>) -> Result<()> {
+        let rate = self.learning_rate;
+        ensure!(rate >= 0.0, "{}: the learning rate cannot be {rate}", self.name);
         let inside = Context { grad: false, autocast: None, phase: Phase::Optimizer, ..Context::inside_call(None) };
         let _inside = inside.install();
         for (number, parameter) in self.parameters.iter().enumerate() {
@@ -68,6 +71,12 @@ impl Group {
         }
         Ok(())
     }
+}
+
+fn check_betas((first, second): (f64, f64)) -> Result<()> {
+    let fit = [first, second].iter().all(|beta| (0.0..1.0).contains(beta));
+    ensure!(fit, "betas must be at least 0 and below 1, and are {first} and {second}");
+    Ok(())
 }
 
 /// Names a tensor as an optimizer's state for a parameter.
