@@ -1,0 +1,1 @@
+"""What the tests that hold the engine against PyTorch share."""
