@@ -7,6 +7,7 @@ use crate::{DType, Simd};
 pub const DOTS_SIDE: usize = 16;
 
 /// Runs the chains of `columns` columns, at least a group, over `terms` terms, a multiple of the side.
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
 pub struct Dots {
     pub left: Grid,
     pub right: Grid,
@@ -31,14 +32,20 @@ unsafe fn with_avx2(&Dots { left, right, terms, columns, chains }: &Dots) {
 
     use crate::cpu::copy::four_rows;
 
+    // Columns are often a page apart, and sixteen lines at one place in their pages do not fit in the first cache.
+    const LAG: usize = 4 * DOTS_SIDE;
     let right = Grid { row_pitch: size_of::<f32>(), ..right };
     // The last group overlaps the one before it.
     for first in (0..columns).step_by(DOTS_SIDE).map(|first| first.min(columns - DOTS_SIDE)) {
         let mut sums = [_mm256_setzero_ps(); 2];
         // SAFETY: the group's columns and the terms are inside the grids, and there is a chain for each column.
         unsafe {
-            for top in (0..terms).step_by(DOTS_SIDE) {
+            for lead in (0..terms + LAG).step_by(DOTS_SIDE) {
                 for (half, sum) in sums.iter_mut().enumerate() {
+                    let Some(top) = lead.checked_sub(half * LAG).filter(|&top| top < terms) else { continue };
+                    for next in (0..8).map(|column| first + DOTS_SIDE + 8 * half + column) {
+                        _mm_prefetch::<_MM_HINT_T1>(right.at(top, next));
+                    }
                     for term in [top, top + 4, top + 8, top + 12] {
                         for (step, row) in four_rows(right.from(term, first + 8 * half)).into_iter().enumerate() {
                             *sum = _mm256_fmadd_ps(_mm256_set1_ps(*left.at(0, term + step)), row, *sum);
