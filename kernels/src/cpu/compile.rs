@@ -5,6 +5,8 @@ use smallvec::{SmallVec, smallvec};
 use super::analysis::{Analysis, operands};
 use super::axes::{Axes, Axis};
 use super::copy::copier;
+use super::finish::{UNASSIGNED, finish};
+use super::fuse::Arithmetic;
 use super::loops::{self, Loop, Scalars};
 use super::machine::{Action, Extent, Home, Id, Plan, Step, Value};
 use super::tensor::{Tensor, dtype_of, invalid};
@@ -13,9 +15,6 @@ use crate::{Class, DType, DeviceError, Instruction, Program, Simd, Slot};
 
 /// The elements of a tile: few enough that a program's registers stay in the first cache.
 pub const TILE_ELEMENTS: usize = 1024;
-/// Smaller tensors are probably in the second cache already.
-const FETCHED_BYTES: usize = 256 << 10;
-const UNASSIGNED: Home = Home::Register(usize::MAX);
 
 /// How a kernel cuts its elements into tiles.
 pub struct Tiling<'a> {
@@ -53,6 +52,7 @@ impl<'a> Compiler<'a> {
             values: Vec::with_capacity(expected),
             prologue: Vec::new(),
             body: Vec::with_capacity(expected),
+            chains: Vec::new(),
             results: SmallVec::new(),
             pitches: SmallVec::new(),
             fetched: SmallVec::new(),
@@ -66,7 +66,13 @@ impl<'a> Compiler<'a> {
         for (slot, &(instruction, class)) in program.code.iter().enumerate() {
             if analysis.needed[slot] {
                 let unknown = || invalid(format_args!("there is no {instruction:?} for class {class:?}"));
-                compiler.slots[slot] = compiler.translate(instruction, class, analysis).ok_or_else(unknown)?;
+                let id = compiler.translate(instruction, class, analysis).ok_or_else(unknown)?;
+                compiler.slots[slot] = id;
+                if let Some(step) =
+                    compiler.plan.body.last_mut().filter(|step| step.output == id && class == Class::F32)
+                {
+                    step.arithmetic = step.arithmetic.or(Arithmetic::of(instruction));
+                }
             }
         }
         Ok(compiler)
@@ -135,6 +141,7 @@ impl<'a> Compiler<'a> {
         if invariant { &mut self.plan.prologue } else { &mut self.plan.body }.push(Step {
             action,
             extent,
+            arithmetic: None,
             output,
             operands,
         });
@@ -220,17 +227,20 @@ impl<'a> Compiler<'a> {
             let is_shared = |&id: &Id| inputs.get(id).is_some_and(|input| input.overlaps(tensor));
             // Steps come in the order of their values.
             let mut from_here = self.plan.body.iter().rev().take_while(|step| step.output >= id);
-            let is_free = self.plan.values[output].dense && !from_here.any(|step| step.operands.iter().any(is_shared));
+            let dense = self.plan.values[output].dense;
+            let is_free = dense && !from_here.any(|step| step.operands.iter().any(is_shared));
             let value = &mut self.plan.values[id];
             if is_free && value.home == UNASSIGNED && value.extent == Extent::Tile && !value.invariant {
                 value.home = Home::Stream(output);
             } else {
                 let action = Action::Copy(copier(self.level, value.size_bytes));
-                stores.push(Step { action, extent: Extent::Tile, output, operands: [id; 3] });
+                let is_plain = dense && value.dense && value.extent == Extent::Tile && tensor.dtype == DType::F32;
+                let arithmetic = is_plain.then_some(Arithmetic::Copy);
+                stores.push(Step { action, extent: Extent::Tile, arithmetic, output, operands: [id; 3] });
             }
         }
         self.plan.body.extend(stores);
-        Ok(self.assign_registers())
+        Ok(finish(self.level, self.plan, self.streams))
     }
 
     /// The plan that leaves each result dense, in the class of its output.
@@ -241,47 +251,6 @@ impl<'a> Compiler<'a> {
             let id = self.dense(id, Extent::Tile);
             self.plan.results.push(id);
         }
-        Ok(self.assign_registers())
-    }
-
-    /// Walks backwards, so a value gets its register at its last use and frees it at the step that makes it.
-    fn assign_registers(self) -> Plan {
-        let mut plan = self.plan;
-        // A value that is made in an output moves with that stream.
-        for id in plan.body.iter_mut().flat_map(|step| step.operands.iter_mut().chain([&mut step.output])) {
-            if let Home::Stream(number) = plan.values[*id].home {
-                *id = number;
-            }
-        }
-        for (id, stream) in self.streams.iter().enumerate().filter(|_| plan.body.len() >= 2) {
-            let is_new = || !self.streams[..id].iter().any(|earlier| earlier.start == stream.start);
-            if let Value { extent: Extent::Tile, dense: true, .. } = plan.values[id]
-                && stream.span_bytes >= FETCHED_BYTES
-                && is_new()
-            {
-                plan.fetched.push(id);
-            }
-        }
-        let mut free: SmallVec<[Home; 16]> = SmallVec::new();
-        let (mut registers, mut widest) = (0, 0);
-        let mut assign = |value: &mut Value, free: &mut SmallVec<[Home; 16]>| {
-            if value.home == UNASSIGNED {
-                widest = widest.max(value.size_bytes);
-                value.home = if value.invariant { None } else { free.pop() }.unwrap_or_else(|| {
-                    registers += 1;
-                    Home::Register(registers - 1)
-                });
-            }
-        };
-        plan.results.iter().for_each(|&id| assign(&mut plan.values[id], &mut free));
-        for step in plan.body.iter().rev().chain(&plan.prologue) {
-            step.operands.iter().chain([&step.output]).for_each(|&id| assign(&mut plan.values[id], &mut free));
-            if let Value { home: home @ Home::Register(_), invariant: false, .. } = plan.values[step.output] {
-                free.push(home);
-            }
-        }
-        plan.registers = registers;
-        plan.register_bytes = (plan.tile.0 * plan.tile.1 * widest).next_multiple_of(64);
-        plan
+        Ok(finish(self.level, self.plan, self.streams))
     }
 }

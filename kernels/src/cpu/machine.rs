@@ -2,10 +2,12 @@
 
 use smallvec::SmallVec;
 
+use super::chain::{Chain, Link};
 use super::copy::{Copier, Grid, Transfer};
+use super::fuse::Arithmetic;
 use super::loops::{Buffers, Loop};
 use super::random::{Draws, Generator};
-use super::routine::prefetch;
+use super::routine::prefetch_far;
 use super::tensor::Pointer;
 
 /// How many different values something has in a tile.
@@ -47,6 +49,8 @@ pub enum Action {
     Apply(Loop),
     /// Also repeats a value of a lesser extent.
     Copy(Copier),
+    /// With the number of its links among the plan's.
+    Chain(unsafe fn(&Chain), usize),
     /// Reads a counter.
     Count,
     /// Its operand is the counter of row-major indices.
@@ -62,6 +66,7 @@ pub struct Step {
     pub action: Action,
     /// That of the output.
     pub extent: Extent,
+    pub arithmetic: Option<Arithmetic>,
     pub output: Id,
     /// An action with fewer repeats its last.
     pub operands: [Id; 3],
@@ -73,6 +78,7 @@ pub struct Plan {
     /// Computes the invariant values, for the largest tile.
     pub prologue: Vec<Step>,
     pub body: Vec<Step>,
+    pub chains: Vec<Vec<Link>>,
     /// For a reduction: where each result is, dense, after a tile has run.
     pub results: SmallVec<[Id; 4]>,
     /// Each stream's pitch from row to row, and from column to column.
@@ -92,7 +98,7 @@ impl Plan {
 
     /// A rough guess, for deciding how many threads to use.
     pub fn cycles(&self, elements: usize) -> usize {
-        (elements / 8).saturating_mul(self.body.len() + 1)
+        (elements / 8).saturating_mul(self.body.len() + self.chains.iter().map(Vec::len).sum::<usize>() / 2 + 1)
     }
 }
 
@@ -159,7 +165,7 @@ impl<'a> Machine<'a> {
                 for &id in fetched {
                     let size_bytes = self.plan.values[id].size_bytes;
                     let first = starts[id].add(ahead * size_bytes);
-                    (0..(share * size_bytes).div_ceil(64)).for_each(|line| prefetch(first.add(64 * line).0));
+                    (0..(share * size_bytes).div_ceil(64)).for_each(|line| prefetch_far(first.add(64 * line).0));
                 }
                 (ahead, asked) = (ahead + share, asked + share);
             }
@@ -179,6 +185,13 @@ impl<'a> Machine<'a> {
                 match action {
                     Action::Constant(bits) => output.cast::<u64>().write(bits.to_le()),
                     Action::Apply(_) => {}
+                    Action::Chain(run, number) => {
+                        run(&Chain {
+                            links: &self.plan.chains[number][..],
+                            starts: starts.as_ptr(),
+                            count: rows * columns,
+                        });
+                    }
                     Action::Copy(copy) => {
                         copy(&Transfer { to: self.grid(id, columns), from: self.grid(a, columns), rows, columns });
                     }

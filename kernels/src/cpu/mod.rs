@@ -6,9 +6,12 @@
 mod analysis;
 mod axes;
 mod blocks;
+mod chain;
 mod compile;
 mod convert;
 mod copy;
+mod finish;
+mod fuse;
 mod index;
 mod lanes;
 mod lines;
@@ -24,6 +27,7 @@ mod scan;
 mod sort;
 mod team;
 mod tensor;
+mod vector;
 
 use smallvec::SmallVec;
 

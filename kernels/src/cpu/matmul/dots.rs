@@ -31,6 +31,7 @@ unsafe fn with_avx2(&Dots { left, right, terms, columns, chains }: &Dots) {
     use std::arch::x86_64::*;
 
     use crate::cpu::copy::four_rows;
+    use crate::cpu::routine::prefetch_far;
 
     // Columns are often a page apart, and sixteen lines at one place in their pages do not fit in the first cache.
     const LAG: usize = 4 * DOTS_SIDE;
@@ -44,7 +45,7 @@ unsafe fn with_avx2(&Dots { left, right, terms, columns, chains }: &Dots) {
                 for (half, sum) in sums.iter_mut().enumerate() {
                     let Some(top) = lead.checked_sub(half * LAG).filter(|&top| top < terms) else { continue };
                     for next in (0..8).map(|column| first + DOTS_SIDE + 8 * half + column) {
-                        _mm_prefetch::<_MM_HINT_T1>(right.at(top, next));
+                        prefetch_far(right.at::<f32>(top, next));
                     }
                     for term in [top, top + 4, top + 8, top + 12] {
                         for (step, row) in four_rows(right.from(term, first + 8 * half)).into_iter().enumerate() {

@@ -9,7 +9,6 @@ mod panels;
 mod part;
 mod plan;
 mod tile;
-mod vector;
 
 use self::part::Worker;
 use self::plan::{Matrices, Plan, Product};

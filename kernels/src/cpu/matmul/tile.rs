@@ -2,10 +2,10 @@
 
 use std::hint::black_box;
 
-use super::vector::Vector;
 use crate::cpu::copy::Grid;
 use crate::cpu::routine::prefetch;
 use crate::cpu::tensor::Pointer;
+use crate::cpu::vector::Vector;
 use crate::math::Real;
 use crate::{Class, Simd};
 
@@ -52,27 +52,40 @@ impl Kernels {
         use std::arch::x86_64::{__m256, __m256d, __m512, __m512d};
         // Tiles take three quarters of the registers.
         const PORTABLE: usize = if cfg!(target_arch = "aarch64") { 4 } else { 2 };
+        macro_rules! kernels {
+            ($vector:ty, $full:expr $(, $features:literal)?) => {{
+                $(#[target_feature(enable = $features)])?
+                unsafe fn kernel<const ROWS: usize, const VECTORS: usize>(
+                    block: &Block,
+                    row: usize,
+                    column: usize,
+                    count: usize,
+                ) {
+                    // SAFETY: the caller's promise.
+                    unsafe { multiply::<$vector, ROWS, VECTORS>(block, row, column, count) }
+                }
+                const fn widths<const ROWS: usize>() -> [Kernel; 3] {
+                    [kernel::<ROWS, 1>, kernel::<ROWS, 2>, kernel::<ROWS, $full>]
+                }
+                const {
+                    let (lanes, by_shape) =
+                        (<$vector>::LANES, [widths::<1>(), widths::<2>(), widths::<4>(), widths::<TILE_ROWS>()]);
+                    &Kernels { lanes, panel_width: $full * lanes, by_shape }
+                }
+            }};
+        }
         match (level, class) {
             #[cfg(target_arch = "x86_64")]
-            (Simd::Avx512, Class::F32) => const { &Kernels::new::<__m512, 4>() },
+            (Simd::Avx512, Class::F32) => kernels!(__m512, 4, "avx512f"),
             #[cfg(target_arch = "x86_64")]
-            (Simd::Avx512, _) => const { &Kernels::new::<__m512d, 4>() },
+            (Simd::Avx512, _) => kernels!(__m512d, 4, "avx512f"),
             #[cfg(target_arch = "x86_64")]
-            (Simd::Avx2, Class::F32) => const { &Kernels::new::<__m256, 2>() },
+            (Simd::Avx2, Class::F32) => kernels!(__m256, 2, "avx2,fma"),
             #[cfg(target_arch = "x86_64")]
-            (Simd::Avx2, _) => const { &Kernels::new::<__m256d, 2>() },
-            (_, Class::F32) => const { &Kernels::new::<[f32; 4], PORTABLE>() },
-            _ => const { &Kernels::new::<[f64; 2], PORTABLE>() },
+            (Simd::Avx2, _) => kernels!(__m256d, 2, "avx2,fma"),
+            (_, Class::F32) => kernels!([f32; 4], PORTABLE),
+            _ => kernels!([f64; 2], PORTABLE),
         }
-    }
-
-    const fn new<V: Vector, const FULL: usize>() -> Kernels {
-        const fn widths<V: Vector, const ROWS: usize, const FULL: usize>() -> [Kernel; 3] {
-            [V::kernel::<ROWS, 1>, V::kernel::<ROWS, 2>, V::kernel::<ROWS, FULL>]
-        }
-        let by_shape =
-            [widths::<V, 1, FULL>(), widths::<V, 2, FULL>(), widths::<V, 4, FULL>(), widths::<V, TILE_ROWS, FULL>()];
-        Kernels { lanes: V::LANES, panel_width: FULL * V::LANES, by_shape }
     }
 
     /// # Safety
@@ -104,16 +117,10 @@ impl Kernels {
     }
 }
 
-#[inline(always)]
-unsafe fn load<V: Vector, const VECTORS: usize>(row: *const V::Item, vector: usize, count: usize) -> V {
-    // SAFETY: the caller's row has the tile's columns.
-    unsafe { if VECTORS == 1 { V::load_first(row, count) } else { row.cast::<V>().add(vector).read_unaligned() } }
-}
-
 /// See [`Kernel`]. The block's `right` starts at the first column.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
-pub unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize>(
+unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize>(
     block: &Block,
     top: usize,
     first: usize,
@@ -131,7 +138,7 @@ pub unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize>(
             if let Some(chains) = &block.chains {
                 for row in 0..ROWS {
                     for vector in 0..VECTORS {
-                        sums[row][vector] = load::<V, VECTORS>(chains.at(top + row, column), vector, count);
+                        sums[row][vector] = V::load_part::<VECTORS>(chains.at(top + row, column), vector, count);
                     }
                 }
             }
@@ -147,7 +154,7 @@ pub unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize>(
             for _ in 0..block.terms {
                 let mut factors = [V::splat(V::Item::ZERO); VECTORS];
                 for vector in 0..VECTORS {
-                    factors[vector] = load::<V, VECTORS>(right.cast(), vector, count);
+                    factors[vector] = V::load_part::<VECTORS>(right.cast(), vector, count);
                 }
                 for row in 0..ROWS {
                     let factor = V::splat(lefts[row].add(along).cast::<V::Item>().read());
@@ -174,11 +181,7 @@ pub unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize>(
             }
             for row in 0..ROWS {
                 for vector in 0..VECTORS {
-                    if VECTORS == 1 && count < V::LANES {
-                        sums[row][vector].store_first(output.at(row, 0), count);
-                    } else {
-                        output.at::<V>(row, 0).add(vector).write_unaligned(sums[row][vector]);
-                    }
+                    sums[row][vector].store_part::<VECTORS>(output.at(row, 0), vector, count);
                 }
             }
         }
@@ -197,7 +200,8 @@ unsafe fn add_rows<V: Vector, const ROWS: usize, const VECTORS: usize>(
     for row in 0..ROWS {
         for vector in 0..VECTORS {
             // SAFETY: the caller's grid has the tile's size.
-            sums[row][vector] = unsafe { sums[row][vector].add(load::<V, VECTORS>(grid.at(row, 0), vector, count)) };
+            sums[row][vector] =
+                unsafe { sums[row][vector].add(V::load_part::<VECTORS>(grid.at(row, 0), vector, count)) };
         }
     }
 }

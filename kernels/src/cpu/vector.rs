@@ -1,6 +1,7 @@
-//! The vectors of each instruction set, as far as a matrix product needs them.
+//! The vectors of each instruction set, for the loops that keep many values in registers.
 
-use super::tile::{Block, multiply};
+use std::ops::{Add, Div, Mul, Sub};
+
 use crate::math::Real;
 
 /// All methods need the processor to have the vector's level. Pointers must reach the lanes that are asked for.
@@ -10,51 +11,81 @@ pub trait Vector: Copy {
 
     unsafe fn splat(value: Self::Item) -> Self;
     unsafe fn add(self, other: Self) -> Self;
+    unsafe fn sub(self, other: Self) -> Self;
+    unsafe fn mul(self, other: Self) -> Self;
+    unsafe fn div(self, other: Self) -> Self;
+    unsafe fn sqrt(self) -> Self;
     unsafe fn fma(self, factor: Self, addend: Self) -> Self;
     /// The other lanes are 0.
     unsafe fn load_first(from: *const Self::Item, lanes: usize) -> Self;
     unsafe fn store_first(self, to: *mut Self::Item, lanes: usize);
-    /// [`multiply`], compiled for the level.
-    unsafe fn kernel<const ROWS: usize, const VECTORS: usize>(block: &Block, row: usize, column: usize, count: usize);
+
+    /// Vector `number` of a group of `VECTORS`. A group of one has only `lanes` elements.
+    #[inline(always)]
+    unsafe fn load_part<const VECTORS: usize>(group: *const Self::Item, number: usize, lanes: usize) -> Self {
+        // SAFETY: the caller has the group.
+        unsafe {
+            if VECTORS == 1 {
+                Self::load_first(group, lanes)
+            } else {
+                group.cast::<Self>().add(number).read_unaligned()
+            }
+        }
+    }
+
+    /// Likewise.
+    #[inline(always)]
+    unsafe fn store_part<const VECTORS: usize>(self, group: *mut Self::Item, number: usize, lanes: usize) {
+        // SAFETY: the caller has the group.
+        unsafe {
+            if VECTORS == 1 && lanes < Self::LANES {
+                self.store_first(group, lanes);
+            } else {
+                group.cast::<Self>().add(number).write_unaligned(self);
+            }
+        }
+    }
 }
 
 macro_rules! vector {
     (
-        $vector:ty, $item:ty, $($features:literal)?;
+        $vector:ty, $item:ty, [$($operator:ident $function:expr),*];
         $($name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*
     ) => {
+        #[allow(unused_unsafe)]
         impl Vector for $vector {
             type Item = $item;
 
             $(
                 #[inline(always)]
-                #[allow(unused_unsafe)]
+                unsafe fn $operator(self, other: Self) -> Self {
+                    // SAFETY: the rules of `Vector`.
+                    unsafe { $function(self, other) }
+                }
+            )*
+            $(
+                #[inline(always)]
                 unsafe fn $name($($argument: $type),*) -> $result {
                     // SAFETY: the rules of `Vector`.
                     unsafe { $body }
                 }
             )*
-
-            $(#[target_feature(enable = $features)])?
-            unsafe fn kernel<const ROWS: usize, const VECTORS: usize>(
-                block: &Block,
-                row: usize,
-                column: usize,
-                count: usize,
-            ) {
-                // SAFETY: the caller's promise.
-                unsafe { multiply::<Self, ROWS, VECTORS>(block, row, column, count) }
-            }
         }
     };
+}
+
+#[inline(always)]
+fn lanewise<T: Copy, const LANES: usize>(op: impl Fn(T, T) -> T) -> impl Fn([T; LANES], [T; LANES]) -> [T; LANES] {
+    move |a, b| std::array::from_fn(|lane| op(a[lane], b[lane]))
 }
 
 macro_rules! portable {
     ($item:ty, $lanes:literal) => {
         vector! {
-            [$item; $lanes], $item, ;
+            [$item; $lanes], $item,
+            [add lanewise(Add::add), sub lanewise(Sub::sub), mul lanewise(Mul::mul), div lanewise(Div::div)];
             splat(value: $item) -> Self = [value; $lanes];
-            add(self: Self, other: Self) -> Self = std::array::from_fn(|lane| self[lane] + other[lane]);
+            sqrt(self: Self) -> Self = self.map(<$item>::sqrt);
             fma(self: Self, factor: Self, addend: Self) -> Self =
                 std::array::from_fn(|lane| self[lane].mul_add(factor[lane], addend[lane]));
             load_first(from: *const $item, lanes: usize) -> Self =
@@ -71,7 +102,7 @@ portable!(f64, 2);
 mod x86 {
     use std::arch::x86_64::*;
 
-    use super::{Block, Vector, multiply};
+    use super::Vector;
 
     /// Ones in the first 32-bit words.
     #[inline(always)]
@@ -86,18 +117,18 @@ mod x86 {
     }
 
     vector! {
-        __m256, f32, "avx2,fma";
+        __m256, f32, [add _mm256_add_ps, sub _mm256_sub_ps, mul _mm256_mul_ps, div _mm256_div_ps];
         splat(value: f32) -> Self = _mm256_set1_ps(value);
-        add(self: Self, other: Self) -> Self = _mm256_add_ps(self, other);
+        sqrt(self: Self) -> Self = _mm256_sqrt_ps(self);
         fma(self: Self, factor: Self, addend: Self) -> Self = _mm256_fmadd_ps(self, factor, addend);
         load_first(from: *const f32, lanes: usize) -> Self = _mm256_maskload_ps(from, first_words(lanes));
         store_first(self: Self, to: *mut f32, lanes: usize) -> () = _mm256_maskstore_ps(to, first_words(lanes), self);
     }
 
     vector! {
-        __m256d, f64, "avx2,fma";
+        __m256d, f64, [add _mm256_add_pd, sub _mm256_sub_pd, mul _mm256_mul_pd, div _mm256_div_pd];
         splat(value: f64) -> Self = _mm256_set1_pd(value);
-        add(self: Self, other: Self) -> Self = _mm256_add_pd(self, other);
+        sqrt(self: Self) -> Self = _mm256_sqrt_pd(self);
         fma(self: Self, factor: Self, addend: Self) -> Self = _mm256_fmadd_pd(self, factor, addend);
         load_first(from: *const f64, lanes: usize) -> Self = _mm256_maskload_pd(from, first_words(2 * lanes));
         store_first(self: Self, to: *mut f64, lanes: usize) -> () =
@@ -105,18 +136,18 @@ mod x86 {
     }
 
     vector! {
-        __m512, f32, "avx512f";
+        __m512, f32, [add _mm512_add_ps, sub _mm512_sub_ps, mul _mm512_mul_ps, div _mm512_div_ps];
         splat(value: f32) -> Self = _mm512_set1_ps(value);
-        add(self: Self, other: Self) -> Self = _mm512_add_ps(self, other);
+        sqrt(self: Self) -> Self = _mm512_sqrt_ps(self);
         fma(self: Self, factor: Self, addend: Self) -> Self = _mm512_fmadd_ps(self, factor, addend);
         load_first(from: *const f32, lanes: usize) -> Self = _mm512_maskz_loadu_ps(first_bits(lanes), from);
         store_first(self: Self, to: *mut f32, lanes: usize) -> () = _mm512_mask_storeu_ps(to, first_bits(lanes), self);
     }
 
     vector! {
-        __m512d, f64, "avx512f";
+        __m512d, f64, [add _mm512_add_pd, sub _mm512_sub_pd, mul _mm512_mul_pd, div _mm512_div_pd];
         splat(value: f64) -> Self = _mm512_set1_pd(value);
-        add(self: Self, other: Self) -> Self = _mm512_add_pd(self, other);
+        sqrt(self: Self) -> Self = _mm512_sqrt_pd(self);
         fma(self: Self, factor: Self, addend: Self) -> Self = _mm512_fmadd_pd(self, factor, addend);
         load_first(from: *const f64, lanes: usize) -> Self = _mm512_maskz_loadu_pd(first_bits(lanes) as u8, from);
         store_first(self: Self, to: *mut f64, lanes: usize) -> () =

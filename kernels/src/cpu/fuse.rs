@@ -1,0 +1,111 @@
+//! Joins neighbouring steps of `f32` arithmetic into chains.
+
+use smallvec::{SmallVec, smallvec};
+
+use super::chain::{Link, Source, runner};
+use super::machine::{Action, Extent, Id, Plan, Step};
+use crate::{Binary, Instruction, Simd, Unary};
+
+/// What a step does to `f32` values, if a chain can do it too.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Arithmetic {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Sqrt,
+    MulAdd,
+    Copy,
+}
+
+impl Arithmetic {
+    pub fn of(instruction: Instruction) -> Option<Arithmetic> {
+        Some(match instruction {
+            Instruction::Binary(Binary::Add, ..) => Arithmetic::Add,
+            Instruction::Binary(Binary::Sub, ..) => Arithmetic::Sub,
+            Instruction::Binary(Binary::Mul, ..) => Arithmetic::Mul,
+            Instruction::Binary(Binary::Div, ..) => Arithmetic::Div,
+            Instruction::Unary(Unary::Sqrt, _) => Arithmetic::Sqrt,
+            Instruction::MulAdd(..) => Arithmetic::MulAdd,
+            _ => return None,
+        })
+    }
+
+    /// For a running value that is the operand at this position.
+    fn link(self, position: usize, [a, b, c]: [Source; 3]) -> Option<Link> {
+        let other = if position == 0 { b } else { a };
+        Some(match (self, position) {
+            (Arithmetic::Add, _) => Link::Add(other),
+            (Arithmetic::Sub, 0) => Link::Sub(other),
+            (Arithmetic::Sub, _) => Link::SubFrom(other),
+            (Arithmetic::Mul, _) => Link::Mul(other),
+            (Arithmetic::Div, 0) => Link::Div(other),
+            (Arithmetic::Div, _) => Link::DivInto(other),
+            (Arithmetic::Sqrt, _) => Link::Sqrt,
+            (Arithmetic::MulAdd, 2) => Link::AddProduct(a, b),
+            (Arithmetic::MulAdd, _) => Link::MulAdd(other, c),
+            (Arithmetic::Copy, _) => return None,
+        })
+    }
+
+    fn operands(self) -> usize {
+        match self {
+            Arithmetic::Sqrt | Arithmetic::Copy => 1,
+            Arithmetic::MulAdd => 3,
+            _ => 2,
+        }
+    }
+}
+
+/// The plan has its registers, and those of its scalars are not shared.
+pub fn fuse(level: Simd, plan: &mut Plan) {
+    let steps = std::mem::take(&mut plan.body);
+    let mut reads: SmallVec<[usize; 64]> = smallvec![0; plan.values.len()];
+    for step in &steps {
+        step.operands[..step.arithmetic.map_or(3, Arithmetic::operands)].iter().for_each(|&id| reads[id] += 1);
+    }
+    // Streams and results are read later on.
+    (0..plan.pitches.len()).chain(plan.results.iter().copied()).for_each(|id| reads[id] += 2);
+
+    let joins = |step: &Step| step.arithmetic.is_some() && step.extent == Extent::Tile;
+    for stretch in steps.chunk_by(|a, b| joins(a) && joins(b)) {
+        if let [step] = stretch {
+            plan.body.push(*step);
+            continue;
+        }
+        let mut links = chain(plan, stretch, &reads);
+        if 2 * stretch.len() > steps.len() {
+            take_over_fetching(plan, &mut links);
+        }
+        plan.body.push(Step { action: Action::Chain(runner(level), plan.chains.len()), ..stretch[0] });
+        plan.chains.push(links);
+    }
+}
+
+fn chain(plan: &Plan, stretch: &[Step], reads: &[usize]) -> Vec<Link> {
+    let (mut links, mut running) = (Vec::with_capacity(3 * stretch.len()), None::<Id>);
+    for (step, arithmetic) in stretch.iter().filter_map(|step| Some((step, step.arithmetic?))) {
+        let sources = step.operands.map(|id| Source { id, is_scalar: plan.values[id].extent != Extent::Tile });
+        let position = step.operands[..arithmetic.operands()].iter().position(|&id| Some(id) == running);
+        match position {
+            None => links.push(Link::Load(sources[0])),
+            // Nothing else reads it, so it need not be stored.
+            Some(position) if reads[step.operands[position]] == 1 => drop(links.pop()),
+            Some(_) => {}
+        }
+        links.extend(arithmetic.link(position.unwrap_or(0), sources));
+        links.push(Link::Store(step.output));
+        running = Some(step.output);
+    }
+    links
+}
+
+/// A chain that is most of the work spreads the fetching over its links.
+fn take_over_fetching(plan: &mut Plan, links: &mut Vec<Link>) {
+    let (count, length) = (plan.fetched.len(), links.len());
+    for number in (0..count).rev() {
+        if plan.values[plan.fetched[number]].size_bytes == size_of::<f32>() {
+            links.insert(number * length / count, Link::Fetch(plan.fetched.remove(number)));
+        }
+    }
+}
