@@ -169,15 +169,21 @@ pub fn results<'b>(
         let reach = if dice.one_in(2) { count } else { count.min(2) };
         count - 1 - dice.below(reach as u64) as usize
     };
-    for _ in 0..dice.pick(&[0, 1, 1, 2, 4, 12]) {
+    // Kernels treat long stretches of `f32` arithmetic specially.
+    let only_arithmetic = dice.one_in(3);
+    if only_arithmetic {
+        known = known.iter().map(|formula| formula.cast(Class::F32)).collect();
+    }
+    for _ in 0..if only_arithmetic { 2 + dice.below(10) } else { dice.pick(&[0, 1, 1, 2, 4, 12]) } {
         let [a, b, c] = [(); 3].map(|()| &known[choose(dice, known.len())]);
-        known.push(match dice.below(10) {
+        known.push(match if only_arithmetic { dice.pick(&[1, 1, 7, 7, 8, 8, 9, 9, 9, 10]) } else { dice.below(10) } {
             0 => a.cast(dice.pick(&CLASSES)),
             1 => a.mul_add(b, c),
             2 => a.unless(b, c),
             3..5 => a.unary(dice.pick(&UNARY)),
             5..7 => a.binary(dice.pick(&BINARY), b),
-            _ => a.binary(dice.pick(&BINARY[..4]), b),
+            7..10 => a.binary(dice.pick(&BINARY[..4]), b),
+            _ => a.unary(Unary::Abs).unary(Unary::Sqrt),
         });
     }
     (0..count).map(|_| known[choose(dice, known.len())].clone()).collect()

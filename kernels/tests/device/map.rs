@@ -95,6 +95,18 @@ fn every_narrow_float_widens_and_every_halfway_point_rounds() {
 }
 
 #[test]
+fn updates_in_place_with_a_value_for_each_row() {
+    for_each_seed(24, |dice, devices| {
+        let (mut arena, builder) = (Arena::default(), Builder::default());
+        let shape = if dice.one_in(8) { [66, 1000] } else { [3, 384 + dice.below(1200)] };
+        let mut inputs = [(); 4].map(|()| arena.contiguous(DType::F32, &shape));
+        inputs[0].layout.strides = [1, 0][..].into();
+        let results = formulas::results(dice, &builder, (&arena, &inputs), &shape, 3);
+        check(devices, arena, &inputs, &results, &inputs[1..]);
+    });
+}
+
+#[test]
 fn two_tensors_can_swap_in_place() {
     let (mut arena, builder) = (Arena::default(), Builder::default());
     let both = [(); 2].map(|()| arena.contiguous(DType::F32, &[3000]));
