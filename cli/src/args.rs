@@ -44,8 +44,8 @@ Exits 0 for a healthy run, 1 for a failure, and 2 if the trace cannot answer.")]
     Diagnose(Diagnose),
     /// Run a step again from the trace alone, and compare every op with the recording
     #[command(after_help = "Examples:
-  gradtape replay run.tape --backend torch
-  gradtape replay run.tape --step 0
+  gradtape replay run.tape
+  gradtape replay run.tape --step 0 --backend torch
   gradtape replay run.tape --import my_package.ops
 
 Exits 0 for a faithful replay, 1 for a difference, and 2 if the step cannot be replayed.")]
@@ -138,6 +138,8 @@ pub struct Diagnose {
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Backend {
+    /// gradtape's own, which needs no Python
+    Engine,
     /// PyTorch, in a process of its own
     Torch,
 }
@@ -152,7 +154,7 @@ pub struct Replay {
     /// [default: the rank where the failure began, or else the first]
     #[arg(long, value_name = "N")]
     pub rank: Option<u32>,
-    /// What runs the ops
+    /// What runs the ops [default: the one that the run was recorded on]
     #[arg(long, value_enum)]
     pub backend: Option<Backend>,
     /// cpu or cuda:N [default: the recorded one if it is here, or else cpu]

@@ -8,8 +8,8 @@ use anyhow::Result;
 use args::{Backend, Cli, Command, Source};
 use clap::Parser;
 use gradtape_debugger::diagnose::{Diagnosis, Question, Verdict, diagnose};
-use gradtape_debugger::replay::{Request, TorchBackend, replay};
-use gradtape_debugger::{Run, info::info};
+use gradtape_debugger::replay::{self, EngineBackend, Request, TorchBackend, replay};
+use gradtape_debugger::{Framework, Run, info::info};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use render::Page;
 use serde::Serialize;
@@ -107,12 +107,14 @@ fn run_diagnose(options: &args::Diagnose) -> Result<i32> {
 
 fn run_replay(options: &args::Replay, python: OsString) -> Result<i32> {
     let run = Run::open(&options.source.trace, options.source.attempt)?;
-    let mut backend = match options.backend {
-        None | Some(Backend::Torch) => TorchBackend::new(python, options.imports.clone(), options.device.clone()),
+    let device = options.device.clone();
+    let mut backend: Box<dyn replay::Backend> = match (options.backend, run.framework()) {
+        (Some(Backend::Engine), _) | (None, Framework::Engine) => Box::new(EngineBackend::new(device)?),
+        (Some(Backend::Torch), _) | (None, Framework::Torch) => Box::new(TorchBackend::new(python, options.imports.clone(), device)),
     };
     let request = Request { step: options.step, rank: options.rank, question: options.which.question() };
     let bar = progress_bar("Replaying");
-    let replayed = replay(&run, &request, &mut backend, |done, total| {
+    let replayed = replay(&run, &request, &mut *backend, |done, total| {
         bar.set_length(total);
         bar.set_position(done);
     });

@@ -1,5 +1,5 @@
 use crate::words::{counted, grouped};
-use crate::{Error, unanswerable};
+use crate::{Error, Framework, unanswerable};
 use gradtape_recorder::format::{EventId, Stream, Summary};
 use gradtape_recorder::read::{Gap, Rank, Trace};
 use std::path::Path;
@@ -53,6 +53,11 @@ impl Run {
         }
     }
 
+    /// What the run was recorded from.
+    pub fn framework(&self) -> Framework {
+        self.ranks.first().map_or(Framework::Torch, Framework::of)
+    }
+
     pub fn op_count(&self) -> u64 {
         self.ranks.iter().map(Rank::op_count).fold(0, u64::saturating_add)
     }
@@ -70,6 +75,7 @@ impl Run {
         let path = self.trace.path.display();
         match self.trace.unreadable.first() {
             Some(damage) => format!("no op of {path} is intact: {damage}"),
+            None if self.framework() == Framework::Engine => format!("{path} holds no op, so there is nothing to judge"),
             None => format!(
                 "{path} holds no op, so there is nothing to judge. Either the program ran none, or it ran in a \
                  Python that does not have gradtape installed"

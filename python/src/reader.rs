@@ -2,8 +2,8 @@
 
 use gradtape_debugger::describe::float_json;
 use gradtape_debugger::diagnose::{Question, diagnose};
-use gradtape_debugger::replay::{Cursor, Operand, TorchBackend};
-use gradtape_debugger::{Error, Node, Run, info::info};
+use gradtape_debugger::replay::{Backend, Cursor, EngineBackend, Operand, TorchBackend};
+use gradtape_debugger::{Error, Framework, Node, Run, info::info};
 use gradtape_recorder::Harmless;
 use gradtape_recorder::format::EventId;
 use gradtape_recorder::read::{NumberedPass, OpenError, Rank};
@@ -27,7 +27,7 @@ pub fn raise(error: Error) -> PyErr {
 pub struct Reader {
     run: Run,
     rank: Option<u32>,
-    replay: Mutex<(TorchBackend, Option<Cursor>)>,
+    replay: Mutex<(Box<dyn Backend>, Option<Cursor>)>,
 }
 
 impl Reader {
@@ -51,7 +51,11 @@ impl Reader {
         if rank.is_some() {
             run.rank(rank).map_err(raise)?;
         }
-        Ok(Reader { run, rank, replay: Mutex::new((TorchBackend::new(python, imports, None), None)) })
+        let backend: Box<dyn Backend> = match run.framework() {
+            Framework::Engine => Box::new(EngineBackend::new(None).map_err(raise)?),
+            Framework::Torch => Box::new(TorchBackend::new(python, imports, None)),
+        };
+        Ok(Reader { run, rank, replay: Mutex::new((backend, None)) })
     }
 
     fn info(&self) -> String {
@@ -99,7 +103,7 @@ impl Reader {
         let operand = if is_output { Operand::Output(index) } else { Operand::Input(index) };
         let values = py.detach(|| {
             let (backend, cursor) = &mut *self.replay.lock().unwrap_or_else(PoisonError::into_inner);
-            Cursor::values(cursor, &node, operand, backend)
+            Cursor::values(cursor, &node, operand, &mut **backend)
         });
         values.map_err(raise)
     }

@@ -1,12 +1,15 @@
 //! Running a step again from its keyframe, and checking every op against the recording.
 
 mod cursor;
+mod engine;
+mod memory;
 mod plan;
 mod tally;
 mod torch;
 
 pub(crate) use cursor::stored_element;
 pub use cursor::{Cursor, Operand};
+pub use engine::EngineBackend;
 pub use plan::replayable_steps;
 pub(crate) use plan::why_running_on_ends;
 pub use torch::TorchBackend;
@@ -39,7 +42,7 @@ pub enum Outcome {
 }
 
 /// Something that can run recorded ops on storages named by their ids.
-pub trait Backend {
+pub trait Backend: Send {
     fn framework(&self) -> Framework;
     /// Forgets all storages. `device` is the one that the keyframe mostly ran on.
     fn begin(&mut self, environment: &Facts, settings: &Facts, device: &str) -> Result<Ready, Error>;
