@@ -32,10 +32,8 @@ impl From<gradtape_engine::Error> for Stop {
     }
 }
 
-impl From<gradtape_engine::Error> for Error {
-    fn from(error: gradtape_engine::Error) -> Error {
-        Error::Unanswerable(error.to_string())
-    }
+fn cannot_hold(error: gradtape_engine::Error) -> Error {
+    Error::Unanswerable(format!("cannot hold a tensor of the trace: {error}"))
 }
 
 fn refused(error: gradtape_engine::Error) -> Stop {
@@ -70,7 +68,8 @@ impl EngineBackend {
     pub fn new(device: Option<String>) -> Result<EngineBackend, Error> {
         let mut flags = Flags::default();
         flags.device = device;
-        Ok(EngineBackend { device: flags.open()?, storages: FxHashMap::default(), memory: PaperMemory::default() })
+        let device = flags.open().map_err(|error| Error::Unanswerable(error.to_string()))?;
+        Ok(EngineBackend { device, storages: FxHashMap::default(), memory: PaperMemory::default() })
     }
 
     /// A storage of at least `bytes`. One that no op has made here gets its recorded size, so it seldom has to grow.
@@ -156,7 +155,8 @@ impl Backend for EngineBackend {
     }
 
     fn write(&mut self, rank: &Rank, storage: EventId, offset: u64, bytes: &[u8]) -> Result<(), Error> {
-        Ok(raw::write(self.storage(rank, storage, offset.saturating_add(bytes.len() as u64))?, offset, bytes)?)
+        let storage = self.storage(rank, storage, offset.saturating_add(bytes.len() as u64));
+ storage.and_then(|storage| raw::write(storage, offset, bytes)).map_err(cannot_hold)
     }
 
     fn run(&mut self, node: &Node, generator: &[u8]) -> Result<Outcome, Error> {
@@ -182,6 +182,6 @@ impl Backend for EngineBackend {
     }
 
     fn read(&mut self, rank: &Rank, tensor: &Tensor) -> Result<Vec<u8>, Error> {
-        Ok(raw::read(&self.view(rank, tensor)?)?)
+        self.view(rank, tensor).and_then(|view| raw::read(&view)).map_err(cannot_hold)
     }
 }

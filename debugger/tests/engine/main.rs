@@ -1,0 +1,8 @@
+//! Small programs on the engine: recorded, diagnosed and replayed.
+
+mod failures;
+mod forged;
+mod memory;
+mod programs;
+mod running_on;
+mod tape;

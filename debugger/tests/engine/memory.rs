@@ -1,0 +1,106 @@
+//! What the allocator tells the trace, and running out of memory again.
+
+use crate::programs::{Mlp, plain};
+use crate::tape::Tape;
+use gradtape_debugger::Node;
+use gradtape_debugger::replay::Fidelity;
+use gradtape_engine::{DType, Device, ErrorKind, Flags, Result, Tensor};
+use gradtape_recorder::format::{AllocatorAction, Event, EventId, Summary};
+use std::collections::HashMap;
+
+const MIB: i64 = 1 << 20;
+
+/// Keeps 12 MiB more at each step, under a limit that is set once the run is under way.
+fn leak(device: &Device) -> Result<Vec<f64>> {
+    let (model, mut kept) = (Mlp::small(device)?, Vec::new());
+    Tensor::zeros(&[70 * MIB], DType::U8, device)?;
+    device.set_memory_limit(60 << 20);
+    model.train(100, |x, _| {
+        device.release_cache();
+        kept.push(Tensor::ones(&[12 * MIB], DType::U8, device)?);
+        model.loss(x)
+    })
+}
+
+fn out_of_memory() -> Tape {
+    let (tape, outcome) = Tape::record_with(Flags::default(), leak);
+    assert_eq!(outcome.unwrap_err().kind(), ErrorKind::OutOfMemory);
+    tape
+}
+
+#[test]
+fn running_out_of_memory_reproduces_at_its_op() {
+    let tape = out_of_memory();
+    let place = tape.failure().place;
+    assert_eq!((place.step, place.op.as_deref()), (4, Some("aten.ones.default")));
+    tape.assert_reproduces();
+    let run = tape.open();
+    let faults = run.ranks[0].summary.iter().filter_map(|record| match record {
+        Summary::Error(raised) => raised.memory.as_ref().map(|fault| (fault.requested_bytes, fault.capacity_bytes)),
+        _ => None,
+    });
+    assert_eq!(Vec::from_iter(faults), [(12 << 20, Some(60 << 20))]);
+}
+
+#[test]
+fn a_refusal_that_the_limit_does_not_explain_is_not_reproduced() {
+    let tape = out_of_memory();
+    tape.edit::<Event>(|_, event| {
+        if let Event::Allocator(step) = event {
+            step.capacity_bytes = step.capacity_bytes.map(|bytes| 2 * bytes);
+        }
+        true
+    });
+    let replay = tape.replay(None).unwrap();
+    assert_eq!((replay.result, replay.reproduced), (Fidelity::Diverged, Some(false)));
+}
+
+#[test]
+fn a_search_for_the_largest_size_that_fits_replays() {
+    let mut flags = Flags::default();
+    flags.memory_limit = Some(16 << 20);
+    let (tape, outcome) = Tape::record_with(flags, |device| {
+        let model = Mlp::small(device)?;
+        model.train(3, |x, _| {
+            let fits = |size: &i64| Tensor::zeros(&[size * MIB], DType::U8, device).is_ok();
+            assert_eq!([1 << 20, 24, 12].into_iter().find(fits), Some(12));
+            model.loss(x)
+        })
+    });
+    outcome.unwrap();
+    assert_eq!(tape.assert_identical(None).step, 2);
+}
+
+#[test]
+fn every_storage_has_a_block_and_every_block_is_freed() {
+    let tape = Tape::record(|device| {
+        let unused = [1u8, 2].map(|value| Tensor::from_slice(&[value], &[], device));
+        plain(3, device).map(|_| drop(unused))
+    });
+    let run = tape.open();
+    let rank = &run.ranks[0];
+    let (mut blocks, mut without_block, mut segments) = (HashMap::new(), HashMap::new(), Vec::new());
+    for (id, event) in rank.events(EventId(0)..rank.end_event()) {
+        match &*event {
+            Event::Storage { bytes, .. } => assert_eq!(without_block.insert(id, *bytes), None),
+            Event::Allocator(step) if step.action == AllocatorAction::SegmentAlloc => {
+                segments.push(step.address..step.address + step.bytes);
+            }
+            Event::Allocator(step) if step.action == AllocatorAction::BlockAlloc => {
+                assert!(segments.iter().any(|segment| segment.contains(&step.address)));
+                assert_eq!(blocks.insert(step.address, (step.bytes, step.storage)), None);
+                let op = Node::get(rank, step.op.unwrap()).unwrap();
+                if let Some(storage) = step.storage {
+                    assert_eq!(without_block.remove(&storage), step.requested_bytes);
+                    assert!(op.outputs.iter().any(|output| output.tensor.storage == storage));
+                }
+            }
+            Event::Allocator(step) => {
+                assert_eq!(step.action, AllocatorAction::BlockFree);
+                assert_eq!(blocks.remove(&step.address), Some((step.bytes, step.storage)));
+            }
+            _ => {}
+        }
+    }
+    assert_eq!((segments.len(), blocks.len(), without_block.len()), (1, 0, 0));
+}
