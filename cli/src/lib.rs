@@ -110,7 +110,9 @@ fn run_replay(options: &args::Replay, python: OsString) -> Result<i32> {
     let device = options.device.clone();
     let mut backend: Box<dyn replay::Backend> = match (options.backend, run.framework()) {
         (Some(Backend::Engine), _) | (None, Framework::Engine) => Box::new(EngineBackend::new(device)?),
-        (Some(Backend::Torch), _) | (None, Framework::Torch) => Box::new(TorchBackend::new(python, options.imports.clone(), device)),
+        (Some(Backend::Torch), _) | (None, Framework::Torch) => {
+            Box::new(TorchBackend::new(python, options.imports.clone(), device))
+        }
     };
     let request = Request { step: options.step, rank: options.rank, question: options.which.question() };
     let bar = progress_bar("Replaying");

@@ -75,7 +75,9 @@ impl Run {
         let path = self.trace.path.display();
         match self.trace.unreadable.first() {
             Some(damage) => format!("no op of {path} is intact: {damage}"),
-            None if self.framework() == Framework::Engine => format!("{path} holds no op, so there is nothing to judge"),
+            None if self.framework() == Framework::Engine => {
+                format!("{path} holds no op, so there is nothing to judge")
+            }
             None => format!(
                 "{path} holds no op, so there is nothing to judge. Either the program ran none, or it ran in a \
                  Python that does not have gradtape installed"

@@ -50,6 +50,7 @@ elements!(
 
 impl Tensor {
     /// A tensor of these values, in row-major order. One size may be -1.
+    #[track_caller]
     pub fn from_slice<T: Element>(values: &[T], shape: &[i64], device: &Device) -> Result<Tensor> {
         Tensor::from_bytes(T::to_bytes(values), &shape::inferred(shape, values.len() as i64)?, T::DTYPE, device)
     }
@@ -61,6 +62,7 @@ impl Tensor {
         if !bytes.is_empty() {
             device.lock().kernels.write(tensor.storage().address(), bytes)?;
         }
+        device.note_arrival(&tensor);
         Ok(tensor)
     }
 

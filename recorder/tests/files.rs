@@ -143,6 +143,7 @@ fn every_kind_of_record_comes_back_as_it_went() {
         address: 1 << 47,
         bytes: 512,
         requested_bytes: Some(4),
+        capacity_bytes: None,
         stream: 7,
         op: Some(EventId(2)),
         storage: None,

@@ -2,8 +2,8 @@
 
 use super::hazards::{Hazard, derivative, hazard};
 use super::walk::{Birth, Origin};
-use crate::Node;
 use crate::words::{counted, number};
+use crate::{Framework, Node};
 use gradtape_kernels::{DType, Stats};
 use gradtape_recorder::format::{Arg, Argument, Input, Output, Phase};
 use gradtape_recorder::read::Rank;
@@ -387,8 +387,11 @@ pub(super) fn lost() -> Explanation {
     )
 }
 
-/// Data enters through `lift_fresh` or `set_`. Any other tensor that is first seen was made somewhere unseen.
+/// Data enters PyTorch through `lift_fresh` or `set_`. Any other tensor that is first seen there was made unseen.
 fn is_from_data(arrival: &Node) -> bool {
+    if Framework::of(arrival.rank) == Framework::Engine {
+        return true;
+    }
     let next =
         Node::all_in(arrival.rank, arrival.id..arrival.rank.end_event()).find(|node| !node.def().is_observation());
     next.is_some_and(|node| matches!(node.base_name(), "lift_fresh" | "set"))

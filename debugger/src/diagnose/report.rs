@@ -3,10 +3,10 @@
 use super::explain::{OVERFLOW, derivative_of, explain, lost};
 use super::failures::{Found, Gravity, Symptom};
 use super::walk::{Birth, Cause};
-use super::{Failure, Hop, Witness, rows, trend};
+use super::{Failure, Hop, Witness, dialect, rows, trend};
 use crate::describe::label_text;
 use crate::words::{counted, non_finite, number};
-use crate::{Node, Place};
+use crate::{Framework, Node, Place};
 use gradtape_recorder::format::*;
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::inputs_of;
@@ -302,6 +302,9 @@ pub(super) fn failure(found: &Found) -> Failure {
             }
         }
         (None, _) => {}
+    }
+    if found.cause.is_some() && Framework::of(found.rank) == Framework::Engine {
+        failure.advice.iter_mut().chain([&mut failure.explanation]).for_each(dialect::for_engine);
     }
     failure
 }

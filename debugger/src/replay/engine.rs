@@ -118,7 +118,8 @@ impl EngineBackend {
         for tensor in operands() {
             self.storage(rank, tensor.storage, tensor.layout.span().end)?;
         }
-        let inputs = operands().map(|tensor| self.view(rank, tensor)).collect::<Result<Vec<_>, _>>().map_err(refused)?;
+        let inputs =
+            operands().map(|tensor| self.view(rank, tensor)).collect::<Result<Vec<_>, _>>().map_err(refused)?;
         let arguments = node.named_arguments();
         let named = arguments.iter().map(|(name, argument)| Ok((*name, value_of(argument, &inputs)?)));
         let values = op.bind(named.collect::<Result<_, Stop>>()?).map_err(refused)?;
@@ -156,7 +157,7 @@ impl Backend for EngineBackend {
 
     fn write(&mut self, rank: &Rank, storage: EventId, offset: u64, bytes: &[u8]) -> Result<(), Error> {
         let storage = self.storage(rank, storage, offset.saturating_add(bytes.len() as u64));
- storage.and_then(|storage| raw::write(storage, offset, bytes)).map_err(cannot_hold)
+        storage.and_then(|storage| raw::write(storage, offset, bytes)).map_err(cannot_hold)
     }
 
     fn run(&mut self, node: &Node, generator: &[u8]) -> Result<Outcome, Error> {

@@ -93,7 +93,8 @@ fn many_ops(device: &Device) -> Result<()> {
     let (norm, table) = (BatchNorm::new(root.child("norm"), 2)?, Embedding::new(root.child("table"), 5, 4)?);
     let (attention, lstm) = (Attention::new(root.child("attention"), 4, 2)?, Lstm::new(root.child("lstm"), 4, 4, 1)?);
     let tokens = Tensor::randint(0, 4, &[2, 3], device)?;
-    let x = attention.forward(&table.forward(&tokens)?.dropout(0.1)?, Mask::Causal)?.layer_norm(&[4], None, None, 1e-5)?;
+    let x =
+        attention.forward(&table.forward(&tokens)?.dropout(0.1)?, Mask::Causal)?.layer_norm(&[4], None, None, 1e-5)?;
     let x = lstm.forward(&x.gelu(Gelu::Tanh)?, None)?.0;
     let images = norm.forward(&conv.forward(&x.unsqueeze(1)?)?)?.relu()?;
     let pooled = images.max_pool2d(Window::square(2))?.add(images.avg_pool2d(Window::square(2))?)?;

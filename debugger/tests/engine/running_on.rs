@@ -2,10 +2,10 @@
 
 use crate::programs::{BATCH, Mlp, batch, plain};
 use crate::tape::Tape;
+use gradtape_debugger::Node;
 use gradtape_debugger::diagnose::Verdict;
 use gradtape_debugger::info::info;
 use gradtape_debugger::replay::{Cursor, EngineBackend, Operand};
-use gradtape_debugger::Node;
 use gradtape_engine::nn::{BatchNorm, Module};
 use gradtape_engine::optim::{AdaHessian, Adam, GradScaler, Optimizer, Sgd, clip_grad_norm};
 use gradtape_engine::{Backward, DType, Device, Flags, Result, Tensor, autocast, checkpoint, no_grad};

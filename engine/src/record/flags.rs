@@ -6,6 +6,7 @@ use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser};
 use gradtape_kernels::Simd;
+use gradtape_recorder::record::Budgets;
 use std::path::PathBuf;
 
 const MOST_THREADS: u64 = 1024;
@@ -37,6 +38,9 @@ pub struct Flags {
     /// Record the run into this trace. One that exists gains an attempt
     #[arg(long, value_name = "TRACE", env = "GRADTAPE_RECORD", hide_env = true)]
     pub record: Option<PathBuf>,
+    /// Room in the trace for batches. Any step replays for as long as they fit [default: 512MiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, hide_short_help = true)]
+    pub keep_batches: Option<u64>,
     /// Where to compute [default: cpu]
     #[arg(long)]
     pub device: Option<String>,
@@ -76,7 +80,8 @@ impl Flags {
             device.set_memory_limit(bytes);
         }
         if let Some(trace) = self.record.as_ref().filter(|trace| !trace.as_os_str().is_empty()) {
-            device.start_recording(trace)?;
+            let usual = Budgets::default();
+            device.start_recording(trace, Budgets { batches: self.keep_batches.unwrap_or(usual.batches), ..usual })?;
         }
         Ok(device)
     }

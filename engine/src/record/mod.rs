@@ -1,5 +1,6 @@
 //! Telling a [`Recording`] what the engine does. Whatever goes wrong here ends the recording, and never the run.
 
+mod allocations;
 mod environment;
 mod flags;
 mod ops;
@@ -10,14 +11,13 @@ pub use flags::Flags;
 pub use ops::{DTYPE_NAMES, GENERATOR_BYTES};
 pub use sites::embed_source;
 
-use crate::allocator::Step;
 use crate::context::{Context, Link};
 use crate::device::State;
 use crate::error::error;
-use crate::{Device, Error, Result, Tensor};
+use crate::{Device, Error, ErrorKind, Result, Tensor};
 use gradtape_kernels::{self as kernels, Address, Layout, Stats};
 use gradtape_recorder::format::*;
-use gradtape_recorder::record::{Call, Handle, Host, Operand, Options, Recording};
+use gradtape_recorder::record::{Budgets, Call, Handle, Host, Operand, Options, Recording};
 use gradtape_recorder::write::{RankFolder, Writer};
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, Location, catch_unwind};
@@ -34,7 +34,7 @@ pub(crate) struct Recorder {
     sites: sites::Sites,
     spare_calls: Vec<Call>,
     /// What the allocator has done during the running ops, each step with its storage once that is known.
-    steps: Vec<(Step, Option<EventId>)>,
+    steps: Vec<AllocatorEvent>,
     running_ops: u32,
     latest_op: Option<Link>,
     /// An error that no op has followed. If none does, it is what ended the run.
@@ -91,13 +91,7 @@ impl Turn<'_> {
             let extent = (storage.address(), storage.bytes);
             recorder.extents.resize(recorder.extents.len().max(handle.index() + 1), extent);
             recorder.extents[handle.index()] = extent;
-            let made_it = |step: &Step| {
-                step.action == AllocatorAction::BlockAlloc
-                    && storage.block.is_some_and(|block| block.id == step.address)
-            };
-            if let Some((_, owner)) = recorder.steps.iter_mut().rfind(|(step, _)| made_it(step)) {
-                *owner = Some(recorder.recording.storage_id(handle));
-            }
+            storage.block.into_iter().for_each(|block| recorder.name_block(block.id, handle));
             handle
         });
         Operand { storage: handle, layout: tensor.layout().clone(), conjugated: false, negated: false }
@@ -115,19 +109,13 @@ impl Turn<'_> {
             capacity_bytes: Some(self.memory.capacity),
             free_bytes: Some(self.memory.capacity.saturating_sub(self.memory.reserved)),
         });
-        let (class, message) = (format!("{:?}Error", error.kind()), error.message().to_owned());
+        let class = match error.kind() {
+            ErrorKind::Invalid => "Error".to_owned(),
+            kind => format!("{kind:?}Error"),
+        };
+        let message = error.message().to_owned();
         let before = self.recorder.recording.next_event();
         self.recorder.last_error = Some(Raised { before, class, message, stack, op, memory, ..Raised::default() });
-    }
-}
-
-impl Recorder {
-    fn write_steps(&mut self, op: Option<EventId>) {
-        for (Step { action, address, bytes, requested_bytes }, storage) in self.steps.drain(..) {
-            let event =
-                AllocatorEvent { action, device: None, address, bytes, requested_bytes, stream: 0, op, storage };
-            self.recording.allocator_event(event);
-        }
     }
 }
 
@@ -144,31 +132,6 @@ impl State {
             warn_of(self.end_recording(failure));
         }
         outcome.ok()
-    }
-
-    fn take_allocator_steps(&mut self, storage: Option<EventId>) {
-        if let (Some(recorder), Some(steps)) = (&mut self.recorder, &mut self.allocator.steps) {
-            recorder.steps.extend(steps.drain(..).map(|step| (step, storage)));
-        }
-    }
-
-    /// A tensor from the program's own data is allocated outside any op, and its step waits to learn its storage.
-    pub fn note_allocator_steps(&mut self) {
-        self.take_allocator_steps(None);
-    }
-
-    pub fn note_free(&mut self, handle: Option<Handle>) {
-        let storage = handle.and_then(|handle| {
-            self.turn(|Turn { recorder, .. }| {
-                let id = recorder.recording.storage_id(handle);
-                recorder.recording.free_storage(handle);
-                id
-            })
-        });
-        self.take_allocator_steps(storage);
-        if self.recorder.as_ref().is_some_and(|recorder| recorder.running_ops == 0) {
-            self.turn(|turn| turn.recorder.write_steps(None));
-        }
     }
 
     fn end_recording(&mut self, gave_up: Option<String>) -> Result<()> {
@@ -208,10 +171,11 @@ fn warn_of(outcome: Result<()>) {
 
 impl Device {
     /// The device must be new, so that the trace has every allocation.
-    fn start_recording(&self, trace: &Path) -> Result<()> {
+    fn start_recording(&self, trace: &Path, budgets: Budgets) -> Result<()> {
         let cannot = |cause: &dyn std::fmt::Display| error!(File: "{cause}");
         let folder = RankFolder::claim(trace, 0).map_err(|cause| cannot(&cause))?;
-        let options = Options { source: "engine".to_owned(), world_size: 1, runs_on: true, ..Options::default() };
+        let options =
+            Options { source: "engine".to_owned(), world_size: 1, budgets, runs_on: true, ..Options::default() };
         let mut recording = Recording::new(Writer::create(&folder).map_err(|cause| cannot(&cause))?, options);
         let state = &mut *self.lock();
         recording.summarise(Summary::Environment(environment::describe(state)));

@@ -70,6 +70,20 @@ impl Device {
         self.turn(|turn| turn.with_host(|recording, host| recording.optimizer_stepped(optimizer, host)));
     }
 
+    /// The program has made a tensor of its own data.
+    #[track_caller]
+    pub(crate) fn note_arrival(&self, tensor: &Tensor) {
+        let (context, line) = (Context::current(), Location::caller());
+        if context.lowering {
+            return;
+        }
+        self.turn(|turn| {
+            let (place, operand) = (turn.site_of(OpDef::ARRIVAL, &context, line), turn.operand(tensor));
+            let arrival = turn.with_host(|recording, host| recording.arrival(place, operand, host));
+            turn.recorder.write_steps(Some(arrival));
+        });
+    }
+
     /// The program is reading a tensor's values.
     #[track_caller]
     pub(crate) fn note_exit(&self, tensor: &Tensor) {

@@ -134,6 +134,9 @@ pub struct AllocatorEvent {
     pub bytes: u64,
     #[serde(default, skip_serializing_if = "is_default")]
     pub requested_bytes: Option<u64>,
+    /// With a refusal, the most that could be reserved at the time.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub capacity_bytes: Option<u64>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub stream: u64,
     #[serde(default, skip_serializing_if = "is_default")]

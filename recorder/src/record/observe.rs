@@ -6,7 +6,7 @@
 
 use super::taint::Class;
 use super::{Call, Handle, Host, Operand, Produced, Recording};
-use crate::format::{Access, Arg, Effect, HarmKind, NameId, OpDef};
+use crate::format::{Access, Arg, Effect, EventId, HarmKind, NameId, OpDef};
 use gradtape_kernels::Layout;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -95,7 +95,8 @@ impl Recording {
     ) {
         let storage = &self.storages[handle];
         if storage.writer.is_none() {
-            return self.observe(place, OpDef::ARRIVAL, handle, layout.clone(), host);
+            self.observe(place, OpDef::ARRIVAL, handle, layout.clone(), host);
+            return;
         }
         if !reads {
             return;
@@ -120,7 +121,7 @@ impl Recording {
         self.observe(place, OpDef::OPAQUE, handle, layout, host);
     }
 
-    fn observe(&mut self, place: NameId, name: &str, handle: Handle, layout: Layout, host: &mut dyn Host) {
+    fn observe(&mut self, place: NameId, name: &str, handle: Handle, layout: Layout, host: &mut dyn Host) -> EventId {
         let span = layout.span();
         let produced =
             if span.end - span.start > LARGEST_OBSERVED_BYTES { Produced::Unwritten } else { Produced::Written };
@@ -136,8 +137,14 @@ impl Recording {
             call.op.outputs[0].effect = Effect::Unset;
         }
         self.storages[handle].measured_parts = Some(Default::default());
-        self.after(&mut call, host);
+        let id = self.after(&mut call, host);
         self.contents_came_from_outside(handle);
+        id
+    }
+
+    /// Records a new tensor that no op made. Otherwise it is noticed at its first use, and has that line.
+    pub fn arrival(&mut self, place: NameId, operand: Operand, host: &mut dyn Host) -> EventId {
+        self.observe(place, OpDef::ARRIVAL, operand.storage, operand.layout, host)
     }
 
     /// Notes that a storage's values are leaving. Returns whether [`Recording::exit`] could have anything to record.
