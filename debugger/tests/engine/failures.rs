@@ -54,14 +54,17 @@ fn a_nan_in_backward() {
 }
 
 /// Adam without an eps divides 0 by 0 for a layer that joins at step 3 with no gradient to speak of.
-fn adam_without_eps(width: i64) -> Tape {
+fn adam_without_eps(frozen_rows: i64) -> Tape {
     Tape::record(|device| {
         let root = Module::root(device);
-        let (wide, late) = (Linear::new(root.child("wide"), BATCH[1], width)?, Linear::new(root.child("late"), 4, 1)?);
+        let (early, late) = (Linear::new(root.child("early"), 4, 1)?, Linear::new(root.child("late"), 4, 1)?);
         let mut optimizer = Adam::new(root.parameters(), 0.01).eps(0.0);
+        let zeros = Tensor::zeros(&[frozen_rows, 1024], DType::F64, device)?;
+        let frozen = root.with_dtype(DType::F64).parameter("frozen", &zeros)?.detach()?;
         for step in 0..4 {
             let x = batch(step, device)?;
-            let loss = wide.forward(&x)?.mean()?;
+            let row = frozen.embedding(&Tensor::zeros(&[1], DType::I64, device)?)?;
+            let loss = early.forward(&x)?.mean()?.add(row.sum()?)?;
             optimizer.zero_grad();
             if step < 3 { loss } else { loss.add(late.forward(&x)?.sum()?.mul(0)?)? }.backward()?;
             optimizer.step()?; // update
@@ -72,17 +75,18 @@ fn adam_without_eps(width: i64) -> Tape {
 
 #[test]
 fn a_nan_in_the_optimizer() {
-    let tape = adam_without_eps(8);
+    let tape = adam_without_eps(1);
     assert_blames(&tape.failure(), (3, "optimizer"), Some("aten._fused_adam_.default"), None, "update");
     tape.assert_reproduces();
 }
 
 #[test]
 fn a_nan_in_the_update_of_a_model_too_large_to_copy() {
-    let tape = adam_without_eps(450_000);
+    let tape = adam_without_eps(1025);
     assert_blames(&tape.failure(), (3, "optimizer"), Some("aten._fused_adam_.default"), None, "update");
-    tape.assert_reproduces();
-    assert_eq!(tape.assert_identical(3).reproduced, Some(true));
+    let (part, whole) = (tape.assert_identical(None), tape.assert_identical(3));
+    assert_eq!((part.reproduced, whole.reproduced), (Some(true), Some(true)));
+    assert!(part.ops < whole.ops && part.notes[0].ends_with("--step 3 runs it all."), "{part:?}");
 }
 
 #[test]

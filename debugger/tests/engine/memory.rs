@@ -8,16 +8,18 @@ use gradtape_engine::{DType, Device, ErrorKind, Flags, Result, Tensor};
 use gradtape_recorder::format::{AllocatorAction, Event, EventId, Summary};
 use std::collections::HashMap;
 
-const MIB: i64 = 1 << 20;
+fn mebibytes(count: i64, device: &Device) -> Result<Tensor> {
+    Tensor::ones(&[count << 17], DType::F64, device)
+}
 
-/// Keeps 12 MiB more at each step, under a limit that is set once the run is under way.
+/// Keeps 1 MiB more at each step, under a limit that is set once the run is under way.
 fn leak(device: &Device) -> Result<Vec<f64>> {
     let (model, mut kept) = (Mlp::small(device)?, Vec::new());
-    Tensor::zeros(&[70 * MIB], DType::U8, device)?;
-    device.set_memory_limit(60 << 20);
+    mebibytes(2, device)?;
+    device.set_memory_limit(6 << 20);
     model.train(100, |x, _| {
         device.release_cache();
-        kept.push(Tensor::ones(&[12 * MIB], DType::U8, device)?);
+        kept.push(mebibytes(1, device)?);
         model.loss(x)
     })
 }
@@ -32,14 +34,14 @@ fn out_of_memory() -> Tape {
 fn running_out_of_memory_reproduces_at_its_op() {
     let tape = out_of_memory();
     let place = tape.failure().place;
-    assert_eq!((place.step, place.op.as_deref()), (4, Some("aten.ones.default")));
+    assert_eq!((place.step, place.op.as_deref()), (5, Some("aten.ones.default")));
     tape.assert_reproduces();
     let run = tape.open();
     let faults = run.ranks[0].summary.iter().filter_map(|record| match record {
         Summary::Error(raised) => raised.memory.as_ref().map(|fault| (fault.requested_bytes, fault.capacity_bytes)),
         _ => None,
     });
-    assert_eq!(Vec::from_iter(faults), [(12 << 20, Some(60 << 20))]);
+    assert_eq!(Vec::from_iter(faults), [(1 << 20, Some(6 << 20))]);
 }
 
 #[test]
@@ -62,8 +64,8 @@ fn a_search_for_the_largest_size_that_fits_replays() {
     let (tape, outcome) = Tape::record_with(flags, |device| {
         let model = Mlp::small(device)?;
         model.train(3, |x, _| {
-            let fits = |size: &i64| Tensor::zeros(&[size * MIB], DType::U8, device).is_ok();
-            assert_eq!([1 << 20, 24, 12].into_iter().find(fits), Some(12));
+            let fits = |size: &i64| mebibytes(*size, device).is_ok();
+            assert_eq!([1 << 20, 2, 1].into_iter().find(fits), Some(1));
             model.loss(x)
         })
     });

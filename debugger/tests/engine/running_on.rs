@@ -144,14 +144,14 @@ fn a_replay_begins_at_the_latest_keyframe_and_its_digest_does_not_depend_on_that
 
 #[test]
 fn parameters_are_stored_once_and_a_batch_that_comes_round_again_too() {
-    let (tape, outcome) = Tape::record_with(keeping(100_000), |device| {
-        let model = Mlp::new(Module::root(device), 4096)?;
-        let same: Vec<_> = (0..8192).map(|at| (at as f32).sin()).collect();
+    let (tape, outcome) = Tape::record_with(keeping(20_000), |device| {
+        let model = Mlp::new(Module::root(device), 1024)?;
+        let same: Vec<_> = (0..2048).map(|at| (at as f32).sin()).collect();
         model.train(10, |x, _| model.loss(x)?.add(Tensor::from_slice(&same, &[-1], device)?.mean()?))
     });
     outcome.unwrap();
     assert_eq!(tape.steps().len(), 10);
-    let (rank, parameter_bytes) = (&tape.open().ranks[0], 11 * 4096 * 4);
+    let (rank, parameter_bytes) = (&tape.open().ranks[0], 11 * 1024 * 4);
     let stored: usize = (0..).map_while(|id| rank.block(id)).map(|block| block.len()).sum();
     assert!(stored < parameter_bytes * 3 * rank.keyframes.len() - parameter_bytes, "{stored}");
 }
