@@ -49,7 +49,9 @@ fn origin(page: &mut Page, failure: &Failure, coverage: &Coverage) {
         (PLAIN, output.and_then(|output| output.label.clone()).unwrap_or_default()),
     ];
     page.table(2, [row]);
-    page.gap();
+    if place.file.is_some() {
+        page.gap();
+    }
     page.source("", place);
     if let Some(library) = &failure.library {
         page.source("inside ", library);

@@ -1,5 +1,6 @@
 use super::page::*;
 use super::{op_name, stats_text};
+use gradtape_debugger::Framework;
 use gradtape_debugger::describe::StatsFacts;
 use gradtape_debugger::replay::{Difference, Fidelity, Replay};
 use gradtape_debugger::words::counted;
@@ -39,6 +40,7 @@ pub fn replay(replay: &Replay) -> Page {
         Fidelity::Diverged => (BAD, "Diverged.", "did not all give the recorded bits"),
     };
     let Replay { step, backend, device, .. } = replay;
+    let backend = if *backend == Framework::Engine.name() { "the engine" } else { backend };
     let ops = counted(replay.ops, "op");
     let ops = if replay.skipped + replay.substituted == 0 {
         format!("its {ops}")

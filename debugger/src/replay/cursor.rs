@@ -113,9 +113,8 @@ impl Cursor {
             let Some(event) = rank.event(id) else { return Ok(None) };
             self.load_up_to(rank, id, backend)?;
             self.next.0 += 1;
-            if let Event::Free { storage } = *event
-                && self.known.remove(&storage).is_some()
-            {
+            if let Event::Free { storage } = *event {
+                self.known.remove(&storage);
                 backend.free(storage);
             }
             if let Some(node) = Node::new(rank, id, event)

@@ -19,7 +19,7 @@ use crate::diagnose::{Failure, Question, diagnose};
 use crate::{Error, Framework, Node, Place, Run, unanswerable};
 use gradtape_recorder::format::{EventId, Facts, Tensor};
 use gradtape_recorder::read::Rank;
-use plan::{Plan, total_length};
+use plan::{Plan, has_step, total_length};
 use serde::{Deserialize, Serialize};
 use tally::Tally;
 
@@ -128,7 +128,8 @@ pub fn replay(
     };
     let rank = run.rank(request.rank.or(failure.as_ref().map(|failure| failure.rank)))?;
     let failure = failure.filter(|failure| failure.rank == rank.number);
-    let failing_step = failure.as_ref().map(|failure| failure.place.step);
+    // A program may fail between two steps.
+    let failing_step = failure.as_ref().map(|failure| failure.place.step).filter(|&step| has_step(rank, step));
     let step = request.step.or(failing_step).or(replayable_steps(rank).pop()).unwrap_or(0);
     let failure: Option<Failure> = failure.filter(|_| failing_step == Some(step));
     let witness = failure.as_ref().and_then(|failure| failure.witness);

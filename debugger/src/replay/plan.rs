@@ -62,7 +62,7 @@ fn running_on_through(rank: &Rank, step: u64) -> Option<Keyframe> {
 }
 
 /// What follows the last update is often no more than the program freeing its tensors.
-fn has_step(rank: &Rank, step: u64) -> bool {
+pub(super) fn has_step(rank: &Rank, step: u64) -> bool {
     let mut ops = Node::all_in(rank, rank.steps.events_in(step).unwrap_or_default());
     step < rank.steps.completed() || ops.any(|node| computes(&node))
 }
@@ -77,7 +77,7 @@ pub fn replayable_steps(rank: &Rank) -> Vec<u64> {
     let mut steps: Vec<_> = rank.steps.passes().iter().map(|numbered| numbered.step).collect();
     steps.dedup();
     steps.retain(|&step| running_on_through(rank, step).is_some());
-    steps.extend(usable(rank).map(|keyframe| step_of(rank, keyframe)));
+    steps.extend(usable(rank).map(|keyframe| step_of(rank, keyframe)).filter(|&step| has_step(rank, step)));
     steps.sort_unstable();
     steps.dedup();
     steps

@@ -1,6 +1,6 @@
 //! Planted failures are named at their op, module and line, and happen again.
 
-use crate::programs::{BATCH, Mlp, batch};
+use crate::programs::{BATCH, Mlp, batch, plain};
 use crate::tape::Tape;
 use gradtape_debugger::diagnose::{Failure, Verdict};
 use gradtape_engine::nn::{Embedding, Linear, Module};
@@ -136,6 +136,17 @@ fn shapes_that_do_not_fit() {
     });
     assert_blames(&tape.failure(), (1, "forward"), Some("aten.view.default"), None, "view");
     tape.assert_reproduces();
+}
+
+#[test]
+fn a_panic_between_steps() {
+    let tape = Tape::record_panic(|device| {
+        plain(3, device).unwrap();
+        panic!("out of data"); // panic
+    });
+    assert_blames(&tape.failure(), (3, "forward"), None, None, "panic");
+    assert_eq!(tape.failure().explanation, "Panic: out of data");
+    assert_eq!(tape.assert_identical(None).step, 2);
 }
 
 #[test]

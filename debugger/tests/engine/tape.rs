@@ -8,6 +8,7 @@ use gradtape_recorder::format::Record;
 use gradtape_recorder::format::chunk::{HEADER_BYTES, Header, checksum};
 use serde::de::IgnoredAny;
 use std::fs;
+use std::panic::{UnwindSafe, catch_unwind};
 use tempfile::TempDir;
 
 pub struct Tape(TempDir);
@@ -25,6 +26,13 @@ impl Tape {
         let (tape, outcome) = Tape::record_with(Flags::default(), program);
         outcome.unwrap();
         tape
+    }
+
+    pub fn record_panic(program: impl FnOnce(&Device) + UnwindSafe) -> Tape {
+        let (folder, mut flags) = (tempfile::tempdir().unwrap(), Flags::default());
+        flags.record = Some(folder.path().to_owned());
+        assert!(catch_unwind(|| program(&flags.open().unwrap())).is_err());
+        Tape(folder)
     }
 
     pub fn open(&self) -> Run {

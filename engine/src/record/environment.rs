@@ -1,6 +1,7 @@
 //! What a maintainer would ask about a run.
 
 use crate::device::State;
+use bytesize::ByteSize;
 use gradtape_kernels::KERNELS_VERSION;
 use gradtape_recorder::format::Facts;
 use std::path::Path;
@@ -18,7 +19,7 @@ pub fn describe(state: &State) -> Facts {
         ("os", format!("{} {}", std::env::consts::OS, std::env::consts::ARCH)),
         ("engine.kernels", KERNELS_VERSION.to_string()),
         ("device", device.clone()),
-        ("setting.memory_limit", state.allocator.memory().capacity.to_string()),
+        ("setting.memory_limit", ByteSize(state.allocator.memory().capacity).to_string()),
     ];
     general.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(of_device).collect()
 }

@@ -4,6 +4,7 @@ mod allocations;
 mod environment;
 mod flags;
 mod ops;
+mod panics;
 mod sites;
 mod training;
 
@@ -140,13 +141,7 @@ impl State {
         let reason = gave_up.clone();
         let closed = catch_unwind(AssertUnwindSafe(|| {
             recorder.write_steps(None);
-            let panicked = std::thread::panicking().then(|| Raised {
-                before: recorder.recording.next_event(),
-                class: "panic".to_owned(),
-                message: "the program panicked".to_owned(),
-                ..Raised::default()
-            });
-            if let Some(raised) = recorder.last_error.or(panicked) {
+            if let Some(raised) = recorder.last_error.take().or_else(|| recorder.panic()) {
                 recorder.recording.summarise(Summary::Error(raised));
             }
             recorder
@@ -177,6 +172,7 @@ impl Device {
         let options =
             Options { source: "engine".to_owned(), world_size: 1, budgets, runs_on: true, ..Options::default() };
         let mut recording = Recording::new(Writer::create(&folder).map_err(|cause| cannot(&cause))?, options);
+        panics::watch();
         let state = &mut *self.lock();
         recording.summarise(Summary::Environment(environment::describe(state)));
         state.allocator.steps = Some(Vec::new());

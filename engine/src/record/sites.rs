@@ -45,7 +45,7 @@ struct Key {
 #[derive(Default)]
 pub struct Sites {
     known: FxHashMap<Key, NameId>,
-    sources: FxHashMap<&'static str, Vec<String>>,
+    sources: FxHashMap<String, Vec<String>>,
 }
 
 fn forward_site(context: &Context) -> Option<NameId> {
@@ -54,18 +54,17 @@ fn forward_site(context: &Context) -> Option<NameId> {
 }
 
 impl Recorder {
-    fn frame(&mut self, line: Line) -> NameId {
-        let lines = self.sites.sources.entry(line.file()).or_insert_with(|| {
-            read_source(line.file()).iter().flat_map(|text| text.lines()).map(|line| line.trim().to_owned()).collect()
+    pub(super) fn frame(&mut self, file: &str, line: u32) -> NameId {
+        let lines = self.sites.sources.entry(file.to_owned()).or_insert_with(|| {
+            read_source(file).iter().flat_map(|text| text.lines()).map(|line| line.trim().to_owned()).collect()
         });
-        let source = lines.get(line.line() as usize - 1).cloned().unwrap_or_default();
-        let frame =
-            Frame { file: line.file().to_owned(), line: line.line(), function: String::new(), source, library: false };
+        let source = lines.get((line as usize).wrapping_sub(1)).cloned().unwrap_or_default();
+        let frame = Frame { file: file.to_owned(), line, function: String::new(), source, library: false };
         self.recording.intern(Name::Frame(frame))
     }
 
     pub fn stack(&mut self, context: &Context, line: Line) -> NameId {
-        let mut frames: Vec<NameId> = context.lines(line).map(|line| self.frame(line)).collect();
+        let mut frames: Vec<NameId> = context.lines(line).map(|line| self.frame(line.file(), line.line())).collect();
         frames.dedup();
         self.recording.intern(Name::Stack(frames))
     }
