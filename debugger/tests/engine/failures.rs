@@ -54,7 +54,7 @@ fn a_nan_in_backward() {
 }
 
 /// Adam without an eps divides 0 by 0 for a layer that joins at step 3 with no gradient to speak of.
-fn adam_without_eps(frozen_rows: i64) -> Tape {
+fn adam_without_eps(frozen_rows: i64, last_rate: f64) -> Tape {
     Tape::record(|device| {
         let root = Module::root(device);
         let (early, late) = (Linear::new(root.child("early"), 4, 1)?, Linear::new(root.child("late"), 4, 1)?);
@@ -67,6 +67,7 @@ fn adam_without_eps(frozen_rows: i64) -> Tape {
             let loss = early.forward(&x)?.mean()?.add(row.sum()?)?;
             optimizer.zero_grad();
             if step < 3 { loss } else { loss.add(late.forward(&x)?.sum()?.mul(0)?)? }.backward()?;
+            optimizer.set_learning_rate(if step < 3 { 0.01 } else { last_rate });
             optimizer.step()?; // update
         }
         Ok(())
@@ -75,14 +76,20 @@ fn adam_without_eps(frozen_rows: i64) -> Tape {
 
 #[test]
 fn a_nan_in_the_optimizer() {
-    let tape = adam_without_eps(1);
+    let tape = adam_without_eps(1, 0.01);
     assert_blames(&tape.failure(), (3, "optimizer"), Some("aten._fused_adam_.default"), None, "update");
     tape.assert_reproduces();
 }
 
 #[test]
-fn a_nan_in_the_update_of_a_model_too_large_to_copy() {
-    let tape = adam_without_eps(1025);
+fn an_unforeseen_nan_in_the_update_of_a_model_too_large_to_copy_is_reached_by_running_on() {
+    let replay = adam_without_eps(1025, 0.01).assert_identical(None);
+    assert!(replay.reproduced == Some(true) && replay.earlier_ops > 0, "{replay:?}");
+}
+
+#[test]
+fn a_foreseen_one_replays_from_its_op_unless_the_whole_step_is_asked_for() {
+    let tape = adam_without_eps(1025, 1e300);
     assert_blames(&tape.failure(), (3, "optimizer"), Some("aten._fused_adam_.default"), None, "update");
     let (part, whole) = (tape.assert_identical(None), tape.assert_identical(3));
     assert_eq!((part.reproduced, whole.reproduced), (Some(true), Some(true)));
