@@ -202,7 +202,7 @@ impl<F: Folder> Routine for Rowwise<F> {
 
     #[inline(always)]
     unsafe fn run(_: Simd, &Batch { totals, values, rows, columns, .. }: &Batch) {
-        let (runs, rest) = (columns / LANES, columns % LANES);
+        let (runs, rest, mut spare) = (columns / LANES, columns % LANES, [F::IDENTITY; LANES]);
         for row in 0..rows {
             let mut lanes = [F::IDENTITY; LANES];
             // SAFETY: the rules of `Batch`.
@@ -210,17 +210,16 @@ impl<F: Folder> Routine for Rowwise<F> {
                 let values = values.cast::<F::Item>().add(row * columns);
                 take_runs::<F>(&mut lanes, values, runs, LANES);
                 if rest > 0 {
-                    let (mut last, from) = ([F::IDENTITY; LANES], values.add(runs * LANES));
-                    if runs * LANES + LANES <= (rows - row) * columns {
-                        // A whole run, into the rows below, loads as vectors.
-                        let run = from.cast::<[F::Item; LANES]>().read();
-                        for lane in 0..LANES {
-                            last[lane] = if (lane as u32) < rest as u32 { run[lane] } else { F::IDENTITY };
-                        }
-                    } else {
-                        last.as_mut_ptr().copy_from_nonoverlapping(from, rest);
+                    // A whole run loads as vectors. It reaches into the rows below, or is a copy if there are too few.
+                    let mut run = values.add(runs * LANES).cast_const();
+                    if (runs + 1) * LANES > (rows - row) * columns {
+                        spare.as_mut_ptr().copy_from_nonoverlapping(run, rest);
+                        run = spare.as_ptr();
                     }
-                    take_runs::<F>(&mut lanes, last.as_ptr(), 1, LANES);
+                    let run = run.cast::<[F::Item; LANES]>().read();
+                    for lane in 0..LANES {
+                        lanes[lane] = F::fold(lanes[lane], math::select(lane < rest, run[lane], F::IDENTITY));
+                    }
                 }
                 let lanes = halved::<F, 8>(&halved::<F, 16>(&halved::<F, 32>(&lanes)));
                 totals.cast::<F::Item>().add(row).write(halved::<F, 1>(&halved::<F, 2>(&halved::<F, 4>(&lanes)))[0]);

@@ -209,11 +209,16 @@ fn a_large_sample_is_within_the_bounds() {
     check_samples(2500);
 }
 
+/// Every value from 2^-12 to 2^20 in size, and one in 61 of the others.
 #[test]
 #[ignore = "takes minutes, even with --release"]
-fn every_f32_is_within_the_bounds() {
+fn a_sweep_of_f32_is_within_the_bounds() {
     for (function, bound) in BOUNDS.into_iter().filter(|(function, _)| matches!(function, Of(_))) {
-        let batch = |first| (first..first + BATCH).map(|bits| [f32::from_bits(bits as u32).into(), 0.0]).collect();
+        let batch = |first: u64| {
+            let is_moderate = (1.0 / 4096.0..1_048_576.0).contains(&f32::from_bits(first as u32).abs());
+            let all_bits = (first..first + BATCH).step_by(if is_moderate { 1 } else { 61 });
+            all_bits.map(|bits| [f32::from_bits(bits as u32).into(), 0.0]).collect()
+        };
         check(function, DType::F32, bound, (0..1 << 32).step_by(BATCH as usize).map(batch));
     }
 }

@@ -13,3 +13,4 @@ mod misuse;
 mod reduce;
 mod samples;
 mod value;
+mod version;
