@@ -17,6 +17,7 @@
 //! # Ok::<(), gradtape_kernels::LayoutError>(())
 //! ```
 
+mod builder;
 mod cpu;
 mod device;
 mod dtype;
@@ -30,12 +31,13 @@ mod stats;
 mod view;
 mod workers;
 
+pub use builder::{Builder, Expr, Term};
 pub use cpu::Cpu;
 pub use device::{Address, Combine, Device, DeviceError, Fold, KERNELS_VERSION, Operand, Segment};
 pub use dtype::DType;
 pub use layout::{Dims, Layout, LayoutError};
 pub use pool::Pool;
-pub use program::{Binary, Builder, Class, Expr, Instruction, Program, Slot, Term, Unary};
+pub use program::{Binary, Class, Instruction, Program, Slot, Unary};
 pub use simd::Simd;
 pub use stats::{DIGEST_VERSION, Stats};
 pub use view::View;
