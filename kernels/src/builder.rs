@@ -216,7 +216,8 @@ macro_rules! operators {
 }
 
 operators!(
-    Add add Add, Sub sub Sub, Mul mul Mul, Div div Div, Rem rem Rem, BitAnd bitand And, BitOr bitor Or, BitXor bitxor Xor
+    Add add Add, Sub sub Sub, Mul mul Mul, Div div Div, Rem rem Rem,
+    BitAnd bitand And, BitOr bitor Or, BitXor bitxor Xor
 );
 
 impl<'b> ops::Neg for Expr<'b> {

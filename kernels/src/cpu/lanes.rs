@@ -1,8 +1,8 @@
 //! The tree by which a block of values becomes one.
 //!
 //! A block starts with 64 lanes at the fold's identity. Lane `j` takes values `j`, `j + 64` and so on, and then lane
-//! `j` takes lane `j + 32`, `j + 16` and so on. No lane of a sum is ever -0, so a lane that took nothing changes nothing
-//! and is skipped.
+//! `j` takes lane `j + 32`, `j + 16` and so on. No lane of a sum is ever -0, so a lane that took nothing changes
+//! nothing and is skipped.
 
 use std::marker::PhantomData;
 

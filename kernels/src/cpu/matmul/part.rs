@@ -162,7 +162,7 @@ impl<'a> Worker<'a> {
         }
     }
 
-    /// Copies into whole rows of scratch memory, in the class's dtype. A narrow one passes through the first spare area.
+    /// Copies into whole rows of scratch memory, in the class's dtype. A narrow one passes through a spare area.
     unsafe fn widen(&self, dtype: DType, transfer: Transfer) {
         let (Transfer { to, rows, .. }, level) = (transfer, self.plan.level);
         let copy = copier(level, dtype.size_bytes());
