@@ -1,5 +1,6 @@
 //! The engine as its users meet it. Its values are held against PyTorch's in `tests/test_engine_*.py`.
 
+mod arbitrary;
 mod autocast;
 mod autograd;
 mod checkpointing;
