@@ -24,7 +24,7 @@ DTYPES = {
 
 @functools.cache
 def program():
-    build = ["cargo", "build", "--release", "--locked", "-p", "gradtape-test-driver", "--message-format=json"]
+    build = ["cargo", "build", "--release", "--locked", "--workspace", "--example=test-driver", "--message-format=json"]
     done = subprocess.run(build, cwd=Path(__file__).parent, stdout=subprocess.PIPE, check=True)
     return next(path for line in done.stdout.splitlines() if (path := json.loads(line).get("executable")))
 

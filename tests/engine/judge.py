@@ -79,11 +79,12 @@ def difference(ours, theirs, exact, stage, precision):
     own, native = ours[~agrees], theirs[~agrees]
     kind = "value" if own.isfinite().all() and native.isfinite().all() else "non-finite"
     kind = "their NaN" if native.isnan().all() else kind
+    kind = "NaN or infinity" if kind == "non-finite" and not (own.isfinite() | native.isfinite()).any() else kind
     return f"{kind}: {own[:3].tolist()}, not {native[:3].tolist()}, in {len(own)} of {ours.numel()}"
 
 
-def differences(answer, theirs, exact, precision):
-    """Each stage that differs, with what is wrong."""
+def differences(answer, theirs, exact, precision, is_backward=False):
+    """Each stage that differs, with what is wrong. The values of a backward op are gradients already."""
     for stage, expected in theirs.items():
         if stage not in answer:
             yield stage, f"error: {answer['error']}"
@@ -92,5 +93,5 @@ def differences(answer, theirs, exact, precision):
             yield stage, f"count: {len(answer[stage])} results, not {len(expected)}"
             return
         for number, results in enumerate(zip(answer[stage], expected, exact.get(stage, expected), strict=True)):
-            if problem := difference(*results, stage, precision):
+            if problem := difference(*results, "gradients" if is_backward and stage == "values" else stage, precision):
                 yield stage, f"{problem} (result {number})"

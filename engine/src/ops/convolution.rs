@@ -29,7 +29,7 @@ impl<'a> Convolution<'a> {
         );
         ensure!(args.accesses().all(|(tensor, _)| tensor.dtype() == input.dtype()), "all tensors must have one dtype");
         ensure!(
-            groups > 0 && weight.shape()[0] % groups == 0,
+            (1..=weight.shape()[0]).contains(&groups) && weight.shape()[0] % groups == 0,
             "{} filters do not make {groups} groups",
             weight.shape()[0]
         );

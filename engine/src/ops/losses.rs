@@ -15,7 +15,7 @@ use gradtape_recorder::format::Access;
 const IGNORED_LABEL: i64 = -100;
 /// PyTorch's bounds in binary cross entropy: on a logarithm, and on the divisor of its derivative.
 const LEAST_LOG: f64 = -100.0;
-const LEAST_DIVISOR: f64 = 1e-12;
+const LEAST_DIVISOR: f64 = 1e-12f32 as f64;
 
 /// What a loss gives for a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,8 +61,9 @@ fn dtype_of(args: &Args) -> Result<DType> {
 
 /// What the sum of the elements' losses is divided by.
 fn divisor(args: &Args) -> Result<f64> {
-    let count: i64 = shape::broadcast([args.shape("self")?, args.shape("target")?])?.iter().product();
-    Ok(if Reduction::of(args)? == Reduction::Mean { count as f64 } else { 1.0 })
+    let count =
+        shape::broadcast([args.shape("self")?, args.shape("target")?])?.iter().map(|&size| size as f64).product();
+    Ok(if Reduction::of(args)? == Reduction::Mean { count } else { 1.0 })
 }
 
 fn reduced<const N: usize>(
@@ -266,10 +267,11 @@ ops! {
         })
         .checking(check_same_shape)
         .grad("self", "self target weight pos_weight", |d| {
-            let (chance, target) = (d.input()?.sigmoid()?, d.tensor("target")?);
-            let Some(positive) = d.optional("pos_weight")? else { return weighted(d, chance.sub(target)?, d.grad) };
-            let boosted = positive.mul(target)?;
-            weighted(d, boosted.add(1)?.sub(target)?.mul(chance)?.sub(boosted)?, d.grad)
+            // Subtracting the target from the sigmoid would lose a confident logit's small gradient.
+            let (x, target) = (d.input()?, d.tensor("target")?);
+            let missed =
+                d.optional("pos_weight")?.into_iter().try_fold(x.neg()?.sigmoid()?.mul(target)?, |a, b| a.mul(b))?;
+            weighted(d, x.sigmoid()?.mul(target.rsub(1)?)?.sub(missed)?, d.grad)
         })
         .grad("target", "self weight pos_weight", |d| {
             let x = d.input()?;

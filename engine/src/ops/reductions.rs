@@ -133,6 +133,9 @@ fn variance(args: &Args, finish: fn(Expr) -> Expr) -> Result<Tensor> {
 
 fn variance_backward(d: &Derivative, grad: &Tensor) -> Result<Tensor> {
     let (folded, input) = (Folded::of(d)?, d.input()?);
+    if input.numel() == 0 {
+        return input.zeros_like();
+    }
     let deviations = input.sub(input.mean_dims(&folded.dims(), true)?)?;
     folded.restore(grad)?.mul(2.0 / degrees_of_freedom(d)?)?.mul(deviations)
 }

@@ -1,4 +1,4 @@
-//! Every op with arbitrary arguments, as a stranger's trace could give them.
+//! Every op with arbitrary arguments, as a stranger's trace could give them. `PROPTEST_CASES` sets how many calls.
 
 use gradtape_engine::raw::{self, Op, Value};
 use gradtape_engine::{Backward, DType, Device, Result, Tensor};
@@ -8,7 +8,6 @@ use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-const CALLS_OF_EACH: usize = 150;
 const EXTREMES: [i64; 8] = [i64::MIN, i64::MIN + 1, -(1 << 40), 1 << 23, 1 << 31, 1 << 59, i64::MAX - 1, i64::MAX];
 
 /// Draws arguments that mostly suit their parameters and one another, so that calls get past the first check.
@@ -131,7 +130,7 @@ fn no_op_panics_hangs_or_leaks() {
     let (mut panics, mut accepted, mut calls) = (Vec::new(), 0, 0);
     let twins = raw::ops().filter_map(|op| op.name().rsplit_once('.')).map(|(name, rest)| format!("{name}_.{rest}"));
     for op in raw::ops().chain(twins.filter_map(|name| raw::op(&name))) {
-        for _ in 0..CALLS_OF_EACH {
+        for _ in 0..stranger.runner.config().cases {
             stranger.shape = stranger.new_shape();
             let values = op.parameters.iter().map(|parameter| stranger.value(parameter.name).unwrap_or(Value::None));
             let values: Vec<_> = values.collect();
