@@ -1,0 +1,176 @@
+"""Calls of the engine's ops, harvested while PyTorch runs its own samples forward and backward."""
+
+import collections
+import contextlib
+
+import torch
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from engine.calls import PLACEMENT, Call, each_tensor, overload, parameters, restored, tensors
+from engine.driver import DTYPES
+
+aten = torch.ops.aten
+LARGEST_STORAGE_BYTES = 1 << 16
+# OpInfos that reach an op of the engine under another name.
+MORE_OPINFOS = {
+    *("__rpow__", "_softmax_backward_data", "chunk", "fill", "item", "linalg.vector_norm", "log_softmax", "normal"),
+    *("softmax", "to", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+    *("max_pool2d", "nll_loss", "layer_norm", "batch_norm", "uniform"),
+}
+# Ops that take another's samples, since no OpInfo reaches them.
+BORROWERS = {
+    "isnan": ["isfinite"],
+    "clone": ["alias", "detach"],
+    "view": ["_unsafe_view"],
+    "_softmax": ["_safe_softmax"],
+    "randn": ["rand"],
+    "fill": ["fill_"],
+}
+
+
+def packet(name):
+    return name.split(".")[1]
+
+
+def by_hand():
+    """Calls of the ops that OpInfo lacks, or reaches with too few of their options."""
+
+    def normal(*shape):
+        return torch.randn(shape, dtype=torch.float64)
+
+    def leaf(*shape):
+        return normal(*shape).requires_grad_()
+
+    for shape in [(), (0,), (5,), (3, 70)]:
+        for chance, train in [(0.0, True), (0.3, True), (1.0, True), (0.3, False)]:
+            aten.native_dropout_backward(normal(*shape), normal(*shape) > 0, 1 + chance)
+            aten.native_dropout(normal(*shape), chance, train)
+        normal(*shape).bernoulli_(0.3).fill_(2.5).fill_(normal())
+        normal(*shape).copy_(normal(*shape)).copy_(normal())
+        functional.elu_(leaf(*shape) * 2, 0.7).sum().backward()
+        aten.elu(leaf(*shape), 0.7, 1.5, 2.0).sum().backward()
+        for exponent in [0, 1, 2, 3, 0.5, -0.5, -1, -2, 2.5]:
+            normal(*shape).pow(exponent)
+        aten.pow.Scalar(2.5, normal(*shape))
+        aten.clamp(normal(*shape), -0.5, 0.5).clamp(min=0).clamp(max=0.25).clamp(1, -1)
+        for dtype in DTYPES.values():
+            aten._to_copy((normal(*shape) * 9).abs(), dtype=dtype)
+            normal(*shape).to(dtype).copy_(normal(*shape).abs())
+        for found in [0.0, 1.0]:
+            flag, scale = torch.tensor([found]), torch.tensor([0.25])
+            aten._amp_foreach_non_finite_check_and_unscale_([normal(*shape), normal(4)], flag, scale)
+        for fused in [aten._fused_adam_, aten._fused_adamw_]:
+            for amsgrad, maximize, decay, beta1 in [(False, False, 0.0, 0.9), (True, True, 0.1, 0.3)]:
+                weights, grads, means, squares, maxima = ([normal(*shape), normal(4)] for _ in range(5))
+                squares, maxima = each_tensor([squares, maxima if amsgrad else []], torch.abs)
+                options = dict(lr=0.1, beta1=beta1, beta2=0.999, eps=1e-8, amsgrad=amsgrad, maximize=maximize)
+                steps = [torch.tensor(1.0), torch.tensor(70.0)]
+                fused(weights, grads, means, squares, maxima, steps, weight_decay=decay, **options)
+    for count in [0, 1, 9]:
+        torch.randperm(count, dtype=torch.float64)
+    for scale, good_steps, found in [(8.0, 0, 0.0), (8.0, 2, 0.0), (8.0, 2, 1.0), (3e38, 2, 0.0)]:
+        tracker = torch.tensor([good_steps], dtype=torch.int32)
+        aten._amp_update_scale_(torch.tensor([scale]), tracker, torch.tensor([found]), 2.0, 0.5, 3)
+
+
+def adapted(name, given):
+    """Another overload's arguments for this one, or None if they do not fit."""
+    wanted, arguments = parameters(name), {}
+    for key, value in given.items():
+        if key not in wanted:
+            if key == "half_to_float" or value is None:
+                continue
+            return None
+        kind = str(wanted[key].type)
+        if kind == "Tensor" and not torch.is_tensor(value):
+            return None
+        if torch.is_tensor(value) and "Tensor" not in kind:
+            if kind not in ("number", "Optional[number]") or value.numel() == 0:
+                return None
+            value = value.flatten()[0].item()
+        elif isinstance(value, int) and "List" in kind:
+            value = [value]
+        elif (isinstance(value, list) and "List" not in kind) or (value is None and "Optional" not in kind):
+            return None
+        arguments[key] = value
+    return arguments if all(key in arguments or wanted[key].has_default_value() for key in wanted) else None
+
+
+class Harvest(TorchDispatchMode):
+    """Keeps each call for every overload of its op that the engine has."""
+
+    def __init__(self, names):
+        super().__init__()
+        self.takers = collections.defaultdict(list)
+        for name in names:
+            lenders = [lender for lender, borrowers in BORROWERS.items() if packet(name) in borrowers]
+            for taken in [packet(name), *lenders]:
+                self.takers[taken].append(name)
+        self.accepted, self.rejected = ({name: {} for name in names} for _ in range(2))
+        self.dtype, self.origin = torch.float64, None
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        calls = list(self.calls(str(op), args, kwargs)) if packet(str(op)) in self.takers else []
+        kept = self.rejected
+        try:
+            results = op(*args, **kwargs)
+            kept = self.accepted
+            return results
+        finally:
+            for call in calls:
+                kept[call.name].setdefault(str(call), call)
+
+    def calls(self, name, args, kwargs):
+        named = dict(zip(parameters(name), args, strict=False)) | kwargs
+        given = [tensor for value in named.values() for tensor in tensors(value)]
+        dtypes = [tensor.dtype for tensor in given] + [v for v in named.values() if isinstance(v, torch.dtype)]
+        is_plain = all(
+            t.layout == torch.strided and t.is_cpu and t.ndim <= 64 and not t._is_zerotensor() for t in given
+        )
+        if not is_plain or any(tensor.untyped_storage().nbytes() > LARGEST_STORAGE_BYTES for tensor in given):
+            return
+        if not set(dtypes) <= set(DTYPES.values()) or any(isinstance(value, complex) for value in named.values()):
+            return
+        # Other dtypes are derived from the first tensor's, so an op on a mask alone is no sample.
+        dtype = self.dtype if self.dtype in dtypes or not dtypes else dtypes[0]
+        named = {key: each_tensor(value, restored) for key, value in named.items() if key not in PLACEMENT}
+        for taker in self.takers[packet(name)]:
+            if (arguments := named if taker == name else adapted(taker, named)) is not None:
+                yield Call(taker, arguments, dtype)
+
+
+def run_sample(operator, sample, harvest):
+    with harvest:
+        results = operator(sample.input, *sample.args, **sample.kwargs)
+        results = [result for result in tensors(tree_leaves(results)) if result.requires_grad]
+        inputs = [t for t in tensors(tree_leaves([sample.input, sample.args, sample.kwargs])) if t.requires_grad]
+        if results:
+            torch.autograd.grad(results, inputs, [torch.randn_like(r) for r in results], allow_unused=True)
+
+
+def harvest(names):
+    """For each op, the calls that PyTorch accepts, and those that it rejects."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    found = Harvest([name for name in names if overload(name)])
+    wanted = {packet(name).rstrip("_") for name in names} | MORE_OPINFOS
+    for operator in op_db:
+        if operator.name.removeprefix("nn.functional.").rstrip("_") not in wanted | {"__rpow"}:
+            continue
+        torch.manual_seed(0)
+        supported = operator.supported_dtypes("cpu")
+        found.dtype = next((dtype for dtype in (torch.float64, torch.int64) if dtype in supported), None)
+        differentiable = operator.supports_autograd and found.dtype == torch.float64
+        for sample in operator.sample_inputs("cpu", found.dtype, differentiable) if found.dtype else []:
+            run_sample(operator, sample, found)
+        for error in operator.error_inputs("cpu") if operator.error_inputs_func else []:
+            with contextlib.suppress(Exception):
+                run_sample(operator, error.sample_input, found)
+    torch.manual_seed(0)
+    found.dtype = torch.float64
+    with found:
+        by_hand()
+    return [{name: list(calls.values()) for name, calls in kept.items()} for kept in (found.accepted, found.rejected)]
