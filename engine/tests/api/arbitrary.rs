@@ -118,7 +118,8 @@ impl Stranger {
 
 fn run_and_differentiate(op: &'static Op, device: &Device, values: Vec<Value>) -> Result<()> {
     let (_, mut outputs) = op.run(device, values)?;
-    outputs.retain(Tensor::requires_grad);
+    // A view may repeat one element any number of times, and backward would rightly visit them all.
+    outputs.retain(|output| output.requires_grad() && output.numel() < 1 << 16);
     Backward::seeded(&outputs, &outputs).create_graph().accumulate().ok();
     Ok(())
 }
