@@ -34,6 +34,14 @@ pub enum Command {
 
 Exits as the program did. The diagnosis goes to standard error.")]
     Record(Record),
+    /// Train a built-in model on gradtape's own engine
+    #[command(subcommand, subcommand_value_name = "MODEL", subcommand_help_heading = "Models")]
+    #[command(after_help = "Examples:
+  gradtape train gpt --record run.tape
+  gradtape train gcn --help                 Its flags, and how to make it fail
+
+Exits 0 when it has trained, and 2 if it could not: for an error, or a loss that is not finite.")]
+    Train(crate::train::Model),
     /// Name the op behind a run's failure, or say that the run is healthy
     #[command(after_help = "Examples:
   gradtape diagnose run.tape

@@ -3,6 +3,7 @@
 mod args;
 mod launch;
 mod render;
+mod train;
 
 use anyhow::Result;
 use args::{Backend, Cli, Command, Source};
@@ -33,6 +34,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, own_python: Option<OsS
     let python = |chosen: &args::Python| chosen.python.clone().or(own_python).unwrap_or_else(launch::python_on_path);
     let outcome = match cli.command {
         Command::Record(options) => record(&options, &python(&options.python)),
+        Command::Train(model) => train::run(&model),
         Command::Diagnose(options) => run_diagnose(&options),
         Command::Replay(options) => run_replay(&options, python(&options.python)),
         Command::Info(options) => run_info(&options),
@@ -82,12 +84,14 @@ fn record(options: &args::Record, python: &OsString) -> Result<i32> {
     Ok(exit_code)
 }
 
+fn judged(trace: &Path, attempt: Option<u32>) -> Result<(Diagnosis, Run)> {
+    let run = Run::open(trace, attempt)?;
+    Ok((diagnose(&run, &Question::default())?, run))
+}
+
 /// A launch may run several programs in turn, each an attempt. The latest that failed is shown, or else the last.
 fn launch_diagnosis(trace: &Path, first_attempt: u32) -> Result<Page> {
-    let judge = |attempt| {
-        let run = Run::open(trace, attempt)?;
-        Ok((diagnose(&run, &Question::default())?, run))
-    };
+    let judge = |attempt| judged(trace, attempt);
     let last = judge(None);
     let failed = |(diagnosis, _): &(Diagnosis, Run)| diagnosis.verdict != Verdict::Healthy;
     let earlier = match &last {

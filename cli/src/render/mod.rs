@@ -16,6 +16,12 @@ use gradtape_debugger::words::{counted, non_finite, number};
 use page::{BAD, DIM, NOTICE, PLACE, PLAIN};
 use std::path::Path;
 
+pub fn text(text: &str) -> Page {
+    let mut page = Page::default();
+    page.heading(PLAIN, text);
+    page
+}
+
 pub fn error(message: &str) -> Page {
     let mut page = Page::default();
     page.line(0, [(BAD, "gradtape: "), (PLAIN, message)]);

@@ -51,7 +51,7 @@ pub struct Flags {
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MOST_THREADS))]
     pub threads: Option<usize>,
     /// The instruction set to compute with, which changes no result: portable, avx2 or avx512 [default: the best]
-    #[arg(long, value_name = "LEVEL", hide_short_help = true)]
+    #[arg(long, value_name = "LEVEL")]
     pub simd: Option<String>,
 }
 

@@ -1,0 +1,37 @@
+//! The models behind `gradtape train`. They use the engine as any program would. This crate's API is not stable.
+
+pub mod gcn;
+pub mod gpt;
+pub mod recurrent;
+mod settings;
+mod text;
+pub mod vae;
+
+use gradtape_engine::nn::Module;
+use gradtape_engine::{Device, Result};
+
+/// A model with its data and its optimizer.
+pub trait Training {
+    fn module(&self) -> &Module;
+
+    /// Trains on the batch of this number, and gives its loss.
+    fn step(&mut self, number: u64) -> Result<f64>;
+
+    /// A line that shows what it has learned.
+    fn show(&self) -> Result<String>;
+}
+
+/// The flags of one model.
+pub trait Recipe {
+    /// Enough steps to learn something in seconds.
+    fn usual_steps(&self) -> u64;
+
+    fn start(&self, device: &Device) -> Result<Box<dyn Training>>;
+}
+
+/// Lets traces quote the models' lines wherever the command is installed.
+pub fn embed_sources() {
+    for (file, text) in [gcn::SOURCE, gpt::SOURCE, gpt::model::SOURCE, recurrent::SOURCE, text::SOURCE, vae::SOURCE] {
+        gradtape_engine::raw::embed_source(file, text);
+    }
+}
