@@ -4,7 +4,7 @@ use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
 use gradtape_engine::{Device, Error, ErrorKind, Result, Tensor, no_grad};
 use std::fmt::Display;
 use std::path::Path;
-use tokenizers::{DecodeOptions, EncodeOptions, Tokenizer};
+use tokenizers::Tokenizer;
 
 pub(crate) const SOURCE: (&str, &str) = (file!(), include_str!("text.rs"));
 
@@ -43,6 +43,18 @@ fn generated() -> Result<String> {
     Ok(words.collect::<Vec<_>>().join(" "))
 }
 
+/// The tokenizer takes a hundred times its input's memory. No token spans a word's end and the space after it.
+fn pieces(mut text: &str) -> impl Iterator<Item = &str> {
+    const LEAST_BYTES: usize = 1 << 16;
+    std::iter::from_fn(move || {
+        let ends_word = |pair: &[u8]| pair[0].is_ascii_graphic() && pair[1].is_ascii_whitespace();
+        let end = text.as_bytes().windows(2).skip(LEAST_BYTES).position(ends_word).map_or(text.len(), |at| LEAST_BYTES + at + 1);
+        let piece;
+        (piece, text) = text.split_at(end);
+        Some(piece).filter(|piece| !piece.is_empty())
+    })
+}
+
 pub enum Vocabulary {
     Bytes,
     Learned(Box<Tokenizer>),
@@ -53,15 +65,18 @@ impl Vocabulary {
 
     fn encode(&self, text: &str) -> tokenizers::Result<Vec<i64>> {
         let Vocabulary::Learned(tokenizer) = self else { return Ok(text.bytes().map(i64::from).collect()) };
-        let encodings = tokenizer.encode(text, &EncodeOptions::default()).wait()?;
-        Ok(encodings.iter().flat_map(|encoding| encoding.ids()).map(|&id| u32::from(id).into()).collect())
+        let mut tokens = Vec::new();
+        for piece in pieces(text) {
+            tokens.extend(tokenizer.encode_fast(piece, false)?.get_ids().iter().map(|&id| i64::from(id)));
+        }
+        Ok(tokens)
     }
 
     fn decode(&self, tokens: &[i64]) -> tokenizers::Result<String> {
         match self {
             Vocabulary::Bytes => Ok(String::from_utf8_lossy(&Vec::from_iter(tokens.iter().map(|&id| id as u8))).into()),
             Vocabulary::Learned(tokenizer) => {
-                tokenizer.decode(&Vec::from_iter(tokens.iter().map(|&id| id as u32)), &DecodeOptions::default())
+                tokenizer.decode(&Vec::from_iter(tokens.iter().map(|&id| id as u32)), true)
             }
         }
     }

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::path::Path;
+use tokenizers::Tokenizer;
 
 const BODY: &str = "transformer.";
 
@@ -102,7 +103,10 @@ pub fn read_vocabulary(folder: &Path) -> Result<Vocabulary> {
     let path = folder.join("tokenizer.json");
     let is_in_parts = !path.exists() && folder.join("vocab.json").exists();
     let definition = if is_in_parts { tokenizer_from_parts(folder)?.to_string() } else { text::read(&path)? };
-    let tokenizer = tokenizers::from_str(&definition).map_err(|cause| file_error(if is_in_parts { folder } else { &path }, cause))?;
+    let refuse = |cause| file_error(if is_in_parts { folder } else { &path }, cause);
+    let mut tokenizer: Tokenizer = definition.parse().map_err(refuse)?;
+    // A tokenizer that was saved after training may still cut or pad every text.
+    tokenizer.with_padding(None).with_truncation(None).map_err(refuse)?;
     Ok(Vocabulary::Learned(Box::new(tokenizer)))
 }
 
