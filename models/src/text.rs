@@ -107,7 +107,7 @@ impl Corpus {
     pub fn batch(&self, number: u64, rows: i64, length: i64) -> Result<[Tensor; 2]> {
         let count = (rows * length) as usize;
         let start = (u128::from(number) * count as u128 % self.tokens.len() as u128) as usize;
-        let mut window = Vec::new();
+        let mut window: Vec<i64> = Vec::new();
         window.try_reserve_exact(count + 1).map_err(|cause| Error::new(ErrorKind::OutOfMemory, cause.to_string()))?;
         window.extend(self.tokens[start..].iter().chain(self.tokens.iter().cycle()).take(count + 1));
         let inputs = Tensor::from_slice(&window[..count], &[rows, length], &self.device)?;
