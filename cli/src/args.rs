@@ -14,6 +14,7 @@ const STYLES: Styles = Styles::styled().literal(AnsiColor::Cyan.on_default().bol
 /// Record a training run, name the op behind its NaN, and replay that step.
 #[derive(Parser)]
 #[command(name = "gradtape", version, styles = STYLES, after_help = "Examples:
+  gradtape demo                         See it all, on a built-in model that fails
   gradtape record train.py --lr 3e-4    Run a PyTorch script unchanged, then print the diagnosis
   gradtape diagnose run.tape            Print it again
   gradtape replay run.tape              Run the failing step again, from the trace alone
@@ -63,6 +64,15 @@ Exits 0 for a faithful replay, 1 for a difference, and 2 if the step cannot be r
   gradtape info run.tape
   gradtape info run.tape --verify --json")]
     Info(Info),
+    /// Train a model that fails, then diagnose and replay it. It needs no Python, GPU or download
+    Demo(Demo),
+}
+
+#[derive(Args)]
+pub struct Demo {
+    /// The trace to write
+    #[arg(short, long, value_name = "TRACE", default_value = "demo.tape")]
+    pub output: PathBuf,
 }
 
 #[derive(Args)]

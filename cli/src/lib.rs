@@ -1,6 +1,7 @@
 //! The `gradtape` command. It is a library so that the Python package can offer the very same one.
 
 mod args;
+mod demo;
 mod launch;
 mod render;
 mod train;
@@ -31,18 +32,22 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, own_python: Option<OsS
             return usage.exit_code();
         }
     };
-    let python = |chosen: &args::Python| chosen.python.clone().or(own_python).unwrap_or_else(launch::python_on_path);
-    let outcome = match cli.command {
-        Command::Record(options) => record(&options, &python(&options.python)),
-        Command::Train(model) => train::run(&model),
-        Command::Diagnose(options) => run_diagnose(&options),
-        Command::Replay(options) => run_replay(&options, python(&options.python)),
-        Command::Info(options) => run_info(&options),
-    };
-    outcome.unwrap_or_else(|error| {
+    execute(cli.command, own_python).unwrap_or_else(|error| {
         complain(&error);
         CANNOT_ANSWER
     })
+}
+
+fn execute(command: Command, own_python: Option<OsString>) -> Result<i32> {
+    let python = |chosen: &args::Python| chosen.python.clone().or(own_python).unwrap_or_else(launch::python_on_path);
+    match command {
+        Command::Record(options) => record(&options, &python(&options.python)),
+        Command::Train(model) => train::run(&model),
+        Command::Demo(options) => demo::run(&options),
+        Command::Diagnose(options) => run_diagnose(&options),
+        Command::Replay(options) => run_replay(&options, python(&options.python)),
+        Command::Info(options) => run_info(&options),
+    }
 }
 
 /// An attempt's diagnosis without colour, for a notebook or a log.

@@ -22,6 +22,13 @@ pub fn text(text: &str) -> Page {
     page
 }
 
+pub fn demo_stage(why: &str, command: &str) -> Page {
+    let mut page = Page::blank_line();
+    page.heading(DIM, &format!("# {why}"));
+    page.line(0, [(DIM, "$ "), (page::STRONG, command)]);
+    page
+}
+
 pub fn error(message: &str) -> Page {
     let mut page = Page::default();
     page.line(0, [(BAD, "gradtape: "), (PLAIN, message)]);
