@@ -7,7 +7,7 @@ use clap::Parser;
 use std::ffi::OsStr;
 use std::io;
 
-const TRAINING: &str = "train gpt --dtype f16 --create-graph --steps 20 --record";
+const TRAINING: &str = "train gpt --dtype f16 --create-graph --layers 1 --record";
 
 fn announced(why: &str, words: &str, trace: &OsStr) -> Result<Command> {
     let _ = render::demo_stage(why, &format!("gradtape {words} {}", trace.display())).write_to(io::stdout());

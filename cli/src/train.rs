@@ -163,10 +163,15 @@ pub fn train(model: &Model) -> Result<Result<i32>> {
     let (common, recipe) = model.parts();
     if let Some(path) = &common.save {
         let folder = std::path::absolute(path)?.parent().map(ToOwned::to_owned).unwrap_or_default();
-        anyhow::ensure!(folder.is_dir() && !path.is_dir(), "--save needs a file in a folder that exists, not {}", path.display());
+        anyhow::ensure!(
+            folder.is_dir() && !path.is_dir(),
+            "--save needs a file in a folder that exists, not {}",
+            path.display()
+        );
     }
     gradtape_models::embed_sources();
-    let mut trainer = Trainer { common, device: common.flags.open()?, report: Report::default(), is_interrupted: interruption() };
+    let mut trainer =
+        Trainer { common, device: common.flags.open()?, report: Report::default(), is_interrupted: interruption() };
     let outcome = trainer.train(recipe);
     trainer.device.finish_recording().unwrap_or_else(|error| complain(&error.into()));
     if common.json {

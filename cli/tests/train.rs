@@ -116,7 +116,10 @@ fn a_vae_that_keeps_its_loss_fails_on_a_shorter_sequence() {
 #[test]
 fn a_position_past_the_context_names_its_table() {
     let (_folder, diagnosis) = failed("gpt --context 32");
-    assert_eq!(["op", "module"].map(|key| diagnosis[key].as_str().unwrap()), ["aten.embedding.default", "transformer.wpe"]);
+    assert_eq!(
+        ["op", "module"].map(|key| diagnosis[key].as_str().unwrap()),
+        ["aten.embedding.default", "transformer.wpe"]
+    );
 }
 
 #[test]

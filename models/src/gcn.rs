@@ -66,7 +66,8 @@ struct Run {
 fn communities(members: i64, edges_each: i64, device: &Device) -> Result<Graph> {
     let nodes = members * COMMUNITIES;
     let from = Tensor::arange(0, nodes, DType::I64, device)?.repeat(&[edges_each])?;
-    let neighbour = Tensor::randint(0, members, from.shape(), device)?.mul(COMMUNITIES)?.add(from.remainder(COMMUNITIES)?)?;
+    let neighbour =
+        Tensor::randint(0, members, from.shape(), device)?.mul(COMMUNITIES)?.add(from.remainder(COMMUNITIES)?)?;
     let stranger = Tensor::randint(0, nodes, from.shape(), device)?;
     let to = Tensor::rand(from.shape(), DType::F32, device)?.lt(LOYALTY)?.choose(neighbour, stranger)?;
     Graph::normalized(&Tensor::cat(&[from.clone(), to.clone()], 0)?, &Tensor::cat(&[to, from], 0)?, nodes)
@@ -88,7 +89,10 @@ impl Recipe for Options {
             first: GraphConv::new(module.child("first"), FEATURES, self.width)?,
             dropout: Dropout::new(module.child("dropout"), 0.5),
             second: GraphConv::new(module.child("second"), self.width, COMMUNITIES)?,
-            edge_gains: self.learn_edges.then(|| module.parameter("edge_gains", &graph.weights.ones_like()?)).transpose()?,
+            edge_gains: self
+                .learn_edges
+                .then(|| module.parameter("edge_gains", &graph.weights.ones_like()?))
+                .transpose()?,
             module,
         };
         let optimizer = Adam::new(model.module.parameters(), self.lr);

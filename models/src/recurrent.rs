@@ -108,7 +108,13 @@ impl<L: Layers + Send + Sync> Recipe for Options<L> {
 
     fn start(&self, device: &Device) -> Result<Box<dyn Training>> {
         let corpus = Corpus::new(self.data.as_deref(), Vocabulary::Bytes, device)?;
-        let model = LanguageModel::<L>::new(Module::root(device), Vocabulary::BYTES, self.width, self.layers as usize, self.dropout)?;
+        let model = LanguageModel::<L>::new(
+            Module::root(device),
+            Vocabulary::BYTES,
+            self.width,
+            self.layers as usize,
+            self.dropout,
+        )?;
         let optimizer = Adam::adamw(model.module.parameters(), self.lr);
         Ok(Box::new(Run { model, corpus, optimizer, batch: self.batch, length: self.length }))
     }

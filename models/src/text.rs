@@ -48,7 +48,12 @@ fn pieces(mut text: &str) -> impl Iterator<Item = &str> {
     const LEAST_BYTES: usize = 1 << 16;
     std::iter::from_fn(move || {
         let ends_word = |pair: &[u8]| pair[0].is_ascii_graphic() && pair[1].is_ascii_whitespace();
-        let end = text.as_bytes().windows(2).skip(LEAST_BYTES).position(ends_word).map_or(text.len(), |at| LEAST_BYTES + at + 1);
+        let end = text
+            .as_bytes()
+            .windows(2)
+            .skip(LEAST_BYTES)
+            .position(ends_word)
+            .map_or(text.len(), |at| LEAST_BYTES + at + 1);
         let piece;
         (piece, text) = text.split_at(end);
         Some(piece).filter(|piece| !piece.is_empty())
@@ -118,7 +123,8 @@ impl Corpus {
     pub fn sample(&self, context: i64, logits: impl Fn(&Tensor) -> Result<Tensor>) -> Result<String> {
         let mut tokens = self.tokens[..PROMPT_TOKENS.min(self.tokens.len())].to_vec();
         for _ in 0..SAMPLED_TOKENS {
-            let recent = Tensor::from_slice(&tokens[tokens.len().saturating_sub(context as usize)..], &[1, -1], &self.device)?;
+            let recent =
+                Tensor::from_slice(&tokens[tokens.len().saturating_sub(context as usize)..], &[1, -1], &self.device)?;
             let scores = no_grad(|| logits(&recent))?.select(0, -1)?.div(TEMPERATURE)?;
             // The greatest score after Gumbel noise is a draw from the softmax.
             let noise = scores.rand_like()?.log()?.neg()?.log()?;

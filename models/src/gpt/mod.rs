@@ -83,8 +83,10 @@ struct Run {
 impl Options {
     fn config(&self, length: i64) -> Result<Config> {
         let Some(folder) = &self.weights else {
-            let (n_embd, n_layer, n_head, n_positions) = (self.width, self.layers, self.heads, self.context.unwrap_or(length));
-            let config = Config { vocab_size: Vocabulary::BYTES, n_positions, n_embd, n_layer, n_head, ..Config::default() };
+            let (n_embd, n_layer, n_head, n_positions) =
+                (self.width, self.layers, self.heads, self.context.unwrap_or(length));
+            let config =
+                Config { vocab_size: Vocabulary::BYTES, n_positions, n_embd, n_layer, n_head, ..Config::default() };
             return config.check().map(|()| config).map_err(|cause| Error::new(ErrorKind::Invalid, cause));
         };
         Config::read(folder)
@@ -133,7 +135,8 @@ impl Training for Run {
     fn step(&mut self, number: u64) -> Result<f64> {
         self.optimizer.zero_grad();
         let [tokens, next] = self.corpus.batch(number, self.batch, self.length)?;
-        let loss = autocast(self.dtype, || self.model.forward(&tokens)?.cross_entropy(&next.flatten(0, 1)?, Reduction::Mean))?;
+        let loss =
+            autocast(self.dtype, || self.model.forward(&tokens)?.cross_entropy(&next.flatten(0, 1)?, Reduction::Mean))?;
         let backward = Backward::new(&self.scaler.as_ref().map_or(Ok(loss.clone()), |scaler| scaler.scale(&loss))?);
         // The scaler checks only these gradients. AdaHessian's second pass is scaled too, and in f16 it overflows.
         if self.create_graph { backward.create_graph() } else { backward }.accumulate()?;
