@@ -123,7 +123,9 @@ def main() -> int:
         workload = ["matmul", str(size), str(repeats)]
         ours, theirs = race([engine + workload, pytorch + workload], args.steps)
         speeds = " against ".join(f"{2 * size**3 * repeats / side.typical / 1e9:.0f}" for side in (ours, theirs))
-        met.append(report(f"matmul {size}, speed", theirs.typical / ours.typical, 0.9, f"{speeds} GFLOP/s", at_least=True))
+        met.append(
+            report(f"matmul {size}, speed", theirs.typical / ours.typical, 0.9, f"{speeds} GFLOP/s", at_least=True)
+        )
 
     def compare_times(what: str, ours: Contender, theirs: Contender, bound: float) -> None:
         detail = f"{ours.typical * 1000:.0f} against {theirs.typical * 1000:.0f} ms"
@@ -135,7 +137,11 @@ def main() -> int:
     if args.only in (None, "gpt2"):
         from huggingface_hub import snapshot_download
 
-        workload = ["gpt", "--weights", snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "*.safetensors"])]
+        workload = [
+            "gpt",
+            "--weights",
+            snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "*.safetensors"]),
+        ]
         with tempfile.TemporaryDirectory() as folder:
             recording = [*engine, "--record", str(Path(folder, "run.tape")), *workload]
             ours, theirs, recorded = race([engine + workload, [*pytorch, "gpt2"], recording], args.steps)

@@ -25,7 +25,9 @@ def pytorch_losses(model, tokens, steps):
     optimizer, losses = torch.optim.AdamW(model.eval().parameters(), lr=1e-4), []
     for step in range(steps):
         window = torch.tensor(tokens[step * BATCH * LENGTH :][: BATCH * LENGTH + 1])
-        loss = torch.nn.functional.cross_entropy(model(window[:-1].view(BATCH, LENGTH)).logits.flatten(0, 1), window[1:])
+        loss = torch.nn.functional.cross_entropy(
+            model(window[:-1].view(BATCH, LENGTH)).logits.flatten(0, 1), window[1:]
+        )
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -56,11 +58,17 @@ def test_an_older_folder_saved_on_windows_reads_the_same(weights):
     config = GPT2Config(n_embd=16, n_layer=1, n_head=2, n_positions=LENGTH, activation_function="gelu")
     model, folder = GPT2LMHeadModel(config).half().float(), Path("old model")
     folder.mkdir()
-    save_file({name: tensor.half() for name, tensor in model.transformer.state_dict().items()}, folder / "model.safetensors")
+    save_file(
+        {name: tensor.half() for name, tensor in model.transformer.state_dict().items()}, folder / "model.safetensors"
+    )
     shutil.copy(weights / "vocab.json", folder)
     text = "Ünïcödé 😀 it's\n\n" + TEXT.read_text() * 8
     merges = (weights / "merges.txt").read_text(encoding="utf-8")
-    for name, content in {"config.json": json.dumps(config.to_dict(), indent=1), "merges.txt": merges, "text": text}.items():
+    for name, content in {
+        "config.json": json.dumps(config.to_dict(), indent=1),
+        "merges.txt": merges,
+        "text": text,
+    }.items():
         (folder / name).write_text(content, encoding="utf-8-sig", newline="\r\n")
 
     expected = pytorch_losses(model, AutoTokenizer.from_pretrained(weights)(text).input_ids, 3)

@@ -9,15 +9,15 @@ use tempfile::{TempDir, tempdir};
 ///
 /// A digest changes with the model, its data, or any op's bits. If it is the kernels' doing, raise `KERNELS_VERSION`.
 const FROZEN: [(&str, &str); 9] = [
-    ("gpt --width 32 --batch 2 --length 24 --dropout 0.1", "D0"),
-    ("gpt --width 32 --batch 2 --length 24 --dtype f16", "D1"),
-    ("gpt --width 32 --batch 2 --length 24 --dtype bf16 --create-graph", "D2"),
-    ("gpt --width 32 --batch 2 --length 24 --dtype f64", "D3"),
-    ("gpt --width 128 --batch 4 --layers 1", "D4"),
-    ("lstm --length 8", "D5"),
-    ("gru --length 8", "D6"),
-    ("gcn --learn-edges --members 100", "D7"),
-    ("vae", "D8"),
+    ("gpt --width 32 --batch 2 --length 24 --dropout 0.1", "acb89de0b2cb3a4b"),
+    ("gpt --width 32 --batch 2 --length 24 --dtype f16", "c621bcfe2048e50e"),
+    ("gpt --width 32 --batch 2 --length 24 --dtype bf16 --create-graph", "c68ef40d28e8a9e4"),
+    ("gpt --width 32 --batch 2 --length 24 --dtype f64", "bfcc7dd6da1100f1"),
+    ("gpt --width 128 --batch 4 --layers 1", "ffe623d243223c4a"),
+    ("lstm --length 8", "7734d06489627e94"),
+    ("gru --length 8", "5330f0bca9c1aa69"),
+    ("gcn --learn-edges --members 100", "4b17a74cbf2a3be9"),
+    ("vae", "bd8102e3dc8a614f"),
 ];
 
 fn gradtape(folder: &Path, words: &str) -> Output {
@@ -137,7 +137,7 @@ fn the_demo_needs_nothing_and_can_run_twice() {
 fn the_sample_traces_give_their_answers() {
     let samples = Path::new(env!("CARGO_MANIFEST_DIR")).join("../traces");
     assert_eq!(ask(&samples, "diagnose healthy.tape", 0)["verdict"], "healthy");
-    for (name, op) in [("nan", "mm"), ("oom-peak", "mul"), ("oom-leak", ""), ("index", "embedding")] {
+    for (name, op) in [("nan", "_to_copy"), ("oom-peak", "mul"), ("oom-leak", "addmm"), ("index", "embedding")] {
         let diagnosis = ask(&samples, &format!("diagnose {name}.tape"), 1);
         assert!(diagnosis["op"].as_str().unwrap().starts_with(&format!("aten.{op}")), "{diagnosis}");
         assert_eq!(ask(&samples, &format!("replay {name}.tape"), 0)["reproduced"], true, "{name}");
