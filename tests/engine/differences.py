@@ -49,10 +49,11 @@ KNOWN = {
     ),
     # Quirks of PyTorch.
     "PyTorch adds 1e-12 to the divisors of this second derivative, and the engine bounds them by it.": (
-        rf"binary_cross_entropy(.default f64 \w+ second gradients|_backward.default f64 \w+ {GRADIENTS}) value"
+        rf"binary_cross_entropy(.default f64 \w+ second gradients|_backward.default f64 \w+ {GRADIENTS}) value|"
+        rf"binary_cross_entropy_backward.default f64 non_finite {GRADIENTS} non-finite"
     ),
     "AMSGrad's maximum keeps a NaN, which PyTorch's fused op drops in some elements.": (
-        r"_fused_adamw?_.default \w+ non_finite values non-finite: \[nan.*result [89]"
+        r"_fused_adamw?_.default \w+ non_finite values non-finite: \[nan.*result [0189]"
     ),
     "What a logical op overwrites has no gradient. PyTorch leaves it the old one.": (
         rf"logical_\w+_.default \w+ in_place {GRADIENTS} value: \[0.0"
@@ -64,6 +65,7 @@ KNOWN = {
     "A convolution over no channels still has its filters, and a window cannot be empty.": (
         r"convolution(_backward)?.default \w+ empty (values shape|gradients error|values error: .*a window cannot)"
     ),
+    "oneDNN fails on a transposed convolution with no output channels.": r"convolution.* empty .* primitive descriptor",
     "Scores need a class, even if all labels are ignored.": r"nll_loss_forward\S* \w+ empty values error: .*size 0",
 }
 
