@@ -67,11 +67,13 @@ impl Place {
         }
     }
 
-    /// `train.py:41`, whichever system wrote the path.
+    /// `train.py:41`, whichever system wrote the path. A `mod.rs` keeps its folder, which is its real name.
     pub fn short_line(&self) -> String {
-        match (&self.file, self.line) {
-            (Some(file), Some(line)) => format!("{}:{line}", file.rsplit(['/', '\\']).next().unwrap_or(file)),
-            _ => "an unknown line".to_owned(),
+        let (Some(file), Some(line)) = (&self.file, self.line) else { return "an unknown line".to_owned() };
+        let mut parts = file.rsplit(['/', '\\']);
+        match (parts.next().unwrap_or(file), parts.next()) {
+            ("mod.rs", Some(folder)) => format!("{folder}/mod.rs:{line}"),
+            (name, _) => format!("{name}:{line}"),
         }
     }
 }
@@ -165,5 +167,16 @@ impl<'r> Iterator for Writers<'r> {
             self.next_writer = node.outputs[self.pending.first()?.1].tensor.writer;
         }
         self.pending.pop()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_short_line_names_its_file() {
+        let short = |file: &str| Place { file: Some(file.to_owned()), line: Some(7), ..Place::default() }.short_line();
+        assert_eq!(["a/b.py", "src\\gpt\\mod.rs", "mod.rs"].map(short), ["b.py:7", "gpt/mod.rs:7", "mod.rs:7"]);
     }
 }
