@@ -20,6 +20,8 @@ pub enum ErrorKind {
     Autograd,
     /// A file cannot be read or written.
     File,
+    /// The device is missing or refused, or its driver reported an error.
+    Device,
 }
 
 /// An error, with the op that raised it and the line that called that op.
@@ -91,6 +93,7 @@ impl From<DeviceError> for Error {
         match error {
             DeviceError::OutOfMemory(bytes) => Error::out_of_memory(bytes, format!("out of memory: {error}")),
             DeviceError::IndexOutOfBounds { .. } => Error::new(ErrorKind::Index, error.to_string()),
+            DeviceError::Fault(fault) => Error::new(ErrorKind::Device, fault.to_string()),
             DeviceError::Invalid(message) => Error::new(ErrorKind::Invalid, message),
         }
     }

@@ -70,6 +70,33 @@ pub enum DeviceError {
     /// The call breaks a rule of [`Device`]. Nothing was written.
     #[error("{0}")]
     Invalid(String),
+    /// The driver reported an error. Work is queued, so an earlier call may be its cause.
+    #[error("{0}")]
+    Fault(Box<Fault>),
+}
+
+/// An error from a device's driver.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{library} error {code}: {message}")]
+pub struct Fault {
+    /// Whose code it is: `CUDA` or `OpenCL`.
+    pub library: &'static str,
+    /// As the driver gave it.
+    pub code: i64,
+    /// The driver's words for it.
+    pub message: String,
+    /// Every later call fails too, and the device's memory is lost.
+    pub sticky: bool,
+}
+
+/// Statistics that a device computes in its own time. They arrive in the order in which they were asked for.
+pub trait StatsQueue {
+    /// Queues a measurement behind the kernels so far, and does not wait.
+    fn request(&mut self, tensor: &Operand) -> Result<(), DeviceError>;
+
+    /// The oldest that has not been taken, if it has arrived. This asks nothing of the driver, so it works after a
+    /// fault too: the first that never arrives was queued behind the kernel that failed.
+    fn take(&mut self) -> Option<Stats>;
 }
 
 /// Memory, and the kernels that all ops are built from. Every device gives the same bits, those of NaNs aside.
@@ -82,6 +109,21 @@ pub trait Device: Send {
 
     /// What a maintainer would ask about it, such as its model.
     fn facts(&self) -> Vec<(&'static str, String)>;
+
+    /// The size of its memory, unless that is main memory.
+    fn memory_bytes(&self) -> Option<u64> {
+        None
+    }
+
+    /// Returns when all queued work is done.
+    fn wait(&mut self) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
+    /// `None` if it queues no work, so that [`measure`](Device::measure) costs no waiting.
+    fn stats_queue(&mut self) -> Option<&mut dyn StatsQueue> {
+        None
+    }
 
     /// Its contents are arbitrary.
     fn allocate(&mut self, bytes: u64) -> Result<Segment, DeviceError>;

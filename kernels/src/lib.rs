@@ -18,6 +18,7 @@
 //! ```
 
 mod builder;
+pub mod contract;
 mod cpu;
 mod device;
 mod dtype;
@@ -33,9 +34,11 @@ mod workers;
 
 pub use builder::{Builder, Expr, Term};
 pub use cpu::Cpu;
-pub use device::{Address, Combine, Device, DeviceError, Fold, KERNELS_VERSION, Operand, Segment};
+pub use device::{Address, Combine, Device, DeviceError, Fault, Fold, KERNELS_VERSION, Operand, Segment, StatsQueue};
 pub use dtype::DType;
 pub use layout::{Dims, Layout, LayoutError};
+#[doc(hidden)]
+pub use math::{F32 as F32_TABLE, F64 as F64_TABLE, TWO_OVER_PI, Table};
 pub use pool::Pool;
 pub use program::{Binary, Class, Instruction, Program, Slot, Unary};
 pub use simd::Simd;

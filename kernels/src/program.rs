@@ -130,3 +130,28 @@ pub struct Program {
     pub(crate) code: Vec<(Instruction, Class)>,
     pub(crate) results: SmallVec<[Slot; 4]>,
 }
+
+impl Program {
+    /// The instructions in order, each with the class of its value.
+    pub fn code(&self) -> &[(Instruction, Class)] {
+        &self.code
+    }
+
+    /// The values that go to a kernel's outputs.
+    pub fn results(&self) -> &[Slot] {
+        &self.results
+    }
+}
+
+impl Instruction {
+    /// The values that it uses.
+    pub fn operands(self) -> impl Iterator<Item = Slot> {
+        let (slots, count) = match self {
+            Instruction::Cast(a) | Instruction::Unary(_, a) => ([a, 0, 0], 1),
+            Instruction::Binary(_, a, b) => ([a, b, 0], 2),
+            Instruction::MulAdd(a, b, c) | Instruction::Select(a, b, c) => ([a, b, c], 3),
+            _ => ([0; 3], 0),
+        };
+        slots.into_iter().take(count)
+    }
+}

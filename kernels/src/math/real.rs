@@ -6,6 +6,7 @@ use super::table;
 
 /// The constants of one precision. An array is a sum, the greatest part first. A slice is a polynomial, the constant
 /// term first.
+#[allow(missing_docs)]
 pub struct Table<T: 'static> {
     pub log2_e: T,
     pub ln_2: [T; 2],

@@ -1,21 +1,17 @@
 //! A segment's image on the host, and the comparison of what devices make of it with what they should.
 
-use gradtape_kernels::{Address, Class, Cpu, DType, Device, DeviceError, Layout, Operand, Segment, Simd};
+use gradtape_kernels::{Address, Class, DType, Device, DeviceError, Layout, Operand, Segment};
 
+pub use crate::devices;
 use crate::samples::{Contents, Dice};
 use crate::value::Value;
+use crate::{Subject, subject};
 
-/// Each level, and each number of threads from 1 to 3.
-pub fn devices() -> Vec<Cpu> {
-    let alone = Simd::available().into_iter().map(|level| Cpu::new(1, level));
-    alone.chain([Cpu::new(2, Simd::Avx512), Cpu::new(3, Simd::Avx2)]).collect()
-}
-
-/// Runs a seeded case for each number below `cases`, or for more if `GRADTAPE_TEST_ROUNDS` asks for them.
-pub fn for_each_seed(cases: u64, case: impl Fn(&mut Dice, &mut [Cpu])) {
-    let rounds = std::env::var("GRADTAPE_TEST_ROUNDS").map_or(1, |rounds| rounds.parse().unwrap());
+/// Runs a seeded case for each number below `cases`, times `GRADTAPE_TEST_ROUNDS`, which may be a fraction.
+pub fn for_each_seed(cases: u64, case: impl Fn(&mut Dice, &mut [Subject])) {
+    let rounds = std::env::var("GRADTAPE_TEST_ROUNDS").map_or(1.0, |rounds| rounds.parse().unwrap());
     let mut devices = devices();
-    for seed in 0..cases * rounds {
+    for seed in 0..(cases as f64 * rounds).ceil() as u64 {
         // The test runner shows this only after a failure.
         println!("seed {seed}");
         case(&mut Dice(seed), &mut devices);
@@ -107,7 +103,7 @@ impl Arena {
     }
 
     /// Makes a call on a fresh copy of the image, and gives its outcome and what the image became.
-    pub fn run<T>(&self, device: &mut Cpu, call: impl Fn(&mut Cpu) -> T) -> (T, Arena) {
+    pub fn run<D: Device, T>(&self, device: &mut D, call: impl Fn(&mut D) -> T) -> (T, Arena) {
         let start = Address { segment: device.allocate(self.before.len() as u64).unwrap(), offset: 0 };
         device.write(start, &self.before).unwrap();
         let (outcome, mut found) = (call(device), Arena::default());
@@ -117,7 +113,7 @@ impl Arena {
     }
 
     /// Every byte must be as expected, those of the inputs and the gaps too. Any NaN will do for a NaN.
-    pub fn check(&self, devices: &mut [Cpu], call: impl Fn(&mut Cpu) -> Result<(), DeviceError>) {
+    pub fn check(&self, devices: &mut [Subject], call: impl Fn(&mut Subject) -> Result<(), DeviceError>) {
         for device in devices {
             let (outcome, Arena { before: mut found, .. }) = self.run(device, &call);
             assert_eq!(outcome, Ok(()), "{:?}", self.operands);
@@ -141,8 +137,8 @@ impl Arena {
 
     /// The error of a call that must fail and write nothing.
     #[track_caller]
-    pub fn refusal(&self, call: impl Fn(&mut Cpu) -> Result<(), DeviceError>) -> DeviceError {
-        let (outcome, found) = self.run(&mut Cpu::new(1, Simd::best()), call);
+    pub fn refusal(&self, call: impl Fn(&mut Subject) -> Result<(), DeviceError>) -> DeviceError {
+        let (outcome, found) = self.run(&mut subject(), call);
         assert!(found.before == self.before, "a refused call wrote something");
         outcome.expect_err("the call was accepted")
     }

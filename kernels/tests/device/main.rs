@@ -14,3 +14,18 @@ mod reduce;
 mod samples;
 mod value;
 mod version;
+
+use gradtape_kernels::{Cpu, Simd};
+
+/// The kind of device under test. The GPUs' tests use these modules with another.
+type Subject = Cpu;
+
+fn subject() -> Cpu {
+    Cpu::new(1, Simd::best())
+}
+
+/// Each level, and each number of threads from 1 to 3.
+pub fn devices() -> Vec<Cpu> {
+    let alone = Simd::available().into_iter().map(|level| Cpu::new(1, level));
+    alone.chain([Cpu::new(2, Simd::Avx512), Cpu::new(3, Simd::Avx2)]).collect()
+}

@@ -1,18 +1,19 @@
-use gradtape_kernels::{Builder, Class, Cpu, DType, Device, Layout, Operand};
+use gradtape_kernels::{Builder, Class, DType, Device, Layout, Operand};
 
+use crate::Subject;
 use crate::arena::{Arena, devices, for_each_seed};
 use crate::formulas::{self, BINARY, Formula, UNARY};
 use crate::samples::{COMPUTED_DTYPES, Contents, Dice};
 use crate::value::Value;
 
-fn check(devices: &mut [Cpu], mut arena: Arena, inputs: &[Operand], results: &[Formula], outputs: &[Operand]) {
+fn check(devices: &mut [Subject], mut arena: Arena, inputs: &[Operand], results: &[Formula], outputs: &[Operand]) {
     results.iter().zip(outputs).for_each(|(result, output)| arena.expect(output, &result.values));
     let program = results[0].expr.builder().finish(&results.iter().map(|result| result.expr).collect::<Vec<_>>());
     println!("{program:?}");
     arena.check(devices, |device| device.map(&program, inputs, outputs));
 }
 
-fn random_case(dice: &mut Dice, devices: &mut [Cpu], most_elements: u64) {
+fn random_case(dice: &mut Dice, devices: &mut [Subject], most_elements: u64) {
     let (mut arena, builder, rank) = (Arena::default(), Builder::default(), dice.below(5));
     let shape = dice.shape(rank, most_elements);
     let (mut inputs, mut outputs) = (Vec::new(), Vec::new());

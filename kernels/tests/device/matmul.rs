@@ -1,7 +1,8 @@
 use std::ops::Add;
 
-use gradtape_kernels::{Cpu, DType, Device, Layout, Operand};
+use gradtape_kernels::{DType, Device, Layout, Operand};
 
+use crate::Subject;
 use crate::arena::{Arena, devices, for_each_seed};
 use crate::samples::{Contents, Dice};
 use crate::value::Value;
@@ -20,7 +21,7 @@ fn products<T: Copy + Default + Add<Output = T>>(
     (0..batch * m * n).map(product).collect()
 }
 
-fn check(devices: &mut [Cpu], mut arena: Arena, [left, right, output]: [&Operand; 3], addend: Option<&Operand>) {
+fn check(devices: &mut [Subject], mut arena: Arena, [left, right, output]: [&Operand; 3], addend: Option<&Operand>) {
     let (&[batch, m, k], &[_, _, n]) = (&left.layout.shape[..], &right.layout.shape[..]) else { panic!("not 3-D") };
     let sizes = [batch, m, k, n].map(|size| size as usize);
     let mut values: Vec<Value> = if left.layout.dtype == DType::F64 {
@@ -39,7 +40,7 @@ fn check(devices: &mut [Cpu], mut arena: Arena, [left, right, output]: [&Operand
     arena.check(devices, |device| device.matmul(left, right, addend, output));
 }
 
-fn random_case(dice: &mut Dice, devices: &mut [Cpu], [batch, m, k, n]: [u64; 4]) {
+fn random_case(dice: &mut Dice, devices: &mut [Subject], [batch, m, k, n]: [u64; 4]) {
     let (mut arena, dtype) =
         (Arena::default(), dice.pick(&[DType::F32, DType::F32, DType::F64, DType::F16, DType::BF16]));
     let output_dtype = if dtype != DType::F64 && dice.one_in(2) { DType::F32 } else { dtype };

@@ -1,14 +1,15 @@
 //! Calls that break the contract are refused, and write nothing.
 
 use gradtape_kernels::{
-    Address, Builder, Class, Combine, Cpu, DType, Device, DeviceError, Fold, Layout, Operand, Program, Segment, Simd,
+    Address, Builder, Class, Combine, DType, Device, DeviceError, Fold, Layout, Operand, Program, Segment,
 };
 
 use crate::arena::{Arena, for_each_seed};
 use crate::samples::Dice;
+use crate::{Subject, subject};
 
 #[track_caller]
-fn assert_invalid(arena: &Arena, call: impl Fn(&mut Cpu) -> Result<(), DeviceError>) {
+fn assert_invalid(arena: &Arena, call: impl Fn(&mut Subject) -> Result<(), DeviceError>) {
     let error = arena.refusal(call);
     assert!(matches!(error, DeviceError::Invalid(_)), "{error:?}");
 }
@@ -24,7 +25,7 @@ fn changed(operand: &Operand, change: impl Fn(&mut Operand)) -> Operand {
     operand
 }
 
-type Call<'a> = &'a dyn Fn(&mut Cpu, &[Operand]) -> Result<(), DeviceError>;
+type Call<'a> = &'a dyn Fn(&mut Subject, &[Operand]) -> Result<(), DeviceError>;
 
 /// Visits each primitive with operands that it accepts, the output last.
 fn for_each_primitive(mut visit: impl FnMut(&Arena, &[Operand], Call)) {
@@ -44,7 +45,7 @@ fn for_each_primitive(mut visit: impl FnMut(&Arena, &[Operand], Call)) {
     ];
     for (operands, call) in calls {
         let operands: Vec<Operand> = operands.iter().copied().cloned().collect();
-        assert_eq!(arena.run(&mut Cpu::new(1, Simd::best()), |device| call(device, &operands)).0, Ok(()));
+        assert_eq!(arena.run(&mut subject(), |device| call(device, &operands)).0, Ok(()));
         visit(&arena, &operands, call);
     }
 }
@@ -132,7 +133,7 @@ fn requests_that_have_no_answer() {
 
 #[test]
 fn memory_outside_a_segment() {
-    let mut device = Cpu::new(1, Simd::best());
+    let mut device = subject();
     let segment = device.allocate(100).unwrap();
     let at = |offset| Address { segment, offset };
     assert_eq!(device.write(at(98), &[1, 2]), Ok(()));

@@ -1,5 +1,6 @@
-use gradtape_kernels::{Builder, Class, Cpu, DType, Device, Fold, Layout};
+use gradtape_kernels::{Builder, Class, DType, Device, Fold, Layout};
 
+use crate::Subject;
 use crate::arena::{Arena, devices, for_each_seed};
 use crate::formulas;
 use crate::samples::Dice;
@@ -31,7 +32,7 @@ fn folded(fold: Fold, class: Class, values: &[Value]) -> Value {
     folded(fold, class, &values.chunks(4096).map(|block| fold_block(fold, class, block)).collect::<Vec<_>>())
 }
 
-fn random_case(dice: &mut Dice, devices: &mut [Cpu], most_elements: u64) {
+fn random_case(dice: &mut Dice, devices: &mut [Subject], most_elements: u64) {
     let (mut arena, builder, rank) = (Arena::default(), Builder::default(), dice.below(5));
     let shape = dice.shape(rank, most_elements);
     let (kept, folded_dims) = shape.split_at(dice.below(rank + 1) as usize);

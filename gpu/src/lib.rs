@@ -1,0 +1,24 @@
+//! The primitives on CUDA and OpenCL, with the bits of the CPU. `docs/devices.md` says what has run where.
+//!
+//! One C source has the kernels, and one host, [`Gpu`], launches them through either driver. Drivers are loaded when
+//! they are first asked for, so nothing here needs one to build or to start.
+
+mod catalog;
+mod cuda;
+mod driver;
+mod fold;
+mod gpu;
+mod job;
+mod lines;
+mod measure;
+mod opencl;
+mod product;
+mod program;
+mod selftest;
+mod source;
+mod staging;
+
+pub use catalog::{Api, Listing, OpenError, list, open, open_untested};
+pub use gpu::Gpu;
+pub use selftest::self_test;
+pub use source::kernel_source;

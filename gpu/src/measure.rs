@@ -1,0 +1,191 @@
+//! Statistics and digest on the device, and their way back to the host.
+
+use crate::Gpu;
+use crate::driver::{Buffer, Driver, GROUP, Kernel, Result};
+use crate::job::{Job, Order, View};
+use crate::staging::TALLY_BYTES;
+use gradtape_kernels::{Class, DType, DeviceError, Operand, Stats, StatsQueue};
+use std::collections::VecDeque;
+
+/// The fields that `measure.c` lists, and a seal.
+pub const TALLY_WORDS: usize = 14;
+/// A driver's own queue is shorter than this, so the host is never this far ahead.
+pub const MOST_AWAITED: usize = 1 << 13;
+const MOST_GROUPS: u64 = 2048;
+const ELEMENTS_FOR_A_THREAD: u64 = 16;
+const SIGN: u64 = 1 << 63;
+
+/// Values beyond 2 to the power of ± `ordinary_exponent` are summed apart, scaled by 2 to the ∓ `scale_exponent`.
+pub struct Bins {
+    pub ordinary_exponent: i64,
+    pub scale_exponent: i64,
+}
+
+impl Bins {
+    pub fn of(has_f64: bool) -> Bins {
+        if has_f64 {
+            Bins { ordinary_exponent: 400, scale_exponent: 600 }
+        } else {
+            Bins { ordinary_exponent: 40, scale_exponent: 88 }
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Request {
+    ticket: u64,
+    dtype: DType,
+    values: u64,
+}
+
+pub struct Measurements {
+    /// A tally, and after it one for each group of the first launch.
+    pub result: Buffer,
+    next_ticket: u64,
+    awaited: VecDeque<Request>,
+    /// Those that had to leave their slots before they were taken.
+    arrived: VecDeque<Stats>,
+}
+
+impl Measurements {
+    pub fn new(driver: &mut dyn Driver) -> Result<Measurements> {
+        let result = driver.allocate((1 + MOST_GROUPS) * TALLY_BYTES as u64)?;
+        Ok(Measurements { result, next_ticket: 1, awaited: VecDeque::new(), arrived: VecDeque::new() })
+    }
+
+    pub fn release(&self, driver: &mut dyn Driver) {
+        driver.release(self.result);
+    }
+}
+
+/// Far from that of any other ticket, and from 0.
+fn seal(ticket: u64) -> u64 {
+    ticket.wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+/// A complex element is two values.
+fn as_real(mut view: View) -> View {
+    let pairs = [(DType::C32, DType::F16), (DType::C64, DType::F32), (DType::C128, DType::F64)];
+    if let Some((_, part)) = pairs.into_iter().find(|(complex, _)| *complex == view.dtype) {
+        view.shape.push(2);
+        view.strides.push(part.size_bytes() as u64);
+        view.dtype = part;
+    }
+    view
+}
+
+fn class_of(dtype: DType) -> Class {
+    match dtype {
+        DType::F64 => Class::F64,
+        _ if dtype.is_float() => Class::F32,
+        _ => Class::I64,
+    }
+}
+
+/// What the digest takes any NaN for.
+fn plain_nan(dtype: DType) -> u64 {
+    match dtype {
+        DType::F64 => 0x7ff8 << 48,
+        DType::F32 => 0x7fc0 << 16,
+        DType::BF16 => 0x7fc0,
+        DType::F16 => 0x7e00,
+        DType::F8E4M3Fn | DType::F8E5M2 => 0x7f,
+        DType::F8E8M0Fnu => 0xff,
+        _ => 0x80,
+    }
+}
+
+/// Undoes the kernel's ordering of values as integers.
+fn value_of(key: u64, dtype: DType) -> f64 {
+    let (size, sign) = (key.abs_diff(SIGN), if key < SIGN { -1.0 } else { 1.0 });
+    match class_of(dtype) {
+        Class::F64 => sign * f64::from_bits(size),
+        Class::F32 => sign * f64::from(f32::from_bits(size as u32)),
+        _ if matches!(dtype, DType::U16 | DType::U32 | DType::U64) => key as f64,
+        _ => (key ^ SIGN) as i64 as f64,
+    }
+}
+
+fn statistics(tally: [u64; TALLY_WORDS], request: Request, has_f64: bool) -> Stats {
+    let [nan, pos_inf, neg_inf, zeros, digest, least, greatest, sums @ .., _] = tally;
+    let mut stats = Stats { nan, pos_inf, neg_inf, zeros, digest, ..Stats::default() };
+    let finite = request.values.saturating_sub(stats.non_finite()) as f64;
+    if finite > 0.0 {
+        (stats.min, stats.max) = (value_of(least, request.dtype), value_of(greatest, request.dtype));
+        let sums = sums.map(|bits| if has_f64 { f64::from_bits(bits) } else { f32::from_bits(bits as u32).into() });
+        let scale = f64::from_bits(((1023 + Bins::of(has_f64).scale_exponent) as u64) << 52);
+        let bins = || [scale.recip(), 1.0, scale].into_iter().enumerate();
+        let mean: f64 = bins().map(|(bin, unit)| sums[bin] / finite * unit).sum();
+        let rms = bins().map(|(bin, unit)| (sums[3 + bin] / finite).sqrt() * unit).fold(0.0, f64::hypot);
+        // Rounding must not carry a result past the values themselves.
+        stats.mean = mean.max(stats.min).min(stats.max) + 0.0;
+        stats.rms = rms.max(stats.mean.abs()).min(stats.peak());
+    }
+    stats
+}
+
+impl Gpu {
+    fn queue_tally(&mut self, view: View) -> Result<Request> {
+        let oldest = self.measurements.awaited.front().map_or(self.measurements.next_ticket, |request| request.ticket);
+        if self.measurements.next_ticket - oldest >= MOST_AWAITED as u64 {
+            self.queue.wait()?;
+            while let Some(stats) = self.oldest_awaited() {
+                self.measurements.arrived.push_back(stats);
+            }
+        }
+        let (view, result) = (as_real(view), self.measurements.result);
+        let request = Request { ticket: self.measurements.next_ticket, dtype: view.dtype, values: view.elements() };
+        self.measurements.next_ticket += 1;
+        let groups = request.values.div_ceil(GROUP * ELEMENTS_FOR_A_THREAD).clamp(1, MOST_GROUPS);
+        let [whole, parts] = [0, TALLY_BYTES as u64].map(|offset| View::dense(result, offset, DType::I64, &[]));
+        let mut settings = [
+            0,
+            view.dtype.size_bytes() as u64,
+            class_of(view.dtype) as u64,
+            plain_nan(view.dtype),
+            seal(request.ticket),
+        ];
+        let (shape, counter) = (view.shape.clone(), View::row_major(&view.shape));
+        let first_target = if groups == 1 { whole.clone() } else { parts.clone() };
+        self.run(
+            Kernel::Measure,
+            groups,
+            &Job::new(&shape, Order::Following(0), vec![view, first_target, counter], &settings),
+        )?;
+        if groups > 1 {
+            settings[0] = groups;
+            self.run(Kernel::Measure, 1, &Job::new(&[], Order::RowMajor, vec![parts, whole], &settings))?;
+        }
+        // SAFETY: the kernel leaves the tally at the start of that buffer.
+        unsafe { self.queue.send_tally(result, request.ticket) }.map(|()| request)
+    }
+
+    fn arrival(&self, request: Request) -> Option<Stats> {
+        let tally @ [fields @ .., found] = self.queue.tally(request.ticket);
+        let is_whole = fields.into_iter().fold(seal(request.ticket), u64::wrapping_add) == found;
+        is_whole.then(|| statistics(tally, request, self.description.has_f64))
+    }
+
+    fn oldest_awaited(&mut self) -> Option<Stats> {
+        self.arrival(*self.measurements.awaited.front()?).inspect(|_| _ = self.measurements.awaited.pop_front())
+    }
+
+    pub(crate) fn measure_now(&mut self, view: View) -> Result<Stats> {
+        let request = self.queue_tally(view)?;
+        self.queue.wait()?;
+        self.arrival(request)
+            .ok_or_else(|| DeviceError::Invalid(format!("{} gave damaged statistics", self.description.name)))
+    }
+}
+
+impl StatsQueue for Gpu {
+    fn request(&mut self, tensor: &Operand) -> Result {
+        let request = self.queue_tally(self.view(tensor)?)?;
+        self.measurements.awaited.push_back(request);
+        Ok(())
+    }
+
+    fn take(&mut self) -> Option<Stats> {
+        self.measurements.arrived.pop_front().or_else(|| self.oldest_awaited())
+    }
+}

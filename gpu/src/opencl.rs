@@ -1,0 +1,187 @@
+//! OpenCL 1.2, which compiles the source when a device is opened.
+
+use crate::driver::{Buffer, Description, Driver, GROUP, Kernel, MOST_BUFFERS, Result};
+use crate::source::kernel_source;
+use gradtape_kernels::{DeviceError, Fault};
+use opencl3::command_queue::{CommandQueue, enqueue_nd_range_kernel, enqueue_read_buffer, enqueue_write_buffer};
+use opencl3::context::Context;
+use opencl3::device::{self, CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_GPU, Device};
+use opencl3::error_codes::{self as codes, ClError};
+use opencl3::event::Event;
+use opencl3::memory::{self, CL_MEM_READ_WRITE};
+use opencl3::program::Program;
+use opencl3::types::{CL_NON_BLOCKING, cl_mem};
+use std::ptr::{null, null_mut};
+
+const OPTIONS: &str = "-cl-std=CL1.2 -cl-fp32-correctly-rounded-divide-sqrt -w";
+
+fn fault(code: i32) -> DeviceError {
+    let message = codes::error_text(code).to_owned();
+    DeviceError::Fault(Box::new(Fault { library: "OpenCL", code: code.into(), message, sticky: false }))
+}
+
+fn failed(error: ClError) -> DeviceError {
+    fault(error.0)
+}
+
+/// All devices of all platforms, the GPUs first.
+fn devices() -> Result<Vec<(String, Device)>, String> {
+    let platforms = opencl3::platform::get_platforms().map_err(|error| match error.0 {
+        -1001 => "no OpenCL driver is installed".to_owned(),
+        codes::DLOPEN_RUNTIME_LOAD_FAILED => "the OpenCL library is not installed".to_owned(),
+        code => fault(code).to_string(),
+    })?;
+    let mut all = Vec::new();
+    for platform in platforms {
+        let ids = platform.get_devices(CL_DEVICE_TYPE_ALL).unwrap_or_default();
+        all.extend(ids.into_iter().map(|id| (platform.name().unwrap_or_default(), Device::new(id))));
+    }
+    all.sort_by_key(|(_, device)| device.dev_type().unwrap_or(0) & CL_DEVICE_TYPE_GPU == 0);
+    Ok(all)
+}
+
+pub fn describe_all() -> Result<Vec<Description>, String> {
+    let describe = |(number, (platform, device)): (usize, &(String, Device))| Description {
+        name: format!("opencl:{number}"),
+        model: device.name().unwrap_or_default().trim().to_owned(),
+        driver: format!("{platform} {}", device.driver_version().unwrap_or_default()),
+        memory_bytes: device.global_mem_size().unwrap_or(0),
+        has_f64: device.double_fp_config().unwrap_or(0) != 0
+            && std::env::var_os("GRADTAPE_OPENCL_WITHOUT_F64").is_none(),
+        units: device.max_compute_units().unwrap_or(1).into(),
+        facts: vec![("version", device.version().unwrap_or_default())],
+    };
+    Ok(devices()?.iter().enumerate().map(describe).collect())
+}
+
+/// What the device admits that it lacks. Claims prove nothing, so this only explains a failed self-test.
+pub fn admitted_gaps(number: usize) -> Vec<&'static str> {
+    let claims = devices().ok().and_then(|all| all.get(number)?.1.single_fp_config().ok()).unwrap_or(u64::MAX);
+    let needs = [
+        (device::CL_FP_DENORM, "subnormal numbers"),
+        (device::CL_FP_FMA, "a fused multiply-add"),
+        (device::CL_FP_INF_NAN, "Inf and NaN"),
+        (device::CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT, "correctly rounded division"),
+    ];
+    needs.into_iter().filter(|(flag, _)| claims & flag == 0).map(|(_, what)| what).collect()
+}
+
+pub struct OpenCl {
+    kernels: Vec<opencl3::kernel::Kernel>,
+    queue: CommandQueue,
+    context: Context,
+}
+
+pub fn open(number: usize, has_f64: bool) -> Result<OpenCl, String> {
+    let (_, device) = devices()?.into_iter().nth(number).ok_or("it has gone")?;
+    let refuse = |error| failed(error).to_string();
+    let largest_group = device.max_work_group_size().map_err(refuse)?;
+    if largest_group < GROUP as usize {
+        return Err(format!("it runs groups of at most {largest_group} threads, and the kernels need {GROUP}"));
+    }
+    let context = Context::from_device(&device).map_err(refuse)?;
+    let program = Program::create_and_build_from_source(&context, &kernel_source(has_f64), OPTIONS).map_err(|log| {
+        format!("its compiler refuses the kernels: {}", log.lines().take(8).collect::<Vec<_>>().join(" "))
+    })?;
+    let names = &Kernel::NAMES[..Kernel::NAMES.len() - usize::from(!has_f64)];
+    let kernels = names
+        .iter()
+        .map(|name| opencl3::kernel::Kernel::create(&program, name).map_err(refuse))
+        .collect::<Result<_, _>>()?;
+    Ok(OpenCl { kernels, queue: CommandQueue::create_default(&context, 0).map_err(refuse)?, context })
+}
+
+fn handle(buffer: Buffer) -> cl_mem {
+    std::ptr::with_exposed_provenance_mut(buffer.0 as usize)
+}
+
+/// Releases a command's event, which nothing waits for.
+fn queued(outcome: Result<opencl3::types::cl_event, i32>) -> Result {
+    outcome.map(|event| drop(Event::new(event))).map_err(fault)
+}
+
+impl Driver for OpenCl {
+    fn allocate(&mut self, bytes: u64) -> Result<Buffer> {
+        // SAFETY: the context is live, and no host memory is named.
+        match unsafe { memory::create_buffer(self.context.get(), CL_MEM_READ_WRITE, bytes as usize, null_mut()) } {
+            Ok(buffer) => Ok(Buffer(buffer.expose_provenance() as u64)),
+            Err(
+                codes::CL_INVALID_BUFFER_SIZE | codes::CL_MEM_OBJECT_ALLOCATION_FAILURE | codes::CL_OUT_OF_HOST_MEMORY,
+            ) => Err(DeviceError::OutOfMemory(bytes)),
+            Err(code) => Err(fault(code)),
+        }
+    }
+
+    fn release(&mut self, buffer: Buffer) {
+        // Some drivers do not keep a buffer for the kernels that are queued on it.
+        let _ = self.wait();
+        // SAFETY: each buffer is released once.
+        let _ = unsafe { memory::release_mem_object(handle(buffer)) };
+    }
+
+    unsafe fn pin(&mut self, _: *mut u8, _: usize) -> Result {
+        Ok(())
+    }
+
+    unsafe fn upload(&mut self, from: *const u8, to: Buffer, offset: u64, bytes: usize) -> Result {
+        // SAFETY: the caller vouches for both ranges.
+        queued(unsafe {
+            enqueue_write_buffer(
+                self.queue.get(),
+                handle(to),
+                CL_NON_BLOCKING,
+                offset as usize,
+                bytes,
+                from.cast(),
+                0,
+                null(),
+            )
+        })
+    }
+
+    unsafe fn download(&mut self, from: Buffer, offset: u64, to: *mut u8, bytes: usize) -> Result {
+        // SAFETY: the caller vouches for both ranges.
+        queued(unsafe {
+            enqueue_read_buffer(
+                self.queue.get(),
+                handle(from),
+                CL_NON_BLOCKING,
+                offset as usize,
+                bytes,
+                to.cast(),
+                0,
+                null(),
+            )
+        })?;
+        // A driver may hold its commands back until it is told to begin.
+        self.queue.flush().map_err(failed)
+    }
+
+    unsafe fn launch(&mut self, kernel: Kernel, groups: u32, arguments: &[Buffer; 1 + MOST_BUFFERS]) -> Result {
+        let (kernel, threads) = (&self.kernels[kernel as usize], [groups as usize * GROUP as usize, GROUP as usize]);
+        // SAFETY: every argument of every kernel is a buffer, and the caller vouches for the job.
+        unsafe {
+            (0..).zip(arguments).try_for_each(|(at, &buffer)| kernel.set_arg(at, &handle(buffer))).map_err(failed)?;
+            queued(enqueue_nd_range_kernel(
+                self.queue.get(),
+                kernel.get(),
+                1,
+                null(),
+                &threads[0],
+                &threads[1],
+                0,
+                null(),
+            ))
+        }
+    }
+
+    fn wait(&mut self) -> Result {
+        self.queue.finish().map_err(failed)
+    }
+}
+
+impl Drop for OpenCl {
+    fn drop(&mut self) {
+        let _ = self.wait();
+    }
+}

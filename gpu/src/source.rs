@@ -1,0 +1,124 @@
+//! The kernels' source, with the constants that the host and the CPU's functions share with it.
+
+use crate::driver::{GROUP, MOST_BUFFERS};
+use crate::fold::Flag;
+use crate::job::{MOST_DIMS, MOST_SETTINGS};
+use crate::measure::{Bins, TALLY_WORDS};
+use crate::program::{REGISTERS, Step};
+use gradtape_kernels::{Binary, Class, DType, F32_TABLE, F64_TABLE, TWO_OVER_PI, Table, Unary};
+
+/// Defines `Enum_Variant` as each variant's number.
+macro_rules! numbered {
+    ($enum:ident: $($variant:ident)*) => {
+        [$(format!("#define {}_{} {}\n", stringify!($enum), stringify!($variant), $enum::$variant as u32)),*].concat()
+    };
+}
+
+fn constants(has_f64: bool) -> String {
+    let Bins { ordinary_exponent, scale_exponent } = Bins::of(has_f64);
+    let numbers = [
+        ("HAS_F64", u64::from(has_f64)),
+        ("GROUP", GROUP),
+        ("MOST_BUFFERS", MOST_BUFFERS as u64),
+        ("MOST_DIMS", MOST_DIMS as u64),
+        ("MOST_SETTINGS", MOST_SETTINGS as u64),
+        ("REGISTERS", REGISTERS as u64),
+        ("TALLY_WORDS", TALLY_WORDS as u64),
+        ("ORDINARY_EXPONENT", ordinary_exponent as u64),
+        ("SCALE_EXPONENT", scale_exponent as u64),
+    ];
+    [
+        numbers.map(|(name, value)| format!("#define {name} {value}\n")).concat(),
+        DType::ALL.map(|dtype| format!("#define DType_{dtype:?} {}\n", dtype as u32)).concat(),
+        numbered!(Class: Bool I64 F32 F64),
+        numbered!(Unary: Neg Abs Not Sqrt Floor Ceil Trunc Round Exp Expm1 Log Log1p Tanh Erf Sin Cos),
+        numbered!(Binary: Add Sub Mul Div Rem Pow Atan2 Min Max And Or Xor Eq Lt Le),
+        numbered!(Step: Constant Count Load Store Random Cast Unary Binary MulAdd Select),
+        numbered!(Flag: Across HasPositions ByPosition StoresValues),
+    ]
+    .concat()
+}
+
+/// Each number as its bits, and each polynomial as a function by Horner's rule.
+fn table<T: Copy>(real: &str, table: Table<T>, bits: fn(T) -> String) -> String {
+    let literal = |value: T| format!("{real}_from_bits({})", bits(value));
+    let singles = [
+        ("LOG2_E", table.log2_e),
+        ("SQRT_HALF", table.sqrt_half),
+        ("TWO_OVER_PI", table.two_over_pi),
+        ("SATURATED_TANH", table.saturated_tanh),
+        ("SATURATED_ERF", table.saturated_erf),
+        ("HUGE_ANGLE", table.huge_angle),
+    ];
+    let mut text = singles.map(|(name, value)| format!("#define {name}_{real} {}\n", literal(value))).concat();
+    let lists = [
+        ("LN_2", &table.ln_2[..]),
+        ("TWO_THIRDS", &table.two_thirds),
+        ("HALF_PI", &table.half_pi),
+        ("EXP_RANGE", &table.exp_range),
+    ];
+    for (name, parts) in lists {
+        text.extend(
+            parts.iter().enumerate().map(|(at, &part)| format!("#define {name}_{at}_{real} {}\n", literal(part))),
+        );
+    }
+    let polynomials = [
+        ("exp", table.exp),
+        ("log", table.log),
+        ("precise_log", table.precise_log),
+        ("tanh", table.tanh),
+        ("erf", table.erf),
+        ("log_erfc", table.log_erfc),
+        ("sin", table.sin),
+        ("cos", table.cos),
+        ("atan", table.atan),
+    ];
+    for (name, coefficients) in polynomials {
+        let sum =
+            coefficients.iter().rev().map(|&term| literal(term)).reduce(|sum, term| format!("fma({sum}, x, {term})"));
+        text += &format!("INLINE {real} {name}_series_{real}({real} x) {{ return {}; }}\n", sum.unwrap_or_default());
+    }
+    text
+}
+
+/// A file of the source, with macros that hold for it alone.
+fn instance(macros: &[(&str, &str)], file: &str) -> String {
+    let defined = macros.iter().map(|(name, value)| format!("#define {name} {value}\n"));
+    defined.chain([file.to_owned()]).chain(macros.iter().map(|(name, _)| format!("#undef {name}\n"))).collect()
+}
+
+/// The whole source, which both CUDA and OpenCL compile.
+pub fn kernel_source(has_f64: bool) -> String {
+    let math = |values: [&str; 5]| {
+        let macros: Vec<_> = ["REAL", "BITS", "WORD", "FRACTION_BITS", "BIAS"].into_iter().zip(values).collect();
+        instance(&macros, include_str!("../source/math.h"))
+    };
+    let product = |values: [&str; 4]| {
+        let macros: Vec<_> = ["NAME", "REAL", "CLASS", "QUADS"].into_iter().zip(values).collect();
+        instance(&macros, include_str!("../source/matmul.c"))
+    };
+    let with_f64 = |text: String| if has_f64 { text } else { String::new() };
+    let parts = [
+        constants(has_f64),
+        include_str!("../source/dialect.h").to_owned(),
+        include_str!("../source/job.h").to_owned(),
+        format!(
+            "TABLE u64 BITS_OF_TWO_OVER_PI[] = {{{}}};\n",
+            TWO_OVER_PI.map(|word| format!("{word:#x}u")).join(", ")
+        ),
+        table("f32", F32_TABLE, |value| format!("{:#x}u", value.to_bits())),
+        math(["f32", "i32", "u32", "23", "127"]),
+        with_f64(table("f64", F64_TABLE, |value| format!("{:#x}u", value.to_bits()))),
+        with_f64(math(["f64", "i64", "u64", "52", "1023"])),
+        include_str!("../source/values.h").to_owned(),
+        include_str!("../source/map.c").to_owned(),
+        include_str!("../source/lines.c").to_owned(),
+        include_str!("../source/measure.c").to_owned(),
+        include_str!("../source/product.h").to_owned(),
+        product(["small_product", "f32", "Class_F32", "1"]),
+        product(["large_product", "f32", "Class_F32", "2"]),
+        with_f64(product(["double_product", "f64", "Class_F64", "1"])),
+    ];
+    // Git may check the files out with either line end.
+    parts.concat().replace('\r', "")
+}
