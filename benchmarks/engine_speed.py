@@ -32,7 +32,6 @@ def resident_bytes(process: int | str, field_name: str) -> int:
 
 def torch_step(workload: list[str]) -> Callable[[], object]:
     import torch
-
     import train
 
     if workload[0] == "matmul":

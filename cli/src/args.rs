@@ -64,8 +64,17 @@ Exits 0 for a faithful replay, 1 for a difference, and 2 if the step cannot be r
   gradtape info run.tape
   gradtape info run.tape --verify --json")]
     Info(Info),
+    /// List the devices to compute on, and test each against the CPU's bits
+    Devices(Devices),
     /// Train a model that fails, then diagnose and replay it. It needs no Python, GPU or download
     Demo(Demo),
+}
+
+#[derive(Args)]
+pub struct Devices {
+    /// Print JSON, for programs
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Args)]
@@ -175,7 +184,7 @@ pub struct Replay {
     /// What runs the ops [default: the one that the run was recorded on]
     #[arg(long, value_enum)]
     pub backend: Option<Backend>,
-    /// cpu or cuda:N [default: the recorded one if it is here, or else cpu]
+    /// cpu, cuda:N or opencl:N [default: cpu, or for torch the recorded one if it is here]
     #[arg(long)]
     pub device: Option<String>,
     /// Load a Python module, and let the custom ops that it defines run; may be repeated

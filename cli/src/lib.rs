@@ -2,12 +2,13 @@
 
 mod args;
 mod demo;
+mod devices;
 mod launch;
 mod render;
 mod train;
 
 use anyhow::Result;
-use args::{Backend, Cli, Command, Source};
+use args::{Backend, Cli, Command};
 use clap::Parser;
 use gradtape_debugger::diagnose::{Diagnosis, Question, Verdict, diagnose};
 use gradtape_debugger::replay::{self, EngineBackend, Request, TorchBackend, replay};
@@ -44,6 +45,7 @@ fn execute(command: Command, own_python: Option<OsString>) -> Result<i32> {
         Command::Record(options) => record(&options, &python(&options.python)),
         Command::Train(model) => train::run(&model),
         Command::Demo(options) => demo::run(&options),
+        Command::Devices(options) => devices::run(&options),
         Command::Diagnose(options) => run_diagnose(&options),
         Command::Replay(options) => run_replay(&options, python(&options.python)),
         Command::Info(options) => run_info(&options),
@@ -60,8 +62,8 @@ fn complain(error: &anyhow::Error) {
     let _ = render::error(&format!("{error:#}")).write_to(io::stderr());
 }
 
-fn answer(source: &Source, value: &impl Serialize, page: impl FnOnce() -> Page) -> Result<()> {
-    let written = match source.json {
+fn answer(json: bool, value: &impl Serialize, page: impl FnOnce() -> Page) -> Result<()> {
+    let written = match json {
         true => writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?),
         false => page().write_to(io::stdout()),
     };
@@ -110,7 +112,7 @@ fn launch_diagnosis(trace: &Path, first_attempt: u32) -> Result<Page> {
 fn run_diagnose(options: &args::Diagnose) -> Result<i32> {
     let run = Run::open(&options.source.trace, options.source.attempt)?;
     let diagnosis = diagnose(&run, &options.which.question())?;
-    answer(&options.source, &diagnosis, || render::diagnosis(&diagnosis, &run))?;
+    answer(options.source.json, &diagnosis, || render::diagnosis(&diagnosis, &run))?;
     Ok(if diagnosis.verdict == Verdict::Healthy { 0 } else { FINDING })
 }
 
@@ -131,7 +133,7 @@ fn run_replay(options: &args::Replay, python: OsString) -> Result<i32> {
     });
     bar.finish_and_clear();
     let replayed = replayed?;
-    answer(&options.source, &replayed, || render::replay(&replayed))?;
+    answer(options.source.json, &replayed, || render::replay(&replayed))?;
     Ok(if replayed.is_faithful() { 0 } else { FINDING })
 }
 
@@ -144,6 +146,6 @@ fn run_info(options: &args::Info) -> Result<i32> {
         bar.finish_and_clear();
     }
     let info = info(&run);
-    answer(&options.source, &info, || render::info(&info, &run))?;
+    answer(options.source.json, &info, || render::info(&info, &run))?;
     Ok(0)
 }

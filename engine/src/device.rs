@@ -65,18 +65,33 @@ impl Device {
 
     pub(crate) fn cpu_with(threads: Option<usize>, simd: Simd) -> Device {
         let threads = threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
-        let state = State {
-            kernels: Box::new(Cpu::new(threads, simd)),
-            allocator: Allocator::new(main_memory()),
-            recorder: None,
-            generator: Generator::default(),
-        };
+        Device::with_kernels(Box::new(Cpu::new(threads, simd)))
+    }
+
+    /// The device of a name: `cpu`, `cuda:N` or `opencl:N`. A GPU is refused unless a self-test gives the CPU's bits.
+    pub fn open(name: &str) -> Result<Device> {
+        if name.trim().eq_ignore_ascii_case("cpu") {
+            return Ok(Device::cpu());
+        }
+        let gpu = gradtape_gpu::open(name).map_err(|cause| crate::error::error!(Device: "{cause}"))?;
+        Ok(Device::with_kernels(Box::new(gpu)))
+    }
+
+    fn with_kernels(kernels: Box<dyn kernels::Device>) -> Device {
+        let allocator = Allocator::new(kernels.memory_bytes().unwrap_or_else(main_memory));
+        let state = State { kernels, allocator, recorder: None, generator: Generator::default() };
         Device(Arc::new(Shared { state: Mutex::new(state), records: AtomicBool::new(false) }))
     }
 
     /// Restarts the random numbers. A new device begins from seed 0.
     pub fn seed(&self, seed: u64) {
         self.lock().generator = Generator { seed, draw: 0 };
+    }
+
+    /// Returns when all ops so far are done. A GPU only queues them, so this is where its errors may show.
+    pub fn synchronize(&self) -> Result<()> {
+        let done = self.lock().kernels.wait();
+        Ok(done?)
     }
 
     /// How much memory is in use.
@@ -139,6 +154,10 @@ impl State {
     fn allocate(&mut self, bytes: u64) -> Result<Block> {
         let block = self.allocator.allocate(bytes, &mut self.kernels);
         self.note_allocator_steps();
+        if block.is_none() {
+            // A device that has failed refuses memory too.
+            self.kernels.wait()?;
+        }
         block.ok_or_else(|| {
             let Memory { allocated, reserved, capacity, .. } = self.allocator.memory();
             let [wanted, capacity, used, cached, largest] =

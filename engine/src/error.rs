@@ -1,6 +1,6 @@
 //! What can go wrong.
 
-use gradtape_kernels::DeviceError;
+use gradtape_kernels::{DeviceError, Fault};
 use std::fmt;
 
 /// The result of anything that the engine does.
@@ -33,12 +33,13 @@ struct Details {
     /// `file:line`, once an op has put its name to the message.
     place: Option<String>,
     requested_bytes: Option<u64>,
+    fault: Option<Box<Fault>>,
 }
 
 impl Error {
     /// An error of the program's own, as from a hook or a custom function.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Error {
-        Error(Box::new(Details { kind, message: message.into(), place: None, requested_bytes: None }))
+        Error(Box::new(Details { kind, message: message.into(), place: None, requested_bytes: None, fault: None }))
     }
 
     /// What kind of thing went wrong.
@@ -58,6 +59,10 @@ impl Error {
 
     pub(crate) fn requested_bytes(&self) -> Option<u64> {
         self.0.requested_bytes
+    }
+
+    pub(crate) fn fault(&self) -> Option<&Fault> {
+        self.0.fault.as_deref()
     }
 
     pub(crate) fn within(mut self, what: impl fmt::Display) -> Error {
@@ -93,7 +98,12 @@ impl From<DeviceError> for Error {
         match error {
             DeviceError::OutOfMemory(bytes) => Error::out_of_memory(bytes, format!("out of memory: {error}")),
             DeviceError::IndexOutOfBounds { .. } => Error::new(ErrorKind::Index, error.to_string()),
-            DeviceError::Fault(fault) => Error::new(ErrorKind::Device, fault.to_string()),
+            DeviceError::Fault(fault) => {
+                let sequel = if fault.sticky { ". Every later call will fail too, so the process must restart" } else { "" };
+                let mut error = Error::new(ErrorKind::Device, format!("{fault}{sequel}"));
+                error.0.fault = Some(fault);
+                error
+            }
             DeviceError::Invalid(message) => Error::new(ErrorKind::Invalid, message),
         }
     }

@@ -42,16 +42,16 @@ pub fn bytes(address: Address, bytes: u64, segment_bytes: Option<u64>) -> Checke
     Ok(())
 }
 
-/// Checks an operand's layout, alignment and bounds. The other checks count on this one.
+/// Checks an operand's layout, alignment and bounds, and gives its span. The other checks count on this one.
 #[inline]
-pub fn operand(operand: &Operand, segment_bytes: Option<u64>) -> Checked {
+pub fn operand(operand: &Operand, segment_bytes: Option<u64>) -> Checked<std::ops::Range<u64>> {
     let span = operand.layout.checked_span().map_err(|error| invalid(format_args!("{error}")))?;
     let offset = operand.address.offset;
     require!(
         span.is_empty() || offset.is_multiple_of(STORAGE_ALIGNMENT),
         "a storage at offset {offset} is not aligned to 64 bytes"
     );
-    bytes(operand.address, span.end, segment_bytes)
+    bytes(operand.address, span.end, segment_bytes).map(|()| span)
 }
 
 fn class(operand: &Operand) -> Checked<Class> {

@@ -1,10 +1,12 @@
 //! Answers as text for people.
 
+mod devices;
 mod diagnosis;
 mod info;
 mod page;
 mod replay;
 
+pub use devices::devices;
 pub use diagnosis::diagnosis;
 pub use info::info;
 pub use page::Page;

@@ -117,7 +117,10 @@ impl Args {
         }
         let pending = Pending::before(&self, context)?;
         let turn = device.before_op(&self, context, pending.is_some());
-        let result = unobserved(|| self.run()).map_err(refuse);
+        let result = unobserved(|| self.run());
+        // The recorder is about to wait for the device anyway, and so a fault shows at the op that caused it.
+        let result = if turn.is_some() { result.and_then(|done| device.synchronize().map(|()| done)) } else { result };
+        let result = result.map_err(refuse);
         if result.is_ok() {
             self.accesses()
                 .filter(|(_, access)| access.writes())

@@ -41,7 +41,7 @@ pub struct Flags {
     /// Room in the trace for batches. Any step replays for as long as they fit [default: 512MiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, hide_short_help = true)]
     pub keep_batches: Option<u64>,
-    /// Where to compute [default: cpu]
+    /// Where to compute: cpu, cuda:N or opencl:N [default: cpu]
     #[arg(long)]
     pub device: Option<String>,
     /// Fail as a device of this size would, such as 8GiB or 500MB
@@ -74,7 +74,7 @@ impl Flags {
         let simd = self.simd.as_deref().map_or(Ok(Simd::best()), simd_named)?;
         let device = match self.device.as_deref().unwrap_or("cpu").trim() {
             name if name.eq_ignore_ascii_case("cpu") => Device::cpu_with(self.threads, simd),
-            name => return Err(error!("there is no device {name}: the engine runs on cpu")),
+            name => Device::open(name)?,
         };
         if let Some(bytes) = self.memory_limit {
             device.set_memory_limit(bytes);

@@ -30,6 +30,8 @@ const MOST_ERRORS_KEPT: u32 = 16;
 
 pub(crate) struct Recorder {
     recording: Recording,
+    /// `None` for the CPU.
+    device: Option<NameId>,
     /// The address and size of each storage, by handle.
     extents: Vec<(Address, u64)>,
     sites: sites::Sites,
@@ -88,7 +90,7 @@ impl Turn<'_> {
     fn operand(&mut self, tensor: &Tensor) -> Operand {
         let (recorder, storage) = (&mut *self.recorder, tensor.storage());
         let handle = *storage.seen.lock().get_or_insert_with(|| {
-            let handle = recorder.recording.new_storage(storage.bytes, None);
+            let handle = recorder.recording.new_storage(storage.bytes, recorder.device);
             let extent = (storage.address(), storage.bytes);
             recorder.extents.resize(recorder.extents.len().max(handle.index() + 1), extent);
             recorder.extents[handle.index()] = extent;
@@ -100,12 +102,23 @@ impl Turn<'_> {
 
     /// Keeps what led to an error now, while the model is still there. Only later is it known whether it was caught.
     fn note_error(&mut self, error: &Error, op: Option<EventId>, stack: Option<NameId>) {
+        if self.recorder.has_lost_device() {
+            return;
+        }
         self.recorder.errors += 1;
-        if self.recorder.errors <= MOST_ERRORS_KEPT {
+        let device = error.fault().map(|fault| DeviceFault {
+            device: self.recorder.device,
+            library: fault.library.to_lowercase(),
+            code: fault.code,
+            sticky: fault.sticky,
+            last_finished: self.recorder.latest_op.map(|(op, _)| op),
+        });
+        // A lost device has no values to keep. A replay runs on from an earlier keyframe.
+        if self.recorder.errors <= MOST_ERRORS_KEPT && !error.fault().is_some_and(|fault| fault.sticky) {
             self.with_host(|recording, host| recording.keep_for_error(host));
         }
         let memory = error.requested_bytes().map(|requested_bytes| MemoryFault {
-            device: None,
+            device: self.recorder.device,
             requested_bytes,
             capacity_bytes: Some(self.memory.capacity),
             free_bytes: Some(self.memory.capacity.saturating_sub(self.memory.reserved)),
@@ -116,7 +129,14 @@ impl Turn<'_> {
         };
         let message = error.message().to_owned();
         let before = self.recorder.recording.next_event();
-        self.recorder.last_error = Some(Raised { before, class, message, stack, op, memory, ..Raised::default() });
+        self.recorder.last_error = Some(Raised { before, class, message, stack, op, memory, device, caught: false });
+    }
+}
+
+impl Recorder {
+    /// The errors that follow a sticky one only repeat it.
+    fn has_lost_device(&self) -> bool {
+        self.last_error.as_ref().and_then(|raised| raised.device.as_ref()).is_some_and(|fault| fault.sticky)
     }
 }
 
@@ -177,6 +197,7 @@ impl Device {
         recording.summarise(Summary::Environment(environment::describe(state)));
         state.allocator.steps = Some(Vec::new());
         state.recorder = Some(Recorder {
+            device: state.kernels.memory_bytes().map(|_| recording.text(&state.kernels.name())),
             recording,
             extents: Vec::new(),
             sites: sites::Sites::default(),

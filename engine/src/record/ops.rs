@@ -114,7 +114,9 @@ impl Device {
                 }
                 recording.before(&mut call, host);
             });
-            turn.recorder.last_error = None;
+            if !turn.recorder.has_lost_device() {
+                turn.recorder.last_error = None;
+            }
             turn.recorder.running_ops += 1;
             call
         })

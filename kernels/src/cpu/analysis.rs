@@ -1,12 +1,9 @@
-//! Checks a program against its inputs, and finds what its results need.
+//! What the results of a program need.
 
 use smallvec::{SmallVec, smallvec};
 
-use super::tensor::{Tensor, require};
-use crate::{Binary, Class, DType, DeviceError, Dims, Instruction, Layout, Program, Slot};
-
-pub const MAX_OPERANDS: usize = 64;
-pub const MAX_INSTRUCTIONS: usize = 8192;
+use super::tensor::Tensor;
+use crate::{DType, Dims, Instruction, Layout, Program};
 
 /// The tensors that a kernel walks: its inputs, then its outputs, then its counters.
 pub type Streams<'a> = SmallVec<[Tensor<'a>; 8]>;
@@ -20,61 +17,20 @@ pub struct Analysis {
     row_major: Option<Dims>,
 }
 
-pub fn operands(instruction: Instruction) -> impl Iterator<Item = Slot> {
-    let (slots, count) = match instruction {
-        Instruction::Cast(a) | Instruction::Unary(_, a) => ([a, 0, 0], 1),
-        Instruction::Binary(_, a, b) => ([a, b, 0], 2),
-        Instruction::MulAdd(a, b, c) | Instruction::Select(a, b, c) => ([a, b, c], 3),
-        _ => ([0; 3], 0),
-    };
-    slots.into_iter().take(count)
-}
-
 impl Analysis {
-    /// Whether a class has a function is left to the compiler, which has the table of loops.
-    pub fn new(program: &Program, shape: &[u64], inputs: &[Tensor], outputs: usize) -> Result<Analysis, DeviceError> {
-        let Program { code, results } = program;
-        require!(results.len() == outputs, "the program has {} results for {outputs} outputs", results.len());
+    /// Of a program that keeps the contract.
+    pub fn new(Program { code, results }: &Program, shape: &[u64]) -> Analysis {
         let mut analysis = Analysis { needed: smallvec![false; code.len()], coordinates: 0, row_major: None };
-        for &result in results {
-            require!(usize::from(result) < code.len(), "result {result} is not in the program");
-            analysis.needed[usize::from(result)] = true;
-        }
-        for (slot, &(instruction, class)) in code.iter().enumerate().rev() {
-            if !analysis.needed[slot] {
-                continue;
+        results.iter().for_each(|&result| analysis.needed[usize::from(result)] = true);
+        for (slot, &(instruction, _)) in code.iter().enumerate().rev() {
+            match instruction {
+                _ if !analysis.needed[slot] => {}
+                Instruction::Coordinate(dim) => analysis.coordinates |= 1 << dim,
+                Instruction::Random { .. } => analysis.row_major = Some(Layout::contiguous(DType::I64, shape).strides),
+                _ => instruction.operands().for_each(|operand| analysis.needed[usize::from(operand)] = true),
             }
-            for operand in operands(instruction).map(usize::from) {
-                require!(operand < slot, "instruction {slot} uses a value that is not there yet");
-                analysis.needed[operand] = true;
-            }
-            let of = |operand: Slot| code[usize::from(operand)].1;
-            let fits = match instruction {
-                Instruction::Input(number) => {
-                    inputs.get(usize::from(number)).is_some_and(|input| Class::of(input.dtype) == Some(class))
-                }
-                Instruction::Float(_) => class.is_float(),
-                Instruction::Int(_) => !class.is_float(),
-                Instruction::Coordinate(dim) => {
-                    analysis.coordinates |= 1 << (dim % 64);
-                    usize::from(dim) < shape.len() && class == Class::I64
-                }
-                Instruction::Random { .. } => {
-                    analysis.row_major = Some(Layout::contiguous(DType::I64, shape).strides);
-                    class != Class::Bool
-                }
-                Instruction::Cast(_) => true,
-                Instruction::Unary(_, a) => of(a) == class,
-                Instruction::Binary(Binary::Eq | Binary::Lt | Binary::Le, a, b) => {
-                    of(a) == of(b) && class == Class::Bool
-                }
-                Instruction::Binary(_, a, b) => [of(a), of(b)] == [class; 2],
-                Instruction::MulAdd(a, b, c) => [of(a), of(b), of(c)] == [class; 3],
-                Instruction::Select(condition, a, b) => [of(condition), of(a), of(b)] == [Class::Bool, class, class],
-            };
-            require!(fits, "instruction {slot}, {instruction:?} of class {class:?}, does not fit its operands");
         }
-        Ok(analysis)
+        analysis
     }
 
     pub fn is_random(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::analysis::{Analysis, operands};
+use super::analysis::Analysis;
 use super::axes::{Axes, Axis};
 use super::copy::copier;
 use super::finish::{UNASSIGNED, finish};
@@ -114,7 +114,7 @@ impl<'a> Compiler<'a> {
             }
             _ => {}
         }
-        let ids: SmallVec<[Id; 3]> = operands(instruction).map(|slot| self.in_class(slot)).collect();
+        let ids: SmallVec<[Id; 3]> = instruction.operands().map(|slot| self.in_class(slot)).collect();
         let of = |slot: Slot| self.program.code[usize::from(slot)].1;
         match instruction {
             Instruction::Cast(a) => Some(self.convert(ids[0], convert::cast(level, of(a), class), size_bytes)),

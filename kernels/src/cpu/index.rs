@@ -7,11 +7,10 @@ use super::convert::{from_bf16, from_f16, to_bf16, to_f16};
 use super::lines::{Bundle, share_lines};
 use super::routine::{Routine, compiled};
 use super::team::Team;
-use super::tensor::{Tensor, require};
+use super::tensor::{Tensor};
 use crate::{Combine, DType, DeviceError, Simd};
 
 pub fn gather(team: &mut Team, source: Tensor, index: Tensor, output: Tensor) -> Result<(), DeviceError> {
-    output.check_output([&source, &index])?;
     transfer(team, replacer::<true>(team.simd(), output.dtype), source, index, output)
 }
 
@@ -22,23 +21,17 @@ pub fn scatter(
     index: Tensor,
     output: Tensor,
 ) -> Result<(), DeviceError> {
-    output.check_output([&source, &index])?;
     let run = match combine {
         Combine::Replace => replacer::<false>(team.simd(), output.dtype),
-        Combine::Add => output.class().map(|_| adder(team.simd(), output.dtype))?,
+        Combine::Add => adder(team.simd(), output.dtype),
     };
     transfer(team, run, output, index, source)
 }
 
 /// Moves elements between a `table`, which the index points into, and a `list`, which has the index's shape.
 fn transfer(team: &mut Team, run: Mover, table: Tensor, index: Tensor, list: Tensor) -> Result<(), DeviceError> {
-    index.check_dtype(DType::I64)?;
-    list.check_dtype(table.dtype)?;
-    list.check_shape(index.shape)?;
     let (table, index, list) = (table.at_least_1d(), index.at_least_1d(), list.at_least_1d());
     let last = index.shape.len() - 1;
-    let agree = table.shape.len() == last + 1 && table.shape[..last] == index.shape[..last];
-    require!(agree, "an index of shape {:?} does not fit a tensor of shape {:?}", index.shape, table.shape);
     if index.numel() == 0 {
         return Ok(());
     }

@@ -7,7 +7,7 @@ use super::axes::{Axes, Axis};
 use super::compile::{Compiler, TILE_ELEMENTS, Tiling};
 use super::machine::Machine;
 use super::team::Team;
-use super::tensor::{Pointer, Tensor, require};
+use super::tensor::{Pointer, Tensor};
 use crate::{Builder, DeviceError, Program};
 
 /// Rows of this length repay a tile's fixed cost, and are read where they are.
@@ -22,16 +22,8 @@ pub fn cast(team: &mut Team, from: Tensor, to: Tensor) -> Result<(), DeviceError
 }
 
 pub fn map(team: &mut Team, program: &Program, inputs: &[Tensor], outputs: &[Tensor]) -> Result<(), DeviceError> {
-    let Some(&Tensor { shape, .. }) = outputs.first() else {
-        require!(program.results.is_empty(), "the program has results, and there is no output");
-        return Ok(());
-    };
-    inputs.iter().chain(outputs).try_for_each(|tensor| tensor.check_shape(shape))?;
-    for (number, output) in outputs.iter().enumerate() {
-        output.class()?;
-        output.check_output(inputs.iter().filter(|input| !input.is_same_view(output)).chain(&outputs[..number]))?;
-    }
-    let analysis = Analysis::new(program, shape, inputs, outputs.len())?;
+    let Some(&Tensor { shape, .. }) = outputs.first() else { return Ok(()) };
+    let analysis = Analysis::new(program, shape);
     let elements = outputs[0].numel();
     if elements == 0 {
         return Ok(());

@@ -2,11 +2,10 @@
 
 use memmap2::{MmapMut, MmapRaw};
 
-use super::tensor::{Pointer, Tensor, invalid};
-use crate::{Address, DeviceError, Operand, Segment};
+use super::tensor::{Pointer, Tensor};
+use crate::{Address, DeviceError, Operand, Segment, contract};
 
 pub const HUGE_PAGE_BYTES: usize = 2 << 20;
-const STORAGE_ALIGNMENT: u64 = 64;
 
 /// Memory from the system. It starts as zeros, so all of it may be read.
 pub struct Pages {
@@ -59,21 +58,23 @@ impl Memory {
         }
     }
 
-    /// Where `bytes` bytes from an address are, if its segment has them. No bytes are anywhere.
     #[inline]
+    fn pages(&self, address: Address) -> Option<&Pages> {
+        self.segments.get(usize::try_from(address.segment.0).ok()?)?.as_ref()
+    }
+
+    /// For an address that has been checked, or that has no bytes.
+    #[inline]
+    fn start_of(pages: Option<&Pages>, address: Address, bytes: u64) -> *mut u8 {
+        let pages = pages.filter(|_| bytes > 0);
+        pages.map_or(std::ptr::dangling_mut(), |pages| pages.start().wrapping_add(address.offset as usize))
+    }
+
+    /// Where `bytes` bytes from an address are, if its segment has them.
     pub fn locate(&self, address: Address, bytes: u64) -> Result<*mut u8, DeviceError> {
-        if bytes == 0 {
-            return Ok(std::ptr::dangling_mut());
-        }
-        let Address { segment: Segment(number), offset } = address;
-        let Some(Some(pages)) = usize::try_from(number).ok().and_then(|number| self.segments.get(number)) else {
-            return Err(invalid(format_args!("there is no segment {number}")));
-        };
-        if offset.saturating_add(bytes) > pages.len as u64 {
-            let len = pages.len;
-            return Err(invalid(format_args!("{bytes} bytes at offset {offset} do not fit in a segment of {len}")));
-        }
-        Ok(pages.start().wrapping_add(offset as usize))
+        let pages = self.pages(address);
+        contract::bytes(address, bytes, pages.map(|pages| pages.len as u64))?;
+        Ok(Memory::start_of(pages, address, bytes))
     }
 
     pub fn bytes(&self, address: Address, bytes: u64) -> Result<&[u8], DeviceError> {
@@ -86,11 +87,9 @@ impl Memory {
     #[inline]
     pub fn tensor<'a>(&'a self, operand: &'a Operand) -> Result<Tensor<'a>, DeviceError> {
         let Operand { address, layout } = operand;
-        let span = layout.checked_span().map_err(|error| invalid(format_args!("{error}")))?;
-        if !span.is_empty() && !address.offset.is_multiple_of(STORAGE_ALIGNMENT) {
-            return Err(invalid(format_args!("a storage at offset {} is not aligned to 64 bytes", address.offset)));
-        }
-        let start = Pointer(self.locate(*address, span.end)?).add(span.start as usize);
+        let pages = self.pages(*address);
+        let span = contract::operand(operand, pages.map(|pages| pages.len as u64))?;
+        let start = Pointer(Memory::start_of(pages, *address, span.end)).add(span.start as usize);
         let span_bytes = (span.end - span.start) as usize;
         Ok(Tensor { start, span_bytes, dtype: layout.dtype, shape: &layout.shape, strides: &layout.strides })
     }

@@ -1,7 +1,7 @@
 //! The processor as a device. Its results are the specification, which `docs/kernels.md` puts in words.
 //!
-//! `memory` turns operands into tensors that are known to lie in their segments. Each primitive checks how those fit
-//! together, cuts its work into tasks that write separate elements, and hands them to the `team`.
+//! `memory` turns operands into tensors that are known to lie in their segments. Once the contract is checked, each
+//! primitive cuts its work into tasks that write separate elements, and hands them to the `team`.
 
 mod analysis;
 mod axes;
@@ -31,12 +31,12 @@ mod vector;
 
 use smallvec::SmallVec;
 
-use self::analysis::{MAX_INSTRUCTIONS, MAX_OPERANDS, Streams};
+use self::analysis::Streams;
 use self::memory::Memory;
 use self::team::Team;
-use self::tensor::{Tensor, invalid, require};
+use self::tensor::{Tensor, invalid};
 use crate::float_mode::with_ieee_mode;
-use crate::{Address, Combine, Device, DeviceError, Fold, Operand, Program, Segment, Simd, Stats, View, Workers};
+use crate::{Address, Combine, Device, DeviceError, Fold, Operand, Program, Segment, Simd, Stats, View, Workers, contract};
 
 /// Main memory, and kernels that give the same bits for any number of threads and any instruction set.
 pub struct Cpu {
@@ -57,12 +57,6 @@ fn tensors<'a>(memory: &'a Memory, operands: &'a [Operand]) -> Result<Streams<'a
         tensors.push(memory.tensor(operand)?);
     }
     Ok(tensors)
-}
-
-fn check_limits(program: &Program, inputs: usize, outputs: usize) -> Result<(), DeviceError> {
-    require!(inputs.max(outputs) <= MAX_OPERANDS, "a kernel has at most {MAX_OPERANDS} inputs, and as many outputs");
-    require!(program.code.len() <= MAX_INSTRUCTIONS, "a program has at most {MAX_INSTRUCTIONS} instructions");
-    Ok(())
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -124,10 +118,10 @@ impl Device for Cpu {
     }
 
     fn map(&mut self, program: &Program, inputs: &[Operand], outputs: &[Operand]) -> Result<(), DeviceError> {
-        check_limits(program, inputs.len(), outputs.len())?;
-        let (inputs, outputs) = (tensors(&self.memory, inputs)?, tensors(&self.memory, outputs)?);
+        let (sources, targets) = (tensors(&self.memory, inputs)?, tensors(&self.memory, outputs)?);
+        contract::map(program, inputs, outputs)?;
         // The compiler rounds constants.
-        with_ieee_mode(|| map::map(&mut self.team, program, &inputs, &outputs))
+        with_ieee_mode(|| map::map(&mut self.team, program, &sources, &targets))
     }
 
     fn reduce(
@@ -137,17 +131,18 @@ impl Device for Cpu {
         inputs: &[Operand],
         outputs: &[(Fold, Operand)],
     ) -> Result<(), DeviceError> {
-        check_limits(program, inputs.len(), outputs.len())?;
-        let inputs = tensors(&self.memory, inputs)?;
+        let sources = tensors(&self.memory, inputs)?;
         let mut folds: SmallVec<[(Fold, Tensor); 4]> = SmallVec::new();
         for (fold, output) in outputs {
             folds.push((*fold, self.memory.tensor(output)?));
         }
-        with_ieee_mode(|| reduce::reduce(&mut self.team, program, shape, &inputs, &folds))
+        contract::reduce(program, shape, inputs, outputs)?;
+        with_ieee_mode(|| reduce::reduce(&mut self.team, program, shape, &sources, &folds))
     }
 
     fn scan(&mut self, fold: Fold, input: &Operand, output: &Operand) -> Result<(), DeviceError> {
-        scan::scan(&mut self.team, fold, self.memory.tensor(input)?, self.memory.tensor(output)?)
+        let (source, target) = (self.memory.tensor(input)?, self.memory.tensor(output)?);
+        contract::scan(fold, input, output).and_then(|()| scan::scan(&mut self.team, fold, source, target))
     }
 
     fn matmul(
@@ -158,13 +153,15 @@ impl Device for Cpu {
         output: &Operand,
     ) -> Result<(), DeviceError> {
         let Cpu { memory, team } = self;
-        let addend = addend.map(|addend| memory.tensor(addend)).transpose()?;
-        matmul::matmul(team, memory.tensor(left)?, memory.tensor(right)?, addend, memory.tensor(output)?)
+        let (a, b, target) = (memory.tensor(left)?, memory.tensor(right)?, memory.tensor(output)?);
+        let added = addend.map(|addend| memory.tensor(addend)).transpose()?;
+        contract::matmul(left, right, addend, output).and_then(|()| matmul::matmul(team, a, b, added, target))
     }
 
     fn gather(&mut self, source: &Operand, index: &Operand, output: &Operand) -> Result<(), DeviceError> {
         let Cpu { memory, team } = self;
-        index::gather(team, memory.tensor(source)?, memory.tensor(index)?, memory.tensor(output)?)
+        let (from, at, to) = (memory.tensor(source)?, memory.tensor(index)?, memory.tensor(output)?);
+        contract::gather(source, index, output).and_then(|()| index::gather(team, from, at, to))
     }
 
     fn scatter(
@@ -175,10 +172,12 @@ impl Device for Cpu {
         output: &Operand,
     ) -> Result<(), DeviceError> {
         let Cpu { memory, team } = self;
-        index::scatter(team, combine, memory.tensor(source)?, memory.tensor(index)?, memory.tensor(output)?)
+        let (from, at, to) = (memory.tensor(source)?, memory.tensor(index)?, memory.tensor(output)?);
+        contract::scatter(combine, source, index, output).and_then(|()| index::scatter(team, combine, from, at, to))
     }
 
     fn sort(&mut self, descending: bool, input: &Operand, positions: &Operand) -> Result<(), DeviceError> {
-        sort::sort(&mut self.team, descending, self.memory.tensor(input)?, self.memory.tensor(positions)?)
+        let (source, target) = (self.memory.tensor(input)?, self.memory.tensor(positions)?);
+        contract::sort(input, positions).and_then(|()| sort::sort(&mut self.team, descending, source, target))
     }
 }

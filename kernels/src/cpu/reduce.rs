@@ -7,7 +7,7 @@ use super::blocks::fold_blocks;
 use super::lanes::BLOCK;
 use super::map::{cast, map};
 use super::team::Team;
-use super::tensor::{Temporary, Tensor, dtype_of, require};
+use super::tensor::{Temporary, Tensor, dtype_of};
 use crate::{Builder, Class, DType, DeviceError, Dims, Fold, Layout, Program};
 
 pub fn reduce(
@@ -18,22 +18,14 @@ pub fn reduce(
     outputs: &[(Fold, Tensor)],
 ) -> Result<(), DeviceError> {
     let elements = shape.iter().fold(1u64, |count, &size| count.saturating_mul(size));
-    require!(shape.len() <= 64 && isize::try_from(elements).is_ok(), "the shape {shape:?} is too large");
-    inputs.iter().try_for_each(|input| input.check_shape(shape))?;
-    let analysis = Analysis::new(program, shape, inputs, outputs.len())?;
+    let analysis = Analysis::new(program, shape);
     let Some(&(_, first)) = outputs.first() else { return Ok(()) };
-    let kept = &shape[..first.shape.len().min(shape.len())];
-    for (number, (_, output)) in outputs.iter().enumerate() {
-        output.class()?;
-        output.check_shape(kept)?;
-        output.check_output(inputs.iter().chain(outputs[..number].iter().map(|(_, earlier)| earlier)))?;
-    }
+    let kept = &shape[..first.shape.len()];
     if first.numel() == 0 {
         return Ok(());
     }
     let is_position = |fold| matches!(fold, Fold::ArgMin | Fold::ArgMax);
     if elements == 0 {
-        require!(!outputs.iter().any(|&(fold, _)| is_position(fold)), "no values have no least or greatest one");
         return fill_with_identities(team, program, outputs);
     }
 
@@ -110,7 +102,7 @@ fn fold_all(
     let builder = Builder::default();
     let values = totals.iter().zip(0..).map(|(totals, number)| Ok(builder.input(number, totals.class()?)));
     let identity = builder.finish(&values.collect::<Result<Vec<_>, _>>()?);
-    let analysis = Analysis::new(&identity, &next_shape, &totals, outputs.len())?;
+    let analysis = Analysis::new(&identity, &next_shape);
     fold_all(team, (&identity, &analysis), &next_shape, &totals, outputs)
 }
 

@@ -4,14 +4,10 @@ use super::lanes::{self, Folder, Visitor};
 use super::lines::{Bundle, share_lines};
 use super::map::cast;
 use super::team::Team;
-use super::tensor::{Temporary, Tensor, dtype_of, require};
+use super::tensor::{Temporary, Tensor, dtype_of};
 use crate::{Class, DeviceError, Fold};
 
 pub fn scan(team: &mut Team, fold: Fold, input: Tensor, output: Tensor) -> Result<(), DeviceError> {
-    require!(!matches!(fold, Fold::ArgMin | Fold::ArgMax), "there is no running {fold:?}");
-    output.check_shape(input.shape)?;
-    output.check_dtype(input.dtype)?;
-    output.check_output([&input])?;
     let class = input.class()?.max(Class::I64);
     if input.numel() == 0 {
         return Ok(());

@@ -7,9 +7,6 @@ use super::tensor::{Temporary, Tensor, dtype_of};
 use crate::{Class, DType, DeviceError};
 
 pub fn sort(team: &mut Team, descending: bool, input: Tensor, positions: Tensor) -> Result<(), DeviceError> {
-    positions.check_shape(input.shape)?;
-    positions.check_dtype(DType::I64)?;
-    positions.check_output([&input])?;
     let dtype = dtype_of(input.class()?.max(Class::I64));
     if input.numel() == 0 {
         return Ok(());

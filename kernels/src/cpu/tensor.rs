@@ -1,9 +1,7 @@
-//! Operands whose memory is known to be there, and the rules that they must keep among themselves.
+//! Operands whose memory is known to be there.
 
 use std::fmt;
 use std::mem::MaybeUninit;
-
-use smallvec::SmallVec;
 
 use crate::{Class, DType, DeviceError, Layout};
 
@@ -49,16 +47,6 @@ pub fn invalid(reason: fmt::Arguments) -> DeviceError {
     DeviceError::Invalid(reason.to_string())
 }
 
-/// Returns [`DeviceError::Invalid`] unless the condition holds.
-macro_rules! require {
-    ($condition:expr, $($reason:tt)*) => {
-        if !$condition {
-            return Err($crate::cpu::tensor::invalid(format_args!($($reason)*)));
-        }
-    };
-}
-pub(super) use require;
-
 impl<'a> Tensor<'a> {
     pub fn counter(shape: &'a [u64], strides: &'a [u64]) -> Tensor<'a> {
         Tensor { start: Pointer::NULL, span_bytes: 0, dtype: DType::I64, shape, strides }
@@ -103,51 +91,6 @@ impl<'a> Tensor<'a> {
     #[inline]
     pub fn overlaps(&self, other: &Tensor) -> bool {
         self.start.max(other.start) < self.start.add(self.span_bytes).min(other.start.add(other.span_bytes))
-    }
-
-    /// For tensors of one shape.
-    pub fn is_same_view(&self, other: &Tensor) -> bool {
-        (self.start, self.dtype) == (other.start, other.dtype)
-            && (0..self.shape.len()).all(|dim| self.pitch(dim) == other.pitch(dim))
-    }
-
-    /// Checks that this can be written while the others are in use: each of its strides must step over all that the
-    /// smaller ones reach, and its span must be apart from theirs.
-    pub fn check_output<'b>(&self, others: impl IntoIterator<Item = &'b Tensor<'b>>) -> Result<(), DeviceError> {
-        if self.span_bytes == 0 {
-            return Ok(());
-        }
-        let dims = self.strides.iter().copied().zip(self.shape.iter().copied());
-        let mut dims: SmallVec<[(u64, u64); 6]> = dims.rev().filter(|&(_, size)| size > 1).collect();
-        dims.sort_unstable();
-        let mut reach = 0;
-        for (stride, size) in dims {
-            require!(
-                stride > reach,
-                "an output of shape {:?} and strides {:?} overlaps itself",
-                self.shape,
-                self.strides
-            );
-            reach += stride * (size - 1);
-        }
-        require!(!others.into_iter().any(|other| self.overlaps(other)), "an output overlaps another operand");
-        Ok(())
-    }
-
-    pub fn check_shape(&self, shape: &[u64]) -> Result<(), DeviceError> {
-        require!(self.shape.iter().eq(shape), "an operand has shape {:?} where {shape:?} is needed", self.shape);
-        Ok(())
-    }
-
-    pub fn check_dtype(&self, dtype: DType) -> Result<(), DeviceError> {
-        require!(self.dtype == dtype, "an operand has dtype {} where {dtype} is needed", self.dtype);
-        Ok(())
-    }
-}
-
-impl fmt::Display for Tensor<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{:?}", self.dtype, self.shape)
     }
 }
 

@@ -13,7 +13,7 @@ mod tile;
 use self::part::Worker;
 use self::plan::{Matrices, Plan, Product};
 use super::team::Team;
-use super::tensor::{Tensor, dtype_of, invalid, require};
+use super::tensor::Tensor;
 use crate::DeviceError;
 
 /// The terms of one chain.
@@ -26,20 +26,7 @@ pub fn matmul(
     addend: Option<Tensor>,
     output: Tensor,
 ) -> Result<(), DeviceError> {
-    let (&[batch, m, k], &[_, _, n]) = (left.shape, right.shape) else {
-        return Err(invalid(format_args!("cannot multiply {left} by {right}")));
-    };
-    right.check_shape(&[batch, k, n])?;
-    right.check_dtype(left.dtype)?;
-    output.check_shape(&[batch, m, n])?;
-    let class = left.class()?;
-    let fits = class.is_float() && [left.dtype, dtype_of(class)].contains(&output.dtype);
-    require!(fits, "{left} and {right} cannot give {output}");
-    if let Some(addend) = addend {
-        addend.check_shape(output.shape)?;
-        addend.check_dtype(output.dtype)?;
-    }
-    output.check_output([&left, &right].into_iter().chain(&addend))?;
+    let (class, [batch, m, k], n) = (left.class()?, [0, 1, 2].map(|dim| left.shape[dim]), right.shape[2]);
     if output.numel() == 0 {
         return Ok(());
     }
