@@ -72,6 +72,12 @@ Exits 0 for a faithful replay, 1 for a difference, and 2 if the step cannot be r
 
 #[derive(Args)]
 pub struct Devices {
+    /// Prove each GPU in full: every primitive and model against the CPU, a provoked error, and the kernels' speed
+    #[arg(long, conflicts_with = "json")]
+    pub check: bool,
+    /// Check only this one
+    #[arg(long, requires = "check")]
+    pub device: Option<String>,
     /// Print JSON, for programs
     #[arg(long)]
     pub json: bool,

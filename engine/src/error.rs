@@ -99,7 +99,8 @@ impl From<DeviceError> for Error {
             DeviceError::OutOfMemory(bytes) => Error::out_of_memory(bytes, format!("out of memory: {error}")),
             DeviceError::IndexOutOfBounds { .. } => Error::new(ErrorKind::Index, error.to_string()),
             DeviceError::Fault(fault) => {
-                let sequel = if fault.sticky { ". Every later call will fail too, so the process must restart" } else { "" };
+                let sequel =
+                    if fault.sticky { ". Every later call will fail too, so the process must restart" } else { "" };
                 let mut error = Error::new(ErrorKind::Device, format!("{fault}{sequel}"));
                 error.0.fault = Some(fault);
                 error

@@ -25,3 +25,13 @@ pub fn devices(survey: &Survey) -> Page {
     }
     page
 }
+
+pub fn checked(device: &str, what: &str, outcome: &anyhow::Result<String>) -> Page {
+    let ((style, verdict), detail) = match outcome {
+        Ok(detail) => ((GOOD, "ok      "), detail.clone()),
+        Err(error) => ((BAD, "FAILED  "), format!("{error:#}")),
+    };
+    let mut page = Page::default();
+    page.line(0, [(style, verdict), (STRONG, &format!("{device}  {what:<32}")), (PLAIN, &detail)]);
+    page
+}

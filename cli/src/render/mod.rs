@@ -6,7 +6,7 @@ mod info;
 mod page;
 mod replay;
 
-pub use devices::devices;
+pub use devices::{checked, devices};
 pub use diagnosis::diagnosis;
 pub use info::info;
 pub use page::Page;

@@ -29,7 +29,7 @@ impl State {
         let (Some(recorder), Some(steps)) = (&mut self.recorder, &mut self.allocator.steps) else { return };
         recorder.steps.extend(steps.drain(..).map(|Step { action, address, bytes, requested_bytes }| {
             let capacity_bytes = (action == AllocatorAction::Refused).then_some(capacity);
-            let (device, stream, op) = (None, 0, None);
+            let (device, stream, op) = (recorder.device, 0, None);
             AllocatorEvent { action, device, address, bytes, requested_bytes, capacity_bytes, stream, op, storage }
         }));
     }

@@ -7,7 +7,7 @@ use super::convert::{from_bf16, from_f16, to_bf16, to_f16};
 use super::lines::{Bundle, share_lines};
 use super::routine::{Routine, compiled};
 use super::team::Team;
-use super::tensor::{Tensor};
+use super::tensor::Tensor;
 use crate::{Combine, DType, DeviceError, Simd};
 
 pub fn gather(team: &mut Team, source: Tensor, index: Tensor, output: Tensor) -> Result<(), DeviceError> {

@@ -14,7 +14,7 @@ mod trigonometry;
 pub use exponential::{erf, exp, expm1, tanh};
 pub use logarithm::{log, log1p};
 pub use power::{integer_pow, pow};
-pub use table::{F32, F64, TWO_OVER_PI};
 pub use real::{Real, Table, max, min, select};
 pub use remainder::fmod;
+pub use table::{F32, F64, TWO_OVER_PI};
 pub use trigonometry::{atan2, is_huge_angle, sine_of_huge, sine_of_moderate};

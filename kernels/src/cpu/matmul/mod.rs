@@ -26,12 +26,12 @@ pub fn matmul(
     addend: Option<Tensor>,
     output: Tensor,
 ) -> Result<(), DeviceError> {
-    let (class, [batch, m, k], n) = (left.class()?, [0, 1, 2].map(|dim| left.shape[dim]), right.shape[2]);
+    let class = left.class()?;
     if output.numel() == 0 {
         return Ok(());
     }
 
-    let [batch, m, k, n] = [batch, m, k, n].map(|size| size as usize);
+    let [batch, m, k, n] = [left.shape[0], left.shape[1], left.shape[2], right.shape[2]].map(|size| size as usize);
     let [left, right, output] = [left, right, output].map(Matrices::of);
     let product = Product { class, batch, m, k, n, left, right, addend: addend.map(Matrices::of), output };
     let plan = Plan::new(team, product);

@@ -1,5 +1,7 @@
 //! `gradtape devices`: what there is to compute on, and whether it gives the CPU's bits.
 
+mod check;
+
 use crate::args::Devices;
 use crate::{answer, progress_bar, render};
 use anyhow::Result;
@@ -42,14 +44,22 @@ fn processor() -> Found {
 }
 
 fn survey() -> Survey {
-    let (mut survey, _bar) = (Survey { devices: vec![processor()], missing: Vec::new() }, progress_bar("Testing devices"));
+    let (mut survey, _bar) =
+        (Survey { devices: vec![processor()], missing: Vec::new() }, progress_bar("Testing devices"));
     for api in Api::ALL {
         match gradtape_gpu::list(api) {
             Err(reason) => survey.missing.push(Missing { api: api.prefix(), reason }),
             Ok(listed) => survey.devices.extend(listed.into_iter().map(|device| {
                 let refused = gradtape_gpu::open(&device.name).err();
-                let refused = refused.map(|(OpenError::Missing { reason, .. } | OpenError::Refused { reason, .. })| reason);
-                Found { name: device.name, model: device.model, driver: device.driver, memory_bytes: device.memory_bytes, refused }
+                let refused =
+                    refused.map(|(OpenError::Missing { reason, .. } | OpenError::Refused { reason, .. })| reason);
+                Found {
+                    name: device.name,
+                    model: device.model,
+                    driver: device.driver,
+                    memory_bytes: device.memory_bytes,
+                    refused,
+                }
             })),
         }
     }
@@ -58,5 +68,6 @@ fn survey() -> Survey {
 
 pub fn run(options: &Devices) -> Result<i32> {
     let survey = survey();
-    answer(options.json, &survey, || render::devices(&survey)).map(|()| 0)
+    answer(options.json, &survey, || render::devices(&survey))?;
+    if options.check { check::run(&survey, options.device.as_deref()) } else { Ok(0) }
 }
