@@ -82,10 +82,9 @@ pub fn open(number: usize) -> Result<Cuda, String> {
         pinned: null_mut(),
     };
     let (mut stream, mut module) = (null_mut(), null_mut());
+    let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
     // SAFETY: likewise.
-    api.check(
-        cuda.within(|| unsafe { (api.create_stream)(&mut stream, CUstream_flags::CU_STREAM_NON_BLOCKING as u32) }),
-    )?;
+    api.check(cuda.within(|| unsafe { (api.create_stream)(&mut stream, flags) }))?;
     cuda.stream = stream;
     // SAFETY: likewise, and the text ends in a 0.
     let loaded = api.check(cuda.within(|| unsafe { (api.load_module)(&mut module, PTX.as_ptr().cast()) }));
