@@ -21,7 +21,9 @@ def installed(package: str) -> Path:
     """A folder with one of NVIDIA's wheels, apart from any Python environment."""
     folder = TOOLS / package.replace("==", "-")
     if not folder.exists():
-        subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, package], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, package], check=True
+        )
     return folder
 
 
