@@ -1,0 +1,151 @@
+//! A device's memory, and the checks on each access to it.
+
+use crate::errors::{ILLEGAL_ADDRESS, INVALID_VALUE, MISALIGNED_ADDRESS, OUT_OF_MEMORY, Result};
+
+/// Not a NaN when repeated, since a NaN could pass for one that a test expects.
+pub const POISON: u8 = 0xdb;
+
+/// An address is an allocation's number and then an offset. Numbers are never used twice, so neither an overrun nor
+/// a stale address can reach another allocation.
+const OFFSET_BITS: u32 = 36;
+const WINDOW_BITS: u32 = 28;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Space {
+    Generic,
+    Local,
+    Shared,
+    Const,
+    Global,
+}
+
+impl Space {
+    /// Where a small space begins. They all lie below the first allocation.
+    pub fn base(self) -> u64 {
+        (self as u64) << WINDOW_BITS
+    }
+
+    #[inline(always)]
+    fn resolve(self, address: u64) -> Space {
+        match (self, address >> WINDOW_BITS) {
+            (Space::Generic, 1) => Space::Local,
+            (Space::Generic, 2) => Space::Shared,
+            (Space::Generic, 3) => Space::Const,
+            _ => self,
+        }
+    }
+}
+
+#[inline(always)]
+fn split(address: u64) -> (usize, usize) {
+    (((address >> OFFSET_BITS) as usize).wrapping_sub(1), (address & ((1 << OFFSET_BITS) - 1)) as usize)
+}
+
+pub fn share_an_allocation(a: u64, b: u64) -> bool {
+    split(a).0 == split(b).0
+}
+
+#[derive(Default)]
+pub struct Memory {
+    /// A freed one is empty.
+    allocations: Vec<Box<[u8]>>,
+    used: usize,
+}
+
+impl Memory {
+    pub fn allocate(&mut self, bytes: usize, cap: usize) -> Result<u64> {
+        if bytes == 0 {
+            return Err(INVALID_VALUE);
+        }
+        if bytes > (cap - self.used).min(1 << OFFSET_BITS) {
+            return Err(OUT_OF_MEMORY);
+        }
+        self.used += bytes;
+        self.allocations.push(vec![POISON; bytes].into());
+        Ok((self.allocations.len() as u64) << OFFSET_BITS)
+    }
+
+    pub fn free(&mut self, address: u64) -> Result {
+        let (number, offset) = split(address);
+        let allocation = self.allocations.get_mut(number).filter(|bytes| offset == 0 && !bytes.is_empty());
+        self.used -= std::mem::take(allocation.ok_or(INVALID_VALUE)?).len();
+        Ok(())
+    }
+
+    pub fn free_all(&mut self) {
+        self.allocations.fill_with(Box::default);
+        self.used = 0;
+    }
+
+    #[inline(always)]
+    pub fn range(&mut self, address: u64, bytes: usize) -> Option<&mut [u8]> {
+        let (number, offset) = split(address);
+        self.allocations.get_mut(number)?.get_mut(offset..offset.checked_add(bytes)?)
+    }
+}
+
+/// A bit to flip in one store to global memory.
+#[derive(Clone, Copy)]
+pub struct Flip {
+    pub bit: u32,
+    pub stores_before: u64,
+}
+
+/// All that one thread can reach.
+pub struct Spaces<'a> {
+    pub global: &'a mut Memory,
+    pub local: &'a mut [u8],
+    pub shared: &'a mut [u8],
+    pub constants: &'a [u8],
+    pub flip: &'a mut Option<Flip>,
+}
+
+#[inline(always)]
+pub fn check_alignment(address: u64, bytes: u8) -> Result {
+    if address & (u64::from(bytes) - 1) == 0 { Ok(()) } else { Err(MISALIGNED_ADDRESS) }
+}
+
+#[inline(always)]
+fn within(space: Space, address: u64, bytes: u8) -> std::ops::Range<usize> {
+    let start = address.wrapping_sub(space.base()) as usize;
+    start..start.wrapping_add(bytes.into())
+}
+
+impl Spaces<'_> {
+    #[inline(always)]
+    pub fn load(&mut self, space: Space, address: u64, bytes: u8) -> Result<u64> {
+        check_alignment(address, bytes)?;
+        let source = match space.resolve(address) {
+            Space::Local => self.local.get(within(Space::Local, address, bytes)),
+            Space::Shared => self.shared.get(within(Space::Shared, address, bytes)),
+            Space::Const => self.constants.get(within(Space::Const, address, bytes)),
+            Space::Global | Space::Generic => self.global.range(address, bytes.into()).map(|range| &*range),
+        };
+        let mut word = [0; 8];
+        word[..bytes.into()].copy_from_slice(source.ok_or(ILLEGAL_ADDRESS)?);
+        Ok(u64::from_le_bytes(word))
+    }
+
+    #[inline(always)]
+    pub fn store(&mut self, space: Space, address: u64, bytes: u8, mut value: u64) -> Result {
+        check_alignment(address, bytes)?;
+        let target = match space.resolve(address) {
+            Space::Local => self.local.get_mut(within(Space::Local, address, bytes)),
+            Space::Shared => self.shared.get_mut(within(Space::Shared, address, bytes)),
+            Space::Const => None,
+            Space::Global | Space::Generic => {
+                match self.flip {
+                    Some(Flip { bit, stores_before: 0 }) => {
+                        value ^= 1 << (*bit % (8 * u32::from(bytes)));
+                        *self.flip = None;
+                    }
+                    Some(flip) => flip.stores_before -= 1,
+                    None => {}
+                }
+                self.global.range(address, bytes.into())
+            }
+        };
+        target.ok_or(ILLEGAL_ADDRESS)?.copy_from_slice(&value.to_le_bytes()[..bytes.into()]);
+        Ok(())
+    }
+}
