@@ -92,7 +92,7 @@ def race(commands: list[list[str]], steps: int) -> list[Contender]:
 
 
 def build_worker() -> str:
-    command = ["cargo", "build", "--release", "--example", "engine_worker", "--message-format", "json"]
+    command = ["cargo", "build", "--release", "--workspace", "--example=engine_worker", "--message-format=json"]
     messages = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     return str(next(path for message in reversed(messages) if (path := json.loads(message).get("executable"))))
 

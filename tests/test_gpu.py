@@ -21,7 +21,7 @@ MODELS = [
     "gcn --learn-edges --members 4 --edges 2 --width 4",
     "vae --width 4 --batch 2 --length 4",
 ]
-# These have a fixed size, of millions of elements. PoCL runs them all, and an interpreter only with --full.
+# These have a fixed size, of millions of elements. That is too much for Oclgrind.
 HEAVY = ["large", "thin_products", "several_pieces", "three_levels", "all_lengths", "every_narrow", "ragged_edge"]
 
 
@@ -52,8 +52,7 @@ def test_primitives_on_pocl(whole):
 
 
 def test_primitives_on_the_stand_in(whole):
-    skipped = [] if whole else [f"--skip={name}" for name in HEAVY]
-    assert run_primitives(fake_cuda(), *skipped, rounds=1 if whole else 0.05) > 20
+    assert run_primitives(fake_cuda(), rounds=1 if whole else 0.25) > 30
 
 
 def test_oclgrind_finds_no_race_and_no_stray_access(whole):

@@ -66,7 +66,7 @@ impl Gpu {
         // Each level is at most half of the one before, and has 8 bytes for a value and 8 for a position.
         let (scratch, mut free) =
             (self.scratch(if length > BLOCK { 32 * lines * length.div_ceil(BLOCK) } else { 0 })?, 0);
-        let mut shape: Dims = shape.iter().map(|&size| size.max(1)).collect();
+        let mut shape: Dims = if length == 0 { kept.clone() } else { shape.into() };
         let (mut value, mut inputs, mut positions) = (value, inputs.to_vec(), None);
         loop {
             let (blocks, lanes) = (length.div_ceil(BLOCK).max(1), length.clamp(1, LANES).next_power_of_two());

@@ -60,6 +60,8 @@ pub struct Cuda {
     module: CUmodule,
     functions: Vec<CUfunction>,
     pinned: *mut c_void,
+    /// An error that came at a release, which cannot report one. The next wait does.
+    unreported: u32,
 }
 
 // SAFETY: the driver's handles may be used on any thread, and each call makes the context current there.
@@ -80,6 +82,7 @@ pub fn open(number: usize) -> Result<Cuda, String> {
         module: null_mut(),
         functions: Vec::new(),
         pinned: null_mut(),
+        unreported: 0,
     };
     let (mut stream, mut module) = (null_mut(), null_mut());
     let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
@@ -142,8 +145,11 @@ impl Driver for Cuda {
     }
 
     fn release(&mut self, buffer: Buffer) {
-        // SAFETY: each buffer is released once, after the queue is done with it. A fault here comes again later.
-        self.within(|| unsafe { (self.api.wait)(self.stream) | (self.api.free)(buffer.0) });
+        // SAFETY: the stream is live.
+        let waited = self.within(|| unsafe { (self.api.wait)(self.stream) });
+        self.unreported = if self.unreported == 0 { waited } else { self.unreported };
+        // SAFETY: each buffer is released once, after the queue is done with it.
+        self.within(|| unsafe { (self.api.free)(buffer.0) });
     }
 
     unsafe fn pin(&mut self, start: *mut u8, bytes: usize) -> Result {
@@ -184,8 +190,9 @@ impl Driver for Cuda {
     }
 
     fn wait(&mut self) -> Result {
+        let earlier = std::mem::take(&mut self.unreported);
         // SAFETY: the stream is live.
-        self.call(|| unsafe { (self.api.wait)(self.stream) })
+        self.call(|| if earlier != 0 { earlier } else { unsafe { (self.api.wait)(self.stream) } })
     }
 }
 

@@ -45,18 +45,21 @@ fn random_programs_on_tensors_that_threads_share() {
 
 #[test]
 fn every_function_of_every_class() {
+    const AT_ONCE: usize = gradtape_kernels::contract::MOST_OPERANDS - 2;
     let (mut devices, dice) = (devices(), &mut Dice(1));
     for dtype in [DType::Bool, DType::I64, DType::F32, DType::F64] {
         for contents in [Contents::Edges(2), Contents::AnyBits] {
-            let (mut arena, builder, layout) =
-                (Arena::default(), Builder::default(), Layout::contiguous(dtype, &[999]));
-            let inputs = [arena.add(dice, layout.clone(), contents), arena.add(dice, layout, contents)];
-            let [a, b] = [0, 1].map(|number| Formula::input(&builder, &arena, &inputs, number));
-            let results: Vec<_> =
-                UNARY.map(|op| a.unary(op)).into_iter().chain(BINARY.map(|op| a.binary(op, &b))).collect();
-            let wide = |result: &Formula| if result.expr.class().is_float() { DType::F64 } else { DType::I64 };
-            let outputs: Vec<_> = results.iter().map(|result| arena.contiguous(wide(result), &[999])).collect();
-            check(&mut devices, arena, &inputs, &results, &outputs);
+            for first in (0..UNARY.len() + BINARY.len()).step_by(AT_ONCE) {
+                let (mut arena, builder, layout) =
+                    (Arena::default(), Builder::default(), Layout::contiguous(dtype, &[999]));
+                let inputs = [arena.add(dice, layout.clone(), contents), arena.add(dice, layout, contents)];
+                let [a, b] = [0, 1].map(|number| Formula::input(&builder, &arena, &inputs, number));
+                let all = UNARY.map(|op| a.unary(op)).into_iter().chain(BINARY.map(|op| a.binary(op, &b)));
+                let results: Vec<_> = all.skip(first).take(AT_ONCE).collect();
+                let wide = |result: &Formula| if result.expr.class().is_float() { DType::F64 } else { DType::I64 };
+                let outputs: Vec<_> = results.iter().map(|result| arena.contiguous(wide(result), &[999])).collect();
+                check(&mut devices, arena, &inputs, &results, &outputs);
+            }
         }
     }
 }

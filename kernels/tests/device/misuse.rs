@@ -137,7 +137,7 @@ fn memory_outside_a_segment() {
     let segment = device.allocate(100).unwrap();
     let at = |offset| Address { segment, offset };
     assert_eq!(device.write(at(98), &[1, 2]), Ok(()));
-    assert_eq!(device.peek(at(98), 2), Some(&[1, 2][..]));
+    assert_eq!(device.peek(at(98), 2), device.memory_bytes().is_none().then_some(&[1, 2][..]));
     assert!(matches!(device.write(at(99), &[1, 2]), Err(DeviceError::Invalid(_))));
     assert!(matches!(device.read(at(u64::MAX), 2, &mut Vec::new()), Err(DeviceError::Invalid(_))));
     let too_long = Operand { address: at(0), layout: Layout::contiguous(DType::F32, &[26]) };

@@ -1,6 +1,6 @@
 //! A stand-in for NVIDIA's driver library, for tests. It interprets the PTX that it is given.
 //!
-//! Build it with `--release`, and put the folder of `libcuda.so` first in a child process's `LD_LIBRARY_PATH`.
+//! Build it with `--release`, and copy it as `libcuda.so` into a folder on a child process's `LD_LIBRARY_PATH`.
 //!
 //! Streams are asynchronous: a command runs, and touches host memory, only at a wait or when its queue is deeper than
 //! the lag. Every access is checked for bounds (700) and alignment (716), and fresh memory is poisoned. A group's
