@@ -4,7 +4,7 @@ use crate::render::{self, Page};
 use crate::{CANNOT_ANSWER, complain, judged};
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
-use gradtape_debugger::diagnose::{Diagnosis, Verdict};
+use gradtape_debugger::diagnose::Diagnosis;
 use gradtape_engine::nn::{Gru, Lstm};
 use gradtape_engine::{Device, Flags, Tensor};
 use gradtape_models::{Recipe, Training, gcn, gpt, recurrent, vae};
@@ -66,7 +66,7 @@ pub struct Common {
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
     /// Write the trained weights as safetensors
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = gradtape_engine::raw::typed_path())]
     save: Option<PathBuf>,
     /// Print only JSON, with the loss of each step
     #[arg(long)]
@@ -122,11 +122,15 @@ impl Trainer<'_> {
         let style = ProgressStyle::with_template("{bar:30} step {pos} of {len}, {msg}, {eta} left")?;
         let bar = ProgressBar::new(steps).with_style(style).with_finish(ProgressFinish::AndClear);
         for number in (0..steps).take_while(|_| !self.is_interrupted.load(Ordering::Relaxed)) {
-            let loss = *self.report.losses.push_mut(training.step(number)?);
+            let batch = training.describe_batch(number).map(|batch| format!("   {batch}")).unwrap_or_default();
+            let line = |outcome: String| format!("step {number:>0$}   {outcome}{batch}", steps.to_string().len());
+            let loss =
+                training.step(number).inspect_err(|_| bar.suspend(|| self.say(&line("failed     ".to_owned()))))?;
+            self.report.losses.push(loss);
             bar.set_message(format!("loss {loss:.4}"));
             bar.inc(1);
             if number % steps.div_ceil(REPORTS) == 0 || number + 1 == steps || !loss.is_finite() {
-                bar.suspend(|| self.say(&format!("step {number:>0$}   loss {loss:.4}", steps.to_string().len())));
+                bar.suspend(|| self.say(&line(format!("loss {loss:.4}"))));
             }
             if !loss.is_finite() {
                 bail!("the loss is {loss} at step {number}, so training stopped");
@@ -145,8 +149,15 @@ impl Trainer<'_> {
         self.device.finish_recording().unwrap_or_else(|error| complain(&error.into()));
         self.report.peak_bytes = self.device.memory().peak_allocated;
         outcome?;
-        let (steps, peak) = (self.report.losses.len(), bytesize::ByteSize(self.report.peak_bytes));
-        self.say(&format!("{steps} steps in {:.1} s, with at most {peak} in tensors.", start.elapsed().as_secs_f64()));
+        for (name, tensor) in training.module().named_tensors() {
+            let is_sound = gradtape_engine::raw::measure(&tensor)?.is_finite();
+            anyhow::ensure!(is_sound, "the last step left NaN or Inf in {name}, so nothing is saved");
+        }
+        let (steps, peak) = (
+            gradtape_debugger::words::counted(self.report.losses.len() as u64, "step"),
+            bytesize::ByteSize(self.report.peak_bytes),
+        );
+        self.say(&format!("{steps} in {:.1} s, with at most {peak} in tensors.", start.elapsed().as_secs_f64()));
         if let Some(path) = &self.common.save {
             training.module().save(path)?;
         }
@@ -164,7 +175,7 @@ pub fn train(model: &Model) -> Result<Result<i32>> {
     if let Some(path) = &common.save {
         let folder = std::path::absolute(path)?.parent().map(ToOwned::to_owned).unwrap_or_default();
         anyhow::ensure!(
-            folder.is_dir() && !path.is_dir(),
+            folder.is_dir() && !path.is_dir() && !path.to_string_lossy().ends_with(std::path::is_separator),
             "--save needs a file in a folder that exists, not {}",
             path.display()
         );
@@ -183,8 +194,10 @@ pub fn train(model: &Model) -> Result<Result<i32>> {
 pub fn run(model: &Model) -> Result<i32> {
     let (outcome, (common, _)) = (train(model)?, model.parts());
     let trace = common.flags.record.as_ref().filter(|_| !common.json);
-    // A run that could not begin, for a missing file say, has nothing to diagnose.
-    let explains = |(diagnosis, _): &(Diagnosis, _)| outcome.is_ok() || diagnosis.verdict != Verdict::Healthy;
+    // A run that could not begin, for a missing file say, has no op to diagnose.
+    let explains = |(diagnosis, _): &(Diagnosis, _)| {
+        outcome.is_ok() || diagnosis.failure.as_ref().is_some_and(|failure| failure.place.op.is_some())
+    };
     match (trace.and_then(|trace| judged(trace, None).ok()).filter(explains), &outcome) {
         (Some((diagnosis, run)), _) => {
             let _ = Page::blank_line().followed_by(render::diagnosis(&diagnosis, &run)).write_to(io::stderr());

@@ -161,6 +161,8 @@ fn mistakes_are_told_and_nothing_panics() {
         ("gru --lr nan", "a number"),
         ("gru --lr 1e38", "training stopped"),
         ("gru --save missing/weights.safetensors", "a folder that exists"),
+        ("gru --save weights.safetensors/", "a folder that exists"),
+        ("gpt --dtype f16 --create-graph --steps 1 --save weights.safetensors", "nothing is saved"),
         ("gcn --memory-limit lots", "8GiB"),
         ("gcn --record empty.txt", "empty.txt"),
         ("vae --device tpu", "tpu"),

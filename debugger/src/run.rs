@@ -76,7 +76,9 @@ impl Run {
         match self.trace.unreadable.first() {
             Some(damage) => format!("no op of {path} is intact: {damage}"),
             None if self.framework() == Framework::Engine => {
-                format!("{path} holds no op, so there is nothing to judge")
+                let earlier =
+                    self.attempt.checked_sub(1).map(|before| format!("; the run before it is --attempt {before}"));
+                format!("{path} holds no op, so there is nothing to judge{}", earlier.unwrap_or_default())
             }
             None => format!(
                 "{path} holds no op, so there is nothing to judge. Either the program ran none, or it ran in a \

@@ -74,7 +74,7 @@ pub struct Allocator {
     pub steps: Option<Vec<Step>>,
 }
 
-fn segment_bytes(block_bytes: u64) -> u64 {
+pub fn segment_bytes(block_bytes: u64) -> u64 {
     match block_bytes {
         ..=LARGEST_SMALL_BLOCK => SMALL_SEGMENT,
         _ if block_bytes < LEAST_WITH_OWN_SEGMENT => SHARED_SEGMENT,

@@ -1,6 +1,6 @@
 //! A device: its kernels, its memory, its generator and its recording.
 
-use crate::allocator::{Allocator, Block, Driver, Memory};
+use crate::allocator::{Allocator, Block, Driver, Memory, segment_bytes};
 use crate::record::Recorder;
 use crate::{Error, Result};
 use bytesize::ByteSize;
@@ -18,6 +18,22 @@ const DRAWS_PER_OP: u64 = 2;
 /// Each has its own memory limit, random numbers and recording. Any thread may use it, and ops take turns.
 #[derive(Clone)]
 pub struct Device(Arc<Shared>);
+
+pub(crate) struct WeakDevice(std::sync::Weak<Shared>);
+
+impl WeakDevice {
+    pub fn is_alive(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+
+    /// It gives up if another thread is in the middle of a long kernel.
+    pub fn close_recording(&self) {
+        let Some(shared) = self.0.upgrade() else { return };
+        if let Some(mut state) = shared.state.try_lock_for(std::time::Duration::from_secs(5)) {
+            state.close_recording();
+        }
+    }
+}
 
 struct Shared {
     /// Held for one kernel, one allocation or one turn of the recorder. No tensor may be dropped under it.
@@ -88,6 +104,17 @@ impl Device {
         self.lock().generator = Generator { seed, draw: 0 };
     }
 
+    /// Where the random numbers stand, for a checkpoint.
+    pub fn random_state(&self) -> [u64; 2] {
+        let Generator { seed, draw } = self.lock().generator;
+        [seed, draw]
+    }
+
+    /// Goes on from a [`random_state`](Device::random_state).
+    pub fn set_random_state(&self, [seed, draw]: [u64; 2]) {
+        self.lock().generator = Generator { seed, draw };
+    }
+
     /// Returns when all ops so far are done. A GPU only queues them, so this is where its errors may show.
     pub fn synchronize(&self) -> Result<()> {
         let done = self.lock().kernels.wait();
@@ -111,6 +138,10 @@ impl Device {
         let state = &mut *self.lock();
         state.allocator.release_cache(&mut state.kernels);
         state.note_allocator_steps();
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakDevice {
+        WeakDevice(Arc::downgrade(&self.0))
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
@@ -162,9 +193,10 @@ impl State {
             let Memory { allocated, reserved, capacity, .. } = self.allocator.memory();
             let [wanted, capacity, used, cached, largest] =
                 [bytes, capacity, allocated, reserved - allocated, self.allocator.largest_free()].map(ByteSize);
+            let segment = ByteSize(segment_bytes(bytes));
             let message = format!(
-                "out of memory on {}: no room for {wanted}. Of {capacity}, tensors hold {used}, and {cached} is \
-                 cached in pieces of at most {largest}",
+                "out of memory on {}: no room for {wanted}, which needs a segment of {segment}. Of {capacity}, \
+                 tensors hold {used}, and {cached} is cached in pieces of at most {largest}",
                 self.kernels.name()
             );
             Error::out_of_memory(bytes, message)

@@ -1,7 +1,11 @@
 //! What can go wrong.
 
+use crate::context::{Context, Line};
 use gradtape_kernels::{DeviceError, Fault};
+use std::cell::Cell;
 use std::fmt;
+use std::mem::ManuallyDrop;
+use std::panic::Location;
 
 /// The result of anything that the engine does.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -32,14 +36,48 @@ struct Details {
     message: String,
     /// `file:line`, once an op has put its name to the message.
     place: Option<String>,
+    /// Where it was made, for an error that no op has put its line to.
+    origin: Option<Line>,
     requested_bytes: Option<u64>,
     fault: Option<Box<Fault>>,
 }
 
+/// An error that was made outside any op. If no op follows it, a recording takes it for what ended the run.
+pub(crate) struct Stray {
+    pub kind: ErrorKind,
+    pub message: String,
+    pub context: Context,
+    pub line: Line,
+}
+
+impl Stray {
+    /// This thread's.
+    pub fn replace_latest(latest: Option<Stray>) -> Option<Stray> {
+        thread_local! {
+            // With no destructor, it can still be read while the process exits.
+            static LATEST: Cell<ManuallyDrop<Option<Stray>>> = const { Cell::new(ManuallyDrop::new(None)) };
+        }
+        ManuallyDrop::into_inner(LATEST.replace(ManuallyDrop::new(latest)))
+    }
+}
+
+impl ErrorKind {
+    /// Its name in a trace.
+    pub(crate) fn class(self) -> String {
+        if self == ErrorKind::Invalid { "Error".to_owned() } else { format!("{self:?}Error") }
+    }
+}
+
 impl Error {
     /// An error of the program's own, as from a hook or a custom function.
+    #[track_caller]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Error {
-        Error(Box::new(Details { kind, message: message.into(), place: None, requested_bytes: None, fault: None }))
+        let (message, context, line) = (message.into(), Context::current(), Location::caller());
+        if !context.lowering {
+            Stray::replace_latest(Some(Stray { kind, message: message.clone(), context, line }));
+        }
+        let origin = context.lines(line).next();
+        Error(Box::new(Details { kind, message, place: None, origin, requested_bytes: None, fault: None }))
     }
 
     /// What kind of thing went wrong.
@@ -71,7 +109,7 @@ impl Error {
     }
 
     /// Adds the line, unless it has one.
-    pub(crate) fn at(mut self, line: Option<&std::panic::Location>) -> Error {
+    pub(crate) fn at(mut self, line: Option<&Location>) -> Error {
         self.0.place = self.0.place.take().or(line.map(|line| format!("{}:{}", line.file(), line.line())));
         self
     }
@@ -80,7 +118,8 @@ impl Error {
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.message)?;
-        self.0.place.iter().try_for_each(|place| write!(f, " (at {place})"))
+        let origin = || self.0.origin.map(|line| format!("{}:{}", line.file(), line.line()));
+        self.0.place.clone().or_else(origin).iter().try_for_each(|place| write!(f, " (at {place})"))
     }
 }
 

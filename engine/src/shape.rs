@@ -25,6 +25,7 @@ pub fn checked(layout: Layout) -> Result<Layout> {
 }
 
 /// A scalar accepts 0 and -1, as in PyTorch.
+#[track_caller]
 pub fn wrap_dim(dim: i64, rank: usize) -> Result<usize> {
     let count = rank.max(1) as i64;
     ensure!((-count..count).contains(&dim), Index: "dimension {dim} is out of range for {rank} dimensions");
@@ -87,6 +88,7 @@ pub fn permuted(layout: &Layout, order: impl Iterator<Item = usize>) -> Layout {
 }
 
 /// Fills in a size of -1.
+#[track_caller]
 pub fn inferred(shape: &[i64], numel: i64) -> Result<Shape> {
     let mut full = Shape::from_slice(shape);
     let product =

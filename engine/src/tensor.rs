@@ -3,7 +3,7 @@
 use crate::Result;
 use crate::autograd::History;
 use crate::device::{Device, Storage};
-use crate::error::{ensure, error};
+use crate::error::ensure;
 use crate::shape::{self, wrap_dim};
 use gradtape_kernels::{Class, DType, Layout, Operand};
 use parking_lot::Mutex;
@@ -104,14 +104,17 @@ impl Tensor {
     }
 
     /// The size of one dimension. A scalar counts as one element along dimension 0.
+    #[track_caller]
     pub fn size(&self, dim: i64) -> Result<i64> {
         let dim = wrap_dim(dim, self.rank()).map_err(|error| error.within(format_args!("size of {self:?}")))?;
         Ok(self.shape().get(dim).copied().unwrap_or(1))
     }
 
     /// The shape, which must have `N` dimensions: `let [batch, length] = tokens.dims()?`.
+    #[track_caller]
     pub fn dims<const N: usize>(&self) -> Result<[i64; N]> {
-        self.shape().try_into().map_err(|_| error!("expected {N} dimensions, but the tensor is {}", self.layout()))
+        ensure!(self.rank() == N, "expected {N} dimensions, but the tensor is {self:?}");
+        Ok(std::array::from_fn(|dim| self.shape()[dim]))
     }
 
     /// Whether its elements lie in row-major order with no gaps.

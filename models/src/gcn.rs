@@ -48,7 +48,7 @@ impl Gcn {
     fn forward(&self, features: &Tensor, graph: &Graph) -> Result<Tensor> {
         let _inside = self.module.enter::<Self>();
         let weights = self.edge_gains.as_ref().map_or(Ok(graph.weights.clone()), |gains| gains.mul(&graph.weights))?;
-        let graph = Graph { weights, ..graph.clone() };
+        let graph = Graph::new(&graph.sources, &graph.targets, &weights);
         let hidden = self.first.forward(features, &graph)?.relu()?;
         self.second.forward(&self.dropout.forward(&hidden)?, &graph)
     }

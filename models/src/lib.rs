@@ -17,6 +17,11 @@ pub trait Training {
     /// Trains on the batch of this number, and gives its loss.
     fn step(&mut self, number: u64) -> Result<f64>;
 
+    /// What sets this batch apart from the others, if anything does.
+    fn describe_batch(&self, _number: u64) -> Option<String> {
+        None
+    }
+
     /// A line that shows what it has learned.
     fn show(&self) -> Result<String>;
 }

@@ -69,7 +69,7 @@ impl<L: Layers> LanguageModel<L> {
 #[group(id = "recurrent")]
 pub struct Options<L: Send + Sync + 'static> {
     /// A text to learn [default: generated sentences]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = gradtape_engine::raw::typed_path())]
     data: Option<PathBuf>,
     /// Sequences in a batch
     #[arg(long, value_name = "N", value_parser = size, default_value_t = 16)]

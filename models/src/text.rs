@@ -28,7 +28,13 @@ pub fn file_error(path: &Path, cause: impl Display) -> Error {
 /// A text file as any editor or shell saves it: UTF-8, UTF-16 with a mark, or Windows-1252, with any line ends.
 pub fn read(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path).map_err(|cause| file_error(path, cause))?;
-    let encoding: &Encoding = if str::from_utf8(&bytes).is_ok() { UTF_8 } else { WINDOWS_1252 };
+    // A file that was cut in the middle of a letter is UTF-8 all the same.
+    let (mut letters, mut strays) = (0, 0);
+    for chunk in bytes.utf8_chunks() {
+        letters += chunk.valid().chars().filter(|letter| !letter.is_ascii()).count();
+        strays += usize::from(!chunk.invalid().is_empty());
+    }
+    let encoding: &Encoding = if strays <= letters { UTF_8 } else { WINDOWS_1252 };
     let (text, ..) = encoding.decode(&bytes);
     if text.contains('\0') {
         return Err(file_error(path, "this is not text; save it as UTF-8"));
@@ -154,5 +160,7 @@ mod tests {
             std::fs::write(folder.path().join("text"), &bytes).unwrap();
             assert_eq!(read(&folder.path().join("text")).unwrap(), text, "{bytes:?}");
         }
+        std::fs::write(folder.path().join("text"), &"\u{732b}\u{72ac}".as_bytes()[..5]).unwrap();
+        assert_eq!(read(&folder.path().join("text")).unwrap(), "\u{732b}\u{fffd}");
     }
 }

@@ -92,6 +92,10 @@ impl Recipe for Options {
 }
 
 impl Run {
+    fn length(&self, number: u64) -> i64 {
+        self.longest - (number % (self.longest as u64 / 2 + 1)) as i64
+    }
+
     /// Sine waves, each with its own phase and frequency.
     fn waves(&self, length: i64) -> Result<Tensor> {
         let device = self.model.module.device();
@@ -107,7 +111,7 @@ impl Training for Run {
     }
 
     fn step(&mut self, number: u64) -> Result<f64> {
-        let length = self.longest - (number % (self.longest as u64 / 2 + 1)) as i64;
+        let length = self.length(number);
         self.optimizer.zero_grad();
         let loss = self.model.loss(&self.waves(length)?)?;
         loss.backward()?;
@@ -117,6 +121,10 @@ impl Training for Run {
         self.held_out_total = self.held_out_total.add(held_out)?;
         self.held_out_batches += 1;
         loss.item()
+    }
+
+    fn describe_batch(&self, number: u64) -> Option<String> {
+        Some(format!("length {}", self.length(number)))
     }
 
     fn show(&self) -> Result<String> {

@@ -1,5 +1,6 @@
 //! Small programs on the engine: recorded, diagnosed and replayed.
 
+mod endings;
 mod failures;
 mod forged;
 mod memory;

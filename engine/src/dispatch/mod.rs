@@ -113,7 +113,9 @@ impl Args {
         let device = self.device.clone();
         let refuse = |error: crate::Error| error.within(&self);
         if self.accesses().any(|(tensor, _)| !tensor.device().is(&device)) {
-            return Err(device.blame(refuse(error!("the tensors are on different devices"))));
+            return Err(device.blame(refuse(error!(
+                "the tensors are on different devices; each one opened is its own, so share one"
+            ))));
         }
         let pending = Pending::before(&self, context)?;
         let turn = device.before_op(&self, context, pending.is_some());

@@ -7,6 +7,7 @@ use crate::{DType, Result, Tensor};
 
 /// A sparse matrix over a graph's nodes, as a list of weighted edges.
 #[derive(Clone)]
+#[non_exhaustive]
 pub struct Graph {
     /// For each edge, the node that it leaves, as `i64`.
     pub sources: Tensor,
@@ -17,6 +18,11 @@ pub struct Graph {
 }
 
 impl Graph {
+    /// From three vectors with an element for each edge.
+    pub fn new(sources: &Tensor, targets: &Tensor, weights: &Tensor) -> Graph {
+        Graph { sources: sources.clone(), targets: targets.clone(), weights: weights.clone() }
+    }
+
     /// These edges and a loop at each node, each weighted by `1 / sqrt(degree of source * degree of target)`. An
     /// undirected edge must be given both ways.
     #[track_caller]

@@ -15,6 +15,7 @@ const GELU_CUBIC: f64 = 0.044715;
 
 /// Which form of GELU to use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Gelu {
     /// With the error function.
     Exact,

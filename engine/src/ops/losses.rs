@@ -2,7 +2,6 @@
 
 use super::functions::sign;
 use super::indexing::positions;
-use super::methods;
 use super::promotion::{promote, wide};
 use crate::autograd::Derivative;
 use crate::dispatch::{Args, Op, Precision::Full, Value, apply, call, ops};
@@ -19,6 +18,7 @@ const LEAST_DIVISOR: f64 = 1e-12f32 as f64;
 
 /// What a loss gives for a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Reduction {
     /// The loss of each element.
     None,
@@ -296,17 +296,33 @@ ops! {
     .flat_in("self");
 }
 
-methods! {
-    /// The squared difference from a target.
-    fn mse_loss(target: &Tensor, reduction: Reduction) = MSE;
-    /// The absolute difference from a target, squared where it is below `beta`.
-    fn smooth_l1_loss(target: &Tensor, reduction: Reduction, beta: f64) = SMOOTH_L1;
-}
-
 impl Tensor {
+    /// A target of `[batch]` for an input of `[batch, 1]` would compare every sample with every other.
+    #[track_caller]
+    fn check_target(&self, target: &Tensor) -> Result<()> {
+        let fits = shape::expanded(target.layout(), self.shape()).is_ok();
+        ensure!(fits, "a loss of {self:?} cannot have the target {target:?}: it must broadcast to that shape");
+        Ok(())
+    }
+
+    /// The squared difference from a target.
+    #[track_caller]
+    pub fn mse_loss(&self, target: &Tensor, reduction: Reduction) -> Result<Tensor> {
+        self.check_target(target)?;
+        apply!(MSE, self, target, reduction)
+    }
+
+    /// The absolute difference from a target, squared where it is below `beta`.
+    #[track_caller]
+    pub fn smooth_l1_loss(&self, target: &Tensor, reduction: Reduction, beta: f64) -> Result<Tensor> {
+        self.check_target(target)?;
+        apply!(SMOOTH_L1, self, target, reduction, beta)
+    }
+
     /// The absolute difference from a target.
     #[track_caller]
     pub fn l1_loss(&self, target: &Tensor, reduction: Reduction) -> Result<Tensor> {
+        self.check_target(target)?;
         reduction.apply(self.sub(target)?.abs()?)
     }
 
@@ -347,6 +363,10 @@ impl Tensor {
     /// -100 do not count.
     #[track_caller]
     pub fn cross_entropy(&self, labels: &Tensor, reduction: Reduction) -> Result<Tensor> {
+        ensure!(
+            self.rank() <= 2,
+            "cross_entropy takes [batch, classes], and this is {self:?}: flatten it and the labels"
+        );
         self.log_softmax(-1)?.nll_loss(labels, None, reduction, IGNORED_LABEL)
     }
 }

@@ -1,9 +1,9 @@
 //! Adam and AdamW, with one fused op for each parameter.
 
-use super::{Group, Optimizer, States, check_betas, state};
+use super::{Group, Optimizer, check_betas};
 use crate::dispatch::{Value, call};
 use crate::ops::updates::{FUSED_ADAM, FUSED_ADAMW};
-use crate::{DType, Result, Tensor};
+use crate::{Result, Tensor};
 
 /// Adam, or with [`Adam::adamw`] its form with decoupled weight decay. Its state has each parameter's dtype.
 #[doc(alias = "AdamW")]
@@ -13,22 +13,13 @@ pub struct Adam {
     eps: f64,
     weight_decay: f64,
     is_decoupled: bool,
-    /// The mean, the mean square, and the number of steps.
-    moments: States<[Tensor; 3]>,
 }
 
 impl Adam {
     /// With betas of 0.9 and 0.999, an eps of 1e-8, and no decay.
     pub fn new(parameters: Vec<Tensor>, learning_rate: f64) -> Adam {
         let group = Group::new("Adam", parameters, learning_rate);
-        Adam {
-            group,
-            betas: (0.9, 0.999),
-            eps: 1e-8,
-            weight_decay: 0.0,
-            is_decoupled: false,
-            moments: States(Vec::new()),
-        }
+        Adam { group, betas: (0.9, 0.999), eps: 1e-8, weight_decay: 0.0, is_decoupled: false }
     }
 
     /// AdamW, with a decay of 0.01.
@@ -61,19 +52,12 @@ impl Optimizer for Adam {
     fn step(&mut self) -> Result<()> {
         check_betas(self.betas)?;
         let (op, rate) = (if self.is_decoupled { &FUSED_ADAMW } else { &FUSED_ADAM }, self.group.learning_rate);
-        self.group.step(|number, parameter, grad| {
-            let [mean, square, steps] = &*self.moments.of(number, || {
-                Ok([
-                    state("exp_avg", parameter, parameter.zeros_like()?),
-                    state("exp_avg_sq", parameter, parameter.zeros_like()?),
-                    state("step", parameter, Tensor::zeros(&[], DType::F32, parameter.device())?),
-                ])
-            })?;
-            steps.add_(1)?;
+        self.group.step(|_, state, grad| {
+            let (mean, square, steps) = (state.moment("exp_avg")?, state.moment("exp_avg_sq")?, state.count_step()?);
             let ((first, second), no_maxima) = (self.betas, Value::List(Vec::new()));
             call!(
                 op,
-                [parameter],
+                [state.parameter()],
                 [grad],
                 [mean],
                 [square],

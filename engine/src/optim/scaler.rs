@@ -71,7 +71,7 @@ impl GradScaler {
     /// Gives the flag that is set if the optimizer's gradients overflowed.
     #[track_caller]
     fn check(&mut self, optimizer: &mut (impl Optimizer + ?Sized)) -> Result<Tensor> {
-        let (_inside, parameters) = (as_scaler(false), &optimizer.group().parameters);
+        let (_inside, parameters) = (as_scaler(false), optimizer.group().parameters());
         let grads: Vec<Tensor> = parameters.iter().filter_map(Tensor::grad).collect();
         ensure!(!grads.is_empty(), Autograd: "the scaler found no gradients; call backward first");
         if let Some((_, overflowed)) = self.checks.iter().find(|(first, _)| first.is(&parameters[0])) {

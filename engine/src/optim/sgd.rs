@@ -1,6 +1,6 @@
 //! Stochastic gradient descent.
 
-use super::{Group, Optimizer, States, state};
+use super::{Group, Optimizer};
 use crate::{Result, Tensor};
 
 /// Gradient descent, with momentum and weight decay if they are asked for.
@@ -9,14 +9,13 @@ pub struct Sgd {
     momentum: f64,
     is_nesterov: bool,
     weight_decay: f64,
-    velocities: States<Tensor>,
 }
 
 impl Sgd {
     /// With no momentum and no decay.
     pub fn new(parameters: Vec<Tensor>, learning_rate: f64) -> Sgd {
         let group = Group::new("SGD", parameters, learning_rate);
-        Sgd { group, momentum: 0.0, is_nesterov: false, weight_decay: 0.0, velocities: States(Vec::new()) }
+        Sgd { group, momentum: 0.0, is_nesterov: false, weight_decay: 0.0 }
     }
 
     /// The share of the last step's direction that stays.
@@ -47,16 +46,16 @@ impl Optimizer for Sgd {
 
     fn step(&mut self) -> Result<()> {
         let rate = self.group.learning_rate;
-        self.group.step(|number, parameter, grad| {
+        self.group.step(|_, state, grad| {
+            let parameter = &state.parameter().clone();
             let mut direction =
                 if self.weight_decay == 0.0 { grad.clone() } else { plus_scaled(grad, parameter, self.weight_decay)? };
             if self.momentum != 0.0 {
-                let velocity =
-                    self.velocities.of(number, || Ok(state("momentum_buffer", parameter, parameter.zeros_like()?)))?;
+                let velocity = state.moment("momentum_buffer")?;
                 velocity.mul_(self.momentum)?;
                 velocity.add_(&direction)?;
                 direction =
-                    if self.is_nesterov { plus_scaled(&direction, velocity, self.momentum)? } else { velocity.clone() };
+                    if self.is_nesterov { plus_scaled(&direction, &velocity, self.momentum)? } else { velocity };
             }
             parameter.add_scaled_(&direction, -rate)
         })

@@ -3,7 +3,7 @@
 use crate::error::error;
 use crate::{Device, Result};
 use bytesize::ByteSize;
-use clap::builder::RangedU64ValueParser;
+use clap::builder::{OsStringValueParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, Parser};
 use gradtape_kernels::Simd;
 use gradtape_recorder::record::Budgets;
@@ -36,7 +36,7 @@ const MOST_THREADS: u64 = 1024;
 #[non_exhaustive]
 pub struct Flags {
     /// Record the run into this trace. One that exists gains an attempt
-    #[arg(long, value_name = "TRACE", env = "GRADTAPE_RECORD", hide_env = true)]
+    #[arg(long, value_name = "TRACE", env = "GRADTAPE_RECORD", hide_env = true, value_parser = typed_path())]
     pub record: Option<PathBuf>,
     /// Room in the trace for batches. Any step replays for as long as they fit [default: 512MiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, hide_short_help = true)]
@@ -55,12 +55,21 @@ pub struct Flags {
     pub simd: Option<String>,
 }
 
+/// A path with its `~` expanded, which shells leave alone after `=`, and on Windows always.
+pub fn typed_path() -> impl TypedValueParser<Value = PathBuf> {
+    OsStringValueParser::new().map(PathBuf::from).map(|path| {
+        let at_home = path.strip_prefix("~").ok().zip(std::env::home_dir()).map(|(rest, home)| home.join(rest));
+        at_home.unwrap_or(path)
+    })
+}
+
 fn parse_size(text: &str) -> Result<u64, String> {
     let size = text.trim().replace('_', "").parse::<ByteSize>();
     size.map(|size| size.0).map_err(|_| "expected bytes, or a number with a unit such as 8GiB or 500MB".to_owned())
 }
 
 fn simd_named(name: &str) -> Result<Simd> {
+    let name = if name.eq_ignore_ascii_case("scalar") { "portable" } else { name };
     let names = || Simd::available().into_iter().map(|level| (format!("{level:?}").to_lowercase(), level));
     let found = names().find(|(known, _)| known.eq_ignore_ascii_case(name.trim()));
     found.map(|(_, level)| level).ok_or_else(|| {

@@ -2,20 +2,21 @@
 
 mod allocations;
 mod environment;
+mod exits;
 mod flags;
 mod ops;
 mod panics;
 mod sites;
 mod training;
 
-pub use flags::Flags;
+pub use flags::{Flags, typed_path};
 pub use ops::{DTYPE_NAMES, GENERATOR_BYTES};
 pub use sites::embed_source;
 
 use crate::context::{Context, Link};
 use crate::device::State;
-use crate::error::error;
-use crate::{Device, Error, ErrorKind, Result, Tensor};
+use crate::error::{Stray, error};
+use crate::{Device, Error, Result, Tensor};
 use gradtape_kernels::{self as kernels, Address, Layout, Stats};
 use gradtape_recorder::format::*;
 use gradtape_recorder::record::{Budgets, Call, Handle, Host, Operand, Options, Recording};
@@ -123,10 +124,7 @@ impl Turn<'_> {
             capacity_bytes: Some(self.memory.capacity),
             free_bytes: Some(self.memory.capacity.saturating_sub(self.memory.reserved)),
         });
-        let class = match error.kind() {
-            ErrorKind::Invalid => "Error".to_owned(),
-            kind => format!("{kind:?}Error"),
-        };
+        let class = error.kind().class();
         let message = error.message().to_owned();
         let before = self.recorder.recording.next_event();
         self.recorder.last_error = Some(Raised { before, class, message, stack, op, memory, device, caught: false });
@@ -134,6 +132,18 @@ impl Turn<'_> {
 }
 
 impl Recorder {
+    /// What ended the run: a panic, unless it only unwraps an error, or else an error that no op has followed.
+    fn ending(&mut self) -> Option<Raised> {
+        let stray = Stray::replace_latest(None).map(|Stray { kind, message, context, line }| {
+            let (before, stack) = (self.recording.next_event(), Some(self.stack(&context, line)));
+            Raised { before, class: kind.class(), message, stack, ..Raised::default() }
+        });
+        match (self.last_error.take().or(stray), self.panic()) {
+            (Some(error), Some(panic)) if !panic.message.contains(&error.message) => Some(panic),
+            (error, panic) => error.or(panic),
+        }
+    }
+
     /// The errors that follow a sticky one only repeat it.
     fn has_lost_device(&self) -> bool {
         self.last_error.as_ref().and_then(|raised| raised.device.as_ref()).is_some_and(|fault| fault.sticky)
@@ -161,7 +171,7 @@ impl State {
         let reason = gave_up.clone();
         let closed = catch_unwind(AssertUnwindSafe(|| {
             recorder.write_steps(None);
-            if let Some(raised) = recorder.last_error.take().or_else(|| recorder.panic()) {
+            if let Some(raised) = recorder.ending() {
                 recorder.recording.summarise(Summary::Error(raised));
             }
             recorder
@@ -193,6 +203,8 @@ impl Device {
             Options { source: "engine".to_owned(), world_size: 1, budgets, runs_on: true, ..Options::default() };
         let mut recording = Recording::new(Writer::create(&folder).map_err(|cause| cannot(&cause))?, options);
         panics::watch();
+        exits::watch(self);
+        Stray::replace_latest(None);
         let state = &mut *self.lock();
         recording.summarise(Summary::Environment(environment::describe(state)));
         state.allocator.steps = Some(Vec::new());

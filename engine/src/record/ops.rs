@@ -117,6 +117,7 @@ impl Device {
             if !turn.recorder.has_lost_device() {
                 turn.recorder.last_error = None;
             }
+            crate::error::Stray::replace_latest(None);
             turn.recorder.running_ops += 1;
             call
         })

@@ -8,6 +8,7 @@ mod errors;
 mod files;
 mod in_place;
 mod memory;
+mod resuming;
 mod threads;
 
 use gradtape_engine::{Backward, DType, Device, Error, ErrorKind, Result, Tensor};

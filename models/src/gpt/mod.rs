@@ -20,7 +20,9 @@ const FIRST_LOSS_SCALE: f64 = 65536.0;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Precision {
+    #[value(alias = "fp64", alias = "float64", alias = "double")]
     F64,
+    #[value(alias = "fp32", alias = "float32", alias = "float")]
     F32,
     #[value(alias = "fp16", alias = "float16", alias = "half")]
     F16,
@@ -32,10 +34,10 @@ enum Precision {
 #[group(id = "gpt")]
 pub struct Options {
     /// A text to learn [default: generated sentences]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = gradtape_engine::raw::typed_path())]
     data: Option<PathBuf>,
     /// Start from a Hugging Face GPT-2 folder, and use its tokenizer
-    #[arg(long, value_name = "DIR", conflicts_with_all = ["width", "layers", "heads", "context"])]
+    #[arg(long, value_name = "DIR", value_parser = gradtape_engine::raw::typed_path(), conflicts_with_all = ["width", "layers", "heads", "context"])]
     weights: Option<PathBuf>,
     /// What to compute in. f16 and bf16 use autocast, and f16 a gradient scaler
     #[arg(long, value_enum, ignore_case = true, default_value = "f32")]
