@@ -1,7 +1,8 @@
 """The engine beside PyTorch eager, at equal threads: matmul, a distilgpt2 step, an LSTM step, and recording.
 
 Each contender is a process of its own, and they take turns at single steps, so that noise falls on all alike. The
-median step counts. Memory is the peak resident size (Linux), less what PyTorch's imports take.
+mean of the steps after two warm-up ones counts.
+Memory is the peak resident size (Linux), less what PyTorch's imports take.
 """
 
 import argparse
@@ -72,7 +73,7 @@ class Contender:
 
     @property
     def typical(self) -> float:
-        return statistics.median(self.seconds[WARM_UP:])
+        return statistics.fmean(self.seconds[WARM_UP:])
 
 
 @contextlib.contextmanager

@@ -13,6 +13,8 @@ const SHORTEST_PERIOD: Duration = Duration::from_secs(10);
 /// Periods grow with the run, so that a long one has few keyframes more than a short one.
 const PERIOD_SHARE_OF_RUN: f64 = 0.25;
 const PERIODIC_SHARE_OF_TIME: f64 = 0.01;
+/// The latest keyframe may say too little about the next: the first has no optimizer state.
+const EXPECTED_BYTES_PER_SECOND: f64 = 500e6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
@@ -50,8 +52,9 @@ pub struct Kept {
 }
 
 impl Kept {
-    fn period(&self) -> Duration {
-        let affordable = self.latest.time.div_f64(PERIODIC_SHARE_OF_TIME);
+    fn period(&self, next_bytes: u64) -> Duration {
+        let expected = Duration::from_secs_f64(next_bytes as f64 / EXPECTED_BYTES_PER_SECOND);
+        let affordable = self.latest.time.max(expected).div_f64(PERIODIC_SHARE_OF_TIME);
         SHORTEST_PERIOD.max(self.latest_at.mul_f64(PERIOD_SHARE_OF_RUN)).max(affordable)
     }
 }
@@ -70,7 +73,7 @@ impl Recording {
             Reason::Periodic => {
                 self.runs_on
                     && kept.periodic.bytes + forecast <= budgets.periodic
-                    && started.elapsed() >= kept.latest_at + kept.period()
+                    && started.elapsed() >= kept.latest_at + kept.period(forecast)
             }
             _ => true,
         }
@@ -133,10 +136,13 @@ mod tests {
 
     #[test]
     fn the_period_grows_with_the_run_and_with_the_cost_of_a_keyframe() {
-        let period = |at_seconds, cost_millis| {
+        let period = |at_seconds, cost_millis, next_bytes| {
             let latest = Cost { bytes: 0, time: Duration::from_millis(cost_millis) };
-            Kept { latest_at: Duration::from_secs(at_seconds), latest, ..Kept::default() }.period().as_secs()
+            Kept { latest_at: Duration::from_secs(at_seconds), latest, ..Kept::default() }.period(next_bytes).as_secs()
         };
-        assert_eq!([period(0, 5), period(4000, 5), period(40, 3000)], [10, 1000, 300]);
+        assert_eq!(
+            [period(0, 5, 0), period(4000, 5, 0), period(40, 3000, 0), period(0, 5, 1 << 30)],
+            [10, 1000, 300, 214]
+        );
     }
 }
