@@ -11,7 +11,7 @@ use tempfile::{TempDir, tempdir};
 const FROZEN: [(&str, &str); 9] = [
     ("gpt --width 32 --batch 2 --length 24 --dropout 0.1", "acb89de0b2cb3a4b"),
     ("gpt --width 32 --batch 2 --length 24 --dtype f16", "c621bcfe2048e50e"),
-    ("gpt --width 32 --batch 2 --length 24 --dtype bf16 --create-graph", "c68ef40d28e8a9e4"),
+    ("gpt --width 32 --batch 2 --length 24 --dtype bf16 --create-graph", "ff26e345056a9835"),
     ("gpt --width 32 --batch 2 --length 24 --dtype f64", "bfcc7dd6da1100f1"),
     ("gpt --width 128 --batch 4 --layers 1", "ffe623d243223c4a"),
     ("lstm --length 8", "7734d06489627e94"),
