@@ -80,6 +80,10 @@ impl Storages {
         self.slots.iter_mut()
     }
 
+    pub fn state_bytes(&self) -> u64 {
+        self.slots.iter().filter(|storage| storage.is_state()).map(|storage| storage.bytes).sum()
+    }
+
     pub fn live_bytes(&self) -> u64 {
         self.slots.iter().map(|storage| storage.bytes).sum()
     }

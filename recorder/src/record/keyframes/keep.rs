@@ -70,11 +70,13 @@ impl Recording {
                     && kept.repeats.bytes + forecast <= budgets.repeats
                     && kept.repeats.time <= REPEATS_GRACE + started.elapsed().mul_f64(REPEATS_SHARE_OF_TIME)
             }
-            Reason::Periodic => {
-                self.runs_on
-                    && kept.periodic.bytes + forecast <= budgets.periodic
+            // A large model's window breaks at the update, so its size leaves out the optimizer's state.
+            Reason::Periodic if self.runs_on => {
+                let forecast = forecast.max(self.storages.state_bytes());
+                kept.periodic.bytes + forecast <= budgets.periodic
                     && started.elapsed() >= kept.latest_at + kept.period(forecast)
             }
+            Reason::Periodic => false,
             _ => true,
         }
     }
