@@ -6,6 +6,7 @@
 //! - [`read`] opens a trace, whole or damaged.
 //! - [`semantics`] holds the facts about ops that recording and diagnosis must agree on.
 
+pub mod cuda_errors;
 pub mod format;
 mod harmless;
 pub mod read;

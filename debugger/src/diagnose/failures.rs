@@ -1,7 +1,7 @@
 //! Turning a rank's harms, skips and errors into failures: one for each cause.
 
 use super::walk::{Birth, Cause, Value, Walker};
-use super::{Verdict, exceptions};
+use super::{Verdict, device_errors, exceptions};
 use crate::Node;
 use gradtape_recorder::Harmless;
 use gradtape_recorder::format::*;
@@ -105,6 +105,12 @@ impl<'r> Finder<'r> {
         }
     }
 
+    /// Then the device's further errors only repeat the first.
+    fn has_lost_device(&self) -> bool {
+        let mut symptoms = self.found.iter().flat_map(|found| found.later.iter().chain([&found.symptom]));
+        symptoms.any(|symptom| matches!(symptom, Symptom::Error(raised) if device_errors::is_sticky(raised)))
+    }
+
     fn harm(&mut self, harm: &'r Harm) {
         let Some(mut cause) = self.walker.cause_of(&harm.value) else { return };
         let is_parameter = harm
@@ -195,6 +201,7 @@ pub(super) fn find<'r>(rank: &'r Rank, harmless: &[Harmless]) -> Vec<Found<'r>> 
                     finder.stall(first, last, false);
                 }
             }
+            Summary::Error(raised) if device_errors::is_from_device(raised) && finder.has_lost_device() => {}
             Summary::Error(raised) => {
                 let cause = exceptions::cause(&finder.walker, rank, raised);
                 finder.add(

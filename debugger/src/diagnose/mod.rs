@@ -1,5 +1,6 @@
 //! From the harm that a run came to, back to its cause.
 
+mod device_errors;
 mod dialect;
 mod exceptions;
 mod explain;

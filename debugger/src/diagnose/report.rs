@@ -3,7 +3,7 @@
 use super::explain::{OVERFLOW, derivative_of, explain, lost};
 use super::failures::{Found, Gravity, Symptom};
 use super::walk::{Birth, Cause};
-use super::{Failure, Hop, Witness, dialect, rows, trend};
+use super::{Failure, Hop, Witness, device_errors, dialect, rows, trend};
 use crate::describe::label_text;
 use crate::words::{counted, non_finite, number};
 use crate::{Framework, Node, Place};
@@ -51,11 +51,14 @@ fn origin_place(rank: &Rank, cause: &Cause) -> Place {
     place
 }
 
+fn guilty_op<'r>(rank: &'r Rank, raised: &Raised) -> Option<Node<'r>> {
+    device_errors::explain(rank, raised).map_or_else(|| Node::get(rank, raised.op?), |error| error.op)
+}
+
 fn error_place(rank: &Rank, raised: &Raised) -> Place {
     let frames = || raised.stack.into_iter().flat_map(|stack| rank.names.frames(stack));
     let frame = frames().find(|frame| !frame.library).or_else(|| frames().next());
-    let by_op = raised.op.and_then(|op| Node::get(rank, op)).map(|node| node.place());
-    by_op.unwrap_or_else(|| Place::at(rank, raised.before, frame))
+    guilty_op(rank, raised).map_or_else(|| Place::at(rank, raised.before, frame), |node| node.place())
 }
 
 fn error_text(raised: &Raised) -> String {
@@ -295,8 +298,12 @@ pub(super) fn failure(found: &Found) -> Failure {
         (Some(cause), _) => describe_cause(&mut failure, found, cause),
         (None, Symptom::Error(raised)) => {
             (failure.mechanism, failure.explanation) = ("exception", error_text(raised));
+            if let Some(error) = device_errors::explain(found.rank, raised) {
+                (failure.mechanism, failure.explanation, failure.advice) =
+                    ("device_error", error.explanation, error.advice);
+            }
             describe_moment(&mut failure, found.rank, raised.before);
-            if let Some(node) = raised.op.and_then(|op| Node::get(found.rank, op)) {
+            if let Some(node) = guilty_op(found.rank, raised) {
                 describe_op(&mut failure, &node, None);
                 failure.witness = Some(Witness { op: node.id, recurs: false, site: node.site, kind: None });
             }

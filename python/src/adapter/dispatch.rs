@@ -111,9 +111,11 @@ impl State {
             call.op.outputs.iter().any(|output| output.tensor.device.is_none() && output.effect != Effect::Alias);
         let device = call.op.inputs.iter().find_map(|input| input.tensor.device).filter(|_| fills_main_memory);
         if let Some(device) = device {
-            self.bridge.ask(py, "wait_for", (self.recording.names().text(device),))?;
+            let waited = self.bridge.ask(py, "wait_for", (self.recording.names().text(device),));
+            self.memory.error = self.memory.error.take().or(waited.err());
         }
         let id = self.recording.after(&mut call, &mut self.memory.host(py, &self.bridge));
+        self.notice_device_fault(py, Some(id))?;
         self.autograd.credit(next_node, (id, call.op.site), wrote);
         if let Some(message) = call.op.error.take() {
             self.last_error = Some((id, message));

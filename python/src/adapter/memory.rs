@@ -38,6 +38,8 @@ struct Slot {
 pub(super) struct Memory {
     /// The first that the bridge raised during this turn, while reading memory.
     pub error: Option<PyErr>,
+    /// A sticky error has come, so nothing on a device can be read any more.
+    pub has_lost_device: bool,
     workers: Arc<dyn Workers + Send>,
     obituaries: Py<Obituaries>,
     by_object: FxHashMap<usize, Handle>,
@@ -62,6 +64,7 @@ impl Memory {
     pub fn new(py: Python<'_>, workers: Arc<dyn Workers + Send>) -> PyResult<Memory> {
         Ok(Memory {
             error: None,
+            has_lost_device: false,
             workers,
             obituaries: Py::new(py, Obituaries::default())?,
             by_object: FxHashMap::default(),
@@ -198,6 +201,7 @@ impl<'a> TorchHost<'a> {
 
     fn on_device(&self, handle: Handle) -> Option<Bound<'a, PyAny>> {
         let slot = self.memory.slots.get(handle.index())?.as_ref().filter(|slot| !slot.in_main_memory)?;
+        (!self.memory.has_lost_device).then_some(())?;
         slot.reference.bind(self.py).upgrade()
     }
 

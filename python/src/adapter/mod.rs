@@ -7,6 +7,7 @@ mod autograd;
 mod bridge;
 mod dispatch;
 mod dlpack;
+mod faults;
 mod memory;
 mod modules;
 mod places;

@@ -111,6 +111,7 @@ impl Recorder {
             };
             self.catch_up(state);
             let value = work(state)?;
+            state.notice_device_fault(py, None)?;
             state.memory.error.take().map_or(Ok(()), Err)?;
             match state.recording.failure() {
                 Some(failure) => Err(PyOSError::new_err(failure.to_owned())),

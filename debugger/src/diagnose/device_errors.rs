@@ -1,0 +1,159 @@
+//! Errors from a GPU's driver and libraries: which op is to blame, and the usual causes.
+
+use crate::Node;
+use crate::words::number;
+use gradtape_recorder::cuda_errors::sticky_code;
+use gradtape_recorder::format::{Argument, EventId, Raised};
+use gradtape_recorder::read::Rank;
+use gradtape_recorder::semantics::listed;
+
+const ASSERT: i64 = 710;
+/// How far back to look for a bad index. A driver's queue holds far fewer launches.
+const MOST_EVENTS_IN_FLIGHT: u64 = 50_000;
+
+/// Words that an error may have, its usual cause, and what to try. The first that matches counts.
+const CAUSES: [(&[&str], &str, &str); 8] = [
+    (
+        &["device-side assert"],
+        "A kernel refused a value. Usually that is an index or a label out of range, or a probability outside 0 to 1.",
+        "run the same step on the CPU, which names the value",
+    ),
+    (
+        &[
+            "CUBLAS_STATUS_ALLOC_FAILED",
+            "CUBLAS_STATUS_NOT_INITIALIZED",
+            "CUDNN_STATUS_ALLOC_FAILED",
+            "ALLOCATION_FAILED",
+            "CUDNN_STATUS_NOT_INITIALIZED",
+        ],
+        "The library could not set itself up. Usually there is no memory left for its workspace, which it takes outside \
+         PyTorch's cache, or an earlier kernel has failed.",
+        "lower the batch size, or see what else is using the GPU",
+    ),
+    (
+        &[
+            "CUBLAS_STATUS_INVALID_VALUE",
+            "CUBLAS_STATUS_NOT_SUPPORTED",
+            "CUDNN_STATUS_NOT_SUPPORTED",
+            "CUDNN_STATUS_BAD_PARAM",
+            "ARCH_MISMATCH",
+        ],
+        "The library has no kernel for these sizes, strides or dtypes on this GPU.",
+        "make the inputs contiguous, keep each below 2^31 elements, or use another dtype",
+    ),
+    (
+        &["_STATUS_EXECUTION_FAILED", "_STATUS_INTERNAL_ERROR", "_STATUS_MAPPING_ERROR"],
+        "This status hides its cause. Usually an earlier kernel has failed, there is no memory for a workspace, or the \
+         library does not match the driver.",
+        "lower the batch size, and check that no other CUDA library comes before PyTorch's own on the library path",
+    ),
+    (
+        &["illegal memory access", "misaligned address"],
+        "A kernel went outside its memory. Usually that is a bug in an extension's kernel, a tensor of 2^31 elements or \
+         more, or a tensor on another GPU.",
+        "run under compute-sanitizer, which names the kernel and the address",
+    ),
+    (
+        &["launch timed out"],
+        "A kernel ran longer than the system allows on a GPU that also drives a display.",
+        "use a smaller batch, or a GPU with no display",
+    ),
+    (
+        &["no kernel image"],
+        "This build has no code for this GPU's architecture.",
+        "install a build for the GPU's compute capability",
+    ),
+    (
+        &["ECC error", "hardware error", "illegal instruction", "unspecified launch failure"],
+        "If the same step passes on another GPU, suspect this one or its driver.",
+        "look for Xid messages in the system's log, and for ECC errors in nvidia-smi -q",
+    ),
+];
+
+/// Ops that take positions: the argument with them, the argument that they point into, and along which of its
+/// dimensions, where that is not the op's `dim`.
+const INDEXING: [(&str, &str, &str, Option<i64>); 3] = [
+    ("embedding embedding_bag embedding_renorm", "indices", "weight", Some(0)),
+    ("nll_loss_forward nll_loss2d_forward", "target", "self", Some(1)),
+    ("index_select gather scatter scatter_add scatter_reduce index_add index_copy", "index", "self", None),
+];
+
+pub(super) struct DeviceError<'r> {
+    /// The op that was running, or that was given a bad index.
+    pub op: Option<Node<'r>>,
+    pub explanation: String,
+    pub advice: Option<String>,
+}
+
+/// Whether every later call of the device fails too.
+pub(super) fn is_sticky(raised: &Raised) -> bool {
+    raised.device.as_ref().map_or_else(|| sticky_code(&raised.message).is_some(), |fault| fault.sticky)
+}
+
+pub(super) fn is_from_device(raised: &Raised) -> bool {
+    let words = ["CUDA error", "CUDA driver error", "CUBLAS_STATUS_", "CUDNN_STATUS_"];
+    raised.device.is_some() || words.iter().any(|word| raised.message.contains(word))
+}
+
+/// What is wrong with an op's positions, by the recorded statistics.
+fn bad_index(node: &Node) -> Option<String> {
+    let &(_, list, table, dim) = INDEXING.iter().find(|(names, ..)| listed(names, node.base_name()))?;
+    let input = |name| if let Argument::Tensor(input) = node.argument(name)? { Some(input) } else { None };
+    let (stats, shape) = (node.input_stats(input(list)?)?, &node.inputs.get(input(table)?)?.tensor.layout.shape);
+    let dim = dim.or_else(|| Some(node.argument("dim")?.as_number()? as i64))?;
+    let size = *shape.get(dim.checked_rem_euclid(shape.len() as i64)? as usize)? as f64;
+    let ignored = node.argument("ignore_index").and_then(|ignored| ignored.as_number());
+    let value =
+        [stats.max, stats.min].into_iter().find(|value| !(0.0..size).contains(value) && Some(*value) != ignored)?;
+    let whole = |value: f64| if value.abs() < 1e15 { value.to_string() } else { number(value) };
+    Some(format!("Its {list} holds {}, and must be at least 0 and below {}.", whole(value), whole(size)))
+}
+
+pub(super) fn explain<'r>(rank: &'r Rank, raised: &Raised) -> Option<DeviceError<'r>> {
+    if !is_from_device(raised) {
+        return None;
+    }
+    let reporter = raised.op.and_then(|op| Node::get(rank, op));
+    let is_pinned = raised.device.is_some() && reporter.is_some();
+    // The rest of PyTorch's message is general advice.
+    let mut said = vec![format!(
+        "{}: {}.",
+        raised.class,
+        raised.message.trim().lines().next().unwrap_or("").trim_end_matches('.')
+    )];
+    // An assert leaves cuBLAS and cuDNN with nothing to say but that they failed.
+    let may_be_assert =
+        sticky_code(&raised.message).is_none_or(|code| code == ASSERT) && !raised.message.contains("no kernel image");
+    let recent = Node::all_in(rank, EventId(raised.before.0.saturating_sub(MOST_EVENTS_IN_FLIGHT))..raised.before);
+    let on_device = |node: &Node| may_be_assert && (node.error.is_none() || Some(node.id) == raised.op);
+    let culprit = recent.filter(on_device).find_map(|node| Some((bad_index(&node)?, node)));
+    let cause = CAUSES.iter().find(|(words, ..)| words.iter().any(|word| raised.message.contains(word)));
+    let (op, advice, is_lost) = match culprit {
+        Some((mistake, node)) => {
+            said.push(format!("This op was given an index out of range. {mistake}"));
+            if Some(node.id) != raised.op {
+                said.push("A GPU reports errors late, so the one that raised is innocent.".to_owned());
+            }
+            (
+                Some(node),
+                Some("check where that value comes from, and the size of the table or the number of classes"),
+                true,
+            )
+        }
+        None => {
+            said.push(match is_pinned {
+                true => "The device had finished every earlier op, so it was running this one.".to_owned(),
+                false => "A GPU reports errors late, so the cause may lie before this line.".to_owned(),
+            });
+            said.extend(cause.map(|&(_, cause, _)| cause.to_owned()));
+            (reporter, cause.map(|&(.., advice)| advice), is_sticky(raised))
+        }
+    };
+    if is_lost && !raised.message.contains("must restart") {
+        said.push(
+            "Every later call of this GPU fails too, so the process must restart: in a notebook, its kernel."
+                .to_owned(),
+        );
+    }
+    Some(DeviceError { op, explanation: said.join(" "), advice: advice.map(str::to_owned) })
+}
