@@ -150,6 +150,18 @@ def test_the_launch_that_was_made_to_fail_is_named(code, sticky):
     assert ask("replay", "--step", 1)["result"] == "identical"
 
 
+def test_what_nvml_saw_is_in_the_trace_and_the_diagnosis():
+    source, env = Path(__file__).parent / "fake_cuda/nvml.c", fake_cuda(fault="700@small_product:20")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", "libnvidia-ml.so.1", source], check=True)
+    env["LD_LIBRARY_PATH"] += f":{Path.cwd()}"
+    assert train(GPT, "cuda:0", env).returncode == 2
+    found = {name.removeprefix("cuda:0."): value for name, value in ask("info")["environment"].items()}
+    expected = {"driver_version": "570.1", "ecc_corrected": "17", "ecc_uncorrected": "4", "xids": "48", "celsius": "91"}
+    assert found.items() >= (expected | {"throttling": "hw_thermal_slowdown"}).items(), found
+    diagnosis = ask("diagnose")
+    assert "Xid 48" in diagnosis["explanation"] and "rose by 1" in diagnosis["explanation"], diagnosis["explanation"]
+
+
 def test_a_flipped_bit_shows_in_replay():
     assert train(GPT, "cuda:0", fake_cuda(log="calls.log")).returncode == 0
     products = Path("calls.log").read_text().count(" small_product ")

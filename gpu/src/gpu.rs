@@ -102,7 +102,13 @@ impl Device for Gpu {
 
     fn facts(&self) -> Vec<(&'static str, String)> {
         let Description { model, driver, memory_bytes, facts, .. } = self.description.clone();
-        [("model", model), ("driver", driver), ("memory", memory_bytes.to_string())].into_iter().chain(facts).collect()
+        let health =
+            facts.iter().find(|(name, _)| *name == "uuid").map(|(_, uuid)| crate::health(uuid)).unwrap_or_default();
+        [("model", model), ("driver", driver), ("memory", memory_bytes.to_string())]
+            .into_iter()
+            .chain(facts)
+            .chain(health)
+            .collect()
     }
 
     fn memory_bytes(&self) -> Option<u64> {

@@ -19,6 +19,7 @@ mod source;
 mod staging;
 
 pub use catalog::{Api, Listing, OpenError, list, open, open_untested};
+pub use cuda::health;
 pub use gpu::Gpu;
 pub use selftest::self_test;
 pub use source::kernel_source;

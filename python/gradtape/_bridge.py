@@ -47,6 +47,7 @@ class Bridge:
 
     def __init__(self, session: "Session") -> None:
         self._session = session
+        self._watches_gpus = False
         self.adopt = session.naming.adopt
         self.name_module = session.naming.name_module
         self.name_parameter = session.naming.name_parameter
@@ -89,6 +90,8 @@ class Bridge:
             torch.get_device_module(device).synchronize()
 
     def measure(self, storage: torch.UntypedStorage, *layout: Any) -> _statistics.Stats | None:
+        if not self._watches_gpus:
+            self._watches_gpus = bool(_environment.gpu_health())
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             return None if _is_capturing() else _statistics.by_torch(_tensors.view(storage, *layout))
 

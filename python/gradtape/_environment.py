@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from gradtape import _native
 from gradtape._frames import as_text
 
 # Only these are recorded, since other variables hold secrets.
@@ -110,13 +111,27 @@ def build() -> dict[str, str]:
     return facts
 
 
+def gpu_health() -> dict[str, str]:
+    """The first call, once CUDA has started, begins the watch for the GPUs' errors."""
+    facts = {}
+    with contextlib.suppress(AttributeError, RuntimeError):
+        for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+            uuid = f"GPU-{torch.cuda.get_device_properties(index).uuid}"
+            facts |= {f"cuda:{index}.{name}": value for name, value in [("uuid", uuid), *_native.gpu_health(uuid)]}
+    return facts
+
+
 def describe() -> dict[str, str]:
-    facts = build() | {
-        "command": shlex.join(sys.argv),
-        "os": platform.platform(),
-        "python": f"{platform.python_implementation()} {platform.python_version()}",
-        "cpu.count": str(os.cpu_count()),
-    }
+    facts = (
+        build()
+        | gpu_health()
+        | {
+            "command": shlex.join(sys.argv),
+            "os": platform.platform(),
+            "python": f"{platform.python_implementation()} {platform.python_version()}",
+            "cpu.count": str(os.cpu_count()),
+        }
+    )
     for toolkit in ("cuda", "hip"):
         if version := getattr(torch.version, toolkit, None):
             facts[f"torch.{toolkit}"] = version

@@ -25,6 +25,12 @@ mod _native {
         py.detach(|| gradtape_cli::run(arguments, Some(python)))
     }
 
+    /// What NVML says of a GPU, with its errors since the first call.
+    #[pyfunction]
+    fn gpu_health(py: Python<'_>, uuid: &str) -> Vec<(&'static str, String)> {
+        py.detach(|| gradtape_gpu::health(uuid))
+    }
+
     #[pyfunction]
     fn diagnosis_text(py: Python<'_>, trace: PathBuf, attempt: u32) -> PyResult<String> {
         py.detach(|| gradtape_cli::diagnosis_text(&trace, attempt)).map_err(crate::reader::raise)

@@ -109,6 +109,20 @@ fn bad_index(node: &Node) -> Option<String> {
     Some(format!("Its {list} holds {}, and must be at least 0 and below {}.", whole(value), whole(size)))
 }
 
+/// What NVML saw during the run that is no program's doing.
+fn hardware_trouble(rank: &Rank) -> impl Iterator<Item = String> {
+    const HARDWARE_XIDS: [&str; 7] = ["48", "63", "64", "74", "79", "94", "95"];
+    rank.environment.iter().filter_map(|(name, value)| match name.rsplit_once('.')? {
+        (gpu, "xids") if value.split(", ").any(|xid| HARDWARE_XIDS.contains(&xid)) => {
+            Some(format!("{gpu} reported Xid {value} during the run, which points to the hardware."))
+        }
+        (gpu, "ecc_uncorrected_in_run") if value != "0" => {
+            Some(format!("Uncorrected memory errors on {gpu} rose by {value}."))
+        }
+        _ => None,
+    })
+}
+
 pub(super) fn explain<'r>(rank: &'r Rank, raised: &Raised) -> Option<DeviceError<'r>> {
     if !is_from_device(raised) {
         return None;
@@ -145,8 +159,11 @@ pub(super) fn explain<'r>(rank: &'r Rank, raised: &Raised) -> Option<DeviceError
                 true => "The device had finished every earlier op, so it was running this one.".to_owned(),
                 false => "A GPU reports errors late, so the cause may lie before this line.".to_owned(),
             });
-            said.extend(cause.map(|&(_, cause, _)| cause.to_owned()));
-            (reporter, cause.map(|&(.., advice)| advice), is_sticky(raised))
+            let trouble: Vec<String> = hardware_trouble(rank).collect();
+            let usual = cause.filter(|_| trouble.is_empty());
+            let advice = if trouble.is_empty() { usual.map(|&(.., advice)| advice) } else { Some("use another GPU") };
+            said.extend(trouble.into_iter().chain(usual.map(|&(_, cause, _)| cause.to_owned())));
+            (reporter, advice, is_sticky(raised))
         }
     };
     if is_lost && !raised.message.contains("must restart") {

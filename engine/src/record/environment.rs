@@ -12,14 +12,18 @@ pub fn describe(state: &State) -> Facts {
     if let Some(program) = words.first_mut() {
         *program = Path::new(program).file_name().unwrap_or_default().to_string_lossy().into_owned();
     }
-    let device = state.kernels.name();
-    let of_device = state.kernels.facts().into_iter().map(|(name, value)| (format!("{device}.{name}"), value));
     let general = [
         ("command", words.join(" ")),
         ("os", format!("{} {}", std::env::consts::OS, std::env::consts::ARCH)),
         ("engine.kernels", KERNELS_VERSION.to_string()),
-        ("device", device.clone()),
+        ("device", state.kernels.name()),
         ("setting.memory_limit", ByteSize(state.allocator.memory().capacity).to_string()),
     ];
-    general.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(of_device).collect()
+    general.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(of_device(&*state.kernels)).collect()
+}
+
+/// Asked again at the end, since a GPU's health is among them.
+pub fn of_device(kernels: &dyn gradtape_kernels::Device) -> Facts {
+    let device = kernels.name();
+    kernels.facts().into_iter().map(|(name, value)| (format!("{device}.{name}"), value)).collect()
 }

@@ -171,6 +171,7 @@ impl State {
         let reason = gave_up.clone();
         let closed = catch_unwind(AssertUnwindSafe(|| {
             recorder.write_steps(None);
+            recorder.recording.summarise(Summary::Environment(environment::of_device(&*self.kernels)));
             if let Some(raised) = recorder.ending() {
                 recorder.recording.summarise(Summary::Error(raised));
             }

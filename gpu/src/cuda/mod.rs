@@ -1,6 +1,9 @@
 //! CUDA, through the driver alone. It compiles the embedded PTX for whichever GPU is there.
 
 mod api;
+mod health;
+
+pub use health::health;
 
 use crate::driver::{Buffer, Description, Driver, GROUP, Kernel, MOST_BUFFERS, Result};
 use api::Api;
