@@ -32,8 +32,8 @@ def run_primitives(env, *arguments, rounds, wrapper=()):
     return int(re.search(r"(\d+) passed", done.stdout)[1])
 
 
-def train(model, device, env, *more, steps=2):
-    words = [*model.split(), "--steps", steps, "--device", device, "--record", "run.tape", *more]
+def train(model, device, env, steps=2):
+    words = [*model.split(), "--steps", steps, "--device", device, "--record", "run.tape", "--json"]
     return command("train", *words, env=env)
 
 
@@ -57,7 +57,16 @@ def test_primitives_on_the_stand_in(whole):
 
 def test_oclgrind_finds_no_race_and_no_stray_access(whole):
     assert "Oclgrind" in listed_model_under_oclgrind()
-    wrapper = ["oclgrind", "--data-races", "--uniform-writes", "--log", "found.log"]
+    # It cannot run all that its own optimiser makes.
+    wrapper = [
+        "oclgrind",
+        "--build-options",
+        "-cl-opt-disable",
+        "--data-races",
+        "--uniform-writes",
+        "--log",
+        "found.log",
+    ]
     chosen = [f"--skip={name}" for name in HEAVY] if whole else ["self_test"]
     assert run_primitives(oclgrind(), *chosen, "--test-threads=1", rounds=0.02, wrapper=wrapper) > 0
     assert Path("found.log").read_text() == ""

@@ -83,6 +83,11 @@ impl Tensor {
     /// The elements in row-major order, cast to `T`.
     #[track_caller]
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        // Some GPUs have no f64.
+        if T::DTYPE == DType::F64 && self.class() == gradtape_kernels::Class::F32 {
+            let widened = |value: f32| T::from_bytes(&f64::from(value).to_le_bytes());
+            return Ok(self.to_vec::<f32>()?.into_iter().map(widened).collect());
+        }
         self.device().note_exit(self);
         let bytes = unobserved(|| self.to_dtype(T::DTYPE))?.to_bytes()?;
         Ok(bytes.chunks_exact(size_of::<T>()).map(T::from_bytes).collect())

@@ -12,6 +12,7 @@ use opencl3::memory::{self, CL_MEM_READ_WRITE};
 use opencl3::program::Program;
 use opencl3::types::{CL_NON_BLOCKING, cl_mem};
 use std::ptr::{null, null_mut};
+use std::sync::Mutex;
 
 const OPTIONS: &str = "-cl-std=CL1.2 -cl-fp32-correctly-rounded-divide-sqrt -w";
 
@@ -26,6 +27,9 @@ fn failed(error: ClError) -> DeviceError {
 
 /// All devices of all platforms, the GPUs first.
 fn devices() -> Result<Vec<(String, Device)>, String> {
+    // A driver that is still starting for one thread may show another no devices.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock();
     let platforms = opencl3::platform::get_platforms().map_err(|error| match error.0 {
         -1001 => "no OpenCL driver is installed".to_owned(),
         codes::DLOPEN_RUNTIME_LOAD_FAILED => "the OpenCL library is not installed".to_owned(),
