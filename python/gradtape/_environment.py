@@ -113,7 +113,7 @@ def build() -> dict[str, str]:
 
 def gpu_health() -> dict[str, str]:
     """The first call, once CUDA has started, begins the watch for the GPUs' errors."""
-    facts = {}
+    facts: dict[str, str] = {}
     with contextlib.suppress(AttributeError, RuntimeError):
         for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
             uuid = f"GPU-{torch.cuda.get_device_properties(index).uuid}"
