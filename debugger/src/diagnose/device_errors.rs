@@ -1,11 +1,10 @@
 //! Errors from a GPU's driver and libraries: which op is to blame, and the usual causes.
 
+use super::errors::bad_index;
 use crate::Node;
-use crate::words::number;
 use gradtape_recorder::cuda_errors::sticky_code;
-use gradtape_recorder::format::{Argument, EventId, Raised};
+use gradtape_recorder::format::{EventId, Raised};
 use gradtape_recorder::read::Rank;
-use gradtape_recorder::semantics::listed;
 
 const ASSERT: i64 = 710;
 /// How far back to look for a bad index. A driver's queue holds far fewer launches.
@@ -70,14 +69,6 @@ const CAUSES: [(&[&str], &str, &str); 8] = [
     ),
 ];
 
-/// Ops that take positions: the argument with them, the argument that they point into, and along which of its
-/// dimensions, where that is not the op's `dim`.
-const INDEXING: [(&str, &str, &str, Option<i64>); 3] = [
-    ("embedding embedding_bag embedding_renorm", "indices", "weight", Some(0)),
-    ("nll_loss_forward nll_loss2d_forward", "target", "self", Some(1)),
-    ("index_select gather scatter scatter_add scatter_reduce index_add index_copy", "index", "self", None),
-];
-
 pub(super) struct DeviceError<'r> {
     /// The op that was running, or that was given a bad index.
     pub op: Option<Node<'r>>,
@@ -93,20 +84,6 @@ pub(super) fn is_sticky(raised: &Raised) -> bool {
 pub(super) fn is_from_device(raised: &Raised) -> bool {
     let words = ["CUDA error", "CUDA driver error", "CUBLAS_STATUS_", "CUDNN_STATUS_"];
     raised.device.is_some() || words.iter().any(|word| raised.message.contains(word))
-}
-
-/// What is wrong with an op's positions, by the recorded statistics.
-fn bad_index(node: &Node) -> Option<String> {
-    let &(_, list, table, dim) = INDEXING.iter().find(|(names, ..)| listed(names, node.base_name()))?;
-    let input = |name| if let Argument::Tensor(input) = node.argument(name)? { Some(input) } else { None };
-    let (stats, shape) = (node.input_stats(input(list)?)?, &node.inputs.get(input(table)?)?.tensor.layout.shape);
-    let dim = dim.or_else(|| Some(node.argument("dim")?.as_number()? as i64))?;
-    let size = *shape.get(dim.checked_rem_euclid(shape.len() as i64)? as usize)? as f64;
-    let ignored = node.argument("ignore_index").and_then(|ignored| ignored.as_number());
-    let value =
-        [stats.max, stats.min].into_iter().find(|value| !(0.0..size).contains(value) && Some(*value) != ignored)?;
-    let whole = |value: f64| if value.abs() < 1e15 { value.to_string() } else { number(value) };
-    Some(format!("Its {list} holds {}, and must be at least 0 and below {}.", whole(value), whole(size)))
 }
 
 /// What NVML saw during the run that is no program's doing.

@@ -2,6 +2,7 @@
 
 mod device_errors;
 mod dialect;
+mod errors;
 mod exceptions;
 mod explain;
 mod failures;
@@ -130,6 +131,8 @@ pub(crate) struct Witness {
     pub site: NameId,
     /// `None` if it raised.
     pub kind: Option<Kind>,
+    /// It raised nothing itself, but overwrote what this op had saved for backward.
+    pub saved_by: Option<EventId>,
 }
 
 pub fn diagnose(run: &Run, question: &Question) -> Result<Diagnosis, Error> {

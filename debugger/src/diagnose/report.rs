@@ -3,7 +3,7 @@
 use super::explain::{OVERFLOW, derivative_of, explain, lost};
 use super::failures::{Found, Gravity, Symptom};
 use super::walk::{Birth, Cause};
-use super::{Failure, Hop, Witness, device_errors, dialect, rows, trend};
+use super::{Failure, Hop, Witness, device_errors, dialect, errors, rows, trend};
 use crate::describe::label_text;
 use crate::words::{counted, non_finite, number};
 use crate::{Framework, Node, Place};
@@ -52,6 +52,9 @@ fn origin_place(rank: &Rank, cause: &Cause) -> Place {
 }
 
 fn guilty_op<'r>(rank: &'r Rank, raised: &Raised) -> Option<Node<'r>> {
+    if let Some(mistake) = errors::explain(rank, raised) {
+        return mistake.op;
+    }
     device_errors::explain(rank, raised).map_or_else(|| Node::get(rank, raised.op?), |error| error.op)
 }
 
@@ -240,6 +243,7 @@ fn describe_cause(failure: &mut Failure, found: &Found, cause: &Cause) {
         recurs: matches!(found.symptom, Symptom::Stall(..)),
         site: node.site,
         kind: Some(witness.kind),
+        saved_by: None,
     });
     describe_moment(failure, rank, witness.op);
     let Some((node, output)) = node.as_ref().and_then(|node| Some((node, node.outputs.get(origin.value.output)?)))
@@ -305,7 +309,11 @@ pub(super) fn failure(found: &Found) -> Failure {
             describe_moment(&mut failure, found.rank, raised.before);
             if let Some(node) = guilty_op(found.rank, raised) {
                 describe_op(&mut failure, &node, None);
-                failure.witness = Some(Witness { op: node.id, recurs: false, site: node.site, kind: None });
+                failure.witness =
+                    Some(Witness { op: node.id, recurs: false, site: node.site, kind: None, saved_by: None });
+            }
+            if let Some(mistake) = errors::explain(found.rank, raised) {
+                mistake.describe(&mut failure);
             }
         }
         (None, _) => {}

@@ -80,7 +80,7 @@ impl Tally {
         {
             let again = match (&outcome, witness.kind) {
                 (Ok(all), Some(kind)) => all.iter().flatten().any(|stats| kind.count(Some(&stats.to_stats())) > 0),
-                (outcome, kind) => outcome.is_err() && kind.is_none(),
+                (outcome, kind) => kind.is_none() && outcome.is_err() == witness.saved_by.is_none(),
             };
             self.replay.failure_ran = true;
             self.replay.reproduced = self.replay.reproduced.max(Some(again));
