@@ -4,6 +4,7 @@ pub mod describe;
 pub mod diagnose;
 mod framework;
 pub mod info;
+pub mod memory;
 mod node;
 pub mod replay;
 mod run;

@@ -127,6 +127,7 @@ fn every_kind_of_record_comes_back_as_it_went() {
         Arg::Generator,
     ];
     let op = Op {
+        node: true,
         site: name,
         thread: 2,
         grad: true,
@@ -156,6 +157,8 @@ fn every_kind_of_record_comes_back_as_it_went() {
         Event::Free { storage: EventId(0) },
     ];
     let memory = MemoryFault {
+        outside_bytes: Some(3),
+        wanted: None,
         device: Some(name),
         requested_bytes: 1 << 35,
         capacity_bytes: Some(1 << 34),
@@ -172,7 +175,7 @@ fn every_kind_of_record_comes_back_as_it_went() {
         Summary::Error(Raised {
             class: "OutOfMemoryError".into(),
             caught: true,
-            memory: Some(memory),
+            memory: Some(Box::new(memory)),
             ..Raised::default()
         }),
         Summary::Error(Raised { before: EventId(4), op: Some(EventId(2)), device: Some(device), ..Raised::default() }),

@@ -118,11 +118,14 @@ impl Turn<'_> {
         if self.recorder.errors <= MOST_ERRORS_KEPT && !error.fault().is_some_and(|fault| fault.sticky) {
             self.with_host(|recording, host| recording.keep_for_error(host));
         }
-        let memory = error.requested_bytes().map(|requested_bytes| MemoryFault {
-            device: self.recorder.device,
-            requested_bytes,
-            capacity_bytes: Some(self.memory.capacity),
-            free_bytes: Some(self.memory.capacity.saturating_sub(self.memory.reserved)),
+        let memory = error.requested_bytes().map(|requested_bytes| {
+            Box::new(MemoryFault {
+                device: self.recorder.device,
+                requested_bytes,
+                capacity_bytes: Some(self.memory.capacity),
+                free_bytes: Some(self.memory.capacity.saturating_sub(self.memory.reserved)),
+                ..MemoryFault::default()
+            })
         });
         let class = error.kind().class();
         let message = error.message().to_owned();

@@ -101,7 +101,7 @@ impl Device {
         self.turn(|turn| {
             let mut call = turn.recorder.spare_calls.pop().unwrap_or_default();
             call.begin(turn.recorder.site(args.op, context, line));
-            call.op.grad = context.grad;
+            (call.op.grad, call.op.node) = (context.grad, grows_graph);
             call.op.forward = context.node.and_then(|(_, link)| link).map(|(op, _)| op);
             if args.op.is_random {
                 call.generator.extend([args.generator.seed, args.generator.draw].map(u64::to_le_bytes).as_flattened());

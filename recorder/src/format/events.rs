@@ -36,6 +36,9 @@ pub struct Op {
     /// Gradient mode was on, which some kernels look at.
     #[serde(default, skip_serializing_if = "is_default")]
     pub grad: bool,
+    /// It added a node to an autograd graph, which may keep its tensors alive.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node: bool,
     /// The op that this one differentiates.
     #[serde(default, skip_serializing_if = "is_default")]
     pub forward: Option<EventId>,
@@ -144,6 +147,13 @@ pub struct AllocatorEvent {
     /// `None` for a workspace inside an op.
     #[serde(default, skip_serializing_if = "is_default")]
     pub storage: Option<EventId>,
+}
+
+impl AllocatorEvent {
+    pub fn new(action: AllocatorAction, device: Option<NameId>, address: u64, bytes: u64) -> AllocatorEvent {
+        let (requested_bytes, capacity_bytes, op, storage) = Default::default();
+        AllocatorEvent { action, device, address, bytes, requested_bytes, capacity_bytes, stream: 0, op, storage }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -195,6 +195,13 @@ impl Names {
         self.module(self.lineage(site).find_map(|site| site.module)?)
     }
 
+    /// Whether this may be autograd adding up two gradients of one tensor.
+    pub fn joins_gradients(&self, site: &Site) -> bool {
+        site.phase == Phase::Backward
+            && self.stack(site.stack).is_none_or(<[_]>::is_empty)
+            && self.op(site.op).is_some_and(|def| def.name == "aten.add.Tensor")
+    }
+
     pub fn site_op(&self, site: NameId) -> Option<&OpDef> {
         self.op(self.site(site)?.op)
     }

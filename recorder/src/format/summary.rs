@@ -1,6 +1,6 @@
 //! The summary: a few records a pass, kept for the whole run, from which every question starts.
 
-use super::{EventId, NameId, Record, Stream, Tensor, is_default};
+use super::{Census, EventId, MemoryFault, NameId, Record, Stream, Tensor, Usage, Variable, is_default};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -23,6 +23,8 @@ pub enum Summary {
     Sighting(Sighting),
     NearMiss(NearMiss),
     Error(Raised),
+    Census(Census),
+    Variable(Variable),
     /// A limit of this recording that its reader should know of.
     Note {
         text: String,
@@ -105,6 +107,11 @@ pub struct Pass {
     pub skipped: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub update: Option<Update>,
+    /// Backward left the graph's saved tensors alive.
+    #[serde(skip_serializing_if = "is_default")]
+    pub retained_graph: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub memory: Vec<Usage>,
 }
 
 /// The update that ended a pass.
@@ -196,18 +203,9 @@ pub struct Raised {
     /// The program went on.
     pub caught: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub memory: Option<MemoryFault>,
+    pub memory: Option<Box<MemoryFault>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub device: Option<DeviceFault>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct MemoryFault {
-    pub device: Option<NameId>,
-    pub requested_bytes: u64,
-    pub capacity_bytes: Option<u64>,
-    pub free_bytes: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

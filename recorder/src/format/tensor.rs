@@ -37,6 +37,21 @@ pub struct Tensor {
     pub negated: bool,
 }
 
+impl Tensor {
+    /// A dtype and shape with no storage behind them.
+    pub fn unplaced(layout: Layout) -> Tensor {
+        Tensor {
+            storage: EventId(0),
+            writer: None,
+            layout,
+            device: None,
+            label: None,
+            conjugated: false,
+            negated: false,
+        }
+    }
+}
+
 fn has_canonical_strides(layout: &Layout) -> bool {
     let mut expected = 1u64;
     layout.shape.iter().zip(&layout.strides).rev().all(|(&size, &stride)| {

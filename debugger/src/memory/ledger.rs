@@ -1,0 +1,278 @@
+//! What is alive, event by event.
+
+use super::segments::Pool;
+use super::{Allocation, Device, Segment};
+use crate::{Framework, Node};
+use gradtape_recorder::format::*;
+use gradtape_recorder::read::Rank;
+use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
+
+/// One thing that happened. The ledger already shows it.
+#[derive(Clone, Copy)]
+pub enum Change<'a> {
+    /// It comes before the allocations that it made.
+    Op(&'a Node<'a>),
+    Allocated(&'a Allocation),
+    Freed(&'a Allocation),
+    /// A caching allocator's own step. PyTorch's come in batches, some time after their ops.
+    Allocator(&'a AllocatorEvent),
+}
+
+type Visitor<'v, 'r> = dyn FnMut(&Ledger<'r>, EventId, Change<'_>) + 'v;
+
+/// What the announced storages wait for before they count.
+#[derive(Clone, Copy, PartialEq)]
+enum Wait {
+    TheirOp,
+    /// The blocks of an op and its workspaces follow it, in their true order.
+    TheirBlocks,
+    /// Unrecorded, PyTorch would have added these two gradients in place, so their sum counts once they are gone.
+    Frees,
+}
+
+/// The memory of one rank just before an event.
+pub struct Ledger<'r> {
+    rank: &'r Rank,
+    next: EventId,
+    known: FxHashMap<EventId, Allocation>,
+    /// Those of `known` that do not count yet, in order.
+    announced: Vec<EventId>,
+    wait: Wait,
+    live_bytes: BTreeMap<Device, u64>,
+    pools: BTreeMap<Device, Pool>,
+    latest_op: Option<(EventId, NameId)>,
+    latest_backward: Option<EventId>,
+    is_whole: bool,
+}
+
+fn censuses(rank: &Rank) -> impl Iterator<Item = &Census> {
+    rank.summary.iter().filter_map(|record| if let Summary::Census(census) = record { Some(census) } else { None })
+}
+
+impl<'r> Ledger<'r> {
+    fn starting_from(rank: &'r Rank, census: Option<&Census>) -> Ledger<'r> {
+        let mut ledger = Ledger {
+            rank,
+            next: census.map_or(EventId(0), |census| census.before),
+            known: FxHashMap::default(),
+            announced: Vec::new(),
+            wait: Wait::TheirOp,
+            live_bytes: BTreeMap::new(),
+            pools: BTreeMap::new(),
+            latest_op: None,
+            latest_backward: None,
+            is_whole: true,
+        };
+        for alive in census.iter().flat_map(|census| &census.alive) {
+            let Alive { id, bytes, device, op, site, workspace, in_graph, .. } = *alive;
+            let allocation = Allocation {
+                layout: alive.tensor.as_ref().map(|tensor| tensor.layout.clone()),
+                label: alive.tensor.as_ref().and_then(|tensor| tensor.label),
+                is_workspace: workspace,
+                ..Allocation { id, bytes, device, op, site, in_graph, ..Allocation::default() }
+            };
+            ledger.known.insert(id, allocation);
+            ledger.count(id, id, &mut |_, _, _| {});
+        }
+        for step in census.iter().flat_map(|census| &census.allocator) {
+            ledger.lay_out(step, step.storage.unwrap_or_default());
+        }
+        ledger
+    }
+
+    /// As early as the trace allows: before event 0, or where a trace that was cut down begins.
+    pub fn new(rank: &'r Rank) -> Ledger<'r> {
+        Ledger::starting_from(rank, censuses(rank).next().filter(|_| rank.event(EventId(0)).is_none()))
+    }
+
+    /// Just before an event. This reads all the events since the latest census, or since the start.
+    pub fn at(rank: &'r Rank, event: EventId) -> Ledger<'r> {
+        let latest = censuses(rank).filter(|census| census.before <= event).last();
+        let mut ledger = Ledger::starting_from(rank, latest);
+        ledger.advance(event, |_, _, _| {});
+        ledger
+    }
+
+    /// The first event that it has not read.
+    pub fn position(&self) -> EventId {
+        self.next
+    }
+
+    /// Whether no event was missing on the way here.
+    pub fn is_whole(&self) -> bool {
+        self.is_whole
+    }
+
+    /// Those that have held anything so far.
+    pub fn devices(&self) -> impl Iterator<Item = Device> {
+        self.live_bytes.keys().copied()
+    }
+
+    /// In no order.
+    pub fn live(&self) -> impl Iterator<Item = &Allocation> {
+        self.known.values().filter(|allocation| self.announced.binary_search(&allocation.id).is_err())
+    }
+
+    pub fn get(&self, id: EventId) -> Option<&Allocation> {
+        self.known.get(&id)
+    }
+
+    pub fn live_bytes(&self, device: Device) -> u64 {
+        self.live_bytes.get(&device).copied().unwrap_or(0)
+    }
+
+    /// The bytes of its segments, if the trace has this device's allocator.
+    pub fn reserved_bytes(&self, device: Device) -> Option<u64> {
+        self.pools.get(&device).map(|pool| pool.reserved_bytes)
+    }
+
+    /// By address. There are none unless the trace has this device's allocator.
+    pub fn segments(&self, device: Device) -> Vec<Segment> {
+        self.pools.get(&device).map(Pool::segments).unwrap_or_default()
+    }
+
+    /// What a trace needs in place of all the events before this point.
+    pub fn census(&self) -> Census {
+        let describe = |allocation: &Allocation| {
+            let Allocation { id, bytes, device, op, site, label, in_graph, .. } = *allocation;
+            let tensor = allocation.layout.clone().map(|layout| Tensor { label, ..Tensor::unplaced(layout) });
+            Alive { id, bytes, device, op, site, tensor, in_graph, workspace: allocation.is_workspace }
+        };
+        let mut alive: Vec<_> = self.known.values().map(describe).collect();
+        alive.sort_by_key(|alive| alive.id);
+        let allocator = self.pools.iter().flat_map(|(&device, pool)| pool.steps(device)).collect();
+        Census { before: self.next, alive, allocator }
+    }
+
+    /// Reads on to just before `end`, and tells `visit` of each change and the event at which it came.
+    pub fn advance(&mut self, end: EventId, mut visit: impl FnMut(&Ledger<'r>, EventId, Change<'_>)) {
+        let rank = self.rank;
+        for (id, event) in rank.events(self.next..end.max(self.next)) {
+            self.is_whole &= id == self.next;
+            self.next = EventId(id.0.saturating_add(1));
+            match (&*event, self.wait) {
+                (_, Wait::TheirOp) | (Event::Allocator(_), _) | (Event::Free { .. }, Wait::Frees) => {}
+                _ => self.settle(EventId(id.0.saturating_sub(1)), &mut visit),
+            }
+            match *event {
+                Event::Storage { bytes, device } => {
+                    self.known.insert(id, Allocation { id, bytes, device, born: id, ..Allocation::default() });
+                    self.announced.push(id);
+                }
+                Event::Resize { storage, bytes } => {
+                    if let Some(old) = self.free(storage, id, &mut visit) {
+                        self.known.insert(storage, Allocation { bytes, freed: None, address: None, ..old });
+                        self.count(storage, id, &mut visit);
+                    }
+                }
+                Event::Free { storage } => _ = self.free(storage, id, &mut visit),
+                Event::Allocator(ref step) => self.allocator_step(step, id, &mut visit),
+                Event::Op(_) => Node::new(rank, id, event).iter().for_each(|node| self.op(node, &mut visit)),
+            }
+        }
+        let end = end.min(rank.end_event());
+        self.is_whole &= self.next >= end;
+        self.next = self.next.max(end);
+        if self.wait != Wait::TheirOp {
+            self.settle(EventId(self.next.0.saturating_sub(1)), &mut visit);
+        }
+    }
+
+    fn count(&mut self, id: EventId, now: EventId, visit: &mut Visitor<'_, 'r>) {
+        let Some(allocation) = self.known.get_mut(&id) else { return };
+        allocation.born = now;
+        let live = self.live_bytes.entry(allocation.device).or_default();
+        *live = live.saturating_add(allocation.bytes);
+        visit(self, now, Change::Allocated(&self.known[&id]));
+    }
+
+    fn count_if_announced(&mut self, id: EventId, now: EventId, visit: &mut Visitor<'_, 'r>) {
+        if let Ok(at) = self.announced.binary_search(&id) {
+            self.announced.remove(at);
+            self.count(id, now, visit);
+        }
+    }
+
+    fn settle(&mut self, now: EventId, visit: &mut Visitor<'_, 'r>) {
+        for id in std::mem::take(&mut self.announced) {
+            self.count(id, now, visit);
+        }
+        self.wait = Wait::TheirOp;
+    }
+
+    fn free(&mut self, id: EventId, now: EventId, visit: &mut Visitor<'_, 'r>) -> Option<Allocation> {
+        self.count_if_announced(id, now, visit);
+        let mut allocation = self.known.remove(&id)?;
+        (allocation.freed, allocation.met_backward) = (Some(now), self.latest_backward > Some(allocation.born));
+        let live = self.live_bytes.entry(allocation.device).or_default();
+        *live = live.saturating_sub(allocation.bytes);
+        visit(self, now, Change::Freed(&allocation));
+        Some(allocation)
+    }
+
+    /// Returns the owner of a block that the step ends.
+    fn lay_out(&mut self, step: &AllocatorEvent, owner: EventId) -> Option<EventId> {
+        if step.action == AllocatorAction::Refused {
+            return None;
+        }
+        if let (AllocatorAction::BlockAlloc, Some(allocation)) = (step.action, self.known.get_mut(&owner)) {
+            allocation.address = Some(step.address);
+        }
+        self.pools.entry(step.device).or_default().apply(step, owner).map(|block| block.owner)
+    }
+
+    fn allocator_step(&mut self, step: &AllocatorEvent, now: EventId, visit: &mut Visitor<'_, 'r>) {
+        let allocates = step.action == AllocatorAction::BlockAlloc;
+        if allocates && step.storage.is_none() {
+            let site = step.op.and_then(|op| match self.latest_op {
+                Some((latest, site)) if latest == op => Some(site),
+                _ => Node::get(self.rank, op).map(|node| node.site),
+            });
+            let (bytes, device, op) = (step.requested_bytes.unwrap_or(step.bytes), step.device, step.op);
+            let workspace =
+                Allocation { id: now, is_workspace: true, bytes, device, op, site, ..Allocation::default() };
+            self.known.insert(now, workspace);
+            self.announced.push(now);
+        }
+        let owner = step.storage.unwrap_or(now);
+        if let Some(ended) = self.lay_out(step, owner)
+            && self.known.get(&ended).is_some_and(|allocation| allocation.is_workspace)
+        {
+            self.free(ended, now, visit);
+        }
+        if allocates {
+            self.count_if_announced(owner, now, visit);
+        }
+        visit(self, now, Change::Allocator(step));
+    }
+
+    fn op(&mut self, node: &Node, visit: &mut Visitor<'_, 'r>) {
+        let (names, site) = (&self.rank.names, node.site_facts());
+        let node_name = site.node.and_then(|name| names.text(name));
+        let is_built_in = site.phase == Phase::Backward && names.stack(site.stack).is_none_or(<[_]>::is_empty);
+        let accumulates = is_built_in && node_name.is_some_and(|name| name.ends_with("AccumulateGrad"));
+        let inputs = node.inputs.iter().map(|input| (&input.tensor, false));
+        for (tensor, is_output) in node.outputs.iter().map(|output| (&output.tensor, true)).chain(inputs) {
+            let Some(allocation) = self.known.get_mut(&tensor.storage) else { continue };
+            if allocation.op.is_none() {
+                (allocation.op, allocation.site) = (Some(node.id), Some(node.site));
+                allocation.layout = Some(tensor.layout.clone());
+            }
+            allocation.label = tensor.label.or(allocation.label);
+            allocation.in_graph |= node.node;
+            allocation.is_accumulated_gradient |= accumulates && is_output;
+            if site.phase == Phase::Forward {
+                allocation.last_use = Some((node.id, node.site));
+            }
+        }
+        if site.phase == Phase::Backward {
+            self.latest_backward = Some(node.id);
+        }
+        self.latest_op = Some((node.id, node.site));
+        let joins_gradients =
+            names.joins_gradients(&site) && !node.grad && Framework::of(self.rank) == Framework::Torch;
+        self.wait = if joins_gradients { Wait::Frees } else { Wait::TheirBlocks };
+        visit(self, node.id, Change::Op(node));
+    }
+}

@@ -1,0 +1,36 @@
+//! Where a run's memory went.
+//!
+//! A [`Ledger`] goes through a rank's events in order, and holds only what is alive, so its size does not depend on the
+//! length of the run. At any event it gives the live [`Allocation`]s, their bytes, and the allocator's [`Segment`]s.
+//!
+//! ```no_run
+//! # use gradtape_debugger::{Run, memory::{Change, Ledger}};
+//! # let run = Run::open("run.tape", None).unwrap();
+//! # let rank = &run.ranks[0];
+//! Ledger::new(rank).advance(rank.end_event(), |ledger, event, change| {
+//!     if let Change::Allocated(new) = change {
+//!         println!("{event:?}: {} at {}", ledger.live_bytes(new.device), new.place(rank).short_line());
+//!     }
+//! });
+//! ```
+//!
+//! A trace that is cut down to the events from `first` on keeps its memory whole if its summary gains
+//! `Summary::Census(Ledger::at(rank, first).census())`.
+
+mod allocation;
+mod ledger;
+mod segments;
+
+pub use allocation::{Allocation, Kind};
+pub use ledger::{Change, Ledger};
+pub use segments::{Block, Segment};
+
+use gradtape_recorder::format::NameId;
+
+/// A device by its name in the trace. `None` is the CPU.
+pub type Device = Option<NameId>;
+
+/// A sum that no forged size can overflow.
+pub(crate) fn total(sizes: impl IntoIterator<Item = u64>) -> u64 {
+    sizes.into_iter().fold(0, u64::saturating_add)
+}

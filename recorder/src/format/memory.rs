@@ -1,0 +1,72 @@
+//! What the summary says of memory.
+
+use super::{AllocatorEvent, EventId, NameId, Tensor, is_default};
+use serde::{Deserialize, Serialize};
+
+/// A request for memory that was refused.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MemoryFault {
+    pub device: Option<NameId>,
+    pub requested_bytes: u64,
+    pub capacity_bytes: Option<u64>,
+    /// What the driver still had to give.
+    pub free_bytes: Option<u64>,
+    /// What other processes held of the capacity.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub outside_bytes: Option<u64>,
+    /// The largest tensor that was asked for. Its storage means nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wanted: Option<Tensor>,
+}
+
+/// The bytes in one device's storages during a pass.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Usage {
+    #[serde(skip_serializing_if = "is_default")]
+    pub device: Option<NameId>,
+    pub peak_bytes: u64,
+    pub end_bytes: u64,
+}
+
+/// All that was alive before an event, which stands in for the earlier events where a trace lacks them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Census {
+    pub before: EventId,
+    pub alive: Vec<Alive>,
+    /// Steps that make the allocators' segments and blocks. A block's `storage` is an id in `alive`.
+    pub allocator: Vec<AllocatorEvent>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Alive {
+    pub id: EventId,
+    pub bytes: u64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub device: Option<NameId>,
+    pub op: Option<EventId>,
+    pub site: Option<NameId>,
+    /// As its op gave it, with its latest label.
+    pub tensor: Option<Tensor>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub workspace: bool,
+    /// An op that made an autograd node took it or gave it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub in_graph: bool,
+}
+
+/// A variable of the program through which storages could be reached.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Variable {
+    pub before: EventId,
+    /// As in `metric.scores`.
+    pub name: String,
+    /// A sample of them.
+    pub storages: Vec<EventId>,
+    /// How many tensors it held.
+    pub tensors: u64,
+}
