@@ -140,16 +140,19 @@ def test_a_full_card_is_out_of_memory_and_no_fault():
     assert done.returncode == 2 and "out of memory on cuda:0" in ask("diagnose")["explanation"], done.stderr
 
 
-@pytest.mark.parametrize(("code", "sticky"), [(700, True), (12345, True), (701, False)])
-def test_the_launch_that_was_made_to_fail_is_named(code, sticky):
+@pytest.fixture
+def a_product():
+    """A matrix product in the middle of step 2, and the launch that computes it."""
     assert train(GPT, "cuda:0", fake_cuda(log="calls.log"), steps=3).returncode == 0
     products = Path("calls.log").read_text().count(" small_product ")
-    steps = [[op for op in step.ops() if op.name.split(".")[1].endswith("mm")] for step in gradtape.open().steps[:3]]
-    guilty, later = steps[2][3], len(steps[2]) - 4
+    ops = [op for op in gradtape.open().steps[2].ops() if op.name.split(".")[1].endswith("mm")]
+    return ops[3], f"small_product:{products - len(ops) + 4}"
 
-    done = train(
-        GPT, "cuda:0", fake_cuda(fault=f"{code}@small_product:{products - later}", sticky=str(sticky).lower()), steps=3
-    )
+
+@pytest.mark.parametrize(("how", "code"), [("fault", 700), ("fault", 12345), ("refuse", 701)])
+def test_the_launch_that_was_made_to_fail_is_named(how, code, a_product):
+    (guilty, launch), sticky = a_product, how == "fault"
+    done = train(GPT, "cuda:0", fake_cuda(**{how: f"{code}@{launch}"}, sticky="true", lag=300), steps=3)
     diagnosis = ask("diagnose")
     assert done.returncode == 2 and ask("info")["complete"]
     found = [diagnosis[key] for key in ("verdict", "step", "op", "module", "line")]
@@ -157,6 +160,26 @@ def test_the_launch_that_was_made_to_fail_is_named(code, sticky):
     assert f"CUDA error {code}" in diagnosis["explanation"] and ("must restart" in diagnosis["explanation"]) == sticky
     assert all(given["stats"] for given in diagnosis["inputs"]), diagnosis["inputs"]
     assert ask("replay", "--step", 1)["result"] == "identical"
+
+
+def test_a_late_error_that_does_not_stick_gets_a_window_of_ops(a_product):
+    guilty, launch = a_product
+    env = fake_cuda(fault=f"701@{launch}", sticky="false")
+    assert train(GPT, "cuda:0", env, steps=3).returncode == 2
+    first_step = re.search(r"one of the \d+ ops from .*, step (\d)", ask("diagnose")["explanation"])[1]
+    assert int(first_step) in (1, 2)
+    assert train(GPT, "cuda:0", env | {"CUDA_LAUNCH_BLOCKING": "1"}, steps=3).returncode == 2
+    assert [ask("diagnose")[key] for key in ("step", "op", "line")] == [2, guilty.name, guilty.line]
+
+
+def test_recording_adds_one_wait_to_a_step():
+    def waits(steps, *more):
+        log = Path(f"{steps}{len(more)}.log")
+        command("train", *GPT.split(), "--steps", steps, "--device", "cuda:0", *more, env=fake_cuda(log=log))
+        return log.read_text().splitlines().count("wait")
+
+    recorded, plain = waits(4, "--record", "run.tape") - waits(2, "--record", "run.tape"), waits(4) - waits(2)
+    assert 0 < plain <= recorded <= plain + 2
 
 
 def test_what_nvml_saw_is_in_the_trace_and_the_diagnosis():

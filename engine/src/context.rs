@@ -1,7 +1,8 @@
 //! What a thread is in the middle of: the modes that change what an op does, and where the op is.
 
 use gradtape_kernels::DType;
-use gradtape_recorder::format::{EventId, NameId, Phase};
+use gradtape_recorder::format::{NameId, Phase};
+use gradtape_recorder::record::OpNumber;
 use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 use std::cell::Cell;
@@ -12,7 +13,7 @@ use std::sync::LazyLock;
 pub(crate) type Line = &'static Location<'static>;
 
 /// A recorded op and its site.
-pub(crate) type Link = (EventId, NameId);
+pub(crate) type Link = (OpNumber, NameId);
 
 /// A call of a module or a function that the thread is inside. Each distinct chain of them is made once.
 #[derive(Debug, PartialEq, Eq, Hash)]

@@ -117,8 +117,9 @@ impl Device {
 
     /// Returns when all ops so far are done. A GPU only queues them, so this is where its errors may show.
     pub fn synchronize(&self) -> Result<()> {
-        let done = self.lock().kernels.wait();
-        Ok(done?)
+        let state = &mut *self.lock();
+        state.take_fault()?;
+        Ok(state.kernels.wait()?)
     }
 
     /// How much memory is in use.

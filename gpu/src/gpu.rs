@@ -2,11 +2,12 @@
 
 use crate::driver::{Buffer, Description, Driver, Kernel, Result};
 use crate::job::{Job, Order, View};
-use crate::measure::Measurements;
+use crate::measure::RESULT_BYTES;
 use crate::program::{Sink, compile};
 use crate::staging::Queue;
 use gradtape_kernels::{
-    Address, Class, Combine, DType, Device, DeviceError, Fold, Operand, Program, Segment, Stats, StatsQueue, contract,
+    Address, Class, Combine, DType, Device, DeviceError, Fold, Later, Operand, Outbox, Program, Segment, Stats,
+    contract,
 };
 
 const LEAST_SCRATCH_BYTES: u64 = 1 << 20;
@@ -18,14 +19,14 @@ pub struct Gpu {
     /// By number, with their sizes. A released segment's number is used again.
     segments: Vec<Option<(Buffer, u64)>>,
     scratch: Option<(Buffer, u64)>,
-    pub(crate) measurements: Measurements,
+    pub(crate) tallies: Buffer,
 }
 
 impl Gpu {
     pub(crate) fn new(description: Description, driver: Box<dyn Driver>) -> Result<Gpu> {
         let mut queue = Queue::new(driver)?;
-        let measurements = Measurements::new(&mut *queue.driver)?;
-        let mut gpu = Gpu { description, queue, segments: Vec::new(), scratch: None, measurements };
+        let tallies = queue.driver.allocate(RESULT_BYTES)?;
+        let mut gpu = Gpu { description, queue, segments: Vec::new(), scratch: None, tallies };
         gpu.scratch(LEAST_SCRATCH_BYTES).map(|_| gpu)
     }
 
@@ -91,7 +92,24 @@ impl Drop for Gpu {
         for (buffer, _) in self.segments.drain(..).flatten().chain(self.scratch) {
             self.queue.driver.release(buffer);
         }
-        self.measurements.release(&mut *self.queue.driver);
+        self.queue.driver.release(self.tallies);
+    }
+}
+
+impl Outbox for Gpu {
+    fn measure_later(&mut self, tensor: &Operand) -> Result<Later<Stats>> {
+        self.queue_tally(self.view(tensor)?)
+    }
+
+    fn read_later(&mut self, from: Address, bytes: u64) -> Result<Later<Vec<u8>>> {
+        let (buffer, size) = self.segment(from);
+        contract::bytes(from, bytes, size)?;
+        // SAFETY: the bytes lie in the segment, and there are none if it is missing.
+        unsafe { self.queue.read_later(buffer.unwrap_or(self.tallies), from.offset, bytes) }
+    }
+
+    fn collect(&mut self) {
+        self.queue.collect();
     }
 }
 
@@ -119,7 +137,7 @@ impl Device for Gpu {
         self.queue.wait()
     }
 
-    fn stats_queue(&mut self) -> Option<&mut dyn StatsQueue> {
+    fn outbox(&mut self) -> Option<&mut dyn Outbox> {
         Some(self)
     }
 

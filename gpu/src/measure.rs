@@ -1,17 +1,16 @@
 //! Statistics and digest on the device, and their way back to the host.
 
 use crate::Gpu;
-use crate::driver::{Buffer, Driver, GROUP, Kernel, Result};
+use crate::driver::{GROUP, Kernel, Result};
 use crate::job::{Job, Order, View};
 use crate::staging::TALLY_BYTES;
-use gradtape_kernels::{Class, DType, DeviceError, Operand, Stats, StatsQueue};
-use std::collections::VecDeque;
+use gradtape_kernels::{Class, DType, DeviceError, Later, Stats};
 
 /// The fields that `measure.c` lists, and a seal.
 pub const TALLY_WORDS: usize = 14;
-/// A driver's own queue is shorter than this, so the host is never this far ahead.
-pub const MOST_AWAITED: usize = 1 << 13;
 const MOST_GROUPS: u64 = 2048;
+/// A tally, and after it one for each group of the first launch.
+pub const RESULT_BYTES: u64 = (1 + MOST_GROUPS) * TALLY_BYTES as u64;
 const ELEMENTS_FOR_A_THREAD: u64 = 16;
 const SIGN: u64 = 1 << 63;
 
@@ -32,30 +31,11 @@ impl Bins {
 }
 
 #[derive(Clone, Copy)]
-struct Request {
-    ticket: u64,
+pub struct Request {
+    pub ticket: u64,
     dtype: DType,
     values: u64,
-}
-
-pub struct Measurements {
-    /// A tally, and after it one for each group of the first launch.
-    pub result: Buffer,
-    next_ticket: u64,
-    awaited: VecDeque<Request>,
-    /// Those that had to leave their slots before they were taken.
-    arrived: VecDeque<Stats>,
-}
-
-impl Measurements {
-    pub fn new(driver: &mut dyn Driver) -> Result<Measurements> {
-        let result = driver.allocate((1 + MOST_GROUPS) * TALLY_BYTES as u64)?;
-        Ok(Measurements { result, next_ticket: 1, awaited: VecDeque::new(), arrived: VecDeque::new() })
-    }
-
-    pub fn release(&self, driver: &mut dyn Driver) {
-        driver.release(self.result);
-    }
+    has_f64: bool,
 }
 
 /// Far from that of any other ticket, and from 0.
@@ -106,7 +86,8 @@ fn value_of(key: u64, dtype: DType) -> f64 {
     }
 }
 
-fn statistics(tally: [u64; TALLY_WORDS], request: Request, has_f64: bool) -> Stats {
+fn statistics(tally: [u64; TALLY_WORDS], request: Request) -> Stats {
+    let has_f64 = request.has_f64;
     let [nan, pos_inf, neg_inf, zeros, digest, least, greatest, sums @ .., _] = tally;
     let mut stats = Stats { nan, pos_inf, neg_inf, zeros, digest, ..Stats::default() };
     let finite = request.values.saturating_sub(stats.non_finite()) as f64;
@@ -124,18 +105,18 @@ fn statistics(tally: [u64; TALLY_WORDS], request: Request, has_f64: bool) -> Sta
     stats
 }
 
+impl Request {
+    /// `None` unless these words are the whole of this request's own tally.
+    pub fn read(self, tally: [u64; TALLY_WORDS]) -> Option<Stats> {
+        let [fields @ .., found] = tally;
+        (fields.into_iter().fold(seal(self.ticket), u64::wrapping_add) == found).then(|| statistics(tally, self))
+    }
+}
+
 impl Gpu {
-    fn queue_tally(&mut self, view: View) -> Result<Request> {
-        let oldest = self.measurements.awaited.front().map_or(self.measurements.next_ticket, |request| request.ticket);
-        if self.measurements.next_ticket - oldest >= MOST_AWAITED as u64 {
-            self.queue.wait()?;
-            while let Some(stats) = self.oldest_awaited() {
-                self.measurements.arrived.push_back(stats);
-            }
-        }
-        let (view, result) = (as_real(view), self.measurements.result);
-        let request = Request { ticket: self.measurements.next_ticket, dtype: view.dtype, values: view.elements() };
-        self.measurements.next_ticket += 1;
+    pub(crate) fn queue_tally(&mut self, view: View) -> Result<Later<Stats>> {
+        let (view, result, has_f64) = (as_real(view), self.tallies, self.description.has_f64);
+        let request = Request { ticket: self.queue.ticket()?, dtype: view.dtype, values: view.elements(), has_f64 };
         let groups = request.values.div_ceil(GROUP * ELEMENTS_FOR_A_THREAD).clamp(1, MOST_GROUPS);
         let [whole, parts] = [0, TALLY_BYTES as u64].map(|offset| View::dense(result, offset, DType::I64, &[]));
         let mut settings = [
@@ -157,35 +138,13 @@ impl Gpu {
             self.run(Kernel::Measure, 1, &Job::new(&[], Order::RowMajor, vec![parts, whole], &settings))?;
         }
         // SAFETY: the kernel leaves the tally at the start of that buffer.
-        unsafe { self.queue.send_tally(result, request.ticket) }.map(|()| request)
-    }
-
-    fn arrival(&self, request: Request) -> Option<Stats> {
-        let tally @ [fields @ .., found] = self.queue.tally(request.ticket);
-        let is_whole = fields.into_iter().fold(seal(request.ticket), u64::wrapping_add) == found;
-        is_whole.then(|| statistics(tally, request, self.description.has_f64))
-    }
-
-    fn oldest_awaited(&mut self) -> Option<Stats> {
-        self.arrival(*self.measurements.awaited.front()?).inspect(|_| _ = self.measurements.awaited.pop_front())
+        unsafe { self.queue.send_tally(result, request) }
     }
 
     pub(crate) fn measure_now(&mut self, view: View) -> Result<Stats> {
-        let request = self.queue_tally(view)?;
+        let stats = self.queue_tally(view)?;
         self.queue.wait()?;
-        self.arrival(request)
-            .ok_or_else(|| DeviceError::Invalid(format!("{} gave damaged statistics", self.description.name)))
-    }
-}
-
-impl StatsQueue for Gpu {
-    fn request(&mut self, tensor: &Operand) -> Result {
-        let request = self.queue_tally(self.view(tensor)?)?;
-        self.measurements.awaited.push_back(request);
-        Ok(())
-    }
-
-    fn take(&mut self) -> Option<Stats> {
-        self.measurements.arrived.pop_front().or_else(|| self.oldest_awaited())
+        let damaged = || DeviceError::Invalid(format!("{} gave damaged statistics", self.description.name));
+        stats.get().copied().ok_or_else(damaged)
     }
 }

@@ -18,7 +18,7 @@ const OPTIONS: &str = "-cl-std=CL1.2 -cl-fp32-correctly-rounded-divide-sqrt -w";
 
 fn fault(code: i32) -> DeviceError {
     let message = codes::error_text(code).to_owned();
-    DeviceError::Fault(Box::new(Fault { library: "OpenCL", code: code.into(), message, sticky: false }))
+    DeviceError::Fault(Box::new(Fault { library: "OpenCL", code: code.into(), message, sticky: false, is_late: false }))
 }
 
 fn failed(error: ClError) -> DeviceError {

@@ -2,14 +2,23 @@
 
 use crate::driver::{Buffer, Driver, Kernel, MOST_BUFFERS, Result};
 use crate::job::Job;
-use crate::measure::{MOST_AWAITED, TALLY_WORDS};
-use gradtape_kernels::DeviceError;
+use crate::measure::{Request, TALLY_WORDS};
+use gradtape_kernels::{DeviceError, Later, Stats};
 use memmap2::{MmapMut, MmapRaw};
+use std::collections::VecDeque;
 
 const RING_BYTES: usize = 8 << 20;
 pub const TALLY_BYTES: usize = 8 * TALLY_WORDS;
 /// Holds the longest program.
 const JOB_BYTES: u64 = 1 << 20;
+/// A driver's own queue is shorter than this, so the host is never this far ahead.
+const MOST_AWAITED: u64 = 1 << 13;
+
+enum Awaited {
+    Tally(Request, Later<Stats>),
+    /// Where in the ring they will be.
+    Bytes(std::ops::Range<usize>, Later<Vec<u8>>),
+}
 
 pub struct Queue {
     // The driver goes first, and waits for its queue as it does.
@@ -21,19 +30,60 @@ pub struct Queue {
     /// Each job overwrites the one before, in the queue's order.
     job: Buffer,
     words: Vec<u64>,
+    /// In the queue's order.
+    awaited: VecDeque<Awaited>,
+    next_ticket: u64,
+    /// Tickets up to this one have left their slots.
+    settled_ticket: u64,
 }
 
 impl Queue {
     pub fn new(mut driver: Box<dyn Driver>) -> Result<Queue> {
-        let bytes = RING_BYTES + MOST_AWAITED * TALLY_BYTES;
+        let bytes = RING_BYTES + MOST_AWAITED as usize * TALLY_BYTES;
         let pinned = MmapRaw::from(MmapMut::map_anon(bytes).map_err(|_| DeviceError::OutOfMemory(bytes as u64))?);
-        let mut queue = Queue { job: driver.allocate(JOB_BYTES)?, driver, pinned, used: 0, words: Vec::new() };
+        let (job, words, awaited) = (driver.allocate(JOB_BYTES)?, Vec::new(), VecDeque::new());
+        let mut queue = Queue { job, driver, pinned, used: 0, words, awaited, next_ticket: 1, settled_ticket: 0 };
         // SAFETY: the queue drops its driver before its memory.
         unsafe { queue.driver.pin(queue.pinned.as_mut_ptr(), bytes) }.map(|()| queue)
     }
 
     pub fn wait(&mut self) -> Result {
-        self.driver.wait().map(|()| self.used = 0)
+        let mut waited = self.driver.wait();
+        if let Err(DeviceError::Fault(fault)) = &mut waited {
+            fault.is_late = true;
+        }
+        self.collect();
+        self.settle(self.awaited.len(), waited.is_ok());
+        waited.map(|()| self.used = 0)
+    }
+
+    /// Copies have no seal, but one that was queued before a tally arrives before it.
+    pub fn collect(&mut self) {
+        let request = |(at, awaited): (usize, &Awaited)| match awaited {
+            Awaited::Tally(request, _) => Some((at, *request)),
+            Awaited::Bytes(..) => None,
+        };
+        while let Some((at, request)) = self.awaited.iter().enumerate().find_map(request)
+            && request.read(self.tally(request.ticket)).is_some()
+        {
+            self.settle(at + 1, true);
+        }
+    }
+
+    fn settle(&mut self, count: usize, has_run: bool) {
+        for _ in 0..count {
+            match self.awaited.pop_front() {
+                Some(Awaited::Tally(request, stats)) => {
+                    stats.settle(request.read(self.tally(request.ticket)));
+                    self.settled_ticket = request.ticket;
+                }
+                // SAFETY: the range is in the ring, and the copy into it is over.
+                Some(Awaited::Bytes(range, bytes)) => bytes.settle(has_run.then(|| unsafe {
+                    std::slice::from_raw_parts(self.pinned.as_ptr().add(range.start), range.len()).to_vec()
+                })),
+                None => {}
+            }
+        }
     }
 
     /// The host waits only when it has come round the whole ring.
@@ -77,6 +127,24 @@ impl Queue {
         Ok(())
     }
 
+    /// A copy that would take much of the ring is waited for.
+    ///
+    /// # Safety
+    /// The source must lie in its buffer.
+    pub unsafe fn read_later(&mut self, from: Buffer, offset: u64, bytes: u64) -> Result<Later<Vec<u8>>> {
+        if !(1..=RING_BYTES as u64 / 2).contains(&bytes) {
+            let mut copy = Vec::new();
+            // SAFETY: the caller vouches for the source.
+            return unsafe { self.read(from, offset, bytes, &mut copy) }.map(|()| Later::settled(Some(copy)));
+        }
+        let (staged, copy) = (self.reserve(bytes as usize)?, Later::pending());
+        // SAFETY: that part of the ring is pinned, and is read only once the copy is known to be over.
+        unsafe { self.driver.download(from, offset, staged, bytes as usize) }?;
+        let start = staged.addr() - self.pinned.as_ptr().addr();
+        self.awaited.push_back(Awaited::Bytes(start..start + bytes as usize, copy.clone()));
+        Ok(copy)
+    }
+
     /// # Safety
     /// All that the job reaches must lie in its streams' buffers.
     pub unsafe fn launch(&mut self, kernel: Kernel, groups: u64, job: &Job) -> Result {
@@ -101,18 +169,30 @@ impl Queue {
     }
 
     fn slot(&self, ticket: u64) -> *mut u64 {
-        self.pinned.as_mut_ptr().wrapping_add(RING_BYTES + (ticket % MOST_AWAITED as u64) as usize * TALLY_BYTES).cast()
+        self.pinned.as_mut_ptr().wrapping_add(RING_BYTES + (ticket % MOST_AWAITED) as usize * TALLY_BYTES).cast()
+    }
+
+    /// A ticket whose slot is free.
+    pub fn ticket(&mut self) -> Result<u64> {
+        if self.next_ticket - self.settled_ticket > MOST_AWAITED {
+            self.wait()?;
+        }
+        self.next_ticket += 1;
+        Ok(self.next_ticket - 1)
     }
 
     /// # Safety
     /// The buffer must begin with a tally.
-    pub unsafe fn send_tally(&mut self, from: Buffer, ticket: u64) -> Result {
+    pub unsafe fn send_tally(&mut self, from: Buffer, request: Request) -> Result<Later<Stats>> {
         // SAFETY: the slot is pinned, and is only ever read by volatile loads.
-        unsafe { self.driver.download(from, 0, self.slot(ticket).cast(), TALLY_BYTES) }
+        unsafe { self.driver.download(from, 0, self.slot(request.ticket).cast(), TALLY_BYTES) }?;
+        let stats = Later::pending();
+        self.awaited.push_back(Awaited::Tally(request, stats.clone()));
+        Ok(stats)
     }
 
     /// What a ticket's slot holds now. The device may be halfway through it.
-    pub fn tally(&self, ticket: u64) -> [u64; TALLY_WORDS] {
+    fn tally(&self, ticket: u64) -> [u64; TALLY_WORDS] {
         // SAFETY: the slot is aligned and ours, and any bits are words.
         std::array::from_fn(|word| unsafe { self.slot(ticket).add(word).read_volatile() })
     }

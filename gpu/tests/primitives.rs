@@ -54,9 +54,9 @@ fn statistics_of_every_dtype_are_those_of_the_cpu() {
                 .collect();
             let expected = View::new(&bytes, &Layout::contiguous(dtype, &shape)).unwrap().stats(&Serial);
             let ((queued, direct), _) = arena.run(&mut devices[0], |gpu| {
-                gpu.stats_queue().unwrap().request(&tensor).unwrap();
+                let queued = gpu.outbox().unwrap().measure_later(&tensor).unwrap();
                 let direct = gpu.measure(&tensor).unwrap();
-                (gpu.stats_queue().unwrap().take(), direct)
+                (queued.get().copied(), direct)
             });
             assert_eq!(queued, Some(direct));
             assert_eq!(Stats { mean: expected.mean, rms: expected.rms, ..direct }, expected, "{tensor:?}");

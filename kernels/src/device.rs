@@ -1,6 +1,6 @@
 //! The primitives that a device offers. `docs/kernels.md` defines their results to the bit.
 
-use crate::{Layout, Program, Stats};
+use crate::{Later, Layout, Program, Stats};
 
 /// Changes whenever any primitive gives other bits than before.
 pub const KERNELS_VERSION: u32 = 1;
@@ -87,16 +87,22 @@ pub struct Fault {
     pub message: String,
     /// Every later call fails too, and the device's memory is lost.
     pub sticky: bool,
+    /// A wait reported it, so it is not the refusal of the call that was being made.
+    pub is_late: bool,
 }
 
-/// Statistics that a device computes in its own time. They arrive in the order in which they were asked for.
-pub trait StatsQueue {
-    /// Queues a measurement behind the kernels so far, and does not wait.
-    fn request(&mut self, tensor: &Operand) -> Result<(), DeviceError>;
+/// What a device sends back with no wait. Each request takes its turn behind the kernels so far.
+///
+/// A [`wait`](Device::wait) settles them all. After a fault, the first that is lost was queued behind its cause.
+pub trait Outbox {
+    /// Statistics and digest.
+    fn measure_later(&mut self, tensor: &Operand) -> Result<Later<Stats>, DeviceError>;
 
-    /// The oldest that has not been taken, if it has arrived. This asks nothing of the driver, so it works after a
-    /// fault too: the first that never arrives was queued behind the kernel that failed.
-    fn take(&mut self) -> Option<Stats>;
+    /// A copy of `bytes` bytes.
+    fn read_later(&mut self, from: Address, bytes: u64) -> Result<Later<Vec<u8>>, DeviceError>;
+
+    /// Settles those that have arrived. This asks nothing of the driver.
+    fn collect(&mut self);
 }
 
 /// Memory, and the kernels that all ops are built from. Every device gives the same bits, those of NaNs aside.
@@ -121,7 +127,7 @@ pub trait Device: Send {
     }
 
     /// `None` if it queues no work, so that [`measure`](Device::measure) costs no waiting.
-    fn stats_queue(&mut self) -> Option<&mut dyn StatsQueue> {
+    fn outbox(&mut self) -> Option<&mut dyn Outbox> {
         None
     }
 

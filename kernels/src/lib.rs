@@ -23,6 +23,7 @@ mod cpu;
 mod device;
 mod dtype;
 mod float_mode;
+mod later;
 mod layout;
 mod math;
 mod pool;
@@ -34,8 +35,9 @@ mod workers;
 
 pub use builder::{Builder, Expr, Term};
 pub use cpu::Cpu;
-pub use device::{Address, Combine, Device, DeviceError, Fault, Fold, KERNELS_VERSION, Operand, Segment, StatsQueue};
+pub use device::{Address, Combine, Device, DeviceError, Fault, Fold, KERNELS_VERSION, Operand, Outbox, Segment};
 pub use dtype::DType;
+pub use later::Later;
 pub use layout::{Dims, Layout, LayoutError};
 #[doc(hidden)]
 pub use math::{F32 as F32_TABLE, F64 as F64_TABLE, TWO_OVER_PI, Table};

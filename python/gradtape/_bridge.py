@@ -13,6 +13,8 @@ from gradtape._native import Threads
 if TYPE_CHECKING:
     from gradtape._session import Session
 
+_SLOW_WAY = "Statistics come from PyTorch's own ops, with a wait for each tensor, so recording is slow."
+
 
 class Opening(NamedTuple):
     path: str
@@ -39,6 +41,10 @@ class Bridge:
     reads_main_memory = True
     """False sends CPU tensors the way of any other device's, which is how that way is tested without a GPU."""
 
+    # Only builds for CUDA have these, and they are called only once it has started.
+    is_capturing = staticmethod(getattr(torch._C, "_cuda_isCurrentStreamCapturing", bool))
+    current_stream = staticmethod(getattr(torch._C, "_cuda_getCurrentRawStream", int))
+
     describe_frame = staticmethod(_frames.describe)
     callable_for = staticmethod(_schema.callable_for)
     is_plain = staticmethod(_tensors.is_plain)
@@ -47,7 +53,6 @@ class Bridge:
 
     def __init__(self, session: "Session") -> None:
         self._session = session
-        self._watches_gpus = False
         self.adopt = session.naming.adopt
         self.name_module = session.naming.name_module
         self.name_parameter = session.naming.name_parameter
@@ -85,13 +90,27 @@ class Bridge:
             except (AttributeError, RuntimeError):
                 return None
 
+    def cuda_number(self, device: torch.device) -> int | None:
+        """Asked once for each device. PyTorch calls AMD's GPUs `cuda` too."""
+        if device.type == "cuda" and not torch.version.hip:
+            _environment.gpu_health()
+            return device.index
+        self._session.notice(f"gradtape has no kernels for {device}. {_SLOW_WAY}")
+        return None
+
+    def check_samples(self, number: int) -> list[tuple[torch.Tensor, _statistics.Stats]]:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            device = torch.device("cuda", number) if self.reads_main_memory else torch.device("cpu")
+            return [(sample, _statistics.by_torch(sample)) for sample in _statistics.samples(device)]
+
+    def falls_back(self, number: int, reason: str) -> None:
+        self._session.notice(f"gradtape's kernels cannot be used on cuda:{number}: {reason}. {_SLOW_WAY}")
+
     def wait_for(self, device: str) -> None:
         if not _is_capturing():
             torch.get_device_module(device).synchronize()
 
     def measure(self, storage: torch.UntypedStorage, *layout: Any) -> _statistics.Stats | None:
-        if not self._watches_gpus:
-            self._watches_gpus = bool(_environment.gpu_health())
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             return None if _is_capturing() else _statistics.by_torch(_tensors.view(storage, *layout))
 

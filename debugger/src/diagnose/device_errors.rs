@@ -3,7 +3,7 @@
 use super::errors::bad_index;
 use crate::Node;
 use gradtape_recorder::cuda_errors::sticky_code;
-use gradtape_recorder::format::{EventId, Raised};
+use gradtape_recorder::format::{Effect, EventId, Output, Raised};
 use gradtape_recorder::read::Rank;
 
 const ASSERT: i64 = 710;
@@ -100,12 +100,44 @@ fn hardware_trouble(rank: &Rank) -> impl Iterator<Item = String> {
     })
 }
 
+/// The op that was running, or else the last that may have been, and how that is known.
+fn running<'r>(rank: &'r Rank, raised: &Raised) -> (Option<Node<'r>>, String) {
+    let reporter = raised.op.and_then(|op| Node::get(rank, op));
+    let Some(fault) = &raised.device else {
+        return (reporter, "A GPU reports errors late, so the cause may lie before this line.".to_owned());
+    };
+    let after = fault.last_finished.map_or(0, |op| op.0.saturating_add(1));
+    let first = EventId(after.max(raised.before.0.saturating_sub(MOST_EVENTS_IN_FLIGHT)));
+    let computes = |output: &Output| matches!(output.effect, Effect::New | Effect::Written);
+    let launches =
+        |node: &Node| node.error.is_some() || (!node.def().is_observation() && node.outputs.iter().any(computes));
+    let window: Vec<_> = Node::all_in(rank, first..raised.before).filter(launches).collect();
+    let is_lost =
+        |node: &&Node| node.outputs.iter().filter(|output| computes(output)).all(|output| output.stats.is_none());
+    match (window.iter().find(is_lost).filter(|_| fault.sticky), &window[..]) {
+        (Some(node), _) | (None, [node]) => {
+            (Some(node.clone()), "The device had finished every earlier op, so it was running this one.".to_owned())
+        }
+        (None, [first, .., last]) => {
+            let (count, place) = (window.len(), first.place());
+            let words = format!(
+                "The device went on after the error, so its cause is one of the {count} ops from {} at {}, step {}, \
+                 up to this one. Record with CUDA_LAUNCH_BLOCKING=1 to narrow that down.",
+                first.def().name,
+                place.short_line(),
+                place.step
+            );
+            (Some(last.clone()), words)
+        }
+        (None, []) => (reporter, "Every recorded op had finished, so suspect a kernel that is no op.".to_owned()),
+    }
+}
+
 pub(super) fn explain<'r>(rank: &'r Rank, raised: &Raised) -> Option<DeviceError<'r>> {
     if !is_from_device(raised) {
         return None;
     }
-    let reporter = raised.op.and_then(|op| Node::get(rank, op));
-    let is_pinned = raised.device.is_some() && reporter.is_some();
+    let (running, how_known) = running(rank, raised);
     // The rest of PyTorch's message is general advice.
     let mut said = vec![format!(
         "{}: {}.",
@@ -122,7 +154,7 @@ pub(super) fn explain<'r>(rank: &'r Rank, raised: &Raised) -> Option<DeviceError
     let (op, advice, is_lost) = match culprit {
         Some((mistake, node)) => {
             said.push(format!("This op was given an index out of range. {mistake}"));
-            if Some(node.id) != raised.op {
+            if Some(node.id) != raised.op && raised.device.is_none() {
                 said.push("A GPU reports errors late, so the one that raised is innocent.".to_owned());
             }
             (
@@ -132,15 +164,12 @@ pub(super) fn explain<'r>(rank: &'r Rank, raised: &Raised) -> Option<DeviceError
             )
         }
         None => {
-            said.push(match is_pinned {
-                true => "The device had finished every earlier op, so it was running this one.".to_owned(),
-                false => "A GPU reports errors late, so the cause may lie before this line.".to_owned(),
-            });
+            said.push(how_known);
             let trouble: Vec<String> = hardware_trouble(rank).collect();
             let usual = cause.filter(|_| trouble.is_empty());
             let advice = if trouble.is_empty() { usual.map(|&(.., advice)| advice) } else { Some("use another GPU") };
             said.extend(trouble.into_iter().chain(usual.map(|&(_, cause, _)| cause.to_owned())));
-            (reporter, advice, is_sticky(raised))
+            (running, advice, is_sticky(raised))
         }
     };
     if is_lost && !raised.message.contains("must restart") {

@@ -120,8 +120,8 @@ impl Args {
         let pending = Pending::before(&self, context)?;
         let turn = device.before_op(&self, context, pending.is_some());
         let result = unobserved(|| self.run());
-        // The recorder is about to wait for the device anyway, and so a fault shows at the op that caused it.
-        let result = if turn.is_some() { result.and_then(|done| device.synchronize().map(|()| done)) } else { result };
+        let result =
+            if turn.is_some() { result.and_then(|done| device.lock().take_fault().map(|()| done)) } else { result };
         let result = result.map_err(refuse);
         if result.is_ok() {
             self.accesses()

@@ -4,6 +4,7 @@ mod allocations;
 mod environment;
 mod exits;
 mod flags;
+mod host;
 mod ops;
 mod panics;
 mod sites;
@@ -17,11 +18,11 @@ use crate::context::{Context, Link};
 use crate::device::State;
 use crate::error::{Stray, error};
 use crate::{Device, Error, Result, Tensor};
-use gradtape_kernels::{self as kernels, Address, Layout, Stats};
+use gradtape_kernels::{self as kernels, Address, DeviceError, Fault};
 use gradtape_recorder::format::*;
-use gradtape_recorder::record::{Budgets, Call, Handle, Host, Operand, Options, Recording};
+use gradtape_recorder::record::{Budgets, Call, Handle, Host, OpNumber, Operand, Options, Recording};
 use gradtape_recorder::write::{RankFolder, Writer};
-use std::ops::Range;
+use host::DeviceMemory;
 use std::panic::{AssertUnwindSafe, Location, catch_unwind};
 use std::path::Path;
 use std::sync::atomic::Ordering;
@@ -38,12 +39,13 @@ pub(crate) struct Recorder {
     sites: sites::Sites,
     spare_calls: Vec<Call>,
     /// What the allocator has done during the running ops, each step with its storage once that is known.
-    steps: Vec<AllocatorEvent>,
+    steps: Vec<(AllocatorEvent, Option<Handle>)>,
     running_ops: u32,
     latest_op: Option<Link>,
     /// An error that no op has followed. If none does, it is what ended the run.
     last_error: Option<Raised>,
     errors: u32,
+    unreported: Option<Box<Fault>>,
 }
 
 /// The recorder with what it needs of its device.
@@ -53,38 +55,10 @@ struct Turn<'a> {
     memory: crate::Memory,
 }
 
-struct DeviceMemory<'a> {
-    extents: &'a [(Address, u64)],
-    kernels: &'a mut dyn kernels::Device,
-}
-
-impl Host for DeviceMemory<'_> {
-    fn bytes(&mut self, storage: Handle) -> Option<&[u8]> {
-        let (address, bytes) = self.extents[storage.index()];
-        self.kernels.peek(address, bytes)
-    }
-
-    fn measure(&mut self, storage: Handle, layout: &Layout) -> Option<Stats> {
-        self.kernels
-            .measure(&kernels::Operand { address: self.extents[storage.index()].0, layout: layout.clone() })
-            .ok()
-    }
-
-    fn copy(&mut self, storage: Handle, range: Range<u64>, into: &mut Vec<u8>) -> bool {
-        let (start, _) = self.extents[storage.index()];
-        let from = Address { offset: start.offset + range.start, ..start };
-        range.is_empty() || self.kernels.read(from, range.end - range.start, into).is_ok()
-    }
-
-    fn settings(&mut self) -> Facts {
-        Facts::new()
-    }
-}
-
 impl Turn<'_> {
     fn with_host<T>(&mut self, work: impl FnOnce(&mut Recording, &mut dyn Host) -> T) -> T {
-        let Recorder { recording, extents, .. } = self.recorder;
-        work(recording, &mut DeviceMemory { extents, kernels: self.kernels })
+        let Recorder { recording, extents, unreported, .. } = self.recorder;
+        work(recording, &mut DeviceMemory { extents, kernels: self.kernels, unreported })
     }
 
     /// The recording hears of a storage when it first meets it, so it never hears of an op's workspace.
@@ -101,18 +75,37 @@ impl Turn<'_> {
         Operand { storage: handle, layout: tensor.layout().clone(), conjugated: false, negated: false }
     }
 
+    /// The last ops may have failed with nobody waiting for them.
+    fn last_look(&mut self) {
+        self.with_host(|recording, host| {
+            host.wait();
+            recording.catch_up(host);
+        });
+        if let Some(fault) = self.recorder.unreported.take() {
+            self.note_error(&DeviceError::Fault(fault).into(), None, None);
+        }
+    }
+
     /// Keeps what led to an error now, while the model is still there. Only later is it known whether it was caught.
-    fn note_error(&mut self, error: &Error, op: Option<EventId>, stack: Option<NameId>) {
+    fn note_error(&mut self, error: &Error, op: Option<OpNumber>, stack: Option<NameId>) {
         if self.recorder.has_lost_device() {
             return;
         }
         self.recorder.errors += 1;
+        let clean = self.recorder.recording.last_finished(false);
+        self.with_host(|recording, host| recording.catch_up(host));
+        let recording = &self.recorder.recording;
+        let op = op.and_then(|op| recording.event_of(op));
         let device = error.fault().map(|fault| DeviceFault {
             device: self.recorder.device,
             library: fault.library.to_lowercase(),
             code: fault.code,
             sticky: fault.sticky,
-            last_finished: self.recorder.latest_op.map(|(op, _)| op),
+            last_finished: match (fault.sticky, fault.is_late) {
+                (true, _) => recording.last_finished(true),
+                (_, true) => clean,
+                _ => self.recorder.latest_op.and_then(|(op, _)| recording.event_of(op)),
+            },
         });
         // A lost device has no values to keep. A replay runs on from an earlier keyframe.
         if self.recorder.errors <= MOST_ERRORS_KEPT && !error.fault().is_some_and(|fault| fault.sticky) {
@@ -168,19 +161,26 @@ impl State {
         outcome.ok()
     }
 
+    /// A fault that the recording took from the device, and owes to the program.
+    pub fn take_fault(&mut self) -> Result<()> {
+        let fault = self.recorder.as_mut().and_then(|recorder| recorder.unreported.take());
+        fault.map_or(Ok(()), |fault| Err(DeviceError::Fault(fault).into()))
+    }
+
     fn end_recording(&mut self, gave_up: Option<String>) -> Result<()> {
         self.allocator.steps = None;
         let Some(mut recorder) = self.recorder.take() else { return Ok(()) };
         let reason = gave_up.clone();
         let closed = catch_unwind(AssertUnwindSafe(|| {
             recorder.write_steps(None);
+            Turn { recorder: &mut recorder, kernels: &mut *self.kernels, memory: self.allocator.memory() }.last_look();
             recorder.recording.summarise(Summary::Environment(environment::of_device(&*self.kernels)));
             if let Some(raised) = recorder.ending() {
                 recorder.recording.summarise(Summary::Error(raised));
             }
-            recorder
-                .recording
-                .close(gave_up, &mut DeviceMemory { extents: &recorder.extents, kernels: &mut *self.kernels })
+            let Recorder { recording, extents, mut unreported, .. } = recorder;
+            let kernels = &mut *self.kernels;
+            recording.close(gave_up, &mut DeviceMemory { extents: &extents, kernels, unreported: &mut unreported })
         }));
         let failure = reason.or(closed.unwrap_or(Err("a bug in gradtape made it panic".to_owned())).err());
         failure.map_or(Ok(()), |reason| Err(error!(File: "recording stopped: {reason}")))
@@ -223,6 +223,7 @@ impl Device {
             latest_op: None,
             last_error: None,
             errors: 0,
+            unreported: None,
         });
         self.records().store(true, Ordering::Relaxed);
         Ok(())
@@ -236,11 +237,7 @@ impl Device {
 
     /// Puts a note of the program's own into the trace, if there is one.
     pub fn mark(&self, text: &str) {
-        self.turn(|Turn { recorder, .. }| {
-            recorder
-                .recording
-                .summarise(Summary::Mark { before: recorder.recording.next_event(), text: text.to_owned() });
-        });
+        self.turn(|turn| turn.recorder.recording.mark(text.to_owned()));
     }
 
     fn turn<T>(&self, work: impl FnOnce(&mut Turn) -> T) -> Option<T> {

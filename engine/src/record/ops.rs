@@ -66,15 +66,14 @@ impl Turn<'_> {
             push_tokens(recording, value, &mut call.op.args);
             for (index, tensor) in value.tensors().enumerate() {
                 let operand = self.operand(tensor);
-                self.recorder.recording.add_input(call, operand, args.op.access(at, args), lane(args, value, index));
+                call.add_input(operand, args.op.access(at, args), lane(args, value, index));
             }
         }
     }
 
     fn add_results(&mut self, call: &mut Call, args: &Args, result: &Value) {
         let mut add = |tensor, produced, lane| {
-            let operand = self.operand(tensor);
-            self.recorder.recording.add_output(call, operand, produced, lane);
+            call.add_output(self.operand(tensor), produced, lane);
         };
         for tensor in result.tensors().filter(|_| !args.op.is_in_place) {
             add(tensor, if args.op.is_view { Produced::View } else { Produced::Result }, None);
@@ -102,18 +101,14 @@ impl Device {
             let mut call = turn.recorder.spare_calls.pop().unwrap_or_default();
             call.begin(turn.recorder.site(args.op, context, line));
             (call.op.grad, call.op.node) = (context.grad, grows_graph);
-            call.op.forward = context.node.and_then(|(_, link)| link).map(|(op, _)| op);
+            call.grows_graph = grows_graph && context.phase == Phase::Forward;
+            call.forward = context.node.and_then(|(_, link)| link).map(|(op, _)| op);
             if args.op.is_random {
                 call.generator.extend([args.generator.seed, args.generator.draw].map(u64::to_le_bytes).as_flattened());
             }
             turn.add_arguments(&mut call, args);
             turn.recorder.write_steps(None);
-            turn.with_host(|recording, host| {
-                if grows_graph && context.phase == Phase::Forward {
-                    recording.graph_grows(&call, host);
-                }
-                recording.before(&mut call, host);
-            });
+            turn.with_host(|recording, host| recording.before(&mut call, host));
             if !turn.recorder.has_lost_device() {
                 turn.recorder.last_error = None;
             }
@@ -129,7 +124,8 @@ impl Device {
                 Ok(result) => turn.add_results(&mut call, args, result),
                 Err(error) => call.op.error = Some(error.message().to_owned()),
             }
-            let link = (turn.with_host(|recording, host| recording.after(&mut call, host)), call.op.site);
+            let site = call.op.site;
+            let link = (turn.with_host(|recording, host| recording.after(&mut call, host)), site);
             turn.recorder.write_steps(Some(link.0));
             if let Err(error) = result {
                 turn.note_error(error, Some(link.0), None);

@@ -54,12 +54,13 @@ pub fn describe_all() -> Result<Vec<Description>, String> {
     (0..count).map(|number| describe(api, number)).collect()
 }
 
-/// A stream of our own in the primary context, which is the one that PyTorch uses too.
+/// A stream in the primary context, which is the one that PyTorch uses too.
 pub struct Cuda {
     api: &'static Api,
     device: CUdevice,
     context: CUcontext,
     stream: CUstream,
+    owns_stream: bool,
     module: CUmodule,
     functions: Vec<CUfunction>,
     pinned: *mut c_void,
@@ -70,7 +71,8 @@ pub struct Cuda {
 // SAFETY: the driver's handles may be used on any thread, and each call makes the context current there.
 unsafe impl Send for Cuda {}
 
-pub fn open(number: usize) -> Result<Cuda, String> {
+/// It makes a stream of its own, unless it is lent one.
+pub fn open(number: usize, lent: Option<CUstream>) -> Result<Cuda, String> {
     let (api, mut device, mut context) = (Api::get()?, 0, null_mut());
     // SAFETY: each call writes only to the variable that it is given.
     unsafe {
@@ -81,7 +83,8 @@ pub fn open(number: usize) -> Result<Cuda, String> {
         api,
         device,
         context,
-        stream: null_mut(),
+        stream: lent.unwrap_or(null_mut()),
+        owns_stream: false,
         module: null_mut(),
         functions: Vec::new(),
         pinned: null_mut(),
@@ -89,9 +92,11 @@ pub fn open(number: usize) -> Result<Cuda, String> {
     };
     let (mut stream, mut module) = (null_mut(), null_mut());
     let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-    // SAFETY: likewise.
-    api.check(cuda.within(|| unsafe { (api.create_stream)(&mut stream, flags) }))?;
-    cuda.stream = stream;
+    if lent.is_none() {
+        // SAFETY: likewise.
+        api.check(cuda.within(|| unsafe { (api.create_stream)(&mut stream, flags) }))?;
+        (cuda.stream, cuda.owns_stream) = (stream, true);
+    }
     // SAFETY: likewise, and the text ends in a 0.
     let loaded = api.check(cuda.within(|| unsafe { (api.load_module)(&mut module, PTX.as_ptr().cast()) }));
     loaded.map_err(|cause| format!("its driver cannot load the kernels, which need CUDA 11.8 or newer ({cause})"))?;
@@ -125,6 +130,7 @@ impl Cuda {
             code: code.into(),
             message: self.api.words_for(code),
             sticky,
+            is_late: sticky,
         }))
     }
 
@@ -201,10 +207,11 @@ impl Driver for Cuda {
 
 impl Drop for Cuda {
     fn drop(&mut self) {
-        let Cuda { api, stream, module, pinned, .. } = *self;
+        let Cuda { api, stream, owns_stream, module, pinned, .. } = *self;
         // SAFETY: each thing is given back once, if it was made, and after the queue is done with it.
         unsafe {
-            self.within(|| if stream.is_null() { 0 } else { (api.wait)(stream) | (api.destroy_stream)(stream) });
+            self.within(|| if module.is_null() { 0 } else { (api.wait)(stream) });
+            self.within(|| if owns_stream { (api.destroy_stream)(stream) } else { 0 });
             self.within(|| if pinned.is_null() { 0 } else { (api.unpin)(pinned) });
             self.within(|| if module.is_null() { 0 } else { (api.unload_module)(module) });
             (api.release_context)(self.device);

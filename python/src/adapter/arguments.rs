@@ -136,7 +136,7 @@ impl State {
     fn add_tensor(&mut self, call: &mut Call, tensor: &Bound<'_, PyAny>, how: Use) -> PyResult<()> {
         if let Some(operand) = self.operand(tensor)? {
             call.op.args.push(Arg::Tensor);
-            self.recording.add_input(call, operand, how.access, how.lane);
+            call.add_input(operand, how.access, how.lane);
         } else if let Some((layout, shape, coalesced, parts)) = self.sparse_parts(tensor)? {
             call.op.args.extend([Arg::Sparse(self.recording.text(&layout)), Arg::List(shape.len() as u32)]);
             call.op.args.extend(shape.into_iter().map(Arg::Int));
@@ -213,7 +213,7 @@ impl State {
             let argument = written.iter_mut().find_map(|slot| slot.take_if(|(tensor, _)| tensor.is(result)));
             let (produced, lane) = argument.map_or((produced, lane), |(_, lane)| (Produced::Written, lane));
             for operand in self.operands(result)? {
-                self.recording.add_output(call, operand, produced, lane);
+                call.add_output(operand, produced, lane);
             }
         } else if let Some(number) = number(result) {
             call.op.result = Some(number);

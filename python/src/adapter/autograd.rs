@@ -1,7 +1,8 @@
 //! Linking backward ops to forward ops, by the sequence number that autograd gives each node.
 
 use super::State;
-use gradtape_recorder::format::{EventId, NameId};
+use gradtape_recorder::format::NameId;
+use gradtape_recorder::record::OpNumber;
 use gradtape_recorder::semantics::base_name;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -16,7 +17,7 @@ const MOST_THREADS: usize = 256;
 const ACCUMULATE_GRAD: u64 = u64::MAX;
 
 /// An op and its site.
-pub(super) type Link = (EventId, NameId);
+pub(super) type Link = (OpNumber, NameId);
 
 /// Autograd numbers nodes for each thread on its own.
 #[derive(Default)]

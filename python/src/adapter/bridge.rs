@@ -19,6 +19,8 @@ pub(super) struct Bridge {
     pub is_grad_enabled: Py<PyAny>,
     pub current_node: Py<PyAny>,
     pub sequence_number: Py<PyAny>,
+    pub is_capturing: Py<PyAny>,
+    pub current_stream: Py<PyAny>,
     /// The code of the frames that hold a module call, and a backward pass. The bridge keeps both alive.
     pub module_call_code: usize,
     pub backward_code: usize,
@@ -44,6 +46,8 @@ impl Bridge {
             is_grad_enabled: find("_C.is_grad_enabled")?.unbind(),
             current_node: find("_C._current_autograd_node")?.unbind(),
             sequence_number: find("_C._autograd._get_sequence_nr")?.unbind(),
+            is_capturing: python.getattr("is_capturing")?.unbind(),
+            current_stream: python.getattr("current_stream")?.unbind(),
             module_call_code: address(&python.getattr("module_call_code")?),
             backward_code: address(&python.getattr("backward_code")?),
             reads_main_memory: python.getattr("reads_main_memory")?.extract()?,

@@ -4,7 +4,7 @@ use super::State;
 use super::arguments::Written;
 use super::autograd::Node;
 use super::schema::Schema;
-use gradtape_recorder::format::{Effect, Name, NameId, OpDef, Phase, Role, Site};
+use gradtape_recorder::format::{Name, NameId, OpDef, Phase, Role, Site};
 use gradtape_recorder::record::Call;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyTuple};
@@ -77,7 +77,7 @@ impl State {
         call.begin(self.recording.intern(Name::Site(site)));
         call.op.thread = thread;
         call.op.grad = self.bridge.is_grad_enabled.bind(py).call0()?.is_truthy()?;
-        call.op.forward = node.as_ref().and_then(|node| node.forward).map(|(op, _)| op);
+        call.forward = node.as_ref().and_then(|node| node.forward).map(|(op, _)| op);
         let written = self.add_arguments(&mut call, &schema, args, kwargs)?;
         if schema.random
             && let Ok(state) = self.bridge.ask(py, "generator_state", (args, kwargs))?.cast::<PyBytes>()
@@ -85,11 +85,8 @@ impl State {
             call.generator.extend_from_slice(state.as_bytes());
         }
         let next_node = self.bridge.sequence_number.bind(py).call0()?.extract()?;
-        let host = &mut self.memory.host(py, &self.bridge);
-        if site.phase == Phase::Forward && self.autograd.has_new_node(next_node) {
-            self.recording.graph_grows(&call, host);
-        }
-        self.recording.before(&mut call, host);
+        call.grows_graph = site.phase == Phase::Forward && self.autograd.has_new_node(next_node);
+        self.recording.before(&mut call, &mut self.memory.host(py, &self.bridge));
         Ok((schema, Some(Running { call, written, next_node, variable: node.and_then(|node| node.variable) })))
     }
 
@@ -107,18 +104,18 @@ impl State {
             Err(error) => call.op.error = Some(error.value(py).str()?.to_string_lossy().into_owned()),
         }
         // A copy from a device may return before the data has arrived.
-        let fills_main_memory =
-            call.op.outputs.iter().any(|output| output.tensor.device.is_none() && output.effect != Effect::Alias);
-        let device = call.op.inputs.iter().find_map(|input| input.tensor.device).filter(|_| fills_main_memory);
+        let fills_main_memory = call.output_storages().any(|storage| self.memory.device_of(storage).is_none());
+        let mut inputs = call.input_storages().iter().filter(|_| fills_main_memory);
+        let device = inputs.find_map(|&storage| self.memory.device_of(storage));
         if let Some(device) = device {
             let waited = self.bridge.ask(py, "wait_for", (self.recording.names().text(device),));
             self.memory.error = self.memory.error.take().or(waited.err());
         }
-        let id = self.recording.after(&mut call, &mut self.memory.host(py, &self.bridge));
-        self.notice_device_fault(py, Some(id))?;
-        self.autograd.credit(next_node, (id, call.op.site), wrote);
-        if let Some(message) = call.op.error.take() {
-            self.last_error = Some((id, message));
+        let (site, error) = (call.op.site, call.op.error.clone());
+        let number = self.recording.after(&mut call, &mut self.memory.host(py, &self.bridge));
+        self.autograd.credit(next_node, (number, site), wrote);
+        if let Some(message) = error {
+            self.last_error = Some((number, message));
         }
         if let (Some(variable), Ok(result)) = (variable, result)
             && self.is_tensor(result)

@@ -1,16 +1,16 @@
 //! PyTorch's storages. Only weak references are kept, since holding one would change what the program frees.
 
 use super::bridge::Bridge;
-use super::threads::{StatsTuple, from_tuple};
+use super::host::TorchHost;
+use super::probes::Probes;
 use super::{State, address};
-use gradtape_kernels::{Layout, Stats, View, Workers};
-use gradtape_recorder::format::{Facts, Role};
-use gradtape_recorder::record::{Handle, Host, Operand, Recording};
+use gradtape_kernels::{Layout, Workers};
+use gradtape_recorder::format::{NameId, Role};
+use gradtape_recorder::record::{Handle, Operand, Recording};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyType, PyWeakrefMethods, PyWeakrefReference};
+use pyo3::types::{PyType, PyWeakrefMethods, PyWeakrefReference};
 use rustc_hash::FxHashMap;
-use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 /// The callback of every storage's weak reference. It can fire at any moment, so it only leaves word.
@@ -25,14 +25,17 @@ impl Obituaries {
     }
 }
 
-struct Slot {
-    reference: Py<PyWeakrefReference>,
+pub(super) struct Slot {
+    pub reference: Py<PyWeakrefReference>,
     object: usize,
-    in_main_memory: bool,
+    /// `None` for main memory.
+    pub device: Option<NameId>,
+    /// The number of its device, if that is one of NVIDIA's.
+    pub cuda: Option<usize>,
     /// Good only while `turn` is current, since `resize_` and `share_memory_` move a storage.
-    data: u64,
-    bytes: u64,
-    turn: u64,
+    pub data: u64,
+    pub bytes: u64,
+    pub turn: u64,
 }
 
 pub(super) struct Memory {
@@ -40,22 +43,24 @@ pub(super) struct Memory {
     pub error: Option<PyErr>,
     /// A sticky error has come, so nothing on a device can be read any more.
     pub has_lost_device: bool,
-    workers: Arc<dyn Workers + Send>,
+    pub probes: Probes,
+    pub workers: Arc<dyn Workers + Send>,
     obituaries: Py<Obituaries>,
     by_object: FxHashMap<usize, Handle>,
     by_reference: FxHashMap<usize, Handle>,
-    slots: Vec<Option<Slot>>,
+    pub slots: Vec<Option<Slot>>,
     /// Counts the times that a thread has taken the state.
-    turn: u64,
+    pub turn: u64,
     /// Keeps alive, until the turn ends, every storage whose address is current.
-    pinned: Vec<Py<PyAny>>,
+    pub pinned: Vec<Py<PyAny>>,
     /// Lazily negated views come only from complex tensors, so until one is seen nothing is asked about them.
     saw_complex: bool,
+    devices: FxHashMap<NameId, Option<usize>>,
     /// Tensor subclasses, and whether their own memory holds their values.
     plain_types: FxHashMap<usize, (Py<PyWeakrefReference>, bool)>,
 }
 
-fn extent(bridge: &Bridge, storage: &Bound<'_, PyAny>) -> PyResult<(u64, u64)> {
+pub(super) fn extent(bridge: &Bridge, storage: &Bound<'_, PyAny>) -> PyResult<(u64, u64)> {
     let ask = |method: &Py<PyAny>| method.bind(storage.py()).call1((storage,))?.extract();
     Ok((ask(&bridge.storage_data_ptr)?, ask(&bridge.storage_nbytes)?))
 }
@@ -65,6 +70,7 @@ impl Memory {
         Ok(Memory {
             error: None,
             has_lost_device: false,
+            probes: Probes::default(),
             workers,
             obituaries: Py::new(py, Obituaries::default())?,
             by_object: FxHashMap::default(),
@@ -73,6 +79,7 @@ impl Memory {
             turn: 1,
             pinned: Vec::new(),
             saw_complex: false,
+            devices: FxHashMap::default(),
             plain_types: FxHashMap::default(),
         })
     }
@@ -91,6 +98,25 @@ impl Memory {
                 recording.free_storage(handle);
             }
         }
+    }
+
+    fn device(
+        &mut self,
+        storage: &Bound<'_, PyAny>,
+        recording: &mut Recording,
+        bridge: &Bridge,
+    ) -> PyResult<(NameId, Option<usize>)> {
+        let device = storage.getattr(intern!(storage.py(), "device"))?;
+        let name = recording.text(device.str()?.to_str()?);
+        if let Some(&cuda) = self.devices.get(&name) {
+            return Ok((name, cuda));
+        }
+        let cuda = bridge.ask(storage.py(), "cuda_number", (device,))?.extract()?;
+        Ok((name, *self.devices.entry(name).or_insert(cuda)))
+    }
+
+    pub fn device_of(&self, storage: Handle) -> Option<NameId> {
+        self.slots.get(storage.index())?.as_ref()?.device
     }
 
     pub fn host<'a>(&'a mut self, py: Python<'a>, bridge: &'a Bridge) -> TorchHost<'a> {
@@ -151,7 +177,10 @@ impl State {
         let handle = match memory.by_object.get(&object) {
             Some(&handle) => handle,
             None => {
-                let device = if on_cpu { None } else { Some(recording.text(&storage.getattr("device")?.to_string())) };
+                let (device, cuda) = match on_cpu && bridge.reads_main_memory {
+                    true => (None, None),
+                    false => memory.device(&storage, recording, bridge).map(|(name, cuda)| (Some(name), cuda))?,
+                };
                 let reference = PyWeakrefReference::new_with(&storage, &memory.obituaries)?;
                 let handle = recording.new_storage(bytes, device);
                 if !storage.call_method0(intern!(py, "resizable"))?.is_truthy()? {
@@ -160,9 +189,8 @@ impl State {
                 memory.by_object.insert(object, handle);
                 memory.by_reference.insert(address(&reference), handle);
                 memory.slots.resize_with(memory.slots.len().max(handle.index() + 1), || None);
-                let in_main_memory = on_cpu && bridge.reads_main_memory;
                 memory.slots[handle.index()] =
-                    Some(Slot { reference: reference.unbind(), object, in_main_memory, data, bytes, turn: 0 });
+                    Some(Slot { reference: reference.unbind(), object, device, cuda, data, bytes, turn: 0 });
                 handle
             }
         };
@@ -172,75 +200,5 @@ impl State {
         memory.pinned.push(storage.unbind());
         recording.storage_size_is(handle, bytes);
         Ok(handle)
-    }
-}
-
-pub(super) struct TorchHost<'a> {
-    py: Python<'a>,
-    bridge: &'a Bridge,
-    memory: &'a mut Memory,
-}
-
-impl<'a> TorchHost<'a> {
-    fn main_memory(&mut self, handle: Handle) -> Option<&'a [u8]> {
-        let slot = self.memory.slots.get_mut(handle.index())?.as_mut().filter(|slot| slot.in_main_memory)?;
-        if slot.turn != self.memory.turn {
-            let storage = slot.reference.bind(self.py).upgrade()?;
-            (slot.data, slot.bytes) = extent(self.bridge, &storage).ok()?;
-            slot.turn = self.memory.turn;
-            self.memory.pinned.push(storage.unbind());
-        }
-        Some(match slot.data {
-            0 => &[],
-            // SAFETY: the storage reported this extent during the current turn, which outlasts `'a`, and is pinned
-            // until the turn ends. Only a thread that resizes it while this one uses it could move it, and that would
-            // break the op being recorded as well. Any bytes are valid, and nothing depends on their staying the same.
-            data => unsafe { std::slice::from_raw_parts(data as *const u8, slot.bytes as usize) },
-        })
-    }
-
-    fn on_device(&self, handle: Handle) -> Option<Bound<'a, PyAny>> {
-        let slot = self.memory.slots.get(handle.index())?.as_ref().filter(|slot| !slot.in_main_memory)?;
-        (!self.memory.has_lost_device).then_some(())?;
-        slot.reference.bind(self.py).upgrade()
-    }
-
-    /// `Host` cannot fail, so an error waits for the end of the turn.
-    fn ask(&mut self, method: &str, args: impl pyo3::call::PyCallArgs<'a>) -> Option<Bound<'a, PyAny>> {
-        self.bridge.ask(self.py, method, args).map_err(|error| _ = self.memory.error.get_or_insert(error)).ok()
-    }
-}
-
-impl Host for TorchHost<'_> {
-    fn bytes(&mut self, storage: Handle) -> Option<&[u8]> {
-        self.main_memory(storage)
-    }
-
-    fn measure(&mut self, storage: Handle, layout: &Layout) -> Option<Stats> {
-        if let Some(bytes) = self.main_memory(storage) {
-            return Some(View::new(bytes, layout).ok()?.stats(&*self.memory.workers));
-        }
-        let view =
-            (self.on_device(storage)?, layout.dtype.name(), &layout.shape[..], &layout.strides[..], layout.offset);
-        self.ask("measure", view)?.extract::<StatsTuple>().ok().map(from_tuple)
-    }
-
-    fn copy(&mut self, storage: Handle, range: Range<u64>, into: &mut Vec<u8>) -> bool {
-        if let Some(bytes) = self.main_memory(storage) {
-            return bytes
-                .get(range.start as usize..range.end as usize)
-                .map(|part| into.extend_from_slice(part))
-                .is_some();
-        }
-        let fetched = self.on_device(storage).and_then(|storage| self.ask("fetch", (storage, range.start, range.end)));
-        let bytes = fetched.as_ref().and_then(|fetched| fetched.cast::<PyBytes>().ok()).map(|bytes| bytes.as_bytes());
-        bytes
-            .filter(|bytes| bytes.len() as u64 == range.end - range.start)
-            .map(|bytes| into.extend_from_slice(bytes))
-            .is_some()
-    }
-
-    fn settings(&mut self) -> Facts {
-        self.ask("settings", ()).and_then(|settings| settings.extract().ok()).unwrap_or_default()
     }
 }

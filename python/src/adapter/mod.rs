@@ -8,9 +8,11 @@ mod bridge;
 mod dispatch;
 mod dlpack;
 mod faults;
+mod host;
 mod memory;
 mod modules;
 mod places;
+mod probes;
 mod recorder;
 mod schema;
 mod threads;
@@ -18,7 +20,7 @@ mod threads;
 pub use recorder::Recorder;
 pub use threads::{Threads, measure};
 
-use gradtape_recorder::record::{Call, Recording};
+use gradtape_recorder::record::{Call, OpNumber, Recording};
 use pyo3::prelude::*;
 use std::sync::Arc;
 
@@ -34,7 +36,7 @@ struct State {
     constants: arguments::Constants,
     spare_calls: Vec<Call>,
     /// The last op that raised, and its message.
-    last_error: Option<(gradtape_recorder::format::EventId, String)>,
+    last_error: Option<(OpNumber, String)>,
 }
 
 /// An object's identity. A table keyed by it must keep the object alive, or learn of its death.

@@ -111,7 +111,7 @@ impl Recorder {
             };
             self.catch_up(state);
             let value = work(state)?;
-            state.notice_device_fault(py, None)?;
+            state.notice_device_fault(py)?;
             state.memory.error.take().map_or(Ok(()), Err)?;
             match state.recording.failure() {
                 Some(failure) => Err(PyOSError::new_err(failure.to_owned())),
@@ -280,7 +280,7 @@ impl Recorder {
 
     fn mark(&self, py: Python<'_>, text: String) -> PyResult<()> {
         self.act(py, |state| {
-            state.recording.summarise(Summary::Mark { before: state.recording.next_event(), text });
+            state.recording.mark(text);
             Ok(())
         })
     }
@@ -297,8 +297,12 @@ impl Recorder {
             let ids =
                 frames.iter().map(|(frame, line)| Ok(state.describe_frame(frame, line)?.0)).collect::<PyResult<_>>()?;
             let stack = Some(state.recording.intern(Name::Stack(ids)));
+            // A device's fault goes first, with the op that it was running.
+            state.recording.catch_up(&mut state.memory.host(py, &state.bridge));
+            state.notice_device_fault(py)?;
             // PyTorch may add a heading to an op's message, or raise it again as a new object.
             let op = state.last_error.take().filter(|(_, own)| message.contains(own.as_str())).map(|(op, _)| op);
+            let op = op.and_then(|op| state.recording.event_of(op));
             let raised = Raised { class, message, stack, op, ..Raised::default() };
             state.recording.raised(raised, &mut state.memory.host(py, &state.bridge));
             state.recording.flush();
@@ -312,6 +316,8 @@ impl Recorder {
             self.ended.store(true, Ordering::Relaxed);
             let Some(mut state) = state.take() else { return Ok(None) };
             self.catch_up(&mut state);
+            state.recording.catch_up(&mut state.memory.host(py, &state.bridge));
+            state.notice_device_fault(py)?;
             state.recording.summarise(Summary::Environment(environment));
             Ok(state.recording.close(gave_up, &mut state.memory.host(py, &state.bridge)).err())
         });

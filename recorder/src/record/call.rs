@@ -1,7 +1,8 @@
 //! One op while it is being recorded.
 
-use super::{Handle, Recording};
-use crate::format::{Access, Effect, Input, NameId, Op, Output, Tensor};
+use super::backlog::Glimpse;
+use super::{Handle, Ledger};
+use crate::format::{Access, Effect, EventId, Input, NameId, Op, Output, Tensor};
 use gradtape_kernels::Layout;
 
 /// A tensor as the front end sees it.
@@ -12,6 +13,10 @@ pub struct Operand {
     pub conjugated: bool,
     pub negated: bool,
 }
+
+/// An op's place among the ops of a recording, which is known before its id in the trace is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct OpNumber(pub(super) u64);
 
 /// What the front end knows of an output from the op's definition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +36,10 @@ pub enum Produced {
 #[derive(Default)]
 pub struct Call {
     pub op: Op,
+    /// The op that this one differentiates.
+    pub forward: Option<OpNumber>,
+    /// It adds to an autograd graph, outside backward and outside any optimizer.
+    pub grows_graph: bool,
     /// The state of the generator that the op is about to draw from.
     pub generator: Vec<u8>,
     pub(super) inputs: Vec<Handle>,
@@ -40,6 +49,8 @@ pub struct Call {
     pub(super) window: u64,
     /// Its first input stays out of the keyframe, and its result goes in.
     pub(super) picks_from_data_set: bool,
+    /// How its inputs looked, if the ledger has not seen them yet.
+    pub(super) glimpse: Option<Glimpse>,
 }
 
 impl Call {
@@ -52,34 +63,67 @@ impl Call {
         self.generator.clear();
         self.inputs.clear();
         self.outputs.clear();
-        self.guard = None;
-    }
-}
-
-impl Recording {
-    pub(super) fn tensor(&self, operand: Operand) -> Tensor {
-        let Operand { storage, layout, conjugated, negated } = operand;
-        let storage = &self.storages[storage];
-        let (writer, device, label) = (storage.writer, storage.device, storage.label);
-        Tensor { storage: storage.id, writer, layout, device, label, conjugated, negated }
+        (self.forward, self.grows_graph, self.guard, self.glimpse) = (None, false, None, None);
     }
 
     /// The caller pushes the matching `Arg::Tensor`.
-    pub fn add_input(&self, call: &mut Call, operand: Operand, access: Access, lane: Option<u32>) {
-        call.inputs.push(operand.storage);
-        call.op.inputs.push(Input { tensor: self.tensor(operand), access, lane, stats: None, sample: None });
+    pub fn add_input(&mut self, operand: Operand, access: Access, lane: Option<u32>) {
+        self.inputs.push(operand.storage);
+        self.op.inputs.push(Input { tensor: operand.unnamed(), access, lane, stats: None, sample: None });
     }
 
-    pub fn add_output(&self, call: &mut Call, operand: Operand, produced: Produced, lane: Option<u32>) {
-        let is_new = self.storages[operand.storage].writer.is_none();
-        let effect = match produced {
-            Produced::Result | Produced::Written if is_new => Effect::New,
-            Produced::Unwritten | Produced::Scratch if is_new => Effect::Unset,
-            Produced::Written => Effect::Written,
-            _ => Effect::Alias,
-        };
-        call.outputs.push((operand.storage, produced));
-        let tensor = self.tensor(operand);
-        call.op.outputs.push(Output { tensor, effect, lane, stats: None, deliberate: false, bad: Vec::new() });
+    pub fn add_output(&mut self, operand: Operand, produced: Produced, lane: Option<u32>) {
+        self.outputs.push((operand.storage, produced));
+        let (tensor, effect) = (operand.unnamed(), Effect::Alias);
+        self.op.outputs.push(Output { tensor, effect, lane, stats: None, deliberate: false, bad: Vec::new() });
+    }
+
+    pub fn input_storages(&self) -> &[Handle] {
+        &self.inputs
+    }
+
+    /// Those that are not known to be views.
+    pub fn output_storages(&self) -> impl Iterator<Item = Handle> {
+        self.outputs.iter().filter(|(_, produced)| *produced != Produced::View).map(|(handle, _)| *handle)
+    }
+}
+
+impl Operand {
+    fn unnamed(self) -> Tensor {
+        let Operand { layout, conjugated, negated, .. } = self;
+        Tensor { storage: EventId(0), writer: None, layout, device: None, label: None, conjugated, negated }
+    }
+}
+
+impl Ledger {
+    fn name(&self, tensor: &mut Tensor, handle: Handle) {
+        let storage = &self.storages[handle];
+        (tensor.storage, tensor.writer) = (storage.id, storage.writer);
+        (tensor.device, tensor.label) = (storage.device, storage.label);
+    }
+
+    pub(super) fn tensor(&self, operand: Operand) -> Tensor {
+        let (handle, mut tensor) = (operand.storage, operand.unnamed());
+        self.name(&mut tensor, handle);
+        tensor
+    }
+
+    pub(super) fn name_inputs(&self, call: &mut Call) {
+        for (input, &handle) in call.op.inputs.iter_mut().zip(&call.inputs) {
+            self.name(&mut input.tensor, handle);
+        }
+    }
+
+    pub(super) fn name_outputs(&self, call: &mut Call) {
+        for (output, &(handle, produced)) in call.op.outputs.iter_mut().zip(&call.outputs) {
+            self.name(&mut output.tensor, handle);
+            let is_new = output.tensor.writer.is_none();
+            output.effect = match produced {
+                Produced::Result | Produced::Written if is_new => Effect::New,
+                Produced::Unwritten | Produced::Scratch if is_new => Effect::Unset,
+                Produced::Written => Effect::Written,
+                _ => Effect::Alias,
+            };
+        }
     }
 }

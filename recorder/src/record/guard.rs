@@ -6,13 +6,13 @@
 use super::keyframes::size;
 use super::sites::Singular;
 use super::taint::Class;
-use super::{Call, Host, Recording};
+use super::{Call, Host, Ledger};
 use crate::format::{Access, Arg, Phase};
 
 /// How far below the end of its dtype's range a product may already be too close.
 const MARGIN: f64 = 16.0;
 
-impl Recording {
+impl Ledger {
     pub(super) fn guard(&mut self, call: &mut Call, host: &mut dyn Host) {
         if !self.window.broken || !self.looks_risky(call) {
             return;

@@ -3,7 +3,7 @@
 use super::keyframes::Reason;
 use super::sites::{Duty, SiteFacts};
 use super::taint::{Class, Taint};
-use super::{Call, Handle, Host, Operand, Recording};
+use super::{Call, Handle, Host, Ledger, Operand};
 use crate::format::{EventId, Harm, HarmKind, NameId, Phase, Role, Summary, Tensor};
 use gradtape_kernels::{DType, Stats};
 use rustc_hash::FxHashSet;
@@ -28,12 +28,7 @@ impl Harms {
     }
 }
 
-impl Recording {
-    /// Whether the run has been harmed since this was last asked.
-    pub fn take_harm(&mut self) -> bool {
-        std::mem::take(&mut self.harms.fresh)
-    }
-
+impl Ledger {
     /// Reports a non-finite `value`, unless its history makes it routine in this place.
     pub(super) fn harm(
         &mut self,
@@ -118,9 +113,9 @@ impl Recording {
     }
 
     /// Labels a tensor that has taken the place of some state, and checks that it is not ruined from the start.
-    pub fn new_state(&mut self, operand: Operand, role: Role, name: &str, host: &mut dyn Host) {
+    pub fn new_state(&mut self, operand: Operand, role: Role, label: NameId, host: &mut dyn Host) {
         let handle = operand.storage;
-        self.label(handle, role, name);
+        self.label(handle, role, label);
         let storage = &self.storages[handle];
         if let (Some(writer), Some(taint)) =
             (storage.writer, storage.taint.filter(|taint| taint.class > Class::Excused))

@@ -1,7 +1,7 @@
 //! Values that are still finite, but only just.
 
 use super::sites::{Duty, SiteFacts};
-use super::{Call, Recording};
+use super::{Call, Ledger};
 use crate::format::{Arg, EventId, NearMiss, NearMissKind, Output, Phase, Summary};
 use crate::semantics::inputs_of;
 use gradtape_kernels::{Layout, Stats};
@@ -15,7 +15,7 @@ fn zero_share(layout: &Layout, stats: &Stats) -> f64 {
     stats.zeros as f64 / layout.numel().max(1) as f64
 }
 
-impl Recording {
+impl Ledger {
     pub(super) fn look_for_near_misses(&mut self, call: &Call, facts: &SiteFacts, id: EventId) {
         for output in &call.op.outputs {
             let dtype = output.tensor.layout.dtype;

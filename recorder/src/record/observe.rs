@@ -5,7 +5,7 @@
 //! non-finite on inputs that were thought sound.
 
 use super::taint::Class;
-use super::{Call, Handle, Host, Operand, Produced, Recording};
+use super::{Call, Handle, Host, Ledger, Operand, Produced};
 use crate::format::{Access, Arg, Effect, EventId, HarmKind, NameId, OpDef};
 use gradtape_kernels::Layout;
 use xxhash_rust::xxh3::xxh3_64;
@@ -67,7 +67,7 @@ impl Fingerprint {
     }
 }
 
-impl Recording {
+impl Ledger {
     /// Says that something outside the framework owns this storage's memory, and may write to it at any time.
     pub fn storage_is_shared(&mut self, handle: Handle) {
         let fingerprint = &mut self.storages[handle].fingerprint;
@@ -127,12 +127,8 @@ impl Recording {
             if span.end - span.start > LARGEST_OBSERVED_BYTES { Produced::Unwritten } else { Produced::Written };
         let mut call = Call::default();
         call.begin(self.observation_site(place, name));
-        self.add_output(
-            &mut call,
-            Operand { storage: handle, layout, conjugated: false, negated: false },
-            produced,
-            None,
-        );
+        call.add_output(Operand { storage: handle, layout, conjugated: false, negated: false }, produced, None);
+        self.name_outputs(&mut call);
         if produced == Produced::Unwritten {
             call.op.outputs[0].effect = Effect::Unset;
         }
@@ -147,7 +143,7 @@ impl Recording {
         self.observe(place, OpDef::ARRIVAL, operand.storage, operand.layout, host)
     }
 
-    /// Notes that a storage's values are leaving. Returns whether [`Recording::exit`] could have anything to record.
+    /// Notes that a storage's values are leaving. Returns whether [`Ledger::exit`] could have anything to record.
     pub fn hand_out(&mut self, handle: Handle, route: Route, host: &mut dyn Host) -> bool {
         // A change that is already there must still show at the next read.
         if matches!(route, Route::NumPy | Route::Pointer)
@@ -159,24 +155,31 @@ impl Recording {
             fingerprint.shared |= route == Route::NumPy;
             self.take_fingerprint(handle, host);
         }
+        self.is_worth_following(handle)
+    }
+
+    fn is_worth_following(&self, handle: Handle) -> bool {
         self.storages[handle].taint.is_some_and(|taint| taint.class > Class::Deliberate)
     }
 
     /// Records non-finite values leaving at `place`, so that their return can be linked to them.
     pub fn exit(&mut self, place: NameId, operand: Operand, route: Route, host: &mut dyn Host) {
         let handle = operand.storage;
+        if !self.is_worth_following(handle) {
+            return;
+        }
         let (Some(stats), Some(taint)) =
             (self.non_finite_stats(handle, &operand.layout, host), self.storages[handle].taint)
         else {
             return;
         };
         // A 0/0 among metrics is routine, as is -Inf among logits. One bad number, or a model's NaN, is not.
-
         let is_result = route != Route::Pointer && (operand.layout.numel() == 1 || (taint.in_model && stats.nan > 0));
         let mut call = Call::default();
         call.begin(self.observation_site(place, OpDef::EXIT));
         call.op.args.extend([Arg::Text(self.text(route.name())), Arg::Tensor]);
-        self.add_input(&mut call, operand, Access::Read, None);
+        call.add_input(operand, Access::Read, None);
+        self.name_inputs(&mut call);
         call.op.inputs[0].stats = Some(stats);
         let id = self.after(&mut call, host);
         if is_result {

@@ -1,12 +1,16 @@
 //! The hot path: what happens before and after each op.
 
 use super::sites::{Duty, Singular, SiteFacts};
-use super::{Call, Host, Produced, Recording};
+use super::{Call, Host, Ledger, Produced};
 use crate::format::{Access, Arg, Effect, Event, EventId};
 
-impl Recording {
+impl Ledger {
     /// Call with the inputs added, just before the op runs.
     pub fn before(&mut self, call: &mut Call, host: &mut dyn Host) {
+        self.name_inputs(call);
+        if call.grows_graph {
+            self.graph_grows(call, host);
+        }
         let mut updates = false;
         call.picks_from_data_set = self.picks_from_data_set(call);
         for (index, (input, &handle)) in call.op.inputs.iter_mut().zip(&call.inputs).enumerate() {
@@ -34,25 +38,29 @@ impl Recording {
         }
     }
 
-    /// Call with the outputs added, or with `call.op.error` set.
+    /// Call with the outputs named, or with `call.op.error` set.
     pub fn after(&mut self, call: &mut Call, host: &mut dyn Host) -> EventId {
         let facts = *self.facts(call.op.site);
         let mut non_finite = matches!(call.op.result, Some(Arg::Float(value)) if !value.is_finite());
+        let (mut has_finished, mut is_lost) = (false, false);
         for (output, &(handle, _)) in call.op.outputs.iter_mut().zip(&call.outputs) {
             let layout = &output.tensor.layout;
             if matches!(output.effect, Effect::New | Effect::Written) {
                 output.stats = host.measure(handle, layout);
                 non_finite |= output.stats.is_some_and(|stats| !stats.is_finite());
+                has_finished |= output.tensor.device.is_some() && output.stats.is_some();
+                is_lost |= output.stats.is_none();
             } else if output.effect == Effect::Alias && self.storages[handle].writer.is_none() {
                 self.catch_up(call.op.site, handle, layout, false, host);
                 output.tensor.writer = self.storages[handle].writer;
             }
         }
-        if non_finite || call.op.error.is_some() {
+        if non_finite || is_lost || call.op.error.is_some() {
             self.measure_inputs(call, host);
         }
 
         let id = self.next_event();
+        self.last_finished = if has_finished { Some(id) } else { self.last_finished };
         let verdicts = if non_finite { self.judge(call, id, host) } else { Vec::new() };
         self.look_for_near_misses(call, &facts, id);
         if facts.duty != Duty::Observation {
@@ -90,10 +98,11 @@ impl Recording {
             }
             // Old figures for a sound storage could hide a write that the samples missed.
             let thought_finite = storage.is_known_finite(layout);
+            let known = storage.known_stats(layout);
             if thought_finite {
                 storage.latest = None;
             }
-            input.stats = self.stats_of(handle, layout, host);
+            input.stats = self.stats_of(handle, layout, host).or(known);
             if thought_finite && input.stats.is_some_and(|stats| !stats.is_finite()) {
                 self.observe_unseen_write(call.op.site, handle, layout, host);
                 self.will_read(handle, layout.span(), host);

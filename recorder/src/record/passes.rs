@@ -3,7 +3,7 @@
 use super::keyframes::Reason;
 use super::sites::{Duty, SiteFacts};
 use super::taint::Class;
-use super::{Call, Handle, Host, Operand, Recording};
+use super::{Call, Handle, Host, Ledger, Operand};
 use crate::format::*;
 use rustc_hash::FxHashMap;
 
@@ -48,12 +48,13 @@ pub(super) struct History {
     began_forward: bool,
     kept_backward: bool,
     kept_forward: bool,
-    optimizers: u32,
+    /// By the label of their parameter.
+    gradient_labels: FxHashMap<Option<NameId>, NameId>,
     updates: FxHashMap<Option<u32>, u64>,
     streaks: FxHashMap<Option<EventId>, u32>,
 }
 
-impl Recording {
+impl Ledger {
     /// The program calls a module directly. `model` is any number that tells live modules apart.
     pub fn model_called(&mut self, model: usize, host: &mut dyn Host) {
         let pass = &self.pass;
@@ -160,8 +161,8 @@ impl Recording {
             self.pass.squared_gradients.insert(parameter.index(), squared);
             self.storages[handle].gradient_of = Some(self.storages[parameter].id);
             if !self.storages[handle].is_state() {
-                let label = self.storages[parameter].label.and_then(|label| self.names.label(label));
-                self.label(handle, Role::Gradient, &label.map(|label| label.name.clone()).unwrap_or_default());
+                let label = self.gradient_label(self.storages[parameter].label);
+                self.label(handle, Role::Gradient, label);
             }
         }
         let storage = &self.storages[handle];
@@ -173,13 +174,18 @@ impl Recording {
         }
     }
 
-    /// Returns the id to pass to [`Recording::optimizer_stepped`].
-    pub fn new_optimizer(&mut self, name: &str, earlier_steps: u64) -> u32 {
-        let id = self.history.optimizers;
-        self.history.optimizers += 1;
-        self.summarise(Summary::Optimizer(Optimizer { id, name: name.to_owned(), earlier_steps }));
+    fn gradient_label(&mut self, parameter: Option<NameId>) -> NameId {
+        if let Some(&label) = self.history.gradient_labels.get(&parameter) {
+            return label;
+        }
+        let name = parameter.and_then(|label| self.names.label(label)).map(|label| label.name.clone());
+        let label = self.intern(Name::Label(Label { role: Role::Gradient, name: name.unwrap_or_default() }));
+        *self.history.gradient_labels.entry(parameter).or_insert(label)
+    }
+
+    pub fn new_optimizer(&mut self, optimizer: Optimizer) {
+        self.summarise(Summary::Optimizer(optimizer));
         self.harms.new_trial();
-        id
     }
 
     pub fn optimizer_stepped(&mut self, optimizer: u32, host: &mut dyn Host) {

@@ -1,6 +1,6 @@
 //! What follows from a site alone, worked out once.
 
-use super::Recording;
+use super::Ledger;
 use crate::format::{Name, NameId, OpDef, Phase, Site};
 use crate::semantics::{Flow, base_name, listed};
 
@@ -53,7 +53,7 @@ fn names_inf(source: &str) -> bool {
     lists.split(|letter: char| !letter.is_alphanumeric()).any(|word| word.eq_ignore_ascii_case("inf"))
 }
 
-impl Recording {
+impl Ledger {
     pub(super) fn facts(&mut self, id: NameId) -> &mut SiteFacts {
         self.sites.entry(id).or_insert_with(|| {
             let (Some(&site), Some(def)) = (self.names.site(id), self.names.site_op(id)) else {

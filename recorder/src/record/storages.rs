@@ -4,15 +4,15 @@ use super::intervals::Intervals;
 use super::keyframes::Presence;
 use super::observe::Fingerprint;
 use super::taint::Taint;
-use super::{Host, Recording};
-use crate::format::{Event, EventId, Label, Name, NameId, Role};
+use super::{Host, Ledger};
+use crate::format::{Event, EventId, NameId, Role};
 use crate::semantics::same_elements;
 use gradtape_kernels::{Layout, Stats};
 use std::ops::{Index, IndexMut};
 
 /// A live storage. Handles are small, and are reused once freed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Handle(u32);
+pub struct Handle(pub(super) u32);
 
 impl Handle {
     pub fn index(self) -> usize {
@@ -71,7 +71,8 @@ impl Storage {
 #[derive(Default)]
 pub(super) struct Storages {
     slots: Vec<Storage>,
-    vacant: Vec<Handle>,
+    /// Their frees are in the trace, so nothing that is still to be recorded can mean them.
+    pub vacant: Vec<Handle>,
 }
 
 impl Storages {
@@ -103,16 +104,12 @@ impl IndexMut<Handle> for Storages {
     }
 }
 
-impl Recording {
-    /// `device` is `None` for the CPU.
-    pub fn new_storage(&mut self, bytes: u64, device: Option<NameId>) -> Handle {
+impl Ledger {
+    pub fn new_storage(&mut self, handle: Handle, bytes: u64, device: Option<NameId>) {
         let id = self.emit(&mut Event::Storage { bytes, device });
-        let handle = self.storages.vacant.pop().unwrap_or_else(|| {
-            self.storages.slots.push(Storage::default());
-            Handle(self.storages.slots.len() as u32 - 1)
-        });
-        self.storages[handle] = Storage { id, bytes, device, ..Storage::default() };
-        handle
+        let slots = &mut self.storages.slots;
+        slots.resize_with(slots.len().max(handle.index() + 1), Storage::default);
+        slots[handle.index()] = Storage { id, bytes, device, ..Storage::default() };
     }
 
     pub fn free_storage(&mut self, handle: Handle) {
@@ -122,34 +119,21 @@ impl Recording {
         self.storages.vacant.push(handle);
     }
 
-    /// Call at each use, since a storage can be resized with no op.
-    pub fn storage_size_is(&mut self, handle: Handle, bytes: u64) {
+    pub fn resize_storage(&mut self, handle: Handle, bytes: u64) {
         let storage = &mut self.storages[handle];
-        if storage.bytes != bytes {
-            let kept = std::mem::replace(&mut storage.bytes, bytes).min(bytes);
-            storage.measured_parts.get_or_insert_with(|| {
-                let mut parts = Intervals::default();
-                parts.insert(0..kept);
-                parts
-            });
-            (storage.latest, storage.fingerprint) = (None, Fingerprint::default());
-            let storage = storage.id;
-            self.lose_held(handle);
-            self.emit(&mut Event::Resize { storage, bytes });
-        }
+        let kept = std::mem::replace(&mut storage.bytes, bytes).min(bytes);
+        storage.measured_parts.get_or_insert_with(|| {
+            let mut parts = Intervals::default();
+            parts.insert(0..kept);
+            parts
+        });
+        (storage.latest, storage.fingerprint) = (None, Fingerprint::default());
+        let storage = storage.id;
+        self.lose_held(handle);
+        self.emit(&mut Event::Resize { storage, bytes });
     }
 
-    pub fn storage_id(&self, handle: Handle) -> EventId {
-        self.storages[handle].id
-    }
-
-    pub fn role(&self, handle: Handle) -> Option<Role> {
-        self.storages[handle].role
-    }
-
-    /// The name may be empty.
-    pub fn label(&mut self, handle: Handle, role: Role, name: &str) {
-        let label = self.intern(Name::Label(Label { role, name: name.to_owned() }));
+    pub fn label(&mut self, handle: Handle, role: Role, label: NameId) {
         (self.storages[handle].label, self.storages[handle].role) = (Some(label), Some(role));
     }
 

@@ -5,7 +5,7 @@
 
 use super::keyframes::Reason;
 use super::sites::{Duty, SiteFacts};
-use super::{Call, Handle, Host, Recording};
+use super::{Call, Handle, Host, Ledger};
 use crate::format::{Access, Effect, EventId, HarmKind, NameId, Op, Output, Phase, Role, Sighting, Summary};
 use crate::semantics::{Kind, inputs_of};
 use gradtape_kernels::{Dims, Layout, View};
@@ -120,7 +120,7 @@ fn locate(call: &mut Call, index: usize, kind: Kind, host: &mut dyn Host) {
     }
 }
 
-impl Recording {
+impl Ledger {
     /// The most alarming taint among the non-finite inputs of an output.
     fn inherited(&self, call: &Call, output: &Output, id: EventId) -> Option<Taint> {
         let unmeasured = Taint::new(Class::Data, id, call.op.site);

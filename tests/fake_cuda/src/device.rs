@@ -8,8 +8,24 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 pub enum Command {
-    Launch { number: u64, module: usize, launch: Launch<'static>, fault: Option<u32> },
-    Copy { host: Range<usize>, device: u64, is_upload: bool },
+    Launch {
+        number: u64,
+        module: usize,
+        launch: Launch<'static>,
+        fault: Option<u32>,
+    },
+    Copy {
+        host: Range<usize>,
+        device: u64,
+        is_upload: bool,
+    },
+    /// A download that has read its bytes already.
+    Deliver {
+        host: Range<usize>,
+        bytes: Vec<u8>,
+    },
+    /// A command that has failed already.
+    Report(u32, bool),
 }
 
 #[derive(Default)]
@@ -41,7 +57,17 @@ impl Device {
     }
 
     pub fn enqueue(&mut self, stream: usize, command: Command) -> Result {
-        self.stream(stream)?.queue.push_back(command);
+        let held = match command {
+            Command::Copy { host, device, is_upload: false } if SETTINGS.shares_main_memory => {
+                let bytes = self.memory.range(device, host.len()).ok_or(INVALID_VALUE)?.to_vec();
+                Some(Command::Deliver { host, bytes })
+            }
+            _ if SETTINGS.shares_main_memory => {
+                self.run(command).err().map(|(code, sticks)| Command::Report(code, sticks))
+            }
+            _ => Some(command),
+        };
+        self.stream(stream)?.queue.extend(held);
         self.advance(stream, SETTINGS.lag)
     }
 
@@ -54,6 +80,7 @@ impl Device {
         let is_in_use = self.queued().any(|command| match command {
             Command::Launch { launch, .. } => launch.arguments.iter().any(|&it| share_an_allocation(it, address)),
             Command::Copy { device, .. } => share_an_allocation(*device, address),
+            Command::Deliver { .. } | Command::Report(..) => false,
         });
         if is_in_use {
             forbid("device memory is freed while queued work uses it");
@@ -94,6 +121,13 @@ impl Device {
                 unsafe { to.copy_from_nonoverlapping(from, host.len()) };
                 Ok(())
             }
+            Command::Deliver { host, bytes } => {
+                let to = std::ptr::with_exposed_provenance_mut::<u8>(host.start);
+                // SAFETY: as above.
+                unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+                Ok(())
+            }
+            Command::Report(code, sticks) => Err((code, sticks)),
             Command::Launch { number, mut launch, fault, .. } => {
                 let outcome = match fault {
                     Some(code) => Err((code, SETTINGS.sticky.unwrap_or(is_sticky(code)))),

@@ -166,7 +166,7 @@ impl Driver {
         let index = self.registered.iter().position(|(range, _)| range.start == start).ok_or(NOT_REGISTERED)?;
         let (range, device) = self.registered.swap_remove(index);
         let mut queued = self.devices[device].queued();
-        if queued.any(|command| matches!(command, Command::Copy { host, .. } if overlap(host, &range))) {
+        if queued.any(|command| matches!(command, Command::Copy { host, .. } | Command::Deliver { host, .. } if overlap(host, &range))) {
             forbid("host memory is unregistered while a queued copy uses it");
         }
         Ok(())

@@ -20,6 +20,7 @@
 //! | `FAKE_CUDA_MEMORY` | 1073741824 | The bytes of each device. |
 //! | `FAKE_CUDA_MULTIPROCESSORS` | 2 | How many each device reports. |
 //! | `FAKE_CUDA_LAG` | 64 | How many commands a stream holds back. |
+//! | `FAKE_CUDA_SHARES_MAIN_MEMORY` | `false` | Kernels may read the process's own memory, so that CPU tensors can stand in for a GPU's. Since the CPU does not queue its writes, commands then run at once, and only their results and faults are held back. |
 //! | `FAKE_CUDA_FAULT` | | `CODE@LAUNCH`: that launch is accepted, and fails in place of running. |
 //! | `FAKE_CUDA_STICKY` | by code | `true` or `false`: whether that fault is sticky. |
 //! | `FAKE_CUDA_REFUSE` | | `CODE@LAUNCH`: that call of `cuLaunchKernel` returns the code, and no harm is done. |

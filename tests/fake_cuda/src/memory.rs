@@ -80,6 +80,12 @@ impl Memory {
     #[inline(always)]
     pub fn range(&mut self, address: u64, bytes: usize) -> Option<&mut [u8]> {
         let (number, offset) = split(address);
+        if number >= self.allocations.len() && number != usize::MAX && crate::settings::SETTINGS.shares_main_memory {
+            // SAFETY: a test that asks for this passes only addresses of live tensors, and their thread is in here.
+            return Some(unsafe {
+                std::slice::from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(address as usize), bytes)
+            });
+        }
         self.allocations.get_mut(number)?.get_mut(offset..offset.checked_add(bytes)?)
     }
 }

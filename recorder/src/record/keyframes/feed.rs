@@ -6,7 +6,7 @@
 use super::size;
 use super::store::{Cost, Need, Source};
 use crate::format::{EventId, Summary};
-use crate::record::{Handle, Host, Recording};
+use crate::record::{Handle, Host, Ledger};
 use std::ops::Range;
 
 /// About what a keyframe record takes, so that a batch that is stored already still counts for something.
@@ -19,7 +19,7 @@ pub struct Feed {
     bytes: u64,
 }
 
-impl Recording {
+impl Ledger {
     pub(super) fn feed_from_this_window(&mut self) {
         let window = self.window.number;
         self.feed.from = Some(window);

@@ -5,12 +5,12 @@ use super::{Reason, size};
 use crate::format::{Access, Arg, Effect, EventId};
 use crate::record::sites::SiteFacts;
 use crate::record::taint::Verdict;
-use crate::record::{Call, Handle, Host, Intervals, Produced, Recording};
+use crate::record::{Call, Handle, Host, Intervals, Ledger, Produced};
 use smallvec::SmallVec;
 use std::ops::Range;
 
 /// Random draws up to this size are stored, since indices drawn at random tell which rows a batch had.
-const DRAW_BYTES: u64 = 256 << 10;
+pub const DRAW_BYTES: u64 = 256 << 10;
 /// A lookup in more than this is stored as its result, so that a data set is not stored for one batch of it.
 const DATA_SET_BYTES: u64 = 16 << 20;
 
@@ -47,7 +47,7 @@ impl Presence {
     }
 }
 
-impl Recording {
+impl Ledger {
     pub(super) fn presence(&mut self, handle: Handle) -> &mut Presence {
         let presence = &mut self.storages[handle].presence;
         if presence.window != self.window.number {

@@ -3,7 +3,7 @@
 use super::store::{Cost, Source};
 use super::window::{Content, Piece};
 use crate::format::{KeyframeStart, Stream, Summary};
-use crate::record::{Host, Recording};
+use crate::record::{Host, Ledger};
 use std::time::Duration;
 
 const MOST_REPEATS: u32 = 64;
@@ -59,9 +59,9 @@ impl Kept {
     }
 }
 
-impl Recording {
+impl Ledger {
     fn is_worth_keeping(&self, reason: Reason) -> bool {
-        let Recording { window, kept, started, .. } = self;
+        let Ledger { window, kept, started, .. } = self;
         let (budgets, forecast) = (&window.budgets, window.bytes.max(window.previous_bytes));
         match reason {
             Reason::FirstStep => window.bytes <= budgets.first_step,

@@ -16,10 +16,10 @@ mod store;
 mod window;
 
 pub(super) use feed::Feed;
-pub(super) use follow::Presence;
+pub(super) use follow::{DRAW_BYTES, Presence};
 pub(super) use keep::{Kept, Reason};
 pub(super) use store::Store;
-pub(super) use window::Window;
+pub(super) use window::{SMALL_BYTES, Window};
 
 use std::ops::Range;
 

@@ -3,11 +3,11 @@
 use super::store::Need;
 use super::{Budgets, Reason, size};
 use crate::format::{EventId, Role};
-use crate::record::{Handle, Host, Recording};
+use crate::record::{Handle, Host, Ledger};
 use std::ops::Range;
 
 /// Below this, copying a long-lived tensor is cheaper than the risk of losing it.
-const SMALL_BYTES: u64 = 1 << 20;
+pub const SMALL_BYTES: u64 = 1 << 20;
 
 pub(super) enum Content {
     Held(Handle),
@@ -48,7 +48,7 @@ impl Window {
         self.broken || self.copied_bytes() > self.budgets.copies / 2
     }
 
-    pub(super) fn is_kept(&self) -> bool {
+    pub fn is_kept(&self) -> bool {
         self.kept_for.is_some()
     }
 
@@ -59,11 +59,11 @@ impl Window {
     fn copy(&mut self, handle: Handle, range: Range<u64>, host: &mut dyn Host) -> Option<Content> {
         let start = self.copies.len();
         let fits = self.copied_bytes() + size(&range) <= self.budgets.copies;
-        (fits && host.copy(handle, range, &mut self.copies)).then_some(Content::Copied(start))
+        (fits && host.copy_at_hand(handle, range, &mut self.copies)).then_some(Content::Copied(start))
     }
 }
 
-impl Recording {
+impl Ledger {
     pub(in crate::record) fn lose_held(&mut self, handle: Handle) {
         self.window.broken |= !self.presence(handle).held.is_empty() && !self.window.is_kept();
     }

@@ -1,0 +1,112 @@
+//! All that is known of the run, as of the last op whose statistics have arrived.
+
+use super::{Host, Options, harm, keyframes, passes, sites, storages};
+use crate::Harmless;
+use crate::format::*;
+use crate::write::Writer;
+use gradtape_kernels::DIGEST_VERSION;
+use rustc_hash::FxHashMap;
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
+
+pub(super) struct Ledger {
+    pub writer: Writer,
+    pub harmless: Vec<Harmless>,
+    pub started: Instant,
+    pub names: Names,
+    pub name_ids: FxHashMap<Name, NameId>,
+    pub sites: FxHashMap<NameId, sites::SiteFacts>,
+    pub storages: storages::Storages,
+    pub runs_on: bool,
+    pub window: keyframes::Window,
+    pub kept: keyframes::Kept,
+    pub feed: keyframes::Feed,
+    pub store: keyframes::Store,
+    pub pass: passes::OpenPass,
+    pub history: passes::History,
+    pub harms: harm::Harms,
+    pub near_misses: FxHashMap<(NameId, NearMissKind), f64>,
+    pub ops: u64,
+    pub op_ids: super::recording::OpIds,
+    /// The last op of which a device gave statistics.
+    pub last_finished: Option<EventId>,
+    /// Ids from here on are written as distances.
+    pub horizon: EventId,
+}
+
+impl Ledger {
+    pub fn new(mut writer: Writer, options: Options) -> Ledger {
+        let Options { source, world_size, harmless, budgets, runs_on } = options;
+        writer.append(&Summary::Start(Start {
+            unix_seconds: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
+            gradtape: env!("CARGO_PKG_VERSION").to_owned(),
+            source,
+            digest_version: DIGEST_VERSION,
+            world_size,
+            harmless: harmless.iter().map(Harmless::to_string).collect(),
+        }));
+        Ledger {
+            writer,
+            harmless,
+            started: Instant::now(),
+            names: Names::default(),
+            name_ids: FxHashMap::default(),
+            sites: FxHashMap::default(),
+            storages: storages::Storages::default(),
+            runs_on,
+            window: keyframes::Window::new(budgets),
+            kept: keyframes::Kept::default(),
+            feed: keyframes::Feed::default(),
+            store: keyframes::Store::default(),
+            pass: passes::OpenPass::default(),
+            history: passes::History::default(),
+            harms: harm::Harms::default(),
+            near_misses: FxHashMap::default(),
+            ops: 0,
+            op_ids: Default::default(),
+            last_finished: None,
+            horizon: EventId(0),
+        }
+    }
+
+    /// The id of a name, which is written the first time only.
+    pub fn intern(&mut self, name: Name) -> NameId {
+        if let Some(&id) = self.name_ids.get(&name) {
+            return id;
+        }
+        let id = NameId(self.writer.append(&name) as u32);
+        self.names.insert(id, name.clone());
+        self.name_ids.insert(name, id);
+        id
+    }
+
+    pub fn text(&mut self, text: &str) -> NameId {
+        self.intern(Name::Text(text.to_owned()))
+    }
+
+    pub fn next_event(&self) -> EventId {
+        EventId(self.writer.next_id(Stream::Events))
+    }
+
+    /// Adds a record that needs no bookkeeping, such as the environment, a note or a mark.
+    pub fn summarise(&mut self, record: Summary) {
+        self.writer.append(&record);
+    }
+
+    pub fn emit(&mut self, event: &mut Event) -> EventId {
+        let id = self.next_event();
+        event.make_relative(id, self.horizon);
+        self.writer.append(event);
+        event.make_absolute(id);
+        id
+    }
+
+    /// Ends the recording. `gave_up` says why, if the program goes on without it.
+    pub fn close(mut self, gave_up: Option<String>, host: &mut dyn Host) -> Result<(), String> {
+        if gave_up.is_none() {
+            self.keep_if_due(host);
+        }
+        self.end_last_pass(host);
+        self.cut();
+        self.writer.close(gave_up)
+    }
+}

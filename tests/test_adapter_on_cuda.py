@@ -1,0 +1,118 @@
+"""The adapter's way for CUDA tensors: CPU tensors go down it, through the shipped PTX on the stand-in driver."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import gradtape
+from devices import fake_cuda
+from support import TESTS, ask, assert_replays, command, python, script
+
+PROGRAM = """
+    import sys, torch, gradtape
+    from torch import nn
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 6))
+    optimizer = torch.optim.Adam(model.parameters(), foreach=True)
+    mask = torch.full((8, 8), -torch.inf).triu(1)
+    for step in range(6):
+        scores = (model(torch.randn(6, 4)) + mask[:6, :6]).softmax(-1)
+        loss = (scores[:, 0] * (step != int(sys.argv[1]))).mean().sqrt()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+"""
+
+
+def on_stand_in(*args, env=(), **settings):
+    env = fake_cuda(shares_main_memory="true", **settings) | dict(env)
+    done = python(TESTS / "programs/on_stand_in.py", *args, env=env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def story():
+    """All that the trace says of each op, but for the last digits of mean and RMS."""
+    exact = [(op, out.stats) for step in gradtape.open().steps for op in step.ops() for out in op.outputs]
+    return [(op.name, op.step, op.line, stats and (stats.digest, stats.nan, stats.max)) for op, stats in exact]
+
+
+def waits():
+    count = Path("calls.log").read_text().splitlines().count("wait")
+    Path("calls.log").unlink()
+    return count
+
+
+@pytest.mark.parametrize("lag", [5, 100_000])
+def test_a_late_recording_is_the_same_as_one_in_step(lag):
+    def answer():
+        found = ask("diagnose")
+        return [found[key] for key in ("verdict", "step", "op", "line", "harm")], story()
+
+    assert command("record", script(PROGRAM), 4).returncode == 0
+    expected = answer()
+    assert expected[0][:3] == ["nonfinite", 4, "aten.div.Tensor"]
+    assert on_stand_in("--record", "train.py", "4", lag=lag).stderr == ""
+    assert answer() == expected
+    assert_replays()
+
+
+def test_a_step_waits_once_unless_asked_to_wait_for_each_op():
+    def waits_in(steps, env=()):
+        on_stand_in("--record", script(PROGRAM.replace("range(6)", f"range({steps})")), "-1", env=env, log="calls.log")
+        return waits()
+
+    assert waits_in(6) - waits_in(3) == 3
+    assert waits_in(3, {"CUDA_LAUNCH_BLOCKING": "1"}) > gradtape.open().info()["ops"] / 2
+
+
+def test_a_fault_is_at_the_first_op_whose_statistics_never_came():
+    program = script("""
+        import torch
+        x = torch.ones(5)
+        for number in range(30):
+            x = x.cos() if number == 20 else x + 1
+    """)
+    on_stand_in("--record", program, log="calls.log")
+    launches = len(re.findall("^launch", Path("calls.log").read_text(), re.MULTILINE))
+    on_stand_in("--record", program, fault=f"700@{launches - 9}")
+    answer = ask("diagnose")
+    assert [answer[key] for key in ("verdict", "mechanism", "op")] == ["error", "device_error", "aten.cos.default"]
+    assert "illegal memory access" in answer["explanation"] and "must restart" in answer["explanation"]
+    assert answer["inputs"][0]["stats"]["max"] == 21 and ask("info")["complete"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"), [({"flip": "0@1"}, "disagree with PyTorch"), ({"init_error": 803}, "restart the machine")]
+)
+def test_kernels_that_fail_the_check_give_way_to_pytorch(settings, words):
+    said = on_stand_in("--record", script(PROGRAM), "1", **settings).stderr
+    assert words in said and said.count("PyTorch's own ops") == 1, said
+    answer = ask("diagnose")
+    assert (answer["step"], answer["op"]) == (1, "aten.div.Tensor") and words in answer["notes"][0]
+
+
+def test_nothing_is_launched_or_waited_for_while_a_graph_is_captured():
+    program = """
+        import torch, gradtape
+        x = torch.ones(5) + 1
+        gradtape.pretend_capture = True
+        for _ in range({}):
+            x.mul_(2)
+        gradtape.pretend_capture = False
+        x - 1
+    """
+    logs = []
+    for captured in (1, 20):
+        on_stand_in("--record", script(program.format(captured)), log=f"{captured}.log")
+        logs.append(Path(f"{captured}.log").read_text().count("\n"))
+    assert logs[0] == logs[1] and ask("diagnose")["verdict"] == "healthy"
+
+
+def test_the_script_for_a_real_gpu_runs():
+    # The stand-in has no streams or graphs of PyTorch's, and test_gpu.py runs the engine's part.
+    skipped = [f"--skip={name}" for name in ("engine", "matmul_speed", "streams_and_graphs")]
+    done = on_stand_in(TESTS.parent / "gpu/check_pytorch.py", "--device=cpu", "--width=4", *skipped)
+    assert done.stdout.count("\nok ") == 4, done.stdout
