@@ -137,7 +137,7 @@ def test_no_driver_is_no_panic(tmp_path):
 
 def test_a_full_card_is_out_of_memory_and_no_fault():
     done = train("gcn --width 512", "cuda:0", fake_cuda(memory=24 << 20))
-    assert done.returncode == 2 and "out of memory on cuda:0" in ask("diagnose")["explanation"], done.stderr
+    assert done.returncode == 2 and ask("diagnose")["memory"]["device"] == "cuda:0", done.stderr
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 use clap::builder::styling::{AnsiColor, Styles};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use gradtape_debugger::diagnose::Question;
+use gradtape_engine::raw::parse_size;
 use gradtape_recorder::Harmless;
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -157,6 +158,7 @@ impl Which {
         Question {
             failure: self.failure,
             harmless: self.declared.harmless.iter().map(|place| Harmless::parse(place)).collect(),
+            memory_limit: None,
         }
     }
 }
@@ -167,6 +169,9 @@ pub struct Diagnose {
     pub source: Source,
     #[command(flatten)]
     pub which: Which,
+    /// For a healthy run: what its peak held, what would fit this size, and when a leak will reach it
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub memory_limit: Option<u64>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -193,6 +198,9 @@ pub struct Replay {
     /// cpu, cuda:N or opencl:N [default: cpu, or for torch the recorded one if it is here]
     #[arg(long)]
     pub device: Option<String>,
+    /// Say whether the run's allocations fit a device of this size. Exits 0 if they do
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with = "step")]
+    pub memory_limit: Option<u64>,
     /// Load a Python module, and let the custom ops that it defines run; may be repeated
     #[arg(long = "import", value_name = "MODULE")]
     pub imports: Vec<String>,

@@ -111,7 +111,7 @@ fn launch_diagnosis(trace: &Path, first_attempt: u32) -> Result<Page> {
 
 fn run_diagnose(options: &args::Diagnose) -> Result<i32> {
     let run = Run::open(&options.source.trace, options.source.attempt)?;
-    let diagnosis = diagnose(&run, &options.which.question())?;
+    let diagnosis = diagnose(&run, &Question { memory_limit: options.memory_limit, ..options.which.question() })?;
     answer(options.source.json, &diagnosis, || render::diagnosis(&diagnosis, &run))?;
     Ok(if diagnosis.verdict == Verdict::Healthy { 0 } else { FINDING })
 }
@@ -125,7 +125,12 @@ fn run_replay(options: &args::Replay, python: OsString) -> Result<i32> {
             Box::new(TorchBackend::new(python, options.imports.clone(), device))
         }
     };
-    let request = Request { step: options.step, rank: options.rank, question: options.which.question() };
+    let request = Request {
+        step: options.step,
+        rank: options.rank,
+        question: options.which.question(),
+        memory_limit: options.memory_limit,
+    };
     let bar = progress_bar("Replaying");
     let replayed = replay(&run, &request, &mut *backend, |done, total| {
         bar.set_length(total);

@@ -101,7 +101,7 @@ fn a_gcn_fits_forward_and_runs_out_of_memory_in_backward() {
     trained("gcn --learn-edges --memory-limit 64MiB --steps 3");
     let (_folder, diagnosis) = failed("gcn --learn-edges --memory-limit 48MiB");
     assert_eq!(["phase", "module"].map(|key| diagnosis[key].as_str().unwrap()), ["backward", "first"]);
-    assert!(diagnosis["explanation"].as_str().unwrap().contains("out of memory"), "{diagnosis}");
+    assert_eq!(["verdict", "cause"].map(|key| diagnosis[key].as_str().unwrap()), ["oom", "peak"]);
 }
 
 #[test]
@@ -110,7 +110,9 @@ fn a_vae_that_keeps_its_loss_fails_on_a_shorter_sequence() {
     let (_folder, diagnosis) = failed("vae --keep-loss --memory-limit 6MiB");
     // In the first epoch, of 9 steps, each sequence is shorter than the one before.
     assert!((2..9).contains(&diagnosis["step"].as_u64().unwrap()), "{diagnosis}");
-    assert!(diagnosis["explanation"].as_str().unwrap().contains("out of memory"), "{diagnosis}");
+    assert_eq!(["verdict", "cause"].map(|key| diagnosis[key].as_str().unwrap()), ["oom", "leak"]);
+    let source = diagnosis["holders"][0]["source"].as_str().unwrap();
+    assert_eq!(source.trim(), "self.held_out_total = self.held_out_total.add(held_out)?;");
 }
 
 #[test]

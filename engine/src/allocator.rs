@@ -156,6 +156,34 @@ impl Allocator {
         Some(Block { id, address: piece.address })
     }
 
+    /// Adds a segment that already has blocks, each an offset and a size, in order. Returns the ids of those that fit.
+    pub fn restore_segment(
+        &mut self,
+        bytes: u64,
+        blocks: impl Iterator<Item = (u64, u64)>,
+        driver: &mut dyn Driver,
+    ) -> Vec<u64> {
+        let Some(first) = self.add_segment(bytes, bytes <= SMALL_SEGMENT, driver) else { return Vec::new() };
+        let (whole, mut ids, mut end) = (self.take_free(first), Vec::new(), 0);
+        let piece = |offset, bytes| Piece { bytes, address: Address { offset, ..whole.address }, ..whole };
+        for (offset, size) in blocks {
+            if offset < end || size == 0 || offset.saturating_add(size) > bytes {
+                break;
+            }
+            if offset > end {
+                self.add_free(first + end, piece(end, offset - end));
+            }
+            self.pieces.insert(first + offset, Piece { is_free: false, ..piece(offset, size) });
+            self.memory.allocated += size;
+            ids.push(first + offset);
+            end = offset + size;
+        }
+        if end < bytes {
+            self.add_free(first + end, piece(end, bytes - end));
+        }
+        ids
+    }
+
     /// The piece that follows this one in its segment.
     fn next_piece(&self, id: u64, piece: &Piece) -> Option<&Piece> {
         self.pieces.get(&(id + piece.bytes)).filter(|next| next.address.offset > 0)

@@ -2,7 +2,7 @@
 
 pub use crate::allocator::{Allocator, PaperDriver};
 pub use crate::dispatch::{Op, Value};
-pub use crate::record::{embed_source, typed_path};
+pub use crate::record::{embed_source, parse_size, typed_path};
 
 use crate::context::unobserved;
 use crate::device::Generator;

@@ -63,7 +63,8 @@ impl Reader {
     }
 
     fn diagnose(&self, py: Python<'_>, failure: Option<usize>, harmless: Vec<String>) -> PyResult<String> {
-        let question = Question { failure, harmless: harmless.iter().map(|place| Harmless::parse(place)).collect() };
+        let harmless = harmless.iter().map(|place| Harmless::parse(place)).collect();
+        let question = Question { failure, harmless, memory_limit: None };
         py.detach(|| diagnose(&self.run, &question)).map(|diagnosis| json!(diagnosis).to_string()).map_err(raise)
     }
 

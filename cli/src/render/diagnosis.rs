@@ -1,5 +1,5 @@
 use super::page::*;
-use super::{module_name, op_name, short_path, stats_text};
+use super::{memory, module_name, op_name, short_path, stats_text};
 use gradtape_debugger::describe::TensorFacts;
 use gradtape_debugger::diagnose::{Coverage, Diagnosis, Failure, Hop, Remark, Verdict};
 use gradtape_debugger::replay::replayable_steps;
@@ -136,6 +136,7 @@ fn healthy(page: &mut Page, diagnosis: &Diagnosis) {
         (skipped_updates > 0).then(|| format!(" The gradient scaler skipped {}.", counted(skipped_updates, "update"))),
     );
     page.line(0, [(GOOD, scope), (PLAIN, " "), (PLAIN, &text)]);
+    diagnosis.memory.iter().for_each(|account| memory::review(page, account));
     remarks(page, "Near misses", &diagnosis.near_misses);
     remarks(page, "NaN and Inf that did no harm", &diagnosis.harmless);
 }
@@ -167,9 +168,12 @@ fn next_steps(page: &mut Page, diagnosis: &Diagnosis, failure: &Failure, run: &R
         );
     }
     let mut commands = Vec::new();
-    if run.rank(Some(failure.rank)).is_ok_and(|rank| replayable_steps(rank).contains(&failure.place.step)) {
-        let shown = diagnosis.failures.iter().find(|listed| listed.shown).filter(|_| !others.is_empty());
-        let which = shown.map(|listed| format!(" --failure {}", listed.number)).unwrap_or_default();
+    let shown = diagnosis.failures.iter().find(|listed| listed.shown).filter(|_| !others.is_empty());
+    let which = shown.map(|listed| format!(" --failure {}", listed.number)).unwrap_or_default();
+    if diagnosis.verdict == Verdict::Oom {
+        let command = format!("gradtape replay {trace}{which} --memory-limit SIZE");
+        commands.push((command, "see whether another device would do".to_owned()));
+    } else if run.rank(Some(failure.rank)).is_ok_and(|rank| replayable_steps(rank).contains(&failure.place.step)) {
         commands.push((
             format!("gradtape replay {trace}{which}"),
             format!("run step {} again, from the trace alone", failure.place.step),
@@ -191,7 +195,11 @@ pub fn diagnosis(diagnosis: &Diagnosis, run: &Run) -> Page {
     match &diagnosis.failure {
         None => healthy(&mut page, diagnosis),
         Some(failure) => {
-            let lead = if diagnosis.verdict == Verdict::Nonfinite { " It began at:" } else { "" };
+            let lead = match diagnosis.verdict {
+                Verdict::Nonfinite => " It began at:",
+                Verdict::Oom if failure.place.op.is_some() => " The op that failed:",
+                _ => "",
+            };
             page.heading(BAD, &format!("{}{lead}", failure.harm));
             page.gap();
             origin(&mut page, failure, &diagnosis.coverage);
@@ -200,7 +208,10 @@ pub fn diagnosis(diagnosis: &Diagnosis, run: &Run) -> Page {
             if let Some(advice) = &failure.advice {
                 page.paragraph(2, (GOOD, "Try: "), advice);
             }
-            evidence(&mut page, failure);
+            match &diagnosis.memory {
+                Some(account) => memory::account(&mut page, account, failure.cause),
+                None => evidence(&mut page, failure),
+            }
             path(&mut page, &failure.path);
             next_steps(&mut page, diagnosis, failure, run);
         }

@@ -3,6 +3,7 @@
 mod devices;
 mod diagnosis;
 mod info;
+mod memory;
 mod page;
 mod replay;
 

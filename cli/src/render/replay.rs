@@ -33,6 +33,9 @@ fn difference(page: &mut Page, difference: &Difference, step: u64) {
 }
 
 pub fn replay(replay: &Replay) -> Page {
+    if let Some(room) = &replay.memory {
+        return super::memory::replay(replay, room);
+    }
     let mut page = Page::default();
     let (style, word, meaning) = match replay.result {
         Fidelity::Identical => (GOOD, "Identical.", "gave the recorded bits"),

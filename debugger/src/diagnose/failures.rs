@@ -54,7 +54,11 @@ pub(super) struct Found<'r> {
 
 impl Found<'_> {
     pub fn verdict(&self) -> Verdict {
-        if self.cause.is_some() { Verdict::Nonfinite } else { Verdict::Error }
+        match self.symptom {
+            _ if self.cause.is_some() => Verdict::Nonfinite,
+            Symptom::Error(raised) if raised.memory.is_some() => Verdict::Oom,
+            _ => Verdict::Error,
+        }
     }
 
     /// Within a step, a rank that computed a value goes before those that it merely reached.
@@ -103,6 +107,16 @@ impl<'r> Finder<'r> {
             }
             None => self.found.push(fresh),
         }
+    }
+
+    /// A refusal is recorded when it comes, and again if it turns out to end the program.
+    fn shortage(&mut self, raised: &'r Raised) {
+        let is_same = |earlier: &Raised| earlier.caught && earlier.op.is_some() && earlier.op == raised.op;
+        if let Some(at) = self.found.iter().rposition(|it| matches!(it.symptom, Symptom::Error(it) if is_same(it))) {
+            self.found.remove(at);
+            self.trial -= usize::from(at < self.trial);
+        }
+        self.add(None, if raised.caught { Gravity::Passing } else { Gravity::Fatal }, Symptom::Error(raised));
     }
 
     /// Then the device's further errors only repeat the first.
@@ -201,6 +215,7 @@ pub(super) fn find<'r>(rank: &'r Rank, harmless: &[Harmless]) -> Vec<Found<'r>> 
                     finder.stall(first, last, false);
                 }
             }
+            Summary::Error(raised) if raised.memory.is_some() => finder.shortage(raised),
             Summary::Error(raised) if device_errors::is_from_device(raised) && finder.has_lost_device() => {}
             Summary::Error(raised) => {
                 let cause = exceptions::cause(&finder.walker, rank, raised);

@@ -18,9 +18,10 @@ pub use remarks::Remark;
 pub use trend::TrendPoint;
 
 use crate::describe::TensorFacts;
+use crate::memory::{self, Account, Cause, Holder};
 use crate::{Error, Place, Run, unanswerable};
 use gradtape_recorder::Harmless;
-use gradtape_recorder::format::{EventId, NameId};
+use gradtape_recorder::format::{EventId, NameId, Raised};
 use gradtape_recorder::semantics::Kind;
 use serde::Serialize;
 
@@ -29,6 +30,7 @@ use serde::Serialize;
 pub enum Verdict {
     Healthy,
     Nonfinite,
+    Oom,
     Error,
 }
 
@@ -38,6 +40,8 @@ pub struct Question {
     pub failure: Option<usize>,
     /// Added to those declared when the run was recorded.
     pub harmless: Vec<Harmless>,
+    /// For a healthy run, a size to hold its memory against.
+    pub memory_limit: Option<u64>,
 }
 
 #[derive(Debug, Serialize)]
@@ -50,6 +54,8 @@ pub struct Diagnosis {
     pub near_misses: Vec<Remark>,
     /// Non-finite values that did no harm. Given for a healthy run only.
     pub harmless: Vec<Remark>,
+    /// For a run that is healthy or out of memory.
+    pub memory: Option<Account>,
     pub coverage: Coverage,
     pub notes: Vec<String>,
     pub missing: Vec<String>,
@@ -108,6 +114,14 @@ pub struct Failure {
     pub path: Vec<Hop>,
     /// The largest magnitude that this op gave in earlier steps.
     pub trend: Vec<TrendPoint>,
+    /// Why memory ran out, and the lines that held it, the one to change first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cause: Option<Cause>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub holders: Option<Vec<Holder>>,
+    /// The error, if it was for want of memory.
+    #[serde(skip)]
+    pub(crate) shortage: Option<Raised>,
     #[serde(skip)]
     pub(crate) witness: Option<Witness>,
 }
@@ -164,9 +178,15 @@ pub fn diagnose(run: &Run, question: &Question) -> Result<Diagnosis, Error> {
         }
     });
     let passes = run.ranks.iter().take(1).flat_map(|rank| rank.steps.passes());
+    let mut failure = chosen.map(|index| report::failure(&found[index]));
+    let memory = match chosen.zip(failure.as_mut()) {
+        Some((index, failure)) => report::describe_shortage(failure, &found[index]),
+        None => memory::review(&run.ranks, question.memory_limit),
+    };
     Ok(Diagnosis {
         verdict: chosen.map_or(Verdict::Healthy, |index| found[index].verdict()),
-        failure: chosen.map(|index| report::failure(&found[index])),
+        failure,
+        memory,
         failures: listed.collect(),
         near_misses: remarks::near_misses(run),
         harmless: if found.is_empty() { remarks::harmless(run) } else { Vec::new() },

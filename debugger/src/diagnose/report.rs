@@ -5,6 +5,7 @@ use super::failures::{Found, Gravity, Symptom};
 use super::walk::{Birth, Cause};
 use super::{Failure, Hop, Witness, device_errors, dialect, errors, rows, trend};
 use crate::describe::label_text;
+use crate::memory::{self, Account, Cause as Shortage, Refusal};
 use crate::words::{counted, non_finite, number};
 use crate::{Framework, Node, Place};
 use gradtape_recorder::format::*;
@@ -52,6 +53,9 @@ fn origin_place(rank: &Rank, cause: &Cause) -> Place {
 }
 
 fn guilty_op<'r>(rank: &'r Rank, raised: &Raised) -> Option<Node<'r>> {
+    if raised.memory.is_some() {
+        return Node::get(rank, raised.op?);
+    }
     if let Some(mistake) = errors::explain(rank, raised) {
         return mistake.op;
     }
@@ -151,7 +155,8 @@ pub(super) fn summary(found: &Found) -> (Place, String) {
         (Some(cause), _) => (origin_place(found.rank, cause), headline(found, cause)),
         (None, Symptom::Error(raised)) => {
             let place = error_place(found.rank, raised);
-            let harm = format!("{} at step {}.", raised.class, place.step);
+            let what = if raised.memory.is_some() { "Out of memory" } else { &raised.class };
+            let harm = format!("{what} at step {}{}.", place.step, if raised.caught { ", caught" } else { "" });
             (place, harm)
         }
         (None, _) => Default::default(),
@@ -293,6 +298,23 @@ fn describe_cause(failure: &mut Failure, found: &Found, cause: &Cause) {
     if origin.harmless {
         failure.explanation += " It was declared harmless, but it reached a parameter.";
     }
+}
+
+/// Completes a failure if it was for want of memory.
+pub(super) fn describe_shortage(failure: &mut Failure, found: &Found) -> Option<Account> {
+    let Symptom::Error(raised) = found.symptom else { return None };
+    let shortage = memory::shortage(found.rank, &Refusal::of(found.rank, raised)?);
+    let why = match shortage.cause {
+        Shortage::Peak => "a peak",
+        Shortage::Leak => "a leak",
+        Shortage::Fragmentation => "fragmentation",
+    };
+    let line = shortage.holders.first().map(|first| format!(" at {}", first.place.short_line())).unwrap_or_default();
+    failure.harm = format!("{}: {why}{line}.", failure.harm.trim_end_matches('.'));
+    (failure.mechanism, failure.explanation, failure.advice) = ("out_of_memory", shortage.explanation, shortage.advice);
+    (failure.cause, failure.holders) = (Some(shortage.cause), Some(shortage.holders));
+    failure.shortage = Some(raised.clone());
+    Some(shortage.account)
 }
 
 pub(super) fn failure(found: &Found) -> Failure {

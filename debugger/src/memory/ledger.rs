@@ -94,6 +94,10 @@ impl<'r> Ledger<'r> {
         ledger
     }
 
+    pub fn rank(&self) -> &'r Rank {
+        self.rank
+    }
+
     /// The first event that it has not read.
     pub fn position(&self) -> EventId {
         self.next

@@ -17,13 +17,30 @@
 //! A trace that is cut down to the events from `first` on keeps its memory whole if its summary gains
 //! `Summary::Census(Ledger::at(rank, first).census())`.
 
+mod account;
 mod allocation;
+mod explain;
+mod fragmentation;
+mod history;
+mod leak;
 mod ledger;
+mod pins;
+mod refusal;
+mod remedies;
 mod segments;
+mod shares;
+mod timeline;
 
+pub use account::{Account, Cause};
+pub(crate) use account::{review, shortage};
 pub use allocation::{Allocation, Kind};
+pub use fragmentation::Fragmentation;
+pub use leak::{Leak, Way};
 pub use ledger::{Change, Ledger};
+pub(crate) use refusal::Refusal;
+pub use remedies::Remedy;
 pub use segments::{Block, Segment};
+pub use shares::{Holder, Share};
 
 use gradtape_recorder::format::NameId;
 

@@ -1,5 +1,6 @@
 //! Running a step again from its keyframe, and checking every op against the recording.
 
+mod allocations;
 mod cursor;
 mod engine;
 mod memory;
@@ -7,6 +8,7 @@ mod plan;
 mod tally;
 mod torch;
 
+pub use allocations::Room;
 pub(crate) use cursor::stored_element;
 pub use cursor::{Cursor, Operand};
 pub use engine::EngineBackend;
@@ -87,6 +89,8 @@ pub struct Replay {
     #[serde(skip)]
     pub failure_ran: bool,
     pub first_difference: Option<Difference>,
+    /// Given if the allocations were replayed, and not the ops.
+    pub memory: Option<Room>,
     pub notes: Vec<String>,
 }
 
@@ -102,7 +106,10 @@ pub struct Difference {
 
 impl Replay {
     pub fn is_faithful(&self) -> bool {
-        self.result != Fidelity::Diverged && self.reproduced != Some(false)
+        match self.memory.as_ref().filter(|room| room.is_hypothetical) {
+            Some(room) => room.refused.is_none(),
+            None => self.result != Fidelity::Diverged && self.reproduced != Some(false),
+        }
     }
 }
 
@@ -111,6 +118,8 @@ pub struct Request {
     pub step: Option<u64>,
     pub rank: Option<u32>,
     pub question: Question,
+    /// Replay the allocations alone, within this capacity.
+    pub memory_limit: Option<u64>,
 }
 
 /// Replays the step in which the failure began, or else the latest that can be replayed.
@@ -128,6 +137,9 @@ pub fn replay(
     };
     let rank = run.rank(request.rank.or(failure.as_ref().map(|failure| failure.rank)))?;
     let failure = failure.filter(|failure| failure.rank == rank.number);
+    if let Some(replayed) = allocations::replay_if_wanted(run, rank, failure.as_ref(), request) {
+        return replayed.map(|replay| Replay { backend: backend.framework().name(), ..replay });
+    }
     // A program may fail between two steps.
     let failing_step = failure.as_ref().map(|failure| failure.place.step).filter(|&step| has_step(rank, step));
     let step = request.step.or(failing_step).or(replayable_steps(rank).pop()).unwrap_or(0);
@@ -152,6 +164,7 @@ pub fn replay(
         failure: failure.map(|failure| failure.place),
         failure_ran: false,
         first_difference: None,
+        memory: None,
         notes: Vec::new(),
     };
     let mut tally = Tally::new(replay, plan.first_event, witness);

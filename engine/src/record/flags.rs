@@ -63,7 +63,8 @@ pub fn typed_path() -> impl TypedValueParser<Value = PathBuf> {
     })
 }
 
-fn parse_size(text: &str) -> Result<u64, String> {
+/// Bytes, or a number with a unit.
+pub fn parse_size(text: &str) -> Result<u64, String> {
     let size = text.trim().replace('_', "").parse::<ByteSize>();
     size.map(|size| size.0).map_err(|_| "expected bytes, or a number with a unit such as 8GiB or 500MB".to_owned())
 }

@@ -10,7 +10,7 @@ mod panics;
 mod sites;
 mod training;
 
-pub use flags::{Flags, typed_path};
+pub use flags::{Flags, parse_size, typed_path};
 pub use ops::{DTYPE_NAMES, GENERATOR_BYTES};
 pub use sites::embed_source;
 

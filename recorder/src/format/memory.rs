@@ -58,15 +58,14 @@ pub struct Alive {
     pub in_graph: bool,
 }
 
-/// A variable of the program through which storages could be reached.
+/// A variable of the program through which tensors could be reached.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Variable {
     pub before: EventId,
     /// As in `metric.scores`.
     pub name: String,
-    /// A sample of them.
-    pub storages: Vec<EventId>,
-    /// How many tensors it held.
+    /// How many tensors it held, and a few of them.
     pub tensors: u64,
+    pub sample: Vec<Tensor>,
 }

@@ -208,6 +208,11 @@ pub struct Raised {
     pub device: Option<DeviceFault>,
 }
 
+impl Raised {
+    /// The class of an error that the launcher adds when the kernel has killed the program for want of memory.
+    pub const KILLED: &str = "Killed";
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct DeviceFault {

@@ -1,0 +1,163 @@
+//! What would fit: the recorded lifetimes, changed as a remedy would change them.
+
+use super::Kind;
+use super::history::{History, Life};
+use super::shares::{Weights, ancestors};
+use super::timeline::{Span, peak};
+use gradtape_recorder::format::{EventId, NameId, Phase};
+use serde::Serialize;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+const MOST_MODULES_TRIED: usize = 12;
+const SHARES_OF_BATCH: [(u64, &str); 4] = [(2, "half"), (4, "a quarter of"), (8, "an eighth of"), (16, "a 16th of")];
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Remedy {
+    /// `drop_reference`, `checkpoint` or `smaller_batch`.
+    pub kind: &'static str,
+    pub change: String,
+    pub estimated_peak_bytes: u64,
+}
+
+/// One call of a module that would be checkpointed.
+struct Visit<'h> {
+    module: &'h str,
+    first: EventId,
+    last: EventId,
+    recomputed_at: Option<EventId>,
+}
+
+/// `layers.*` for `layers.3`, since the layers of a stack are checkpointed all alike.
+fn family(path: &str) -> String {
+    let stem = path.trim_end_matches(|letter: char| letter.is_ascii_digit());
+    if stem.len() < path.len() && (stem.is_empty() || stem.ends_with('.')) {
+        format!("{stem}*")
+    } else {
+        path.to_owned()
+    }
+}
+
+fn module_of<'h>(history: &'h History, site: NameId) -> &'h str {
+    history.rank.names.site_module(site).map_or("", |module| &module.path)
+}
+
+fn visit_at(visits: &[Visit], op: EventId) -> Option<usize> {
+    let at = visits.partition_point(|visit| visit.last < op);
+    visits.get(at).is_some_and(|visit| visit.first <= op).then_some(at)
+}
+
+fn visits<'h>(history: &'h History, wanted: &str) -> Vec<Visit<'h>> {
+    let (mut visits, mut is_inside) = (Vec::<Visit>::new(), false);
+    let mut members = rustc_hash::FxHashMap::default();
+    for call in &history.calls {
+        if call.phase != Phase::Forward {
+            if let Some(at) = call.forward.and_then(|forward| visit_at(&visits, forward)) {
+                visits[at].recomputed_at.get_or_insert(call.id);
+            }
+            is_inside = false;
+            continue;
+        }
+        let find = || ancestors(module_of(history, call.site)).find(|above| family(above) == wanted);
+        let module = *members.entry(call.site).or_insert_with(find);
+        match (module, visits.last_mut()) {
+            (Some(module), Some(visit)) if is_inside && visit.module == module => visit.last = call.id,
+            (Some(module), _) => visits.push(Visit { module, first: call.id, last: call.id, recomputed_at: None }),
+            (None, _) => {}
+        }
+        is_inside = module.is_some();
+    }
+    visits
+}
+
+/// What a call makes and uses only for itself is freed after its last use, and made again when backward gets there.
+fn checkpointed(history: &History, request: Option<&Life>, module: &str) -> u64 {
+    let visits = visits(history, module);
+    let (mut spans, mut unvisited) = (Vec::new(), vec![0u64; visits.len()]);
+    for life in history.lives.iter().chain(request) {
+        let span = Span::of(life);
+        let inside = life.op.and_then(|op| visit_at(&visits, op)).zip(life.last_use).filter(|&(at, (used, _))| {
+            life.kind == Kind::Activation && used <= visits[at].last && used < history.calls[history.calls.len() - 1].id
+        });
+        let Some((at, (used, _))) = inside else {
+            spans.push(span);
+            continue;
+        };
+        spans.push(span.ending_by(Some(EventId(used.max(life.born).0.saturating_add(1)))));
+        match visits[at].recomputed_at {
+            Some(again) => spans.push(Span { born: again, ..span }),
+            None if span.outlasts_trace() => unvisited[at] = unvisited[at].saturating_add(life.bytes),
+            None => {}
+        }
+    }
+    // A backward pass that never came would have had to make each call's tensors in turn.
+    spans.extend(unvisited.into_iter().max().map(|bytes| Span { born: history.end, freed: EventId(u64::MAX), bytes }));
+    peak(spans)
+}
+
+fn checkpointing(history: &History, request: Option<&Life>) -> Option<Remedy> {
+    let mut by_site: BTreeMap<NameId, u64> = BTreeMap::new();
+    for life in history.lives.iter().filter(|life| life.kind == Kind::Activation) {
+        let bytes = life.site.map(|site| by_site.entry(site).or_default());
+        bytes.into_iter().for_each(|bytes| *bytes = bytes.saturating_add(life.bytes));
+    }
+    let mut saved: BTreeMap<String, u64> = BTreeMap::new();
+    for (site, bytes) in by_site {
+        for module in ancestors(module_of(history, site)).filter(|path| !path.is_empty()) {
+            let sum = saved.entry(family(module)).or_default();
+            *sum = sum.saturating_add(bytes);
+        }
+    }
+    let mut modules = Vec::from_iter(saved);
+    modules.sort_by_key(|(_, bytes)| Reverse(*bytes));
+    let tried = modules
+        .into_iter()
+        .take(MOST_MODULES_TRIED)
+        .map(|(module, _)| (checkpointed(history, request, &module), module));
+    let (estimated_peak_bytes, module) = tried.min()?;
+    let change = match module.strip_suffix('*') {
+        Some("") => "checkpoint each of the model's numbered layers".to_owned(),
+        Some(stem) => format!("checkpoint each module in {}", stem.trim_end_matches('.')),
+        None => format!("checkpoint module {module}"),
+    };
+    Some(Remedy { kind: "checkpoint", change, estimated_peak_bytes })
+}
+
+/// The largest share that fits. All that a pass computes from more than weights is taken to shrink with the batch.
+fn smaller_batch(history: &History, weights: &Weights, request: Option<&Life>, capacity: u64) -> Option<Remedy> {
+    let first_graph = history.calls.iter().find(|call| !call.outputs.is_empty()).map_or(history.start, |call| call.id);
+    let shrinks = |life: &Life| {
+        let phase = life.site.and_then(|site| history.rank.names.site(site)).map(|site| site.phase);
+        let is_data_set = life.freed.is_none() && life.born < first_graph && life.kind != Kind::Temporary;
+        matches!(life.kind, Kind::Activation | Kind::Temporary | Kind::Data)
+            && phase.is_some_and(|phase| phase != Phase::Optimizer)
+            && !(is_data_set || life.lineage.from_weights || weights.behind(life).is_some())
+    };
+    let spans: Vec<_> = history.lives.iter().chain(request).map(|life| (Span::of(life), shrinks(life))).collect();
+    let mut remedies = SHARES_OF_BATCH.into_iter().map(|(divisor, share)| {
+        let shrunk =
+            |&(span, shrinks): &(Span, bool)| Span { bytes: span.bytes / if shrinks { divisor } else { 1 }, ..span };
+        let estimated_peak_bytes = peak(spans.iter().map(shrunk));
+        Remedy { kind: "smaller_batch", change: format!("use {share} the batch"), estimated_peak_bytes }
+    });
+    remedies.clone().find(|remedy| remedy.estimated_peak_bytes <= capacity).or_else(|| remedies.next())
+}
+
+/// Those that lower the peak by a tenth, or far enough to fit.
+pub(super) fn for_peak(history: &History, weights: &Weights, request: Option<&Life>, capacity: u64) -> Vec<Remedy> {
+    let now = peak(history.lives.iter().chain(request).map(|life| Span::of(life)));
+    let enough = if now > capacity { capacity.max(now / 10 * 9) } else { now / 10 * 9 };
+    let remedies =
+        checkpointing(history, request).into_iter().chain(smaller_batch(history, weights, request, capacity));
+    remedies.filter(|remedy| remedy.estimated_peak_bytes <= enough).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbered_layers_are_one_family() {
+        assert_eq!(["h.11", "0", "conv2", "h.1.mlp"].map(family), ["h.*", "*", "conv2", "h.1.mlp"]);
+    }
+}

@@ -1,0 +1,147 @@
+//! Dividing live memory by kind, by module and by line.
+
+use super::history::{History, Life};
+use super::{Kind, total};
+use crate::Place;
+use gradtape_recorder::format::{Frame, Names, Phase};
+use rustc_hash::FxHashMap;
+use serde::Serialize;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+const MOST_LINES: usize = 10;
+const MOST_MODULES: usize = 10;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Share {
+    pub name: String,
+    pub bytes: u64,
+}
+
+/// The memory of one line.
+#[derive(Clone, Debug, Serialize)]
+pub struct Holder {
+    /// Of its largest tensor, as are `kind` and `shape`.
+    #[serde(flatten)]
+    pub place: Place,
+    pub bytes: u64,
+    pub tensors: u64,
+    pub kind: Kind,
+    pub shape: Option<String>,
+}
+
+/// A device's parameters, to find the one that a gradient belongs to.
+pub(super) struct Weights<'h> {
+    names: &'h Names,
+    by_name: FxHashMap<&'h str, &'h Life>,
+    by_size: FxHashMap<Vec<u64>, Vec<(&'h str, &'h Life)>>,
+}
+
+fn label_name<'n>(names: &'n Names, life: &Life) -> &'n str {
+    life.label.and_then(|label| names.label(label)).map_or("", |label| &label.name)
+}
+
+/// A gradient may be transposed on its way.
+fn sorted_dims(life: &Life) -> Option<Vec<u64>> {
+    let mut dims: Vec<_> = life.layout.as_ref()?.shape.iter().copied().filter(|&size| size != 1).collect();
+    dims.sort_unstable();
+    Some(dims)
+}
+
+impl<'h> Weights<'h> {
+    pub fn of(history: &'h History) -> Weights<'h> {
+        let names = &history.rank.names;
+        let mut weights = Weights { names, by_name: FxHashMap::default(), by_size: FxHashMap::default() };
+        for life in history.lives.iter().filter(|life| life.kind == Kind::Parameter) {
+            let name = label_name(names, life);
+            weights.by_name.extend((!name.is_empty()).then_some((name, life)));
+            sorted_dims(life).into_iter().for_each(|dims| weights.by_size.entry(dims).or_default().push((name, life)));
+        }
+        weights
+    }
+
+    /// The parameter whose gradient this is. Backward makes one before anything says so, and then its shape tells.
+    pub fn behind(&self, life: &Life) -> Option<&'h Life> {
+        let named = self.by_name.get(label_name(self.names, life)).copied().filter(|_| life.kind == Kind::Gradient);
+        named.or_else(|| {
+            let site =
+                life.site.filter(|&site| self.names.site(site).is_some_and(|site| site.phase == Phase::Backward))?;
+            let alike = self.by_size.get(&sorted_dims(life)?)?;
+            let module = self.names.site_module(site).map(|module| module.path.as_str());
+            let own = alike.iter().find(|(name, _)| Some(owner_of(name)) == module);
+            own.or(alike.first().filter(|_| life.kind == Kind::Gradient)).map(|(_, parameter)| *parameter)
+        })
+    }
+}
+
+/// `fc` for `fc.weight`, and for `exp_avg of fc.weight`.
+fn owner_of(label: &str) -> &str {
+    let member = label.rsplit(' ').next().unwrap_or(label);
+    member.rsplit_once('.').map_or("", |(module, _)| module)
+}
+
+pub(super) fn by_kind(lives: &[&Life]) -> Vec<Share> {
+    let mut sums: BTreeMap<Kind, u64> = BTreeMap::new();
+    for life in lives {
+        let sum = sums.entry(life.kind).or_default();
+        *sum = sum.saturating_add(life.bytes);
+    }
+    largest_first(sums.into_iter().map(|(kind, bytes)| (kind.name(), bytes)))
+}
+
+fn largest_first<'a>(sums: impl IntoIterator<Item = (&'a str, u64)>) -> Vec<Share> {
+    let held = sums.into_iter().filter(|(_, bytes)| *bytes > 0);
+    let mut shares: Vec<_> = held.map(|(name, bytes)| Share { name: name.to_owned(), bytes }).collect();
+    shares.sort_by_key(|share| Reverse(share.bytes));
+    shares
+}
+
+/// `a`, `a.b` and `a.b.c` for `a.b.c`.
+pub(super) fn ancestors(path: &str) -> impl Iterator<Item = &str> {
+    path.match_indices('.').map(|(at, _)| &path[..at]).chain([path])
+}
+
+/// A module that holds more than a quarter is given by its children. The empty name is all that no submodule has.
+pub(super) fn by_module(history: &History, weights: &Weights, lives: &[&Life]) -> Vec<Share> {
+    let names = &history.rank.names;
+    let module_of = |life: &Life| match label_name(names, weights.behind(life).unwrap_or(life)) {
+        "" => life.site.and_then(|site| names.site_module(site)).map_or("", |module| &module.path),
+        label => owner_of(label),
+    };
+    let paths: Vec<_> = lives.iter().map(|life| (module_of(life), life.bytes)).collect();
+    let add = |sums: &mut BTreeMap<_, u64>, name, bytes: u64| {
+        sums.entry(name).and_modify(|sum| *sum = sum.saturating_add(bytes)).or_insert(bytes);
+    };
+    let (mut subtrees, mut shown) = (BTreeMap::new(), BTreeMap::new());
+    paths.iter().for_each(|&(path, bytes)| ancestors(path).for_each(|above| add(&mut subtrees, above, bytes)));
+    let quarter = total(paths.iter().map(|(_, bytes)| *bytes)) / 4;
+    for &(path, bytes) in &paths {
+        add(&mut shown, ancestors(path).find(|above| subtrees[above] <= quarter).unwrap_or(path), bytes);
+    }
+    largest_first(shown).into_iter().take(MOST_MODULES).collect()
+}
+
+/// Each life comes with the bytes to charge for it. A gradient counts at its parameter's line.
+pub(super) fn by_line<'l>(
+    history: &History,
+    weights: &Weights,
+    lives: impl IntoIterator<Item = (&'l Life, u64)>,
+) -> Vec<Holder> {
+    let rank = history.rank;
+    let mut lines: FxHashMap<Option<&Frame>, (u64, u64, &Life)> = FxHashMap::default();
+    for (life, bytes) in lives.into_iter().filter(|(_, bytes)| *bytes > 0) {
+        let life = weights.behind(life).unwrap_or(life);
+        let line = lines.entry(life.site.and_then(|site| rank.names.user_frame(site))).or_insert((0, 0, life));
+        *line = (line.0.saturating_add(bytes), line.1 + 1, if life.bytes > line.2.bytes { life } else { line.2 });
+    }
+    let mut lines: Vec<_> = lines.into_values().collect();
+    lines.sort_by_key(|&(bytes, _, largest)| (Reverse(bytes), largest.id));
+    let holder = |(bytes, tensors, largest): (u64, u64, &Life)| Holder {
+        place: largest.place(rank),
+        bytes,
+        tensors,
+        kind: largest.kind,
+        shape: largest.shape_text(),
+    };
+    lines.into_iter().take(MOST_LINES).map(holder).collect()
+}

@@ -1,0 +1,269 @@
+//! Running out of memory again.
+//!
+//! That needs no values and no memory: the run's requests go through an allocator with nothing behind it. Where the
+//! trace has a caching allocator's steps, that is the engine's, which has PyTorch's rules. Where it has only
+//! storages, it is the count of live bytes that `--memory-limit` keeps.
+
+use super::{Difference, Fidelity, Replay, Request};
+use crate::diagnose::Failure;
+use crate::memory::{Change, Device, Ledger, Refusal, Segment};
+use crate::{Error, Framework, Node, Place, Run, unanswerable};
+use bytesize::ByteSize;
+use gradtape_engine::raw::{Allocator, PaperDriver};
+use gradtape_recorder::format::{AllocatorAction, AllocatorEvent, EventId};
+use gradtape_recorder::read::Rank;
+use rustc_hash::FxHashMap;
+use serde::Serialize;
+use xxhash_rust::xxh3::Xxh3Default;
+
+/// How the allocations fared.
+#[derive(Debug, Serialize)]
+pub struct Room {
+    pub capacity_bytes: u64,
+    pub allocations: u64,
+    /// The most that was reserved, or alive where the trace has no allocator.
+    pub peak_bytes: u64,
+    /// Where the first request that found no room was made. `None` if all fitted.
+    pub refused: Option<Place>,
+    pub refused_bytes: Option<u64>,
+    /// The capacity was asked for, and is not the recording's.
+    #[serde(skip)]
+    pub is_hypothetical: bool,
+}
+
+/// A caching allocator with no memory behind it.
+struct Paper {
+    allocator: Allocator,
+    driver: PaperDriver,
+    /// The live blocks, by their recorded addresses.
+    blocks: FxHashMap<u64, u64>,
+}
+
+impl Paper {
+    fn holding(segments: &[Segment]) -> Paper {
+        let mut paper =
+            Paper { allocator: Allocator::new(u64::MAX), driver: PaperDriver::default(), blocks: FxHashMap::default() };
+        for segment in segments {
+            let blocks = segment.blocks.iter().map(|block| (block.address - segment.address, block.bytes));
+            let ids = paper.allocator.restore_segment(segment.bytes, blocks, &mut paper.driver);
+            paper.blocks.extend(segment.blocks.iter().map(|block| block.address).zip(ids));
+        }
+        paper
+    }
+
+    fn allocate(&mut self, address: u64, bytes: u64) -> bool {
+        let block = self.allocator.allocate(bytes, &mut self.driver);
+        block.map(|block| self.blocks.insert(address, block.id)).is_some()
+    }
+
+    fn free(&mut self, address: u64) {
+        self.blocks.remove(&address).into_iter().for_each(|id| self.allocator.free(id));
+    }
+}
+
+/// The requests of one device, up to the first that is refused.
+struct Trial {
+    device: Device,
+    capacity: u64,
+    /// Earlier requests are granted as they were, since the capacity may have been another then.
+    enforced_from: EventId,
+    /// By the caching allocator's rules. It is fed the storages if the trace has no blocks.
+    paper: Paper,
+    has_blocks: bool,
+    /// Mapped pages leave next to no holes, so there a count of the bytes is nearer the truth than our allocator.
+    is_expandable: bool,
+    ops: u64,
+    allocations: u64,
+    peak_bytes: u64,
+    digest: Xxh3Default,
+    /// The first refusal by each rule: its op or event, and its bytes.
+    by_count: Option<(EventId, u64)>,
+    by_paper: Option<(EventId, u64)>,
+}
+
+impl Trial {
+    fn counts(&self) -> bool {
+        !self.has_blocks || self.is_expandable
+    }
+
+    fn refused(&self) -> Option<(EventId, u64)> {
+        if self.counts() { self.by_count } else { self.by_paper }
+    }
+
+    fn count(&mut self, op: EventId, bytes: u64, live_after: u64) {
+        if self.by_count.is_none() && op >= self.enforced_from && live_after > self.capacity {
+            self.by_count = Some((op, bytes));
+        } else if self.by_count.is_none() {
+            self.peak_bytes = self.peak_bytes.max(live_after);
+        }
+    }
+
+    fn request(&mut self, op: EventId, address: u64, bytes: u64) {
+        let is_limited = self.has_blocks && op >= self.enforced_from;
+        self.paper.allocator.set_capacity(if is_limited { self.capacity } else { u64::MAX });
+        if self.refused().is_none() {
+            self.allocations += 1;
+            self.digest.update(&bytes.to_le_bytes());
+        }
+        if self.by_paper.is_none() && !self.paper.allocate(address, bytes) {
+            self.by_paper = Some((op, bytes));
+        }
+    }
+
+    fn step(&mut self, now: EventId, step: &AllocatorEvent) {
+        if !self.has_blocks && step.action != AllocatorAction::Refused {
+            (self.has_blocks, self.paper, self.allocations) = (true, Paper::holding(&[]), 0);
+        }
+        match step.action {
+            AllocatorAction::BlockAlloc => {
+                self.request(step.op.unwrap_or(now), step.address, step.requested_bytes.unwrap_or(step.bytes));
+            }
+            AllocatorAction::BlockFree => self.paper.free(step.address),
+            AllocatorAction::SegmentFree => self.paper.allocator.release_cache(&mut self.paper.driver),
+            AllocatorAction::SegmentMap => self.is_expandable = true,
+            _ => {}
+        }
+    }
+
+    fn take(&mut self, ledger: &Ledger, now: EventId, change: Change) {
+        match change {
+            Change::Op(node) if !node.def().is_observation() && self.refused().is_none() => self.ops += 1,
+            // The limit can only refuse what an op makes. What arrives from outside is there already.
+            Change::Allocated(new) if new.device == self.device => {
+                let op = new.op.filter(|_| new.id < new.born).unwrap_or(now);
+                if !self.has_blocks && new.bytes > 0 {
+                    self.request(op, new.id.0, new.bytes);
+                }
+                if new.site.and_then(|site| ledger.rank().names.site_op(site)).is_some_and(|def| !def.is_observation())
+                {
+                    self.count(op, new.bytes, ledger.live_bytes(self.device));
+                }
+            }
+            Change::Freed(old) if old.device == self.device && !self.has_blocks => self.paper.free(old.id.0),
+            Change::Allocator(step) if step.device == self.device => self.step(now, step),
+            _ => {}
+        }
+    }
+}
+
+fn place_of(rank: &Rank, event: EventId) -> Place {
+    Node::get(rank, event).map_or_else(|| Place::at(rank, event, None), |node| node.place())
+}
+
+/// The device that held the most, a GPU first.
+fn busiest_device(rank: &Rank) -> Device {
+    let usages = rank.steps.passes().iter().flat_map(|numbered| &numbered.pass.memory);
+    usages.max_by_key(|usage| (usage.device.is_some(), usage.peak_bytes)).and_then(|usage| usage.device)
+}
+
+/// `None` unless the request names a capacity, or is for a step that was refused memory.
+pub(super) fn replay_if_wanted(
+    run: &Run,
+    rank: &Rank,
+    failure: Option<&Failure>,
+    request: &Request,
+) -> Option<Result<Replay, Error>> {
+    let refusal = failure.and_then(|failure| Refusal::of(rank, failure.shortage.as_ref()?));
+    let is_its_step = request.step.is_none_or(|step| failure.is_some_and(|failure| failure.place.step == step));
+    // A program that caught its error went on, so there the whole run is in question.
+    let refusal =
+        refusal.filter(|it| !it.raised.caught || request.memory_limit.is_none() || request.question.failure.is_some());
+    let is_wanted = request.memory_limit.is_some() || (is_its_step && refusal.as_ref().is_some_and(|it| !it.is_kill()));
+    is_wanted.then(|| replay(run, rank, refusal, request.memory_limit))
+}
+
+/// Runs a rank's allocations up to `refusal`, or all of them, under `limit` or else the recorded capacity.
+fn replay(run: &Run, rank: &Rank, refusal: Option<Refusal>, limit: Option<u64>) -> Result<Replay, Error> {
+    let recorded = refusal.as_ref().and_then(|it| it.step.as_ref()?.capacity_bytes);
+    let Some(capacity) = limit.or(recorded) else {
+        return unanswerable(
+            "the trace does not say how much memory there was when it ran out; give a size with --memory-limit",
+        );
+    };
+    let device = refusal.as_ref().map_or_else(|| busiest_device(rank), |refusal| refusal.fault.device);
+    let failed_at = refusal.as_ref().map(|refusal| refusal.raised.op.unwrap_or(refusal.at));
+    let failing_pass = failed_at.and_then(|event| rank.steps.pass_of(event)).filter(|_| limit.is_none());
+    let mut ledger = Ledger::new(rank);
+    let (first, segments) = (ledger.position(), ledger.segments(device));
+    let mut trial = Trial {
+        device,
+        capacity,
+        enforced_from: failing_pass.map_or(first, |numbered| numbered.pass.first_event),
+        paper: Paper::holding(&segments),
+        has_blocks: !segments.is_empty(),
+        is_expandable: segments.iter().any(|segment| segment.is_expandable),
+        ops: 0,
+        allocations: 0,
+        peak_bytes: ledger.live_bytes(device),
+        digest: Xxh3Default::new(),
+        by_count: None,
+        by_paper: None,
+    };
+    if !trial.has_blocks {
+        ledger.live().filter(|old| old.device == device).for_each(|old| _ = trial.paper.allocate(old.id.0, old.bytes));
+    }
+    let end = refusal.as_ref().map_or(rank.end_event(), |refusal| refusal.at);
+    ledger.advance(end, |ledger, now, change| trial.take(ledger, now, change));
+    if !ledger.is_whole() {
+        let missing = run.missing().join("; ");
+        return unanswerable(format!("the allocations cannot be replayed, since some are not in the trace: {missing}"));
+    }
+    if let Some((refusal, op)) = refusal.as_ref().filter(|refusal| !refusal.is_kill()).zip(failed_at) {
+        let bytes = refusal.fault.requested_bytes;
+        trial.request(op, u64::MAX, bytes);
+        trial.count(op, bytes, ledger.live_bytes(device).saturating_add(bytes));
+    }
+    Ok(conclude(rank, &trial, failed_at, first, limit.is_some()))
+}
+
+fn conclude(rank: &Rank, trial: &Trial, failed_at: Option<EventId>, first: EventId, is_hypothetical: bool) -> Replay {
+    let (refused_at, refused_bytes) = trial.refused().unzip();
+    let reserved = trial.paper.allocator.memory().peak_reserved;
+    let mut notes = Vec::new();
+    if refused_at.is_none() && failed_at.is_some() && is_hypothetical {
+        notes.push("The recording ends at its failure, and the rest of that step may need more.".to_owned());
+    }
+    if refused_at.is_none() && !trial.has_blocks {
+        notes.push(format!(
+            "This counts live tensors. A card's caching allocator would reserve an estimated {} for them if it had \
+             room, and its driver takes some more.",
+            ByteSize(reserved)
+        ));
+    }
+    let first_difference = (refused_at != failed_at && !is_hypothetical).then(|| Difference {
+        place: place_of(rank, refused_at.or(failed_at).unwrap_or_default()),
+        recorded: None,
+        replayed: None,
+        error: Some(format!(
+            "Only the {} ran out of memory.",
+            if refused_at.is_some() { "replay" } else { "recording" }
+        )),
+    });
+    let last = refused_at.or(failed_at).unwrap_or(EventId(rank.end_event().0.saturating_sub(1)));
+    Replay {
+        result: if refused_at == failed_at { Fidelity::Identical } else { Fidelity::Diverged },
+        reproduced: failed_at.map(|op| refused_at == Some(op)),
+        backend: Framework::Engine.name(),
+        device: trial.device.and_then(|device| rank.names.text(device)).unwrap_or("cpu").to_owned(),
+        step: rank.steps.step_of(last),
+        rank: rank.number,
+        ops: trial.ops,
+        from_step: rank.steps.step_of(first),
+        earlier_ops: 0,
+        substituted: 0,
+        skipped: 0,
+        digest: format!("{:016x}", trial.digest.digest()),
+        failure: failed_at.map(|op| place_of(rank, op)),
+        failure_ran: failed_at.is_some(),
+        first_difference,
+        memory: Some(Room {
+            capacity_bytes: trial.capacity,
+            allocations: trial.allocations,
+            peak_bytes: if trial.counts() { trial.peak_bytes } else { reserved },
+            refused: refused_at.map(|op| place_of(rank, op)),
+            refused_bytes,
+            is_hypothetical,
+        }),
+        notes,
+    }
+}
