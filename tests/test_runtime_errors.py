@@ -21,6 +21,7 @@ def check(function, mechanism, op, words, step=2):
     answer = failure_of(lambda: train(function))
     place = [answer[key] for key in ("verdict", "mechanism", "step", "line")]
     assert place == ["error", mechanism, step, line_of(function)], answer["explanation"]
+    assert answer["micro_batch"] is None
     assert (answer["op"] and answer["op"].split(".")[1]) == op
     for phrase in words:
         source = f"test_runtime_errors.py:{line_of(function, '# source')}" if "{source}" in phrase else ""
@@ -52,7 +53,7 @@ def second_index(model, x, step):
 
 def written_index(model, x, step):
     columns = torch.tensor([2 + step])  # source
-    x[:, columns] = 0  # here
+    x[:, columns] = torch.ones(6, 1)  # here
     return model(x).sum()
 
 
@@ -75,6 +76,7 @@ def one_hot_class(model, x, step):
         (second_index, "index", ["holds -5, and must be at least -4", "dimension 1", "sub.Tensor at {source}"]),
         (written_index, "index_put_", ["holds 4,", "below 4", "in at {source}"]),
         (index_after_a_mask, "index", ["holds 2,", "below 2, the size of dimension 2", "in at {source}"]),
+        (one_hot_class, None, ["classes hold 4", "in at {source}"]),
     ],
 )
 def test_an_index_is_given_with_its_bound_and_its_source(function, op, words):

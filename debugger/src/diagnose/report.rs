@@ -328,8 +328,9 @@ pub(super) fn failure(found: &Found) -> Failure {
                 (failure.mechanism, failure.explanation, failure.advice) =
                     ("device_error", error.explanation, error.advice);
             }
-            describe_moment(&mut failure, found.rank, raised.before);
-            if let Some(node) = guilty_op(found.rank, raised) {
+            let guilty = guilty_op(found.rank, raised);
+            describe_moment(&mut failure, found.rank, guilty.as_ref().map_or(raised.before, |node| node.id));
+            if let Some(node) = guilty {
                 describe_op(&mut failure, &node, None);
                 failure.witness =
                     Some(Witness { op: node.id, recurs: false, site: node.site, kind: None, saved_by: None });

@@ -4,6 +4,7 @@ mod endings;
 mod failures;
 mod forged;
 mod memory;
+mod mistakes;
 mod programs;
 mod running_on;
 mod tape;

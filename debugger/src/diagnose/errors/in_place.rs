@@ -11,7 +11,7 @@ use crate::{Framework, Node};
 use gradtape_recorder::format::{Effect, EventId, Phase, Raised, Tensor};
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::listed;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 const WORDS: &str = "modified by an inplace operation";
 const MOST_EVENTS_SINCE_SAVED: u64 = 2_000_000;
@@ -68,8 +68,9 @@ struct Suspect<'r> {
     tensor: Tensor,
     is_result: bool,
     writes: Vec<Node<'r>>,
-    /// Which of these hold, the weightiest first: the op is in the graph, its name fits, and the versions fit.
-    fit: [bool; 3],
+    /// Which of these hold, the weightiest first: the op led to the loss, it has a derivative of its own, its name
+    /// fits, and the versions fit.
+    fit: [bool; 4],
 }
 
 /// The tensors that an op's derivative may need, and whether each is a result. In a custom function, any.
@@ -90,10 +91,21 @@ fn find<'r>(rank: &'r Rank, complaint: &Complaint, before: EventId) -> Option<Su
     let recent = || Node::all_in(rank, EventId(before.0.saturating_sub(MOST_EVENTS_SINCE_SAVED))..before).rev();
     let mut this_backward = recent().take_while(|node| node.site_facts().phase == Phase::Backward);
     let reached = this_backward.find_map(|node| node.forward).unwrap_or(before);
+    // Backward begins by making a 1 like the loss, unless it was given a gradient.
+    let seed = recent().find(|node| node.site_facts().phase != Phase::Backward);
+    let loss = seed.filter(|seed| seed.base_name() == "ones_like").and_then(|seed| seed.inputs.first().cloned());
+    let mut behind_loss: FxHashSet<EventId> = loss.iter().map(|loss| loss.tensor.storage).collect();
     let mut writes: FxHashMap<EventId, Vec<EventId>> = FxHashMap::default();
     let mut best: Option<Suspect> = None;
     for node in recent() {
-        for (tensor, is_result) in saved(&node).filter(|_| node.id < reached) {
+        let led_to_loss =
+            loss.is_none() || node.outputs.iter().any(|output| behind_loss.contains(&output.tensor.storage));
+        if led_to_loss && node.site_facts().phase != Phase::Optimizer {
+            behind_loss.extend(node.inputs.iter().map(|input| input.tensor.storage));
+        }
+        // A custom function's backward may run ops before it looks at what it saved.
+        let may_be_next = node.id < reached || (!node.grad && node.site_facts().phase == Phase::Forward);
+        for (tensor, is_result) in saved(&node).filter(|_| may_be_next) {
             let Some(since) = writes.get(&tensor.storage).filter(|_| *tensor.layout.shape == *complaint.shape) else {
                 continue;
             };
@@ -106,13 +118,13 @@ fn find<'r>(rank: &'r Rank, complaint: &Complaint, before: EventId) -> Option<Su
                     .is_some_and(|name| SAVING_ONLY_RESULT.split_ascii_whitespace().any(|op| letters(op) == *name));
                 !is_of_result || Node::get(rank, since[0]).is_some_and(|last| complaint.names(&last))
             };
-            let fit = [node.grad && is_named, is_named, since.len() == complaint.writes];
+            let fit = [led_to_loss, node.grad && is_named, is_named, since.len() == complaint.writes];
             if best.as_ref().is_none_or(|best| fit > best.fit) {
                 let writes = since.iter().filter_map(|&write| Node::get(rank, write)).collect();
                 best = Some(Suspect { saver: node.clone(), tensor: tensor.clone(), is_result, writes, fit });
             }
         }
-        if best.as_ref().is_some_and(|best| best.fit == [true; 3]) {
+        if best.as_ref().is_some_and(|best| best.fit == [true; 4]) {
             break;
         }
         for output in node.outputs.iter().filter(|output| output.effect == Effect::Written) {
@@ -148,7 +160,7 @@ pub(super) fn explain<'r>(rank: &'r Rank, raised: &Raised) -> Option<Mistake<'r>
         let more = counted(writes.len() as u64, "more write");
         explanation += &format!(" {more} followed, the last by {}.", op_at(last));
     }
-    if !fit[2] {
+    if !fit[3] {
         explanation += " The recorded writes do not add up to those versions, so this is the likeliest one only.";
     }
     Some(Mistake {

@@ -5,8 +5,12 @@ use crate::Node;
 use crate::diagnose::Hop;
 use crate::words::number;
 use gradtape_kernels::Stats;
-use gradtape_recorder::format::{Argument, Tensor};
+use gradtape_recorder::format::{Arg, Argument, EventId, Raised, Tensor};
+use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::{inputs_of, listed};
+
+const MECHANISM: &str = "index_out_of_range";
+const MOST_EVENTS_SINCE_CHECK: u64 = 16;
 
 /// Which dimension of the table an op's positions point into.
 #[derive(Clone, Copy)]
@@ -112,12 +116,12 @@ fn writer_of<'r>(node: &Node<'r>, tensor: &Tensor, value: f64) -> Option<(Node<'
 }
 
 /// The ops that handed the value on, from the one that first had it.
-fn trail<'r>(node: &Node<'r>, bad: &OutOfRange) -> Vec<(Node<'r>, usize)> {
-    let first = writer_of(node, &node.inputs[bad.positions].tensor, bad.value);
+fn trail<'r>(node: &Node<'r>, positions: &Tensor, value: f64) -> Vec<(Node<'r>, usize)> {
+    let first = writer_of(node, positions, value);
     let earlier = |(node, output): &(Node<'r>, usize)| {
         let is_position = |input| node.parameter_of(input).is_some_and(|name| listed("index indices mask", &name));
         let inputs = inputs_of(node, &node.outputs[*output]).filter(|(input, _)| !is_position(*input));
-        inputs.filter(|_| node.flow().moves).find_map(|(_, input)| writer_of(node, &input.tensor, bad.value))
+        inputs.filter(|_| node.flow().moves).find_map(|(_, input)| writer_of(node, &input.tensor, value))
     };
     let mut trail: Vec<_> = std::iter::successors(first, earlier).take(LONGEST_TRAIL).collect();
     trail.reverse();
@@ -156,16 +160,20 @@ fn account(node: &Node, bad: &OutOfRange) -> (String, Vec<Hop>) {
         Along::Flat => "the number of elements".to_owned(),
         Along::Dim | Along::Each => format!("the size of dimension {}", bad.dim),
     };
-    let mut text = format!(
-        "Its {} holds {value}, and must be at least {least} and below {size}, {bound} of the {}{}.",
+    let text = format!(
+        "The argument {} holds {value}, and must be at least {least} and below {size}, {bound} of the {}{}.",
         bad.argument,
         table.layout,
         origin(node, table).map(|origin| format!(" ({origin})")).unwrap_or_default()
     );
-    let trail = trail(node, bad);
+    with_source(text, node, &node.inputs[bad.positions].tensor, bad.value)
+}
+
+fn with_source(mut text: String, node: &Node, positions: &Tensor, value: f64) -> (String, Vec<Hop>) {
+    let trail = trail(node, positions, value);
     text.extend(trail.first().map(|(source, output)| format!(" {}", source_text(source, *output))));
     let hops = trail.iter().map(|(node, output)| hop(node, range_text(node.outputs[*output].stats)));
-    (text, hops.chain([hop(node, format!("refuses {value}"))]).collect())
+    (text, hops.chain([hop(node, format!("refuses {}", whole(value)))]).collect())
 }
 
 /// What is wrong with an op's positions, by the recorded statistics. The op need not have raised.
@@ -186,5 +194,17 @@ pub(super) fn explain<'r>(node: &Node<'r>) -> Option<Mistake<'r>> {
         _ => "correct the index where it is made".to_owned(),
     };
     let (op, advice) = (Some(node.clone()), Some(advice));
-    Some(Mistake { op, mechanism: "index_out_of_range", explanation, advice, path, saved_by: None })
+    Some(Mistake { op, mechanism: MECHANISM, explanation, advice, path, saved_by: None })
+}
+
+/// On the CPU `one_hot` is no op. It reads out the least and the greatest class, and refuses one of them.
+pub(super) fn explain_one_hot<'r>(rank: &'r Rank, raised: &Raised) -> Option<Mistake<'r>> {
+    let recent = EventId(raised.before.0.saturating_sub(MOST_EVENTS_SINCE_CHECK))..raised.before;
+    let check = Node::all_in(rank, recent).rfind(Node::reads_out).filter(|_| raised.message.contains("Class values"))?;
+    let Some(Arg::Int(value)) = check.result else { return None };
+    let (extreme, _) = check.writers_of(&check.inputs.first()?.tensor).next()?;
+    let text = format!("The classes hold {value}.");
+    let (explanation, path) = with_source(text, &extreme, &extreme.inputs.first()?.tensor, value as f64);
+    let advice = Some("number the classes from 0, and keep them below num_classes".to_owned());
+    Some(Mistake { op: None, mechanism: MECHANISM, explanation, advice, path, saved_by: None })
 }

@@ -33,6 +33,7 @@ pub(super) fn explain<'r>(rank: &'r Rank, raised: &Raised) -> Option<Mistake<'r>
     }
     in_place::explain(rank, raised)
         .or_else(|| index::explain(&Node::get(rank, raised.op?)?))
+        .or_else(|| index::explain_one_hot(rank, raised))
         .or_else(|| mismatch::explain(rank, raised))
 }
 
