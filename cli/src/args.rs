@@ -60,11 +60,15 @@ Exits 0 for a healthy run, 1 for a failure, and 2 if the trace cannot answer.")]
 
 Exits 0 for a faithful replay, 1 for a difference, and 2 if the step cannot be replayed.")]
     Replay(Replay),
+    /// Find the op at which two runs part, and what differs in their environments
+    Diff(crate::diff::Options),
     /// Show what a trace holds, and the environment that it was recorded in
     #[command(after_help = "Examples:
   gradtape info run.tape
   gradtape info run.tape --verify --json")]
     Info(Info),
+    /// Write a trace in the format of another tool
+    Export(crate::export::Options),
     /// List the devices to compute on, and test each against the CPU's bits
     Devices(Devices),
     /// Train a model that fails, then diagnose and replay it. It needs no Python, GPU or download

@@ -3,6 +3,8 @@
 mod args;
 mod demo;
 mod devices;
+mod diff;
+mod export;
 mod launch;
 mod render;
 mod train;
@@ -48,6 +50,8 @@ fn execute(command: Command, own_python: Option<OsString>) -> Result<i32> {
         Command::Devices(options) => devices::run(&options),
         Command::Diagnose(options) => run_diagnose(&options),
         Command::Replay(options) => run_replay(&options, python(&options.python)),
+        Command::Diff(options) => diff::run(&options),
+        Command::Export(options) => export::run(&options),
         Command::Info(options) => run_info(&options),
     }
 }

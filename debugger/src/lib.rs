@@ -2,6 +2,8 @@
 
 pub mod describe;
 pub mod diagnose;
+pub mod diff;
+pub mod export;
 mod framework;
 pub mod info;
 pub mod memory;

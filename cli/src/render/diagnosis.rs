@@ -11,7 +11,7 @@ const HOPS_AT_EACH_END: usize = 4;
 const MOST_ELEMENTS: usize = 4;
 const MOST_OTHER_FAILURES: usize = 10;
 
-fn type_text(tensor: &TensorFacts) -> String {
+pub(super) fn type_text(tensor: &TensorFacts) -> String {
     format!("{}{:?}", tensor.dtype, tensor.shape)
 }
 
@@ -142,7 +142,7 @@ fn healthy(page: &mut Page, diagnosis: &Diagnosis) {
 }
 
 /// The trace as it would be typed after a command.
-fn trace_argument(run: &Run) -> String {
+pub(super) fn trace_argument(run: &Run) -> String {
     let path = short_path(&run.trace.path.display().to_string());
     let mut text = if path.contains(|letter: char| letter.is_whitespace() || "&()';".contains(letter)) {
         format!("\"{path}\"")

@@ -2,6 +2,7 @@
 
 mod devices;
 mod diagnosis;
+mod diff;
 mod info;
 mod memory;
 mod page;
@@ -9,6 +10,7 @@ mod replay;
 
 pub use devices::{checked, devices};
 pub use diagnosis::diagnosis;
+pub use diff::diff;
 pub use info::info;
 pub use page::Page;
 pub use replay::replay;
@@ -29,6 +31,12 @@ pub fn demo_stage(why: &str, command: &str) -> Page {
     let mut page = Page::blank_line();
     page.heading(DIM, &format!("# {why}"));
     page.line(0, [(DIM, "$ "), (page::STRONG, command)]);
+    page
+}
+
+pub fn exported(what: &str, run: &gradtape_debugger::Run) -> Page {
+    let mut page = text(what);
+    page.caveats("Incomplete: ", &run.missing());
     page
 }
 

@@ -5,7 +5,12 @@ use gradtape_debugger::diagnose::Failure;
 use gradtape_engine::{DType, Device, Flags, Result, Tensor};
 
 #[track_caller]
-fn assert_explains(program: impl FnOnce(&Device) -> Result<Tensor>, mechanism: &str, op: &str, words: &[&str]) -> Failure {
+fn assert_explains(
+    program: impl FnOnce(&Device) -> Result<Tensor>,
+    mechanism: &str,
+    op: &str,
+    words: &[&str],
+) -> Failure {
     let (tape, _) = Tape::record_with(Flags::default(), |device| program(device).map(drop).unwrap_err());
     let failure = tape.failure();
     assert_eq!((failure.mechanism, failure.place.op.as_deref()), (mechanism, Some(op)), "{failure:#?}");
@@ -19,7 +24,7 @@ fn an_index_has_its_bound_and_the_op_that_made_it() {
     let line = line!() + 2;
     let program = |device: &Device| {
         let rows = Tensor::from_slice(&[0i64, 3, 1], &[3], device)?.add(2)?;
-        Tensor::ones(&[4, 2], DType::F32, device)?.index_select(0, rows.copy()?)
+        Tensor::ones(&[4, 2], DType::F32, device)?.index_select(0, &rows.copy()?)
     };
     let words = ["holds 5, and must be at least 0 and below 4", &format!("aten.add.Tensor at mistakes.rs:{line}")];
     assert_explains(program, "index_out_of_range", "aten.index_select.default", &words);
@@ -29,7 +34,7 @@ fn an_index_has_its_bound_and_the_op_that_made_it() {
 fn a_mismatch_names_the_makers_of_its_operands() {
     let product = |shape: &'static [i64], dtype| {
         move |device: &Device| {
-            Tensor::ones(&[2, 3], DType::F32, device)?.exp()?.mm(Tensor::zeros(shape, dtype, device)?.tanh()?)
+            Tensor::ones(&[2, 3], DType::F32, device)?.exp()?.mm(&Tensor::zeros(shape, dtype, device)?.tanh()?)
         }
     };
     let words = ["f32[2, 3], made by aten.exp", "f32[4, 2], made by aten.tanh"];

@@ -200,7 +200,8 @@ pub(super) fn explain<'r>(node: &Node<'r>) -> Option<Mistake<'r>> {
 /// On the CPU `one_hot` is no op. It reads out the least and the greatest class, and refuses one of them.
 pub(super) fn explain_one_hot<'r>(rank: &'r Rank, raised: &Raised) -> Option<Mistake<'r>> {
     let recent = EventId(raised.before.0.saturating_sub(MOST_EVENTS_SINCE_CHECK))..raised.before;
-    let check = Node::all_in(rank, recent).rfind(Node::reads_out).filter(|_| raised.message.contains("Class values"))?;
+    let check =
+        Node::all_in(rank, recent).rfind(Node::reads_out).filter(|_| raised.message.contains("Class values"))?;
     let Some(Arg::Int(value)) = check.result else { return None };
     let (extreme, _) = check.writers_of(&check.inputs.first()?.tensor).next()?;
     let text = format!("The classes hold {value}.");

@@ -1,0 +1,305 @@
+//! From two results that differ, back through both runs at once to where the difference began.
+
+use super::agreement::Judge;
+use super::align::{formula, has_result, is_copy, share_formula};
+use super::{Kind, Parting, Side};
+use crate::Node;
+use crate::describe::{TensorFacts, label_text};
+use crate::words::{counted, series};
+use gradtape_recorder::format::{Argument, EventId, OpDef, Phase};
+use gradtape_recorder::semantics::inputs_of;
+
+const LONGEST_DESCENT: usize = 10_000;
+const MOST_PARTIAL_WRITES: usize = 256;
+const MOST_COPIES_IN_A_ROW: usize = 16;
+const MOST_EVENTS_IN_FORMULA: u64 = 2000;
+const MOST_NAMES_LISTED: usize = 6;
+const RUNS: [&str; 2] = ["A", "B"];
+
+/// An op, and one of its outputs.
+type Written<'r> = (Node<'r>, usize);
+
+pub(super) struct Cause<'r> {
+    pub kind: Kind,
+    nodes: [Option<Node<'r>>; 2],
+    tensors: [Option<TensorFacts>; 2],
+    explanation: String,
+}
+
+impl<'r> Cause<'r> {
+    fn at_outputs(kind: Kind, pair: [Written<'r>; 2], explanation: String) -> Cause<'r> {
+        let tensors = pair.each_ref().map(|(node, at)| (*at < node.outputs.len()).then(|| node.output_facts(*at)));
+        Cause { kind, nodes: pair.map(|(node, _)| Some(node)), tensors, explanation }
+    }
+
+    pub fn describe(self) -> Parting {
+        let Cause { kind, nodes, tensors: [tensor_a, tensor_b], explanation } = self;
+        let first = nodes.iter().flatten().next();
+        let (place, rank) = first.map(|node| (node.place(), node.rank.number)).unwrap_or_default();
+        let side = |node: &Option<Node>, tensor| node.as_ref().map(|node| Side { place: node.place(), tensor });
+        Parting { place, rank, kind, explanation, a: side(&nodes[0], tensor_a), b: side(&nodes[1], tensor_b) }
+    }
+}
+
+/// An op that only one run has.
+pub(super) fn lone(nodes: Option<[Option<Node>; 2]>) -> Option<Cause> {
+    let nodes = nodes?;
+    let explanation = format!("Only {} runs this op.", RUNS[usize::from(nodes[0].is_none())]);
+    Some(Cause { kind: Kind::Op, nodes, tensors: [None, None], explanation })
+}
+
+pub(super) fn end(nodes: [Option<Node>; 2]) -> Cause {
+    let longer = usize::from(nodes[0].is_none());
+    let explanation = format!("{} ends before this op, and {} goes on.", RUNS[1 - longer], RUNS[longer]);
+    Cause { kind: Kind::End, nodes, tensors: [None, None], explanation }
+}
+
+fn argument_text(argument: Option<&Argument>) -> String {
+    match argument {
+        None => "left at its default".to_owned(),
+        Some(Argument::None) => "None".to_owned(),
+        Some(Argument::Bool(value)) => value.to_string(),
+        Some(Argument::Int(value)) => value.to_string(),
+        Some(Argument::Float(value)) => format!("{value:?}"),
+        Some(Argument::Complex(real, imaginary)) => format!("{real}{imaginary:+}j"),
+        Some(Argument::Text(text) | Argument::Constant(text) | Argument::Device(text)) => (*text).to_owned(),
+        Some(Argument::Opaque(kind)) => format!("a {kind}"),
+        Some(Argument::Generator) => "a generator".to_owned(),
+        Some(Argument::Tensor(_) | Argument::Sparse(..)) => "a tensor".to_owned(),
+        Some(Argument::List(items)) => {
+            format!("[{}]", items.iter().map(|item| argument_text(Some(item))).collect::<Vec<_>>().join(", "))
+        }
+    }
+}
+
+/// Where a tensor lies is for the environment to say, and its dtype is what a tolerance allows for.
+fn same_argument(judge: &Judge, a: Option<&Argument>, b: Option<&Argument>) -> bool {
+    match (a, b) {
+        (Some(Argument::Device(_)), _) | (_, Some(Argument::Device(_))) => true,
+        (Some(Argument::Constant(_)), _) | (_, Some(Argument::Constant(_))) if !judge.is_exact() => true,
+        (Some(Argument::Tensor(_)), Some(Argument::Tensor(_))) => true,
+        (Some(Argument::Sparse(..)), Some(Argument::Sparse(..))) => true,
+        (Some(Argument::List(a)), Some(Argument::List(b))) => {
+            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same_argument(judge, Some(a), Some(b)))
+        }
+        (Some(Argument::Float(a)), Some(Argument::Float(b))) => judge.same_number(*a, *b),
+        (Some(Argument::Complex(a, c)), Some(Argument::Complex(b, d))) => {
+            judge.same_number(*a, *b) && judge.same_number(*c, *d)
+        }
+        _ => a == b,
+    }
+}
+
+pub(super) fn argument<'r>(judge: &Judge, pair: &[Node<'r>; 2], outputs: Option<[usize; 2]>) -> Option<Cause<'r>> {
+    let arguments = pair.each_ref().map(|node| node.named_arguments());
+    let explanation = arguments.iter().flatten().find_map(|(name, _)| {
+        let [a, b] = arguments.each_ref().map(|all| all.iter().find(|(known, _)| known == name).map(|(_, it)| it));
+        let text = || format!("Its argument {name} is {} in A, and {} in B.", argument_text(a), argument_text(b));
+        (!same_argument(judge, a, b)).then(text)
+    })?;
+    let written = [0, 1].map(|side| (pair[side].clone(), outputs.map_or(usize::MAX, |outputs| outputs[side])));
+    Some(Cause::at_outputs(Kind::Argument, written, explanation))
+}
+
+/// The writes that make up an input, latest first.
+fn writes_behind<'r>(node: &Node<'r>, input: usize) -> Vec<Written<'r>> {
+    let tensor = &node.inputs[input].tensor;
+    let (read, mut writes) = (tensor.layout.span(), Vec::new());
+    for (writer, output) in node.writers_of(tensor).take(MOST_PARTIAL_WRITES) {
+        let layout = &writer.outputs[output].tensor.layout;
+        let written = layout.span();
+        let covers =
+            *layout == tensor.layout || (layout.is_dense() && written.start <= read.start && read.end <= written.end);
+        if written.start < read.end && read.start < written.end {
+            writes.push((writer, output));
+        }
+        if covers {
+            break;
+        }
+    }
+    writes
+}
+
+fn agree(judge: &Judge, [(a, left), (b, right)]: [&Written; 2]) -> bool {
+    judge.same_result([a, b], [&a.outputs[*left], &b.outputs[*right]])
+}
+
+/// The latest writes to two inputs that differ.
+fn differing_writes<'r>(judge: &Judge, inputs: [(&Node<'r>, usize); 2]) -> Option<[Written<'r>; 2]> {
+    let [a, b] = inputs.map(|(node, input)| writes_behind(node, input));
+    a.into_iter().zip(b).map(|(a, b)| [a, b]).find(|pair| !agree(judge, pair.each_ref()))
+}
+
+/// A result, and then what it is a copy of, back to the op that computed it.
+fn copied_from<'r>(written: &Written<'r>) -> Vec<Written<'r>> {
+    let source = |(node, output): &Written<'r>| {
+        let (input, _) = inputs_of(node, node.outputs.get(*output)?).last().filter(|_| is_copy(node))?;
+        writes_behind(node, input).into_iter().next()
+    };
+    std::iter::successors(Some(written.clone()), source).take(MOST_COPIES_IN_A_ROW).collect()
+}
+
+/// All ops of the derivative that an op belongs to.
+fn derivative<'r>(node: &Node<'r>) -> Vec<Node<'r>> {
+    let (first, end) =
+        (node.id.0.saturating_sub(MOST_EVENTS_IN_FORMULA), node.id.0.saturating_add(MOST_EVENTS_IN_FORMULA));
+    let belongs = |other: &Node| share_formula(node, other);
+    let before = Node::all_in(node.rank, EventId(first)..node.id).rev().filter(has_result);
+    let mut ops: Vec<_> = before.take_while(belongs).collect();
+    ops.reverse();
+    ops.extend(Node::all_in(node.rank, node.id..EventId(end)).filter(has_result).take_while(belongs));
+    ops
+}
+
+/// The inputs by which gradients enter a derivative, each once.
+fn incoming<'o, 'r>(ops: &'o [Node<'r>]) -> Vec<(&'o Node<'r>, usize)> {
+    let mut found: Vec<(&Node, usize)> = Vec::new();
+    for (node, input) in ops.iter().flat_map(|node| (0..node.inputs.len()).map(move |input| (node, input))) {
+        let tensor = &node.inputs[input].tensor;
+        let writer = node.writers_of(tensor).next().filter(|(writer, _)| writer.id < ops[0].id);
+        if writer.is_some_and(|(writer, _)| writer.site_facts().phase == Phase::Backward)
+            && found.iter().all(|(known, at)| known.inputs[*at].tensor.storage != tensor.storage)
+        {
+            found.push((node, input));
+        }
+    }
+    found
+}
+
+fn formula_text(ops: &[Node]) -> String {
+    let mut names = Vec::new();
+    let formula = formula(ops);
+    formula.iter().for_each(|name| names.extend((!names.contains(name)).then_some(*name)));
+    let more = (names.len() > MOST_NAMES_LISTED).then_some("others");
+    let names = series(names.into_iter().take(MOST_NAMES_LISTED).chain(more));
+    let has_graph = if ops.iter().any(|node| node.grad) { ", under create_graph" } else { "" };
+    format!("{} ({names}{has_graph})", counted(formula.len() as u64, "op"))
+}
+
+/// What a step of the descent finds.
+enum Lead<'r> {
+    Earlier([Written<'r>; 2]),
+    Here(Box<Cause<'r>>),
+}
+
+fn here<'r>(kind: Kind, pair: &[Written<'r>; 2], explanation: impl Into<String>) -> Lead<'r> {
+    Lead::Here(Box::new(Cause::at_outputs(kind, pair.clone(), explanation.into())))
+}
+
+fn by_formula<'r>(judge: &Judge, pair: &[Written<'r>; 2]) -> Option<Lead<'r>> {
+    let forward = |node: &Node<'r>| node.rank.names.site_op(node.site_facts().forward?).map(|def| &def.name);
+    let of = forward(&pair[0].0).filter(|&name| Some(name) == forward(&pair[1].0))?;
+    let [a, b] = pair.each_ref().map(|(node, _)| derivative(node));
+    if formula(&a) == formula(&b) {
+        return None;
+    }
+    let earlier = incoming(&a).into_iter().zip(incoming(&b)).find_map(|(a, b)| differing_writes(judge, [a, b]));
+    let (a, b) = (formula_text(&a), formula_text(&b));
+    let text = format!("The two runs computed the gradient of {of} by different formulas: A by {a}, and B by {b}.");
+    Some(earlier.map_or_else(|| here(Kind::Formula, pair, text), Lead::Earlier))
+}
+
+/// Where only one run copies or casts a result, or they do so differently.
+fn by_copies<'r>(judge: &Judge, pair: &[Written<'r>; 2]) -> Option<Lead<'r>> {
+    let chains = pair.each_ref().map(copied_from);
+    if chains[0].len() == chains[1].len() {
+        return None;
+    }
+    let sources = [chains[0].last()?, chains[1].last()?];
+    if !agree(judge, sources) {
+        return Some(Lead::Earlier(sources.map(Written::clone)));
+    }
+    let (side, copy) = (0..2).find_map(|side| {
+        Some((side, chains[side].iter().rfind(|copy| !agree(judge, [copy, sources[side]]))?.clone()))
+    })?;
+    let layout = &copy.0.outputs[copy.1].tensor.layout;
+    let text = format!("Only {} makes this {layout} of a tensor on which the runs agree.", RUNS[side]);
+    let mut cause =
+        Cause::at_outputs(Kind::Op, [0, 1].map(|at| if at == side { &copy } else { &pair[at] }.clone()), text);
+    cause.nodes[1 - side] = None;
+    Some(Lead::Here(Box::new(cause)))
+}
+
+fn by_inputs<'r>(judge: &Judge, pair: &[Written<'r>; 2]) -> Option<Lead<'r>> {
+    let [a, b] = pair.each_ref().map(|(node, output)| match node.outputs.get(*output) {
+        Some(output) => inputs_of(node, output).map(|(input, _)| (node, input)).collect::<Vec<_>>(),
+        None => (0..node.inputs.len()).map(|input| (node, input)).collect(),
+    });
+    let inputs = || a.iter().zip(&b).map(|(&a, &b)| [a, b]);
+    if let Some(earlier) = inputs().find_map(|inputs| differing_writes(judge, inputs)) {
+        return Some(Lead::Earlier(earlier));
+    }
+    let layouts = |inputs: [(&Node, usize); 2]| inputs.map(|(node, input)| node.inputs[input].tensor.layout.clone());
+    let (inputs, how) = inputs().find_map(|inputs| {
+        let [a, b] = layouts(inputs);
+        let how = match () {
+            _ if a.shape != b.shape || (a.dtype != b.dtype && judge.is_exact()) => format!("is {a} in A, and {b} in B"),
+            _ if a.offset != b.offset => format!("begins at element {} in A, and at {} in B", a.offset, b.offset),
+            _ if a.strides != b.strides => format!("has the strides {:?} in A, and {:?} in B", a.strides, b.strides),
+            _ => return None,
+        };
+        Some((inputs, how))
+    })?;
+    let name = inputs[0].0.parameter_of(inputs[0].1).unwrap_or_default();
+    Some(Lead::Here(Box::new(Cause {
+        kind: Kind::Input,
+        nodes: inputs.map(|(node, _)| Some(node.clone())),
+        tensors: inputs.map(|(node, input)| Some(node.input_facts(input))),
+        explanation: format!("The runs give it different views of the same data: its {name} {how}."),
+    })))
+}
+
+fn by_the_op<'r>(judge: &Judge, pair: &[Written<'r>; 2]) -> Lead<'r> {
+    let (a, b) = (&pair[0].0, &pair[1].0);
+    if let Some(cause) = argument(judge, &[a.clone(), b.clone()], Some([pair[0].1, pair[1].1])) {
+        return Lead::Here(Box::new(cause));
+    }
+    let label = a.outputs.get(pair[0].1).and_then(|output| a.label(&output.tensor)).map(label_text);
+    let alike = if judge.is_exact() { "the same inputs" } else { "inputs that agree within the tolerance" };
+    let raised = [a, b].into_iter().zip(RUNS).find_map(|(node, run)| Some((node.error.as_ref()?, run)));
+    match raised {
+        Some((error, run)) => here(Kind::Output, pair, format!("Given {alike}, it raised only in {run}: {error}")),
+        None if a.def().name == OpDef::OPAQUE => {
+            here(Kind::Input, pair, "Code that gradtape cannot see wrote different values here.")
+        }
+        None if a.def().is_observation() => {
+            let what = label.map(|label| format!(", as {label}")).unwrap_or_default();
+            here(Kind::Input, pair, format!("Different data came in here{what}."))
+        }
+        None if a.def().random => here(
+            Kind::Random,
+            pair,
+            "It drew different random numbers: the seeds or the kinds of device differ, or one run drew more before.",
+        ),
+        None if judge.is_exact() => here(
+            Kind::Output,
+            pair,
+            "Given the same inputs and arguments, it gave different results. So the runs had different kernels, or \
+             its kernel is not deterministic, or the hardware made an error.",
+        ),
+        None => here(Kind::Output, pair, format!("Given {alike}, it gave results that do not.")),
+    }
+}
+
+fn lead<'r>(judge: &Judge, pair: &[Written<'r>; 2]) -> Lead<'r> {
+    let (a, b) = (&pair[0].0, &pair[1].0);
+    let by_names = || {
+        let name = |node: &Node| node.place().op.unwrap_or("data from outside".to_owned());
+        let text = format!("A gets this tensor from {}, and B from {}.", name(a), name(b));
+        (a.base_name() != b.base_name()).then(|| here(Kind::Op, pair, text))
+    };
+    (by_copies(judge, pair).or_else(|| by_formula(judge, pair)).or_else(by_names))
+        .or_else(|| by_inputs(judge, pair))
+        .unwrap_or_else(|| by_the_op(judge, pair))
+}
+
+pub(super) fn behind<'r>(judge: &Judge, pair: [Node<'r>; 2], output: usize) -> Cause<'r> {
+    let mut pair = pair.map(|node| (node, output));
+    for _ in 0..LONGEST_DESCENT {
+        match lead(judge, &pair) {
+            Lead::Earlier(earlier) => pair = earlier,
+            Lead::Here(cause) => return *cause,
+        }
+    }
+    Cause::at_outputs(Kind::Input, pair, "Its inputs differ already.".to_owned())
+}

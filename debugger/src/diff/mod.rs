@@ -1,0 +1,236 @@
+//! Where two runs part.
+//!
+//! Their ops are aligned step by step. The first pair whose results differ is where the difference shows, and the data
+//! flow behind that pair leads to where it began, through any ops that only one of the runs has.
+
+mod agreement;
+mod align;
+mod cause;
+
+pub use agreement::Tolerance;
+
+use crate::describe::TensorFacts;
+use crate::words::ranges;
+use crate::{Error, Node, Place, Run, unanswerable};
+use agreement::Judge;
+use align::{Aligned, Aligner, is_copy};
+use cause::Cause;
+use gradtape_recorder::format::Stream;
+use gradtape_recorder::read::Rank;
+use serde::Serialize;
+use std::collections::BTreeSet;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Likeness {
+    Identical,
+    /// Other bits or other ops, and every result within the tolerance.
+    Close,
+    Different,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    /// The same op had the same inputs and arguments.
+    Output,
+    Input,
+    Random,
+    Argument,
+    Op,
+    /// One gradient was computed by different ops.
+    Formula,
+    /// One run goes on after the other has ended.
+    End,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Diff {
+    pub identical: bool,
+    pub result: Likeness,
+    #[serde(flatten)]
+    pub parting: Option<Parting>,
+    /// Pairs of ops whose results agreed, up to where the runs part.
+    pub agreed: u64,
+    /// Ops up to there that only the first run has, and only the second.
+    pub unpaired: [u64; 2],
+    pub environment: Vec<Fact>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Parting {
+    /// In the first run, unless only the second has the op.
+    #[serde(flatten)]
+    pub place: Place,
+    pub rank: u32,
+    pub kind: Kind,
+    pub explanation: String,
+    pub a: Option<Side>,
+    pub b: Option<Side>,
+}
+
+/// One run's op, and its tensor that differs.
+#[derive(Debug, Serialize)]
+pub struct Side {
+    #[serde(flatten)]
+    pub place: Place,
+    pub tensor: Option<TensorFacts>,
+}
+
+/// Something that differs in the two environments.
+#[derive(Debug, Serialize)]
+pub struct Fact {
+    pub name: String,
+    pub a: Option<String>,
+    pub b: Option<String>,
+}
+
+fn environments(a: &Rank, b: &Rank) -> Vec<Fact> {
+    let facts = |rank: &Rank| {
+        let own = [("gradtape", &rank.start.gradtape), ("source", &rank.start.source)];
+        let mut facts = rank.environment.clone();
+        facts.extend(own.map(|(name, value)| (name.to_owned(), value.clone())));
+        facts
+    };
+    let (a, b) = (facts(a), facts(b));
+    let names: BTreeSet<_> = a.keys().chain(b.keys()).filter(|&name| a.get(name) != b.get(name)).collect();
+    names
+        .into_iter()
+        .map(|name| Fact { name: name.clone(), a: a.get(name).cloned(), b: b.get(name).cloned() })
+        .collect()
+}
+
+/// The steps that either run has, in order, and those among them of which one has lost some ops.
+fn steps_of(ranks: [&Rank; 2]) -> (BTreeSet<u64>, Vec<u64>) {
+    let (mut steps, mut lost) = (BTreeSet::new(), BTreeSet::new());
+    for rank in ranks {
+        let gaps: Vec<_> = rank.gaps().into_iter().filter(|gap| gap.stream == Stream::Events).collect();
+        for numbered in rank.steps.passes() {
+            steps.insert(numbered.step);
+            let (first, end) = (numbered.pass.first_event.0, numbered.pass.end_event.0);
+            lost.extend(gaps.iter().any(|gap| gap.ids.start < end && first < gap.ids.end).then_some(numbered.step));
+        }
+    }
+    (&steps - &lost, lost.into_iter().collect())
+}
+
+/// One rank's comparison so far.
+struct Comparison<'r> {
+    judge: Judge,
+    agreed: u64,
+    unpaired: [u64; 2],
+    /// The first difference that changed no result by more than the tolerance.
+    slight: Option<Cause<'r>>,
+    /// The first op with no partner since the last pair.
+    stray: Option<[Option<Node<'r>>; 2]>,
+}
+
+impl<'r> Comparison<'r> {
+    fn pair(&mut self, pair: [Node<'r>; 2]) -> Option<Cause<'r>> {
+        self.judge.notice_dtypes(&pair);
+        if let Some(output) = self.judge.differing_output(&pair) {
+            let cause = cause::behind(&self.judge, pair.clone(), output);
+            // Copies look alike, so these two may be no pair. If they are, an op that reads them will differ too.
+            if !is_copy(&pair[0]) || cause.kind == Kind::Output {
+                return Some(cause);
+            }
+            self.slight.get_or_insert(cause);
+            return None;
+        }
+        if self.slight.is_none() {
+            self.slight = match Judge::EXACT.differing_output(&pair) {
+                Some(output) => Some(cause::behind(&Judge::EXACT, pair, output)),
+                None => cause::lone(self.stray.clone()).or_else(|| cause::argument(&Judge::EXACT, &pair, None)),
+            };
+        }
+        self.agreed += 1;
+        None
+    }
+
+    fn step(&mut self, ranks: [&'r Rank; 2], step: u64) -> Option<Cause<'r>> {
+        let (agreed, unpaired) = (self.agreed, self.unpaired);
+        let mut first_unpaired: [Option<Node>; 2] = [None, None];
+        for aligned in Aligner::new(ranks, step) {
+            match aligned {
+                Aligned::Pair(pair) => match self.pair(pair) {
+                    None => {}
+                    parting => return parting,
+                },
+                Aligned::Only(side, node) => {
+                    self.judge.notice_dtypes(std::slice::from_ref(&node));
+                    self.unpaired[side] += 1;
+                    self.stray.get_or_insert_with(|| [0, 1].map(|at| (at == side).then(|| node.clone())));
+                    first_unpaired[side].get_or_insert(node);
+                }
+            }
+        }
+        // Ops after the last update of both are no further step.
+        let has_ended = |side: usize| {
+            let [own, other] = [side, 1 - side].map(|side| ranks[side].steps.completed());
+            (own..other).contains(&step) && self.unpaired[side] == unpaired[side]
+        };
+        match first_unpaired {
+            [Some(a), Some(b)] if self.agreed == agreed => Some(cause::behind(&self.judge, [a, b], 0)),
+            [Some(_), None] if self.agreed == agreed && has_ended(1) => Some(cause::end(first_unpaired)),
+            [None, Some(_)] if self.agreed == agreed && has_ended(0) => Some(cause::end(first_unpaired)),
+            _ => None,
+        }
+    }
+}
+
+fn diff_ranks(ranks: [&Rank; 2], tolerance: Option<Tolerance>, progress: &mut impl FnMut(u64, u64)) -> Diff {
+    let judge = Judge::new(tolerance);
+    let mut comparison = Comparison { judge, agreed: 0, unpaired: [0; 2], slight: None, stray: None };
+    let (steps, lost) = steps_of(ranks);
+    let parting = steps.iter().enumerate().find_map(|(done, &step)| {
+        progress(done as u64, steps.len() as u64);
+        comparison.step(ranks, step)
+    });
+    let Comparison { agreed, unpaired, slight, stray, .. } = comparison;
+    let slight = slight.or_else(|| cause::lone(stray));
+    let mut notes = Vec::new();
+    let result = match (&parting, &slight) {
+        (None, None) => Likeness::Identical,
+        (None, Some(_)) if tolerance.is_some() => Likeness::Close,
+        _ => Likeness::Different,
+    };
+    if parting.is_none() && result == Likeness::Different {
+        notes.push("This changed no result of the ops that both runs computed.".to_owned());
+    }
+    notes.extend((!lost.is_empty()).then(|| format!("Steps not compared, since ops are missing: {}.", ranges(&lost))));
+    Diff {
+        identical: result == Likeness::Identical,
+        result,
+        parting: parting.or(slight).map(Cause::describe),
+        agreed,
+        unpaired,
+        environment: environments(ranks[0], ranks[1]),
+        notes,
+    }
+}
+
+/// Compares each rank with its namesake, and gives the earliest parting. `progress` gets the steps done and their total.
+pub fn diff(a: &Run, b: &Run, tolerance: Option<Tolerance>, mut progress: impl FnMut(u64, u64)) -> Result<Diff, Error> {
+    if let Some(empty) = [a, b].into_iter().find(|run| run.op_count() == 0) {
+        return unanswerable(empty.why_empty());
+    }
+    let pairs: Vec<_> = a.ranks.iter().filter_map(|rank| Some([rank, b.rank(Some(rank.number)).ok()?])).collect();
+    let mut diffs: Vec<_> = pairs.iter().map(|&ranks| diff_ranks(ranks, tolerance, &mut progress)).collect();
+    diffs.retain(|diff| diff.agreed > 0 || diff.parting.is_some());
+    let agreed = diffs.iter().map(|diff| diff.agreed).sum();
+    let earliest = |diff: &Diff| {
+        (diff.result != Likeness::Different, diff.identical, diff.parting.as_ref().map(|at| at.place.step))
+    };
+    let Some(mut diff) = diffs.into_iter().min_by_key(earliest) else {
+        return unanswerable("the two traces have the ops of no step and rank in common");
+    };
+    if diff.result != Likeness::Different {
+        diff.agreed = agreed;
+    }
+    if pairs.len() < a.ranks.len().max(b.ranks.len()) {
+        let (a, b) = (a.ranks.len(), b.ranks.len());
+        diff.notes.push(format!("A has {a} ranks and B has {b}. Only those that both have were compared."));
+    }
+    Ok(diff)
+}
