@@ -125,7 +125,7 @@ def test_a_python_without_the_package_is_named():
     bare = Path("bare", Path(sys.executable).parent.name, Path(sys.executable).name)
     recorded(train)
     assert "does not have the gradtape package" in command("record", "--python", bare, script("")).stderr
-    assert "has no module gradtape" in command("replay", "--python", bare).stderr
+    assert "has no module gradtape" in command("replay", "--backend", "torch", "--python", bare).stderr
 
 
 def test_a_trace_that_cannot_be_written_costs_one_warning_and_nothing_else():

@@ -43,6 +43,6 @@ def test_operators_replay(group):
 
     usable = [op for op in op_db if torch.float32 in op.supported_dtypes("cpu") and not op.name.startswith("jiterator")]
     recorded(lambda: [run_samples(operator) for operator in usable[group::GROUPS] if operator.name not in LEFT_OUT])
-    answer = ask("replay", "--step", 0)
+    answer = ask("replay", "--step", 0, "--backend", "torch")
     assert (answer["result"], answer["skipped"], answer["substituted"]) == ("identical", 0, 0), answer
     assert answer["ops"] > 2000

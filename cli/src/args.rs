@@ -186,6 +186,21 @@ pub enum Backend {
     Torch,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Wide {
+    F32,
+    F64,
+}
+
+impl From<Wide> for gradtape_engine::DType {
+    fn from(wide: Wide) -> Self {
+        match wide {
+            Wide::F32 => Self::F32,
+            Wide::F64 => Self::F64,
+        }
+    }
+}
+
 #[derive(Args)]
 pub struct Replay {
     #[command(flatten)]
@@ -196,7 +211,7 @@ pub struct Replay {
     /// [default: the rank where the failure began, or else the first]
     #[arg(long, value_name = "N")]
     pub rank: Option<u32>,
-    /// What runs the ops [default: the one that the run was recorded on]
+    /// What runs the ops [default: engine, unless the step needs an op that only torch has]
     #[arg(long, value_enum)]
     pub backend: Option<Backend>,
     /// cpu, cuda:N or opencl:N [default: cpu, or for torch the recorded one if it is here]
@@ -205,6 +220,9 @@ pub struct Replay {
     /// Say whether the run's allocations fit a device of this size. Exits 0 if they do
     #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with = "step")]
     pub memory_limit: Option<u64>,
+    /// Run the step in a wider dtype, to see whether the failure goes away and where rounding errors grow
+    #[arg(long, value_enum, conflicts_with = "memory_limit")]
+    pub dtype: Option<Wide>,
     /// Load a Python module, and let the custom ops that it defines run; may be repeated
     #[arg(long = "import", value_name = "MODULE")]
     pub imports: Vec<String>,

@@ -9,12 +9,12 @@ mod launch;
 mod render;
 mod train;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use args::{Backend, Cli, Command};
 use clap::Parser;
 use gradtape_debugger::diagnose::{Diagnosis, Question, Verdict, diagnose};
 use gradtape_debugger::replay::{self, EngineBackend, Request, TorchBackend, replay};
-use gradtape_debugger::{Framework, Run, info::info};
+use gradtape_debugger::{Run, info::info};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use render::Page;
 use serde::Serialize;
@@ -120,15 +120,30 @@ fn run_diagnose(options: &args::Diagnose) -> Result<i32> {
     Ok(if diagnosis.verdict == Verdict::Healthy { 0 } else { FINDING })
 }
 
+/// The backend that was asked for or else the default, and a note if that is not what a user would expect.
+fn backend_for(
+    options: &args::Replay,
+    run: &Run,
+    request: &Request,
+    python: OsString,
+) -> Result<(Box<dyn replay::Backend>, Option<String>)> {
+    let mut torch = TorchBackend::new(python, options.imports.clone(), options.device.clone());
+    let note = match options.backend {
+        Some(Backend::Torch) => return Ok((Box::new(torch), None)),
+        Some(Backend::Engine) => None,
+        None => match replay::needs_torch(run, request, !options.imports.is_empty())? {
+            None => None,
+            Some(why) => match torch.check() {
+                Ok(()) => return Ok((Box::new(torch), Some(format!("PyTorch ran this replay, since {why}.")))),
+                Err(error) => Some(format!("PyTorch could run more of this step, but {error}.")),
+            },
+        },
+    };
+    Ok((Box::new(EngineBackend::new(options.device.clone())?), note))
+}
+
 fn run_replay(options: &args::Replay, python: OsString) -> Result<i32> {
     let run = Run::open(&options.source.trace, options.source.attempt)?;
-    let device = options.device.clone();
-    let mut backend: Box<dyn replay::Backend> = match (options.backend, run.framework()) {
-        (Some(Backend::Engine), _) | (None, Framework::Engine) => Box::new(EngineBackend::new(device)?),
-        (Some(Backend::Torch), _) | (None, Framework::Torch) => {
-            Box::new(TorchBackend::new(python, options.imports.clone(), device))
-        }
-    };
     let request = Request {
         step: options.step,
         rank: options.rank,
@@ -136,10 +151,21 @@ fn run_replay(options: &args::Replay, python: OsString) -> Result<i32> {
         memory_limit: options.memory_limit,
     };
     let bar = progress_bar("Replaying");
-    let replayed = replay(&run, &request, &mut *backend, |done, total| {
+    let progress = |done, total| {
         bar.set_length(total);
         bar.set_position(done);
-    });
+    };
+    let replayed = match options.dtype {
+        Some(_) if matches!(options.backend, Some(Backend::Torch)) => bail!("--dtype needs the engine backend"),
+        Some(wide) => replay::replay_wider(&run, &request, options.device.clone(), wide.into(), progress),
+        None => {
+            let (mut backend, note) = backend_for(options, &run, &request, python)?;
+            replay(&run, &request, &mut *backend, progress).map(|mut replayed| {
+                replayed.notes.extend(note);
+                replayed
+            })
+        }
+    };
     bar.finish_and_clear();
     let replayed = replayed?;
     answer(options.source.json, &replayed, || render::replay(&replayed))?;

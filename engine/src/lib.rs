@@ -38,6 +38,8 @@ pub mod optim;
 #[allow(missing_docs)]
 pub mod raw;
 mod record;
+#[allow(missing_docs)]
+mod recorded;
 mod shape;
 mod tensor;
 mod transfer;

@@ -3,22 +3,25 @@
 pub use crate::allocator::{Allocator, PaperDriver};
 pub use crate::dispatch::{Op, Value};
 pub use crate::record::{embed_source, parse_size, typed_path};
+pub use crate::recorded::Lowered;
 
 use crate::context::unobserved;
 use crate::device::Generator;
 use crate::error::{ensure, error};
 use crate::record::{DTYPE_NAMES, GENERATOR_BYTES};
 use crate::{DType, Device, Result, Tensor, launch, shape};
-use gradtape_kernels::{Address, Class, Layout, Stats};
+use gradtape_kernels::{Address, Class, Fold, Layout, Stats};
 use rustc_hash::FxHashMap;
 use std::sync::LazyLock;
 
-/// Keywords of ATen that say where or how a result lies, and nothing about its values.
-const PLACEMENT_KEYWORDS: [&str; 6] = ["layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"];
-
 /// Every op as it is defined, without the twins that work in place.
 pub fn ops() -> impl Iterator<Item = &'static Op> {
-    crate::ops::all().flat_map(Op::overloads)
+    crate::ops::all().flat_map(Op::overloads).chain(replayed_ops())
+}
+
+/// Those of [`ops`] that are there only for PyTorch's traces.
+pub fn replayed_ops() -> impl Iterator<Item = &'static Op> {
+    crate::ops::replayed::all().flat_map(Op::overloads)
 }
 
 /// The op of a name such as `aten.add_.Tensor`.
@@ -27,7 +30,7 @@ pub fn op(name: &str) -> Option<&'static Op> {
     BY_NAME.get(name).copied().or_else(|| {
         let (packet, overload) = name.rsplit_once("_.")?;
         let op = BY_NAME.get(format!("{packet}.{overload}").as_str())?;
-        (!op.is_view && !op.is_in_place && op.parameters[0].name == "self").then(|| op.in_place())
+        op.can_work_in_place().then(|| op.in_place())
     })
 }
 
@@ -37,20 +40,6 @@ pub fn dtype(name: &str) -> Option<DType> {
 }
 
 impl Op {
-    /// Puts named arguments in order, and fills in defaults.
-    pub fn bind(&self, named: Vec<(&str, Value)>) -> Result<Vec<Value>> {
-        let mut values: Vec<_> = self.parameters.iter().map(|parameter| parameter.default.clone()).collect();
-        for (name, value) in named {
-            match self.position(name) {
-                Some(at) => values[at] = Some(value),
-                None if PLACEMENT_KEYWORDS.contains(&name) => {}
-                None => return Err(error!("the engine's {} takes no {name}", self.name())),
-            }
-        }
-        let lacking = |name| error!("{} lacks its argument {name}", self.name());
-        values.into_iter().zip(&self.parameters).map(|(value, of)| value.ok_or_else(|| lacking(of.name))).collect()
-    }
-
     /// Calls it with what [`bind`](Op::bind) gave. Returns its result, and its outputs as a trace lists them.
     pub fn run(&'static self, device: &Device, values: Vec<Value>) -> Result<(Value, Vec<Tensor>)> {
         let args = crate::dispatch::Args { op: self, values, device: device.clone(), generator: Generator::default() };
@@ -60,6 +49,11 @@ impl Op {
         let outputs = result.tensors().filter(|_| !self.is_in_place).cloned().chain(written).collect();
         Ok((result, outputs))
     }
+}
+
+/// An error without the line of Rust that it came from.
+pub fn message(error: &crate::Error) -> &str {
+    error.message()
 }
 
 /// Sets the generator to a state from one of the engine's traces.
@@ -119,4 +113,36 @@ pub fn read(tensor: &Tensor) -> Result<Vec<u8>> {
 pub fn measure(tensor: &Tensor) -> Result<Stats> {
     let stats = tensor.device().lock().kernels.measure(&tensor.operand());
     Ok(stats?)
+}
+
+/// A copy with normal noise on each float: `absolute`, and `relative` times the value. Each `draw` gives other noise.
+/// Values stay finite or not as they were, and with `is_positive` none becomes negative.
+pub fn jittered(tensor: &Tensor, [absolute, relative]: [f64; 2], is_positive: bool, draw: u64) -> Result<Tensor> {
+    let (dtype, largest) = (tensor.dtype(), tensor.dtype().largest());
+    unobserved(|| {
+        launch::compute([tensor], dtype, |[x]| {
+            if !dtype.is_float() {
+                return x;
+            }
+            let uniform = |number| x.builder().random(draw, number, x.class());
+            let noise = (uniform(0) + uniform(1) + uniform(2) - 1.5) * 2.0;
+            let moved = noise.mul_add(x.abs().mul_add(relative, absolute), x).max(-largest).min(largest);
+            x.unless(x.abs().le(largest), if is_positive { moved.abs() } else { moved })
+        })
+    })
+}
+
+/// The RMS of the difference between two tensors as a share of that of the greater, over the elements that are finite
+/// in both. `peak` bounds those. It is computed in the dtype of `exact`.
+pub fn relative_error(rough: &Tensor, exact: &Tensor, peak: f64) -> Result<f64> {
+    let (all, sums) = (vec![true; exact.rank()], [(Fold::Sum, exact.dtype()); 2]);
+    let [error, size] = unobserved(|| {
+        launch::fold([rough, exact], &all, sums, |[rough, exact]| {
+            let (rough, is_finite) = (rough.cast(exact.class()), (rough * 0.0 + exact * 0.0).eq(0.0));
+            let [rough, exact] = [rough, exact].map(|x| x.like(0.0).unless(is_finite, x / peak));
+            [(rough - exact) * (rough - exact), (rough * rough).max(exact * exact)]
+        })
+    })?;
+    let (error, size) = (error.item()?, size.item()?);
+    Ok(if size > 0.0 { (error / size).sqrt() } else { 0.0 })
 }

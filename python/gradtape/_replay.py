@@ -178,6 +178,10 @@ def serve() -> None:
     while line := sys.stdin.buffer.readline():
         request = json.loads(line)
         payload, answer, data = sys.stdin.buffer.read(request["bytes"]), None, b""
+        if request["do"] == "greet":
+            answers.write(b"{}\n")
+            answers.flush()
+            continue
         try:
             if request["do"] == "begin" or replayer is None:
                 allowed = allowed or AllowedOps(request["imports"])

@@ -2,8 +2,8 @@ use super::page::*;
 use super::{op_name, stats_text};
 use gradtape_debugger::Framework;
 use gradtape_debugger::describe::StatsFacts;
-use gradtape_debugger::replay::{Difference, Fidelity, Replay};
-use gradtape_debugger::words::counted;
+use gradtape_debugger::replay::{Difference, Fidelity, Growth, Precision, Replay};
+use gradtape_debugger::words::{counted, number};
 
 fn difference(page: &mut Page, difference: &Difference, step: u64) {
     let earlier =
@@ -32,15 +32,77 @@ fn difference(page: &mut Page, difference: &Difference, step: u64) {
     page.table(4, [("recorded", &difference.recorded), ("replayed", &difference.replayed)].into_iter().filter_map(row));
 }
 
+fn failure(page: &mut Page, replay: &Replay) {
+    if let Some(place) = &replay.failure {
+        let what = place.op.as_ref().map(|op| format!(" of {op}")).unwrap_or_default();
+        let outcome = match replay.reproduced {
+            Some(true) => (STRONG, "happened again."),
+            Some(false) if replay.failure_ran => {
+                (if replay.precision.is_some() { PLAIN } else { BAD }, "did not happen again.")
+            }
+            Some(false) => (BAD, "is among the ops that did not run."),
+            None => (PLAIN, "was raised by no op, so a replay cannot show it."),
+        };
+        page.line(0, [(PLAIN, &format!("The failure{what} at ")), (PLACE, &place.short_line()), (PLAIN, " "), outcome]);
+    }
+    if replay.substituted > 0 {
+        page.line(
+            0,
+            [(PLAIN, &format!("The results of {} came from the trace.", counted(replay.substituted, "other op")))],
+        );
+    }
+}
+
+fn growth_row(growth: &Growth) -> [Cell; 4] {
+    let change = match growth.overflows {
+        true => format!("overflows, with values up to {}", number(growth.peak)),
+        false => format!("{:.0e} to {:.0e}, on values up to {}", growth.before, growth.after, number(growth.peak)),
+    };
+    let place = &growth.place;
+    [
+        (STRONG, op_name(place).to_owned()),
+        (DIM, format!("{}, {}", growth.dtype, place.phase)),
+        (PLACE, place.short_line()),
+        (PLAIN, change),
+    ]
+}
+
+fn wider(replay: &Replay, precision: &Precision) -> Page {
+    let (mut page, Replay { step, device, .. }, wide) = (Page::default(), replay, precision.dtype);
+    let verdict = match (precision.helps, &replay.failure) {
+        (Some(true), _) => (GOOD, format!("In {wide} the failure goes away.")),
+        (Some(false), _) if replay.reproduced == Some(true) => (BAD, format!("In {wide} the failure stays.")),
+        (Some(false), _) => (BAD, format!("In {wide} the failure only moves.")),
+        (None, Some(_)) => (NOTICE, format!("This cannot tell whether {wide} would help.")),
+        (None, None) => (PLAIN, "No failure began in this step.".to_owned()),
+    };
+    let text = format!(" Step {step} ran again on {device}, with its {} in {wide}.", counted(replay.ops, "op"));
+    page.line(0, [(verdict.0, &verdict.1), (PLAIN, &text)]);
+    failure(&mut page, replay);
+    if let Some(place) = &precision.moved_to {
+        page.line(0, [(PLAIN, &format!("But {} still gives NaN, at ", op_name(place))), (PLACE, &place.short_line())]);
+    }
+    if !precision.growth.is_empty() {
+        page.gap();
+        page.line(2, [(PLAIN, &format!("Where the relative error against {wide} grows most, from inputs to output:"))]);
+        page.table(4, precision.growth.iter().map(growth_row));
+    }
+    page.caveats("Note: ", &replay.notes);
+    page
+}
+
 pub fn replay(replay: &Replay) -> Page {
     if let Some(room) = &replay.memory {
         return super::memory::replay(replay, room);
+    }
+    if let Some(precision) = &replay.precision {
+        return wider(replay, precision);
     }
     let mut page = Page::default();
     let (style, word, meaning) = match replay.result {
         Fidelity::Identical => (GOOD, "Identical.", "gave the recorded bits"),
         Fidelity::Close => (NOTICE, "Close.", "gave nearly the recorded values"),
-        Fidelity::Diverged => (BAD, "Diverged.", "did not all give the recorded bits"),
+        Fidelity::Diverged => (BAD, "Diverged.", "did not all give the recorded values"),
     };
     let Replay { step, backend, device, .. } = replay;
     let backend = if *backend == Framework::Engine.name() { "the engine" } else { backend };
@@ -57,23 +119,8 @@ pub fn replay(replay: &Replay) -> Page {
         let text = format!("To get there it ran on from the keyframe of step {from}, and compared {ops} on the way.");
         page.line(0, [(PLAIN, &text)]);
     }
-    if let Some(place) = &replay.failure {
-        let what = place.op.as_ref().map(|op| format!(" of {op}")).unwrap_or_default();
-        let outcome = match replay.reproduced {
-            Some(true) => (STRONG, "happened again."),
-            Some(false) if replay.failure_ran => (BAD, "did not happen again."),
-            Some(false) => (BAD, "is among the ops that did not run."),
-            None => (PLAIN, "was raised by no op, so a replay cannot show it."),
-        };
-        page.line(0, [(PLAIN, &format!("The failure{what} at ")), (PLACE, &place.short_line()), (PLAIN, " "), outcome]);
-    }
-    if replay.substituted > 0 {
-        page.line(
-            0,
-            [(PLAIN, &format!("The results of {} came from the trace.", counted(replay.substituted, "other op")))],
-        );
-    }
-    if let Some(first) = &replay.first_difference {
+    failure(&mut page, replay);
+    if let Some(first) = replay.first_difference.as_ref().filter(|_| replay.result == Fidelity::Diverged) {
         difference(&mut page, first, replay.step);
     }
     page.caveats("Note: ", &replay.notes);

@@ -256,6 +256,7 @@ fn conclude(rank: &Rank, trial: &Trial, failed_at: Option<EventId>, first: Event
         failure: failed_at.map(|op| place_of(rank, op)),
         failure_ran: failed_at.is_some(),
         first_difference,
+        precision: None,
         memory: Some(Room {
             capacity_bytes: trial.capacity,
             allocations: trial.allocations,

@@ -18,6 +18,8 @@ const MOST_GENERATOR_BLOCKS: usize = 1;
 pub(super) enum Fate {
     /// Its outputs' statistics, or the error that it raised.
     Ran(Result<Vec<Option<StatsFacts>>, String>),
+    /// Another framework drew its random numbers, and the trace has them.
+    Drawn,
     /// It did not run, for this reason, and the trace has its outputs.
     Substituted(String),
     Skipped(String),
@@ -46,6 +48,19 @@ pub struct Cursor {
 pub(super) fn computes(node: &Node) -> bool {
     let writes = node.outputs.iter().any(|output| matches!(output.effect, Effect::New | Effect::Written));
     (writes || node.error.is_some()) && node.def().name != OpDef::ARRIVAL
+}
+
+/// Whether it used its generator. Attention and RNNs count as random ops even with no dropout.
+pub(super) fn draws(node: &Node) -> bool {
+    let is_off = |(name, argument): &(&str, Argument)| match *name {
+        "dropout" | "dropout_p" => argument.as_number() == Some(0.0),
+        name => matches!(name, "train" | "training") && *argument == Argument::Bool(false),
+    };
+    let is_off_by_default =
+        |name: &String| ["dropout_p", "training"].contains(&&**name) && node.argument(name).is_none();
+    node.def().random
+        && !node.named_arguments().iter().any(is_off)
+        && !node.def().parameters.iter().any(is_off_by_default)
 }
 
 impl Cursor {
@@ -135,15 +150,21 @@ impl Cursor {
         let lacks = |input: &Input| input.access.reads() && !self.has(&input.tensor);
         let blocks = self.generators.get(&node.id).into_iter().flatten().take(MOST_GENERATOR_BLOCKS);
         let generator: Vec<u8> = blocks.filter_map(|&block| node.rank.block(block)).flatten().collect();
-        let recorded = Framework::of(node.rank);
+        let is_stored = |storage| self.last_loaded.get(&storage).is_some_and(|&before| before > node.id);
+        let (recorded, has_outputs) = (Framework::of(node.rank), changed().any(is_stored));
+        let is_own = recorded == backend.framework();
+        // An op that raised drew nothing, and dropout needs no generator once its mask is there.
+        let has_mask =
+            node.def().name == OpDef::DROPOUT && node.outputs.get(1).is_some_and(|mask| self.has(&mask.tensor));
+        let is_foreign_draw = !is_own && draws(node) && node.error.is_none() && !has_mask;
         let outcome = if node.def().name == OpDef::OPAQUE {
             Outcome::Refused("code that gradtape cannot see wrote to a tensor".to_owned())
-        } else if node.inputs.iter().any(lacks) || (node.def().random && generator.is_empty()) {
-            Outcome::Refused("an input is not in the trace".to_owned())
-        } else if !generator.is_empty() && recorded != backend.framework() {
+        } else if is_foreign_draw {
             Outcome::Refused(format!("only {recorded} can draw the same random numbers"))
+        } else if node.inputs.iter().any(lacks) || (is_own && node.def().random && generator.is_empty()) {
+            Outcome::Refused("an input is not in the trace".to_owned())
         } else {
-            backend.run(node, &generator)?
+            backend.run(node, if is_own { &generator } else { &[] })?
         };
         if matches!(outcome, Outcome::Ran(_)) {
             for output in node.outputs.iter().filter(|output| output.effect != Effect::Alias) {
@@ -153,11 +174,11 @@ impl Cursor {
         } else {
             changed().for_each(|storage| _ = self.known.remove(&storage));
         }
-        let is_stored = |storage| self.last_loaded.get(&storage).is_some_and(|&before| before > node.id);
         Ok(Some(match outcome {
             Outcome::Ran(stats) => Fate::Ran(Ok(stats)),
             Outcome::Raised(error) => Fate::Ran(Err(error)),
-            Outcome::Refused(reason) if changed().any(is_stored) => Fate::Substituted(reason),
+            Outcome::Refused(_) if has_outputs && is_foreign_draw => Fate::Drawn,
+            Outcome::Refused(reason) if has_outputs => Fate::Substituted(reason),
             Outcome::Refused(reason) => Fate::Skipped(reason),
         }))
     }

@@ -1,22 +1,25 @@
 //! The `engine` backend: gradtape's own engine, in this process.
 
+use super::arguments::{lower, out_arguments};
 use super::memory::PaperMemory;
-use super::{Backend, Outcome, Ready};
+use super::storages::Storages;
+use super::{Backend, Noise, Outcome, Ready};
 use crate::describe::StatsFacts;
 use crate::{Error, Framework, Node, unanswerable};
 use gradtape_engine::raw::{self, Value};
 use gradtape_engine::{Device, ErrorKind, Flags, Tensor as Live};
-use gradtape_kernels::{DType, KERNELS_VERSION, Layout};
-use gradtape_recorder::format::{Argument, Effect, Event, EventId, Facts, Tensor};
+use gradtape_kernels::{DType, KERNELS_VERSION, Layout, Stats};
+use gradtape_recorder::format::{Access, Argument, Effect, EventId, Facts, Input, OpDef, Output, Tensor};
 use gradtape_recorder::read::Rank;
-use rustc_hash::FxHashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 pub struct EngineBackend {
     device: Device,
-    /// Any view of each storage.
-    storages: FxHashMap<EventId, Live>,
+    pub(super) storages: Storages,
     memory: PaperMemory,
+    /// The latest op's inputs as they were before it, where its bits may differ from the recording's.
+    latest_inputs: Option<(EventId, Vec<Live>)>,
+    expects_other_bits: bool,
 }
 
 /// What keeps an op from giving its results.
@@ -37,30 +40,14 @@ fn cannot_hold(error: gradtape_engine::Error) -> Error {
 }
 
 fn refused(error: gradtape_engine::Error) -> Stop {
-    Stop::Refused(error.to_string())
+    Stop::Refused(raw::message(&error).to_owned())
 }
 
-fn value_of(argument: &Argument, inputs: &[Live]) -> Result<Value, Stop> {
-    let unknown = |what: &str| Err(Stop::Refused(format!("the engine has no {what}")));
-    Ok(match *argument {
-        Argument::None | Argument::Generator => Value::None,
-        Argument::Bool(flag) => Value::Bool(flag),
-        Argument::Int(number) => Value::Int(number),
-        Argument::Float(number) => Value::Float(number),
-        Argument::Text(text) | Argument::Device(text) => Value::Text(text.to_owned()),
-        Argument::Constant(name) => match raw::dtype(name) {
-            Some(dtype) => Value::DType(dtype),
-            None if name == "strided" || name.ends_with("_format") || name.starts_with("channels_last") => Value::None,
-            None => return unknown(name),
-        },
-        Argument::Tensor(input) => Value::Tensor(inputs[input].clone()),
-        Argument::List(ref items) => {
-            Value::List(items.iter().map(|item| value_of(item, inputs)).collect::<Result<_, _>>()?)
-        }
-        Argument::Complex(..) => return unknown("complex numbers"),
-        Argument::Sparse(..) => return unknown("sparse tensors"),
-        Argument::Opaque(kind) => return unknown(&format!("argument of the kind {kind}")),
-    })
+/// The input that an output is, if the op wrote it in place.
+fn written_input(node: &Node, output: &Output) -> Option<usize> {
+    let is_it =
+        |input: &Input| input.tensor.storage == output.tensor.storage && input.tensor.layout == output.tensor.layout;
+    node.inputs.iter().position(|input| input.access.writes() && is_it(input))
 }
 
 impl EngineBackend {
@@ -69,74 +56,114 @@ impl EngineBackend {
         let mut flags = Flags::default();
         flags.device = device;
         let device = flags.open().map_err(|error| Error::Unanswerable(error.to_string()))?;
-        Ok(EngineBackend { device, storages: FxHashMap::default(), memory: PaperMemory::default() })
+        Ok(EngineBackend::on(device, None))
     }
 
-    /// A storage of at least `bytes`. One that no op has made here gets its recorded size, so it seldom has to grow.
-    fn storage(&mut self, rank: &Rank, id: EventId, bytes: u64) -> gradtape_engine::Result<&Live> {
-        let old = self.storages.get(&id);
-        if old.is_none_or(|old| raw::storage_bytes(old) < bytes) {
-            let recorded = match rank.event(id).as_deref() {
-                Some(&Event::Storage { bytes: recorded, .. }) if recorded >= bytes => recorded,
-                _ => bytes.max(old.map_or(0, raw::storage_bytes).saturating_mul(2)),
-            };
-            let grown = raw::storage(recorded, &self.device)?;
-            if let Some(old) = old {
-                let bytes = Layout::contiguous(DType::U8, &[raw::storage_bytes(old)]);
-                raw::copy(&raw::view(old, &bytes)?, &raw::view(&grown, &bytes)?)?;
-            }
-            self.storages.insert(id, grown);
-        }
-        Ok(&self.storages[&id])
+    fn on(device: Device, wide: Option<DType>) -> EngineBackend {
+        let (storages, memory) = (Storages::new(&device, wide), PaperMemory::default());
+        EngineBackend { device, storages, memory, latest_inputs: None, expects_other_bits: false }
     }
 
-    fn view(&mut self, rank: &Rank, tensor: &Tensor) -> gradtape_engine::Result<Live> {
-        raw::view(self.storage(rank, tensor.storage, tensor.layout.span().end)?, &tensor.layout)
+    /// Another on the same device, in which no float is narrower than `wide`.
+    pub(super) fn widened(&self, wide: DType) -> EngineBackend {
+        EngineBackend::on(self.device.clone(), Some(wide))
     }
 
-    /// Puts a new result where later ops will look for it, in the recorded layout.
-    fn adopt(&mut self, rank: &Rank, recorded: &Tensor, result: &Live) -> Result<(), Stop> {
-        let (wanted, given) = (&recorded.layout, raw::layout(result));
-        if (given.dtype, &given.shape) != (wanted.dtype, &wanted.shape) {
-            return Err(Stop::Misfit(format!("it gave {given} in place of {wanted}")));
+    /// A result as the recording has it. PyTorch's devices differ in the dtype and shape of side results, such as a
+    /// norm's statistics, and its default dtype may not be `f32`.
+    fn fitted(&self, node: &Node, index: usize, result: &Live) -> Result<Live, Stop> {
+        let recorded = &node.outputs[index].tensor.layout;
+        let (wanted, given) =
+            (Layout::contiguous(self.storages.held_as(recorded.dtype), &recorded.shape), raw::layout(result));
+        if (given.dtype, &given.shape) == (wanted.dtype, &wanted.shape) {
+            return Ok(result.clone());
         }
-        if given == wanted {
-            self.storages.insert(recorded.storage, result.clone());
-            return Ok(());
+        let is_side_result = index > 0 && given.numel() == wanted.numel();
+        let is_left_open = given.dtype == DType::F32 && !matches!(node.argument("dtype"), Some(Argument::Constant(_)));
+        let dtype_fits = given.dtype == wanted.dtype || (wanted.dtype.is_float() && (is_left_open || is_side_result));
+        if self.is_lenient(node) && dtype_fits && (given.shape == wanted.shape || is_side_result) {
+            let shape: Vec<i64> = wanted.shape.iter().map(|&size| size as i64).collect();
+            return Ok(result.to_dtype(wanted.dtype)?.reshape(&shape)?);
         }
-        Ok(raw::copy(result, &self.view(rank, recorded)?)?)
+        Err(Stop::Misfit(format!("it gave {given} in place of {wanted}")))
     }
 
-    fn call(&mut self, node: &Node, generator: &[u8]) -> Result<Vec<Option<StatsFacts>>, Stop> {
-        let (rank, name) = (node.rank, &node.def().name);
-        let op = raw::op(name).ok_or_else(|| Stop::Refused(format!("the engine has no {name}")))?;
-        let operands = || node.inputs.iter().map(|input| &input.tensor);
-        if operands().any(|tensor| tensor.conjugated || tensor.negated) {
-            return Err(Stop::Refused("the engine has no lazily negated tensors".to_owned()));
+    fn is_lenient(&self, node: &Node) -> bool {
+        self.expects_other_bits || Framework::of(node.rank) != Framework::Engine
+    }
+
+    /// Runs an op. Gives each output that it did not write in place, but for empty ones and PyTorch's scratch memory.
+    fn compute(&mut self, node: &Node, inputs: &[Live], generator: &[u8]) -> Result<Vec<Option<Live>>, Stop> {
+        let values: Vec<Value> = inputs.iter().map(Value::from).collect();
+        let mut lowered = lower(node, &values, &|dtype| self.storages.held_as(dtype)).map_err(Stop::Refused)?;
+        let mask = node.outputs.get(1).filter(|_| node.def().name == OpDef::DROPOUT && generator.is_empty());
+        let mask = mask.filter(|_| super::cursor::draws(node)).map(|mask| self.storages.view(node.rank, &mask.tensor));
+        let mask = mask.transpose()?;
+        if let (Some(mask), Some(input)) = (&mask, inputs.first()) {
+            let kept = 1.0 - node.argument("p").and_then(|chance| chance.as_number()).unwrap_or(0.0);
+            let scale = if kept == 0.0 { 0.0 } else { 1.0 / kept };
+            let named = vec![("grad_output", input.into()), ("mask", mask.into()), ("scale", scale.into())];
+            lowered = raw::Lowered::new("aten.native_dropout_backward.default", named).map_err(refused)?;
         }
-        // Growing a storage replaces it, so all are sized before any is viewed.
-        for tensor in operands() {
-            self.storage(rank, tensor.storage, tensor.layout.span().end)?;
-        }
-        let inputs =
-            operands().map(|tensor| self.view(rank, tensor)).collect::<Result<Vec<_>, _>>().map_err(refused)?;
-        let arguments = node.named_arguments();
-        let named = arguments.iter().map(|(name, argument)| Ok((*name, value_of(argument, &inputs)?)));
-        let values = op.bind(named.collect::<Result<_, Stop>>()?).map_err(refused)?;
         if !generator.is_empty() {
             raw::restore_generator(&self.device, generator).map_err(refused)?;
         }
-        let (_, results) = op.run(&self.device, values)?;
+        let mut results = lowered.run(&self.device)?;
+        results.extend(mask);
+        let fills_arguments = !out_arguments(node).is_empty();
+        let place = |(index, output): (usize, &Output)| match (output.effect, results.get(index)) {
+            (Effect::Alias, _) => Ok(None),
+            (Effect::Written, _) if !fills_arguments => Ok(None),
+            (Effect::Unset, result) => Ok(result.and_then(|result| self.fitted(node, index, result).ok())),
+            _ if index > 0 && output.tensor.layout.numel() == 0 => Ok(None),
+            (_, Some(result)) => self.fitted(node, index, result).map(Some),
+            (_, None) => Err(Stop::Misfit(format!("it gave {} tensors of {}", results.len(), node.outputs.len()))),
+        };
+        node.outputs.iter().enumerate().map(place).collect()
+    }
+
+    fn call(&mut self, node: &Node, generator: &[u8]) -> Result<Vec<Option<StatsFacts>>, Stop> {
+        let rank = node.rank;
+        if let Some(lack) = super::arguments::lack(node) {
+            return Err(Stop::Refused(lack));
+        }
+        // Growing a storage replaces it, so all are sized before any is viewed.
+        for input in &node.inputs {
+            self.storages.reserve(rank, &input.tensor)?;
+        }
+        let inputs = node.inputs.iter().map(|input| self.storages.view(rank, &input.tensor));
+        let inputs = inputs.collect::<Result<Vec<_>, _>>().map_err(refused)?;
+        if self.expects_other_bits {
+            let as_it_is = |(input, live): (&Input, &Live)| match input.access {
+                Access::Update => live.copy(),
+                _ => Ok(live.clone()),
+            };
+            self.latest_inputs =
+                Some((node.id, node.inputs.iter().zip(&inputs).map(as_it_is).collect::<Result<_, _>>()?));
+        }
         let mut all = Vec::new();
-        for (index, output) in node.outputs.iter().enumerate() {
-            if matches!(output.effect, Effect::New | Effect::Unset) {
-                let lacking = || Stop::Misfit(format!("it gave {} tensors of {}", results.len(), node.outputs.len()));
-                self.adopt(rank, &output.tensor, results.get(index).ok_or_else(lacking)?)?;
+        for (output, result) in node.outputs.iter().zip(self.compute(node, &inputs, generator)?) {
+            if let Some(result) = result {
+                self.storages.put(rank, output, &result)?;
             }
-            let stats = output.stats.map(|_| raw::measure(&self.view(rank, &output.tensor)?)).transpose()?;
+            let stats = output.stats.map(|_| raw::measure(&self.storages.view(rank, &output.tensor)?)).transpose()?;
             all.push(stats.map(|stats| StatsFacts::new(&stats, true)));
         }
         Ok(all)
+    }
+
+    fn call_with_noise(&mut self, node: &Node, noise: &[Noise], trial: u64) -> Option<Vec<Option<Stats>>> {
+        let (_, inputs) = self.latest_inputs.as_ref().filter(|(op, _)| *op == node.id)?;
+        let jitter = |(number, (input, noise)): (u64, (&Live, &Noise))| {
+            let is_positive = raw::measure(input)?.min >= 0.0;
+            raw::jittered(input, [noise.absolute, noise.relative], is_positive, trial << 32 | number)
+        };
+        let inputs: Vec<Live> = (0..).zip(inputs.iter().zip(noise)).map(jitter).collect::<Result<_, _>>().ok()?;
+        let results = self.compute(node, &inputs, &[]).ok()?;
+        let measure = |(output, result): (&Output, &Option<Live>)| {
+            raw::measure(result.as_ref().or_else(|| inputs.get(written_input(node, output)?))?).ok()
+        };
+        Some(node.outputs.iter().zip(&results).map(measure).collect())
     }
 }
 
@@ -148,6 +175,8 @@ impl Backend for EngineBackend {
     fn begin(&mut self, environment: &Facts, _: &Facts, _: &str) -> Result<Ready, Error> {
         self.storages.clear();
         self.memory = PaperMemory::default();
+        self.expects_other_bits =
+            self.storages.is_widened() || environment.get("engine.kernels") != Some(&KERNELS_VERSION.to_string());
         let other_kernels = environment.get("engine.kernels").filter(|&there| *there != KERNELS_VERSION.to_string());
         let difference = other_kernels.map(|there| {
             format!("The recording's kernels were version {there}, and this gradtape's are version {KERNELS_VERSION}.")
@@ -156,8 +185,7 @@ impl Backend for EngineBackend {
     }
 
     fn write(&mut self, rank: &Rank, storage: EventId, offset: u64, bytes: &[u8]) -> Result<(), Error> {
-        let storage = self.storage(rank, storage, offset.saturating_add(bytes.len() as u64));
-        storage.and_then(|storage| raw::write(storage, offset, bytes)).map_err(cannot_hold)
+        self.storages.write(rank, storage, offset, bytes).map_err(cannot_hold)
     }
 
     fn run(&mut self, node: &Node, generator: &[u8]) -> Result<Outcome, Error> {
@@ -171,18 +199,22 @@ impl Backend for EngineBackend {
             Ok(Err(Stop::Raised(error))) if error.kind() == ErrorKind::OutOfMemory => {
                 unanswerable(format!("this machine has too little memory for the replay: {error}"))
             }
-            Ok(Err(Stop::Raised(error))) => Ok(Outcome::Raised(error.to_string())),
+            Ok(Err(Stop::Raised(error))) => Ok(Outcome::Raised(raw::message(&error).to_owned())),
             Ok(Err(Stop::Misfit(what))) => Ok(Outcome::Raised(what)),
             Ok(Err(Stop::Refused(reason))) => Ok(Outcome::Refused(reason)),
             Err(_) => unanswerable(format!("a bug in gradtape made the engine panic in {name}")),
         }
     }
 
+    fn probe(&mut self, node: &Node, noise: &[Noise], trial: u64) -> Option<Vec<Option<Stats>>> {
+        catch_unwind(AssertUnwindSafe(|| self.call_with_noise(node, noise, trial))).ok()?
+    }
+
     fn free(&mut self, storage: EventId) {
-        self.storages.remove(&storage);
+        self.storages.remove(storage);
     }
 
     fn read(&mut self, rank: &Rank, tensor: &Tensor) -> Result<Vec<u8>, Error> {
-        self.view(rank, tensor).and_then(|view| raw::read(&view)).map_err(cannot_hold)
+        self.storages.view(rank, tensor).and_then(|view| raw::read(&view)).map_err(cannot_hold)
     }
 }

@@ -1,24 +1,33 @@
 //! Running a step again from its keyframe, and checking every op against the recording.
 
 mod allocations;
+mod arguments;
+mod choice;
 mod cursor;
 mod engine;
 mod memory;
 mod plan;
+mod precision;
+mod storages;
 mod tally;
+mod tolerance;
 mod torch;
 
 pub use allocations::Room;
+pub use choice::needs_torch;
 pub(crate) use cursor::stored_element;
 pub use cursor::{Cursor, Operand};
 pub use engine::EngineBackend;
 pub use plan::replayable_steps;
 pub(crate) use plan::why_running_on_ends;
+pub use precision::{Growth, Precision, replay_wider};
+pub use tolerance::Noise;
 pub use torch::TorchBackend;
 
 use crate::describe::StatsFacts;
 use crate::diagnose::{Failure, Question, diagnose};
 use crate::{Error, Framework, Node, Place, Run, unanswerable};
+use gradtape_kernels::Stats;
 use gradtape_recorder::format::{EventId, Facts, Tensor};
 use gradtape_recorder::read::Rank;
 use plan::{Plan, has_step, total_length};
@@ -51,6 +60,11 @@ pub trait Backend: Send {
     fn write(&mut self, rank: &Rank, storage: EventId, offset: u64, bytes: &[u8]) -> Result<(), Error>;
     /// `generator` is the state to draw from, which only the framework that recorded it is given.
     fn run(&mut self, node: &Node, generator: &[u8]) -> Result<Outcome, Error>;
+    /// The statistics that the op which has just run gives with noise on each input, if this backend can tell. It changes
+    /// no storage. Each `trial` has other noise.
+    fn probe(&mut self, _node: &Node, _noise: &[Noise], _trial: u64) -> Option<Vec<Option<Stats>>> {
+        None
+    }
     fn free(&mut self, storage: EventId);
     /// The elements in row-major order.
     fn read(&mut self, rank: &Rank, tensor: &Tensor) -> Result<Vec<u8>, Error>;
@@ -91,6 +105,9 @@ pub struct Replay {
     pub first_difference: Option<Difference>,
     /// Given if the allocations were replayed, and not the ops.
     pub memory: Option<Room>,
+    /// Only of a replay in a wider dtype.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub precision: Option<Precision>,
     pub notes: Vec<String>,
 }
 
@@ -122,6 +139,34 @@ pub struct Request {
     pub memory_limit: Option<u64>,
 }
 
+/// What a request comes to.
+struct Aim {
+    step: u64,
+    /// If it began in that step.
+    failure: Option<Failure>,
+    plan: Plan,
+}
+
+/// The rank to replay, and its failure.
+fn subject<'r>(run: &'r Run, request: &Request) -> Result<(&'r Rank, Option<Failure>), Error> {
+    let failure = match diagnose(run, &request.question) {
+        Err(error) if request.question.failure.is_some() || run.op_count() == 0 => return Err(error),
+        diagnosis => diagnosis.ok().and_then(|diagnosis| diagnosis.failure),
+    };
+    let rank = run.rank(request.rank.or(failure.as_ref().map(|failure| failure.rank)))?;
+    Ok((rank, failure.filter(|failure| failure.rank == rank.number)))
+}
+
+fn aim(rank: &Rank, failure: Option<Failure>, request: &Request) -> Result<Aim, Error> {
+    // A program may fail between two steps.
+    let failing_step = failure.as_ref().map(|failure| failure.place.step).filter(|&step| has_step(rank, step));
+    let step = request.step.or(failing_step).or(replayable_steps(rank).pop()).unwrap_or(0);
+    let failure: Option<Failure> = failure.filter(|_| failing_step == Some(step));
+    let witness = failure.as_ref().and_then(|failure| failure.witness);
+    let plan = Plan::new(rank, step, witness.map(|witness| witness.op), request.step.is_some())?;
+    Ok(Aim { step, failure, plan })
+}
+
 /// Replays the step in which the failure began, or else the latest that can be replayed.
 ///
 /// `progress` is given the events done and their total.
@@ -131,21 +176,12 @@ pub fn replay(
     backend: &mut dyn Backend,
     mut progress: impl FnMut(u64, u64),
 ) -> Result<Replay, Error> {
-    let failure = match diagnose(run, &request.question) {
-        Err(error) if request.question.failure.is_some() || run.op_count() == 0 => return Err(error),
-        diagnosis => diagnosis.ok().and_then(|diagnosis| diagnosis.failure),
-    };
-    let rank = run.rank(request.rank.or(failure.as_ref().map(|failure| failure.rank)))?;
-    let failure = failure.filter(|failure| failure.rank == rank.number);
+    let (rank, failure) = subject(run, request)?;
     if let Some(replayed) = allocations::replay_if_wanted(run, rank, failure.as_ref(), request) {
         return replayed.map(|replay| Replay { backend: backend.framework().name(), ..replay });
     }
-    // A program may fail between two steps.
-    let failing_step = failure.as_ref().map(|failure| failure.place.step).filter(|&step| has_step(rank, step));
-    let step = request.step.or(failing_step).or(replayable_steps(rank).pop()).unwrap_or(0);
-    let failure: Option<Failure> = failure.filter(|_| failing_step == Some(step));
+    let Aim { step, failure, plan } = aim(rank, failure, request)?;
     let witness = failure.as_ref().and_then(|failure| failure.witness);
-    let plan = Plan::new(rank, step, witness.map(|witness| witness.op), request.step.is_some())?;
     let lead_in = plan.stretches.first().map(|first| first.events.start).filter(|&start| start < plan.first_event);
 
     let replay = Replay {
@@ -165,6 +201,7 @@ pub fn replay(
         failure_ran: false,
         first_difference: None,
         memory: None,
+        precision: None,
         notes: Vec::new(),
     };
     let mut tally = Tally::new(replay, plan.first_event, witness);
@@ -176,7 +213,7 @@ pub fn replay(
         let done = total_length(&plan.stretches[..index]);
         while let Some((node, fate)) = cursor.advance(rank, stretch.events.end, backend)? {
             progress(done.saturating_add(node.id.0 - stretch.events.start.0), total);
-            tally.count(&node, fate);
+            tally.count(&node, fate, backend);
         }
         if rank.lacks_part_of(stretch) {
             let steps = if lead_in.is_some() { "this step, or of those that lead up to it," } else { "this step" };

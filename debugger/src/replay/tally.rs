@@ -1,27 +1,15 @@
 //! Comparing what ran with what was recorded.
 
 use super::cursor::Fate;
-use super::{Difference, Fidelity, Replay};
+use super::tolerance::Drift;
+use super::{Backend, Difference, Fidelity, Replay};
 use crate::Node;
 use crate::describe::StatsFacts;
 use crate::diagnose::Witness;
 use crate::words::counted;
-use gradtape_kernels::{DType, Stats};
 use gradtape_recorder::format::EventId;
 use std::collections::BTreeMap;
 use xxhash_rust::xxh3::Xxh3Default;
-
-fn is_close(recorded: &Stats, replayed: &Stats, dtype: DType) -> bool {
-    let tolerance = match dtype {
-        DType::F64 | DType::C128 => 1e-8,
-        DType::F32 | DType::C64 => 1e-3,
-        _ => 5e-2,
-    };
-    let figures = |stats: &Stats| [stats.min, stats.max, stats.mean, stats.rms];
-    let allowed = tolerance * recorded.peak().max(replayed.peak()) + dtype.smallest_normal().min(1e-4);
-    (recorded.nan, recorded.pos_inf, recorded.neg_inf) == (replayed.nan, replayed.pos_inf, replayed.neg_inf)
-        && figures(recorded).into_iter().zip(figures(replayed)).all(|(a, b)| (a - b).abs() <= allowed)
-}
 
 /// The comparison so far.
 pub(super) struct Tally {
@@ -31,13 +19,15 @@ pub(super) struct Tally {
     /// Ops before this are compared too, but are no part of the step.
     first_event: EventId,
     digest: Xxh3Default,
+    drift: Drift,
     witness: Option<Witness>,
     refusals: BTreeMap<String, u64>,
 }
 
 impl Tally {
     pub fn new(replay: Replay, first_event: EventId, witness: Option<Witness>) -> Tally {
-        Tally { replay, lenient: false, first_event, digest: Xxh3Default::new(), witness, refusals: BTreeMap::new() }
+        let (digest, drift) = (Xxh3Default::new(), Drift::default());
+        Tally { replay, lenient: false, first_event, digest, drift, witness, refusals: BTreeMap::new() }
     }
 
     pub fn finish(self) -> Replay {
@@ -57,8 +47,9 @@ impl Tally {
         }
     }
 
-    pub fn count(&mut self, node: &Node, fate: Fate) {
+    pub fn count(&mut self, node: &Node, fate: Fate, backend: &mut dyn Backend) {
         let outcome = match fate {
+            Fate::Drawn => return,
             Fate::Substituted(reason) => {
                 self.replay.substituted += 1;
                 *self.refusals.entry(reason).or_default() += 1;
@@ -82,6 +73,8 @@ impl Tally {
                 (Ok(all), Some(kind)) => all.iter().flatten().any(|stats| kind.count(Some(&stats.to_stats())) > 0),
                 (outcome, kind) => kind.is_none() && outcome.is_err() == witness.saved_by.is_none(),
             };
+            // A value that went bad earlier in the replay, and only passes through here, is another failure.
+            let again = again && !self.drift.feeds_stray_values_to(node);
             self.replay.failure_ran = true;
             self.replay.reproduced = self.replay.reproduced.max(Some(again));
         }
@@ -92,28 +85,28 @@ impl Tally {
             (Ok(_), Some(error)) => {
                 self.differs(Fidelity::Diverged, by_error(format!("Only the recording raised: {error}")))
             }
-            (Ok(all), None) => self.compare(node, &all),
+            (Ok(all), None) => self.compare(node, &all, backend),
         }
     }
 
-    fn compare(&mut self, node: &Node, all: &[Option<StatsFacts>]) {
+    fn compare(&mut self, node: &Node, all: &[Option<StatsFacts>], backend: &mut dyn Backend) {
+        let replayed: Vec<_> = all.iter().map(|facts| facts.as_ref().map(StatsFacts::to_stats)).collect();
+        let is_open = self.lenient && self.replay.result != Fidelity::Diverged;
+        let is_close = self.drift.judge(node, &replayed, is_open.then_some(backend));
         for (index, output) in node.outputs.iter().enumerate() {
             let Some(recorded) = output.stats else { continue };
-            let facts = all.get(index).cloned().flatten();
-            let replayed = facts.as_ref().map(StatsFacts::to_stats);
+            let digest = replayed.get(index).copied().flatten().map(|stats| stats.digest);
             if node.id >= self.first_event {
-                self.digest.update(&replayed.unwrap_or_default().digest.to_le_bytes());
+                self.digest.update(&digest.unwrap_or_default().to_le_bytes());
             }
-            if replayed.is_none_or(|replayed| replayed.digest != recorded.digest) {
-                let close = self.lenient
-                    && replayed.is_some_and(|replayed| is_close(&recorded, &replayed, output.tensor.layout.dtype));
+            if digest != Some(recorded.digest) {
                 let difference = Difference {
                     place: node.place(),
                     recorded: Some(StatsFacts::new(&recorded, true)),
-                    replayed: facts,
+                    replayed: all.get(index).cloned().flatten(),
                     error: None,
                 };
-                self.differs(if close { Fidelity::Close } else { Fidelity::Diverged }, difference);
+                self.differs(if is_close[index] { Fidelity::Close } else { Fidelity::Diverged }, difference);
             }
         }
     }

@@ -35,6 +35,11 @@ impl TorchBackend {
         TorchBackend { python, imports, device, child: None, freed: Vec::new() }
     }
 
+    /// Starts PyTorch, to see that it is there.
+    pub fn check(&mut self) -> Result<(), Error> {
+        self.ask(json!({"do": "greet"}), &[]).map(|((), _)| ())
+    }
+
     fn start(&self) -> io::Result<(Child, BufReader<ChildStdout>)> {
         let mut command = Command::new(&self.python);
         command.args(["-c", PROGRAM, "the Python that replay runs in"]).env_remove("GRADTAPE_RECORD");

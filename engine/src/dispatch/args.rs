@@ -88,8 +88,16 @@ impl Args {
         shape::wrap_dim(self.int("dim")?, self.shape(tensor)?.len())
     }
 
+    /// Some overloads take a number as a tensor of one element.
     pub fn float(&self, name: &str) -> Result<f64> {
-        self.value(name).as_number().ok_or_else(|| self.expected(name, "a number"))
+        match self.value(name) {
+            Value::Tensor(tensor) if tensor.numel() == 1 => Ok(tensor.to_vec()?[0]),
+            value => value.as_number().ok_or_else(|| self.expected(name, "a number")),
+        }
+    }
+
+    pub fn float_or(&self, name: &str, default: f64) -> f64 {
+        self.value(name).as_number().unwrap_or(default)
     }
 
     pub fn flag(&self, name: &str) -> bool {

@@ -15,6 +15,8 @@ pub struct Parameter {
     pub name: &'static str,
     pub default: Option<Value>,
     pub is_keyword: bool,
+    /// The only values that the engine has the op for, as words.
+    pub(crate) choices: Option<&'static str>,
     access: Access,
 }
 
@@ -75,7 +77,7 @@ fn parse_schema(schema: &'static str) -> (String, Vec<Parameter>) {
     let parse = |list: &'static str, is_keyword| {
         list.split(',').map(str::trim).filter(|text| !text.is_empty()).map(move |text| {
             let (name, default) = text.split_once('=').map_or((text, None), |(name, value)| (name, Some(value)));
-            Parameter { name, default: default.map(parse_default), is_keyword, access: Access::Read }
+            Parameter { name, default: default.map(parse_default), is_keyword, choices: None, access: Access::Read }
         })
     };
     let overload = if name.contains('.') { "" } else { ".default" };
@@ -218,6 +220,13 @@ impl Op {
         self
     }
 
+    /// With any other value of `name`, the engine lacks this op. A tensor's word is its layout.
+    pub(crate) fn only_with(mut self, name: &str, choices: &'static str) -> Op {
+        let at = self.positions([name].into_iter())[0];
+        self.parameters[at].choices = Some(choices);
+        self
+    }
+
     pub(crate) fn writing_only_if(self, flag: &'static str) -> Op {
         Op { writes_only_if: Some(flag), ..self }
     }
@@ -244,6 +253,10 @@ impl Op {
     /// Itself and its overload for numbers.
     pub(crate) fn overloads(&self) -> impl Iterator<Item = &Op> {
         std::iter::once(self).chain(self.with_number.iter().map(|(_, other)| &**other))
+    }
+
+    pub(crate) fn can_work_in_place(&self) -> bool {
+        !self.is_view && !self.is_in_place && self.parameters[0].name == "self"
     }
 
     /// The twin that leaves its result in the first argument: `add_` for `add`.

@@ -36,6 +36,11 @@ impl Value {
         }
     }
 
+    /// A sparse tensor of a trace is a list: its layout's name, its shape, whether it is coalesced, and its parts.
+    pub(crate) fn sparse_layout(&self) -> Option<&str> {
+        if let [Value::Text(layout), _, _, _] = self.items() { Some(layout) } else { None }
+    }
+
     /// A list's items, or else the value alone.
     pub fn items(&self) -> &[Value] {
         if let Value::List(items) = self { items } else { std::slice::from_ref(self) }

@@ -38,8 +38,8 @@ fn within_bounds(d: &Derivative) -> Result<Tensor> {
 
 fn nan_to_num<'b>([x]: [Expr<'b>; 1], args: &Args) -> Expr<'b> {
     let largest = args.input().map_or(0.0, |input| input.dtype().largest());
-    let [nan, high, low] = [("nan", 0.0), ("posinf", largest), ("neginf", -largest)]
-        .map(|(name, usual)| args.value(name).as_number().unwrap_or(usual));
+    let [nan, high, low] =
+        [("nan", 0.0), ("posinf", largest), ("neginf", -largest)].map(|(name, usual)| args.float_or(name, usual));
     match x.class().is_float() {
         true => x.unless(x.is_nan(), nan).unless(x.eq(f64::INFINITY), high).unless(x.eq(f64::NEG_INFINITY), low),
         false => x,

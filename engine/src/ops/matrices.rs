@@ -8,10 +8,6 @@ use crate::dispatch::{Args, Op, Precision, ops};
 use crate::error::ensure;
 use crate::{Result, Tensor, launch, shape};
 
-fn factor(args: &Args, name: &str) -> f64 {
-    args.value(name).as_number().unwrap_or(1.0)
-}
-
 /// `beta * self + alpha * left @ right`, where the op has those.
 fn multiply(args: &Args, left: &Tensor, right: &Tensor, addend: Option<&Tensor>, rank: usize) -> Result<Tensor> {
     ensure!(left.rank() == rank && right.rank() == rank, "both factors must have {rank} dimensions");
@@ -23,7 +19,8 @@ fn multiply(args: &Args, left: &Tensor, right: &Tensor, addend: Option<&Tensor>,
     let is_uniform = right.dtype() == dtype && addend.is_none_or(|addend| addend.dtype() == dtype);
     ensure!(is_uniform && dtype.is_float(), "all tensors must have one float dtype");
 
-    let (shape, alpha, beta) = (&[batch, rows, columns][3 - rank..], factor(args, "alpha"), factor(args, "beta"));
+    let (shape, alpha, beta) =
+        (&[batch, rows, columns][3 - rank..], args.float_or("alpha", 1.0), args.float_or("beta", 1.0));
     // With a beta of 0, a NaN in the addend does not count.
     let addend = addend.map(|addend| addend.expand(shape)).transpose()?.filter(|_| beta != 0.0);
     if alpha == 1.0 && (beta == 1.0 || addend.is_none()) {
@@ -56,14 +53,14 @@ fn product(schema: &'static str, left: &'static str, right: &'static str, rank: 
     let op = Op::new(schema, forward)
         .grad(left, right, move |d| {
             let transposed = d.tensor(right)?.transpose(-2, -1)?;
-            scaled(&gradient_product(d.grad, &transposed, &d.layout(left)?.strides)?, factor(d, "alpha"))
+            scaled(&gradient_product(d.grad, &transposed, &d.layout(left)?.strides)?, d.float_or("alpha", 1.0))
         })
         .grad(right, left, move |d| {
             let transposed = d.tensor(left)?.transpose(-2, -1)?;
-            scaled(&gradient_product(&transposed, d.grad, &d.layout(right)?.strides)?, factor(d, "alpha"))
+            scaled(&gradient_product(&transposed, d.grad, &d.layout(right)?.strides)?, d.float_or("alpha", 1.0))
         })
         .precision(Precision::Lower);
-    if has_addend { op.grad("self", "", |d| scaled(d.grad, factor(d, "beta"))) } else { op }
+    if has_addend { op.grad("self", "", |d| scaled(d.grad, d.float_or("beta", 1.0))) } else { op }
 }
 
 ops! {

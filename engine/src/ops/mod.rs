@@ -21,6 +21,7 @@ mod pooling;
 mod promotion;
 mod random;
 mod reductions;
+pub(crate) mod replayed;
 mod softmax;
 pub(crate) mod strided;
 pub(crate) mod updates;

@@ -24,12 +24,8 @@ fn float_target(args: &Args) -> Result<Tensor> {
     Ok(target)
 }
 
-fn number_or(args: &Args, name: &str, usual: f64) -> f64 {
-    args.value(name).as_number().unwrap_or(usual)
-}
-
 fn uniform(args: &Args) -> Result<Tensor> {
-    let (target, from, to) = (float_target(args)?, number_or(args, "from", 0.0), number_or(args, "to", 1.0));
+    let (target, from, to) = (float_target(args)?, args.float_or("from", 0.0), args.float_or("to", 1.0));
     ensure!((0.0..=target.dtype().largest()).contains(&(to - from)), "no numbers can be drawn from {from} up to {to}");
     let epsilon = match target.dtype() {
         DType::F16 => f16::EPSILON.into(),
@@ -44,7 +40,7 @@ fn uniform(args: &Args) -> Result<Tensor> {
 
 /// By the Box-Muller transform.
 fn normal(args: &Args) -> Result<Tensor> {
-    let (target, mean, deviation) = (float_target(args)?, number_or(args, "mean", 0.0), number_or(args, "std", 1.0));
+    let (target, mean, deviation) = (float_target(args)?, args.float_or("mean", 0.0), args.float_or("std", 1.0));
     ensure!(deviation >= 0.0, "std must not be negative");
     let class = target.class();
     write(target, |builder| {

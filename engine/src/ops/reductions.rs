@@ -114,7 +114,7 @@ fn product_of_pairs(args: &Args) -> Result<Tensor> {
 }
 
 fn degrees_of_freedom(args: &Args) -> Result<f64> {
-    Ok((Folded::of(args)?.count() as f64 - args.value("correction").as_number().unwrap_or(1.0)).max(0.0))
+    Ok((Folded::of(args)?.count() as f64 - args.float_or("correction", 1.0)).max(0.0))
 }
 
 fn variance(args: &Args, finish: fn(Expr) -> Expr) -> Result<Tensor> {

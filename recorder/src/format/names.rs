@@ -65,6 +65,8 @@ impl OpDef {
     pub const OPAQUE: &str = "gradtape.opaque";
     /// Non-finite values left the framework by a route that is no op. Its argument names the route.
     pub const EXIT: &str = "gradtape.exit";
+    /// The one op that both draws and computes. Its second output is what it drew.
+    pub const DROPOUT: &str = "aten.native_dropout.default";
 
     /// Whether this stands for something that the recorder observed, and is no op of the program.
     pub fn is_observation(&self) -> bool {

@@ -1,0 +1,41 @@
+//! Which backend replays a step when none is named.
+
+use super::arguments::lack;
+use super::cursor::{computes, draws};
+use super::{Aim, Request, aim, subject};
+use crate::{Error, Framework, Node, Run};
+use gradtape_recorder::format::{Effect, EventId, KeyframeRecord, Output};
+use rustc_hash::FxHashSet;
+
+/// What the step needs that PyTorch has and the engine lacks, in words. `has_imports` says that PyTorch would be given
+/// custom ops.
+pub fn needs_torch(run: &Run, request: &Request, has_imports: bool) -> Result<Option<String>, Error> {
+    if run.framework() != Framework::Torch {
+        return Ok(None);
+    }
+    let (rank, failure) = subject(run, request)?;
+    // Running out of memory is replayed without the ops.
+    let is_shortage = request.step.is_none() && failure.as_ref().is_some_and(|failure| failure.shortage.is_some());
+    let aim = aim(rank, failure, request).ok().filter(|_| !is_shortage && request.memory_limit.is_none());
+    let Some(Aim { plan, .. }) = aim else { return Ok(None) };
+    Ok(plan.stretches.iter().find_map(|stretch| {
+        let loads =
+            |record| if let KeyframeRecord::Value(value) = record { Some((value.storage, value.before)) } else { None };
+        let stored: FxHashSet<_> = rank.keyframe_records(stretch).filter_map(loads).collect();
+        Node::all_in(rank, stretch.events.clone()).filter(computes).find_map(|node| {
+            let name = &node.def().name;
+            let is_stored = |output: &Output| {
+                let moments = [node.id, EventId(node.id.0.saturating_add(1))];
+                let has_value = moments.iter().any(|&before| stored.contains(&(output.tensor.storage, before)));
+                output.effect != Effect::Alias && has_value
+            };
+            if node.def().is_observation() || !(has_imports || name.starts_with("aten.")) {
+                None
+            } else if draws(&node) && node.error.is_none() {
+                (!node.outputs.iter().any(is_stored)).then(|| format!("the trace lacks the numbers that {name} drew"))
+            } else {
+                lack(&node)
+            }
+        })
+    }))
+}

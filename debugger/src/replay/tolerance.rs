@@ -1,0 +1,219 @@
+//! Whether an op's results are as close to the recorded ones as rounding allows.
+//!
+//! Most are within a tolerance that follows the dtype. But an op may rightly magnify rounding errors: a sum whose terms
+//! cancel, Adam dividing one rounding error by another, a comparison of nearly equal values. So an op that is further off
+//! runs again with as much noise on its inputs as they show themselves, and is close if that moves it about as far.
+
+use super::Backend;
+use crate::Node;
+use gradtape_kernels::{DType, Stats};
+use gradtape_recorder::format::{Effect, EventId, Output, Tensor};
+use gradtape_recorder::semantics::inputs_of;
+use rustc_hash::FxHashMap;
+
+const TRIALS: u64 = 4;
+/// How much further than the widest trial a result may lie.
+const MARGIN: f64 = 8.0;
+/// A backend that cannot run such trials gets this many times the tolerance instead, up to the loosest.
+const SLACK_WITHOUT_TRIALS: f64 = 10.0;
+const LOOSEST: f64 = 5e-2;
+/// Rounding errors that an input with other bits is taken to hold at least.
+const ROUNDINGS: f64 = 4.0;
+
+/// The standard deviation to add to an input's elements: `absolute`, and `relative` times each.
+#[derive(Clone, Copy, Debug)]
+pub struct Noise {
+    pub absolute: f64,
+    pub relative: f64,
+}
+
+/// How coarsely values were rounded.
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+struct Grain {
+    epsilon: f64,
+    /// As a share of the values' size.
+    tolerance: f64,
+}
+
+impl Grain {
+    fn of(tensor: &Tensor, is_product_on_gpu: bool) -> Grain {
+        let (bits, tolerance) = match tensor.layout.dtype {
+            DType::F64 | DType::C128 => (52, 1e-9),
+            // TF32 has the precision of f16.
+            DType::F32 | DType::C64 if !is_product_on_gpu => (23, 1e-4),
+            DType::F16 | DType::C32 | DType::F32 | DType::C64 => (10, 5e-3),
+            dtype if dtype.is_float() => (7, 2e-2),
+            _ => return Grain::default(),
+        };
+        Grain { epsilon: 1.0 / (1u64 << bits) as f64, tolerance }
+    }
+
+    fn coarser(self, other: Grain) -> Grain {
+        if other > self { other } else { self }
+    }
+}
+
+/// How a storage's values differ from the recording's.
+#[derive(Clone, Copy, Default)]
+struct Doubt {
+    /// The coarsest of all that it was computed from with other bits.
+    grain: Grain,
+    /// The likely error of an element.
+    error: f64,
+    /// An index, a flag, or which values are finite came out otherwise, so there is no telling what follows.
+    has_jumped: bool,
+    /// It has non-finite values, and the recording's has none.
+    is_stray: bool,
+}
+
+impl Doubt {
+    fn with(self, other: Doubt) -> Doubt {
+        Doubt {
+            grain: self.grain.coarser(other.grain),
+            error: self.error.max(other.error),
+            has_jumped: self.has_jumped || other.has_jumped,
+            is_stray: self.is_stray || other.is_stray,
+        }
+    }
+}
+
+/// How far two sets of statistics lie apart.
+#[derive(Clone, Copy, Default)]
+struct Gap {
+    extremes: f64,
+    averages: f64,
+    counts: f64,
+}
+
+impl Gap {
+    /// Once an op is given non-finite values, the order of its terms decides between NaN and Inf.
+    fn between(a: &Stats, b: &Stats, tells_kinds: bool) -> Gap {
+        let kinds = [a.nan.abs_diff(b.nan), a.pos_inf.abs_diff(b.pos_inf), a.neg_inf.abs_diff(b.neg_inf)];
+        Gap {
+            extremes: (a.min - b.min).abs().max((a.max - b.max).abs()),
+            averages: (a.mean - b.mean).abs().max((a.rms - b.rms).abs()),
+            counts: if tells_kinds { kinds.iter().sum() } else { a.non_finite().abs_diff(b.non_finite()) } as f64,
+        }
+    }
+
+    fn widest(self, other: Gap) -> Gap {
+        Gap {
+            extremes: self.extremes.max(other.extremes),
+            averages: self.averages.max(other.averages),
+            counts: self.counts.max(other.counts),
+        }
+    }
+}
+
+/// One output with other bits than the recorded ones.
+struct Comparison {
+    recorded: Stats,
+    replayed: Stats,
+    dtype: DType,
+    /// Of its own dtype and of its inputs.
+    doubt: Doubt,
+    tells_kinds: bool,
+}
+
+impl Comparison {
+    fn gap_to(&self, other: &Stats) -> Gap {
+        Gap::between(&self.replayed, other, self.tells_kinds)
+    }
+
+    /// `spread` is how far noise on the inputs moves it.
+    fn is_within(&self, slack: f64, spread: Gap) -> bool {
+        let (gap, tolerance) = (self.gap_to(&self.recorded), (self.doubt.grain.tolerance * slack).min(LOOSEST));
+        let floor = if self.dtype.is_float() { self.dtype.smallest_normal() * tolerance.max(1e-2) } else { 0.0 };
+        let (peak, rms) = (self.recorded.peak().max(self.replayed.peak()), self.recorded.rms.max(self.replayed.rms));
+        // An element that overflows in only one of the two is missing from the other's figures.
+        let has_other_elements = gap.counts > 0.0;
+        let figures_agree = gap.extremes <= tolerance * peak + floor + MARGIN * spread.extremes
+            && gap.averages <= tolerance * rms + floor + MARGIN * spread.averages;
+        gap.counts <= MARGIN * spread.counts && (has_other_elements || figures_agree)
+    }
+
+    fn doubt_after(&self, elements: u64) -> Doubt {
+        let gap = self.gap_to(&self.recorded);
+        // Independent errors mostly cancel in an average.
+        let seen = gap.extremes.max(gap.averages * (elements as f64).sqrt());
+        Doubt {
+            grain: self.doubt.grain,
+            error: seen.max(ROUNDINGS * self.doubt.grain.epsilon * self.replayed.rms),
+            has_jumped: gap.counts > 0.0 || !self.dtype.is_float(),
+            is_stray: self.recorded.is_finite() && !self.replayed.is_finite(),
+        }
+    }
+}
+
+/// How far a replay has drifted from its recording, storage by storage.
+#[derive(Default)]
+pub(super) struct Drift(FxHashMap<EventId, Doubt>);
+
+impl Drift {
+    fn doubt(&self, tensor: &Tensor) -> Doubt {
+        self.0.get(&tensor.storage).copied().unwrap_or_default()
+    }
+
+    pub fn feeds_stray_values_to(&self, node: &Node) -> bool {
+        node.inputs.iter().any(|input| input.access.reads() && self.doubt(&input.tensor).is_stray)
+    }
+
+    fn compare(&self, node: &Node, output: &Output, replayed: Stats) -> Option<Comparison> {
+        let recorded = output.stats.filter(|recorded| recorded.digest != replayed.digest)?;
+        let is_product = ["mm", "conv", "attention", "rnn"].iter().any(|part| node.base_name().contains(part));
+        let own = Doubt {
+            grain: Grain::of(&output.tensor, is_product && output.tensor.device.is_some()),
+            ..Doubt::default()
+        };
+        let inputs = || inputs_of(node, output).map(|(_, input)| input);
+        let doubt = inputs().fold(own, |doubt, input| doubt.with(self.doubt(&input.tensor)));
+        // An index that is computed from floats, as by argmax, is as doubtful as they are.
+        let is_discrete = !output.tensor.layout.dtype.is_float();
+        let sources = inputs().filter(|_| is_discrete).map(|input| Grain::of(&input.tensor, false));
+        let doubt = Doubt { grain: sources.fold(doubt.grain, Grain::coarser), ..doubt };
+        let tells_kinds = inputs().all(|input| input.stats.is_none_or(|stats| stats.is_finite()));
+        Some(Comparison { recorded, replayed, dtype: output.tensor.layout.dtype, doubt, tells_kinds })
+    }
+
+    /// For each output of an op that has just run, whether it is close. Without a backend none is.
+    pub fn judge(&mut self, node: &Node, replayed: &[Option<Stats>], backend: Option<&mut dyn Backend>) -> Vec<bool> {
+        let compare = |(index, output)| self.compare(node, output, replayed.get(index).copied().flatten()?);
+        let all: Vec<Option<Comparison>> = node.outputs.iter().enumerate().map(compare).collect();
+        let is_close = backend.map_or_else(|| vec![false; all.len()], |backend| self.closeness(node, &all, backend));
+        for (output, comparison) in node.outputs.iter().zip(&all) {
+            if let Some(comparison) = comparison {
+                let doubt = self.0.entry(output.tensor.storage).or_default();
+                *doubt = doubt.with(comparison.doubt_after(output.tensor.layout.numel()));
+            } else if output.effect == Effect::New {
+                self.0.remove(&output.tensor.storage);
+            }
+        }
+        is_close
+    }
+
+    fn closeness(&self, node: &Node, all: &[Option<Comparison>], backend: &mut dyn Backend) -> Vec<bool> {
+        let noise_on =
+            |tensor| Noise { absolute: self.doubt(tensor).error, relative: 2.0 * Grain::of(tensor, false).epsilon };
+        let (mut spreads, mut slack) = (vec![Gap::default(); all.len()], 1.0);
+        let verdicts = |spreads: &[Gap], slack| -> Vec<Option<bool>> {
+            let is_close = |it: &Comparison, spread| it.doubt.has_jumped || it.is_within(slack, spread);
+            all.iter().zip(spreads).map(|(it, &spread)| Some(is_close(it.as_ref()?, spread))).collect()
+        };
+        for trial in 0..TRIALS {
+            if !verdicts(&spreads, slack).contains(&Some(false)) {
+                break;
+            }
+            let noise: Vec<Noise> = node.inputs.iter().map(|input| noise_on(&input.tensor)).collect();
+            let Some(moved) = backend.probe(node, &noise, trial) else {
+                slack = SLACK_WITHOUT_TRIALS;
+                break;
+            };
+            for ((spread, comparison), moved) in spreads.iter_mut().zip(all).zip(moved) {
+                if let (Some(comparison), Some(moved)) = (comparison, moved) {
+                    *spread = spread.widest(comparison.gap_to(&moved));
+                }
+            }
+        }
+        verdicts(&spreads, slack).into_iter().map(|verdict| verdict == Some(true)).collect()
+    }
+}

@@ -1,0 +1,125 @@
+//! From a call as a trace has it to calls of the engine's ops.
+//!
+//! ATen has many names for one computation. An overload that the engine lacks runs as any op of the same family that
+//! takes its arguments, and a `_foreach_` op runs as the plain one for each tensor of its lists.
+
+use crate::dispatch::{Op, Value};
+use crate::error::{ensure, error};
+use crate::{Device, Result, Tensor, raw};
+use rustc_hash::FxHashMap;
+use std::sync::LazyLock;
+
+/// Keywords of ATen that say where or how a result lies, and nothing about its values.
+const PLACEMENT_KEYWORDS: [&str; 6] = ["layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"];
+
+type Named<'a> = Vec<(&'a str, Value)>;
+
+/// `add_` of `aten.add_.Tensor`.
+fn family_of(name: &str) -> Option<&str> {
+    Some(name.strip_prefix("aten.")?.split_once('.')?.0)
+}
+
+/// The ops of a family, which may be the twins that work in place.
+fn overloads(family: &str) -> Vec<&'static Op> {
+    static FAMILIES: LazyLock<FxHashMap<&str, Vec<&Op>>> = LazyLock::new(|| {
+        let mut families = FxHashMap::<_, Vec<_>>::default();
+        for op in raw::ops().chain(crate::ops::replayed::sparse_ops()) {
+            families.entry(family_of(op.name()).unwrap_or_default()).or_default().push(op);
+        }
+        families
+    });
+    let twins = || {
+        let plain = family.strip_suffix('_').and_then(|plain| FAMILIES.get(plain)).into_iter().flatten();
+        plain.filter(|op| op.can_work_in_place()).map(|op| op.in_place()).collect()
+    };
+    FAMILIES.get(family).cloned().unwrap_or_else(twins)
+}
+
+/// A value as [`Op::only_with`] names it.
+fn word_for(value: &Value) -> String {
+    match value {
+        Value::Text(text) => text.clone(),
+        Value::None => "None".to_owned(),
+        Value::Tensor(_) | Value::Unsaved(_) => "strided".to_owned(),
+        Value::List(items) if items.is_empty() => "[]".to_owned(),
+        Value::List(items) => value.sparse_layout().map_or_else(|| word_for(&items[0]), str::to_owned),
+        other => other.as_number().map(|number| number.to_string()).unwrap_or_default(),
+    }
+}
+
+impl Op {
+    /// Puts named arguments in order, and fills in defaults.
+    pub fn bind(&self, named: Named) -> Result<Vec<Value>> {
+        let mut values: Vec<_> = self.parameters.iter().map(|parameter| parameter.default.clone()).collect();
+        for (name, value) in named {
+            match self.position(name) {
+                Some(at) => values[at] = Some(value),
+                None if PLACEMENT_KEYWORDS.contains(&name) => {}
+                None => return Err(error!("the engine's {} takes no {name}", self.name())),
+            }
+        }
+        let mut bound = Vec::with_capacity(values.len());
+        for (value, parameter) in values.into_iter().zip(&self.parameters) {
+            let value = value.ok_or_else(|| error!("{} lacks its argument {}", self.name(), parameter.name))?;
+            let is_taken = match parameter.choices {
+                Some(choices) => choices.split(' ').any(|choice| choice == word_for(&value)),
+                None => value.items().iter().chain([&value]).all(|item| item.sparse_layout().is_none()),
+            };
+            ensure!(is_taken, "the engine has no {} with {}={}", self.name(), parameter.name, word_for(&value));
+            bound.push(value);
+        }
+        Ok(bound)
+    }
+}
+
+/// The calls that do what a recorded one did.
+pub struct Lowered(Vec<(&'static Op, Vec<Value>)>);
+
+impl Lowered {
+    /// An error says what the engine lacks. To ask only that, tensors may be given as [`Value::Unsaved`].
+    pub fn new(name: &str, named: Named) -> Result<Lowered> {
+        let family = family_of(name).unwrap_or_default();
+        let (mut ops, is_foreach) = match family.strip_prefix("_foreach_") {
+            Some("norm") => (overloads("linalg_vector_norm"), true),
+            Some(plain) => (overloads(plain), true),
+            None => (overloads(family), false),
+        };
+        ops.sort_by_key(|op| op.name() != name);
+        let mut first_refusal = None;
+        for op in ops {
+            let calls = if is_foreach { lanes(op, &named) } else { Ok(vec![named.clone()]) };
+            match calls.and_then(|calls| calls.into_iter().map(|call| Ok((op, op.bind(call)?))).collect()) {
+                Ok(calls) => return Ok(Lowered(calls)),
+                Err(refusal) if op.name() == name => _ = first_refusal.get_or_insert(refusal),
+                Err(_) => {}
+            }
+        }
+        Err(first_refusal.unwrap_or_else(|| error!("the engine has no {name}")))
+    }
+
+    /// The tensors that the calls return, in order.
+    pub fn run(self, device: &Device) -> Result<Vec<Tensor>> {
+        let mut results = Vec::new();
+        for (op, values) in self.0 {
+            results.extend(op.call(Some(device), values)?.tensors().cloned());
+        }
+        Ok(results)
+    }
+}
+
+/// The arguments of a `_foreach_` op for each call of the plain one. Those that it names otherwise go by position.
+fn lanes<'a>(op: &Op, named: &Named<'a>) -> Result<Vec<Named<'a>>> {
+    let lengths = named.iter().filter_map(|(_, value)| matches!(value, Value::List(_)).then(|| value.items().len()));
+    let count = lengths.clone().max().unwrap_or(0);
+    ensure!(lengths.min() == Some(count), "the lists must have one length");
+    let argument = |lane: usize, at: usize, &(name, ref value): &(&'a str, Value)| {
+        let value = match value {
+            Value::List(items) => items[lane].clone(),
+            Value::Tensor(numbers) if name == "scalars" => numbers.select(0, lane as i64)?.into(),
+            shared => shared.clone(),
+        };
+        let by_position = op.parameters.get(at).filter(|_| op.position(name).is_none());
+        Ok((by_position.map_or(name, |parameter| parameter.name), value))
+    };
+    (0..count).map(|lane| named.iter().enumerate().map(|(at, given)| argument(lane, at, given)).collect()).collect()
+}
