@@ -93,8 +93,8 @@ def test_perfetto_reads_the_steps_the_ops_and_the_memory():
         assert query("""select distinct module.name, phase.name, extract_arg(op.arg_set_id, 'args.inputs') as inputs
             from slice op join slice module on op.parent_id = module.id join slice phase on module.parent_id = phase.id
             where op.name = 'aten.tanh.default'""") == [("1", "forward", "f32[6, 8]")]
-        arrows = query("""select source.name, target.name as to_name from flow join slice source on slice_out = source.id
-            join slice target on slice_in = target.id""")
+        arrows = query("""select source.name, target.name as to_name from flow
+            join slice source on slice_out = source.id join slice target on slice_in = target.id""")
         assert arrows.count(("aten.mul.Tensor", "aten.mul.Tensor")) == 5
         counted = "select {} from counter join counter_track track on track_id = track.id where name like '{}%'"
         assert 5 * BIG < query(counted.format("max(value) as peak", "memory on cpu"))[0][0] < 5 * BIG + 10_000

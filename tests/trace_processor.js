@@ -10,21 +10,17 @@ const worker = {
   WorkerGlobalScope: class {},
   location: { href: "file:///" },
   console: { log() {}, warn: console.error, error: console.error },
-  fetch: async (name) => {
-    const headers = { "content-type": "application/wasm" };
-    return new Response(fs.readFileSync(path.join(folder, path.basename(name))), { headers });
+  // This is how it asks for its module. The file is read from the folder.
+  XMLHttpRequest: class {
+    open(method, name) {
+      this.response = new Uint8Array(fs.readFileSync(path.join(folder, path.basename(name)))).buffer;
+    }
+    send() {}
   },
-  // It is ready once its module has been instantiated, and has run what was waiting for that.
-  WebAssembly: Object.create(WebAssembly, {
-    instantiateStreaming: { value: (...given) => WebAssembly.instantiateStreaming(...given).finally(() => setTimeout(serve)) },
-  }),
   ...{ crypto, performance, setTimeout, TextDecoder, Uint8Array, URL },
 };
 worker.self = worker;
 
-function serve() {
-  worker.onmessage({ data: port });
-  process.stdin.on("data", (bytes) => port.onmessage({ data: bytes }));
-}
-
 vm.runInNewContext(fs.readFileSync(path.join(folder, "engine_bundle.js"), "utf8"), worker);
+worker.onmessage({ data: port });
+process.stdin.on("data", (bytes) => port.onmessage({ data: bytes }));

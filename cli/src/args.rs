@@ -56,6 +56,7 @@ Exits 0 for a healthy run, 1 for a failure, and 2 if the trace cannot answer.")]
     #[command(after_help = "Examples:
   gradtape replay run.tape
   gradtape replay run.tape --step 0 --backend torch
+  gradtape replay run.tape --repeat 5 --device cuda:0,cuda:1
   gradtape replay run.tape --import my_package.ops
 
 Exits 0 for a faithful replay, 1 for a difference, and 2 if the step cannot be replayed.")]
@@ -122,6 +123,9 @@ pub struct Record {
     /// Turn torch.compile off, so that every op is recorded
     #[arg(long)]
     pub eager: bool,
+    /// Run this share of ops twice and compare the bits, to catch faulty hardware: 0.01, say
+    #[arg(long, value_name = "SHARE", value_parser = gradtape_engine::raw::parse_share)]
+    pub recheck: Option<f64>,
     /// Print no diagnosis
     #[arg(short, long)]
     pub quiet: bool,
@@ -217,6 +221,9 @@ pub struct Replay {
     /// cpu, cuda:N or opencl:N [default: cpu, or for torch the recorded one if it is here]
     #[arg(long)]
     pub device: Option<String>,
+    /// Code or hardware? Replay N times on each device of a list such as cuda:0,cuda:1, and on the CPU, and give a verdict
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), conflicts_with_all = ["memory_limit", "dtype"])]
+    pub repeat: Option<u32>,
     /// Say whether the run's allocations fit a device of this size. Exits 0 if they do
     #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with = "step")]
     pub memory_limit: Option<u64>,

@@ -52,6 +52,7 @@ pub fn record(options: &Record, python: &OsString) -> Result<(i32, u32)> {
     }
     command.args(arguments).env("GRADTAPE_RECORD", std::path::absolute(&options.output)?).env("GRADTAPE_QUIET", "1");
     command.envs(options.stop_on_harm.then_some(("GRADTAPE_STOP_ON_HARM", "1")));
+    command.envs(options.recheck.map(|share| ("GRADTAPE_RECHECK", share.to_string())));
     command.envs(options.eager.then_some(("GRADTAPE_EAGER", "1")));
     command.envs(
         (!options.declared.harmless.is_empty()).then(|| ("GRADTAPE_HARMLESS", options.declared.harmless.join(","))),

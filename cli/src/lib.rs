@@ -7,6 +7,7 @@ mod diff;
 mod export;
 mod launch;
 mod render;
+mod repeat;
 mod train;
 
 use anyhow::{Result, bail};
@@ -150,6 +151,9 @@ fn run_replay(options: &args::Replay, python: OsString) -> Result<i32> {
         question: options.which.question(),
         memory_limit: options.memory_limit,
     };
+    if let Some(times) = options.repeat {
+        return repeat::run(options, &run, request, times, python);
+    }
     let bar = progress_bar("Replaying");
     let progress = |done, total| {
         bar.set_length(total);

@@ -133,6 +133,26 @@ impl<'r> Node<'r> {
     pub fn writers_of(&self, tensor: &Tensor) -> Writers<'r> {
         Writers::new(self.rank, tensor, self.id)
     }
+
+    /// Those of them that make up an input, and whether they are known to cover it.
+    pub(crate) fn writes_behind(&self, input: usize) -> (Vec<(Node<'r>, usize)>, bool) {
+        const MOST_PARTIAL_WRITES: usize = 1024;
+        let tensor = &self.inputs[input].tensor;
+        let (read, mut writes) = (tensor.layout.span(), Vec::new());
+        for (writer, output) in self.writers_of(tensor).take(MOST_PARTIAL_WRITES) {
+            let layout = &writer.outputs[output].tensor.layout;
+            let written = layout.span();
+            let covers = *layout == tensor.layout
+                || (layout.is_dense() && written.start <= read.start && read.end <= written.end);
+            if written.start < read.end && read.start < written.end {
+                writes.push((writer, output));
+            }
+            if covers {
+                return (writes, true);
+            }
+        }
+        (writes, false)
+    }
 }
 
 /// A storage's history, backwards.

@@ -93,7 +93,7 @@ impl Device {
         Ok(Device::with_kernels(Box::new(gpu)))
     }
 
-    fn with_kernels(kernels: Box<dyn kernels::Device>) -> Device {
+    pub(crate) fn with_kernels(kernels: Box<dyn kernels::Device>) -> Device {
         let allocator = Allocator::new(kernels.memory_bytes().unwrap_or_else(main_memory));
         let state = State { kernels, allocator, recorder: None, generator: Generator::default() };
         Device(Arc::new(Shared { state: Mutex::new(state), records: AtomicBool::new(false) }))

@@ -2,7 +2,7 @@
 
 pub use crate::allocator::{Allocator, PaperDriver};
 pub use crate::dispatch::{Op, Value};
-pub use crate::record::{embed_source, parse_size, typed_path};
+pub use crate::record::{embed_source, parse_share, parse_size, typed_path};
 pub use crate::recorded::Lowered;
 
 use crate::context::unobserved;
@@ -54,6 +54,11 @@ impl Op {
 /// An error without the line of Rust that it came from.
 pub fn message(error: &crate::Error) -> &str {
     error.message()
+}
+
+/// What [`Flags::open`](crate::Flags::open) gives, on kernels of the caller's own.
+pub fn open_on(kernels: Box<dyn gradtape_kernels::Device>, flags: &crate::Flags) -> Result<Device> {
+    flags.set_up(Device::with_kernels(kernels))
 }
 
 /// Sets the generator to a state from one of the engine's traces.

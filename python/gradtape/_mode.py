@@ -2,12 +2,11 @@
 
 import contextlib
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
-
-from gradtape._native import Recorder
 
 
 class RecordingMode(TorchDispatchMode):
@@ -18,10 +17,10 @@ class RecordingMode(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, dispatch: Callable[..., Any]) -> None:
         super().__init__()
         # Bound straight to native code, since a Python frame for each op would be a large part of the cost.
-        self.__torch_dispatch__ = types.MethodType(recorder.dispatch, self)  # type: ignore[method-assign]
+        self.__torch_dispatch__ = types.MethodType(dispatch, self)  # type: ignore[method-assign]
 
     @contextlib.contextmanager
     def on_this_thread(self) -> Iterator[None]:

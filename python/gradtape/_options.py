@@ -36,6 +36,15 @@ def _is_on(variable: str) -> bool:
     return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
+def _share(variable: str) -> float:
+    text = os.environ.get(variable, "").strip()
+    with contextlib.suppress(ValueError):
+        if 0 <= (share := float(text or 0)) <= 1:
+            return share
+    say(f"{variable} is ignored, since {text} is no share from 0 to 1.")
+    return 0.0
+
+
 @dataclass
 class Options:
     path: str
@@ -43,8 +52,11 @@ class Options:
     stop_on_harm: bool = False
     eager: bool = False
     quiet: bool = False
+    recheck: float = 0.0
 
     def __post_init__(self) -> None:
+        if not 0 <= self.recheck <= 1:
+            raise ValueError(f"recheck is a share of ops from 0 to 1, not {self.recheck}")
         # The program may change its directory.
         self.path = os.path.abspath(os.path.expanduser(self.path))
 
@@ -53,4 +65,5 @@ class Options:
         # `set NAME="value"` on Windows keeps the quotes, and any space before `&&`.
         path = os.environ[PATH_VARIABLE].strip().strip('"')
         harmless = [place.strip() for place in os.environ.get("GRADTAPE_HARMLESS", "").split(",") if place.strip()]
-        return cls(path, harmless, _is_on("GRADTAPE_STOP_ON_HARM"), _is_on("GRADTAPE_EAGER"), _is_on("GRADTAPE_QUIET"))
+        switches = _is_on("GRADTAPE_STOP_ON_HARM"), _is_on("GRADTAPE_EAGER"), _is_on("GRADTAPE_QUIET")
+        return cls(path, harmless, *switches, recheck=_share("GRADTAPE_RECHECK"))

@@ -17,6 +17,7 @@ def record(
     stop_on_harm: bool = False,
     eager: bool = False,
     quiet: bool = False,
+    recheck: float = 0.0,
 ) -> Iterator[None]:
     """Records the PyTorch ops of a `with` block, and prints the diagnosis when the block ends.
 
@@ -28,6 +29,7 @@ def record(
         stop_on_harm: Raise `HarmError` at the first harm.
         eager: Turn `torch.compile` off, so that every op is recorded.
         quiet: Print no diagnosis.
+        recheck: The share of ops to run twice, comparing the bits, to catch faulty hardware.
 
     Raises:
         OSError: The trace cannot be created. A fault after that only ends the recording, with a warning.
@@ -35,7 +37,7 @@ def record(
     check_torch()
     from gradtape import _session
 
-    options = Options(os.fspath(path), as_list(harmless), stop_on_harm, eager, quiet)
+    options = Options(os.fspath(path), as_list(harmless), stop_on_harm, eager, quiet, recheck=recheck)
     if _session.current is not None:
         say(f"this process is already recording to {_session.current.options.path}, so {path} is not written.")
         yield

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gradtape import _environment, _native, _statistics, _tensors, _threads
+from gradtape import _alternatives, _environment, _statistics, _tensors
 from gradtape._allowed import AllowedOps, Refusal
 
 Json = dict[str, Any]
@@ -30,15 +30,15 @@ def _is_here(device: str) -> bool:
 
 
 def _measure(tensor: torch.Tensor) -> Json:
-    *figures, digest = _native.measure(tensor, _threads.threads()) if tensor.is_cpu else _statistics.by_torch(tensor)
+    *figures, digest = _statistics.of(tensor)
     return dict(zip(_STATS_KEYS, figures, strict=True), digest=f"{digest:016x}")
 
 
 class Replayer:
     """One keyframe's storages, by their ids in the trace."""
 
-    def __init__(self, allowed: AllowedOps, recorded_device: str, device: str) -> None:
-        self._allowed = allowed
+    def __init__(self, allowed: AllowedOps, recorded_device: str, device: str, plain: str) -> None:
+        self._allowed, self._plain = allowed, plain
         self._recorded_device, self._device = recorded_device, device
         self.storages: dict[int, torch.UntypedStorage] = {}
 
@@ -129,10 +129,13 @@ class Replayer:
             if generator:
                 _seed(_tensors.device_among([*arguments.values(), *inputs]), generator)
             with torch.set_grad_enabled(call["grad"]):
-                result = op._op(**arguments)
+                formula = _alternatives.formula_for(call["name"], self._plain)
+                result = formula(arguments) if formula else op._op(**arguments)
             results = list(_tensors.strided_tensors(result))
             for index, output in enumerate(call["outputs"]):
-                if output["fresh"]:
+                if formula and index >= len(results):
+                    self.view(output["view"]).zero_()
+                elif output["fresh"]:
                     self._adopt(output, results[index])
             outputs = call["outputs"]
             return {
@@ -166,7 +169,10 @@ def _begin(request: Json, allowed: AllowedOps) -> tuple[Replayer, Json]:
             differences.append(f"The recording's {name} was {there}, and here it is {here}.")
     if device != recorded:
         differences.append(f"The recording ran on {recorded}.")
-    return Replayer(allowed, recorded, device), {"device": device, "differences": differences}
+    return Replayer(allowed, recorded, device, request["settings"].get("replay.plain", "")), {
+        "device": device,
+        "differences": differences,
+    }
 
 
 def serve() -> None:

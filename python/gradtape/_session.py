@@ -16,6 +16,7 @@ from gradtape._frames import as_text
 from gradtape._mode import RecordingMode
 from gradtape._naming import Naming
 from gradtape._options import PATH_VARIABLE, HarmError, Options, say
+from gradtape._recheck import Rechecker
 
 _LONGEST_MESSAGE = 20_000
 
@@ -34,7 +35,8 @@ class Session:
         self.options = options
         self.naming = Naming()
         self.recorder = _native.Recorder(Bridge(self), options.stop_on_harm)
-        self.mode = RecordingMode(self.recorder)
+        dispatch = self.recorder.dispatch
+        self.mode = RecordingMode(Rechecker(self, dispatch) if options.recheck else dispatch)
         self._undo = contextlib.ExitStack()
         self._notices: set[str] = set()
         self._attempt: int | None = None

@@ -7,6 +7,8 @@ import math
 
 import torch
 
+from gradtape import _native, _threads
+
 Stats = tuple[int, int, int, int, float, float, float, float, int]
 """Counts of NaN, Inf, -Inf and zeros; min, max, mean and RMS; the digest."""
 
@@ -71,6 +73,11 @@ def by_torch(tensor: torch.Tensor) -> Stats:
     mean = sum(part * (own / peak) for part, own in zip(sums, peaks, strict=True)) / count * peak
     rms = math.sqrt(sum(part * (own / peak) ** 2 for part, own in zip(squares, peaks, strict=True)) / count) * peak
     return nan, pos_inf, neg_inf, zeros, min(lows) + 0.0, max(highs) + 0.0, mean, rms, digest % 2**64
+
+
+def of(tensor: torch.Tensor) -> Stats:
+    """On any device, and by the CPU kernels where they can read it."""
+    return _native.measure(tensor, _threads.threads()) if tensor.is_cpu else by_torch(tensor)
 
 
 def samples(device: torch.device) -> list[torch.Tensor]:

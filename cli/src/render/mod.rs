@@ -6,6 +6,7 @@ mod diff;
 mod info;
 mod memory;
 mod page;
+mod repeated;
 mod replay;
 
 pub use devices::{checked, devices};
@@ -13,6 +14,7 @@ pub use diagnosis::diagnosis;
 pub use diff::diff;
 pub use info::info;
 pub use page::Page;
+pub use repeated::repeated;
 pub use replay::replay;
 
 use gradtape_debugger::Place;

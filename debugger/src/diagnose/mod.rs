@@ -1,5 +1,7 @@
 //! From the harm that a run came to, back to its cause.
 
+mod ceiling;
+mod corruption;
 mod device_errors;
 mod dialect;
 mod errors;
@@ -14,6 +16,7 @@ mod rows;
 mod trend;
 mod walk;
 
+pub(crate) use corruption::refuted;
 pub use remarks::Remark;
 pub use trend::TrendPoint;
 
@@ -32,6 +35,8 @@ pub enum Verdict {
     Nonfinite,
     Oom,
     Error,
+    /// An op gave another result when the recording ran it again.
+    Corrupt,
 }
 
 #[derive(Debug, Default)]
@@ -183,7 +188,7 @@ pub fn diagnose(run: &Run, question: &Question) -> Result<Diagnosis, Error> {
         Some((index, failure)) => report::describe_shortage(failure, &found[index]),
         None => memory::review(&run.ranks, question.memory_limit),
     };
-    Ok(Diagnosis {
+    let mut diagnosis = Diagnosis {
         verdict: chosen.map_or(Verdict::Healthy, |index| found[index].verdict()),
         failure,
         memory,
@@ -200,5 +205,7 @@ pub fn diagnose(run: &Run, question: &Question) -> Result<Diagnosis, Error> {
         },
         notes: run.notes().into_iter().chain(remarks::unused_declarations(run, &question.harmless)).collect(),
         missing: run.missing(),
-    })
+    };
+    corruption::add_rechecks(&mut diagnosis, run);
+    Ok(diagnosis)
 }

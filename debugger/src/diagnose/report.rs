@@ -3,7 +3,7 @@
 use super::explain::{OVERFLOW, derivative_of, explain, lost};
 use super::failures::{Found, Gravity, Symptom};
 use super::walk::{Birth, Cause};
-use super::{Failure, Hop, Witness, device_errors, dialect, errors, rows, trend};
+use super::{Failure, Hop, Witness, corruption, device_errors, dialect, errors, rows, trend};
 use crate::describe::label_text;
 use crate::memory::{self, Account, Cause as Shortage, Refusal};
 use crate::words::{counted, non_finite, number};
@@ -12,7 +12,7 @@ use gradtape_recorder::format::*;
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::inputs_of;
 
-const MOST_INPUTS_SHOWN: usize = 8;
+pub(super) const MOST_INPUTS_SHOWN: usize = 8;
 
 /// A checkpointed op fails first in the forward pass, though backward reads the copy that it made again.
 fn original<'r>(node: Node<'r>) -> Node<'r> {
@@ -297,6 +297,9 @@ fn describe_cause(failure: &mut Failure, found: &Found, cause: &Cause) {
     }
     if origin.harmless {
         failure.explanation += " It was declared harmless, but it reached a parameter.";
+    }
+    if matches!(origin.birth, Birth::Computed) {
+        corruption::reconsider(failure, node, origin.value.output);
     }
 }
 

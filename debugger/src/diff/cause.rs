@@ -10,7 +10,6 @@ use gradtape_recorder::format::{Argument, EventId, OpDef, Phase};
 use gradtape_recorder::semantics::inputs_of;
 
 const LONGEST_DESCENT: usize = 10_000;
-const MOST_PARTIAL_WRITES: usize = 256;
 const MOST_COPIES_IN_A_ROW: usize = 16;
 const MOST_EVENTS_IN_FORMULA: u64 = 2000;
 const MOST_NAMES_LISTED: usize = 6;
@@ -101,32 +100,13 @@ pub(super) fn argument<'r>(judge: &Judge, pair: &[Node<'r>; 2], outputs: Option<
     Some(Cause::at_outputs(Kind::Argument, written, explanation))
 }
 
-/// The writes that make up an input, latest first.
-fn writes_behind<'r>(node: &Node<'r>, input: usize) -> Vec<Written<'r>> {
-    let tensor = &node.inputs[input].tensor;
-    let (read, mut writes) = (tensor.layout.span(), Vec::new());
-    for (writer, output) in node.writers_of(tensor).take(MOST_PARTIAL_WRITES) {
-        let layout = &writer.outputs[output].tensor.layout;
-        let written = layout.span();
-        let covers =
-            *layout == tensor.layout || (layout.is_dense() && written.start <= read.start && read.end <= written.end);
-        if written.start < read.end && read.start < written.end {
-            writes.push((writer, output));
-        }
-        if covers {
-            break;
-        }
-    }
-    writes
-}
-
 fn agree(judge: &Judge, [(a, left), (b, right)]: [&Written; 2]) -> bool {
     judge.same_result([a, b], [&a.outputs[*left], &b.outputs[*right]])
 }
 
 /// The latest writes to two inputs that differ.
 fn differing_writes<'r>(judge: &Judge, inputs: [(&Node<'r>, usize); 2]) -> Option<[Written<'r>; 2]> {
-    let [a, b] = inputs.map(|(node, input)| writes_behind(node, input));
+    let [a, b] = inputs.map(|(node, input)| node.writes_behind(input).0);
     a.into_iter().zip(b).map(|(a, b)| [a, b]).find(|pair| !agree(judge, pair.each_ref()))
 }
 
@@ -134,7 +114,7 @@ fn differing_writes<'r>(judge: &Judge, inputs: [(&Node<'r>, usize); 2]) -> Optio
 fn copied_from<'r>(written: &Written<'r>) -> Vec<Written<'r>> {
     let source = |(node, output): &Written<'r>| {
         let (input, _) = inputs_of(node, node.outputs.get(*output)?).last().filter(|_| is_copy(node))?;
-        writes_behind(node, input).into_iter().next()
+        node.writes_behind(input).0.into_iter().next()
     };
     std::iter::successors(Some(written.clone()), source).take(MOST_COPIES_IN_A_ROW).collect()
 }

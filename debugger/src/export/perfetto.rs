@@ -101,7 +101,8 @@ impl Timeline<'_, '_> {
         let process = u64::from(self.clock.rank.number) + 1;
         (event["ph"], event["ts"]) = (kind.into(), time.into());
         (event["pid"], event["tid"]) = (process.into(), (1_000_000 * track + process).into());
-        write!(self.out, ",\n{event}")
+        // Perfetto's parser loses its place in a string that ends with an escaped backslash.
+        write!(self.out, ",\n{}", event.to_string().replace(r"\\", r"\u005c"))
     }
 
     fn slice(&mut self, track: u64, Slice { time, category, name, details }: Slice) -> io::Result<()> {

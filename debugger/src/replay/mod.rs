@@ -8,6 +8,7 @@ mod engine;
 mod memory;
 mod plan;
 mod precision;
+mod repeat;
 mod storages;
 mod tally;
 mod tolerance;
@@ -21,6 +22,7 @@ pub use engine::EngineBackend;
 pub use plan::replayable_steps;
 pub(crate) use plan::why_running_on_ends;
 pub use precision::{Growth, Precision, replay_wider};
+pub use repeat::{Judgement, Repeated, Repetition, Verdict, repeat};
 pub use tolerance::Noise;
 pub use torch::TorchBackend;
 

@@ -130,6 +130,9 @@ impl Args {
         }
         let link = turn.and_then(|turn| device.after_op(turn, &self, &result));
         let result = result?;
+        if link.is_some() {
+            device.recheck(&self, &result, || self.run());
+        }
         if let (true, Some(base)) = (self.op.is_view && self.op.differentiable_results > 0, self.values[0].as_tensor())
         {
             result.tensors().for_each(|view| view.become_view_of(base, context.grad));

@@ -41,6 +41,9 @@ pub struct Flags {
     /// Room in the trace for batches. Any step replays for as long as they fit [default: 512MiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, hide_short_help = true)]
     pub keep_batches: Option<u64>,
+    /// While recording, run this share of ops twice and compare the bits, to catch faulty hardware
+    #[arg(long, value_name = "SHARE", value_parser = super::parse_share, requires = "record", hide_short_help = true)]
+    pub recheck: Option<f64>,
     /// Where to compute: cpu, cuda:N or opencl:N [default: cpu]
     #[arg(long)]
     pub device: Option<String>,
@@ -86,12 +89,17 @@ impl Flags {
             name if name.eq_ignore_ascii_case("cpu") => Device::cpu_with(self.threads, simd),
             name => Device::open(name)?,
         };
+        self.set_up(device)
+    }
+
+    pub(crate) fn set_up(&self, device: Device) -> Result<Device> {
         if let Some(bytes) = self.memory_limit {
             device.set_memory_limit(bytes);
         }
         if let Some(trace) = self.record.as_ref().filter(|trace| !trace.as_os_str().is_empty()) {
             let usual = Budgets::default();
             device.start_recording(trace, Budgets { batches: self.keep_batches.unwrap_or(usual.batches), ..usual })?;
+            device.turn(|turn| turn.recorder.rechecks.share = self.recheck.unwrap_or(0.0));
         }
         Ok(device)
     }

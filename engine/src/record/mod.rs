@@ -7,11 +7,13 @@ mod flags;
 mod host;
 mod ops;
 mod panics;
+mod recheck;
 mod sites;
 mod training;
 
 pub use flags::{Flags, parse_size, typed_path};
 pub use ops::{DTYPE_NAMES, GENERATOR_BYTES};
+pub use recheck::parse_share;
 pub use sites::embed_source;
 
 use crate::context::{Context, Link};
@@ -45,6 +47,7 @@ pub(crate) struct Recorder {
     /// An error that no op has followed. If none does, it is what ended the run.
     last_error: Option<Raised>,
     errors: u32,
+    rechecks: recheck::Sampler,
     unreported: Option<Box<Fault>>,
 }
 
@@ -223,6 +226,7 @@ impl Device {
             latest_op: None,
             last_error: None,
             errors: 0,
+            rechecks: Default::default(),
             unreported: None,
         });
         self.records().store(true, Ordering::Relaxed);

@@ -285,6 +285,13 @@ impl Recorder {
         })
     }
 
+    fn mismatch(&self, py: Python<'_>, digest: u64, outvoted: bool) -> PyResult<()> {
+        self.act(py, |state| {
+            state.recording.mismatch(digest, outvoted, &mut state.memory.host(py, &state.bridge));
+            Ok(())
+        })
+    }
+
     /// `frames` are the traceback's frames with their line numbers, innermost first.
     fn raised(
         &self,

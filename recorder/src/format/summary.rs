@@ -34,6 +34,14 @@ pub enum Summary {
         before: EventId,
         text: String,
     },
+    /// The op before this event that gave this digest gave another when it ran again.
+    Mismatch {
+        before: EventId,
+        digest: u64,
+        /// Further runs agreed with the second, so the program got the wrong result.
+        #[serde(default, skip_serializing_if = "is_default")]
+        outvoted: bool,
+    },
     KeyframeStart(KeyframeStart),
     KeyframeEnd {
         end_event: EventId,

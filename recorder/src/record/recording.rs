@@ -9,6 +9,7 @@ use std::collections::VecDeque;
 
 /// Backward ops of an older graph keep their forward op's line, and lose its id.
 const MOST_OPS_REMEMBERED: usize = 1 << 20;
+const MOST_MISMATCHES_KEPT: u64 = 4;
 
 /// The ids of the latest ops that the ledger has heard of.
 #[derive(Default)]
@@ -49,6 +50,7 @@ pub struct Recording {
     last_clean_wait: Option<EventId>,
     ops: u64,
     optimizers: u32,
+    mismatches: u64,
 }
 
 /// Keeping the ledger's order.
@@ -120,7 +122,7 @@ impl Recording {
     pub fn new(writer: Writer, options: Options) -> Recording {
         let (ledger, backlog, present) = (Ledger::new(writer, options), Backlog::default(), Present::default());
         let waits = std::env::var("CUDA_LAUNCH_BLOCKING").is_ok_and(|value| value.trim() == "1");
-        Recording { ledger, backlog, present, waits, last_clean_wait: None, ops: 0, optimizers: 0 }
+        Recording { ledger, backlog, present, waits, last_clean_wait: None, ops: 0, optimizers: 0, mismatches: 0 }
     }
 
     /// The id of a name, which is written the first time only.
@@ -169,6 +171,16 @@ impl Recording {
     pub fn raised(&mut self, raised: Raised, host: &mut dyn Host) {
         self.keep_for_error(host);
         self.summarise(Summary::Error(Raised { before: self.next_event(), ..raised }));
+    }
+
+    /// Records that the latest op to give `digest` gave another when it ran again, and keeps the first few such steps.
+    pub fn mismatch(&mut self, digest: u64, outvoted: bool, host: &mut dyn Host) {
+        self.catch_up(host);
+        self.mismatches += 1;
+        if self.mismatches <= MOST_MISMATCHES_KEPT {
+            self.ledger.keep(Reason::Harm, host);
+        }
+        self.summarise(Summary::Mismatch { before: self.next_event(), digest, outvoted });
     }
 
     /// Whether the run has been harmed since this was last asked.

@@ -1,0 +1,98 @@
+//! The largest magnitude that an op can give, by the statistics of its inputs.
+//!
+//! The bounds are loose on purpose. A wrong bit in an exponent is off by up to 2^128, and a false alarm would send
+//! someone after sound hardware.
+
+use crate::Node;
+use gradtape_kernels::Stats;
+use gradtape_recorder::format::{Arg, Argument, Output};
+use gradtape_recorder::semantics::{inputs_of, listed};
+
+/// Room for rounding, and for the constants of a formula.
+const MARGIN: f64 = 16.0;
+
+const WITHIN_ONE: &str = "tanh sigmoid sin cos erf softmax safe_softmax hardsigmoid sign sgn ones ones_like new_ones \
+    zeros zeros_like new_zeros zero";
+/// No result is much larger than the largest input or number that they are given. Ops that only move values count too.
+const NOT_GROWING: &str = "relu gelu silu abs neg clamp clamp_min clamp_max maximum minimum amax amin hardtanh \
+    log_softmax threshold_backward max_pool2d_with_indices";
+/// Sums of products, with each input at most once in a product.
+const MULTILINEAR: &str = "add sub rsub mul div addcmul addcdiv lerp reciprocal sum mean cumsum mm addmm bmm baddbmm mv \
+    dot convolution convolution_backward embedding_dense_backward nll_loss_backward native_dropout_backward index_add \
+    scatter_add avg_pool2d leaky_relu gelu_backward silu_backward";
+/// Likewise, at most twice.
+const QUADRATIC: &str = "tanh_backward sigmoid_backward softmax_backward_data";
+/// Arguments that an op divides by.
+const DIVISORS: [(&str, &str); 4] =
+    [("div", "other"), ("addcdiv", "tensor2"), ("reciprocal", "self"), ("nll_loss_backward", "total_weight")];
+
+/// The least and the greatest value that an input can hold, if it is known to be finite.
+fn range_of(node: &Node, input: usize) -> Option<(f64, f64)> {
+    let dtype = node.inputs[input].tensor.layout.dtype;
+    let stats_of = |output: &Output| output.stats.filter(|_| output.tensor.layout.dtype == dtype);
+    let of_writes = || match node.writes_behind(input) {
+        (writes, true) => writes.iter().map(|(writer, at)| stats_of(&writer.outputs[*at])).collect(),
+        _ => None,
+    };
+    let all: Vec<Stats> = node.inputs[input].stats.map(|own| vec![own]).or_else(of_writes)?;
+    let is_known = node.inputs[input].tensor.layout.numel() > 0 && all.iter().all(Stats::is_finite);
+    all.iter().map(|stats| (stats.min, stats.max)).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).filter(|_| is_known)
+}
+
+/// The write with the largest finite value among those that an output depends on, and that value.
+pub(super) fn largest_input<'r>(node: &Node<'r>, output: usize) -> Option<(Node<'r>, usize, f64)> {
+    let inputs = inputs_of(node, node.outputs.get(output)?).filter(|(_, input)| input.tensor.layout.dtype.is_float());
+    let writes = inputs.flat_map(|(input, _)| node.writes_behind(input).0);
+    let peaks = writes.filter_map(|(writer, at)| writer.outputs[at].stats.map(|stats| (writer, at, stats.peak())));
+    peaks.max_by(|a, b| a.2.total_cmp(&b.2))
+}
+
+/// How much a division can magnify. `None` if the divisor may be 0.
+fn magnification(node: &Node) -> Option<f64> {
+    let (least, greatest) = match DIVISORS.iter().find(|(op, _)| *op == node.base_name()) {
+        None => return Some(1.0),
+        Some((_, divisor)) => match node.argument(divisor)? {
+            Argument::Tensor(input) => range_of(node, input)?,
+            number => (number.as_number()?, number.as_number()?),
+        },
+    };
+    (least > 0.0 || greatest < 0.0).then(|| (1.0 / least.abs().min(greatest.abs())).max(1.0))
+}
+
+/// `None` if the op has no bound, or its inputs are not all known to be finite.
+pub(super) fn ceiling(node: &Node, output: &Output) -> Option<f64> {
+    let is_plain = |arg: &Arg| !matches!(arg, Arg::Sparse(_) | Arg::Complex(..) | Arg::Opaque(_));
+    if !node.def().name.starts_with("aten.")
+        || !output.tensor.layout.dtype.is_float()
+        || !node.args.iter().all(is_plain)
+    {
+        return None;
+    }
+    let inputs = || inputs_of(node, output);
+    let peaks = inputs().map(|(input, _)| range_of(node, input).map(|(least, most)| least.abs().max(most.abs())));
+    let numbers = node.args.iter().filter_map(|arg| match *arg {
+        Arg::Float(value) => Some(value.is_finite().then_some(value.abs())),
+        Arg::Int(value) => Some(Some((value as f64).abs())),
+        _ => None,
+    });
+    let factors: Vec<f64> = peaks.chain(numbers).map(|factor| Some(factor?.max(1.0))).collect::<Option<_>>()?;
+    let terms = inputs().map(|(_, input)| input.tensor.layout.numel() as f64).sum::<f64>().max(1.0);
+    let (name, largest) = (node.base_name(), factors.iter().copied().fold(1.0, f64::max));
+    let product = factors.iter().product::<f64>() * if node.def().pointwise { 1.0 } else { terms };
+    let accumulates = node.argument("accumulate") == Some(Argument::Bool(true)) || node.argument("reduce").is_some();
+    let bound = match name {
+        // A softmax may first round its input to a narrower dtype.
+        _ if listed(WITHIN_ONE, name) => (largest < output.tensor.layout.dtype.largest()).then_some(1.0)?,
+        _ if listed(NOT_GROWING, name) || (node.flow().moves && !accumulates) => largest + terms.ln(),
+        _ if listed(MULTILINEAR, name) => product * magnification(node)?,
+        // The exponential of a log-softmax's result is at most 1.
+        "log_softmax_backward_data" if range_of(node, 1)?.1 <= 0.0 => product,
+        _ if listed(QUADRATIC, name) => product * largest,
+        "linalg_vector_norm" if node.argument("ord").is_none_or(|ord| ord.as_number() == Some(2.0)) => {
+            product * largest
+        }
+        "native_dropout" => largest / (1.0 - node.argument("p")?.as_number().filter(|&p| p < 1.0)?),
+        _ => return None,
+    };
+    Some(MARGIN * bound)
+}
