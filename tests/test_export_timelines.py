@@ -87,10 +87,12 @@ def test_perfetto_reads_the_steps_the_ops_and_the_memory():
         assert query("select name from process where name is not null") == [("rank 0",)]
         steps = query("select name from slice where category = 'step' order by ts limit 5")
         assert steps == [(f"step {step}",) for step in range(5)]
-        shown = query("""select op.name, step.name from slice op, slice step where op.category = 'op' and
-            step.category = 'step' and op.ts >= step.ts and op.ts + op.dur <= step.ts + step.dur order by op.ts""")
+        shown = query("""select op.name, step.name as step from slice op, slice step
+            where op.category = 'op' and step.category = 'step'
+            and op.ts >= step.ts and op.ts + op.dur <= step.ts + step.dur order by op.ts""")
         assert shown == [(op.name, f"step {op.step}") for op in ops if not op.name.startswith("gradtape.")]
-        assert query("""select distinct module.name, phase.name, extract_arg(op.arg_set_id, 'args.inputs') as inputs
+        assert query("""select distinct module.name, phase.name as phase,
+            extract_arg(op.arg_set_id, 'args.inputs') as inputs
             from slice op join slice module on op.parent_id = module.id join slice phase on module.parent_id = phase.id
             where op.name = 'aten.tanh.default'""") == [("1", "forward", "f32[6, 8]")]
         arrows = query("""select source.name, target.name as to_name from flow

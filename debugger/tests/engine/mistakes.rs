@@ -26,7 +26,7 @@ fn an_index_has_its_bound_and_the_op_that_made_it() {
         let rows = Tensor::from_slice(&[0i64, 3, 1], &[3], device)?.add(2)?;
         Tensor::ones(&[4, 2], DType::F32, device)?.index_select(0, &rows.copy()?)
     };
-    let words = ["holds 5, and must be at least 0 and below 4", &format!("aten.add.Tensor at mistakes.rs:{line}")];
+    let words = ["holds 5, and must be at least 0 and below 4", &format!("aten.add.Scalar at mistakes.rs:{line}")];
     assert_explains(program, "index_out_of_range", "aten.index_select.default", &words);
 }
 
@@ -52,7 +52,7 @@ fn the_write_to_a_saved_tensor_is_named_and_not_the_last_one() {
         later.add_(1.0)?;
         later.tanh()?.sum()?.backward().map(|()| later)
     };
-    let failure = assert_explains(program, "modified_in_place", "aten.add_.Tensor", &["that aten.exp.default at"]);
+    let failure = assert_explains(program, "modified_in_place", "aten.add_.Scalar", &["that aten.exp.default at"]);
     assert_eq!(failure.place.line, Some(line));
     assert!(!failure.explanation.contains("likeliest"));
 }

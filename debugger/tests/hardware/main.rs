@@ -62,11 +62,16 @@ impl Trial {
         Flip { output: self.outputs.start + output % (self.outputs.end - self.outputs.start), element, bit }
     }
 
-    /// By the digest that the processor noted, with no replay.
-    fn flipped_op(&self) -> Node<'_> {
-        let rank = &self.run.ranks[0];
-        let has_it = |node: &Node| node.outputs.iter().any(|it| it.stats.map(|stats| stats.digest) == self.flipped);
-        Node::all_in(rank, EventId(0)..rank.end_event()).find(|node| self.flipped.is_some() && has_it(node)).unwrap()
+    fn ops(&self) -> impl Iterator<Item = Node<'_>> {
+        Node::all_in(&self.run.ranks[0], EventId(0)..self.run.ranks[0].end_event())
+    }
+
+    /// With no replay: the first op that a clean run has otherwise. It must hold what the processor left.
+    fn flipped_op(&self, clean: &Trial) -> Node<'_> {
+        let digests = |node: &Node| Vec::from_iter(node.outputs.iter().flat_map(|it| it.stats).map(|it| it.digest));
+        let (op, _) = self.ops().zip(clean.ops()).find(|(own, other)| digests(own) != digests(other)).unwrap();
+        assert!(digests(&op).contains(&self.flipped.unwrap()));
+        op
     }
 
     fn diagnose(&self) -> Diagnosis {
@@ -78,9 +83,9 @@ impl Trial {
     }
 
     #[track_caller]
-    fn assert_transient(&self, seed: u64) {
+    fn assert_transient(&self, clean: &Trial, seed: u64) {
         let judgement = self.judge();
-        let expected = (Verdict::Transient, Some(self.flipped_op().id.0));
+        let expected = (Verdict::Transient, Some(self.flipped_op(clean).id.0));
         assert_eq!((judgement.verdict, judgement.suspect_id), expected, "seed {seed}: {judgement:#?}");
     }
 }
@@ -91,7 +96,7 @@ fn flips_and_clean_runs(seeds: Range<u64>, model: &[&str]) {
         let clean = Trial::new(seed, model, None, None);
         assert_eq!(clean.judge().verdict, Verdict::NoFault, "seed {seed}");
         let faulty = Trial::new(seed, model, Some(clean.flip_for(seed)), None);
-        faulty.assert_transient(seed);
+        faulty.assert_transient(&clean, seed);
         harmed += u32::from(faulty.diagnose().failure.is_some());
     }
     println!("Of {} flips, {harmed} did harm.", seeds.count());
@@ -113,13 +118,14 @@ fn a_nan_that_follows_a_flip_is_not_blamed_on_a_line() {
     let clean = [0, 1].map(|seed| Trial::new(seed, SMALL, None, None));
     let (mut harmed, mut missed) = (0, Vec::new());
     for seed in 0..200 {
-        let flip = Flip { bit: HIGHEST_EXPONENT_BIT, ..clean[seed as usize % 2].flip_for(seed) };
-        let trial = Trial::new(seed, SMALL, Some(flip), None);
+        let clean = &clean[seed as usize % 2];
+        let flip = Flip { bit: HIGHEST_EXPONENT_BIT, ..clean.flip_for(seed) };
+        let trial = Trial::new(seed % 2, SMALL, Some(flip), None);
         let Some(failure) = trial.diagnose().failure else { continue };
-        trial.assert_transient(seed);
+        trial.assert_transient(clean, seed);
         harmed += 1;
-        if failure.mechanism != "impossible_output" || failure.place != trial.flipped_op().place() {
-            missed.push((seed, trial.flipped_op().def().name.clone(), failure.mechanism, failure.place.op));
+        if failure.mechanism != "impossible_output" || failure.place != trial.flipped_op(clean).place() {
+            missed.push((seed, trial.flipped_op(clean).def().name.clone(), failure.mechanism, failure.place.op));
         }
     }
     println!("{harmed} flips did harm.");
