@@ -28,7 +28,8 @@ class Flips(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         if op == self.op:
             if self.seen in self.calls:
-                result.view(-1).view(torch.int32)[0] ^= 1 << (self.bit(self.seen) if callable(self.bit) else self.bit)
+                bit = self.bit(self.seen) if callable(self.bit) else self.bit
+                result.view(-1).view(torch.int32)[0] ^= torch.ones((), dtype=torch.int32) << bit
             self.seen += 1
         return result
 
@@ -50,6 +51,12 @@ def test_a_huge_value_that_no_cosine_gives_is_not_the_programs_overflow():
     assert "not at fault" in answer["explanation"] and "--repeat" in answer["advice"]
     answer = repeated()
     assert (answer["verdict"], answer["suspect"]["op"], answer["reproduced"]) == ("transient", place[1], False)
+
+
+def test_a_negative_square_is_not_the_fault_of_the_root_that_takes_it():
+    with Flips(aten.pow.Tensor_Scalar, [2], bit=31):
+        answer = recorded(lambda: train(lambda model, x, step: model(x.square().sqrt()).sum())).diagnose()
+    assert (answer["mechanism"], answer["op"], answer["step"]) == ("impossible_output", "aten.pow.Tensor_Scalar", 2)
 
 
 def test_a_small_difference_alone_is_never_called_a_fault_on_pytorch():
@@ -197,6 +204,7 @@ def test_no_sound_op_is_called_impossible(request):
     formulas = [
         *(torch.tanh, torch.sigmoid, torch.sin, torch.erf, torch.relu, torch.reciprocal, torch.sum, torch.mean),
         *(F.gelu, F.silu, F.hardtanh, F.hardsigmoid, F.leaky_relu, torch.linalg.vector_norm),
+        lambda x: (x + 1e-3).log() + (x.square() + -7).sqrt() + x.exp().log(),
         lambda x: x.softmax(0),
         lambda x: x.softmax(0, dtype=torch.float16),
         lambda x: x.log_softmax(0),

@@ -1,11 +1,12 @@
 //! Results that are no line's fault: those that an op's inputs cannot explain, and those that a recheck refuted.
 
-use super::ceiling::{ceiling, largest_input};
+use super::bounds::{ceiling, floor, largest_input};
 use super::{Diagnosis, Failure, Hop, Listed, Verdict};
 use crate::words::{non_finite, number};
 use crate::{Node, Run};
 use gradtape_recorder::format::{EventId, Summary};
 use gradtape_recorder::read::Rank;
+use gradtape_recorder::semantics::inputs_of;
 
 /// A value this large is followed back, in case it is what overflowed.
 const HUGE: f64 = 1e9;
@@ -14,17 +15,22 @@ const LONGEST_TRAIL: usize = 10_000;
 const MOST_EVENTS_SINCE_RECHECK: u64 = 1000;
 const ADVICE: &str = "gradtape replay --repeat 3, which tells a fault of the hardware from one of a library's kernel";
 
-/// What an output holds that its inputs rule out, and the most that they allow.
-fn excess(node: &Node, output: usize) -> Option<(String, f64)> {
+/// What an output holds that its inputs rule out, and what they rule out.
+fn excess(node: &Node, output: usize) -> Option<(String, String)> {
     let written = node.outputs.get(output)?;
-    let (stats, most) = (written.stats?, ceiling(node, written)?);
+    let stats = written.stats.filter(|_| written.tensor.layout.numel() > 0)?;
+    if let Some(least) = floor(node, written).filter(|&least| stats.is_finite() && stats.min < least) {
+        return Some((number(stats.min), format!("value below {}", number(least))));
+    }
+    let most = ceiling(node, written)?;
     // Kernels keep intermediate values in any float dtype that they are given.
     let floats = node.inputs.iter().map(|input| &input.tensor).chain([&written.tensor]).map(|it| it.layout.dtype);
     let range = floats.filter(|dtype| dtype.is_float()).map(|dtype| dtype.largest()).fold(f64::INFINITY, f64::min);
-    match stats.is_finite() {
-        true => (stats.peak() > most).then(|| (number(stats.peak()), most)),
-        false => (most < range).then(|| (non_finite(&stats), most)),
-    }
+    let holds = match stats.is_finite() {
+        true => (stats.peak() > most).then(|| number(stats.peak())),
+        false => (most < range).then(|| non_finite(&stats)),
+    };
+    Some((holds?, format!("magnitude above {}", number(most))))
 }
 
 fn describe(failure: &mut Failure, node: &Node, output: usize) {
@@ -38,16 +44,21 @@ fn describe(failure: &mut Failure, node: &Node, output: usize) {
     failure.advice = Some(ADVICE.to_owned());
 }
 
-/// Moves the blame for a non-finite value that began in `output` of `origin`, if it or a huge value before it is impossible.
+/// Moves the blame for a non-finite value that began in `output` of `origin`, if that is impossible, or an input is, or
+/// a huge value further back.
 pub(super) fn reconsider(failure: &mut Failure, origin: &Node, output: usize) {
     let earlier = |(node, output): &(_, usize)| largest_input(node, *output).filter(|(.., peak)| *peak > HUGE);
     let trail = std::iter::successors(Some((origin.clone(), output)), |at| earlier(at).map(|(node, at, _)| (node, at)));
-    let mut impossible = trail.take(LONGEST_TRAIL).filter_map(|(node, at)| Some((excess(&node, at)?, node, at)));
-    let Some(((holds, most), node, output)) = impossible.next() else { return };
-    let overflow =
-        (node.id != origin.id).then(|| format!(" That value later overflowed at {}.", failure.place.short_line()));
+    let read = origin.outputs.get(output).into_iter().flat_map(|written| inputs_of(origin, written));
+    let mut suspects = trail.take(LONGEST_TRAIL).chain(read.flat_map(|(input, _)| origin.writes_behind(input).0));
+    let Some(((holds, ruled_out), node, output)) = suspects.find_map(|(node, at)| Some((excess(&node, at)?, node, at)))
+    else {
+        return;
+    };
+    let sequel =
+        (node.id != origin.id).then(|| format!(" That value led to the NaN or Inf at {}.", failure.place.short_line()));
     let mut path = std::mem::take(&mut failure.path);
-    if overflow.is_some() {
+    if sequel.is_some() {
         path.insert(0, Hop { place: node.place(), holds: holds.clone(), guess: false });
     }
     let witness = failure.witness.filter(|_| node.rank.steps.step_of(node.id) == failure.place.step);
@@ -55,10 +66,9 @@ pub(super) fn reconsider(failure: &mut Failure, origin: &Node, output: usize) {
     describe(failure, &node, output);
     failure.mechanism = "impossible_output";
     failure.explanation = format!(
-        "Its inputs cannot explain this output: it holds {holds}, and from them this op can give no magnitude above {}.{} \
+        "Its inputs cannot explain this output: it holds {holds}, and from them this op can give no {ruled_out}.{} \
          So this line is not at fault. The hardware or the op's kernel is, or something changed its memory unseen.",
-        number(most),
-        overflow.unwrap_or_default()
+        sequel.unwrap_or_default()
     );
 }
 

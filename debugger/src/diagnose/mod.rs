@@ -1,6 +1,6 @@
 //! From the harm that a run came to, back to its cause.
 
-mod ceiling;
+mod bounds;
 mod corruption;
 mod device_errors;
 mod dialect;

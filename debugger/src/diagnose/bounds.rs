@@ -1,9 +1,9 @@
-//! The largest magnitude that an op can give, by the statistics of its inputs.
+//! The values that an op can give, by the statistics of its inputs.
 //!
 //! The bounds are loose on purpose. A wrong bit in an exponent is off by up to 2^128, and a false alarm would send
 //! someone after sound hardware.
 
-use crate::Node;
+use crate::{Framework, Node};
 use gradtape_kernels::Stats;
 use gradtape_recorder::format::{Arg, Argument, Output};
 use gradtape_recorder::semantics::{inputs_of, listed};
@@ -22,6 +22,7 @@ const MULTILINEAR: &str = "add sub rsub mul div addcmul addcdiv lerp reciprocal 
     scatter_add avg_pool2d leaky_relu gelu_backward silu_backward";
 /// Likewise, at most twice.
 const QUADRATIC: &str = "tanh_backward sigmoid_backward softmax_backward_data";
+const NEVER_NEGATIVE: &str = "abs exp relu sigmoid softmax safe_softmax linalg_vector_norm";
 /// Arguments that an op divides by.
 const DIVISORS: [(&str, &str); 4] =
     [("div", "other"), ("addcdiv", "tensor2"), ("reciprocal", "self"), ("nll_loss_backward", "total_weight")];
@@ -30,7 +31,11 @@ const DIVISORS: [(&str, &str); 4] =
 fn range_of(node: &Node, input: usize) -> Option<(f64, f64)> {
     let dtype = node.inputs[input].tensor.layout.dtype;
     let stats_of = |output: &Output| output.stats.filter(|_| output.tensor.layout.dtype == dtype);
+    // A foreign kernel is often given zeros to fill, and on a GPU that goes unseen.
+    let may_be_unseen = node.inputs[input].tensor.device.is_some() && Framework::of(node.rank) == Framework::Torch;
+    let is_blank = |(writer, at): &(Node, usize)| inputs_of(writer, &writer.outputs[*at]).next().is_none();
     let of_writes = || match node.writes_behind(input) {
+        (writes, true) if may_be_unseen && writes.iter().any(is_blank) => None,
         (writes, true) => writes.iter().map(|(writer, at)| stats_of(&writer.outputs[*at])).collect(),
         _ => None,
     };
@@ -95,4 +100,22 @@ pub(super) fn ceiling(node: &Node, output: &Output) -> Option<f64> {
         _ => return None,
     };
     Some(MARGIN * bound)
+}
+
+/// The least value that an op can give, for the few ops whose results others count on to be positive.
+pub(super) fn floor(node: &Node, output: &Output) -> Option<f64> {
+    if !node.def().name.starts_with("aten.") || !output.tensor.layout.dtype.is_float() {
+        return None;
+    }
+    let number = |name| node.argument(name)?.as_number();
+    match node.base_name() {
+        name if listed(NEVER_NEGATIVE, name) => Some(0.0),
+        "pow" if number("exponent") == Some(2.0) => Some(0.0),
+        "add" if node.argument("alpha").is_none() => {
+            let (added, (least, _)) = (number("other")?, range_of(node, node.argument("self")?.as_input()?)?);
+            // Room for rounding, in the narrowest dtype too.
+            Some(least + added - (least.abs() + added.abs()) / 4.0 - output.tensor.layout.dtype.smallest_normal())
+        }
+        _ => None,
+    }
 }
