@@ -6,6 +6,7 @@ use crate::describe::label_text;
 use gradtape_kernels::Layout;
 use gradtape_recorder::format::{EventId, NameId, Phase, Raised, Tensor};
 use gradtape_recorder::read::Rank;
+use gradtape_recorder::semantics::listed;
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 
@@ -126,6 +127,8 @@ pub(super) fn explain<'r>(rank: &'r Rank, raised: &Raised) -> Option<Mistake<'r>
     let message = raised.message.to_lowercase();
     let says = |words: [&str; 7]| words.iter().any(|word| message.contains(word));
     let aspect = match (says(DTYPE_WORDS), says(SHAPE_WORDS)) {
+        // Python's own errors may name a size or a dtype that some object lacks.
+        _ if listed("AttributeError KeyError NameError TypeError", &raised.class) => return None,
         _ if message.contains("memory") || message.contains("alloc") => return None,
         (true, _) => Aspect::Dtype,
         (_, true) => Aspect::Shape,
