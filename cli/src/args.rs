@@ -115,6 +115,9 @@ pub struct Record {
     /// The trace to write. One that exists gains an attempt, and is never overwritten
     #[arg(short, long, value_name = "TRACE", default_value = DEFAULT_TRACE)]
     pub output: PathBuf,
+    /// Run out of memory as a device of this size would, such as 16GiB or 500MB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub memory_limit: Option<u64>,
     /// Stop the program at its first harm
     #[arg(long)]
     pub stop_on_harm: bool,
@@ -225,7 +228,7 @@ pub struct Replay {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), conflicts_with_all = ["memory_limit", "dtype"])]
     pub repeat: Option<u32>,
     /// Say whether the run's allocations fit a device of this size. Exits 0 if they do
-    #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with = "step")]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with_all = ["step", "repeat", "dtype"])]
     pub memory_limit: Option<u64>,
     /// Run the step in a wider dtype, to see whether the failure goes away and where rounding errors grow
     #[arg(long, value_enum, conflicts_with = "memory_limit")]

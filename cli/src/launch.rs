@@ -4,6 +4,7 @@
 //! whichever Python process first runs an op.
 
 use crate::args::Record;
+use crate::{complain, killed};
 use anyhow::{Context, Result, bail};
 use gradtape_recorder::write::begin_attempt;
 use std::ffi::OsString;
@@ -53,13 +54,18 @@ pub fn record(options: &Record, python: &OsString) -> Result<(i32, u32)> {
     command.args(arguments).env("GRADTAPE_RECORD", std::path::absolute(&options.output)?).env("GRADTAPE_QUIET", "1");
     command.envs(options.stop_on_harm.then_some(("GRADTAPE_STOP_ON_HARM", "1")));
     command.envs(options.recheck.map(|share| ("GRADTAPE_RECHECK", share.to_string())));
+    command.envs(options.memory_limit.map(|bytes| ("GRADTAPE_MEMORY_LIMIT", bytes.to_string())));
     command.envs(options.eager.then_some(("GRADTAPE_EAGER", "1")));
     command.envs(
         (!options.declared.harmless.is_empty()).then(|| ("GRADTAPE_HARMLESS", options.declared.harmless.join(","))),
     );
 
     let (attempt, folder) = begin_attempt(&options.output)?;
-    supervise(&mut command).map(|code| (code, attempt)).map_err(|error| {
+    let (outcome, saw_kill) = killed::watch(|| supervise(&mut command));
+    if saw_kill && outcome.as_ref().is_ok_and(|&code| code != 0) {
+        killed::tell(&options.output).unwrap_or_else(|error| complain(&error));
+    }
+    outcome.map(|code| (code, attempt)).map_err(|error| {
         // Left behind, the empty attempt would hide the one before it.
         let _ = std::fs::remove_dir(folder);
         anyhow::Error::new(error).context(format!("cannot run {}", path.display()))

@@ -5,10 +5,13 @@ mod demo;
 mod devices;
 mod diff;
 mod export;
+mod killed;
 mod launch;
 mod render;
 mod repeat;
 mod train;
+
+pub use gradtape_engine::raw::parse_size;
 
 use anyhow::{Result, bail};
 use args::{Backend, Cli, Command};

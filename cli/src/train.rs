@@ -36,9 +36,11 @@ pub enum Model {
     /// A language model on a GRU
     Gru(Train<recurrent::Options<Gru>>),
     /// A graph convolutional network that finds communities
-    #[command(after_help = "Example:
+    #[command(after_help = "Examples:
   gradtape train gcn --learn-edges --memory-limit 48MiB --record run.tape
-      Fails: out of memory in backward")]
+      Fails: out of memory in backward
+  gradtape train gcn --learn-edges --members 3000 --edges 6 --width 10 --memory-limit 70MiB --record run.tape
+      Fails: enough memory is free, but in pieces")]
     Gcn(Train<gcn::Options>),
     /// A variational autoencoder for sequences
     #[command(after_help = "Example:

@@ -105,6 +105,18 @@ fn a_gcn_fits_forward_and_runs_out_of_memory_in_backward() {
 }
 
 #[test]
+fn a_larger_gcn_has_room_only_in_pieces() {
+    let (folder, diagnosis) = failed("gcn --learn-edges --members 3000 --edges 6 --width 10 --memory-limit 70MiB");
+    assert_eq!(diagnosis["cause"], "fragmentation");
+    let bytes = |pointer: &str| diagnosis["memory"].pointer(pointer).unwrap().as_u64().unwrap();
+    let requested = bytes("/requested_bytes");
+    assert!(bytes("/fragmentation/largest_free_bytes") < requested && requested < bytes("/fragmentation/free_bytes"));
+    assert!(diagnosis["holders"][0]["source"].as_str().unwrap().contains("Graph::normalized"), "{diagnosis}");
+    assert_eq!(ask(folder.path(), "replay --memory-limit 90MiB", 0)["reproduced"], false);
+    assert_eq!(ask(folder.path(), "replay --memory-limit 40MiB", 1)["memory"]["refused"]["phase"], "forward");
+}
+
+#[test]
 fn a_vae_that_keeps_its_loss_fails_on_a_shorter_sequence() {
     trained("vae --memory-limit 6MiB --steps 30");
     let (_folder, diagnosis) = failed("vae --keep-loss --memory-limit 6MiB");

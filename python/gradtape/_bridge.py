@@ -7,7 +7,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
 
-from gradtape import _environment, _frames, _hooks, _naming, _schema, _statistics, _tensors, _threads
+from gradtape import (
+    _environment,
+    _fan_in,
+    _frames,
+    _hooks,
+    _memory,
+    _naming,
+    _schema,
+    _statistics,
+    _tensors,
+    _threads,
+    _variables,
+)
 from gradtape._native import Threads
 
 if TYPE_CHECKING:
@@ -23,6 +35,7 @@ class Opening(NamedTuple):
     harmless: list[str]
     environment: dict[str, str]
     threads: Threads
+    memory_limit: int | None
 
 
 def _number_in(variable: str, default: int) -> int:
@@ -33,6 +46,10 @@ def _number_in(variable: str, default: int) -> int:
 def _is_capturing() -> bool:
     """While a CUDA graph is captured, ops do not run, and waiting for the device is an error."""
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def _can_read(storage: torch.UntypedStorage) -> bool:
+    return storage.device.type != "meta" and not _is_capturing()
 
 
 class Bridge:
@@ -49,13 +66,21 @@ class Bridge:
     callable_for = staticmethod(_schema.callable_for)
     is_plain = staticmethod(_tensors.is_plain)
     sparse_parts = staticmethod(_tensors.sparse_parts)
+    describe_meta = staticmethod(_tensors.describe_meta)
     settings = staticmethod(_environment.settings)
+    refusal_in = staticmethod(_memory.refusal_in)
+    limit_error = staticmethod(_memory.limit_error)
+    variables = staticmethod(_variables.variables)
+    watch_node = staticmethod(_fan_in.watch_node)
+    adds_in_place = staticmethod(_fan_in.adds_in_place)
 
     def __init__(self, session: "Session") -> None:
         self._session = session
         self.adopt = session.naming.adopt
         self.name_module = session.naming.name_module
         self.name_parameter = session.naming.name_parameter
+        self.watch_allocator = session.allocator.watch
+        self.drain_allocator = session.allocator.drain
         self.opened = session.opened
         self.fault = session.fault
 
@@ -64,7 +89,10 @@ class Bridge:
         # Workers of torch.multiprocessing.spawn have no RANK, but are numbered from 1 as they start.
         worker = (multiprocessing.current_process()._identity or (1,))[-1] - 1
         rank, world_size = _number_in("RANK", worker), _number_in("WORLD_SIZE", 1)
-        return Opening(options.path, rank, world_size, options.harmless, _environment.describe(), _threads.threads())
+        facts = _environment.describe(options.memory_limit)
+        return Opening(
+            options.path, rank, world_size, options.harmless, facts, _threads.threads(), options.memory_limit
+        )
 
     def stop_at_harm(self) -> NoReturn:
         self._session.stop_at_harm()
@@ -95,7 +123,8 @@ class Bridge:
         if device.type == "cuda" and not torch.version.hip:
             _environment.gpu_health()
             return device.index
-        self._session.notice(f"gradtape has no kernels for {device}. {_SLOW_WAY}")
+        if device.type != "meta":
+            self._session.notice(f"gradtape has no kernels for {device}. {_SLOW_WAY}")
         return None
 
     def check_samples(self, number: int) -> list[tuple[torch.Tensor, _statistics.Stats]]:
@@ -107,15 +136,15 @@ class Bridge:
         self._session.notice(f"gradtape's kernels cannot be used on cuda:{number}: {reason}. {_SLOW_WAY}")
 
     def wait_for(self, device: str) -> None:
-        if not _is_capturing():
+        if not _is_capturing() and device != "meta":
             torch.get_device_module(device).synchronize()
 
     def measure(self, storage: torch.UntypedStorage, *layout: Any) -> _statistics.Stats | None:
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            return None if _is_capturing() else _statistics.by_torch(_tensors.view(storage, *layout))
+            return _statistics.by_torch(_tensors.view(storage, *layout)) if _can_read(storage) else None
 
     def fetch(self, storage: torch.UntypedStorage, start: int, end: int) -> bytes | None:
-        if _is_capturing() or end > storage.nbytes():
+        if not _can_read(storage) or end > storage.nbytes():
             return None
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             return _tensors.to_bytes(_tensors.view(storage, "u8", [end - start], [1], start))

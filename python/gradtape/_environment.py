@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from gradtape import _native
+from gradtape import _memory, _native
 from gradtape._frames import as_text
 
 # Only these are recorded, since other variables hold secrets.
@@ -121,10 +121,19 @@ def gpu_health() -> dict[str, str]:
     return facts
 
 
-def describe() -> dict[str, str]:
+def _capacities(limit: int | None) -> dict[str, str]:
+    sizes = {"cpu": _memory.main_memory()} if limit is None else {"cpu": limit, "meta": limit}
+    with contextlib.suppress(RuntimeError):
+        for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+            sizes[f"cuda:{index}"] = limit or torch.cuda.get_device_properties(index).total_memory
+    return {f"memory.{device}": str(size) for device, size in sizes.items() if size is not None}
+
+
+def describe(memory_limit: int | None) -> dict[str, str]:
     facts = (
         build()
         | gpu_health()
+        | _capacities(memory_limit)
         | {
             "command": shlex.join(sys.argv),
             "os": platform.platform(),

@@ -91,6 +91,14 @@ def _watch_exit(session: "Session", route: str, original: Function) -> Function:
     return leave
 
 
+def _watch_history(session: "Session", original: Function) -> Function:
+    def record_history(*args: Any, **kwargs: Any) -> Any:
+        session.allocator.ring_is_wanted()
+        return original(*args, **kwargs)
+
+    return record_history
+
+
 def _watch_thread(session: "Session", original: Function) -> Function:
     def bootstrap(thread: threading.Thread) -> None:
         with session.mode.on_this_thread():
@@ -166,6 +174,8 @@ def install(session: "Session", undo: contextlib.ExitStack) -> None:
     for owner, name, wrap in [
         (torch.autograd, "_engine_run_backward", functools.partial(_watch_backward, session)),
         (threading.Thread, "_bootstrap_inner", functools.partial(_watch_thread, session)),
+        (torch.cuda.memory, "_record_memory_history_impl", functools.partial(_watch_history, session)),
+        (torch.cuda.memory, "_record_memory_history_legacy", functools.partial(_watch_history, session)),
         (torch._tensor_str, "_str", functools.partial(_watch_exit, session, "print")),
         *((torch.Tensor, way, functools.partial(_watch_exit, session, way)) for way in ("numpy", "tolist", "data_ptr")),
     ]:

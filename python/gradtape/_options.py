@@ -45,6 +45,21 @@ def _share(variable: str) -> float:
     return 0.0
 
 
+def as_bytes(size: int | str) -> int:
+    from gradtape._native import parse_size
+
+    return parse_size(str(size))
+
+
+def _limit_in_environment() -> int | None:
+    text = os.environ.get("GRADTAPE_MEMORY_LIMIT", "").strip()
+    try:
+        return as_bytes(text) if text else None
+    except ValueError as reason:
+        say(f"GRADTAPE_MEMORY_LIMIT is ignored: {reason}")
+        return None
+
+
 @dataclass
 class Options:
     path: str
@@ -53,6 +68,7 @@ class Options:
     eager: bool = False
     quiet: bool = False
     recheck: float = 0.0
+    memory_limit: int | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.recheck <= 1:
@@ -66,4 +82,4 @@ class Options:
         path = os.environ[PATH_VARIABLE].strip().strip('"')
         harmless = [place.strip() for place in os.environ.get("GRADTAPE_HARMLESS", "").split(",") if place.strip()]
         switches = _is_on("GRADTAPE_STOP_ON_HARM"), _is_on("GRADTAPE_EAGER"), _is_on("GRADTAPE_QUIET")
-        return cls(path, harmless, *switches, recheck=_share("GRADTAPE_RECHECK"))
+        return cls(path, harmless, *switches, recheck=_share("GRADTAPE_RECHECK"), memory_limit=_limit_in_environment())

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from gradtape._frames import as_text
-from gradtape._options import Options, as_list, check_torch, say
+from gradtape._options import Options, as_bytes, as_list, check_torch, say
 
 
 @contextlib.contextmanager
@@ -18,6 +18,7 @@ def record(
     eager: bool = False,
     quiet: bool = False,
     recheck: float = 0.0,
+    memory_limit: int | str | None = None,
 ) -> Iterator[None]:
     """Records the PyTorch ops of a `with` block, and prints the diagnosis when the block ends.
 
@@ -30,6 +31,7 @@ def record(
         eager: Turn `torch.compile` off, so that every op is recorded.
         quiet: Print no diagnosis.
         recheck: The share of ops to run twice, comparing the bits, to catch faulty hardware.
+        memory_limit: Raise `torch.OutOfMemoryError` as a device of this size would: bytes, or as in `"16GiB"`.
 
     Raises:
         OSError: The trace cannot be created. A fault after that only ends the recording, with a warning.
@@ -37,7 +39,8 @@ def record(
     check_torch()
     from gradtape import _session
 
-    options = Options(os.fspath(path), as_list(harmless), stop_on_harm, eager, quiet, recheck=recheck)
+    limit = None if memory_limit is None else as_bytes(memory_limit)
+    options = Options(os.fspath(path), as_list(harmless), stop_on_harm, eager, quiet, recheck, limit)
     if _session.current is not None:
         say(f"this process is already recording to {_session.current.options.path}, so {path} is not written.")
         yield

@@ -11,6 +11,7 @@ from typing import NoReturn
 import torch
 
 from gradtape import _environment, _hooks, _native
+from gradtape._allocator import Allocator
 from gradtape._bridge import Bridge
 from gradtape._frames import as_text
 from gradtape._mode import RecordingMode
@@ -34,6 +35,7 @@ class Session:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.naming = Naming()
+        self.allocator = Allocator(options.memory_limit)
         self.recorder = _native.Recorder(Bridge(self), options.stop_on_harm)
         dispatch = self.recorder.dispatch
         self.mode = RecordingMode(Rechecker(self, dispatch) if options.recheck else dispatch)
@@ -49,9 +51,15 @@ class Session:
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
                 self.notice("torch.compile is off for this run, as asked, so that every op is recorded.")
             _hooks.install(self, undo)
+            undo.callback(self._release_allocator)
             undo.enter_context(self.mode.on_this_thread())
             self._undo = undo.pop_all()
         current = self
+
+    def _release_allocator(self) -> None:
+        # A forked child must not touch CUDA.
+        if self._attempt is not None:
+            self.allocator.close()
 
     def opened(self, attempt: int) -> None:
         self._attempt = attempt
@@ -100,7 +108,7 @@ class Session:
         if not self._closed:
             with self.shielded():
                 self.look_for_compiled_code()
-                if failure := self.recorder.close(_environment.describe(), None):
+                if failure := self.recorder.close(_environment.describe(self.options.memory_limit), None):
                     raise OSError(failure)
             self._closed = True
 

@@ -102,3 +102,12 @@ def set_generator_state(device: torch.device, state: torch.Tensor) -> None:
         torch.set_rng_state(state)
     else:
         torch.get_device_module(device).set_rng_state(state, device)
+
+
+def describe_meta(tensor: torch.Tensor) -> tuple[str, list[int], list[int], int] | None:
+    """The dtype, shape, strides and offset in bytes of a tensor on the meta device."""
+    with torch._C.DisableTorchFunction():
+        if not tensor.is_meta or tensor.layout != torch.strided or tensor.is_nested:
+            return None
+        name = next((name for name, dtype in DTYPES.items() if dtype == tensor.dtype), "")
+        return name, list(tensor.shape), list(tensor.stride()), int(tensor.storage_offset()) * tensor.itemsize

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from gradtape._native import Reader, TraceError
-from gradtape._options import as_list
+from gradtape._options import as_bytes, as_list
 
 if TYPE_CHECKING:
     import torch
@@ -152,9 +152,12 @@ class Trace:
         """What `gradtape info --json` prints."""
         return dict(json.loads(self._reader.info()))
 
-    def diagnose(self, *, failure: int | None = None, harmless: str | Iterable[str] = ()) -> dict[str, Any]:
+    def diagnose(
+        self, *, failure: int | None = None, harmless: str | Iterable[str] = (), memory_limit: int | str | None = None
+    ) -> dict[str, Any]:
         """What `gradtape diagnose --json` prints."""
-        return dict(json.loads(self._reader.diagnose(failure, as_list(harmless))))
+        limit = None if memory_limit is None else as_bytes(memory_limit)
+        return dict(json.loads(self._reader.diagnose(failure, as_list(harmless), limit)))
 
     @cached_property
     def steps(self) -> tuple[Step, ...]:

@@ -25,6 +25,11 @@ mod _native {
         py.detach(|| gradtape_cli::run(arguments, Some(python)))
     }
 
+    #[pyfunction]
+    fn parse_size(text: &str) -> PyResult<u64> {
+        gradtape_cli::parse_size(text).map_err(pyo3::exceptions::PyValueError::new_err)
+    }
+
     /// What NVML says of a GPU, with its errors since the first call.
     #[pyfunction]
     fn gpu_health(py: Python<'_>, uuid: &str) -> Vec<(&'static str, String)> {

@@ -62,9 +62,15 @@ impl Reader {
         json!(info(&self.run)).to_string()
     }
 
-    fn diagnose(&self, py: Python<'_>, failure: Option<usize>, harmless: Vec<String>) -> PyResult<String> {
+    fn diagnose(
+        &self,
+        py: Python<'_>,
+        failure: Option<usize>,
+        harmless: Vec<String>,
+        memory_limit: Option<u64>,
+    ) -> PyResult<String> {
         let harmless = harmless.iter().map(|place| Harmless::parse(place)).collect();
-        let question = Question { failure, harmless, memory_limit: None };
+        let question = Question { failure, harmless, memory_limit };
         py.detach(|| diagnose(&self.run, &question)).map(|diagnosis| json!(diagnosis).to_string()).map_err(raise)
     }
 

@@ -7,6 +7,7 @@ use super::timeline::{Span, peak};
 use super::{Kind, pins, total};
 use crate::{Node, Place};
 use gradtape_recorder::format::{Effect, EventId, NameId, Phase, Summary, Variable};
+use gradtape_recorder::semantics::base_name;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -112,10 +113,19 @@ fn heap_of<'h>(history: &History, site: NameId, pile: &Pile, members: Vec<&'h Li
         && members.len() as u64 > pile.usual_count.saturating_mul(2);
     let spans_passes = passes >= LEAST_PASSES;
     let longest_pause = members.windows(2).map(|pair| pair[1].born.0 - pair[0].born.0).max()?;
+    if !spans_passes && !loops_in_pass {
+        return None;
+    }
     let (rounds, is_rising) =
         (if spans_passes { passes } else { graphs } as u64, is_lately(pile.last_rise, longest_pause));
-    let heap = Heap { site, members, since: first.born, rounds, spans_passes, is_rising, is_concatenation: false };
-    (spans_passes || loops_in_pass).then_some(heap)
+    let runs_model = |events: std::ops::Range<EventId>| {
+        let calls = &history.calls[history.calls.partition_point(|call| call.id < events.start)..];
+        calls.iter().take_while(|call| call.id < events.end).any(|it| history.rank.names.site_module(it.site).is_some())
+    };
+    // Loading a data set is over once the model runs.
+    let is_rising =
+        is_rising && (spans_passes || runs_model(first.born..last.born) || !runs_model(last.born..history.end));
+    Some(Heap { site, members, since: first.born, rounds, spans_passes, is_rising, is_concatenation: false })
 }
 
 fn heaps<'h>(history: &'h History) -> Vec<Heap<'h>> {
@@ -179,7 +189,18 @@ fn variable_of(history: &History, keeper: Keeper) -> Option<String> {
 
 /// Each round's tensors would live until the next round's took their variables.
 fn mend(history: &History, keeper: Keeper, heaps: &[Heap], request: Option<&Life>) -> Vec<Span> {
-    let turns: Vec<_> = history.calls.iter().filter(|call| call.site == keeper.site).map(|call| call.id).collect();
+    let names = &history.rank.names;
+    // `total += loss` is another op the first time, when `total` is still a number.
+    let deed = |site| Some((names.site(site)?.stack, names.site(site)?.module, base_name(&names.site_op(site)?.name)));
+    let alike: FxHashSet<_> = names.sites().map(|(id, _)| id).filter(|&id| deed(id) == deed(keeper.site)).collect();
+    let turns: Vec<_> = history.calls.iter().filter(|call| alike.contains(&call.site)).collect();
+    let freed: FxHashMap<_, _> = history.lives.iter().filter_map(|life| Some((life.id, life.freed?))).collect();
+    let is_sum = turns.windows(2).any(|pair| pair[1].inputs.iter().any(|(_, writer)| *writer == Some(pair[0].id)));
+    // A running sum takes each round's term, and the trace shows when the program let go of that.
+    let term_freed = |turn: usize| {
+        let &(term, _) = turns.get(turn).filter(|_| is_sum)?.inputs.iter().max_by_key(|(_, writer)| *writer)?;
+        freed.get(&term).copied()
+    };
     let sites = |concatenated| {
         let heaps = heaps.iter().filter(move |heap| heap.is_concatenation == concatenated);
         heaps
@@ -191,9 +212,9 @@ fn mend(history: &History, keeper: Keeper, heaps: &[Heap], request: Option<&Life
         Some(site) if concatenated.contains(&site) => None,
         Some(site) if collected.contains(&site) && life.born < history.start => None,
         Some(site) if collected.contains(&site) => {
-            let own_turn = turns.partition_point(|&turn| turn < life.op.unwrap_or(life.born));
-            let replaced = turns.get(own_turn + 1).map(|turn| EventId(turn.0.saturating_add(1)));
-            Some(Span::of(life).ending_by(replaced))
+            let own_turn = turns.partition_point(|turn| turn.id < life.op.unwrap_or(life.born));
+            let replaced = || turns.get(own_turn + 1).map(|turn| EventId(turn.id.0.saturating_add(1)));
+            Some(Span::of(life).ending_by(term_freed(own_turn).or_else(replaced)))
         }
         _ => Some(Span::of(life)),
     };

@@ -94,10 +94,6 @@ impl<'r> Ledger<'r> {
         ledger
     }
 
-    pub fn rank(&self) -> &'r Rank {
-        self.rank
-    }
-
     /// The first event that it has not read.
     pub fn position(&self) -> EventId {
         self.next

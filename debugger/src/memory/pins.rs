@@ -35,8 +35,12 @@ pub(super) fn roots(history: &History, is_piling: impl Fn(NameId) -> bool) -> Fx
             (root, true) if !root.is_kept => Some(own(*output, true)),
             (root, _) => Some(root),
         });
-        let last =
-            || call.outputs.iter().find(|output| alive.contains(output)).map(|&it| own(it, is_piling(call.site)));
+        let last = || {
+            call.outputs
+                .iter()
+                .find(|output| alive.contains(output))
+                .map(|&it| own(it, call.id < history.last_pass && is_piling(call.site)))
+        };
         let Some(root) = onward.or_else(last) else { continue };
         for &output in &call.outputs {
             roots.insert(output, (root, false));

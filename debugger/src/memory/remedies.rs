@@ -114,7 +114,7 @@ fn checkpointing(history: &History, request: Option<&Life>) -> Option<Remedy> {
         .into_iter()
         .take(MOST_MODULES_TRIED)
         .map(|(module, _)| (checkpointed(history, request, &module), module));
-    let (estimated_peak_bytes, module) = tried.min()?;
+    let (estimated_peak_bytes, module) = tried.min_by_key(|(peak, module)| (*peak, Reverse(module.len())))?;
     let change = match module.strip_suffix('*') {
         Some("") => "checkpoint each of the model's numbered layers".to_owned(),
         Some(stem) => format!("checkpoint each module in {}", stem.trim_end_matches('.')),

@@ -7,7 +7,7 @@ use gradtape_recorder::format::{Frame, Names, Phase};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 const MOST_LINES: usize = 10;
 const MOST_MODULES: usize = 10;
@@ -21,11 +21,12 @@ pub struct Share {
 /// The memory of one line.
 #[derive(Clone, Debug, Serialize)]
 pub struct Holder {
-    /// Of its largest tensor, as are `kind` and `shape`.
+    /// Of its largest tensor, as is `shape`.
     #[serde(flatten)]
     pub place: Place,
     pub bytes: u64,
     pub tensors: u64,
+    /// Of most of its bytes.
     pub kind: Kind,
     pub shape: Option<String>,
 }
@@ -67,8 +68,11 @@ impl<'h> Weights<'h> {
             let site =
                 life.site.filter(|&site| self.names.site(site).is_some_and(|site| site.phase == Phase::Backward))?;
             let alike = self.by_size.get(&sorted_dims(life)?)?;
-            let module = self.names.site_module(site).map(|module| module.path.as_str());
-            let own = alike.iter().find(|(name, _)| Some(owner_of(name)) == module);
+            // A lone layer's tensors are named by its class.
+            let module = self.names.site_module(site).map(|it| if it.path.is_empty() { &it.class } else { &it.path });
+            let module = module.map(String::as_str);
+            let is_root = self.names.site_module(site).is_some_and(|module| module.path.is_empty());
+            let own = alike.iter().find(|(name, _)| Some(owner_of(name)) == module || (is_root && !name.contains('.')));
             own.or(alike.first().filter(|_| life.kind == Kind::Gradient)).map(|(_, parameter)| *parameter)
         })
     }
@@ -128,20 +132,26 @@ pub(super) fn by_line<'l>(
     lives: impl IntoIterator<Item = (&'l Life, u64)>,
 ) -> Vec<Holder> {
     let rank = history.rank;
-    let mut lines: FxHashMap<Option<&Frame>, (u64, u64, &Life)> = FxHashMap::default();
+    let mut lines: FxHashMap<Option<&Frame>, Vec<(&Life, u64, Kind)>> = FxHashMap::default();
     for (life, bytes) in lives.into_iter().filter(|(_, bytes)| *bytes > 0) {
-        let life = weights.behind(life).unwrap_or(life);
-        let line = lines.entry(life.site.and_then(|site| rank.names.user_frame(site))).or_insert((0, 0, life));
-        *line = (line.0.saturating_add(bytes), line.1 + 1, if life.bytes > line.2.bytes { life } else { line.2 });
+        let (kind, life) = (life.kind, weights.behind(life).unwrap_or(life));
+        lines.entry(life.site.and_then(|site| rank.names.user_frame(site))).or_default().push((life, bytes, kind));
     }
-    let mut lines: Vec<_> = lines.into_values().collect();
-    lines.sort_by_key(|&(bytes, _, largest)| (Reverse(bytes), largest.id));
-    let holder = |(bytes, tensors, largest): (u64, u64, &Life)| Holder {
-        place: largest.place(rank),
-        bytes,
-        tensors,
-        kind: largest.kind,
-        shape: largest.shape_text(),
+    let sum = |line: &[(&Life, u64, Kind)], wanted: Option<Kind>| {
+        total(line.iter().filter(|(.., kind)| wanted.is_none_or(|wanted| wanted == *kind)).map(|(_, bytes, _)| *bytes))
     };
-    lines.into_iter().take(MOST_LINES).map(holder).collect()
+    let mut lines: Vec<_> = lines.into_values().collect();
+    lines.sort_by_cached_key(|line| (Reverse(sum(line, None)), line[0].0.id));
+    let holder = |line: Vec<(&Life, u64, Kind)>| {
+        let (largest, ..) = line.iter().rev().max_by_key(|(life, ..)| life.bytes)?;
+        let kinds: BTreeSet<_> = line.iter().map(|(.., kind)| *kind).collect();
+        Some(Holder {
+            place: largest.place(rank),
+            bytes: sum(&line, None),
+            tensors: line.len() as u64,
+            kind: kinds.into_iter().rev().max_by_key(|&kind| sum(&line, Some(kind)))?,
+            shape: largest.shape_text(),
+        })
+    };
+    lines.into_iter().take(MOST_LINES).filter_map(holder).collect()
 }

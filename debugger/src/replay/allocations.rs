@@ -72,6 +72,8 @@ struct Trial {
     has_blocks: bool,
     /// Mapped pages leave next to no holes, so there a count of the bytes is nearer the truth than our allocator.
     is_expandable: bool,
+    /// The latest op, if a count of bytes can refuse its results.
+    refusable: Option<EventId>,
     ops: u64,
     allocations: u64,
     peak_bytes: u64,
@@ -127,15 +129,17 @@ impl Trial {
 
     fn take(&mut self, ledger: &Ledger, now: EventId, change: Change) {
         match change {
-            Change::Op(node) if !node.def().is_observation() && self.refused().is_none() => self.ops += 1,
-            // The limit can only refuse what an op makes. What arrives from outside is there already.
-            Change::Allocated(new) if new.device == self.device => {
-                let op = new.op.filter(|_| new.id < new.born).unwrap_or(now);
-                if !self.has_blocks && new.bytes > 0 {
-                    self.request(op, new.id.0, new.bytes);
+            // A limit cannot refuse what arrives from outside, and excuses the sum of two gradients.
+            Change::Op(node) if node.def().is_observation() => self.refusable = None,
+            Change::Op(node) => {
+                self.ops += u64::from(self.refused().is_none());
+                self.refusable = (!node.rank.names.joins_gradients(&node.site_facts())).then_some(node.id);
+            }
+            Change::Allocated(new) if new.device == self.device && new.bytes > 0 => {
+                if !self.has_blocks {
+                    self.request(new.op.unwrap_or(now), new.id.0, new.bytes);
                 }
-                if new.site.and_then(|site| ledger.rank().names.site_op(site)).is_some_and(|def| !def.is_observation())
-                {
+                if let Some(op) = self.refusable.filter(|&op| new.op == Some(op) && !new.is_workspace) {
                     self.count(op, new.bytes, ledger.live_bytes(self.device));
                 }
             }
@@ -192,6 +196,7 @@ fn replay(run: &Run, rank: &Rank, refusal: Option<Refusal>, limit: Option<u64>) 
         paper: Paper::holding(&segments),
         has_blocks: !segments.is_empty(),
         is_expandable: segments.iter().any(|segment| segment.is_expandable),
+        refusable: None,
         ops: 0,
         allocations: 0,
         peak_bytes: ledger.live_bytes(device),

@@ -47,7 +47,10 @@ pub struct Cursor {
 /// Views need not run, since every input is rebuilt from its recorded layout.
 pub(super) fn computes(node: &Node) -> bool {
     let writes = node.outputs.iter().any(|output| matches!(output.effect, Effect::New | Effect::Written));
-    (writes || node.error.is_some()) && node.def().name != OpDef::ARRIVAL
+    // An op that was refused memory did nothing, and the replay of the allocations checks the refusal.
+    let is_refusal =
+        |record: &Summary| matches!(record, Summary::Error(it) if it.op == Some(node.id) && it.memory.is_some());
+    (writes || (node.error.is_some() && !node.rank.summary.iter().any(is_refusal))) && node.def().name != OpDef::ARRIVAL
 }
 
 /// Whether it used its generator. Attention and RNNs count as random ops even with no dropout.

@@ -1,7 +1,6 @@
 //! The `engine` backend: gradtape's own engine, in this process.
 
 use super::arguments::{lower, out_arguments};
-use super::memory::PaperMemory;
 use super::storages::Storages;
 use super::{Backend, Noise, Outcome, Ready};
 use crate::describe::StatsFacts;
@@ -16,7 +15,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 pub struct EngineBackend {
     device: Device,
     pub(super) storages: Storages,
-    memory: PaperMemory,
     /// The latest op's inputs as they were before it, where its bits may differ from the recording's.
     latest_inputs: Option<(EventId, Vec<Live>)>,
     expects_other_bits: bool,
@@ -60,8 +58,8 @@ impl EngineBackend {
     }
 
     fn on(device: Device, wide: Option<DType>) -> EngineBackend {
-        let (storages, memory) = (Storages::new(&device, wide), PaperMemory::default());
-        EngineBackend { device, storages, memory, latest_inputs: None, expects_other_bits: false }
+        let storages = Storages::new(&device, wide);
+        EngineBackend { device, storages, latest_inputs: None, expects_other_bits: false }
     }
 
     /// Another on the same device, in which no float is narrower than `wide`.
@@ -174,7 +172,6 @@ impl Backend for EngineBackend {
 
     fn begin(&mut self, environment: &Facts, _: &Facts, _: &str) -> Result<Ready, Error> {
         self.storages.clear();
-        self.memory = PaperMemory::default();
         self.expects_other_bits =
             self.storages.is_widened() || environment.get("engine.kernels") != Some(&KERNELS_VERSION.to_string());
         let other_kernels = environment.get("engine.kernels").filter(|&there| *there != KERNELS_VERSION.to_string());
@@ -189,9 +186,6 @@ impl Backend for EngineBackend {
     }
 
     fn run(&mut self, node: &Node, generator: &[u8]) -> Result<Outcome, Error> {
-        if let Some(outcome) = self.memory.refuses(node) {
-            return Ok(outcome);
-        }
         let name = &node.def().name;
         match catch_unwind(AssertUnwindSafe(|| self.call(node, generator))) {
             Ok(Ok(stats)) => Ok(Outcome::Ran(stats)),

@@ -5,7 +5,6 @@ mod arguments;
 mod choice;
 mod cursor;
 mod engine;
-mod memory;
 mod plan;
 mod precision;
 mod repeat;

@@ -91,6 +91,8 @@ impl Tape {
                     if edit(id, &mut record) {
                         rmp_serde::encode::write_named(&mut edited, &record).unwrap();
                         header.count += 1;
+                    } else if header.count == 0 {
+                        header.first += 1;
                     }
                 }
                 let payload = zstd::encode_all(edited.as_slice(), 1).unwrap();

@@ -19,7 +19,13 @@ pub fn describe(state: &State) -> Facts {
         ("device", state.kernels.name()),
         ("setting.memory_limit", ByteSize(state.allocator.memory().capacity).to_string()),
     ];
-    general.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(of_device(&*state.kernels)).collect()
+    let capacity = (format!("memory.{}", state.kernels.name()), state.allocator.memory().capacity.to_string());
+    general
+        .into_iter()
+        .map(|(name, value)| (name.to_owned(), value))
+        .chain([capacity])
+        .chain(of_device(&*state.kernels))
+        .collect()
 }
 
 /// Asked again at the end, since a GPU's health is among them.

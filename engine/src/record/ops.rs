@@ -4,7 +4,7 @@ use super::Turn;
 use crate::context::{Context, Link};
 use crate::dispatch::{Args, Value};
 use crate::{DType, Device, Result};
-use gradtape_recorder::format::{Arg, Phase};
+use gradtape_recorder::format::{Arg, Phase, Raised, Summary};
 use gradtape_recorder::record::{Call, Produced, Recording};
 use std::panic::Location;
 
@@ -110,7 +110,10 @@ impl Device {
             turn.recorder.write_steps(None);
             turn.with_host(|recording, host| recording.before(&mut call, host));
             if !turn.recorder.has_lost_device() {
-                turn.recorder.last_error = None;
+                // An op follows the error, so the program caught it. Only a want of memory is then worth telling.
+                if let Some(raised) = turn.recorder.last_error.take().filter(|raised| raised.memory.is_some()) {
+                    turn.recorder.recording.summarise(Summary::Error(Raised { caught: true, ..raised }));
+                }
             }
             crate::error::Stray::replace_latest(None);
             turn.recorder.running_ops += 1;

@@ -16,7 +16,7 @@ pub(super) type Constants = FxHashMap<usize, (Py<PyAny>, NameId)>;
 /// The tensor arguments that an op writes, each with its lane. `None` once it has been met among the results.
 pub(super) type Written<'py> = SmallVec<[Option<(Bound<'py, PyAny>, Option<u32>)>; 2]>;
 
-type SparseParts<'py> = (String, Vec<i64>, bool, Vec<Bound<'py, PyAny>>);
+pub(super) type SparseParts<'py> = (String, Vec<i64>, bool, Vec<Bound<'py, PyAny>>);
 
 pub(super) fn number(value: &Bound<'_, PyAny>) -> Option<Arg> {
     if let Ok(flag) = value.cast_exact::<PyBool>() {
@@ -31,7 +31,7 @@ pub(super) fn number(value: &Bound<'_, PyAny>) -> Option<Arg> {
 }
 
 /// Visits the items of a list or tuple, with their number. Returns false for any other object.
-fn for_each_item<'py>(
+pub(super) fn for_each_item<'py>(
     value: &Bound<'py, PyAny>,
     mut visit: impl FnMut(usize, Bound<'py, PyAny>) -> PyResult<()>,
 ) -> PyResult<bool> {
@@ -59,7 +59,7 @@ impl State {
         unsafe { pyo3::ffi::PyType_IsSubtype(value.get_type_ptr(), self.bridge.tensor_type.as_ptr().cast()) != 0 }
     }
 
-    fn sparse_parts<'py>(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Option<SparseParts<'py>>> {
+    pub fn sparse_parts<'py>(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Option<SparseParts<'py>>> {
         self.bridge.ask(tensor.py(), "sparse_parts", (tensor,))?.extract()
     }
 

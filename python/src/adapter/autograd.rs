@@ -50,6 +50,8 @@ pub(super) struct Autograd {
 /// The autograd node that is running.
 pub(super) struct Node<'py> {
     pub name: NameId,
+    /// `None` if it accumulates a leaf's gradient.
+    pub number: Option<u64>,
     pub forward: Option<Link>,
     /// The leaf, if this node accumulates its gradient.
     pub variable: Option<Bound<'py, PyAny>>,
@@ -106,8 +108,10 @@ impl State {
                 *self.autograd.node_names.entry(kind.to_owned()).or_insert(self.recording.text(kind))
             });
         Ok(Some(match node.call_method0(intern!(py, "_sequence_nr"))?.extract()? {
-            ACCUMULATE_GRAD => Node { name, forward: None, variable: node.getattr(intern!(py, "variable")).ok() },
-            number => Node { name, forward: self.maker_of(number, kind, thread), variable: None },
+            ACCUMULATE_GRAD => {
+                Node { name, number: None, forward: None, variable: node.getattr(intern!(py, "variable")).ok() }
+            }
+            number => Node { name, number: Some(number), forward: self.maker_of(number, kind, thread), variable: None },
         }))
     }
 

@@ -19,6 +19,9 @@ pub(super) struct Bridge {
     pub is_grad_enabled: Py<PyAny>,
     pub current_node: Py<PyAny>,
     pub sequence_number: Py<PyAny>,
+    /// `aten.add.Tensor` and `aten.add_.Tensor`.
+    pub add: Py<PyAny>,
+    pub add_in_place: Py<PyAny>,
     pub is_capturing: Py<PyAny>,
     pub current_stream: Py<PyAny>,
     /// The code of the frames that hold a module call, and a backward pass. The bridge keeps both alive.
@@ -46,6 +49,8 @@ impl Bridge {
             is_grad_enabled: find("_C.is_grad_enabled")?.unbind(),
             current_node: find("_C._current_autograd_node")?.unbind(),
             sequence_number: find("_C._autograd._get_sequence_nr")?.unbind(),
+            add: find("ops.aten.add.Tensor")?.unbind(),
+            add_in_place: find("ops.aten.add_.Tensor")?.unbind(),
             is_capturing: python.getattr("is_capturing")?.unbind(),
             current_stream: python.getattr("current_stream")?.unbind(),
             module_call_code: address(&python.getattr("module_call_code")?),

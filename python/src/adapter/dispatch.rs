@@ -8,7 +8,16 @@ use gradtape_recorder::format::{Name, NameId, OpDef, Phase, Role, Site};
 use gradtape_recorder::record::Call;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyTuple};
+use std::cell::Cell;
 use std::sync::Arc;
+
+/// Adding smaller gradients in place would save less memory than it costs time.
+const LEAST_BYTES_ADDED_IN_PLACE: u64 = 256 << 10;
+
+thread_local! {
+    /// The number of the autograd node of this thread's latest op, if that node's sums may be made in place.
+    pub(super) static WATCHED_NODE: Cell<Option<u64>> = const { Cell::new(None) };
+}
 
 /// An op between its two turns.
 pub(super) struct Running<'py> {
@@ -16,6 +25,8 @@ pub(super) struct Running<'py> {
     written: Written<'py>,
     next_node: u64,
     variable: Option<Bound<'py, PyAny>>,
+    /// The number of the node whose built-in derivative it is part of.
+    derivative: Option<u64>,
 }
 
 impl State {
@@ -25,7 +36,7 @@ impl State {
         let mut node = self.running_node(py, thread)?;
         // A gradient hook runs under the node that accumulates the gradient, but its ops make no gradient.
         if let Some(node) = node.as_mut().filter(|_| place.stack.has_frames) {
-            node.variable = None;
+            (node.variable, node.number) = (None, None);
         }
         let in_backward = node.is_some() || place.in_backward;
         let mut module = None;
@@ -85,9 +96,12 @@ impl State {
             call.generator.extend_from_slice(state.as_bytes());
         }
         let next_node = self.bridge.sequence_number.bind(py).call0()?.extract()?;
-        call.grows_graph = site.phase == Phase::Forward && self.autograd.has_new_node(next_node);
+        call.op.node = self.autograd.has_new_node(next_node);
+        call.grows_graph = site.phase == Phase::Forward && call.op.node;
         self.recording.before(&mut call, &mut self.memory.host(py, &self.bridge));
-        Ok((schema, Some(Running { call, written, next_node, variable: node.and_then(|node| node.variable) })))
+        self.tag_allocations(py)?;
+        let (variable, derivative) = node.map(|node| (node.variable, node.number)).unwrap_or_default();
+        Ok((schema, Some(Running { call, written, next_node, variable, derivative })))
     }
 
     pub fn after_op(
@@ -95,13 +109,19 @@ impl State {
         py: Python<'_>,
         schema: &Schema,
         running: Running<'_>,
-        result: &PyResult<Bound<'_, PyAny>>,
+        result: &mut PyResult<Bound<'_, PyAny>>,
     ) -> PyResult<()> {
-        let Running { mut call, written, next_node, variable } = running;
+        let Running { mut call, written, next_node, variable, derivative } = running;
         let wrote = !written.is_empty();
+        let over_limit = self.enforce_limit(py, call.op.site, result)?;
         match result {
             Ok(result) => self.add_results(&mut call, schema, result, written)?,
             Err(error) => call.op.error = Some(error.value(py).str()?.to_string_lossy().into_owned()),
+        }
+        if WATCHED_NODE.get() != derivative {
+            let is_large = derivative.is_some() && call.largest_bytes() >= LEAST_BYTES_ADDED_IN_PLACE;
+            let is_watched = is_large && self.bridge.ask(py, "watch_node", ())?.is_truthy()?;
+            WATCHED_NODE.set(derivative.filter(|_| is_watched));
         }
         // A copy from a device may return before the data has arrived.
         let fills_main_memory = call.output_storages().any(|storage| self.memory.device_of(storage).is_none());
@@ -115,6 +135,9 @@ impl State {
         let number = self.recording.after(&mut call, &mut self.memory.host(py, &self.bridge));
         self.autograd.credit(next_node, (number, site), wrote);
         if let Some(message) = error {
+            if let Some(fault) = over_limit.map_or_else(|| self.refusal_in(py, &message), |fault| Ok(Some(fault)))? {
+                self.op_ran_out(py, number, message.clone(), fault)?;
+            }
             self.last_error = Some((number, message));
         }
         if let (Some(variable), Ok(result)) = (variable, result)

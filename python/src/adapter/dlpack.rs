@@ -36,6 +36,8 @@ pub(super) struct Described {
     /// Of the first element.
     pub address: u64,
     pub on_cpu: bool,
+    /// It has a size and no memory.
+    pub is_meta: bool,
     pub dtype: DType,
     pub shape: Dims,
     pub strides: Dims,
@@ -93,6 +95,7 @@ impl Exchange {
         Some(Described {
             address: (out.data as u64).wrapping_add(out.byte_offset),
             on_cpu: out.device_type == DEVICE_CPU,
+            is_meta: false,
             dtype: dtype(out.type_code, out.bits).filter(|_| out.lanes == 1)?,
             shape: read(out.shape)?,
             strides: read(out.strides)?,

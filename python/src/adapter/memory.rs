@@ -1,10 +1,11 @@
 //! PyTorch's storages. Only weak references are kept, since holding one would change what the program frees.
 
 use super::bridge::Bridge;
+use super::dlpack::Described;
 use super::host::TorchHost;
 use super::probes::Probes;
 use super::{State, address};
-use gradtape_kernels::{Layout, Workers};
+use gradtape_kernels::{DType, Layout, Workers};
 use gradtape_recorder::format::{NameId, Role};
 use gradtape_recorder::record::{Handle, Operand, Recording};
 use pyo3::intern;
@@ -32,10 +33,19 @@ pub(super) struct Slot {
     pub device: Option<NameId>,
     /// The number of its device, if that is one of NVIDIA's.
     pub cuda: Option<usize>,
+    /// The address that the recording was last told, if its device's blocks are recorded.
+    block: Option<u64>,
     /// Good only while `turn` is current, since `resize_` and `share_memory_` move a storage.
     pub data: u64,
     pub bytes: u64,
     pub turn: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct DeviceFacts {
+    cuda: Option<usize>,
+    /// Its allocator's blocks are recorded.
+    has_blocks: bool,
 }
 
 pub(super) struct Memory {
@@ -55,7 +65,7 @@ pub(super) struct Memory {
     pub pinned: Vec<Py<PyAny>>,
     /// Lazily negated views come only from complex tensors, so until one is seen nothing is asked about them.
     saw_complex: bool,
-    devices: FxHashMap<NameId, Option<usize>>,
+    devices: FxHashMap<NameId, DeviceFacts>,
     /// Tensor subclasses, and whether their own memory holds their values.
     plain_types: FxHashMap<usize, (Py<PyWeakrefReference>, bool)>,
 }
@@ -100,19 +110,11 @@ impl Memory {
         }
     }
 
-    fn device(
-        &mut self,
-        storage: &Bound<'_, PyAny>,
-        recording: &mut Recording,
-        bridge: &Bridge,
-    ) -> PyResult<(NameId, Option<usize>)> {
-        let device = storage.getattr(intern!(storage.py(), "device"))?;
-        let name = recording.text(device.str()?.to_str()?);
-        if let Some(&cuda) = self.devices.get(&name) {
-            return Ok((name, cuda));
-        }
-        let cuda = bridge.ask(storage.py(), "cuda_number", (device,))?.extract()?;
-        Ok((name, *self.devices.entry(name).or_insert(cuda)))
+    /// The size at its last use of a storage that the recording has met.
+    pub fn known_bytes(&self, storage: &Bound<'_, PyAny>) -> Option<u64> {
+        let slot = self.slots[self.by_object.get(&address(storage))?.index()].as_ref()?;
+        // A new storage may have the address of one that has only just died.
+        slot.reference.bind(storage.py()).upgrade().map(|_| slot.bytes)
     }
 
     pub fn device_of(&self, storage: Handle) -> Option<NameId> {
@@ -125,26 +127,42 @@ impl Memory {
 }
 
 impl State {
+    /// A tensor's layout and its storage, without meeting that. `None` as for [`State::operand`].
+    pub fn look_at<'py>(&mut self, tensor: &Bound<'py, PyAny>) -> PyResult<Option<(Described, Bound<'py, PyAny>)>> {
+        let (py, kind) = (tensor.py(), tensor.get_type());
+        if !kind.is(&self.bridge.tensor_type) && !kind.is(&self.bridge.parameter_type) && !self.is_plain(&kind)? {
+            return Ok(None);
+        }
+        let found = match self.bridge.exchange.describe(tensor) {
+            None if self.shortages.limit.is_some() => self.describe_meta(tensor)?,
+            found => found,
+        };
+        Ok(found.and_then(|found| Some((found, self.bridge.untyped_storage.bind(py).call1((tensor,)).ok()?))))
+    }
+
+    /// Under a limit, a run on the meta device tells what would fit with no memory at all.
+    fn describe_meta(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Option<Described>> {
+        let told: Option<(String, Vec<u64>, Vec<u64>, u64)> =
+            self.bridge.ask(tensor.py(), "describe_meta", (tensor,))?.extract()?;
+        Ok(told.and_then(|(dtype, shape, strides, address)| {
+            let (dtype, shape, strides) = (DType::from_name(&dtype)?, shape.into(), strides.into());
+            Some(Described { address, on_cpu: false, is_meta: true, dtype, shape, strides })
+        }))
+    }
+
     /// `None` for a tensor whose values are not in strided memory of its own: sparse, meta, quantized, a wrapper.
     pub fn operand(&mut self, tensor: &Bound<'_, PyAny>) -> PyResult<Option<Operand>> {
-        let py = tensor.py();
-        let kind = tensor.get_type();
-        let mut is_parameter = kind.is(&self.bridge.parameter_type);
-        if !is_parameter && !kind.is(&self.bridge.tensor_type) {
-            if !self.is_plain(&kind)? {
-                return Ok(None);
-            }
-            is_parameter = kind.is_subclass(self.bridge.parameter_type.bind(py))?;
-        }
-        let Some(found) = self.bridge.exchange.describe(tensor) else { return Ok(None) };
-        let Ok(storage) = self.bridge.untyped_storage.bind(py).call1((tensor,)) else { return Ok(None) };
+        let (py, kind) = (tensor.py(), tensor.get_type());
+        let Some((found, storage)) = self.look_at(tensor)? else { return Ok(None) };
+        let is_parameter = kind.is(&self.bridge.parameter_type)
+            || (!kind.is(&self.bridge.tensor_type) && kind.is_subclass(self.bridge.parameter_type.bind(py))?);
         let Ok((data, bytes)) = extent(&self.bridge, &storage) else { return Ok(None) };
         let size = found.dtype.size_bytes() as u64;
         let mut layout = Layout { dtype: found.dtype, shape: found.shape, strides: found.strides, offset: 0 };
         if layout.numel() > 0 {
             layout.offset = found.address.wrapping_sub(data) / size;
         }
-        if layout.check().is_err() || (data == 0 && bytes > 0) {
+        if layout.check().is_err() || (data == 0 && bytes > 0 && !found.is_meta) {
             return Ok(None);
         }
         let handle = self.handle(storage, found.on_cpu, data, bytes)?;
@@ -168,19 +186,31 @@ impl State {
         Ok(is_plain)
     }
 
+    fn device(&mut self, storage: &Bound<'_, PyAny>) -> PyResult<NameId> {
+        let device = storage.getattr(intern!(storage.py(), "device"))?;
+        let name = self.recording.text(device.str()?.to_str()?);
+        if !self.memory.devices.contains_key(&name) {
+            let cuda = self.bridge.ask(storage.py(), "cuda_number", (&device,))?.extract()?;
+            let has_blocks = self.watch_allocator(&device)?;
+            self.memory.devices.insert(name, DeviceFacts { cuda, has_blocks });
+        }
+        Ok(name)
+    }
+
     fn handle(&mut self, storage: Bound<'_, PyAny>, on_cpu: bool, data: u64, bytes: u64) -> PyResult<Handle> {
-        let State { memory, recording, bridge, .. } = self;
         let py = storage.py();
         // A new storage may have the address of one that has only just died.
-        memory.bury_the_dead(recording);
+        self.memory.bury_the_dead(&mut self.recording);
         let object = address(&storage);
+        let is_new_on_device =
+            !(on_cpu && self.bridge.reads_main_memory || self.memory.by_object.contains_key(&object));
+        let device = is_new_on_device.then(|| self.device(&storage)).transpose()?;
+        let State { memory, recording, .. } = self;
         let handle = match memory.by_object.get(&object) {
             Some(&handle) => handle,
             None => {
-                let (device, cuda) = match on_cpu && bridge.reads_main_memory {
-                    true => (None, None),
-                    false => memory.device(&storage, recording, bridge).map(|(name, cuda)| (Some(name), cuda))?,
-                };
+                let DeviceFacts { cuda, has_blocks } = device.map(|name| memory.devices[&name]).unwrap_or_default();
+                let block = has_blocks.then_some(0);
                 let reference = PyWeakrefReference::new_with(&storage, &memory.obituaries)?;
                 let handle = recording.new_storage(bytes, device);
                 if !storage.call_method0(intern!(py, "resizable"))?.is_truthy()? {
@@ -190,15 +220,19 @@ impl State {
                 memory.by_reference.insert(address(&reference), handle);
                 memory.slots.resize_with(memory.slots.len().max(handle.index() + 1), || None);
                 memory.slots[handle.index()] =
-                    Some(Slot { reference: reference.unbind(), object, device, cuda, data, bytes, turn: 0 });
+                    Some(Slot { reference: reference.unbind(), object, device, cuda, block, data, bytes, turn: 0 });
                 handle
             }
         };
+        recording.storage_size_is(handle, bytes);
         if let Some(slot) = &mut memory.slots[handle.index()] {
             (slot.data, slot.bytes, slot.turn) = (data, bytes, memory.turn);
+            if let Some(block) = slot.block.as_mut().filter(|block| **block != data) {
+                *block = data;
+                recording.storage_is_at(handle, data);
+            }
         }
         memory.pinned.push(storage.unbind());
-        recording.storage_size_is(handle, bytes);
         Ok(handle)
     }
 }

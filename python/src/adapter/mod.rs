@@ -2,6 +2,7 @@
 //!
 //! Anything that happens once for an op, a line or a module is asked of the Python half, the *bridge*, and cached.
 
+mod allocator;
 mod arguments;
 mod autograd;
 mod bridge;
@@ -15,6 +16,7 @@ mod places;
 mod probes;
 mod recorder;
 mod schema;
+mod shortage;
 mod threads;
 
 pub use recorder::Recorder;
@@ -29,6 +31,8 @@ struct State {
     recording: Recording,
     bridge: Arc<bridge::Bridge>,
     memory: memory::Memory,
+    allocator: allocator::Allocator,
+    shortages: shortage::Shortages,
     schemas: schema::Schemas,
     places: places::Places,
     modules: modules::Modules,

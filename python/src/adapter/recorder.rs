@@ -1,7 +1,9 @@
 //! The object that Python talks to. Whatever goes wrong in here ends the recording, and never the program.
 
 use super::bridge::Bridge;
+use super::dispatch::WATCHED_NODE;
 use super::memory::Memory;
+use super::shortage::Shortages;
 use super::{State, Threads};
 use gradtape_recorder::Harmless;
 use gradtape_recorder::format::{Facts, Name, Raised, Role, Summary};
@@ -31,6 +33,7 @@ struct Opening {
     harmless: Vec<String>,
     environment: Facts,
     threads: Py<Threads>,
+    memory_limit: Option<u64>,
 }
 
 #[pyclass(frozen, module = "gradtape._native")]
@@ -46,7 +49,7 @@ pub struct Recorder {
 
 impl Recorder {
     fn new_state(&self, py: Python<'_>) -> PyResult<State> {
-        let Opening { path, rank, world_size, harmless, environment, threads } =
+        let Opening { path, rank, world_size, harmless, environment, threads, memory_limit } =
             self.bridge.ask(py, "opening", ())?.extract()?;
         let folder = RankFolder::claim(&path, rank).map_err(|error| PyOSError::new_err(error.to_string()))?;
         let harmless = harmless.iter().map(|place| Harmless::parse(place)).collect();
@@ -58,6 +61,8 @@ impl Recorder {
             recording,
             bridge: Arc::clone(&self.bridge),
             memory: Memory::new(py, Arc::clone(&threads.get().0))?,
+            allocator: Default::default(),
+            shortages: Shortages::under(memory_limit),
             schemas: Default::default(),
             places: Default::default(),
             modules: Default::default(),
@@ -125,6 +130,12 @@ impl Recorder {
         }
     }
 
+    /// Asked outside any turn, since a turn holds references of its own.
+    fn adds_in_place(&self, args: &Bound<'_, PyTuple>) -> PyResult<bool> {
+        let answer = self.bridge.ask(args.py(), "adds_in_place", (args,)).and_then(|answer| answer.is_truthy());
+        answer.or_else(|error| self.bridge.ask(args.py(), "fault", (error,)).map(|_| false))
+    }
+
     fn act(&self, py: Python<'_>, work: impl FnOnce(&mut State) -> PyResult<()>) -> PyResult<()> {
         self.turn(py, work).map(drop)
     }
@@ -176,12 +187,15 @@ impl Recorder {
         if types.is_truthy()? && self.bridge.ask(py, "unwraps_itself", (op, types))?.is_truthy()? {
             return Ok(py.NotImplemented().into_bound(py));
         }
+        let may_join = op.is(&self.bridge.add) && WATCHED_NODE.get().is_some() && kwargs.is_none_or(|it| it.is_empty());
+        let in_place = may_join && self.adds_in_place(args)?;
+        let op = if in_place { self.bridge.add_in_place.bind(py) } else { op };
         let Some((schema, running)) = self.turn(py, |state| state.before_op(op, args, kwargs))? else {
             return self.bridge.ask(py, "callable_for", (op,))?.call(args, kwargs);
         };
-        let result = schema.call.bind(py).call(args, kwargs);
+        let mut result = schema.call.bind(py).call(args, kwargs);
         if let Some(running) = running {
-            self.act(py, |state| state.after_op(py, &schema, running, &result))?;
+            self.act(py, |state| state.after_op(py, &schema, running, &mut result))?;
         }
         result
     }
@@ -240,7 +254,7 @@ impl Recorder {
                 }
             }
             state.recording.optimizer_stepped(optimizer, &mut state.memory.host(py, &state.bridge));
-            Ok(())
+            state.watch_growth(py)
         })
     }
 
@@ -311,7 +325,17 @@ impl Recorder {
             let op = state.last_error.take().filter(|(_, own)| message.contains(own.as_str())).map(|(op, _)| op);
             let op = op.and_then(|op| state.recording.event_of(op));
             let raised = Raised { class, message, stack, op, ..Raised::default() };
-            state.recording.raised(raised, &mut state.memory.host(py, &state.bridge));
+            match state.fatal_fault(py, &raised)? {
+                // Its replay needs no values.
+                memory @ Some(_) => {
+                    state.recording.summarise(Summary::Error(Raised {
+                        before: state.recording.next_event(),
+                        memory,
+                        ..raised
+                    }));
+                }
+                None => state.recording.raised(raised, &mut state.memory.host(py, &state.bridge)),
+            }
             state.recording.flush();
             Ok(())
         })
@@ -323,6 +347,10 @@ impl Recorder {
             self.ended.store(true, Ordering::Relaxed);
             let Some(mut state) = state.take() else { return Ok(None) };
             self.catch_up(&mut state);
+            if gave_up.is_none() {
+                state.look_for_variables_if_grown(py)?;
+                state.drain_allocator(py, None)?;
+            }
             state.recording.catch_up(&mut state.memory.host(py, &state.bridge));
             state.notice_device_fault(py)?;
             state.recording.summarise(Summary::Environment(environment));

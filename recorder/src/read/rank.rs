@@ -50,6 +50,7 @@ pub struct Rank {
     pub summary: Vec<Summary>,
     /// `None` while the run goes on, or if it was killed.
     pub end: Option<End>,
+    pub(crate) run: u64,
     streams: [Index; 5],
     /// By first id, most recently used first.
     cached_events: Mutex<VecDeque<(u64, Events)>>,
@@ -73,6 +74,7 @@ impl Rank {
             keyframes: Vec::new(),
             summary: Vec::new(),
             end: None,
+            run: run.unwrap_or(0),
             streams: Default::default(),
             cached_events: Mutex::default(),
             cached_blocks: Mutex::default(),
@@ -135,6 +137,10 @@ impl Rank {
     /// Whether the writer closed it, having recorded to the end.
     pub fn is_complete(&self) -> bool {
         self.end.as_ref().is_some_and(|end| end.gave_up.is_none())
+    }
+
+    pub(crate) fn summary_end(&self) -> u64 {
+        self.stream(Stream::Summary).end()
     }
 
     pub fn end_event(&self) -> EventId {

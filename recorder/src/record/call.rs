@@ -82,6 +82,13 @@ impl Call {
         &self.inputs
     }
 
+    /// The largest span of bytes among its tensors.
+    pub fn largest_bytes(&self) -> u64 {
+        let inputs = self.op.inputs.iter().map(|input| &input.tensor);
+        let spans = inputs.chain(self.op.outputs.iter().map(|output| &output.tensor)).map(|it| it.layout.span());
+        spans.map(|span| span.end - span.start).max().unwrap_or(0)
+    }
+
     /// Those that are not known to be views.
     pub fn output_storages(&self) -> impl Iterator<Item = Handle> {
         self.outputs.iter().filter(|(_, produced)| *produced != Produced::View).map(|(handle, _)| *handle)

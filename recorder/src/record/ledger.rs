@@ -1,6 +1,6 @@
 //! All that is known of the run, as of the last op whose statistics have arrived.
 
-use super::{Host, Options, harm, keyframes, passes, sites, storages};
+use super::{Host, Options, harm, keyframes, passes, sites, storages, usage};
 use crate::Harmless;
 use crate::format::*;
 use crate::write::Writer;
@@ -16,6 +16,10 @@ pub(super) struct Ledger {
     pub name_ids: FxHashMap<Name, NameId>,
     pub sites: FxHashMap<NameId, sites::SiteFacts>,
     pub storages: storages::Storages,
+    pub gauges: usage::Gauges,
+    pub addresses: usage::Addresses,
+    /// Being recorded may keep the front end from adding gradients in place.
+    pub joins_out_of_place: bool,
     pub runs_on: bool,
     pub window: keyframes::Window,
     pub kept: keyframes::Kept,
@@ -36,6 +40,7 @@ pub(super) struct Ledger {
 impl Ledger {
     pub fn new(mut writer: Writer, options: Options) -> Ledger {
         let Options { source, world_size, harmless, budgets, runs_on } = options;
+        let joins_out_of_place = source == "torch";
         writer.append(&Summary::Start(Start {
             unix_seconds: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
             gradtape: env!("CARGO_PKG_VERSION").to_owned(),
@@ -52,6 +57,9 @@ impl Ledger {
             name_ids: FxHashMap::default(),
             sites: FxHashMap::default(),
             storages: storages::Storages::default(),
+            gauges: usage::Gauges::default(),
+            addresses: usage::Addresses::default(),
+            joins_out_of_place,
             runs_on,
             window: keyframes::Window::new(budgets),
             kept: keyframes::Kept::default(),

@@ -23,6 +23,7 @@ mod recording;
 mod sites;
 mod storages;
 mod taint;
+mod usage;
 
 pub use call::{Call, OpNumber, Operand, Produced};
 pub use host::Host;

@@ -278,6 +278,7 @@ impl Ledger {
             self.count_skip(None, ended.bad_gradient.filter(|_| !is_judged), None, false, host);
         }
         let squares = ended.squared_gradients.into_values().reduce(|sum, square| sum + square);
+        let memory = self.gauges.end_pass();
         self.summarise(Summary::Pass(Pass {
             end_event,
             ops_so_far,
@@ -285,6 +286,8 @@ impl Ledger {
             gradient_norm: squares.map(|squares| squares.sqrt() / loss_scale.unwrap_or(1.0)),
             skipped,
             update,
+            retained_graph: ended.retained_graph,
+            memory,
             ..ended.record
         }));
     }

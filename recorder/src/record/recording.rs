@@ -38,6 +38,7 @@ impl Ledger {
         self.name_outputs(call);
         let id = self.after(call, host);
         self.op_ids.push(id);
+        self.note_peak(call.op.site);
     }
 }
 
@@ -263,6 +264,37 @@ impl Recording {
             ledger.emit(&mut Event::Allocator(AllocatorEvent { op, storage, ..event }));
         });
     }
+
+    /// Says where a storage is, for [`Recording::allocator_batch`]. Call again if it moves.
+    pub fn storage_is_at(&mut self, handle: Handle, address: u64) {
+        self.in_turn(move |ledger| ledger.storage_is_at(handle, address));
+    }
+
+    /// An allocator's steps since the last batch, each with its op. Their storages are found by address.
+    pub fn allocator_batch(&mut self, steps: Vec<(AllocatorEvent, Option<OpNumber>)>) {
+        self.in_turn(move |ledger| {
+            let with_op =
+                |(step, op): (_, Option<_>)| AllocatorEvent { op: op.and_then(|op| ledger.op_ids.get(op)), ..step };
+            ledger.allocator_batch(steps.into_iter().map(with_op).collect());
+        });
+    }
+
+    /// In one device's storages. It lags behind the program only while another device does.
+    pub fn live_bytes(&self, device: Option<NameId>) -> u64 {
+        self.ledger.gauges.live_bytes(|other| other == device)
+    }
+
+    pub fn all_live_bytes(&self) -> u64 {
+        self.ledger.gauges.live_bytes(|_| true)
+    }
+
+    /// The program has this many tensors under a name, `sample` among them.
+    pub fn variable(&mut self, name: String, tensors: u64, sample: Vec<Operand>) {
+        self.in_turn(move |ledger| {
+            let sample = sample.into_iter().map(|operand| ledger.tensor(operand)).collect();
+            ledger.summarise(Summary::Variable(Variable { before: ledger.next_event(), name, tensors, sample }));
+        });
+    }
 }
 
 /// Ops, and values on their way in and out.
@@ -270,6 +302,16 @@ impl Recording {
     fn next_op(&mut self) -> OpNumber {
         self.ops += 1;
         OpNumber(self.ops - 1)
+    }
+
+    /// How many ops have ended.
+    pub fn op_count(&self) -> u64 {
+        self.ops
+    }
+
+    /// The op that ended next after an [`op_count`](Recording::op_count), if one has.
+    pub fn op_after(&self, count: u64) -> Option<OpNumber> {
+        (count < self.ops).then_some(OpNumber(count))
     }
 
     /// Call with the inputs added, just before the op runs.

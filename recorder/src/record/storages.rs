@@ -107,6 +107,7 @@ impl IndexMut<Handle> for Storages {
 impl Ledger {
     pub fn new_storage(&mut self, handle: Handle, bytes: u64, device: Option<NameId>) {
         let id = self.emit(&mut Event::Storage { bytes, device });
+        self.gauges.change(device, 0, bytes);
         let slots = &mut self.storages.slots;
         slots.resize_with(slots.len().max(handle.index() + 1), Storage::default);
         slots[handle.index()] = Storage { id, bytes, device, ..Storage::default() };
@@ -115,12 +116,14 @@ impl Ledger {
     pub fn free_storage(&mut self, handle: Handle) {
         self.lose_held(handle);
         self.emit(&mut Event::Free { storage: self.storages[handle].id });
-        self.storages[handle].bytes = 0;
+        let storage = &mut self.storages[handle];
+        self.gauges.change(storage.device, std::mem::take(&mut storage.bytes), 0);
         self.storages.vacant.push(handle);
     }
 
     pub fn resize_storage(&mut self, handle: Handle, bytes: u64) {
         let storage = &mut self.storages[handle];
+        self.gauges.change(storage.device, storage.bytes, bytes);
         let kept = std::mem::replace(&mut storage.bytes, bytes).min(bytes);
         storage.measured_parts.get_or_insert_with(|| {
             let mut parts = Intervals::default();

@@ -31,6 +31,10 @@ fn attempt_path(trace: &Path, attempt: u32) -> PathBuf {
     trace.join(format!("{ATTEMPT_PREFIX}{attempt}"))
 }
 
+pub(super) fn rank_path(trace: &Path, attempt: u32, rank: u32) -> PathBuf {
+    attempt_path(trace, attempt).join(format!("rank-{rank}"))
+}
+
 fn failed(path: &Path) -> impl Fn(io::Error) -> FolderError {
     |cause| FolderError::Io { path: path.to_owned(), cause }
 }
@@ -77,7 +81,7 @@ impl RankFolder {
     pub fn claim(trace: &Path, rank: u32) -> Result<RankFolder, FolderError> {
         // The program may change its directory later.
         let trace = &std::path::absolute(trace).map_err(failed(trace))?;
-        let path_of = |attempt| attempt_path(trace, attempt).join(format!("rank-{rank}"));
+        let path_of = |attempt| rank_path(trace, attempt, rank);
         let attempt = create_first_free(trace, newest_attempt(trace)?.unwrap_or(0), path_of)?;
         Ok(RankFolder { path: path_of(attempt), attempt, rank })
     }

@@ -2,8 +2,10 @@
 
 mod files;
 mod folder;
+mod postscript;
 mod queue;
 
 pub(crate) use folder::attempt_number;
 pub use folder::{FolderError, RankFolder, begin_attempt};
+pub use postscript::add_postscript;
 pub use queue::Writer;

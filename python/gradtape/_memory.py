@@ -1,0 +1,69 @@
+"""PyTorch's errors for want of memory: reading its own, and making one for a limit."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+_UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}
+_SIZE = rf"(\d{{1,19}}(?:\.\d+)?) ({'|'.join(_UNITS)})"
+_LARGEST = 2**63
+
+
+class Refusal(NamedTuple):
+    device: str | None
+    requested: int
+    capacity: int | None
+    free: int | None = None
+    outside: int | None = None
+
+
+def _size(pattern: str, message: str) -> int | None:
+    found = re.search(pattern.replace("SIZE", _SIZE), message)
+    return min(round(float(found[1]) * _UNITS[found[2]]), _LARGEST) if found else None
+
+
+def _as_size(count: int) -> str:
+    unit = next((unit for unit, size in reversed(_UNITS.items()) if size <= count), "bytes")
+    return f"{count} bytes" if unit == "bytes" else f"{count / _UNITS[unit]:.2f} {unit}"
+
+
+def main_memory() -> int | None:
+    """The machine's, or a container's share of it."""
+    sizes = []
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            sizes.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(sizes, default=None)
+
+
+def refusal_in(message: str) -> Refusal | None:
+    if (requested := _size("DefaultCPUAllocator: .* you tried to allocate SIZE", message)) is not None:
+        return Refusal(None, requested, main_memory())
+    gpu = re.search(r"(CUDA|HIP|XPU) out of memory\. Tried to allocate .*? GPU (\d+)", message)
+    requested = _size("Tried to allocate SIZE", message)
+    if gpu is None or requested is None:
+        return None
+    device = f"{'xpu' if gpu[1] == 'XPU' else 'cuda'}:{gpu[2]}"
+    total, free = _size("total capaci?ty of SIZE", message), _size("of which SIZE is free", message)
+    if total is None or free is None:
+        return Refusal(device, requested, total)
+    held = (_size("SIZE is allocated by", message) or 0) + (_size("SIZE is reserved by", message) or 0)
+    if (allowed := _size("SIZE allowed", message)) is not None and allowed - held < free:
+        return Refusal(device, requested, allowed, max(allowed - held, 0))
+    # In a container the driver lists this process under another id, and then nothing tells it from the others.
+    own = _size("this process has SIZE", message)
+    return Refusal(device, requested, total, free, None if own is None else max(total - free - own, 0))
+
+
+def limit_error(requested: int, live: int, limit: int) -> torch.OutOfMemoryError:
+    """Libraries that search for a batch size know the error by the words "CUDA out of memory."."""
+    return torch.OutOfMemoryError(
+        f"CUDA out of memory. Tried to allocate {_as_size(requested)}. No GPU is involved: gradtape's memory limit is "
+        f"{_as_size(limit)}, and tensors already hold {_as_size(live)}."
+    )
