@@ -1,4 +1,4 @@
-"""A card's caching allocator for CPU tensors, which answers in the format that `torch.cuda.memory._snapshot` documents."""
+"""A card's caching allocator for CPU tensors, which answers as `torch.cuda.memory._snapshot` is documented to."""
 
 import weakref
 
