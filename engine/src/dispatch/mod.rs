@@ -120,9 +120,8 @@ impl Args {
         let pending = Pending::before(&self, context)?;
         let turn = device.before_op(&self, context, pending.is_some());
         let result = unobserved(|| self.run());
-        let result =
-            if turn.is_some() { result.and_then(|done| device.lock().take_fault().map(|()| done)) } else { result };
-        let result = result.map_err(refuse);
+        let fault = if turn.is_some() && result.is_ok() { device.lock().take_fault() } else { Ok(()) };
+        let result = fault.and(result).map_err(refuse);
         if result.is_ok() {
             self.accesses()
                 .filter(|(_, access)| access.writes())

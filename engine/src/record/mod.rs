@@ -166,6 +166,9 @@ impl State {
 
     /// A fault that the recording took from the device, and owes to the program.
     pub fn take_fault(&mut self) -> Result<()> {
+        if self.recorder.as_ref().is_some_and(|recorder| recorder.recording.waits_for_each_op()) {
+            self.kernels.wait()?;
+        }
         let fault = self.recorder.as_mut().and_then(|recorder| recorder.unreported.take());
         fault.map_or(Ok(()), |fault| Err(DeviceError::Fault(fault).into()))
     }

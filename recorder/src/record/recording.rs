@@ -56,6 +56,10 @@ pub struct Recording {
 
 /// Keeping the ledger's order.
 impl Recording {
+    pub fn waits_for_each_op(&self) -> bool {
+        self.waits
+    }
+
     /// While a keyframe is being written, every value must be read before it changes.
     fn is_in_step(&self) -> bool {
         self.waits || self.ledger.window.is_kept()
