@@ -60,6 +60,18 @@ def assert_replays(*args, reproduced=True, substituted=0):
     return answer
 
 
+def assert_report_reproduces():
+    """From `run.tape` to `bug.tape`, which must give the same diagnosis and fail again with no Python."""
+    made = ask("report")
+    assert made["reproduced"] and made["bytes"] < 1_000_000, made
+    keys = ["verdict", "step", "phase", "op", "module", "line", "mechanism", "cause"]
+    whole, cut = ask("diagnose"), ask("diagnose", "bug.tape")
+    assert [cut.get(key) for key in keys] == [whole.get(key) for key in keys]
+    replay = ask("replay", "bug.tape", "--python", "none")
+    assert (replay["result"], replay["reproduced"], replay["backend"]) == ("identical", True, "engine"), replay
+    return made
+
+
 def small_model():
     return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
 

@@ -61,6 +61,8 @@ Exits 0 for a healthy run, 1 for a failure, and 2 if the trace cannot answer.")]
 
 Exits 0 for a faithful replay, 1 for a difference, and 2 if the step cannot be replayed.")]
     Replay(Replay),
+    /// Pack one small file that fails the same way on any machine, and print Markdown for an issue
+    Report(crate::report::Options),
     /// Find the op at which two runs part, and what differs in their environments
     Diff(crate::diff::Options),
     /// Show what a trace holds, and the environment that it was recorded in

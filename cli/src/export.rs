@@ -1,11 +1,14 @@
 //! `gradtape export`.
 
-use crate::args::DEFAULT_TRACE;
+use crate::args::{DEFAULT_TRACE, Python, Which};
 use crate::render;
+use crate::report::with_backends;
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use gradtape_debugger::Run;
-use gradtape_debugger::export::{Excerpt, memory_viz, perfetto};
+use gradtape_debugger::export::{self, Excerpt, Selection, memory_viz, perfetto};
+use gradtape_debugger::report;
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::ops::RangeInclusive;
@@ -17,12 +20,18 @@ enum Format {
     MemoryViz,
     /// A timeline of steps, ops and memory, as JSON for Perfetto
     Perfetto,
+    /// A short script that shows the failure with PyTorch alone
+    Python,
+    /// The inputs and outputs of the failing op, or of another, or the batch
+    Safetensors,
 }
 
 #[derive(Args)]
 #[command(after_help = "Examples:
   gradtape export run.tape --format memory-viz -o memory.pickle
-  gradtape export run.tape --format perfetto --steps 410-412 -o timeline.json")]
+  gradtape export run.tape --format perfetto --steps 410-412 -o timeline.json
+  gradtape export run.tape --format python -o repro.py
+  gradtape export run.tape --format safetensors --batch -o batch.safetensors")]
 pub struct Options {
     /// A recording's folder, or a packed trace
     #[arg(default_value = DEFAULT_TRACE)]
@@ -41,6 +50,19 @@ pub struct Options {
     /// Which run under this path, counting from 0 [default: the last]
     #[arg(long, value_name = "N")]
     attempt: Option<u32>,
+    /// For safetensors: the op with this id, as the viewer and Python give it [default: the failing one]
+    #[arg(long, value_name = "ID")]
+    op: Option<u64>,
+    /// For safetensors: what the model and the loss were given in the failing pass
+    #[arg(long, conflicts_with = "op")]
+    batch: bool,
+    /// For python: use synthetic values
+    #[arg(long)]
+    no_values: bool,
+    #[command(flatten)]
+    which: Which,
+    #[command(flatten)]
+    pub python: Python,
 }
 
 fn steps(text: &str) -> Result<RangeInclusive<u64>, &'static str> {
@@ -76,7 +98,31 @@ fn timeline(
     Ok(format!("Wrote {steps} to {}.{others} Open it at {viewer}", options.output.display()))
 }
 
-pub fn run(options: &Options) -> Result<i32> {
+fn script(options: &Options, run: &Run, python: OsString) -> Result<String> {
+    let wishes = report::Options { question: options.which.question(), full: false, no_values: options.no_values };
+    let text = with_backends(run, (python, Vec::new()), |backends| export::python(run, &wishes, backends))?;
+    write_file(&options.output, |file| file.write_all(text.as_bytes()))?;
+    Ok(format!(
+        "Wrote {}. It needs only PyTorch, and raises an error that shows the failure.",
+        options.output.display()
+    ))
+}
+
+fn tensors(options: &Options, run: &Run, python: OsString) -> Result<String> {
+    let selection = options.op.map_or(if options.batch { Selection::Batch } else { Selection::Failure }, Selection::Op);
+    let question = options.which.question();
+    let found = with_backends(run, (python, Vec::new()), |backends| {
+        // What recorded the run gives its very bits.
+        backends.reverse();
+        export::safetensors(run, (&question, options.rank), selection, backends)
+    })?;
+    write_file(&options.output, |file| file.write_all(&found.file))?;
+    let contents = found.contents.iter().map(|(name, what)| format!("\n  {name}: {what}"));
+    let missing = found.missing.iter().map(|why| format!("\nLeft out {why}"));
+    Ok(format!("Wrote {}:{}", options.output.display(), contents.chain(missing).collect::<String>()))
+}
+
+pub fn run(options: &Options, python: OsString) -> Result<i32> {
     let run = Run::open(&options.trace, options.attempt)?;
     let is_the_trace = options
         .output
@@ -86,6 +132,8 @@ pub fn run(options: &Options) -> Result<i32> {
     let done = match options.format {
         Format::MemoryViz => timeline(options, &run, memory_viz, "https://pytorch.org/memory_viz")?,
         Format::Perfetto => timeline(options, &run, perfetto, "https://ui.perfetto.dev")?,
+        Format::Python => script(options, &run, python)?,
+        Format::Safetensors => tensors(options, &run, python)?,
     };
     let _ = render::exported(&done, &run).write_to(io::stderr());
     Ok(0)

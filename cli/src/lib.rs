@@ -9,6 +9,7 @@ mod killed;
 mod launch;
 mod render;
 mod repeat;
+mod report;
 mod train;
 
 pub use gradtape_engine::raw::parse_size;
@@ -55,7 +56,8 @@ fn execute(command: Command, own_python: Option<OsString>) -> Result<i32> {
         Command::Diagnose(options) => run_diagnose(&options),
         Command::Replay(options) => run_replay(&options, python(&options.python)),
         Command::Diff(options) => diff::run(&options),
-        Command::Export(options) => export::run(&options),
+        Command::Export(options) => export::run(&options, python(&options.python)),
+        Command::Report(options) => report::run(&options, python(&options.python)),
         Command::Info(options) => run_info(&options),
     }
 }

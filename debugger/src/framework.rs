@@ -1,3 +1,4 @@
+use gradtape_recorder::format::EventId;
 use gradtape_recorder::read::Rank;
 use std::fmt;
 
@@ -10,7 +11,17 @@ pub enum Framework {
 
 impl Framework {
     pub fn of(rank: &Rank) -> Framework {
-        if rank.start.source == Framework::Engine.name() { Framework::Engine } else { Framework::Torch }
+        Framework::named(&rank.start.source)
+    }
+
+    /// What computed an event's statistics. A report's specimen has those of whatever proved it.
+    pub(crate) fn behind(rank: &Rank, event: EventId) -> Framework {
+        let specimen = rank.specimen().filter(|specimen| event >= specimen.first_event);
+        specimen.map_or(Framework::of(rank), |specimen| Framework::named(&specimen.source))
+    }
+
+    fn named(name: &str) -> Framework {
+        if name == Framework::Engine.name() { Framework::Engine } else { Framework::Torch }
     }
 
     /// As a trace's `source` and `--backend` have it.

@@ -9,6 +9,7 @@ pub mod info;
 pub mod memory;
 mod node;
 pub mod replay;
+pub mod report;
 mod run;
 pub mod words;
 

@@ -58,6 +58,11 @@ impl Run {
         self.ranks.first().map_or(Framework::Torch, Framework::of)
     }
 
+    /// Whether it was cut down to one failure.
+    pub fn is_report(&self) -> bool {
+        self.ranks.iter().any(|rank| rank.report.is_some())
+    }
+
     pub fn op_count(&self) -> u64 {
         self.ranks.iter().map(Rank::op_count).fold(0, u64::saturating_add)
     }
@@ -112,11 +117,12 @@ impl Run {
                 Some(None) => None,
             };
             let whose = if self.ranks.len() > 1 { format!("rank {}: ", rank.number) } else { String::new() };
-            let gaps = rank.gaps().into_iter().map(|gap| describe_gap(rank, &gap));
+            let gaps = rank.gaps().into_iter().filter(|gap| !(gap.rotated && rank.report.is_some()));
+            let gaps = gaps.map(|gap| describe_gap(rank, &gap));
             missing.extend(ending.into_iter().chain(gaps).map(|text| format!("{whose}{text}")));
         }
         let expected = self.ranks.iter().map(|rank| rank.start.world_size as usize).max().unwrap_or(0);
-        if expected > self.ranks.len() {
+        if expected > self.ranks.len() && !self.is_report() {
             missing.push(format!("only {} of the run's {expected} ranks are here", self.ranks.len()));
         }
         missing.extend(self.trace.unreadable.iter().chain(self.damaged.iter().flatten()).cloned());

@@ -179,6 +179,10 @@ fn next_steps(page: &mut Page, diagnosis: &Diagnosis, failure: &Failure, run: &R
             format!("run step {} again, from the trace alone", failure.place.step),
         ));
     }
+    if !run.is_report() {
+        commands
+            .push((format!("gradtape report {trace}{which} -o bug.tape"), "one file that reproduces it".to_owned()));
+    }
     commands.extend(
         others.first().map(|other| {
             (format!("gradtape diagnose {trace} --failure {}", other.number), "explain another".to_owned())
@@ -190,7 +194,8 @@ fn next_steps(page: &mut Page, diagnosis: &Diagnosis, failure: &Failure, run: &R
     }
 }
 
-pub fn diagnosis(diagnosis: &Diagnosis, run: &Run) -> Page {
+/// Without the commands to go on with.
+pub(super) fn findings(diagnosis: &Diagnosis) -> Page {
     let mut page = Page::default();
     match &diagnosis.failure {
         None => healthy(&mut page, diagnosis),
@@ -213,8 +218,15 @@ pub fn diagnosis(diagnosis: &Diagnosis, run: &Run) -> Page {
                 None => evidence(&mut page, failure),
             }
             path(&mut page, &failure.path);
-            next_steps(&mut page, diagnosis, failure, run);
         }
+    }
+    page
+}
+
+pub fn diagnosis(diagnosis: &Diagnosis, run: &Run) -> Page {
+    let mut page = findings(diagnosis);
+    if let Some(failure) = &diagnosis.failure {
+        next_steps(&mut page, diagnosis, failure, run);
     }
     page.caveats("Note: ", &diagnosis.notes);
     page.caveats("Incomplete: ", &diagnosis.missing);

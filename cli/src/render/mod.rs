@@ -8,6 +8,7 @@ mod memory;
 mod page;
 mod repeated;
 mod replay;
+mod report;
 
 pub use devices::{checked, devices};
 pub use diagnosis::diagnosis;
@@ -16,6 +17,7 @@ pub use info::info;
 pub use page::Page;
 pub use repeated::repeated;
 pub use replay::replay;
+pub use report::{disclosure, issue};
 
 use gradtape_debugger::Place;
 use gradtape_debugger::describe::StatsFacts;
@@ -37,7 +39,8 @@ pub fn demo_stage(why: &str, command: &str) -> Page {
 }
 
 pub fn exported(what: &str, run: &gradtape_debugger::Run) -> Page {
-    let mut page = text(what);
+    let mut page = Page::default();
+    page.paragraph(0, (PLAIN, ""), what);
     page.caveats("Incomplete: ", &run.missing());
     page
 }

@@ -5,6 +5,7 @@ mod corruption;
 mod device_errors;
 mod dialect;
 mod errors;
+mod evidence;
 mod exceptions;
 mod explain;
 mod failures;
@@ -17,6 +18,7 @@ mod trend;
 mod walk;
 
 pub(crate) use corruption::refuted;
+pub(crate) use evidence::Evidence;
 pub use remarks::Remark;
 pub use trend::TrendPoint;
 
@@ -39,7 +41,7 @@ pub enum Verdict {
     Corrupt,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Question {
     /// Counting from 1, in the order of [`Diagnosis::failures`].
     pub failure: Option<usize>,

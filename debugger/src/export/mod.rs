@@ -3,9 +3,13 @@
 mod memory_viz;
 mod perfetto;
 mod pickle;
+mod python;
+mod tensors;
 
 pub use memory_viz::memory_viz;
 pub use perfetto::perfetto;
+pub use python::python;
+pub use tensors::{Selection, Tensors, safetensors};
 
 use crate::diagnose::{Question, diagnose};
 use crate::{Error, Run, unanswerable};

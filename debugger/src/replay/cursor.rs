@@ -54,7 +54,7 @@ pub(super) fn computes(node: &Node) -> bool {
 }
 
 /// Whether it used its generator. Attention and RNNs count as random ops even with no dropout.
-pub(super) fn draws(node: &Node) -> bool {
+pub(crate) fn draws(node: &Node) -> bool {
     let is_off = |(name, argument): &(&str, Argument)| match *name {
         "dropout" | "dropout_p" => argument.as_number() == Some(0.0),
         name => matches!(name, "train" | "training") && *argument == Argument::Bool(false),
@@ -87,7 +87,7 @@ impl Cursor {
         };
         let mut ready =
             backend.begin(&rank.environment, &keyframe.settings, ops.find_map(on_device).unwrap_or("cpu"))?;
-        let recorded = Framework::of(rank);
+        let recorded = Framework::behind(rank, keyframe.events.start);
         if recorded != backend.framework() {
             ready.differences.insert(0, format!("The recording ran on {recorded}."));
         }
@@ -154,7 +154,7 @@ impl Cursor {
         let blocks = self.generators.get(&node.id).into_iter().flatten().take(MOST_GENERATOR_BLOCKS);
         let generator: Vec<u8> = blocks.filter_map(|&block| node.rank.block(block)).flatten().collect();
         let is_stored = |storage| self.last_loaded.get(&storage).is_some_and(|&before| before > node.id);
-        let (recorded, has_outputs) = (Framework::of(node.rank), changed().any(is_stored));
+        let (recorded, has_outputs) = (Framework::behind(node.rank, node.id), changed().any(is_stored));
         let is_own = recorded == backend.framework();
         // An op that raised drew nothing, and dropout needs no generator once its mask is there.
         let has_mask =
@@ -164,7 +164,7 @@ impl Cursor {
             Outcome::Refused("code that gradtape cannot see wrote to a tensor".to_owned())
         } else if is_foreign_draw {
             Outcome::Refused(format!("only {recorded} can draw the same random numbers"))
-        } else if node.inputs.iter().any(lacks) || (is_own && node.def().random && generator.is_empty()) {
+        } else if node.inputs.iter().any(lacks) || (is_own && draws(node) && generator.is_empty()) {
             Outcome::Refused("an input is not in the trace".to_owned())
         } else {
             backend.run(node, if is_own { &generator } else { &[] })?

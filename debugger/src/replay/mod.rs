@@ -15,11 +15,11 @@ mod torch;
 
 pub use allocations::Room;
 pub use choice::needs_torch;
-pub(crate) use cursor::stored_element;
 pub use cursor::{Cursor, Operand};
+pub(crate) use cursor::{draws, stored_element};
 pub use engine::EngineBackend;
 pub use plan::replayable_steps;
-pub(crate) use plan::why_running_on_ends;
+pub(crate) use plan::{stretch_holding, why_running_on_ends};
 pub use precision::{Growth, Precision, replay_wider};
 pub use repeat::{Judgement, Repeated, Repetition, Verdict, repeat};
 pub use tolerance::Noise;
@@ -30,7 +30,7 @@ use crate::diagnose::{Failure, Question, diagnose};
 use crate::{Error, Framework, Node, Place, Run, unanswerable};
 use gradtape_kernels::Stats;
 use gradtape_recorder::format::{EventId, Facts, Tensor};
-use gradtape_recorder::read::Rank;
+use gradtape_recorder::read::{Keyframe, Rank};
 use plan::{Plan, has_step, total_length};
 use serde::{Deserialize, Serialize};
 use tally::Tally;
@@ -158,7 +158,20 @@ fn subject<'r>(run: &'r Run, request: &Request) -> Result<(&'r Rank, Option<Fail
     Ok((rank, failure.filter(|failure| failure.rank == rank.number)))
 }
 
-fn aim(rank: &Rank, failure: Option<Failure>, request: &Request) -> Result<Aim, Error> {
+/// What a replay runs by default.
+pub(crate) fn stretches(run: &Run, question: &Question) -> Result<Vec<Keyframe>, Error> {
+    let request = Request { question: question.clone(), ..Request::default() };
+    let (rank, failure) = subject(run, &request)?;
+    Ok(aim(rank, failure, &request)?.plan.stretches)
+}
+
+fn aim(rank: &Rank, mut failure: Option<Failure>, request: &Request) -> Result<Aim, Error> {
+    if let Some(specimen) = rank.specimen().filter(|specimen| request.step.is_none_or(|step| step == specimen.step)) {
+        for witness in failure.iter_mut().flat_map(|failure| &mut failure.witness) {
+            (witness.op, witness.recurs) = (specimen.witness, false);
+        }
+        return Ok(Aim { step: specimen.step, failure, plan: Plan::of_specimen(rank, specimen) });
+    }
     // A program may fail between two steps.
     let failing_step = failure.as_ref().map(|failure| failure.place.step).filter(|&step| has_step(rank, step));
     let step = request.step.or(failing_step).or(replayable_steps(rank).pop()).unwrap_or(0);

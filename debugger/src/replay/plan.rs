@@ -4,7 +4,7 @@ use super::cursor::computes;
 use crate::words::ranges;
 use crate::{Error, Node, unanswerable};
 use bytesize::ByteSize;
-use gradtape_recorder::format::{EventId, Summary};
+use gradtape_recorder::format::{EventId, Specimen, Summary};
 use gradtape_recorder::read::{Keyframe, Rank};
 
 /// The stretches of events that replay one step, each from a keyframe.
@@ -16,6 +16,12 @@ pub(super) struct Plan {
 }
 
 impl Plan {
+    pub fn of_specimen(rank: &Rank, specimen: &Specimen) -> Plan {
+        let values = if specimen.synthetic { "made-up values" } else { "the elements that matter" };
+        let note = Some(format!("This is a report. It has only the ops around the cause, cut down to {values}."));
+        Plan { stretches: stretch_holding(rank, specimen.witness).into_iter().collect(), first_event: EventId(0), note }
+    }
+
     /// With `prefers_whole`, running on goes before a keyframe that has the witness but only part of the step.
     pub fn new(rank: &Rank, step: u64, witness: Option<EventId>, prefers_whole: bool) -> Result<Plan, Error> {
         let holds_witness = |keyframe: &Keyframe| witness.is_some_and(|op| keyframe.events.contains(&op));
@@ -68,7 +74,7 @@ pub(super) fn has_step(rank: &Rank, step: u64) -> bool {
 }
 
 /// The shortest way to one op.
-pub(super) fn stretch_holding(rank: &Rank, op: EventId) -> Option<Keyframe> {
+pub(crate) fn stretch_holding(rank: &Rank, op: EventId) -> Option<Keyframe> {
     let own = rank.keyframes.iter().find(|keyframe| keyframe.events.contains(&op)).cloned();
     own.or_else(|| rank.running_on_through(op..rank.steps.pass_of(op)?.pass.end_event))
 }

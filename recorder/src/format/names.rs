@@ -169,6 +169,15 @@ impl Names {
         label: Label -> Label
     );
 
+    /// In no order.
+    pub fn all(&self) -> impl Iterator<Item = (NameId, &Name)> {
+        self.0.iter().map(|(&id, name)| (id, name))
+    }
+
+    pub fn get(&self, id: NameId) -> Option<&Name> {
+        self.0.get(&id)
+    }
+
     pub fn sites(&self) -> impl Iterator<Item = (NameId, &Site)> {
         self.0.keys().filter_map(|&id| Some((id, self.site(id)?)))
     }

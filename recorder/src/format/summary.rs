@@ -61,6 +61,7 @@ pub enum Summary {
         first: u64,
         end: u64,
     },
+    Report(Report),
     End(End),
 }
 
@@ -243,6 +244,29 @@ pub struct KeyframeStart {
     pub reason: String,
     /// Settings that change results, as they stood.
     pub settings: Facts,
+}
+
+/// The trace was cut down to one failure.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub specimen: Option<Specimen>,
+}
+
+/// A few shrunk ops that fail as the run did. They follow the run's own events, and have a keyframe.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Specimen {
+    pub first_event: EventId,
+    /// The one that fails.
+    pub witness: EventId,
+    pub step: u64,
+    /// What computed their statistics: `engine` or `torch`.
+    pub source: String,
+    /// Their values are made up from the recorded statistics.
+    #[serde(skip_serializing_if = "is_default")]
+    pub synthetic: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

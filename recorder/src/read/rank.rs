@@ -4,7 +4,7 @@ use super::Steps;
 use super::chunks::{Chunk, Entry, Index};
 use crate::format::*;
 use parking_lot::Mutex;
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -51,7 +51,11 @@ pub struct Rank {
     /// `None` while the run goes on, or if it was killed.
     pub end: Option<End>,
     pub(crate) run: u64,
+    /// Set if this is a report.
+    pub report: Option<Report>,
     streams: [Index; 5],
+    /// While someone is watching, the events that are asked for one by one.
+    consulted: Mutex<Option<BTreeSet<EventId>>>,
     /// By first id, most recently used first.
     cached_events: Mutex<VecDeque<(u64, Events)>>,
     cached_blocks: Mutex<(u64, Vec<Option<Block>>)>,
@@ -75,7 +79,9 @@ impl Rank {
             summary: Vec::new(),
             end: None,
             run: run.unwrap_or(0),
+            report: None,
             streams: Default::default(),
+            consulted: Mutex::default(),
             cached_events: Mutex::default(),
             cached_blocks: Mutex::default(),
         };
@@ -104,12 +110,14 @@ impl Rank {
                     first_running_on += running_on.iter().take_while(|keyframe| !keyframe.is_open()).count();
                     rank.summary.push(record);
                 }
+                Summary::Report(report) => rank.report = Some(report),
                 Summary::End(end) => rank.end = Some(end),
                 other => rank.summary.push(other),
             }
         }
-        rank.steps = Steps::new(passes, end_event);
         rank.streams = streams;
+        rank.steps = Steps::new(passes, rank.end_event());
+        rank.steps.specimen = rank.specimen().map(|specimen| (specimen.first_event, specimen.step));
         rank
     }
 
@@ -143,8 +151,13 @@ impl Rank {
         self.stream(Stream::Summary).end()
     }
 
+    pub fn specimen(&self) -> Option<&Specimen> {
+        self.report.as_ref()?.specimen.as_ref()
+    }
+
+    /// Of the run's own events, which a report's specimen follows.
     pub fn end_event(&self) -> EventId {
-        EventId(self.stream(Stream::Events).end())
+        self.specimen().map_or(EventId(self.stream(Stream::Events).end()), |specimen| specimen.first_event)
     }
 
     /// The program's ops, including any that have since been lost or rotated out.
@@ -187,7 +200,15 @@ impl Rank {
         })
     }
 
+    /// Gives the events that `work` asks for by their ids, and not those that it only passes in a range.
+    pub fn consulted_by(&self, work: impl FnOnce()) -> BTreeSet<EventId> {
+        *self.consulted.lock() = Some(BTreeSet::new());
+        work();
+        self.consulted.lock().take().unwrap_or_default()
+    }
+
     pub fn event(&self, id: EventId) -> Option<Arc<Event>> {
+        self.consulted.lock().iter_mut().for_each(|ids| _ = ids.insert(id));
         self.events(id..EventId(id.0.saturating_add(1))).next().map(|(_, event)| event)
     }
 

@@ -3,7 +3,7 @@
 //! Files only grow, so a kill at any moment leaves whole chunks and at most one partial one in each.
 
 use super::RankFolder;
-use crate::format::chunk::{CODEC_ZSTD, Header, checksum};
+use crate::format::chunk::{CODEC_ZSTD, HEADER_BYTES, Header, checksum};
 use crate::format::{Stream, VERSION};
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
@@ -57,36 +57,26 @@ impl Segments {
     }
 }
 
-pub(super) struct Files {
+/// Makes the chunks of one rank.
+pub(super) struct Encoder {
     attempt: u32,
     rank: u32,
     run: u64,
-    summary: Segments,
-    events: Segments,
-    keyframes: Segments,
     records: Compressor<'static>,
     blocks: Compressor<'static>,
     compressed: Vec<u8>,
 }
 
-impl Files {
-    pub fn new(folder: &RankFolder) -> io::Result<Files> {
-        let mut records = Compressor::new(RECORD_LEVEL)?;
+impl Encoder {
+    pub fn new(attempt: u32, rank: u32, record_level: i32) -> io::Result<Encoder> {
+        let mut records = Compressor::new(record_level)?;
         records.set_parameter(CParameter::WindowLog(RECORD_WINDOW_LOG))?;
-        Ok(Files {
-            attempt: folder.attempt,
-            rank: folder.rank,
-            run: RandomState::new().hash_one(std::time::SystemTime::now()),
-            summary: Segments::new(&folder.path, "summary", u64::MAX),
-            events: Segments::new(&folder.path, "events", SEGMENT_BYTES),
-            keyframes: Segments::new(&folder.path, "keyframes", SEGMENT_BYTES),
-            records,
-            blocks: Compressor::new(BLOCK_LEVEL)?,
-            compressed: Vec::new(),
-        })
+        let run = RandomState::new().hash_one(std::time::SystemTime::now());
+        Ok(Encoder { attempt, rank, run, records, blocks: Compressor::new(BLOCK_LEVEL)?, compressed: Vec::new() })
     }
 
-    pub fn write(&mut self, chunk: &RawChunk) -> io::Result<()> {
+    /// The header and the payload.
+    pub fn encode(&mut self, chunk: &RawChunk) -> io::Result<([u8; HEADER_BYTES], &[u8])> {
         let compressor = if chunk.stream == Stream::Blocks { &mut self.blocks } else { &mut self.records };
         self.compressed.clear();
         self.compressed.reserve(compress_bound(chunk.bytes.len()));
@@ -104,8 +94,30 @@ impl Files {
             raw_bytes: chunk.bytes.len() as u32,
             stored_bytes: payload.len() as u32,
             payload_checksum: checksum(payload),
-        }
-        .encode();
+        };
+        Ok((header.encode(), payload))
+    }
+}
+
+pub(super) struct Files {
+    encoder: Encoder,
+    summary: Segments,
+    events: Segments,
+    keyframes: Segments,
+}
+
+impl Files {
+    pub fn new(folder: &RankFolder) -> io::Result<Files> {
+        Ok(Files {
+            encoder: Encoder::new(folder.attempt, folder.rank, RECORD_LEVEL)?,
+            summary: Segments::new(&folder.path, "summary", u64::MAX),
+            events: Segments::new(&folder.path, "events", SEGMENT_BYTES),
+            keyframes: Segments::new(&folder.path, "keyframes", SEGMENT_BYTES),
+        })
+    }
+
+    pub fn write(&mut self, chunk: &RawChunk) -> io::Result<()> {
+        let (header, payload) = self.encoder.encode(chunk)?;
         match chunk.stream {
             Stream::Events => self.events.append(&header, payload),
             Stream::Keyframes | Stream::Blocks => self.keyframes.append(&header, payload),

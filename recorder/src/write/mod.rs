@@ -2,10 +2,12 @@
 
 mod files;
 mod folder;
+mod pack;
 mod postscript;
 mod queue;
 
 pub(crate) use folder::attempt_number;
 pub use folder::{FolderError, RankFolder, begin_attempt};
+pub use pack::Pack;
 pub use postscript::add_postscript;
 pub use queue::Writer;

@@ -1,0 +1,147 @@
+//! A script that shows a failure with PyTorch alone.
+
+mod source;
+
+use crate::describe::device_name;
+use crate::diagnose::{Failure, Question, Verdict, diagnose};
+use crate::memory::{Ledger, Refusal};
+use crate::replay::{Backend, stretch_holding};
+use crate::report::{Array, Options, report};
+use crate::{Error, Node, Run, unanswerable};
+use gradtape_recorder::format::{EventId, KeyframeRecord, Specimen, Summary, Tensor};
+use gradtape_recorder::read::Rank;
+use gradtape_recorder::semantics::Kind;
+use itertools::Itertools;
+use rustc_hash::FxHashMap;
+use source::{Source, comment, dtype_name, quoted};
+
+const MOST_OPS: usize = 64;
+const MOST_LINES_OF_MEMORY: usize = 12;
+const MOST_OVERWRITTEN: usize = 16;
+
+fn shaped(maker: &str, tensor: &Tensor) -> String {
+    format!("torch.{maker}({:?}, dtype={}, device=device)", tensor.layout.shape, dtype_name(tensor.layout.dtype))
+}
+
+fn specimen_ops(source: &mut Source, rank: &Rank, specimen: &Specimen, kind: Option<Kind>) -> Result<(), Error> {
+    let mut stored = FxHashMap::default();
+    for record in stretch_holding(rank, specimen.witness).iter().flat_map(|keyframe| rank.keyframe_records(keyframe)) {
+        if let KeyframeRecord::Value(value) = record {
+            stored.insert(value.storage, value.blocks.iter().filter_map(|&block| rank.block(block)).concat());
+        }
+    }
+    let leaf = |tensor: &Tensor| {
+        let values = stored.get(&tensor.storage).and_then(|bytes| Array::in_storage(&tensor.layout, bytes.clone()));
+        values.map_or_else(|| shaped("empty", tensor), |values| Source::literal(&values))
+    };
+    for node in Node::all_in(rank, specimen.first_event..EventId(specimen.witness.0.saturating_add(1))).take(MOST_OPS) {
+        let outputs = source.call(&node, leaf)?;
+        let Some(kind) = kind.filter(|_| node.id == specimen.witness) else { continue };
+        let bad = node.outputs.iter().position(|output| kind.count(output.stats.as_ref()) > 0).unwrap_or(0);
+        let (result, message) =
+            (outputs.get(bad).cloned().unwrap_or_default(), format!("{} gave {}", node.def().name, kind.name()));
+        let test = if kind == Kind::Nan { "isnan" } else { "isinf" };
+        source.line(&format!("\nprint({result})\nassert not {result}.{test}().any(), {}", quoted(&message)));
+    }
+    Ok(())
+}
+
+/// Autograd needs no values to see that a tensor which it saved has been written to.
+fn overwriting_ops(source: &mut Source, saver: &Node, writer: &Node) -> Result<(), Error> {
+    let leaf = |tensor: &Tensor| match tensor.layout.dtype.is_float() {
+        true => format!("{}.requires_grad_().clone()", shaped("ones", tensor)),
+        false => shaped("zeros", tensor),
+    };
+    let saved = source.call(saver, leaf)?;
+    let written = writer.outputs.iter().map(|output| &output.tensor);
+    let tensors =
+        || saver.inputs.iter().map(|input| &input.tensor).chain(saver.outputs.iter().map(|output| &output.tensor));
+    let shared = written.filter_map(|it| tensors().find(|own| own.storage == it.storage).map(|own| (it, own))).next();
+    match shared {
+        Some((it, own)) if it.layout == own.layout && writer.grad && writer.inputs.len() <= MOST_OVERWRITTEN => {
+            source.call(writer, leaf)?;
+        }
+        Some((_, own)) => source.overwrite(writer, own),
+        None => return unanswerable("the trace does not show which tensor was overwritten"),
+    }
+    source.line(&format!("\n{}.sum().backward()", saved.first().cloned().unwrap_or_default()));
+    Ok(())
+}
+
+/// What was alive, by line, and then the request that found no room.
+fn allocations(source: &mut Source, refusal: &Refusal, rank: &Rank) {
+    let (ledger, fault) = (Ledger::at(rank, refusal.at), &refusal.fault);
+    let live = ledger.live().filter(|live| live.device == fault.device).map(|live| {
+        let place = live.place(rank);
+        (format!("{}: {}", place.short_line(), place.source.as_deref().unwrap_or_default().trim()), live.bytes)
+    });
+    let lines = live.into_grouping_map().fold(0u64, |sum, _, bytes| sum.saturating_add(bytes));
+    let mut lines: Vec<_> = lines.into_iter().sorted_by(|a, b| (b.1, &a.0).cmp(&(a.1, &b.0))).collect();
+    let rest = crate::memory::total(lines.drain(lines.len().min(MOST_LINES_OF_MEMORY)..).map(|(_, bytes)| bytes));
+    let capacity = refusal.step.as_ref().and_then(|step| step.capacity_bytes).or(fault.capacity_bytes);
+    source.line(&format!("capacity = {}", capacity.map_or("inf".to_owned(), |bytes| bytes.to_string())));
+    source.line(
+        "held = []
+
+
+def hold(size):
+    # Stands in for the recorded device, where this one is larger.
+    if sum(map(len, held)) + size > capacity:
+        raise torch.OutOfMemoryError(f\"no room for {size} bytes within {capacity}\")
+    held.append(torch.empty(size, dtype=torch.uint8, device=device))
+
+",
+    );
+    let idle = ledger.reserved_bytes(fault.device).unwrap_or(0).saturating_sub(ledger.live_bytes(fault.device));
+    let others = [
+        ("all other lines", rest),
+        ("rounding, and holes in the allocator's segments", idle),
+        ("other processes", fault.outside_bytes.unwrap_or(0)),
+        ("the request that failed", refusal.step.as_ref().map_or(0, |step| step.bytes).max(fault.requested_bytes)),
+    ];
+    lines.extend(others.map(|(what, bytes)| (what.to_owned(), bytes)));
+    for (what, bytes) in lines.into_iter().filter(|&(_, bytes)| bytes > 0) {
+        source.line(&format!("hold({bytes})  {}", comment(&what)));
+    }
+}
+
+fn from_report(run: &Run) -> Result<String, Error> {
+    let diagnosis = diagnose(run, &Question::default())?;
+    let Some(failure @ Failure { witness, .. }) = &diagnosis.failure else {
+        return unanswerable("the run is healthy, so there is no failure for a script to show");
+    };
+    let (rank, mut source) = (run.rank(Some(failure.rank))?, Source::default());
+    let guilty = witness.and_then(|witness| Node::get(rank, witness.op));
+    let saver = witness.and_then(|witness| Node::get(rank, witness.saved_by?));
+    let raised =
+        rank.summary.iter().filter_map(|record| if let Summary::Error(raised) = record { Some(raised) } else { None });
+    let refusal = raised.filter_map(|raised| Refusal::of(rank, raised)).next();
+    let mut heading = vec![format!("{} {}", failure.harm, failure.explanation.lines().join(" "))];
+    match (saver.zip(guilty.as_ref()), rank.specimen(), refusal) {
+        (_, _, Some(refusal)) if diagnosis.verdict == Verdict::Oom => {
+            heading.push("This makes the same allocations, added up by line.".to_owned());
+            allocations(&mut source, &refusal, rank);
+        }
+        (Some((saver, writer)), ..) => overwriting_ops(&mut source, &saver, writer)?,
+        (_, Some(specimen), _) => {
+            let values = if specimen.synthetic { "made-up values" } else { "the elements that matter" };
+            heading.push(format!("These are the ops around the cause, cut down to {values}."));
+            specimen_ops(&mut source, rank, specimen, witness.and_then(|witness| witness.kind))?;
+        }
+        _ => return unanswerable("no op of this run fails when it is run alone, so a script cannot show the failure"),
+    }
+    let tensors = guilty.iter().flat_map(|node| &node.inputs).map(|input| device_name(rank, &input.tensor));
+    Ok(source.finish(&heading, tensors.max().unwrap_or("cpu")))
+}
+
+/// A recording is first cut down as for a report, on these backends.
+pub fn python(run: &Run, options: &Options, backends: &mut [&mut dyn Backend]) -> Result<String, Error> {
+    if run.is_report() {
+        return from_report(run);
+    }
+    let folder =
+        tempfile::tempdir().map_err(|cause| Error::Unanswerable(format!("cannot make a temporary file: {cause}")))?;
+    let path = folder.path().join("report.tape");
+    report(run, options, backends, &path)?;
+    from_report(&Run::open(&path, None)?)
+}

@@ -1,0 +1,141 @@
+//! An op's tensors, or a batch, as a safetensors file.
+
+use crate::describe::label_text;
+use crate::diagnose::{Question, diagnose};
+use crate::replay::{Backend, Cursor, Operand};
+use crate::{Error, Node, Run, unanswerable};
+use gradtape_kernels::DType;
+use gradtape_recorder::format::{Effect, EventId, Phase, Tensor};
+use gradtape_recorder::read::Rank;
+use rustc_hash::FxHashSet;
+use safetensors::tensor::{Dtype, TensorView};
+use std::collections::HashMap;
+
+/// Which tensors to write.
+#[derive(Clone, Copy, Debug)]
+pub enum Selection {
+    /// The inputs and outputs of the op where the failure began.
+    Failure,
+    /// Those of the op with this id.
+    Op(u64),
+    /// What the model and the loss were given, in the pass where the failure began.
+    Batch,
+}
+
+pub struct Tensors {
+    pub file: Vec<u8>,
+    /// Each name, with what it is.
+    pub contents: Vec<(String, String)>,
+    /// Those that the trace cannot give.
+    pub missing: Vec<String>,
+}
+
+struct Wanted<'r> {
+    name: String,
+    node: Node<'r>,
+    operand: Operand,
+    tensor: Tensor,
+}
+
+fn of_op<'r>(node: &Node<'r>) -> Vec<Wanted<'r>> {
+    let wanted = |name, operand, tensor: &Tensor| Wanted { name, node: node.clone(), operand, tensor: tensor.clone() };
+    let inputs = node.inputs.iter().enumerate().filter(|(_, input)| input.access.reads()).map(|(index, input)| {
+        let name = format!("input.{index}.{}", node.parameter_of(index).unwrap_or_default());
+        wanted(name, Operand::Input(index), &input.tensor)
+    });
+    let outputs =
+        node.outputs.iter().enumerate().filter(|(_, output)| output.effect != Effect::Unset && node.error.is_none());
+    inputs
+        .chain(outputs.map(|(index, output)| wanted(format!("output.{index}"), Operand::Output(index), &output.tensor)))
+        .collect()
+}
+
+/// Tensors that owe nothing to the model, where they first meet it.
+fn batch<'r>(rank: &'r Rank, event: EventId) -> Vec<Wanted<'r>> {
+    let Some(pass) = rank.steps.pass_of(event).map(|numbered| &numbered.pass) else { return Vec::new() };
+    let (mut derived, mut found) = (FxHashSet::default(), Vec::<Wanted>::new());
+    for node in Node::all_in(rank, pass.first_event..pass.end_event) {
+        let (site, is_model) =
+            (node.site_facts(), |tensor: &Tensor| tensor.label.is_some() || derived.contains(&tensor.storage));
+        if site.phase != Phase::Forward || site.scaler {
+            continue;
+        }
+        if site.module.is_some() || node.inputs.iter().any(|input| is_model(&input.tensor)) {
+            for (index, input) in
+                node.inputs.iter().enumerate().filter(|(_, it)| it.access.reads() && !is_model(&it.tensor))
+            {
+                if found.iter().all(|known| known.tensor != input.tensor) {
+                    let (name, tensor) = (format!("batch.{}", found.len()), input.tensor.clone());
+                    found.push(Wanted { name, node: node.clone(), operand: Operand::Input(index), tensor });
+                }
+            }
+            let made =
+                node.outputs.iter().filter(|output| output.effect != Effect::Alias && !node.def().is_observation());
+            derived.extend(made.map(|output| output.tensor.storage));
+        }
+    }
+    found
+}
+
+fn dtype_of(dtype: DType) -> Option<Dtype> {
+    let name = match dtype {
+        DType::F8E4M3Fn => "F8_E4M3".to_owned(),
+        DType::F8E5M2 => "F8_E5M2".to_owned(),
+        other => other.name().to_uppercase(),
+    };
+    serde_json::from_value(name.into()).ok()
+}
+
+/// The values come by replay, from the first backend that has the most of them.
+pub fn safetensors(
+    run: &Run,
+    (question, rank): (&Question, Option<u32>),
+    selection: Selection,
+    backends: &mut [&mut dyn Backend],
+) -> Result<Tensors, Error> {
+    let failure = diagnose(run, question).ok().and_then(|diagnosis| diagnosis.failure);
+    let rank = run.rank(rank.or(failure.as_ref().map(|failure| failure.rank)))?;
+    let guilty = failure.and_then(|failure| failure.witness).map(|witness| witness.op);
+    let id = match selection {
+        Selection::Op(id) => EventId(id),
+        Selection::Failure => rank.specimen().map(|specimen| specimen.witness).or(guilty).unwrap_or(EventId(u64::MAX)),
+        Selection::Batch => guilty.unwrap_or(EventId(u64::MAX)),
+    };
+    let Some(node) = Node::get(rank, id) else {
+        return unanswerable(match selection {
+            Selection::Op(id) => format!("the trace has no op with the id {id}"),
+            _ => "no op of this run failed; name one with --op".to_owned(),
+        });
+    };
+    let wanted = if matches!(selection, Selection::Batch) { batch(rank, id) } else { of_op(&node) };
+    let mut best: Vec<Result<Vec<u8>, Error>> = Vec::new();
+    let count = |all: &[Result<_, _>]| all.iter().flatten().count();
+    for backend in backends {
+        let mut cursor = None;
+        let all: Vec<_> = wanted.iter().map(|it| Cursor::values(&mut cursor, &it.node, it.operand, *backend)).collect();
+        best = if best.is_empty() || count(&all) > count(&best) { all } else { best };
+        if count(&best) == wanted.len() {
+            break;
+        }
+    }
+    let (mut views, mut contents, mut missing) = (Vec::new(), Vec::new(), Vec::new());
+    for (Wanted { name, node, tensor, .. }, bytes) in wanted.iter().zip(&best) {
+        let shape = tensor.layout.shape.iter().map(|&size| size as usize).collect();
+        match bytes.as_ref().map(|bytes| TensorView::new(dtype_of(tensor.layout.dtype)?, shape, bytes).ok()) {
+            Ok(Some(view)) => {
+                let label = node.label(tensor).map(|label| format!(", {}", label_text(label))).unwrap_or_default();
+                contents.push((name.clone(), format!("{}{label}, at {}", tensor.layout, node.place().short_line())));
+                views.push((name, view));
+            }
+            Ok(None) => missing.push(format!("{name}: safetensors has no {}", tensor.layout.dtype)),
+            Err(error) => missing.push(format!("{name}: {error}")),
+        }
+    }
+    if views.is_empty() {
+        return unanswerable(missing.into_iter().next().unwrap_or("there is no such tensor".to_owned()));
+    }
+    let about = [("op".to_owned(), node.def().name.clone()), ("step".to_owned(), node.place().step.to_string())];
+    let metadata: HashMap<_, _> = about.into_iter().chain(contents.iter().cloned()).collect();
+    let file = safetensors::serialize(views, Some(metadata)).map_err(|error| Error::Unanswerable(error.to_string()))?;
+    Ok(Tensors { file, contents, missing })
+}

@@ -1,0 +1,240 @@
+//! One small file that fails as the run did.
+//!
+//! A report is a trace. It has the run's history, the recorded ops that the diagnosis rests on, with no values, and a
+//! *specimen*: the few ops around the cause, shrunk, with the values that they read.
+
+mod array;
+mod contents;
+mod piece;
+mod privacy;
+mod reduce;
+mod shrink;
+mod specimen;
+mod synthetic;
+mod upstream;
+
+pub(crate) use array::Array;
+
+use crate::diagnose::{Diagnosis, Evidence, Question, Verdict, diagnose};
+use crate::replay::{self, Backend, Request, replay};
+use crate::{Error, Run, unanswerable};
+use contents::{Contents, Written};
+use gradtape_recorder::format::EventId;
+use gradtape_recorder::read::Rank;
+use serde::Serialize;
+use std::io::{self, BufWriter};
+use std::path::Path;
+use tempfile::NamedTempFile;
+
+/// More evidence is added only while the file stays below this.
+const LARGEST_BYTES: u64 = 900_000;
+/// No more events than this could fit, so they are not tried.
+const MOST_EVENTS: u64 = 4 << 20;
+
+#[derive(Debug, Default)]
+pub struct Options {
+    pub question: Question,
+    /// Keep the whole step, with all its values.
+    pub full: bool,
+    pub no_values: bool,
+}
+
+/// Whose values a report holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Values {
+    None,
+    Synthetic,
+    Recorded,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub bytes: u64,
+    pub verdict: Verdict,
+    /// Whether a replay of the file failed as the run did. `None` if there is nothing that a replay could show.
+    pub reproduced: Option<bool>,
+    /// The backend that it was proved with.
+    pub backend: Option<&'static str>,
+    pub values: Values,
+    pub value_bytes: u64,
+    /// The ops that a replay runs, and what they read.
+    pub specimen: Vec<String>,
+    /// Ops that it describes, by their shapes and statistics.
+    pub ops: u64,
+    /// Of the user's own code.
+    pub source_lines: u64,
+    pub marks: u64,
+    pub notes: Vec<String>,
+}
+
+fn cannot_write(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |cause| Error::Unanswerable(format!("cannot write {}: {cause}", path.display()))
+}
+
+/// Only an earlier report is replaced.
+fn check_output(run: &Run, path: &Path) -> Result<(), Error> {
+    if run.is_report() {
+        return unanswerable(format!("{} is a report already", run.trace.path.display()));
+    }
+    let is_taken = path.metadata().is_ok_and(|found| found.is_dir() || found.len() > 0);
+    if is_taken && !Run::open(path, None).is_ok_and(|old| old.is_report()) {
+        return unanswerable(format!("{} is there already, and is no report; choose another path", path.display()));
+    }
+    Ok(())
+}
+
+/// What to try, the least first.
+fn choices<'a>(rank: &Rank, diagnosis: &Diagnosis, evidence: &Evidence, base: Contents<'a>) -> Vec<Contents<'a>> {
+    let passes = rank.steps.passes();
+    let last = evidence.core.last().map_or(rank.end_event(), |last| EventId(last.0.saturating_add(1)));
+    let last = if diagnosis.verdict == Verdict::Oom && evidence.symptoms.is_empty() { rank.end_event() } else { last };
+    let here = passes.partition_point(|numbered| numbered.pass.end_event < last).min(passes.len().saturating_sub(1));
+    let end = passes.get(here).map_or(last, |numbered| numbered.pass.end_event);
+    let back_by =
+        |count: usize| passes.get(here.saturating_sub(count)).map_or(EventId(0), |it| it.pass.first_event)..end;
+    let with_range = |range| Contents { ranges: [base.ranges.clone(), vec![range]].concat(), ..base.clone() };
+    if diagnosis.verdict == Verdict::Oom {
+        let mut ranges: Vec<_> = [0, 2, 8, 32, 128, 512, usize::MAX].map(back_by).into();
+        ranges.dedup();
+        ranges.retain(|range| range.end.0.saturating_sub(range.start.0) <= MOST_EVENTS);
+        let just_before = EventId(last.0.saturating_sub(1 << 10))..end;
+        let ranges = [just_before].into_iter().filter(|range| range.start > back_by(0).start).chain(ranges);
+        return ranges.map(|range| Contents { is_for_memory: true, ..with_range(range) }).collect();
+    }
+    let searched = |contents| Contents { events: evidence.searched.clone(), ..contents };
+    let core = Contents { events: evidence.core.clone(), ..base.clone() };
+    vec![core, searched(base.clone()), searched(with_range(back_by(0))), searched(with_range(back_by(2)))]
+}
+
+/// How much of a diagnosis another one repeats, from 0 to 3.
+fn likeness(original: &Diagnosis, other: &Diagnosis) -> u32 {
+    let digits = |text: &str| text.matches(|letter: char| letter.is_ascii_digit()).collect::<String>();
+    let (Some(ours), Some(theirs)) = (&original.failure, &other.failure) else {
+        return if original.verdict == other.verdict { 3 } else { 0 };
+    };
+    let place = |it: &crate::diagnose::Failure| (it.place.step, it.place.op.clone(), it.place.line, it.mechanism);
+    // Paths have been shortened, so the words may differ where the figures do not.
+    let figures = |it: &crate::diagnose::Failure| (digits(&it.harm), digits(&it.explanation), it.path.len());
+    let steps = [original.verdict == other.verdict, place(ours) == place(theirs), figures(ours) == figures(theirs)];
+    steps.into_iter().take_while(|&agrees| agrees).count() as u32
+}
+
+struct Draft {
+    file: NamedTempFile,
+    written: Written,
+    run: Run,
+    likeness: u32,
+}
+
+fn best_draft(rank: &Rank, diagnosis: &Diagnosis, choices: &[Contents], path: &Path) -> Result<Draft, Error> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let step = diagnosis.failure.as_ref().map_or(0, |failure| failure.place.step);
+    let mut best: Option<Draft> = None;
+    for contents in choices {
+        let mut builder = tempfile::Builder::new();
+        #[cfg(unix)]
+        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+        let mut file = builder.prefix(".gradtape").tempfile_in(folder).map_err(cannot_write(path))?;
+        let written = contents.write(rank, step, BufWriter::new(&mut file)).map_err(cannot_write(path))?;
+        let run = Run::open(file.path(), None)?;
+        let likeness = diagnose(&run, &Question::default()).map_or(0, |own| likeness(diagnosis, &own));
+        let room = best
+            .as_ref()
+            .map_or(u64::MAX, |best| if best.run.trace.bytes > LARGEST_BYTES { u64::MAX } else { LARGEST_BYTES });
+        if run.trace.bytes > room && best.as_ref().is_some_and(|best| best.likeness > 0) {
+            break;
+        }
+        if best.as_ref().is_none_or(|best| likeness > best.likeness) {
+            best = Some(Draft { file, written, run, likeness });
+        }
+        if likeness == 3 {
+            break;
+        }
+    }
+    best.ok_or_else(|| Error::Unanswerable("the failing step is too long for a report".to_owned()))
+}
+
+/// Writes a report and proves it by a replay. `backends` are tried in order.
+pub fn report(run: &Run, options: &Options, backends: &mut [&mut dyn Backend], path: &Path) -> Result<Report, Error> {
+    check_output(run, path)?;
+    let diagnosis = diagnose(run, &options.question)?;
+    let failure = diagnosis.failure.as_ref();
+    let rank = run.rank(failure.map(|failure| failure.rank))?;
+    let evidence = Evidence::of(run, &options.question, &diagnosis).unwrap_or_default();
+    let (is_oom, mut notes) = (diagnosis.verdict == Verdict::Oom, Vec::new());
+    let witness = failure.and_then(|failure| failure.witness).filter(|_| !is_oom);
+    let reduced = witness
+        .filter(|_| !options.full)
+        .and_then(|witness| reduce::reduce(rank, witness, backends, options.no_values));
+    let keyframes = match options.full && !is_oom {
+        true => replay::stretches(run, &options.question)?,
+        false => Vec::new(),
+    };
+    match &reduced {
+        None if witness.is_some() && !options.full => notes.push(
+            "The failing op does not fail when it is run alone, so the file has the diagnosis and no values. --full \
+             keeps the whole step."
+                .to_owned(),
+        ),
+        Some(reduced) if reduced.is_synthetic && !options.no_values => {
+            notes.push(
+                "The trace cannot give the failing op's inputs, so they are made up from their statistics.".to_owned(),
+            );
+        }
+        _ => {}
+    }
+    let ranges = keyframes.iter().map(|keyframe| keyframe.events.clone()).collect();
+    let (symptoms, no_values) = (&evidence.symptoms[..], options.no_values);
+    let base = Contents {
+        symptoms,
+        ranges,
+        keyframes: &keyframes,
+        reduced: reduced.as_ref(),
+        no_values,
+        ..Contents::default()
+    };
+    let mut choices = choices(rank, &diagnosis, &evidence, base);
+    if options.full && is_oom {
+        choices.drain(..choices.len().saturating_sub(1));
+    }
+    let Draft { file, written, run: packed, likeness } = best_draft(rank, &diagnosis, &choices, path)?;
+    if likeness < 2 {
+        notes.push("The file is too small to give the same diagnosis as the whole trace.".to_owned());
+    }
+
+    let prover = reduced.as_ref().map(|reduced| reduced.prover);
+    let can_replay = is_oom || reduced.is_some() || !keyframes.is_empty();
+    let (mut reproduced, mut backend) = (witness.map(|_| false), None);
+    for candidate in backends.iter_mut().filter(|it| can_replay && prover.is_none_or(|prover| it.framework() == prover))
+    {
+        let Ok(replayed) = replay(&packed, &Request::default(), *candidate, |_, _| {}) else { continue };
+        (reproduced, backend) = (replayed.reproduced, Some(replayed.backend));
+        if reproduced != Some(false) {
+            break;
+        }
+    }
+    file.as_file().sync_all().map_err(cannot_write(path))?;
+    file.persist(path).map_err(|error| cannot_write(path)(error.error))?;
+    let describe = |op: &gradtape_recorder::format::Op| {
+        let inputs: Vec<_> = op.inputs.iter().map(|input| input.tensor.layout.to_string()).collect();
+        format!("{}({})", rank.names.site_op(op.site).map_or("unknown", |def| &def.name), inputs.join(", "))
+    };
+    Ok(Report {
+        bytes: packed.trace.bytes,
+        verdict: diagnosis.verdict,
+        reproduced,
+        backend,
+        values: match &reduced {
+            _ if written.value_bytes == 0 => Values::None,
+            Some(reduced) if reduced.is_synthetic => Values::Synthetic,
+            _ => Values::Recorded,
+        },
+        value_bytes: written.value_bytes,
+        specimen: reduced.iter().flat_map(|reduced| reduced.specimen.ops()).map(describe).collect(),
+        ops: written.ops,
+        source_lines: written.source_lines,
+        marks: written.marks,
+        notes,
+    })
+}

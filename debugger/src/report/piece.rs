@@ -1,0 +1,121 @@
+//! One recorded op with its inputs' values, cut loose from its trace so that it can be shrunk.
+
+use super::array::{Array, narrow};
+use crate::Node;
+use gradtape_kernels::Layout;
+use gradtape_recorder::format::{Arg, Effect, Op, Tensor};
+use std::ops::Range;
+
+/// Something about an op that has a size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Axis {
+    Input(usize, usize),
+    Output(usize, usize),
+    /// A whole number among the arguments, by its token.
+    Number(usize),
+}
+
+#[derive(Clone)]
+pub(super) struct Piece<'r> {
+    pub node: Node<'r>,
+    /// Its tensors are still views of the recording's storages.
+    pub op: Op,
+    /// For each input that is read.
+    pub values: Vec<Option<Array>>,
+}
+
+/// Where the value that begins at a token ends.
+fn end_of_value(tokens: &[Arg], mut at: usize) -> usize {
+    let mut pending = 1u64;
+    while let (true, Some(token)) = (pending > 0, tokens.get(at)) {
+        pending += match token {
+            Arg::List(count) => u64::from(*count),
+            Arg::Sparse(_) => 3,
+            _ => 0,
+        };
+        (pending, at) = (pending - 1, at + 1);
+    }
+    at
+}
+
+impl Piece<'_> {
+    /// The input that an output is, if the op wrote it in place.
+    pub fn input_behind(&self, output: usize) -> Option<usize> {
+        let output = &self.op.outputs[output];
+        let same = |tensor: &Tensor| output.tensor.storage == tensor.storage && output.tensor.layout == tensor.layout;
+        let mut inputs = self.op.inputs.iter().enumerate().filter(|_| output.effect != Effect::New);
+        let found = inputs.find(|(_, input)| input.access.writes() && same(&input.tensor));
+        found.map(|(index, _)| index)
+    }
+
+    pub fn axis_of(&self, output: usize, dimension: usize) -> Axis {
+        self.input_behind(output).map_or(Axis::Output(output, dimension), |input| Axis::Input(input, dimension))
+    }
+
+    pub fn axes(&self) -> Vec<(Axis, u64)> {
+        let of = |layout: &Layout| layout.shape.clone().into_iter().enumerate();
+        let inputs = self.op.inputs.iter().enumerate().flat_map(|(index, input)| {
+            of(&input.tensor.layout).map(move |(dimension, size)| (Axis::Input(index, dimension), size))
+        });
+        let fresh = self.op.outputs.iter().enumerate().filter(|&(index, _)| self.input_behind(index).is_none());
+        let outputs = fresh.flat_map(|(index, output)| {
+            of(&output.tensor.layout).map(move |(dimension, size)| (Axis::Output(index, dimension), size))
+        });
+        let numbers = self.op.args.iter().enumerate().filter_map(|(at, token)| match *token {
+            Arg::Int(number) => Some((Axis::Number(at), u64::try_from(number).ok()?)),
+            _ => None,
+        });
+        inputs.chain(outputs).chain(numbers).collect()
+    }
+
+    pub fn narrowed(&self, axes: &[Axis], part: &Range<u64>) -> Self {
+        let mut piece = self.clone();
+        for &axis in axes {
+            match axis {
+                Axis::Input(index, dimension) => {
+                    narrow(&mut piece.op.inputs[index].tensor.layout, dimension, part);
+                    piece.values[index].iter_mut().for_each(|values| narrow(&mut values.layout, dimension, part));
+                    for output in (0..self.op.outputs.len()).filter(|&output| self.input_behind(output) == Some(index))
+                    {
+                        narrow(&mut piece.op.outputs[output].tensor.layout, dimension, part);
+                    }
+                }
+                Axis::Output(index, dimension) => narrow(&mut piece.op.outputs[index].tensor.layout, dimension, part),
+                Axis::Number(at) => piece.op.args[at] = Arg::Int((part.end - part.start) as i64),
+            }
+        }
+        piece
+    }
+
+    /// For an op over lists of tensors, only the lane of one output. Returns that output's new place.
+    pub fn keep_lane_of(&mut self, output: usize) -> usize {
+        let Some(lane) = self.op.outputs.get(output).and_then(|output| output.lane) else { return output };
+        let lanes = self.op.inputs.iter().filter_map(|input| input.lane).max().map_or(0, |last| last.saturating_add(1));
+        let (tokens, mut at) = (std::mem::take(&mut self.op.args), 0);
+        while at < tokens.len() {
+            let (end, mut kept) = (end_of_value(&tokens, at), at);
+            if tokens[at] == Arg::List(lanes) {
+                kept = (0..lane.min(lanes)).fold(at + 1, |start, _| end_of_value(&tokens, start));
+                self.op.args.push(Arg::List(1));
+            }
+            self.op.args.extend(&tokens[kept..end_of_value(&tokens, kept)]);
+            at = end;
+        }
+        let is_kept = |own: Option<u32>| own.is_none_or(|own| own == lane);
+        let mut stays = self.op.inputs.iter().map(|input| is_kept(input.lane));
+        self.values.retain(|_| stays.next().unwrap_or(false));
+        let place = self.op.outputs[..output].iter().filter(|output| is_kept(output.lane)).count();
+        self.op.inputs.retain(|input| is_kept(input.lane));
+        self.op.outputs.retain(|output| is_kept(output.lane));
+        self.op.inputs.iter_mut().for_each(|input| input.lane = input.lane.and(Some(0)));
+        self.op.outputs.iter_mut().for_each(|output| output.lane = output.lane.and(Some(0)));
+        place
+    }
+
+    /// What its values would take in a report.
+    pub fn bytes(&self) -> u64 {
+        let stored = self.values.iter().flatten().filter(|values| !values.is_filled());
+        let sizes = stored.map(|values| values.layout.numel().saturating_mul(values.layout.dtype.size_bytes() as u64));
+        sizes.fold(0, u64::saturating_add)
+    }
+}

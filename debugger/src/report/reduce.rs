@@ -1,0 +1,172 @@
+//! From the op where a failure began to the least that still fails.
+
+use super::array::Array;
+use super::piece::Piece;
+use super::specimen::{Bench, Ending, Specimen};
+use super::{shrink, synthetic, upstream};
+use crate::describe::device_name;
+use crate::diagnose::Witness;
+use crate::replay::{Backend, Cursor, Operand, stretch_holding};
+use crate::{Error, Framework, Node};
+use gradtape_recorder::format::Facts;
+use gradtape_recorder::read::Rank;
+use gradtape_recorder::semantics::{Kind, inputs_of};
+
+/// Values beyond this are worth a cut that changes what the op computes.
+const ROOMY_BYTES: u64 = 128 << 10;
+/// An error's inputs are cut as far as they go.
+const TIDY_BYTES: u64 = 16;
+
+pub(super) struct Reduced {
+    pub specimen: Specimen,
+    pub prover: Framework,
+    pub settings: Facts,
+    pub is_synthetic: bool,
+}
+
+/// The op to cut out, and its output that went wrong. Of one that goes wrong in every pass, any that can be replayed.
+fn guilty<'r>(rank: &'r Rank, witness: &Witness) -> Option<(Node<'r>, usize)> {
+    let bad = |node: &Node| {
+        node.outputs.iter().position(|output| witness.kind.is_some_and(|kind| kind.count(output.stats.as_ref()) > 0))
+    };
+    let kept = rank.keyframes.iter().rev().flat_map(|keyframe| Node::all_in(rank, keyframe.events.clone()));
+    let others = kept.filter(|node| node.site == witness.site && bad(node).is_some());
+    let stands_in = witness.recurs && stretch_holding(rank, witness.op).is_none();
+    let node = others.take(stands_in.into()).next().or_else(|| Node::get(rank, witness.op))?;
+    let output = bad(&node).unwrap_or(0);
+    Some((node, output))
+}
+
+/// The ops with their inputs' values, by one replay. Those whose values cannot be had are left out.
+fn fetch<'r>(mut nodes: Vec<Node<'r>>, last_output: usize, backend: &mut dyn Backend) -> Vec<Piece<'r>> {
+    nodes.sort_by_key(|node| node.id);
+    let (mut cursor, last) = (None, nodes.last().map(|node| node.id));
+    let piece = |node: Node<'r>| {
+        let output = node.outputs.get(last_output).filter(|_| Some(node.id) == last);
+        let is_needed = |index| output.is_none_or(|output| inputs_of(&node, output).any(|(own, _)| own == index));
+        let mut values = Vec::new();
+        for (index, input) in node.inputs.iter().enumerate() {
+            let layout = &input.tensor.layout;
+            values.push(match input.access.reads() && is_needed(index) {
+                true => {
+                    let bytes = Cursor::values(&mut cursor, &node, Operand::Input(index), backend).ok()?;
+                    Some(Array::new(layout.dtype, &layout.shape, bytes)?)
+                }
+                false => None,
+            });
+        }
+        Some(Piece { op: (*node).clone(), node, values })
+    };
+    nodes.into_iter().filter_map(piece).collect()
+}
+
+struct Reducer<'r> {
+    witness: Witness,
+    node: Node<'r>,
+    output: usize,
+    /// Replace the values, or make do without them.
+    makes_up: bool,
+}
+
+impl<'r> Reducer<'r> {
+    /// Any error will do until one has been seen, and from then on only that one.
+    fn fails(&self, output: usize, seen: Option<&str>, ending: &Ending) -> bool {
+        match (ending, self.witness.kind) {
+            (Some(Ok(all)), Some(kind)) => kind.count(all.get(output).and_then(Option::as_ref)) > 0,
+            (Some(Ok(_)), None) => self.witness.saved_by.is_some(),
+            (Some(Err(error)), None) => self.witness.saved_by.is_none() && seen.is_none_or(|seen| seen == error),
+            _ => false,
+        }
+    }
+
+    fn shrink(&self, bench: &mut Bench, piece: Piece<'r>, output: usize) -> Result<Option<Piece<'r>>, Error> {
+        let Some(kind) = self.witness.kind else {
+            let ending = bench.try_out(&piece)?;
+            if !self.fails(output, None, &ending) {
+                return Ok(None);
+            }
+            let seen = ending.and_then(Result::err);
+            let fails = |ending: &Ending| self.fails(output, seen.as_deref(), ending);
+            let piece = shrink::blank(bench, piece, &fails)?;
+            return shrink::squeeze(bench, piece, TIDY_BYTES, &fails).map(Some);
+        };
+        let Some(mut result) = bench.result_of(&piece, output)? else { return Ok(None) };
+        let Some(view) = result.view() else { return Ok(None) };
+        let is_bad = |value| Kind::of(value) == Some(kind);
+        // The recording lists those that began here, and were not merely passed on.
+        let recorded = piece.op.outputs[output].bad.iter().copied().find(|&flat| view.get(flat).is_some_and(is_bad));
+        let Some(flat) = recorded.or_else(|| view.find(1, is_bad).pop()) else { return Ok(None) };
+        let wanted: Vec<_> = result.layout.unravel(flat).iter().map(|&at| at..at + 1).collect();
+        let piece = shrink::restrict(bench, piece, output, &mut result, &wanted)?;
+        shrink::squeeze(bench, piece, ROOMY_BYTES, &|ending| self.fails(output, None, ending)).map(Some)
+    }
+
+    /// `pieces` end with the guilty op. Returns a specimen that has been run. Made-up values may not fail.
+    fn reduce(&self, bench: &mut Bench, mut pieces: Vec<Piece<'r>>) -> Result<Option<Specimen>, Error> {
+        let Some(mut piece) = pieces.pop().filter(|piece| piece.node.id == self.node.id) else { return Ok(None) };
+        let lane = self.node.outputs.get(self.output).and_then(|output| output.lane);
+        let in_lane =
+            |&index: &usize| self.node.inputs[index].lane.is_none_or(|own| lane.is_none_or(|lane| own == lane));
+        let recorded: Vec<_> =
+            (0..self.node.inputs.len()).filter(in_lane).map(|at| self.node.input_stats(at)).collect();
+        let output = piece.keep_lane_of(self.output);
+        let fails = |ending: &Ending| self.fails(output, None, ending);
+        let has_values =
+            piece.op.inputs.iter().zip(&piece.values).all(|(it, values)| values.is_some() == it.access.reads());
+        if !has_values && !synthetic::make_up(bench, &mut piece, &recorded, &fails)? {
+            return Ok(None);
+        }
+        let whole =
+            piece.values.iter().zip(recorded).map(|(values, stats)| stats.or(values.as_ref().map(Array::stats)));
+        let whole: Vec<_> = whole.collect();
+        let Some(mut piece) = self.shrink(bench, piece, output)? else { return Ok(None) };
+        if self.makes_up && has_values {
+            synthetic::make_up(bench, &mut piece, &whole, &fails)?;
+        }
+        let mut specimen = Specimen::after(bench.rank);
+        upstream::add_with_its_past(bench, &mut specimen, &piece, &mut pieces)?;
+        if fails(&bench.run(&mut specimen)?) {
+            return Ok(Some(specimen));
+        }
+        let mut alone = Specimen::after(bench.rank);
+        alone.add(&piece, &[]);
+        bench.run(&mut alone).map(|_| Some(alone))
+    }
+}
+
+/// Each backend in turn gives the values, and the first on which they fail shrinks them. If none has the values,
+/// they are made up.
+pub(super) fn reduce(
+    rank: &Rank,
+    witness: Witness,
+    backends: &mut [&mut dyn Backend],
+    no_values: bool,
+) -> Option<Reduced> {
+    let (node, output) = guilty(rank, &witness)?;
+    let settings = stretch_holding(rank, node.id).map(|keyframe| keyframe.settings).unwrap_or_default();
+    let tensors = node.inputs.iter().map(|input| &input.tensor).chain(node.outputs.iter().map(|output| &output.tensor));
+    let device = tensors.map(|tensor| device_name(rank, tensor)).find(|&name| name != "cpu").unwrap_or("cpu");
+    let mut had_values = false;
+    for source in (0..backends.len()).map(Some).chain([None]) {
+        let reducer = Reducer { witness, node: node.clone(), output, makes_up: no_values || source.is_none() };
+        let has_past = !reducer.makes_up && witness.kind.is_some();
+        let nodes =
+            [node.clone()].into_iter().chain(has_past.then(|| upstream::nearest(&node, output)).into_iter().flatten());
+        let pieces = match source {
+            Some(source) => fetch(nodes.collect(), output, backends[source]),
+            // If the real values do not fail, made-up ones that did would tell a false story.
+            None if had_values => break,
+            None => vec![Piece { node: node.clone(), op: (*node).clone(), values: vec![None; node.inputs.len()] }],
+        };
+        had_values |= pieces.last().is_some_and(|piece| piece.node.id == node.id);
+        for backend in backends.iter_mut().take(source.map_or(usize::MAX, |source| source + 1)) {
+            let mut bench = Bench { rank, backend: *backend, settings: &settings, device };
+            // A backend may be unable to start, as where there is no Python.
+            if let Ok(Some(specimen)) = reducer.reduce(&mut bench, pieces.clone()) {
+                let (prover, is_synthetic) = (backend.framework(), reducer.makes_up);
+                return Some(Reduced { specimen, prover, settings, is_synthetic });
+            }
+        }
+    }
+    None
+}

@@ -1,0 +1,195 @@
+"""Reports and exports, as their reader meets them: with no trace, and no program."""
+
+import os
+import shutil
+import socket
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+import zstandard
+from safetensors.torch import load_file
+from torch import nn
+
+import gradtape
+from support import TESTS, ask, assert_report_reproduces, command, python, recorded, script, train
+
+SECRET = 1234.5678
+
+
+def wide_model():
+    return nn.Sequential(nn.Linear(4, 700), nn.Tanh(), nn.Linear(700, 700))
+
+
+def zero_distance(model, x, step):
+    distances = (model(x) + SECRET).square()
+    distances[4, 123] *= step != 2
+    return distances.sqrt().mean()
+
+
+def all_bytes(path):
+    """The file's chunks, decompressed by another library."""
+    data, found = Path(path).read_bytes(), b""
+    while data:
+        raw, stored = (int.from_bytes(data[at : at + 4], "little") for at in (40, 44))
+        found += zstandard.decompress(data[64 : 64 + stored], raw)
+        data = data[64 + stored :]
+    return found
+
+
+def exported_script(trace="run.tape", *flags):
+    done = command("export", trace, "--format", "python", "-o", "repro.py", *flags)
+    assert done.returncode == 0, done.stderr
+    assert "gradtape" not in Path("repro.py").read_text().split("import torch")[1]
+    return python("repro.py").stderr.strip().splitlines()[-1]
+
+
+def test_one_element_is_kept_with_the_ops_that_feed_it():
+    recorded(lambda: train(zero_distance, model=wide_model()))
+    made = assert_report_reproduces()
+    assert made["bytes"] < 10_000 and made["value_bytes"] < 100 and made["values"] == "recorded", made
+    assert made["specimen"][-1] == "aten.div.Tensor(f32[1, 1], f32[1, 1])" and "sqrt" in str(made["specimen"]), made
+    assert ask("replay", "bug.tape", "--backend", "torch")["reproduced"]
+    assert ask("info", "bug.tape")["steps"] == 5 and len(gradtape.open("bug.tape").steps[1].passes) == 1
+    assert exported_script("bug.tape") == "AssertionError: aten.div.Tensor gave Inf"
+    assert len(Path("repro.py").read_text().splitlines()) < 40
+
+
+def test_full_keeps_the_whole_step():
+    recorded(lambda: train(zero_distance, model=wide_model()))
+    whole = ask("replay", "--backend", "torch")
+    made = ask("report", "--full")
+    assert made["value_bytes"] > 700 * 700 * 4 and made["reproduced"], made
+    again = ask("replay", "bug.tape", "--backend", "torch")
+    assert [again[key] for key in ("result", "ops", "digest")] == ["identical", whole["ops"], whole["digest"]]
+
+
+def test_no_values_leaves_them_out_and_says_if_the_failure_survives():
+    def overflows(model, x, step):
+        return model(x).sum() + (torch.tensor([1.0, SECRET, 2000.0]).half().float() * 60).half().sum()
+
+    recorded(lambda: train(overflows))
+    real = torch.tensor(SECRET).half().float().mul(60).numpy().tobytes()
+    assert ask("report")["reproduced"] and real in all_bytes("bug.tape")
+    done = command("report", "--no-values")
+    assert "survives synthetic values" in done.stderr and real not in all_bytes("bug.tape"), done.stderr
+    assert ask("replay", "bug.tape")["reproduced"]
+
+
+def test_a_failure_that_needs_its_values_is_not_said_to_survive():
+    def at_a_pole(model, x, step):
+        return model(x).sum() + torch.tensor([-2.5, -1.0, 3.0]).lgamma().sum()
+
+    recorded(lambda: train(at_a_pole))
+    assert ask("report")["reproduced"]
+    done = command("report", "--no-values")
+    assert "does not survive" in done.stderr and "does not show a failure" in done.stdout, done.stderr
+
+
+def test_home_host_and_arguments_are_left_out_and_text_stays_text(tmp_path):
+    folder, host = tmp_path / "home/kim/secret_project", socket.gethostname()
+    folder.mkdir(parents=True)
+    program = f"""
+        import sys, torch, gradtape
+        gradtape.mark("on {host} from tcp://10.1.2.3:5/x in /Users/kim/data")
+        unrelated_line = torch.ones(3) + 1
+        for _ in range(300):
+            torch.ones(1)
+        loss = torch.zeros(1, requires_grad=True).log().sum()  # ``` </details> \x1b[2J
+        loss.backward()
+    """
+    assert command("record", script(program, folder / "train.py"), "--token=hunter2").returncode == 0
+    done = command("report")
+    told = all_bytes("bug.tape").decode(errors="replace") + done.stdout
+    private = ["kim", "secret_project", "hunter2", "10.1.2.3", "unrelated_line", str(tmp_path), os.path.dirname(os.__file__)]
+    assert [word for word in private + [f"on {host}"] * (len(host) > 3) if word in told] == []
+    assert "train.py:7" in done.stdout and "\n````text\n" in done.stdout and "\x1b" not in done.stdout
+    assert "It discloses" in done.stderr and "1 mark" in done.stderr
+    assert exported_script() == "AssertionError: aten.log.default gave -Inf"
+
+
+def bad_token(model, x, step):
+    return model(x + F.embedding(torch.arange(6) * step * 4000, torch.ones(30_000, 4) * SECRET)).sum()
+
+
+def bad_shape(model, x, step):
+    return model(x).sum() + (torch.randn(900, 700) @ torch.randn(700 + step, 900)).sum()
+
+
+def overwritten(model, x, step):
+    return model(x).exp().add_(1).sum()
+
+
+@pytest.mark.parametrize(
+    ("loss", "words"), [(bad_token, "IndexError"), (bad_shape, "cannot be multiplied"), (overwritten, "inplace operation")]
+)
+def test_an_error_gets_a_small_report_and_a_script(loss, words):
+    with pytest.raises((IndexError, RuntimeError)):
+        recorded(lambda: train(loss))
+    assert assert_report_reproduces()["bytes"] < 20_000
+    assert words in exported_script()
+
+
+@pytest.mark.parametrize("sample", sorted(path.name for path in (TESTS.parent / "traces").glob("*.tape")))
+def test_the_engines_failures_get_reports(sample):
+    shutil.copytree(TESTS.parent / "traces" / sample, "run.tape")
+    verdict = ask("diagnose")["verdict"]
+    if verdict == "healthy":
+        assert ask("report")["values"] == "none" and ask("diagnose", "bug.tape")["verdict"] == "healthy"
+        return
+    assert_report_reproduces()
+    if verdict == "oom":
+        assert exported_script("bug.tape").startswith("torch.OutOfMemoryError")
+
+
+def test_a_long_history_is_thinned_and_keeps_its_steps():
+    def program():
+        weight = nn.Parameter(torch.ones(1))
+        optimizer = torch.optim.SGD([weight], lr=0.0)
+        for step in range(4000):
+            (weight * (step != 1500)).log().backward()
+            weight.grad.zero_()
+            optimizer.step()
+
+    recorded(program)
+    assert_report_reproduces()
+    assert ask("info", "bug.tape")["steps"] == 4000 and ask("diagnose", "bug.tape")["step"] == 1500
+    assert Path("bug.tape").stat().st_size < 60_000
+
+
+def test_nothing_is_overwritten_and_a_cut_report_says_so():
+    recorded(lambda: train(zero_distance, model=wide_model()))
+    Path("notes.txt").write_text("mine")
+    for output in ("notes.txt", "run.tape", "no/such/folder.tape"):
+        done = command("report", "-o", output)
+        assert done.returncode == 2 and output in done.stderr, done.stderr
+    assert Path("notes.txt").read_text() == "mine"
+    assert command("report").returncode == command("report").returncode == 0
+    assert "a report already" in command("report", "bug.tape", "-o", "again.tape").stderr
+    assert ask("info", "bug.tape")["missing"] == [] and sorted(os.listdir()) == ["bug.tape", "notes.txt", "run.tape"]
+    Path("cut.tape").write_bytes(Path("bug.tape").read_bytes()[:-30])
+    assert ask("info", "cut.tape")["missing"]
+
+
+def test_safetensors_has_an_ops_tensors_or_the_batch():
+    batches = []
+
+    def loss(model, x, step):
+        batches.append((x.clone(), torch.arange(6.0) + abs(step - 2)))
+        return (model(x)[:, 0] / batches[-1][1]).sum()
+
+    def exported(*flags):
+        done = command("export", "--format", "safetensors", "-o", "out.safetensors", *flags)
+        assert done.returncode == 0, done.stderr
+        return load_file("out.safetensors")
+
+    trace = recorded(lambda: train(loss))
+    found = exported()
+    assert torch.equal(found["input.1.other"], batches[2][1])
+    assert torch.equal(found["output.0"], found["input.0.self"] / found["input.1.other"])
+    torch.testing.assert_close(list(exported("--batch").values()), list(batches[2]), rtol=0, atol=0)
+    tanh = next(op for op in trace.steps[0].ops() if "tanh" in op.name)
+    found = exported("--op", tanh.id)
+    assert torch.equal(found["input.0.self"].tanh(), found["output.0"])
+    assert "no op with the id" in command("export", "--format", "safetensors", "-o", "x", "--op", 10**9).stderr
