@@ -29,7 +29,7 @@ const DIVISORS: [(&str, &str); 4] =
 
 /// The least and the greatest value that an input can hold, if it is known to be finite.
 fn range_of(node: &Node, input: usize) -> Option<(f64, f64)> {
-    let dtype = node.inputs[input].tensor.layout.dtype;
+    let dtype = node.inputs.get(input)?.tensor.layout.dtype;
     let stats_of = |output: &Output| output.stats.filter(|_| output.tensor.layout.dtype == dtype);
     // A foreign kernel is often given zeros to fill, and on a GPU that goes unseen.
     let may_be_unseen = node.inputs[input].tensor.device.is_some() && Framework::of(node.rank) == Framework::Torch;

@@ -101,7 +101,8 @@ pub(super) fn argument<'r>(judge: &Judge, pair: &[Node<'r>; 2], outputs: Option<
 }
 
 fn agree(judge: &Judge, [(a, left), (b, right)]: [&Written; 2]) -> bool {
-    judge.same_result([a, b], [&a.outputs[*left], &b.outputs[*right]])
+    // An op that raised has no outputs.
+    a.outputs.get(*left).zip(b.outputs.get(*right)).is_none_or(|(left, right)| judge.same_result([a, b], [left, right]))
 }
 
 /// The latest writes to two inputs that differ.

@@ -224,8 +224,8 @@ pub fn memory_viz(excerpt: &Excerpt, out: &mut dyn Write) -> io::Result<()> {
     let refusals = errors.filter(|it| it.memory.is_some() && events.start < it.before && it.before <= events.end);
     // The state at the end is the one to look at, so it is not that of a program which has freed everything.
     let last_op = Node::all_in(rank, events.clone()).next_back().map_or(events.end, |node| node.id);
-    let is_free = |id: EventId| matches!(rank.event(id).as_deref(), Some(Event::Free { .. }));
-    let end = (last_op.0..events.end.0).map(EventId).find(|&id| is_free(id)).unwrap_or(events.end);
+    let first_free = rank.events(last_op..events.end).find(|(_, event)| matches!(**event, Event::Free { .. }));
+    let end = first_free.map_or(events.end, |(id, _)| id);
     for refusal in refusals.map(Some).chain([None]) {
         ledger.advance(refusal.map_or(end, |raised| raised.before.min(end)), |ledger, event, change| match change {
             Change::Allocated(new) => devices.entry(new.device).or_default().allocated(new),

@@ -3,6 +3,9 @@
 use crate::programs::{batch, plain};
 use crate::tape::Tape;
 use gradtape_debugger::Node;
+use gradtape_debugger::diagnose::{Question, diagnose};
+use gradtape_debugger::diff::{Tolerance, diff};
+use gradtape_debugger::export::{Excerpt, memory_viz, perfetto};
 use gradtape_debugger::replay::{Backend, EngineBackend, Fidelity};
 use gradtape_engine::nn::{Attention, BatchNorm, Conv2d, Embedding, Lstm, Mask, Module};
 use gradtape_engine::optim::{Adam, GradScaler, Optimizer, clip_grad_norm};
@@ -11,6 +14,7 @@ use gradtape_kernels::{DType, Layout};
 use gradtape_recorder::format::*;
 use std::collections::HashSet;
 use std::sync::Arc;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// Changes the last digit of one value in the batch of step 2.
 fn tampered() -> Tape {
@@ -150,4 +154,52 @@ fn no_argument_or_layout_makes_the_engine_panic() {
     }
     assert!(names.len() > 60, "{}", names.len());
     assert!(panics.is_empty(), "{panics:#?}");
+}
+
+#[test]
+fn no_forgery_makes_a_diff_an_export_or_the_explanation_of_an_error_panic() {
+    let sound = Tape::record(many_ops);
+    let messages = [
+        "index 9 is out of bounds",
+        "bad shape",
+        "bad dtype",
+        "[2] modified by an inplace operation is at version 1 0",
+    ];
+    let mut differences = 0;
+    for seed in 0..24 {
+        let (tape, mut ops) = (Tape::record(many_ops), Vec::new());
+        let dice = |id: u64, sides: usize| xxh3_64_with_seed(&id.to_le_bytes(), seed) as usize % sides;
+        tape.edit::<Event>(|id, event| {
+            match (event, dice(id, 97)) {
+                (Event::Op(op), 0..4) => *op = forgeries(op).into_iter().cycle().nth(dice(id, 89)).unwrap_or_default(),
+                (Event::Op(op), 4) => (op.outputs, op.error) = (Vec::new(), Some(messages[0].to_owned())),
+                (Event::Op(op), 5) => op.inputs.clear(),
+                (Event::Op(_), 6..12) => ops.push(EventId(id)),
+                (Event::Storage { bytes, .. }, 0..8) => *bytes = u64::MAX,
+                (Event::Allocator(step), 0..8) => (step.address, step.bytes) = (u64::MAX - 1, u64::MAX),
+                _ => {}
+            }
+            true
+        });
+        tape.edit::<Summary>(|id, record| {
+            let (op, message) = (ops[dice(id, ops.len())], messages[seed as usize % 4].to_owned());
+            match record {
+                Summary::Pass(pass) if seed % 3 == 0 => (pass.seconds, pass.end_event) = (f64::MAX, EventId(1 << 62)),
+                Summary::Environment(_) => {
+                    *record = Summary::Error(Raised { before: op, op: Some(op), message, ..Raised::default() });
+                }
+                _ => {}
+            }
+            true
+        });
+        let (a, b) = (sound.open(), tape.open());
+        assert!(diagnose(&b, &Question::default()).unwrap().failure.is_some());
+        for (a, b, tolerance) in [(&a, &b, None), (&b, &a, Some(Tolerance::Auto))] {
+            differences += u32::from(diff(a, b, tolerance, |_, _| {}).is_ok_and(|diff| !diff.identical));
+        }
+        let (excerpt, mut json) = (Excerpt::new(&b, None, None).unwrap(), Vec::new());
+        memory_viz(&excerpt, &mut Vec::new()).and_then(|()| perfetto(&excerpt, &mut json)).unwrap();
+        serde_json::from_slice::<serde::de::IgnoredAny>(&json).unwrap();
+    }
+    assert!(differences > 24, "{differences}");
 }
