@@ -2,6 +2,7 @@
 
 import json
 import random
+import runpy
 import shutil
 import signal
 import weakref
@@ -142,6 +143,21 @@ def test_a_peak_is_divided_by_kind_and_by_module():
     assert sum(kinds.values()) == sum(modules.values()) == answer["memory"]["peak_bytes"]
     assert modules["large"] - 4 == 3 * 4 * 512 * 2048 + 32 * MIB
     assert "f32[4096, 64] where the most was f32[4, 64]" in answer["explanation"]
+
+
+def test_a_longer_sequence_is_named():
+    def program():
+        cell, lengths = nn.RNNCell(8, 256), [5, 7, 6, 300]
+
+        def loss_of(step):
+            state = None
+            for _ in range(lengths[step]):
+                state = cell(torch.randn(64, 8), state)
+            return state.sum()
+
+        fit(cell, loss_of, steps=4)
+
+    assert "tensors where the most was 7." in ran_out(program, 8 * MIB)["explanation"]
 
 
 def test_an_accidental_broadcast_is_named():
@@ -394,6 +410,21 @@ def test_the_estimate_for_dropping_a_reference_holds():
     remedy = estimate(ran_out(lambda: program(lambda side: side), 24 * MIB), "drop_reference")
     mended = measured_peak(lambda: program(torch.Tensor.item))
     assert remedy["estimated_peak_bytes"] == pytest.approx(mended, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("case", "leaking", "mended"),
+    [
+        ("conv_validation", "outputs.append(logits)", "outputs.append(logits.detach())"),
+        ("sentence_vectors", "sentence.detach()", "sentence.detach().clone()"),
+        ("stream_rnn", "model(window, state)", "model(window, state.detach())"),
+    ],
+)
+def test_the_estimate_for_a_case_holds_once_its_line_is_changed(case, leaking, mended):
+    text = (TESTS / f"cases/memory/{case}.py").read_text()
+    answer = ran_out(lambda: runpy.run_path(script(text)), CASES[case]["memory_limit"])
+    measured = measured_peak(lambda: runpy.run_path(script(text.replace(leaking, mended))))
+    assert estimate(answer, "drop_reference")["estimated_peak_bytes"] == pytest.approx(measured, rel=0.1)
 
 
 def test_replay_says_whether_another_device_would_do():

@@ -102,6 +102,7 @@ fn a_gcn_fits_forward_and_runs_out_of_memory_in_backward() {
     let (_folder, diagnosis) = failed("gcn --learn-edges --memory-limit 48MiB");
     assert_eq!(["phase", "module"].map(|key| diagnosis[key].as_str().unwrap()), ["backward", "first"]);
     assert_eq!(["verdict", "cause"].map(|key| diagnosis[key].as_str().unwrap()), ["oom", "peak"]);
+    assert_eq!(diagnosis["memory"]["remedies"], serde_json::json!([]), "the whole graph is no batch");
 }
 
 #[test]

@@ -32,7 +32,7 @@ pub fn grouped(count: u64) -> String {
 pub fn counted(count: u64, noun: &str) -> String {
     let ending = if count == 1 {
         ""
-    } else if noun.ends_with('s') {
+    } else if noun.ends_with('s') || noun.ends_with("ch") {
         "es"
     } else {
         "s"

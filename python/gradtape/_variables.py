@@ -119,6 +119,8 @@ def _search() -> Iterator[Variable]:
             queue.extend(_closure(value))
         elif _is_record(value):
             queue.extend((f"{name}[{key!r}]", item) for key, item in dict.items(value))
+        elif type(value) is dict and "__builtins__" in value:
+            continue
         elif _is_a(value, _CONTAINERS):
             count, items = _sample(value)
             if sample := [tensor for item in items for tensor in _tensors_in(item, 1)]:

@@ -3,7 +3,7 @@
 use super::{Allocation, Change, Device, Kind, Ledger, Segment};
 use crate::Node;
 use gradtape_kernels::Layout;
-use gradtape_recorder::format::{Effect, EventId, NameId, Phase, Role};
+use gradtape_recorder::format::{Effect, EventId, NameId, Phase, Role, Tensor};
 use gradtape_recorder::read::Rank;
 use rustc_hash::FxHashMap;
 
@@ -120,6 +120,9 @@ pub(super) struct History<'r> {
     pub live_bytes: u64,
     pub segments: Vec<Segment>,
     pub is_whole: bool,
+    /// The model is fed something other than a whole data set that is older than it.
+    pub has_batches: bool,
+    first_weight: Option<EventId>,
     lineages: FxHashMap<EventId, Lineage>,
     /// A custom function has one node, at its first op, and runs the rest with gradients off.
     in_function: bool,
@@ -144,6 +147,8 @@ impl<'r> History<'r> {
             live_bytes: 0,
             segments: Vec::new(),
             is_whole: true,
+            has_batches: false,
+            first_weight: None,
             lineages: FxHashMap::default(),
             in_function: false,
         };
@@ -169,7 +174,17 @@ impl<'r> History<'r> {
 
     pub fn life_of(&self, allocation: Allocation) -> Life {
         let lineage = self.lineages.get(&allocation.id).copied().unwrap_or_default();
-        Life { kind: allocation.kind(&self.rank.names), lineage, allocation }
+        let names = &self.rank.names;
+        let is_lone_result =
+            |site| names.site_module(site).is_some() && self.piles.get(&site).is_none_or(|pile| pile.count <= 2);
+        let kind = match allocation.kind(names) {
+            // The pass that is under way has had no time to free it.
+            Kind::Data if allocation.born >= self.last_pass && allocation.site.is_some_and(is_lone_result) => {
+                Kind::Temporary
+            }
+            kind => kind,
+        };
+        Life { kind, lineage, allocation }
     }
 
     fn keep(&mut self, allocation: &Allocation) {
@@ -226,6 +241,9 @@ impl<'r> History<'r> {
             from_weights &= is_weight || known.from_weights;
             origin = origin.min(known.origin.unwrap_or(origin));
         }
+        if !self.has_batches && phase == Phase::Forward {
+            self.look_for_batch(node, ledger);
+        }
         let origin = Some(origin).filter(|_| builds_graph && !from_weights);
         for input in node.inputs.iter().filter(|input| origin.is_some() && ledger.get(input.tensor.storage).is_some()) {
             self.lineages.entry(input.tensor.storage).or_default().graph = origin;
@@ -235,6 +253,23 @@ impl<'r> History<'r> {
             let lineage = self.lineages.entry(made.id).or_default();
             *lineage = Lineage { from_weights, origin, graph: origin, growth: growth.or(lineage.growth) };
         }
+    }
+
+    fn look_for_batch(&mut self, node: &Node, ledger: &Ledger) {
+        let (weights, others): (Vec<_>, Vec<_>) =
+            node.inputs.iter().map(|input| &input.tensor).partition(|tensor| tensor.label.is_some());
+        self.first_weight = weights.iter().map(|weight| weight.storage).chain(self.first_weight).min();
+        let is_batch = |tensor: &&Tensor| {
+            let known = self.lineages.get(&tensor.storage).copied().unwrap_or_default();
+            let Some(data) = ledger.get(tensor.storage).filter(|_| known.origin.is_none() && !known.from_weights)
+            else {
+                return false;
+            };
+            let is_from_outside = data.site.is_none_or(|site| self.rank.names.site_module(site).is_none());
+            let is_slice = tensor.layout.numel() <= data.bytes / 4 / tensor.layout.dtype.size_bytes() as u64;
+            is_from_outside && (is_slice || self.first_weight.is_some_and(|first| first < data.id))
+        };
+        self.has_batches = (node.site_facts().module.is_some() || !weights.is_empty()) && others.iter().any(is_batch);
     }
 
     fn growth_of(&self, made: &Allocation, node: &Node, ledger: &Ledger) -> Option<Growth> {

@@ -174,9 +174,10 @@ fn last_view<'r>(history: &History<'r>, storage: EventId) -> Option<Node<'r>> {
         .filter(|node| !node.outputs.is_empty() && node.outputs.iter().all(|output| output.effect == Effect::Alias))
 }
 
-fn variable_of(history: &History, keeper: Keeper) -> Option<String> {
+fn variable_of(history: &History, keeper: Keeper, main: &Heap) -> Option<String> {
+    let copy = main.members.last().and_then(|latest| latest.site).filter(|_| main.is_concatenation);
     let own: FxHashSet<_> =
-        history.lives.iter().filter(|life| life.site == Some(keeper.site)).map(|it| it.id).collect();
+        history.lives.iter().filter(|life| life.site == copy.or(Some(keeper.site))).map(|it| it.id).collect();
     let holds_it = |variable: &&Variable| {
         variable.sample.iter().any(|tensor| {
             let writer = || Node::get(history.rank, tensor.writer?).map(|node| node.site);
@@ -221,10 +222,16 @@ fn mend(history: &History, keeper: Keeper, heaps: &[Heap], request: Option<&Life
     history.lives.iter().chain(request).filter_map(mended).collect()
 }
 
-fn describe(history: &History, weights: &Weights, keeper: Keeper, heaps: &[Heap], main: &Heap) -> Leak {
+fn describe(
+    history: &History,
+    weights: &Weights,
+    keeper: Keeper,
+    heaps: &[Heap],
+    main: &Heap,
+    pinned_bytes: u64,
+) -> Leak {
     let (rank, bytes) = (history.rank, total(heaps.iter().map(Heap::bytes)));
-    let own_bytes = total(heaps.iter().filter(|heap| heap.site == keeper.site).map(Heap::bytes));
-    let is_by_graph = own_bytes < bytes - own_bytes;
+    let is_by_graph = pinned_bytes >= bytes / 2;
     let view = last_view(history, keeper.storage).filter(|_| !is_by_graph && !main.is_concatenation);
     let maker = view.clone().or_else(|| Node::get(rank, keeper.op));
     let outputs = maker.iter().flat_map(|node| &node.outputs);
@@ -253,7 +260,7 @@ fn describe(history: &History, weights: &Weights, keeper: Keeper, heaps: &[Heap]
             shape: layout.map(shape_text).or_else(|| storage?.shape_text()),
         },
         way,
-        variable: variable_of(history, keeper),
+        variable: variable_of(history, keeper, main),
         since_step,
         per: if per_step { "step" } else { "batch" },
         growth_bytes: piled / if per_step { steps } else { main.rounds.max(1) },
@@ -267,15 +274,18 @@ pub(super) fn find(history: &History, weights: &Weights, request: Option<&Life>)
     let heaps = heaps(history);
     let piling: FxHashSet<_> = heaps.iter().map(|heap| heap.site).collect();
     let roots = pins::roots(history, |site| piling.contains(&site));
-    let mut groups: BTreeMap<NameId, (Keeper, Vec<Heap>)> = BTreeMap::new();
+    let mut lines: FxHashMap<_, Vec<(Keeper, Heap)>> = FxHashMap::default();
     for heap in heaps {
         // A data set or a full buffer has stopped growing for a reason. A heap of old graphs has none.
         if let Some(keeper) = keeper_of(history, &heap, &roots).filter(|it| heap.is_rising || it.site != heap.site) {
-            groups.entry(keeper.site).or_insert((keeper, Vec::new())).1.push(heap);
+            lines.entry(history.rank.names.user_frame(keeper.site)).or_default().push((keeper, heap));
         }
     }
-    let (keeper, heaps) = groups.into_values().max_by_key(|(_, heaps)| total(heaps.iter().map(Heap::bytes)))?;
-    let main = heaps.iter().max_by_key(|heap| heap.bytes())?;
+    let size = |line: &Vec<(Keeper, Heap)>| (total(line.iter().map(|(_, heap)| heap.bytes())), line[0].1.site);
+    let (keepers, heaps): (Vec<_>, Vec<_>) = lines.into_values().max_by_key(size)?.into_iter().unzip();
+    let (keeper, main) = keepers.iter().copied().zip(&heaps).max_by_key(|(_, heap)| heap.bytes())?;
+    let is_pinned = |(keeper, heap): &(&Keeper, &Heap)| keeper.site != heap.site;
+    let pinned_bytes = total(keepers.iter().zip(&heaps).filter(is_pinned).map(|(_, heap)| heap.bytes()));
     let mended = mend(history, keeper, &heaps, request);
 
     let third = main.members.get(2).map_or(history.end, |life| life.born);
@@ -284,7 +294,7 @@ pub(super) fn find(history: &History, weights: &Weights, request: Option<&Life>)
     let needed = total(mended.iter().filter(|span| span.outlasts_trace()).map(|span| span.bytes));
     let cleared = history.piles.get(&main.site).map_or(0, |pile| pile.cleared_bytes);
     Some(Finding {
-        leak: describe(history, weights, keeper, &heaps, main),
+        leak: describe(history, weights, keeper, &heaps, main, pinned_bytes),
         jump_bytes: needed.saturating_sub(usual),
         is_ongoing: main.spans_passes && main.is_rising && main.bytes() / 5 * 4 > cleared,
         mended,

@@ -24,6 +24,7 @@ mod fragmentation;
 mod history;
 mod leak;
 mod ledger;
+mod peak;
 mod pins;
 mod refusal;
 mod remedies;

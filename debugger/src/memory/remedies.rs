@@ -1,9 +1,9 @@
 //! What would fit: the recorded lifetimes, changed as a remedy would change them.
 
-use super::Kind;
 use super::history::{History, Life};
 use super::shares::{Weights, ancestors};
 use super::timeline::{Span, peak};
+use super::{Kind, total};
 use gradtape_recorder::format::{EventId, NameId, Phase};
 use serde::Serialize;
 use std::cmp::Reverse;
@@ -123,8 +123,25 @@ fn checkpointing(history: &History, request: Option<&Life>) -> Option<Remedy> {
     Some(Remedy { kind: "checkpoint", change, estimated_peak_bytes })
 }
 
+/// In the earlier pass most like a forward pass that failed: what it began with, and by what factor all that it had
+/// added at the same op went on to grow.
+pub(super) fn later_growth(history: &History, request: &Life) -> Option<(u64, f64)> {
+    let is_forward = history.rank.names.site(request.site?)?.phase == Phase::Forward;
+    let twins = history.lives.iter().filter(|life| life.site == request.site && life.born < history.last_pass);
+    let twin = twins.max_by_key(|life| life.bytes).filter(|twin| is_forward && twin.bytes < request.bytes)?;
+    let pass = &history.rank.steps.pass_of(twin.born)?.pass;
+    let own = history.lives.iter().filter(|life| (pass.first_event..pass.end_event).contains(&life.born));
+    let own = own.filter(|life| matches!(life.kind, Kind::Activation | Kind::Temporary));
+    let then = total(own.clone().filter(|life| life.spans(twin.born)).map(|life| life.bytes));
+    let floor = total(history.alive().filter(|life| life.born < history.last_pass).map(|life| life.bytes));
+    (then > 0).then(|| (floor, (peak(own.map(|life| Span::of(life))) as f64 / then as f64).max(1.0)))
+}
+
 /// The largest share that fits. All that a pass computes from more than weights is taken to shrink with the batch.
 fn smaller_batch(history: &History, weights: &Weights, request: Option<&Life>, capacity: u64) -> Option<Remedy> {
+    if !history.has_batches {
+        return None;
+    }
     let first_graph = history.calls.iter().find(|call| !call.outputs.is_empty()).map_or(history.start, |call| call.id);
     let shrinks = |life: &Life| {
         let phase = life.site.and_then(|site| history.rank.names.site(site)).map(|site| site.phase);
@@ -140,7 +157,14 @@ fn smaller_batch(history: &History, weights: &Weights, request: Option<&Life>, c
         let estimated_peak_bytes = peak(spans.iter().map(shrunk));
         Remedy { kind: "smaller_batch", change: format!("use {share} the batch"), estimated_peak_bytes }
     });
-    remedies.clone().find(|remedy| remedy.estimated_peak_bytes <= capacity).or_else(|| remedies.next())
+    // The rest of a pass that failed needs room too.
+    let fixed = peak(spans.iter().filter(|(span, shrinks)| span.outlasts_trace() && !shrinks).map(|(span, _)| *span));
+    let growth = request.and_then(|request| later_growth(history, request)).map_or(1.0, |(_, factor)| factor);
+    let capacity = fixed.saturating_add((capacity.saturating_sub(fixed) as f64 / growth) as u64);
+    remedies
+        .clone()
+        .find(|remedy| remedy.estimated_peak_bytes <= capacity)
+        .or_else(|| if growth > 1.0 { remedies.next_back() } else { remedies.next() })
 }
 
 /// Those that lower the peak by a tenth, or far enough to fit.

@@ -61,6 +61,15 @@ impl<'h> Weights<'h> {
         weights
     }
 
+    /// The one parameter that has the shape of what an optimizer made, before that has a name.
+    fn updated_by(&self, life: &Life) -> Option<&'h Life> {
+        let is_optimizers = life.label.is_none() && self.names.site(life.site?)?.phase == Phase::Optimizer;
+        match self.by_size.get(&sorted_dims(life).filter(|_| is_optimizers)?)?.as_slice() {
+            [(_, only)] => Some(only),
+            _ => None,
+        }
+    }
+
     /// The parameter whose gradient this is. Backward makes one before anything says so, and then its shape tells.
     pub fn behind(&self, life: &Life) -> Option<&'h Life> {
         let named = self.by_name.get(label_name(self.names, life)).copied().filter(|_| life.kind == Kind::Gradient);
@@ -108,10 +117,11 @@ pub(super) fn ancestors(path: &str) -> impl Iterator<Item = &str> {
 /// A module that holds more than a quarter is given by its children. The empty name is all that no submodule has.
 pub(super) fn by_module(history: &History, weights: &Weights, lives: &[&Life]) -> Vec<Share> {
     let names = &history.rank.names;
-    let module_of = |life: &Life| match label_name(names, weights.behind(life).unwrap_or(life)) {
-        "" => life.site.and_then(|site| names.site_module(site)).map_or("", |module| &module.path),
-        label => owner_of(label),
-    };
+    let module_of =
+        |life: &Life| match label_name(names, weights.behind(life).or(weights.updated_by(life)).unwrap_or(life)) {
+            "" => life.site.and_then(|site| names.site_module(site)).map_or("", |module| &module.path),
+            label => owner_of(label),
+        };
     let paths: Vec<_> = lives.iter().map(|life| (module_of(life), life.bytes)).collect();
     let add = |sums: &mut BTreeMap<_, u64>, name, bytes: u64| {
         sums.entry(name).and_modify(|sum| *sum = sum.saturating_add(bytes)).or_insert(bytes);
