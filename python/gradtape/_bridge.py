@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
 
 from gradtape import (
+    _draws,
     _environment,
     _fan_in,
     _frames,
@@ -116,6 +117,13 @@ class Bridge:
             try:
                 return _tensors.to_bytes(generator.get_state() if generator else _tensors.generator_state(device))
             except (AttributeError, RuntimeError):
+                return None
+
+    def redraw(self, name: str, arguments: dict[str, Any], output: int, state: bytes) -> bytes | None:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowAutograd():
+            try:
+                return None if _is_capturing() else _draws.redraw(name, arguments, output, state)
+            except (AttributeError, MemoryError, RuntimeError, TypeError):
                 return None
 
     def cuda_number(self, device: torch.device) -> int | None:

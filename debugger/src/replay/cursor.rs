@@ -169,6 +169,10 @@ impl Cursor {
         } else {
             backend.run(node, if is_own { &generator } else { &[] })?
         };
+        let mut up_next = self.values.iter().rev().take_while(|value| value.before <= self.next);
+        if is_foreign_draw && up_next.any(|value| changed().any(|storage| storage == value.storage)) {
+            return Ok(Some(Fate::Drawn));
+        }
         if matches!(outcome, Outcome::Ran(_)) {
             for output in node.outputs.iter().filter(|output| output.effect != Effect::Alias) {
                 let span = if output.effect == Effect::Written { output.tensor.layout.span() } else { 0..u64::MAX };
@@ -180,7 +184,6 @@ impl Cursor {
         Ok(Some(match outcome {
             Outcome::Ran(stats) => Fate::Ran(Ok(stats)),
             Outcome::Raised(error) => Fate::Ran(Err(error)),
-            Outcome::Refused(_) if has_outputs && is_foreign_draw => Fate::Drawn,
             Outcome::Refused(reason) if has_outputs => Fate::Substituted(reason),
             Outcome::Refused(reason) => Fate::Skipped(reason),
         }))

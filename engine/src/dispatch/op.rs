@@ -96,7 +96,7 @@ impl Op {
 
     fn boxed(schema: &'static str, forward: Forward) -> Op {
         let (name, parameters) = parse_schema(schema);
-        let words = gradtape_recorder::semantics::base_name(&name).split('_');
+        let words = gradtape_recorder::semantics::base_name(&name).split('_').filter(|word| !word.is_empty());
         let title: String = words.map(|word| word[..1].to_uppercase() + &word[1..]).collect();
         Op {
             node_name: intern_text(title + "Backward0").0,

@@ -29,7 +29,7 @@ impl From<Gelu> for Value {
     }
 }
 
-fn sigmoid(x: Expr<'_>) -> Expr<'_> {
+pub(super) fn sigmoid(x: Expr<'_>) -> Expr<'_> {
     1.0 / ((-x).exp() + 1.0)
 }
 

@@ -42,11 +42,12 @@ fn constant(schema: &'static str, value: Option<f64>) -> Op {
     })
 }
 
-fn range(args: &Args) -> Result<Tensor> {
-    let (start, end, step) = (args.float("start")?, args.float("end")?, args.float("step")?);
+pub(super) fn range(args: &Args) -> Result<Tensor> {
+    let (start, end, step) = (args.float_or("start", 0.0), args.float("end")?, args.float_or("step", 1.0));
     let length = ((end - start) / step).ceil();
     ensure!(length.is_finite() && (end - start) / step >= 0.0, "steps of {step} do not lead from {start} to {end}");
-    let bounds = ["start", "end", "step"].map(|name| args.value(name));
+    let bounds =
+        [args.value("start"), args.value("end"), if args.has("step") { args.value("step") } else { &Value::Int(1) }];
     let dtype = args.dtype_or(common(bounds.into_iter()));
     ensure!(dtype != DType::Bool, "it is not defined for bool");
     let class = class_of(wide(dtype));

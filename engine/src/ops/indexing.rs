@@ -25,7 +25,7 @@ fn at_least_vector(tensor: &Tensor) -> Result<Tensor> {
 }
 
 /// A vector of positions along `dim`, repeated for all other dimensions of `shape`.
-fn spread(index: &Tensor, shape: &[i64], dim: usize) -> Result<Tensor> {
+pub(super) fn spread(index: &Tensor, shape: &[i64], dim: usize) -> Result<Tensor> {
     ensure!(index.rank() <= 1, "index must be a vector");
     if shape.is_empty() {
         ensure!(index.numel() == 1, "a scalar takes exactly one index");

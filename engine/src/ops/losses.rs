@@ -35,13 +35,13 @@ impl From<Reduction> for Value {
 }
 
 impl Reduction {
-    fn of(args: &Args) -> Result<Reduction> {
+    pub(super) fn of(args: &Args) -> Result<Reduction> {
         let known = [Reduction::None, Reduction::Mean, Reduction::Sum].get(args.int("reduction")? as usize).copied();
         known.ok_or_else(|| crate::error::error!("reduction must be 0, 1 or 2"))
     }
 
     #[track_caller]
-    fn apply(self, losses: Tensor) -> Result<Tensor> {
+    pub(super) fn apply(self, losses: Tensor) -> Result<Tensor> {
         match self {
             Reduction::None => Ok(losses),
             Reduction::Mean => losses.mean(),
@@ -66,7 +66,7 @@ fn divisor(args: &Args) -> Result<f64> {
     Ok(if Reduction::of(args)? == Reduction::Mean { count } else { 1.0 })
 }
 
-fn reduced<const N: usize>(
+pub(super) fn reduced<const N: usize>(
     args: &Args,
     inputs: [&Tensor; N],
     loss: impl for<'b> Fn([Expr<'b>; N]) -> Expr<'b>,
@@ -81,7 +81,7 @@ fn reduced<const N: usize>(
 }
 
 /// A backward op, from the slope of one element's loss at an input and its target.
-fn by_slope(args: &Args, slope: impl for<'b> Fn(Expr<'b>, Expr<'b>) -> Expr<'b>) -> Result<Tensor> {
+pub(super) fn by_slope(args: &Args, slope: impl for<'b> Fn(Expr<'b>, Expr<'b>) -> Expr<'b>) -> Result<Tensor> {
     let (weight, divisor) = (weight_or_one(args, "weight")?, divisor(args)?);
     let inputs = [args.tensor("grad_output")?, args.input()?, args.tensor("target")?, &weight];
     launch::compute(inputs, dtype_of(args)?, |[grad, x, target, weight]| slope(x, target) * (grad * weight / divisor))

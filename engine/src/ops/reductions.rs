@@ -57,13 +57,13 @@ impl Folded {
 }
 
 /// `self` as the `dtype` argument asks, and the result's dtype. A program widens without a copy.
-fn typed_input(args: &Args) -> Result<(Tensor, DType)> {
+pub(super) fn typed_input(args: &Args) -> Result<(Tensor, DType)> {
     let input = args.input()?;
     let dtype = args.dtype_or(if input.dtype().is_float() { input.dtype() } else { DType::I64 });
     Ok((if dtype == wide(dtype) { input.clone() } else { input.to_dtype(dtype)? }, dtype))
 }
 
-fn fold_all(args: &Args, fold: Fold) -> Result<Tensor> {
+pub(super) fn fold_all(args: &Args, fold: Fold) -> Result<Tensor> {
     let (folded, (input, dtype)) = (Folded::of(args)?, typed_input(args)?);
     let [kept] = launch::fold([&input], &folded.mask, [(fold, dtype)], |[x]| [x.cast(class_of(dtype))])?;
     folded.finish(&kept)

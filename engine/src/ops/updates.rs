@@ -10,18 +10,37 @@ use gradtape_recorder::format::Access;
 
 const ADAM_STATE: &str = "self exp_avgs exp_avg_sqs max_exp_avg_sqs";
 
+/// For each parameter, its tensor from each of the named lists, of which the first is `grads`. Those are divided by
+/// `grad_scale` here. With `found_inf` set there are none, since the update is skipped.
+pub(super) fn unscaled_lanes<'a>(args: &'a Args, names: &[&str]) -> Result<Vec<Vec<&'a Tensor>>> {
+    let lists = names.iter().map(|name| args.tensors(name)).collect::<Result<Vec<_>>>()?;
+    ensure!(lists.iter().all(|list| list.len() == lists[0].len()), "the lists must have one length");
+    let is_skipped = args.has("found_inf") && args.float("found_inf")? == 1.0;
+    let lane = |at: usize| {
+        let tensors: Vec<&Tensor> = lists.iter().map(|list| list[at]).collect();
+        let fits = |(name, tensor): (&&str, &&Tensor)| {
+            *name == "state_steps" || (tensor.shape() == tensors[0].shape() && tensor.dtype().is_float())
+        };
+        ensure!(
+            names.iter().zip(&tensors).all(fits),
+            "a parameter, its gradient and its state must be floats of one shape"
+        );
+        if let Some(scale) = args.optional("grad_scale")? {
+            tensors[0].div_(scale.reshape(&[])?)?;
+        }
+        Ok(tensors)
+    };
+    (0..lists[0].len()).filter(|_| !is_skipped).map(lane).collect()
+}
+
 /// `is_decoupled` makes it AdamW.
 fn adam(args: &Args, is_decoupled: bool) -> Result<()> {
     let (rate, decay, eps) = (args.float("lr")?, args.float("weight_decay")?, args.float("eps")?);
     let (beta1, beta2, amsgrad) = (args.float("beta1")?, args.float("beta2")?, args.flag("amsgrad"));
-    let names = ["state_steps", "grads", "self", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs"];
-    let lists = names[..5 + usize::from(amsgrad)].iter().map(|name| args.tensors(name)).collect::<Result<Vec<_>>>()?;
-    ensure!(lists.iter().all(|list| list.len() == lists[0].len()), "the lists must have one length");
-    for lane in 0..lists[0].len() {
-        let tensors: Vec<&Tensor> = lists.iter().map(|list| list[lane]).collect();
+    let names = ["grads", "self", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs"];
+    for mut tensors in unscaled_lanes(args, &[&names[..4 + usize::from(amsgrad)], &["state_steps"]].concat())? {
+        tensors.rotate_right(1);
         let (steps, state, dtype) = (tensors[0].reshape(&[])?, &tensors[2..], wide(tensors[2].dtype()));
-        let fits = |tensor: &&Tensor| tensor.shape() == state[0].shape() && tensor.dtype().is_float();
-        ensure!(tensors[1..].iter().all(fits), "a parameter, its gradient and its state must be floats of one shape");
         let (step_size, unbias) =
             (Tensor::unwritten(&[], dtype, &args.device)?, Tensor::unwritten(&[], dtype, &args.device)?);
         launch::store([&step_size, &unbias], [&steps], |[steps]| {
@@ -89,7 +108,7 @@ fn update_scale(args: &Args) -> Result<Tensor> {
 ops! {
     FUSED_ADAM = Op::new(
         "_fused_adam_(self, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, state_steps, *, lr, beta1, beta2, \
-         weight_decay, eps, amsgrad, maximize)",
+         weight_decay, eps, amsgrad, maximize, grad_scale=None, found_inf=None)",
         |args| adam(args, false),
     )
     .with_access(ADAM_STATE, Access::Update)
@@ -97,7 +116,7 @@ ops! {
 
     FUSED_ADAMW = Op::new(
         "_fused_adamw_(self, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, state_steps, *, lr, beta1, beta2, \
-         weight_decay, eps, amsgrad, maximize)",
+         weight_decay, eps, amsgrad, maximize, grad_scale=None, found_inf=None)",
         |args| adam(args, true),
     )
     .with_access(ADAM_STATE, Access::Update)

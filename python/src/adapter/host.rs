@@ -6,7 +6,7 @@ use super::probes::Route;
 use super::threads::{StatsTuple, from_tuple};
 use gradtape_gpu::Probe;
 use gradtape_kernels::{DeviceError, Later, Layout, Stats, View};
-use gradtape_recorder::format::Facts;
+use gradtape_recorder::format::{Facts, Names, Op};
 use gradtape_recorder::record::{Handle, Host};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyWeakrefMethods};
@@ -92,7 +92,7 @@ impl<'a> TorchHost<'a> {
     }
 
     /// `Host` cannot fail, so an error waits for the end of the turn.
-    fn ask(&mut self, method: &str, args: impl pyo3::call::PyCallArgs<'a>) -> Option<Bound<'a, PyAny>> {
+    pub(super) fn ask(&mut self, method: &str, args: impl pyo3::call::PyCallArgs<'a>) -> Option<Bound<'a, PyAny>> {
         self.bridge.ask(self.py, method, args).map_err(|error| _ = self.memory.error.get_or_insert(error)).ok()
     }
 }
@@ -130,6 +130,10 @@ impl Host for TorchHost<'_> {
             .filter(|bytes| bytes.len() as u64 == range.end - range.start)
             .map(|bytes| into.extend_from_slice(bytes))
             .is_some()
+    }
+
+    fn redraw(&mut self, op: &Op, names: &Names, output: usize, generator: &[u8]) -> Option<Vec<u8>> {
+        self.draw_again(op, names, output, generator)
     }
 
     fn settings(&mut self) -> Facts {

@@ -8,6 +8,7 @@ mod autograd;
 mod bridge;
 mod dispatch;
 mod dlpack;
+mod draws;
 mod faults;
 mod host;
 mod memory;

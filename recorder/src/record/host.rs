@@ -1,5 +1,5 @@
 use super::Handle;
-use crate::format::Facts;
+use crate::format::{Facts, Names, Op};
 use gradtape_kernels::{Later, Layout, Stats};
 use std::ops::Range;
 
@@ -17,6 +17,11 @@ pub trait Host {
     /// A copy that is made at every step in case it is needed, and so is not worth a wait.
     fn copy_at_hand(&mut self, storage: Handle, range: Range<u64>, into: &mut Vec<u8>) -> bool {
         self.copy(storage, range, into)
+    }
+
+    /// The bytes that a random op wrote to one of its outputs, drawn again from the generator's state before it.
+    fn redraw(&mut self, _op: &Op, _names: &Names, _output: usize, _generator: &[u8]) -> Option<Vec<u8>> {
+        None
     }
 
     /// The settings that change results, as they stand.

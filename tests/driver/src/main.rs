@@ -70,6 +70,7 @@ fn call(request: &Json, device: &Device, answer: &mut Json) -> Result<()> {
 fn main() -> io::Result<()> {
     let device = Device::cpu();
     println!("{}", schemas());
+    println!("{}", raw::replayed_ops().map(raw::Op::name).collect::<Json>());
     for line in io::stdin().lines() {
         let mut answer = json!({});
         if let Err(error) = call(&serde_json::from_str(&line?)?, &device, &mut answer) {

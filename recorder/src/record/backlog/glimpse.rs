@@ -1,7 +1,7 @@
 //! Memory as it was at one moment.
 
 use super::Present;
-use crate::format::Facts;
+use crate::format::{Facts, Names, Op};
 use crate::record::keyframes::size;
 use crate::record::{Handle, Host};
 use crate::semantics::same_elements;
@@ -114,6 +114,10 @@ impl Host for Past<'_> {
 
     fn copy_at_hand(&mut self, storage: Handle, range: Range<u64>, into: &mut Vec<u8>) -> bool {
         (!self.present[storage].on_device || self.copied(storage, &range).is_some()) && self.copy(storage, range, into)
+    }
+
+    fn redraw(&mut self, op: &Op, names: &Names, output: usize, generator: &[u8]) -> Option<Vec<u8>> {
+        self.host.redraw(op, names, output, generator)
     }
 
     fn settings(&mut self) -> Facts {

@@ -197,10 +197,9 @@ impl Present {
 
     pub fn look_at_outputs(&mut self, call: &Call, host: &mut dyn Host) -> Glimpse {
         let mut glimpse = self.moment();
-        let only_draws = !call.generator.is_empty() && !call.op.inputs.iter().any(|input| input.access.reads());
         for (output, &(handle, produced)) in call.op.outputs.iter().zip(&call.outputs) {
             let layout = &output.tensor.layout;
-            if only_draws && size(&layout.span()) <= DRAW_BYTES {
+            if call.gives_a_draw() && size(&layout.span()) <= DRAW_BYTES {
                 self.copy(handle, layout.span(), &mut glimpse, host);
             }
             if matches!(produced, Produced::Result | Produced::Written) && Self::is_filled(call, handle, produced) {

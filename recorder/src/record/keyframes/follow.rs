@@ -9,8 +9,6 @@ use crate::record::{Call, Handle, Host, Intervals, Ledger, Produced};
 use smallvec::SmallVec;
 use std::ops::Range;
 
-/// Random draws up to this size are stored, since indices drawn at random tell which rows a batch had.
-pub const DRAW_BYTES: u64 = 256 << 10;
 /// A lookup in more than this is stored as its result, so that a data set is not stored for one batch of it.
 const DATA_SET_BYTES: u64 = 16 << 20;
 
@@ -116,7 +114,6 @@ impl Ledger {
         }
         let is_foreign = facts.custom || call.op.args.iter().any(|arg| matches!(arg, Arg::Opaque(_)));
         let replays = !is_foreign && !call.picks_from_data_set;
-        let only_draws = !call.generator.is_empty() && !call.op.inputs.iter().any(|input| input.access.reads());
         let window = self.window.number;
         for (output, &(handle, produced)) in call.op.outputs.iter().zip(&call.outputs) {
             let layout = &output.tensor.layout;
@@ -134,10 +131,8 @@ impl Ledger {
                     }
                 }
             }
-            if only_draws && !self.window.broken && size(&layout.span()) <= DRAW_BYTES {
-                self.capture(handle, layout.span(), EventId(id.0 + 1), host);
-            }
         }
+        self.capture_draw(call, id, host);
     }
 
     fn capture_inputs_late(&mut self, call: &Call, starts_over: bool, id: EventId, host: &mut dyn Host) {

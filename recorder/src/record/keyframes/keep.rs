@@ -102,6 +102,7 @@ impl Ledger {
             self.write_piece(piece, host);
         }
         self.window.copies = Vec::new();
+        self.write_draws(host);
     }
 
     pub(super) fn write_piece(&mut self, piece: &Piece, host: &mut dyn Host) {
@@ -110,6 +111,10 @@ impl Ledger {
             Content::Held(handle) => Source::Storage(handle),
         };
         let cost = self.store.write(&piece.need, source, &mut self.writer, host);
+        self.charge(cost);
+    }
+
+    pub(super) fn charge(&mut self, cost: Cost) {
         self.kept.latest += cost;
         match self.window.kept_for {
             Some(Reason::NonFiniteAgain) => self.kept.repeats += cost,

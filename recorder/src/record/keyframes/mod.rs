@@ -9,14 +9,16 @@
 //! Where the front end always gives the same bits, a replay can *run on* from a kept window. The ops after it are
 //! then *fed*: what they read that such a replay would lack, batches above all, is written at once.
 
+mod draws;
 mod feed;
 mod follow;
 mod keep;
 mod store;
 mod window;
 
+pub(super) use draws::DRAW_BYTES;
 pub(super) use feed::Feed;
-pub(super) use follow::{DRAW_BYTES, Presence};
+pub(super) use follow::Presence;
 pub(super) use keep::{Kept, Reason};
 pub(super) use store::Store;
 pub(super) use window::{SMALL_BYTES, Window};
@@ -42,6 +44,8 @@ pub struct Budgets {
     pub periodic: u64,
     /// All the batches and generator states that let a replay run on.
     pub batches: u64,
+    /// The large random draws of one keyframe.
+    pub draws: u64,
 }
 
 impl Default for Budgets {
@@ -55,6 +59,7 @@ impl Default for Budgets {
             repeats: 512 << 20,
             periodic: 2 << 30,
             batches: 512 << 20,
+            draws: 1 << 30,
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Gathering what the current window needs, by copying it or by holding it.
 
+use super::draws::Draw;
 use super::store::Need;
 use super::{Budgets, Reason, size};
 use crate::format::{EventId, Role};
@@ -28,6 +29,9 @@ pub struct Window {
     pub(super) first_event: EventId,
     pub(super) pieces: Vec<Piece>,
     pub(super) copies: Vec<u8>,
+    /// Those that are not written yet, and the size of all.
+    pub(super) draws: Vec<Draw>,
+    pub(super) drawn_bytes: u64,
     /// Of all pieces, and of those that are parameters.
     pub(super) bytes: u64,
     parameter_bytes: u64,
@@ -86,6 +90,15 @@ impl Ledger {
         }
         let need = Need { before, storage: Some(storage.id), range };
         self.add_piece(Piece { need, content: copied.unwrap_or(Content::Held(handle)) }, host);
+    }
+
+    /// Adds what a replay can do without, unless that would crowd out what it cannot.
+    pub(super) fn capture_if_at_hand(&mut self, handle: Handle, need: Need, host: &mut dyn Host) {
+        if self.window.copied_bytes() + size(&need.range) <= self.window.budgets.copies / 4
+            && let Some(content) = self.window.copy(handle, need.range.clone(), host)
+        {
+            self.add_piece(Piece { need, content }, host);
+        }
     }
 
     /// Adds bytes that are not in any storage.
@@ -148,6 +161,8 @@ impl Ledger {
         window.copies.shrink_to(window.copies.len() * 2);
         window.copies.clear();
         window.pieces.clear();
+        window.draws.clear();
+        window.drawn_bytes = 0;
         window.previous_bytes = std::mem::take(&mut window.bytes);
         (window.parameter_bytes, window.broken, window.is_partial) = (0, false, false);
     }

@@ -1,0 +1,351 @@
+//! The fused recurrent layers of oneDNN and cuDNN, and CUDA's fused cells.
+//!
+//! A layer's workspace is its library's secret, so a backward op here runs the layer again.
+
+use super::parts;
+use crate::dispatch::{Args, Op, Value, ops};
+use crate::error::{ensure, error};
+use crate::ops::activations::sigmoid;
+use crate::{Result, Tensor, launch};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Cell {
+    Relu,
+    Tanh,
+    Lstm,
+    Gru,
+}
+
+/// The hidden state and an LSTM's cell state, or their gradients. The other cells carry the second along untouched.
+type State = [Tensor; 2];
+
+impl Cell {
+    fn of(args: &Args) -> Result<Cell> {
+        let known = [Cell::Relu, Cell::Tanh, Cell::Lstm, Cell::Gru].get(args.int("mode")? as usize).copied();
+        known.ok_or_else(|| error!("there is no such mode"))
+    }
+
+    /// From the two projections to the next state, and what the gradient needs, laid out as CUDA's cells do.
+    fn step(self, of_input: &Tensor, of_hidden: &Tensor, [hidden, memory]: &State) -> Result<(State, Tensor)> {
+        let dtype = of_input.dtype();
+        match self {
+            Cell::Relu | Cell::Tanh => {
+                let sum = of_input.add(of_hidden)?;
+                let next = if self == Cell::Relu { sum.relu()? } else { sum.tanh()? };
+                Ok(([next.clone(), memory.clone()], next))
+            }
+            Cell::Lstm => {
+                let gates = of_input.add(of_hidden)?;
+                let ([i, f, g, o], next) = (parts(&gates, 1)?, [hidden.zeros_like()?, hidden.zeros_like()?]);
+                launch::store(
+                    [&i, &f, &g, &o, &next[0], &next[1]],
+                    [&i, &f, &g, &o, memory],
+                    |[i, f, g, o, memory]| {
+                        let (i, f, g, o) = (sigmoid(i), sigmoid(f), g.tanh(), sigmoid(o));
+                        let memory = f * memory + i * g;
+                        [i, f, g, o, o * memory.tanh(), memory]
+                    },
+                )?;
+                Ok((next, gates))
+            }
+            Cell::Gru => {
+                let ([r, z, n], [hidden_r, hidden_z, hidden_n]) = (parts(of_input, 1)?, parts(of_hidden, 1)?);
+                let (r, z) = (r.add(hidden_r)?.sigmoid()?, z.add(hidden_z)?.sigmoid()?);
+                let n = n.addcmul(&r, &hidden_n, 1)?.tanh()?;
+                let next = launch::compute([&n, &z, hidden], dtype, |[n, z, hidden]| n + z * (hidden - n))?;
+                Ok(([next, memory.clone()], Tensor::cat(&[r, z, n, hidden.clone(), hidden_n], 1)?))
+            }
+        }
+    }
+
+    /// The gradients of the two projections, and those of the earlier state that do not pass through them. `memories`
+    /// are the cell state before and after.
+    fn step_back(
+        self,
+        [grad, of_memory]: &State,
+        saved: &Tensor,
+        memories: [&Tensor; 2],
+    ) -> Result<([Tensor; 2], State)> {
+        let (dtype, none) = (grad.dtype(), grad.zeros_like()?);
+        match self {
+            Cell::Relu | Cell::Tanh => {
+                let sum = launch::compute([grad, saved], dtype, |[grad, y]| match self {
+                    Cell::Relu => grad.unless(y.le(0.0), 0.0),
+                    _ => grad * (1.0 - y * y),
+                })?;
+                Ok(([sum.clone(), sum], [none, of_memory.clone()]))
+            }
+            Cell::Lstm => {
+                let (gates, earlier) = (saved.copy()?, grad.zeros_like()?);
+                let ([i, f, g, o], [before, after]) = (parts(&gates, 1)?, memories);
+                let inputs = [&i, &f, &g, &o, grad, of_memory, before, after];
+                launch::store([&i, &f, &g, &o, &earlier], inputs, |[i, f, g, o, grad, of_memory, before, after]| {
+                    let shown = after.tanh();
+                    let total = grad * o * (1.0 - shown * shown) + of_memory;
+                    let of_gates =
+                        [total * g * (1.0 - i) * i, total * before * (1.0 - f) * f, total * i * (1.0 - g * g)];
+                    [of_gates[0], of_gates[1], of_gates[2], grad * shown * (1.0 - o) * o, total * f]
+                })?;
+                Ok(([gates.clone(), gates], [none, earlier]))
+            }
+            Cell::Gru => {
+                let [r, z, n, hidden, hidden_n] = parts(saved, 1)?;
+                let of_n = launch::compute([grad, &z, &n], dtype, |[grad, z, n]| grad * (1.0 - z) * (1.0 - n * n))?;
+                let of_z = launch::compute([grad, &z, &n, &hidden], dtype, |[grad, z, n, hidden]| {
+                    grad * (hidden - n) * (1.0 - z) * z
+                })?;
+                let of_r = launch::compute([&of_n, &hidden_n, &r], dtype, |[of_n, hidden_n, r]| {
+                    of_n * hidden_n * (1.0 - r) * r
+                })?;
+                let of_hidden = Tensor::cat(&[of_r.clone(), of_z.clone(), of_n.mul(&r)?], 1)?;
+                Ok(([Tensor::cat(&[of_r, of_z, of_n], 1)?, of_hidden], [grad.mul(&z)?, of_memory.clone()]))
+            }
+        }
+    }
+}
+
+/// One layer in one direction, run over a sequence of shape `[time, batch, features]`.
+struct Pass {
+    cell: Cell,
+    /// For the input and for the hidden state.
+    weights: [Tensor; 2],
+    /// These three are in the order of the walk. There is one more state than steps.
+    input: Tensor,
+    states: Vec<State>,
+    saved: Vec<Tensor>,
+    is_reversed: bool,
+}
+
+impl Pass {
+    /// `parameters` are the two weights, and then the two biases if there are any.
+    fn run(cell: Cell, input: &Tensor, parameters: &[Tensor], start: State, is_reversed: bool) -> Result<Pass> {
+        let [times, ..] = input.dims::<3>()?;
+        ensure!(input.numel() > 0 && matches!(parameters.len(), 2 | 4), "it takes a sequence, and 2 or 4 parameters");
+        let input = if is_reversed { input.flip(&[0])? } else { input.clone() };
+        let (projected, weights) =
+            (input.linear(&parameters[0], parameters.get(2))?, [0, 1].map(|at| parameters[at].clone()));
+        let (mut states, mut saved) = (vec![start], Vec::new());
+        for time in 0..times {
+            let state = &states[time as usize];
+            let (next, kept) =
+                cell.step(&projected.select(0, time)?, &state[0].linear(&weights[1], parameters.get(3))?, state)?;
+            states.push(next);
+            saved.push(kept);
+        }
+        Ok(Pass { cell, weights, input, states, saved, is_reversed })
+    }
+
+    fn turned(&self, sequence: Tensor) -> Result<Tensor> {
+        if self.is_reversed { sequence.flip(&[0]) } else { Ok(sequence) }
+    }
+
+    fn hiddens(states: &[State]) -> Result<Tensor> {
+        Tensor::stack(&states.iter().map(|[hidden, _]| hidden.clone()).collect::<Vec<_>>(), 0)
+    }
+
+    fn output(&self) -> Result<Tensor> {
+        self.turned(Pass::hiddens(&self.states[1..])?)
+    }
+
+    fn end(&self) -> &State {
+        &self.states[self.saved.len()]
+    }
+
+    /// The gradients of the input, of the weights and biases, and of the first state.
+    fn backward(&self, of_output: &Tensor, mut of_state: State) -> Result<(Tensor, [Tensor; 4], State)> {
+        let (of_output, mut of_projections) = (self.turned(of_output.clone())?, [Vec::new(), Vec::new()]);
+        for (time, saved) in self.saved.iter().enumerate().rev() {
+            of_state[0] = of_state[0].add(of_output.select(0, time as i64)?)?;
+            let memories = [&self.states[time][1], &self.states[time + 1][1]];
+            let ([of_input, of_hidden], [direct, of_memory]) = self.cell.step_back(&of_state, saved, memories)?;
+            of_state = [direct.addmm(&of_hidden, &self.weights[1])?, of_memory];
+            of_projections[0].push(of_input);
+            of_projections[1].push(of_hidden);
+        }
+        let [of_input, of_hidden] = of_projections.map(|mut rows| {
+            rows.reverse();
+            Tensor::cat(&rows, 0)
+        });
+        let (of_input, of_hidden, earlier) = (of_input?, of_hidden?, Pass::hiddens(&self.states[..self.saved.len()])?);
+        let of_parameters = [
+            of_input.t()?.mm(&self.input.flatten(0, 1)?)?,
+            of_hidden.t()?.mm(&earlier.flatten(0, 1)?)?,
+            of_input.sum_dims(&[0], false)?,
+            of_hidden.sum_dims(&[0], false)?,
+        ];
+        Ok((self.turned(of_input.mm(&self.weights[0])?.view(self.input.shape())?)?, of_parameters, of_state))
+    }
+}
+
+fn or_zeros(args: &Args, name: &str, like: &Tensor) -> Result<Tensor> {
+    args.wide_optional(name)?.map_or_else(|| like.zeros_like(), Ok)
+}
+
+fn onednn_pass(args: &Args, parameters: [&str; 4], memory: &str) -> Result<Pass> {
+    let parameters = parameters[..if args.flag("has_biases") { 4 } else { 2 }].iter().map(|name| args.wide(name));
+    let start = [args.wide("hx_")?, args.wide(memory)?];
+    Pass::run(
+        Cell::of(args)?,
+        &args.wide("input")?,
+        &parameters.collect::<Result<Vec<_>>>()?,
+        start,
+        args.flag("reverse"),
+    )
+}
+
+fn onednn(args: &Args) -> Result<[Tensor; 3]> {
+    let pass = onednn_pass(args, ["weight0", "weight1", "weight2", "weight3"], "cx_")?;
+    let [hidden, memory] = pass.end().clone();
+    Ok([args.like("input", pass.output()?)?, args.like("hx_", hidden)?, args.like("cx_", memory)?])
+}
+
+/// oneDNN gives gradients in `f32` for any dtype.
+fn onednn_backward(args: &Args) -> Result<Vec<Tensor>> {
+    let pass = onednn_pass(args, ["weight1", "weight2", "weight3", "weight4"], "cx_tmp")?;
+    let of_end = [or_zeros(args, "grad_hy", &pass.end()[0])?, or_zeros(args, "grad_cy", &pass.end()[1])?];
+    let (of_input, of_parameters, of_start) =
+        pass.backward(&or_zeros(args, "grad_output", &args.wide("output")?)?, of_end)?;
+    Ok([of_input].into_iter().chain(of_parameters).chain(of_start).collect())
+}
+
+fn time_first(args: &Args, sequence: Tensor) -> Result<Tensor> {
+    if args.flag("batch_first") { sequence.transpose(0, 1) } else { Ok(sequence) }
+}
+
+/// Every layer and direction in cuDNN's order, and the last layer's output.
+fn cudnn_passes(args: &Args) -> Result<(Vec<Pass>, Tensor)> {
+    ensure!(!args.flag("train") || !args.flag("dropout"), "cuDNN's dropout cannot be drawn again");
+    let weights = args.tensors("weight")?.into_iter().map(Tensor::widened).collect::<Result<Vec<_>>>()?;
+    let (stride, directions) =
+        (args.int("weight_stride0")?.clamp(1, 8) as usize, 1 + usize::from(args.flag("bidirectional")));
+    let (hidden, mut sequence) = (args.wide("hx")?, time_first(args, args.wide("input")?)?);
+    let (memory, mut passes) = (or_zeros(args, "cx", &hidden)?, Vec::<Pass>::new());
+    for layer in weights.chunks(stride * directions) {
+        let mut outputs = Vec::new();
+        for (direction, parameters) in layer.chunks(stride).enumerate() {
+            let start = [hidden.select(0, passes.len() as i64)?, memory.select(0, passes.len() as i64)?];
+            outputs.push(
+                passes.push_mut(Pass::run(Cell::of(args)?, &sequence, parameters, start, direction == 1)?).output()?,
+            );
+        }
+        sequence = Tensor::cat(&outputs, 2)?;
+    }
+    Ok((passes, sequence))
+}
+
+/// One part of each state, for all layers.
+fn stacked<'a>(args: &Args, states: impl Iterator<Item = &'a State>, part: usize) -> Result<Tensor> {
+    args.like("hx", Tensor::stack(&states.map(|state| state[part].clone()).collect::<Vec<_>>(), 0)?)
+}
+
+fn cudnn(args: &Args) -> Result<[Tensor; 3]> {
+    let (passes, output) = cudnn_passes(args)?;
+    let [hidden, memory] = [0, 1].map(|part| stacked(args, passes.iter().map(Pass::end), part));
+    Ok([args.like("input", time_first(args, output)?)?, hidden?, memory?])
+}
+
+fn cudnn_backward(args: &Args) -> Result<Vec<Value>> {
+    let ((passes, _), hidden) = (cudnn_passes(args)?, args.wide("hx")?);
+    let (of_hidden, of_memory) = (or_zeros(args, "grad_hy", &hidden)?, or_zeros(args, "grad_cy", &hidden)?);
+    let mut of_sequence = time_first(args, or_zeros(args, "grad_output", &args.wide("output")?)?)?;
+    let (directions, width) = (1 + usize::from(args.flag("bidirectional")), hidden.size(-1)?);
+    let (mut found, mut below) = (Vec::new(), None::<Tensor>);
+    for (at, pass) in passes.iter().enumerate().rev() {
+        let of_output = super::narrow(&of_sequence, 2, (at % directions) as i64 * width, width)?;
+        let of_end = [of_hidden.select(0, at as i64)?, of_memory.select(0, at as i64)?];
+        let (of_input, of_parameters, of_start) = pass.backward(&of_output, of_end)?;
+        let sum = below.take().map_or(Ok(of_input.clone()), |other| other.add(&of_input))?;
+        if at % directions == 0 {
+            of_sequence = sum
+        } else {
+            below = Some(sum)
+        }
+        found.insert(0, (of_parameters, of_start));
+    }
+    let of_start = |part| stacked(args, found.iter().map(|(_, state)| state), part);
+    let mut results = vec![args.like("input", time_first(args, of_sequence)?)?.into(), of_start(0)?.into()];
+    results.push(args.has("cx").then(|| of_start(1)).transpose()?.into());
+    let count = if args.wants("output_mask", 3) { args.int("weight_stride0")? as usize } else { 0 };
+    for grad in found.iter().flat_map(|(of_parameters, _)| of_parameters.iter().take(count)) {
+        results.push(args.like("input", grad.clone())?.into());
+    }
+    Ok(results)
+}
+
+fn fused_cell(args: &Args, cell: Cell, state: &str) -> Result<Vec<Tensor>> {
+    let biased = |gates, bias| args.wide_optional(bias)?.map_or(args.wide(gates), |bias| args.wide(gates)?.add(bias));
+    let (of_input, of_hidden) = (biased("input_gates", "input_bias")?, biased("hidden_gates", "hidden_bias")?);
+    let ([hidden, memory], saved) = cell.step(&of_input, &of_hidden, &[args.wide(state)?, args.wide(state)?])?;
+    let results = if cell == Cell::Lstm { vec![hidden, memory, saved] } else { vec![hidden, saved] };
+    results.into_iter().map(|result| args.like(state, result)).collect()
+}
+
+fn of_bias(args: &Args, of_gates: &Tensor) -> Result<Option<Tensor>> {
+    args.flag("has_bias").then(|| args.like("workspace", of_gates.sum_dims(&[0], false)?)).transpose()
+}
+
+fn lstm_cell_backward(args: &Args) -> Result<[Option<Tensor>; 3]> {
+    let (before, after) = (args.wide("cx")?, args.wide("cy")?);
+    let grads = [or_zeros(args, "grad_hy", &after)?, or_zeros(args, "grad_cy", &after)?];
+    let ([of_gates, _], [_, of_memory]) = Cell::Lstm.step_back(&grads, &args.wide("workspace")?, [&before, &after])?;
+    Ok([Some(args.like("cx", of_gates.clone())?), Some(args.like("cx", of_memory)?), of_bias(args, &of_gates)?])
+}
+
+fn gru_cell_backward(args: &Args) -> Result<[Option<Tensor>; 5]> {
+    let grad = args.wide("grad_hy")?;
+    let ([of_input, of_hidden], [direct, _]) =
+        Cell::Gru.step_back(&[grad.clone(), grad.clone()], &args.wide("workspace")?, [&grad; 2])?;
+    let [first, second, third] = [&of_input, &of_hidden, &direct].map(|it| args.like("grad_hy", it.clone()).map(Some));
+    Ok([first?, second?, third?, of_bias(args, &of_input)?, of_bias(args, &of_hidden)?])
+}
+
+/// Packed sequences and projections are lacking.
+fn plain(op: Op) -> Op {
+    op.only_with("batch_sizes", "[]").only_with("proj_size", "0")
+}
+
+ops! {
+    ONEDNN = Op::new(
+        "mkldnn_rnn_layer(input, weight0, weight1, weight2, weight3, hx_, cx_, reverse, batch_sizes, mode, \
+         hidden_size, num_layers, has_biases, bidirectional, batch_first, train)",
+        onednn,
+    );
+
+    ONEDNN_BACKWARD = Op::new(
+        "mkldnn_rnn_layer_backward(input, weight1, weight2, weight3, weight4, hx_, cx_tmp, output, hy_, cy_, \
+         grad_output, grad_hy, grad_cy, reverse, mode, hidden_size, num_layers, has_biases, train, bidirectional, \
+         batch_sizes, batch_first, workspace)",
+        onednn_backward,
+    );
+
+    CUDNN = plain(Op::new(
+        "_cudnn_rnn(input, weight, weight_stride0, weight_buf, hx, cx, mode, hidden_size, proj_size, num_layers, \
+         batch_first, dropout, train, bidirectional, batch_sizes, dropout_state)",
+        cudnn,
+    ));
+
+    CUDNN_BACKWARD = plain(Op::new(
+        "_cudnn_rnn_backward(input, weight, weight_stride0, weight_buf, hx, cx, output, grad_output, grad_hy, \
+         grad_cy, mode, hidden_size, proj_size, num_layers, batch_first, dropout, train, bidirectional, batch_sizes, \
+         dropout_state, reserve, output_mask)",
+        cudnn_backward,
+    ))
+    .only_with("dropout", "0");
+
+    LSTM_CELL =
+        Op::new("_thnn_fused_lstm_cell(input_gates, hidden_gates, cx, input_bias=None, hidden_bias=None)", |args| {
+            fused_cell(args, Cell::Lstm, "cx")
+        });
+
+    GRU_CELL =
+        Op::new("_thnn_fused_gru_cell(input_gates, hidden_gates, hx, input_bias=None, hidden_bias=None)", |args| {
+            fused_cell(args, Cell::Gru, "hx")
+        });
+
+    LSTM_CELL_BACKWARD = Op::new(
+        "_thnn_fused_lstm_cell_backward_impl(grad_hy, grad_cy, cx, cy, workspace, has_bias)",
+        lstm_cell_backward,
+    );
+
+    GRU_CELL_BACKWARD = Op::new("_thnn_fused_gru_cell_backward(grad_hy, workspace, has_bias)", gru_cell_backward);
+}
