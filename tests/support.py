@@ -72,6 +72,13 @@ def assert_report_reproduces():
     return made
 
 
+def assert_close_on_engine(*args, reproduced=True):
+    answer = ask("replay", "run.tape", "--backend", "engine", *args)
+    assert answer["result"] in ("identical", "close"), answer
+    assert (answer["reproduced"], answer["substituted"], answer["skipped"]) == (reproduced, 0, 0), answer
+    return answer
+
+
 def small_model():
     return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
 

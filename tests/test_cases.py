@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support import TESTS, ask, assert_replays, command
+from support import TESTS, ask, assert_close_on_engine, assert_replays, command
 
 SAMPLE_SIZE = 10
 
@@ -36,6 +36,7 @@ def test_case(path, case):
     if case["verdict"] == "healthy":
         assert "Healthy." in done.stderr
         assert_replays(reproduced=None)
+        assert_close_on_engine(reproduced=None)
         return
     assert answer["harm"] in done.stderr
     assert answer["step"] in case["steps"]
@@ -46,3 +47,4 @@ def test_case(path, case):
     assert answer["module"] == case.get("module", answer["module"])
     assert answer["mechanism"] != "unexplained"
     assert assert_replays()["step"] == answer["step"]
+    assert_close_on_engine()

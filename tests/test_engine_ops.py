@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import random
 import re
 
@@ -10,7 +11,7 @@ import torch
 
 from engine import judge, variants
 from engine.calls import PLACEMENT, overload, parameters, restored, tensors
-from engine.differences import KNOWN, LACKING_KEYWORDS, reason_for
+from engine.differences import KNOWN, ONLY_ON_GPUS, reason_for
 from engine.driver import DTYPES
 from engine.samples import harvest
 
@@ -30,7 +31,9 @@ NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def is_random(call):
-    return torch.Tag.nondeterministic_seeded in overload(call.name).tags
+    """Or else its values are arbitrary in another way."""
+    is_seeded = torch.Tag.nondeterministic_seeded in overload(call.name).tags
+    return (is_seeded and not re.search("attention|rrelu", call.name)) or "empty" in call.name
 
 
 def requiring_grad(call):
@@ -54,7 +57,7 @@ def stages_of(call, outcome):
 def compare(engine, call, counts, only_errors):
     """What is wrong with the engine's answer, as pairs of a stage and a text."""
     try:
-        call, outcome = requiring_grad(call)
+        call, outcome = (call, call.run()) if call.name in engine.replayed else requiring_grad(call)
     except REJECTIONS as rejection:
         answer = engine.call(call.name, call.arguments, written=call.written)
         if "error" in answer and not answer["error"].startswith(call.name.rsplit(".", 1)[0]):
@@ -113,7 +116,7 @@ def test_schemas_are_atens(engine):
         theirs = [
             (key, default(parameter))
             for key, parameter in parameters(name).items()
-            if not (parameter.kwarg_only and key in PLACEMENT | LACKING_KEYWORDS)
+            if not (parameter.kwarg_only and key in PLACEMENT)
         ]
         assert [(key, default) for key, _, default in ours] == theirs, name
         assert all(is_keyword for key, is_keyword, _ in ours if parameters(name)[key].kwarg_only), name
@@ -127,7 +130,7 @@ def findings_of(engine, name, cases, counts):
             yield f"{call.name} {NAMES[call.dtype]} {variant} {stage} {text}", call
     if not counts["values"] or not all(counts[dtype] for dtype in DTYPES):
         yield f"{name} was not compared in every dtype", ""
-    if not counts["second gradients"] and not CONSTANT.match(name.removeprefix("aten.")):
+    if not counts["second gradients"] and name not in engine.replayed and not CONSTANT.match(name.removeprefix("aten.")):
         yield f"{name} underived", ""
 
 
@@ -135,7 +138,7 @@ def test_ops_match_pytorch(engine, request, capsys):
     whole = request.config.getoption("--full")
     accepted, rejected = harvest(engine.schemas)
     total, problems, known = collections.Counter(), [], collections.Counter()
-    for name in engine.schemas:
+    for name in itertools.filterfalse(ONLY_ON_GPUS.match, engine.schemas):
         counts = collections.Counter()
         for finding, call in findings_of(engine, name, cases(name, accepted[name], rejected[name], whole), counts):
             if reason := reason_for(finding.removeprefix("aten.")):

@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from engine.driver import storage_of
+from gradtape._schema import describe
 
 PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"}
 # These hold positions, flags or counts, whatever the dtype of the data.
@@ -114,4 +115,7 @@ class Call:
         arguments = self.changed(copy, written).arguments
         results = overload(self.name)(**arguments)
         results = list(results) if isinstance(results, list | tuple) else [results]
+        # The engine has no use for a workspace, and leaves it out.
+        kinds = describe(overload(self.name)).produces
+        results = results[: kinds.index("scratch")] if "scratch" in kinds else results
         return results, tensors(tree_leaves([arguments[key] for key in written]))

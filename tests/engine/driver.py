@@ -71,6 +71,8 @@ class Engine:
         listed = json.loads(self.process.stdout.readline())
         # For each op: each parameter's name, whether it is a keyword, and a list that holds its default if any.
         self.schemas = {name: decode(parameters) for name, parameters in listed.items()}
+        # The ops that are there only for PyTorch's traces, and have no derivatives.
+        self.replayed = set(json.loads(self.process.stdout.readline()))
 
     def __enter__(self):
         return self

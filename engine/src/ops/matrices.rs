@@ -6,7 +6,7 @@ use super::promotion::wide;
 use crate::context::Context;
 use crate::dispatch::{Args, Op, Precision, ops};
 use crate::error::ensure;
-use crate::{Result, Tensor, launch, shape};
+use crate::{DType, Result, Tensor, launch, shape};
 
 /// `beta * self + alpha * left @ right`, where the op has those.
 fn multiply(args: &Args, left: &Tensor, right: &Tensor, addend: Option<&Tensor>, rank: usize) -> Result<Tensor> {
@@ -17,16 +17,20 @@ fn multiply(args: &Args, left: &Tensor, right: &Tensor, addend: Option<&Tensor>,
     ensure!(inner == other_inner, "{inner} columns cannot be multiplied by {other_inner} rows");
     ensure!(batch == other_batch, "the batches have sizes {batch} and {other_batch}");
     let is_uniform = right.dtype() == dtype && addend.is_none_or(|addend| addend.dtype() == dtype);
-    ensure!(is_uniform && dtype.is_float(), "all tensors must have one float dtype");
+    ensure!(is_uniform && dtype != DType::Bool, "all tensors must have one dtype, which is not bool");
 
     let (shape, alpha, beta) =
         (&[batch, rows, columns][3 - rank..], args.float_or("alpha", 1.0), args.float_or("beta", 1.0));
     // With a beta of 0, a NaN in the addend does not count.
     let addend = addend.map(|addend| addend.expand(shape)).transpose()?.filter(|_| beta != 0.0);
-    if alpha == 1.0 && (beta == 1.0 || addend.is_none()) {
+    if dtype.is_float() && alpha == 1.0 && (beta == 1.0 || addend.is_none()) {
         return launch::matmul(&left, &right, addend.as_ref(), dtype)?.view(shape);
     }
-    let product = launch::matmul(&left, &right, None, wide(dtype))?.view(shape)?;
+    let product = match dtype.is_float() {
+        true => launch::matmul(&left, &right, None, wide(dtype))?,
+        false => launch::total([&left.unsqueeze(3)?, &right.unsqueeze(1)?], &[false, false, true, false], dtype, |[a, b]| a * b)?,
+    };
+    let product = product.view(shape)?;
     match &addend {
         Some(addend) => {
             launch::compute([&product, addend], dtype, |[product, addend]| product.mul_add(alpha, addend * beta))

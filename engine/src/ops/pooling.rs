@@ -1,4 +1,4 @@
-//! Pooling over the rows and columns of an image.
+//! Pooling over the rows and columns of an image, and for a replay also over the planes of a volume.
 
 use super::promotion::wide;
 use super::windows::{Axis, Window, Windows, measures};
@@ -19,13 +19,14 @@ struct Pool<'a> {
 impl<'a> Pool<'a> {
     fn of(args: &'a Args) -> Result<Pool<'a>> {
         let image = args.float_tensor("self")?;
+        let pooled = if args.op.name().contains("3d") { 3 } else { 2 };
         ensure!(
-            matches!(image.rank(), 3 | 4),
-            "the input must have shape [batch, channels, height, width], or no batch"
+            (pooled + 1..=pooled + 2).contains(&image.rank()),
+            "the input must have a batch or none, channels, and {pooled} more dimensions"
         );
-        let leading = image.rank() - 2;
+        let leading = image.rank() - pooled;
         ensure!(!image.shape()[leading - 1..].contains(&0), "the image is empty");
-        let windows = Windows::new(args, &measures(args, "kernel_size", 2, 1, &[])?, |at, axis| {
+        let windows = Windows::new(args, &measures(args, "kernel_size", pooled, 1, &[])?, |at, axis| {
             ensure!(axis.padding <= axis.size / 2, "padding must be at most half the window");
             axis.over(image.shape()[leading + at], args.flag("ceil_mode"))
         })?;
@@ -34,8 +35,8 @@ impl<'a> Pool<'a> {
 
     /// Folds each window, with `fill` as the padding.
     fn fold<const M: usize>(&self, fill: f64, folds: [(Fold, DType); M]) -> Result<[Tensor; M]> {
-        let offsets: Vec<bool> =
-            (0..self.leading + 4).map(|dim| (self.leading..self.leading + 2).contains(&dim)).collect();
+        let rank = self.image.rank();
+        let offsets: Vec<bool> = (0..2 * rank - self.leading).map(|dim| (self.leading..rank).contains(&dim)).collect();
         launch::fold([&self.windows.cut(self.image, fill)?], &offsets, folds, |[x]| [x; M])
     }
 
@@ -54,13 +55,13 @@ impl<'a> Pool<'a> {
         let fixed = args.value("divisor_override").as_number();
         ensure!(fixed != Some(0.0), "divisor_override must not be 0");
         launch::compute([sums], dtype, |[sum]| {
-            let [rows, columns] = [0, 1].map(|at| {
-                let axis = self.windows.0[at];
+            let sides = self.windows.0.iter().enumerate().map(|(at, &axis)| {
                 let margin = if args.flag("count_include_pad") { axis.padding } else { 0 };
                 let start = start_of(axis, sum.builder().coordinate((self.leading + at) as u8));
                 (start + axis.size as f64).min((axis.length + margin) as f64) - start.max(-margin as f64)
             });
-            fixed.map_or_else(|| sum / (rows * columns), |divisor| sum / divisor)
+            let size = sides.reduce(|area, side| area * side).filter(|_| fixed.is_none());
+            size.map_or_else(|| sum / fixed.unwrap_or(1.0), |size| sum / size)
         })
     }
 }
@@ -69,49 +70,50 @@ fn start_of(axis: Axis, place: Expr<'_>) -> Expr<'_> {
     place * axis.stride as f64 - axis.padding as f64
 }
 
-fn max_pool(args: &Args) -> Result<[Tensor; 2]> {
+pub(super) fn max_pool(args: &Args) -> Result<[Tensor; 2]> {
     let pool = Pool::of(args)?;
     let [most, offset] = pool.fold(f64::NEG_INFINITY, [(Fold::Max, pool.image.dtype()), (Fold::ArgMax, DType::I64)])?;
-    let (indices, width) = (offset.view(&pool.output_shape())?, pool.windows.0[1]);
+    let indices = offset.view(&pool.output_shape())?;
     launch::map(&[&indices], &[&indices], &|builder, offset| {
-        let [row, column] =
-            [(0, offset[0] / width.size as f64), (1, offset[0] % width.size as f64)].map(|(at, offset)| {
-                let (axis, place) = (pool.windows.0[at], builder.coordinate((pool.leading + at) as u8));
-                let (start, dilation) = (start_of(axis, place), axis.dilation as f64);
-                // Where all is -inf, the padding won the tie.
-                let first_inside = (dilation - 1.0 - start) / dilation;
-                (start + offset.max(first_inside) * dilation).min((axis.length - 1) as f64)
-            });
-        Exprs::from_slice(&[row * width.length as f64 + column])
+        let (mut rest, mut flat, mut stride) = (offset[0], offset[0].like(0.0), 1.0);
+        for (at, &axis) in pool.windows.0.iter().enumerate().rev() {
+            let (start, dilation) = (start_of(axis, builder.coordinate((pool.leading + at) as u8)), axis.dilation as f64);
+            // Where all is -inf, the padding won the tie.
+            let first_inside = (dilation - 1.0 - start) / dilation;
+            let place = (start + (rest % axis.size as f64).max(first_inside) * dilation).min((axis.length - 1) as f64);
+            (rest, flat, stride) = (rest / axis.size as f64, flat + place * stride, stride * axis.length as f64);
+        }
+        Exprs::from_slice(&[flat])
     })?;
     Ok([most.view(&pool.output_shape())?, indices])
 }
 
-fn max_pool_backward(args: &Args) -> Result<Tensor> {
+pub(super) fn max_pool_backward(args: &Args) -> Result<Tensor> {
     let pool = Pool::of(args)?;
     let (grad, indices, image) =
         (pool.grad(args)?, super::indexing::positions(args, "indices")?, pool.image.zeros_like()?);
     ensure!(indices.shape() == grad.shape(), "indices must have the shape of grad_output");
     launch::scatter(
         Combine::Add,
-        &grad.flatten(-2, -1)?,
+        &grad.flatten(pool.leading as i64, -1)?,
         pool.leading,
-        &indices.flatten(-2, -1)?,
-        &image.flatten(-2, -1)?,
+        &indices.flatten(pool.leading as i64, -1)?,
+        &image.flatten(pool.leading as i64, -1)?,
     )?;
     Ok(image)
 }
 
-fn avg_pool(args: &Args) -> Result<Tensor> {
+pub(super) fn avg_pool(args: &Args) -> Result<Tensor> {
     let pool = Pool::of(args)?;
     let [sums] = pool.fold(0.0, [(Fold::Sum, wide(pool.image.dtype()))])?;
     pool.averaged(args, &sums.view(&pool.output_shape())?, pool.image.dtype())
 }
 
-fn avg_pool_backward(args: &Args) -> Result<Tensor> {
+pub(super) fn avg_pool_backward(args: &Args) -> Result<Tensor> {
     let pool = Pool::of(args)?;
     let (dtype, leading) = (pool.image.dtype(), &pool.image.shape()[..pool.leading]);
-    let shares = pool.averaged(args, &pool.grad(args)?, wide(dtype))?.unsqueeze(-3)?.unsqueeze(-3)?;
+    let shares = pool.averaged(args, &pool.grad(args)?, wide(dtype))?;
+    let shares = shares.view(&pool.windows.shape(&pool.windows.shape(leading, |_| 1), |axis| axis.count))?;
     let shape = pool.windows.shape(&pool.windows.shape(leading, |axis| axis.size), |axis| axis.count);
     pool.windows.overlay(&shares.expand(&shape)?, dtype)
 }

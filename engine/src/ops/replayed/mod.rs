@@ -11,6 +11,7 @@ mod losses;
 mod math;
 mod norms;
 mod optimizers;
+mod pooling;
 mod products;
 mod rearranging;
 mod recurrent;
@@ -39,6 +40,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Op> {
         math::ALL,
         norms::ALL,
         optimizers::ALL,
+        pooling::ALL,
         products::ALL,
         rearranging::ALL,
         recurrent::ALL,
