@@ -18,6 +18,7 @@ const STYLES: Styles = Styles::styled().literal(AnsiColor::Cyan.on_default().bol
   gradtape demo                         See it all, on a built-in model that fails
   gradtape record train.py --lr 3e-4    Run a PyTorch script unchanged, then print the diagnosis
   gradtape diagnose run.tape            Print it again
+  gradtape view run.tape                See it in the graph
   gradtape replay run.tape              Run the failing step again, from the trace alone
   gradtape info run.tape                What a maintainer would ask about the run")]
 pub struct Cli {
@@ -52,6 +53,14 @@ Exits 0 when it has trained, and 2 if it could not: for an error, or a loss that
 
 Exits 0 for a healthy run, 1 for a failure, and 2 if the trace cannot answer.")]
     Diagnose(Diagnose),
+    /// Open a trace in the desktop viewer, at the op where it went wrong
+    #[command(after_help = "Examples:
+  gradtape view run.tape
+  gradtape view good.tape bad.tape               Side by side, where they part
+  gradtape view run.tape --screenshot run.png    Needs no display
+
+Press ? in the window for its keys.")]
+    View(View),
     /// Run a step again from the trace alone, and compare every op with the recording
     #[command(after_help = "Examples:
   gradtape replay run.tape
@@ -185,6 +194,54 @@ pub struct Diagnose {
     /// For a healthy run: what its peak held, what would fit this size, and when a leak will reach it
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub memory_limit: Option<u64>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Pane {
+    Graph,
+    Values,
+    Memory,
+    Run,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Theme {
+    Light,
+    Dark,
+}
+
+fn pixels(text: &str) -> Result<[u32; 2], &'static str> {
+    let sides = text.split_once('x').and_then(|(width, height)| Some([width.parse().ok()?, height.parse().ok()?]));
+    let is_possible = |&[width, height]: &[u32; 2]| (900..=7680).contains(&width) && (560..=4320).contains(&height);
+    sides.filter(is_possible).ok_or("give a size from 900x560 to 7680x4320")
+}
+
+#[derive(Args)]
+pub struct View {
+    /// A recording's folder, or a packed trace. With none, the window offers recent ones and the demo
+    pub trace: Option<PathBuf>,
+    /// A second trace, to compare with the first
+    pub other: Option<PathBuf>,
+    /// Which run under the first path, counting from 0 [default: the last]
+    #[arg(long, value_name = "N")]
+    pub attempt: Option<u32>,
+    /// Which failure, counting from 1 [default: the one that ended the run, or else the first]
+    #[arg(long, value_name = "N")]
+    pub failure: Option<usize>,
+    /// What to show in the middle [default: the pane that has the answer]
+    #[arg(long, value_enum)]
+    pub pane: Option<Pane>,
+    /// Write the window to a PNG file, and open none
+    #[arg(long, value_name = "FILE")]
+    pub screenshot: Option<PathBuf>,
+    /// [default: 1920x1080 for a screenshot]
+    #[arg(long, value_name = "WIDTHxHEIGHT", value_parser = pixels)]
+    pub size: Option<[u32; 2]>,
+    /// [default: the one last chosen, or the system's; dark for a screenshot]
+    #[arg(long, value_enum)]
+    pub theme: Option<Theme>,
+    #[command(flatten)]
+    pub python: Python,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -11,6 +11,8 @@ mod render;
 mod repeat;
 mod report;
 mod train;
+#[cfg(feature = "viewer")]
+mod view;
 
 pub use gradtape_engine::raw::parse_size;
 
@@ -33,6 +35,20 @@ const CANNOT_ANSWER: i32 = 2;
 
 /// Runs a command line and returns its exit code. `own_python` is the interpreter that this is running in, if any.
 pub fn run(arguments: impl IntoIterator<Item = OsString>, own_python: Option<OsString>) -> i32 {
+    run_with(arguments, |command| execute(command, own_python))
+}
+
+/// The `gradtape` program. Only this leads to the viewer, so the linker leaves that out of the Python module, which
+/// every training process loads.
+pub fn main() -> i32 {
+    run_with(std::env::args_os(), |command| match command {
+        #[cfg(feature = "viewer")]
+        Command::View(options) => view::run(&options),
+        other => execute(other, None),
+    })
+}
+
+fn run_with(arguments: impl IntoIterator<Item = OsString>, execute: impl FnOnce(Command) -> Result<i32>) -> i32 {
     let cli = match Cli::try_parse_from(arguments) {
         Ok(cli) => cli,
         Err(usage) => {
@@ -40,7 +56,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, own_python: Option<OsS
             return usage.exit_code();
         }
     };
-    execute(cli.command, own_python).unwrap_or_else(|error| {
+    execute(cli.command).unwrap_or_else(|error| {
         complain(&error);
         CANNOT_ANSWER
     })
@@ -53,6 +69,7 @@ fn execute(command: Command, own_python: Option<OsString>) -> Result<i32> {
         Command::Train(model) => train::run(&model),
         Command::Demo(options) => demo::run(&options),
         Command::Devices(options) => devices::run(&options),
+        Command::View(_) => anyhow::bail!("this gradtape was built without the viewer"),
         Command::Diagnose(options) => run_diagnose(&options),
         Command::Replay(options) => run_replay(&options, python(&options.python)),
         Command::Diff(options) => diff::run(&options),

@@ -5,12 +5,15 @@ pub mod diagnose;
 pub mod diff;
 pub mod export;
 mod framework;
+pub mod graph;
 pub mod info;
+pub mod inspect;
 pub mod memory;
 mod node;
 pub mod replay;
 pub mod report;
 mod run;
+pub mod timeline;
 pub mod words;
 
 pub use framework::Framework;

@@ -30,6 +30,9 @@ impl Deref for Node<'_> {
 /// When and where something happened, as a user would name it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Place {
+    /// The op, or the event nearest to what no op did.
+    #[serde(skip)]
+    pub event: EventId,
     pub step: u64,
     pub phase: &'static str,
     /// `None` if no op did it.
@@ -43,9 +46,15 @@ pub struct Place {
     pub source: Option<String>,
 }
 
+/// Whether a frame lies inside PyTorch itself.
+pub(crate) fn is_torch(frame: &Frame) -> bool {
+    frame.library && frame.file.split(['/', '\\']).any(|part| part == "torch")
+}
+
 impl Place {
     pub(crate) fn at(rank: &Rank, event: EventId, frame: Option<&Frame>) -> Place {
         Place {
+            event,
             step: rank.steps.step_of(event),
             phase: Phase::Forward.name(),
             file: frame.map(|frame| frame.file.clone()),

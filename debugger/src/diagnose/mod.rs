@@ -119,6 +119,9 @@ pub struct Failure {
     pub rows: Option<rows::Rows>,
     /// From the cause to the harm, one entry for each line and module.
     pub path: Vec<Hop>,
+    /// Every op on that path.
+    #[serde(skip)]
+    pub trail: Vec<EventId>,
     /// The largest magnitude that this op gave in earlier steps.
     pub trend: Vec<TrendPoint>,
     /// Why memory ran out, and the lines that held it, the one to change first.

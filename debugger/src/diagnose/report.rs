@@ -6,6 +6,7 @@ use super::walk::{Birth, Cause};
 use super::{Failure, Hop, Witness, corruption, device_errors, dialect, errors, rows, trend};
 use crate::describe::label_text;
 use crate::memory::{self, Account, Cause as Shortage, Refusal};
+use crate::node::is_torch;
 use crate::words::{counted, non_finite, number};
 use crate::{Framework, Node, Place};
 use gradtape_recorder::format::*;
@@ -196,7 +197,6 @@ fn describe_op(failure: &mut Failure, node: &Node, output: Option<&Output>) {
     };
     failure.inputs = read.into_iter().take(MOST_INPUTS_SHOWN).map(|index| node.input_facts(index)).collect();
     failure.derivative_of = derivative_of(node);
-    let is_torch = |frame: &&Frame| frame.file.split(['/', '\\']).any(|part| part == "torch");
     let mut inside = rank.names.site_frames(node.site).take_while(|frame| frame.library);
     failure.library = inside.find(|frame| !is_torch(frame)).map(|frame| Place::at(rank, node.id, Some(frame)));
     failure.library.take_if(|library| (&library.file, library.line) == (&failure.place.file, failure.place.line));
@@ -242,6 +242,7 @@ fn describe_cause(failure: &mut Failure, found: &Found, cause: &Cause) {
     (failure.mechanism, failure.explanation, failure.advice) =
         (explanation.mechanism, explanation.text, explanation.advice);
     failure.path = path(rank, cause);
+    failure.trail = cause.path.iter().map(|(value, _)| value.op).collect();
     let witness = origin.witness.or(cause.path.last().map(|(value, _)| *value)).unwrap_or(origin.value);
     failure.witness = Node::get(rank, witness.op).map(|node| Witness {
         op: node.id,

@@ -51,7 +51,7 @@ fn censuses(rank: &Rank) -> impl Iterator<Item = &Census> {
 }
 
 impl<'r> Ledger<'r> {
-    fn starting_from(rank: &'r Rank, census: Option<&Census>) -> Ledger<'r> {
+    pub(super) fn starting_from(rank: &'r Rank, census: Option<&Census>) -> Ledger<'r> {
         let mut ledger = Ledger {
             rank,
             next: census.map_or(EventId(0), |census| census.before),

@@ -19,6 +19,7 @@
 
 mod account;
 mod allocation;
+mod chart;
 mod explain;
 mod fragmentation;
 mod history;
@@ -30,11 +31,13 @@ mod refusal;
 mod remedies;
 mod segments;
 mod shares;
+mod snapshot;
 mod timeline;
 
 pub use account::{Account, Cause};
 pub(crate) use account::{review, shortage};
 pub use allocation::{Allocation, Kind};
+pub use chart::{Chart, Column, Levels, StepMemory};
 pub use fragmentation::Fragmentation;
 pub use leak::{Leak, Way};
 pub use ledger::{Change, Ledger};
@@ -42,6 +45,7 @@ pub(crate) use refusal::Refusal;
 pub use remedies::Remedy;
 pub use segments::{Block, Segment};
 pub use shares::{Holder, Share};
+pub use snapshot::{Piece, Snapshot, Strip, Tally};
 
 use gradtape_recorder::format::NameId;
 

@@ -88,7 +88,7 @@ impl<'h> Weights<'h> {
 }
 
 /// `fc` for `fc.weight`, and for `exp_avg of fc.weight`.
-fn owner_of(label: &str) -> &str {
+pub(super) fn owner_of(label: &str) -> &str {
     let member = label.rsplit(' ').next().unwrap_or(label);
     member.rsplit_once('.').map_or("", |(module, _)| module)
 }

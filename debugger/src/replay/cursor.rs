@@ -26,7 +26,7 @@ pub(super) enum Fate {
 }
 
 /// One tensor of an op, by its place among the inputs or the outputs.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operand {
     Input(usize),
     Output(usize),

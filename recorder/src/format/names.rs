@@ -182,6 +182,11 @@ impl Names {
         self.0.keys().filter_map(|&id| Some((id, self.site(id)?)))
     }
 
+    /// In no order.
+    pub fn all_frames(&self) -> impl Iterator<Item = &Frame> {
+        self.0.values().filter_map(|name| if let Name::Frame(frame) = name { Some(frame) } else { None })
+    }
+
     /// Innermost first.
     pub fn frames(&self, stack: NameId) -> impl Iterator<Item = &Frame> {
         self.stack(stack).into_iter().flatten().filter_map(|&frame| self.frame(frame))

@@ -1,0 +1,65 @@
+//! `gradtape view`.
+
+use crate::args::{DEFAULT_TRACE, Pane, Theme, View};
+use crate::launch::python_on_path;
+use anyhow::{Error, Result, bail};
+use gradtape_debugger::Run;
+use gradtape_viewer::{self as viewer, Options};
+use std::path::Path;
+use std::process::Command;
+use std::sync::Arc;
+
+const WINDOW: [u32; 2] = [1600, 950];
+const PICTURE: [u32; 2] = [1920, 1080];
+
+/// In a process of its own, since a recording takes charge of its process's signals and panics.
+fn demo(trace: &Path) -> Result<(), String> {
+    let run = || Command::new(std::env::current_exe()?).args(["demo", "-o"]).arg(trace).output();
+    match run() {
+        Ok(done) if done.status.success() => Ok(()),
+        Ok(done) => Err(String::from_utf8_lossy(&done.stderr).trim().to_owned()),
+        Err(error) => Err(format!("cannot run the demo: {error}")),
+    }
+}
+
+fn instead(trace: Option<&Path>) -> String {
+    let trace = trace.unwrap_or(Path::new(DEFAULT_TRACE)).display();
+    format!(
+        "You can instead:\n  \
+         draw the window into a file:   gradtape view {trace} --screenshot run.png\n  \
+         read the answer as text:       gradtape diagnose {trace}\n  \
+         take it to your own machine:   gradtape report {trace} -o bug.tape\n  \
+         forward the display:           ssh -X"
+    )
+}
+
+pub fn run(view: &View) -> Result<i32> {
+    // A path that was mistyped is better told in the terminal than in a window.
+    for trace in [&view.trace, &view.other].into_iter().flatten().filter(|trace| !trace.exists()) {
+        Run::open(trace, None)?;
+    }
+    let options = Options {
+        trace: view.trace.clone(),
+        other: view.other.clone(),
+        attempt: view.attempt,
+        failure: view.failure,
+        pane: view.pane.map(|pane| match pane {
+            Pane::Graph => viewer::Pane::Graph,
+            Pane::Values => viewer::Pane::Values,
+            Pane::Memory => viewer::Pane::Memory,
+            Pane::Run => viewer::Pane::Run,
+        }),
+        theme: view.theme.map(|theme| viewer::Theme::from_dark_mode(matches!(theme, Theme::Dark))),
+        python: Some(view.python.python.clone().unwrap_or_else(python_on_path)),
+        demo: Some(Arc::new(demo)),
+        settings: viewer::settings_file(),
+    };
+    if let Some(file) = &view.screenshot {
+        viewer::screenshot(options, view.size.unwrap_or(PICTURE), file).map_err(Error::msg)?;
+    } else if !viewer::has_display() {
+        bail!("there is no display to open a window on. {}", instead(view.trace.as_deref()));
+    } else if let Err(why) = viewer::open_window(options, view.size.unwrap_or(WINDOW)) {
+        bail!("cannot open a window: {}. {}", why.trim_end_matches('.'), instead(view.trace.as_deref()));
+    }
+    Ok(0)
+}

@@ -1,0 +1,15 @@
+//! A step's data flow, as a viewer shows it.
+//!
+//! A [`Sheet`] is the step's ops in a compact table, nested into [`Group`]s. A [`Scene`] is the picture of it in which
+//! some groups are open. Only those are laid out, and each has few children, so the size of the step hardly matters.
+
+mod groups;
+mod layered;
+mod scene;
+mod search;
+mod sheet;
+
+pub use groups::{Group, Member};
+pub use scene::{Item, Link, Scene, View};
+pub use search::Filter;
+pub use sheet::{Health, Row, Sheet, SiteText, short_name};

@@ -1,0 +1,294 @@
+//! One step's ops, with what a list or a graph shows of each.
+
+use super::groups::{self, Group, Member};
+use crate::describe::label_text;
+use crate::node::is_torch;
+use crate::{Node, Place};
+use gradtape_kernels::{DType, Dims};
+use gradtape_recorder::format::{Access, Effect, EventId, NameId, Phase, Role, Tensor};
+use gradtape_recorder::read::Rank;
+use gradtape_recorder::semantics::{Flow, Kind};
+use rustc_hash::FxHashMap;
+use std::ops::Range;
+
+/// A longer step is shown a pass at a time, and a longer pass in pieces.
+const MOST_EVENTS: u64 = 1 << 20;
+
+/// The worst that an op's results hold, from the least to the most alarming.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Health {
+    #[default]
+    Finite,
+    /// Only values that the program asked for, as with a mask.
+    Masked,
+    Inf,
+    Nan,
+    Raised,
+}
+
+impl Health {
+    pub fn is_bad(self) -> bool {
+        self > Health::Masked
+    }
+}
+
+/// What the ops of one site have in common.
+#[derive(Debug)]
+pub struct SiteText {
+    /// As in `addmm`.
+    pub name: String,
+    pub phase: Phase,
+    pub place: Place,
+    /// As in `train.py:41`.
+    pub line: String,
+    /// The innermost line outside PyTorch, which in a library's model says more than the user's one call of it.
+    pub inner_line: String,
+    /// Autograd's own work, which has no forward op to give it a module.
+    pub(super) is_homeless: bool,
+    flow: Flow,
+}
+
+#[derive(Debug)]
+pub struct Row {
+    pub id: EventId,
+    pub forward: Option<EventId>,
+    pub health: Health,
+    pub non_finite: u64,
+    /// The largest finite magnitude in its results, if they were measured.
+    pub peak: Option<f32>,
+    /// The size of its results, and of those among them that took new memory.
+    pub bytes: u64,
+    pub new_bytes: u64,
+    /// It computed nothing, and only made another view of a storage.
+    pub is_view: bool,
+    pub(super) pass: u32,
+    pub(super) site: u32,
+    /// Of the first of its tensors that has one.
+    pub(super) label: Option<NameId>,
+    shape: u32,
+    reads: Range<u32>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Read {
+    /// The row that last wrote the tensor.
+    pub from: u32,
+    /// A parameter or the like, whose edges would tie every layer to the making of the model.
+    pub is_state: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Sheet {
+    pub rank: u32,
+    pub step: u64,
+    pub events: Range<EventId>,
+    pub rows: Vec<Row>,
+    pub groups: Vec<Group>,
+    /// What no group holds: the phases of each pass.
+    pub top: Vec<Member>,
+    pub(super) sites: Vec<SiteText>,
+    pub(super) labels: FxHashMap<NameId, String>,
+    shapes: Vec<String>,
+    reads: Vec<Read>,
+}
+
+/// `addmm` for `aten.addmm.default`. Another namespace than ATen's stays.
+pub fn short_name(full: &str) -> &str {
+    let without_overload = full.rsplit_once('.').map(|(name, _)| name).filter(|name| name.contains('.'));
+    let name = without_overload.unwrap_or(full);
+    name.strip_prefix("aten.").or(name.strip_prefix("gradtape.")).unwrap_or(name)
+}
+
+fn size_of(tensor: &Tensor) -> u64 {
+    tensor.layout.numel().saturating_mul(tensor.layout.dtype.size_bytes() as u64)
+}
+
+impl Sheet {
+    /// The events of the sheet that holds this one.
+    pub fn window(rank: &Rank, event: EventId) -> Range<EventId> {
+        let Some(numbered) = rank.steps.pass_of(event) else { return EventId(0)..EventId(0) };
+        let pass = numbered.pass.first_event..numbered.pass.end_event;
+        let fits = |events: &Range<EventId>| events.end.0.saturating_sub(events.start.0) <= MOST_EVENTS;
+        rank.steps.events_in(numbered.step).into_iter().chain([pass.clone()]).find(fits).unwrap_or_else(|| {
+            let start = pass.start.0 + event.0.saturating_sub(pass.start.0) / MOST_EVENTS * MOST_EVENTS;
+            EventId(start)..EventId(start.saturating_add(MOST_EVENTS)).min(pass.end)
+        })
+    }
+
+    pub fn load(rank: &Rank, events: Range<EventId>) -> Sheet {
+        let step = rank.steps.pass_of(events.start).map_or(0, |numbered| numbered.step);
+        let shapes = vec![String::new()];
+        let mut sheet = Sheet { rank: rank.number, step, events: events.clone(), shapes, ..Sheet::default() };
+        let (mut sites, mut shapes) = Default::default();
+        for node in Node::all_in(rank, events) {
+            sheet.push(&node, &mut sites, &mut shapes);
+        }
+        (sheet.groups, sheet.top) = groups::nest(&sheet, &rank.names);
+        sheet
+    }
+
+    fn push(&mut self, node: &Node, sites: &mut FxHashMap<NameId, u32>, shapes: &mut FxHashMap<(DType, Dims), u32>) {
+        let site = *sites.entry(node.site).or_insert_with(|| {
+            let (place, facts) = (node.place(), node.site_facts());
+            let inner = node.rank.names.site_frames(node.site).find(|frame| !is_torch(frame));
+            self.sites.push(SiteText {
+                inner_line: inner.map_or(String::new(), |it| Place::at(node.rank, node.id, Some(it)).short_line()),
+                name: short_name(&node.def().name).to_owned(),
+                phase: facts.phase,
+                line: place.short_line(),
+                is_homeless: facts.phase == Phase::Backward && facts.forward.is_none() && place.module.is_none(),
+                flow: node.flow(),
+                place,
+            });
+            self.sites.len() as u32 - 1
+        });
+        let only_views = !node.outputs.is_empty() && node.outputs.iter().all(|it| it.effect == Effect::Alias);
+        let is_view = only_views && node.error.is_none();
+        let first_read = self.reads.len();
+        for input in node.inputs.iter().filter(|input| is_view || input.access != Access::Ignore) {
+            let Some(from) = input.tensor.writer.and_then(|writer| self.row_of(writer)) else { continue };
+            let is_state = node.label(&input.tensor).is_some_and(|label| label.role != Role::Gradient);
+            self.reads.push(Read { from, is_state });
+        }
+        let stats = || node.outputs.iter().filter_map(|output| output.stats);
+        let worst = node.outputs.iter().rev().max_by_key(|output| output.stats.map(|stats| !stats.is_finite()));
+        let shape = worst.map_or(0, |output| {
+            let layout = &output.tensor.layout;
+            *shapes.entry((layout.dtype, layout.shape.clone())).or_insert_with(|| {
+                self.shapes.push(format!("{}{:?}", layout.dtype.name(), layout.shape.as_slice()));
+                self.shapes.len() as u32 - 1
+            })
+        });
+        let mut tensors = node.outputs.iter().map(|it| &it.tensor).chain(node.inputs.iter().map(|it| &it.tensor));
+        let labelled = tensors.find_map(|tensor| tensor.label.zip(node.label(tensor)));
+        if let Some((id, label)) = labelled {
+            self.labels.entry(id).or_insert_with(|| label_text(label));
+        }
+        let bytes = |counts: fn(Effect) -> bool| {
+            crate::memory::total(node.outputs.iter().filter(|it| counts(it.effect)).map(|it| size_of(&it.tensor)))
+        };
+        self.rows.push(Row {
+            id: node.id,
+            forward: node.forward,
+            health: self.health(node, self.sites[site as usize].flow, &self.reads[first_read..]),
+            non_finite: stats().map(|stats| stats.non_finite()).fold(0, u64::saturating_add),
+            peak: stats().map(|stats| stats.peak() as f32).reduce(f32::max),
+            bytes: bytes(|_| true),
+            new_bytes: bytes(|effect| matches!(effect, Effect::New | Effect::Unset)),
+            is_view,
+            pass: node.rank.steps.pass_of(node.id).map_or(0, |numbered| numbered.number),
+            site,
+            label: labelled.map(|(id, _)| id),
+            shape,
+            reads: first_read as u32..self.reads.len() as u32,
+        });
+    }
+
+    fn health(&self, node: &Node, flow: Flow, reads: &[Read]) -> Health {
+        let worst_read = || reads.iter().map(|read| self.row(read.from).health).max();
+        let outputs = node.outputs.iter().map(|output| {
+            let kinds = || Kind::among(output.stats.as_ref());
+            let passes_mask =
+                || worst_read() == Some(Health::Masked) && !kinds().any(|kind| flow.begins(node, output, kind));
+            match kinds().next() {
+                None => Health::Finite,
+                Some(_) if output.deliberate || passes_mask() => Health::Masked,
+                Some(Kind::Nan) => Health::Nan,
+                Some(_) => Health::Inf,
+            }
+        });
+        outputs.chain(node.error.as_ref().map(|_| Health::Raised)).max().unwrap_or_default()
+    }
+
+    pub fn row(&self, row: u32) -> &Row {
+        &self.rows[row as usize]
+    }
+
+    pub fn row_of(&self, op: EventId) -> Option<u32> {
+        self.rows.binary_search_by_key(&op, |row| row.id).ok().map(|row| row as u32)
+    }
+
+    /// The row of an event, or else the nearest before it, or else the first.
+    pub fn row_near(&self, event: EventId) -> Option<u32> {
+        (!self.rows.is_empty()).then(|| self.rows.partition_point(|row| row.id <= event).saturating_sub(1) as u32)
+    }
+
+    /// The row that does in this sheet what one does in another: the same op of the same line and module.
+    pub fn namesake(&self, other: &Sheet, row: u32) -> Option<u32> {
+        let identity = |site: &SiteText| (site.phase, [&site.name, &site.line, &site.inner_line].map(String::clone));
+        let (wanted, module) = (identity(other.site(row)), &other.site(row).place.module);
+        let alike = |sheet: &Sheet| {
+            let sites = Vec::from_iter(sheet.sites.iter().map(|it| it.place.module == *module && identity(it) == wanted));
+            Vec::from_iter((0..sheet.rows.len() as u32).filter(|&row| sites[sheet.row(row).site as usize]))
+        };
+        let (own, earlier) = (alike(self), alike(other).partition_point(|&earlier| earlier < row));
+        own.get(earlier).or(own.last()).copied()
+    }
+
+    pub fn site(&self, row: u32) -> &SiteText {
+        &self.sites[self.row(row).site as usize]
+    }
+
+    /// Of its result, as in `f32[64, 64]`, or empty if it gave no tensor.
+    pub fn shape(&self, row: u32) -> &str {
+        &self.shapes[self.row(row).shape as usize]
+    }
+
+    /// As in `parameter fc.weight`.
+    pub fn label(&self, row: u32) -> Option<&str> {
+        self.labels.get(&self.row(row).label?).map(String::as_str)
+    }
+
+    pub(super) fn reads(&self, row: u32) -> &[Read] {
+        let Range { start, end } = self.row(row).reads;
+        &self.reads[start as usize..end as usize]
+    }
+
+    /// The rows that wrote what this one read.
+    pub fn producers(&self, row: u32) -> impl Iterator<Item = u32> {
+        self.reads(row).iter().map(|read| read.from)
+    }
+
+    /// The rows that computed with what this one wrote.
+    pub fn consumers(&self, row: u32) -> impl Iterator<Item = u32> {
+        let later = row + 1..self.rows.len() as u32;
+        later.filter(move |&other| !self.row(other).is_view && self.producers(other).any(|from| from == row))
+    }
+
+    /// The backward ops that differentiate this one. Views count only if there is nothing else.
+    pub fn derivatives(&self, row: u32) -> Vec<u32> {
+        let later = row + 1..self.rows.len() as u32;
+        let all = later.filter(|&other| self.row(other).forward == Some(self.row(row).id));
+        let (views, computing): (Vec<_>, Vec<_>) = all.partition(|&other| self.row(other).is_view);
+        if computing.is_empty() { views } else { computing }
+    }
+
+    /// Where to begin in a step with nothing to point at: the first op inside a module, or else the first of all.
+    pub fn first_of_interest(&self) -> Option<u32> {
+        let computing = || (0..self.rows.len() as u32).filter(|&row| !self.row(row).is_view);
+        computing().find(|&row| self.site(row).place.module.is_some()).or_else(|| computing().next())
+    }
+
+    /// The groups that hold a row, outermost first.
+    pub fn groups_around(&self, row: u32) -> impl Iterator<Item = &Group> {
+        let holder = move |members: &[Member]| {
+            let mut groups = members.iter().filter_map(|member| self.group(*member));
+            groups.find(|group| group.rows.contains(&row))
+        };
+        std::iter::successors(holder(&self.top), move |group| holder(&group.members))
+    }
+
+    pub fn group(&self, member: Member) -> Option<&Group> {
+        match member {
+            Member::Group(group) => Some(&self.groups[group as usize]),
+            Member::Op(_) => None,
+        }
+    }
+
+    pub fn rows_of(&self, member: Member) -> Range<u32> {
+        match member {
+            Member::Group(group) => self.groups[group as usize].rows.clone(),
+            Member::Op(row) => row..row + 1,
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! All about one op: its arguments and neighbours, its results in other steps, and the values of its tensors.
+
+mod detail;
+mod history;
+mod values;
+
+pub use detail::{Detail, Operand, SourceLine};
+pub use history::{Sample, history};
+pub use values::{Cell, Histogram, Plane, Replayer, Values};

@@ -1,0 +1,186 @@
+//! Live bytes by kind, over the run and over one step.
+//!
+//! Each column is its stretch of events at the moment of its peak, so no peak falls between two samples.
+
+use super::{Allocation, Change, Device, Kind, Ledger, total};
+use gradtape_recorder::format::{Census, EventId, Names};
+use gradtape_recorder::read::Rank;
+use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+const MOST_COLUMNS: usize = 400;
+const MOST_CHECKPOINTS: usize = 16;
+
+/// Bytes of each kind, in the order of [`Kind::ALL`].
+pub type Levels = [u64; Kind::ALL.len()];
+
+impl Kind {
+    /// From what lives longest to what lives least, as a chart stacks them.
+    pub const ALL: [Kind; 6] =
+        [Kind::Parameter, Kind::OptimizerState, Kind::Gradient, Kind::Data, Kind::Activation, Kind::Temporary];
+
+    pub fn index(self) -> usize {
+        Kind::ALL.iter().position(|&kind| kind == self).unwrap_or(0)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Column {
+    pub events: Range<EventId>,
+    /// The event that reached the peak.
+    pub at: EventId,
+    pub levels: Levels,
+}
+
+impl Column {
+    pub fn bytes(&self) -> u64 {
+        total(self.levels)
+    }
+}
+
+#[derive(Default)]
+pub struct Chart {
+    pub devices: BTreeMap<Device, Vec<Column>>,
+    /// Whether no event was missing, so that nothing alive is left out.
+    pub is_whole: bool,
+    /// From which a ledger can begin again.
+    checkpoints: Vec<Census>,
+}
+
+/// One step's chart, and what it takes to say what was alive at any of its events.
+pub struct StepMemory {
+    pub chart: Chart,
+    pub(super) start: Census,
+    /// A kind is sure only in hindsight.
+    pub(super) kinds: FxHashMap<EventId, Kind>,
+}
+
+/// One device's columns so far. An allocation is added when it ends, to all columns whose moment it lived through.
+#[derive(Default)]
+struct Sampler {
+    moments: Vec<EventId>,
+    peak_bytes: u64,
+    /// For each finished column, what begins and ends to count there.
+    changes: Vec<[i128; Kind::ALL.len()]>,
+    /// What has ended since the latest column's peak, and counts in it unless a higher one comes.
+    latest: [i128; Kind::ALL.len()],
+}
+
+impl Sampler {
+    fn begin_column(&mut self, at: EventId, live_bytes: u64) {
+        self.changes.resize(self.moments.len() + 2, Default::default());
+        if let Some(last) = self.moments.len().checked_sub(1) {
+            for (kind, bytes) in std::mem::take(&mut self.latest).into_iter().enumerate() {
+                self.changes[last][kind] += bytes;
+                self.changes[last + 1][kind] -= bytes;
+            }
+        }
+        self.moments.push(at);
+        self.peak_bytes = live_bytes;
+    }
+
+    fn rise(&mut self, at: EventId, live_bytes: u64) {
+        if let Some(moment) = self.moments.last_mut().filter(|_| live_bytes > self.peak_bytes) {
+            (*moment, self.peak_bytes, self.latest) = (at, live_bytes, Default::default());
+        }
+    }
+
+    fn count(&mut self, allocation: &Allocation, kind: Kind) {
+        let first = self.moments.partition_point(|&moment| moment < allocation.born);
+        let Some(last) = self.moments.len().checked_sub(1).filter(|&last| first <= last) else { return };
+        let (kind, bytes) = (kind.index(), i128::from(allocation.bytes));
+        self.changes[first][kind] += bytes;
+        self.changes[last][kind] -= bytes;
+        self.latest[kind] += bytes;
+    }
+
+    fn finish(mut self, stretches: &[Range<EventId>]) -> Vec<Column> {
+        self.begin_column(EventId(u64::MAX), 0);
+        let mut sums = [0; Kind::ALL.len()];
+        let columns = stretches.iter().zip(&self.moments).zip(&self.changes).map(|((events, &at), change)| {
+            sums.iter_mut().zip(change).for_each(|(sum, change)| *sum += change);
+            Column { events: events.clone(), at, levels: sums.map(|sum| u64::try_from(sum).unwrap_or(u64::MAX)) }
+        });
+        columns.collect()
+    }
+}
+
+/// `between` is called before each stretch, and says whether to go on. `ended` gets each allocation's final kind.
+fn sample(
+    mut ledger: Ledger,
+    names: &Names,
+    stretches: &[Range<EventId>],
+    mut between: impl FnMut(usize, &Ledger) -> bool,
+    mut ended: impl FnMut(EventId, Kind),
+) -> Chart {
+    let mut samplers: BTreeMap<Device, Sampler> = ledger.devices().map(|it| (it, Sampler::default())).collect();
+    let before = |events: &Range<EventId>| EventId(events.start.0.saturating_sub(1));
+    let mut count = |sampler: &mut Sampler, allocation: &Allocation| {
+        let kind = allocation.kind(names);
+        sampler.count(allocation, kind);
+        ended(allocation.id, kind);
+    };
+    for (index, events) in stretches.iter().enumerate() {
+        if !between(index, &ledger) {
+            return Chart::default();
+        }
+        for (&device, sampler) in &mut samplers {
+            sampler.begin_column(before(events), ledger.live_bytes(device));
+        }
+        ledger.advance(events.end, |ledger, at, change| match change {
+            Change::Allocated(new) => {
+                let sampler = samplers.entry(new.device).or_default();
+                stretches[sampler.moments.len()..=index].iter().for_each(|it| sampler.begin_column(before(it), 0));
+                sampler.rise(at, ledger.live_bytes(new.device));
+            }
+            Change::Freed(old) => count(samplers.entry(old.device).or_default(), old),
+            _ => {}
+        });
+    }
+    ledger.live().for_each(|alive| count(samplers.entry(alive.device).or_default(), alive));
+    let devices = samplers.into_iter().map(|(device, sampler)| (device, sampler.finish(stretches))).collect();
+    Chart { devices, is_whole: ledger.is_whole(), checkpoints: Vec::new() }
+}
+
+impl Chart {
+    /// A column for each of the first `passes`, or for each few. It reads all their events.
+    ///
+    /// `progress` gets the share that is done, and says whether to go on.
+    pub fn of_run(rank: &Rank, passes: usize, mut progress: impl FnMut(f32) -> bool) -> Chart {
+        let ledger = Ledger::new(rank);
+        let kept = rank.steps.passes().iter().take(passes).map(|numbered| &numbered.pass);
+        let kept: Vec<_> = kept.filter(|pass| pass.end_event > ledger.position()).collect();
+        let few = kept.chunks(kept.len().div_ceil(MOST_COLUMNS).max(1));
+        let stretches: Vec<_> = few.map(|few| few[0].first_event..few[few.len() - 1].end_event).collect();
+        let mut checkpoints = Vec::new();
+        let between = |index: usize, ledger: &Ledger| {
+            if index.is_multiple_of(stretches.len().div_ceil(MOST_CHECKPOINTS)) {
+                checkpoints.push(ledger.census());
+            }
+            progress(index as f32 / stretches.len() as f32)
+        };
+        let chart = sample(ledger, &rank.names, &stretches, between, |_, _| {});
+        Chart { checkpoints, ..chart }
+    }
+
+    /// The device that reached the most.
+    pub fn fullest(&self) -> Option<Device> {
+        let peak = |columns: &[Column]| columns.iter().map(Column::bytes).max();
+        self.devices.iter().max_by_key(|(_, columns)| peak(columns)).map(|(device, _)| *device)
+    }
+
+    /// A closer look at some of a run's events.
+    pub fn step(&self, rank: &Rank, events: Range<EventId>) -> StepMemory {
+        let checkpoint = self.checkpoints.iter().rfind(|census| census.before <= events.start);
+        let mut ledger = checkpoint.map_or_else(|| Ledger::new(rank), |it| Ledger::starting_from(rank, Some(it)));
+        ledger.advance(events.start, |_, _, _| {});
+        let (first, length) = (ledger.position().0, events.end.0.saturating_sub(ledger.position().0));
+        let count = length.min(MOST_COLUMNS as u64);
+        let bound = |index: u64| EventId(first + (u128::from(index) * u128::from(length) / u128::from(count)) as u64);
+        let stretches: Vec<_> = (0..count).map(|index| bound(index)..bound(index + 1)).collect();
+        let (start, mut kinds) = (ledger.census(), FxHashMap::default());
+        let chart = sample(ledger, &rank.names, &stretches, |_, _| true, |id, kind| _ = kinds.insert(id, kind));
+        StepMemory { chart, start, kinds }
+    }
+}

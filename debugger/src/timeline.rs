@@ -1,0 +1,90 @@
+//! A run at a glance: loss, gradient norm and memory over its passes, and what the trace has kept of them.
+
+use gradtape_recorder::format::{EventId, Pass, Stream};
+use gradtape_recorder::read::Rank;
+use std::ops::Range;
+
+/// The values of one measure in some passes. Both ends are kept, so that a spike of one step survives.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Extent {
+    /// The least and the greatest of the finite ones.
+    pub finite: Option<[f64; 2]>,
+    pub non_finite: Option<f64>,
+}
+
+impl Extent {
+    fn add(&mut self, value: f64) {
+        match value.is_finite() {
+            true => self.finite = Some(self.finite.map_or([value; 2], |[low, high]| [low.min(value), high.max(value)])),
+            false => self.non_finite = Some(value),
+        }
+    }
+}
+
+/// Consecutive passes, as indices into [`Steps::passes`](gradtape_recorder::read::Steps::passes).
+#[derive(Clone, Debug, Default)]
+pub struct Bucket {
+    pub passes: Range<usize>,
+    /// Loss, gradient norm, and the most bytes on any one device.
+    pub measures: [Extent; 3],
+    /// The trace still has some of their ops.
+    pub is_retained: bool,
+    pub has_keyframe: bool,
+    /// A gradient scaler skipped an update.
+    pub has_skip: bool,
+}
+
+fn measure(measures: &mut [Extent; 3], pass: &Pass) {
+    let bytes = pass.memory.iter().map(|usage| usage.peak_bytes as f64).reduce(f64::max);
+    for (extent, value) in measures.iter_mut().zip([pass.loss, pass.gradient_norm, bytes]) {
+        value.into_iter().for_each(|value| extent.add(value));
+    }
+}
+
+/// Those of one pass, as a [`Bucket`] has them.
+pub fn measures(rank: &Rank, pass: usize) -> [Extent; 3] {
+    let mut measures = Default::default();
+    rank.steps.passes().get(pass).into_iter().for_each(|numbered| measure(&mut measures, &numbered.pass));
+    measures
+}
+
+/// The index of the pass that holds an event, or of the last.
+pub fn pass_index(rank: &Rank, event: EventId) -> usize {
+    let passes = rank.steps.passes();
+    passes.partition_point(|numbered| numbered.pass.end_event <= event).min(passes.len().saturating_sub(1))
+}
+
+/// The passes worth showing. What follows the last update is often no more than the program freeing its tensors.
+pub fn pass_count(rank: &Rank) -> usize {
+    match rank.steps.passes() {
+        [.., before, last] if last.pass.ops_so_far == before.pass.ops_so_far && rank.end.is_some() => {
+            rank.steps.passes().len() - 1
+        }
+        passes => passes.len(),
+    }
+}
+
+/// Divides some passes evenly into at most `most` buckets.
+pub fn buckets(rank: &Rank, shown: Range<usize>, most: usize) -> Vec<Bucket> {
+    let passes = rank.steps.passes();
+    let shown = shown.start.min(passes.len())..shown.end.min(passes.len());
+    let count = shown.len().min(most);
+    let lost: Vec<_> = rank.gaps().into_iter().filter(|gap| gap.stream == Stream::Events).map(|gap| gap.ids).collect();
+    // A keyframe may begin or end a few events into a neighbouring pass.
+    let middles = rank.keyframes.iter().map(|keyframe| keyframe.events.start.0.midpoint(keyframe.events.end.0));
+    let mut keyframes: Vec<_> = middles.map(|middle| pass_index(rank, EventId(middle))).collect();
+    keyframes.sort_unstable();
+    let bucket = |index: usize| {
+        let own = shown.start + index * shown.len() / count..shown.start + (index + 1) * shown.len() / count;
+        let next_keyframe = keyframes.get(keyframes.partition_point(|&pass| pass < own.start));
+        let has_keyframe = next_keyframe.is_some_and(|pass| own.contains(pass));
+        let mut bucket = Bucket { passes: own.clone(), has_keyframe, ..Bucket::default() };
+        for pass in passes[own].iter().map(|numbered| &numbered.pass) {
+            measure(&mut bucket.measures, pass);
+            bucket.is_retained |= !lost.iter().any(|ids| ids.start <= pass.first_event.0 && pass.end_event.0 <= ids.end);
+            bucket.has_skip |= pass.skipped;
+        }
+        bucket
+    };
+    (0..count).map(bucket).collect()
+}

@@ -1,0 +1,202 @@
+//! One run, and the one op in it that every pane is about.
+
+use crate::job::{Job, Pool, Same};
+use gradtape_debugger::graph::{Sheet, View};
+use gradtape_debugger::inspect::Detail;
+use gradtape_debugger::{Place, Run};
+use gradtape_recorder::format::EventId;
+use gradtape_recorder::read::Rank;
+use std::ops::Range;
+use std::sync::Arc;
+
+const MOST_REMEMBERED: usize = 200;
+
+/// Where the selection is going, once the sheet that holds the event is there.
+#[derive(Clone, Copy, PartialEq)]
+enum Goal {
+    /// The op at this event, or the nearest.
+    Op(EventId),
+    /// The op that is selected now, in the pass that begins here.
+    Pass(EventId),
+}
+
+#[derive(Clone)]
+pub struct Selection {
+    pub sheet: Arc<Sheet>,
+    pub row: u32,
+}
+
+impl Selection {
+    pub fn op(&self) -> EventId {
+        self.sheet.row(self.row).id
+    }
+}
+
+pub struct Explorer {
+    /// It has at least one rank.
+    pub run: Arc<Run>,
+    pub rank: u32,
+    /// `None` until the first sheet is there, and in a step whose ops are gone.
+    pub selection: Option<Selection>,
+    /// An event of the step on show.
+    pub event: EventId,
+    pub view: View,
+    /// Counts the changes of selection, so that each pane can follow in its own time.
+    pub moves: u64,
+    pub detail: Option<Arc<Option<Detail>>>,
+    /// The rank of the failure on show, the op where it began, and the ops that carried it.
+    failure: Option<(u32, EventId, Vec<EventId>)>,
+    /// The word for the op where it began.
+    pub flag: &'static str,
+    goal: Option<Goal>,
+    earlier: Vec<(u32, EventId)>,
+    sheets: Job<(u32, Range<EventId>), Sheet>,
+    details: Job<(Same<Sheet>, u32), Option<Detail>>,
+}
+
+/// A rank of a run, which a job can take along.
+#[derive(Clone)]
+pub struct Source {
+    pub run: Arc<Run>,
+    number: u32,
+}
+
+impl Source {
+    pub fn rank(&self) -> &Rank {
+        rank_of(&self.run, self.number)
+    }
+}
+
+fn rank_of(run: &Run, number: u32) -> &Rank {
+    run.rank(Some(number)).unwrap_or(&run.ranks[0])
+}
+
+impl Explorer {
+    pub fn new(run: Arc<Run>) -> Explorer {
+        Explorer {
+            rank: run.ranks[0].number,
+            run,
+            selection: None,
+            event: EventId(0),
+            view: View::default(),
+            moves: 0,
+            detail: None,
+            failure: None,
+ flag: "",
+            goal: None,
+            earlier: Vec::new(),
+            sheets: Job::default(),
+            details: Job::default(),
+        }
+    }
+
+    pub fn rank(&self) -> &Rank {
+        rank_of(&self.run, self.rank)
+    }
+
+    pub fn source(&self) -> Source {
+        Source { run: Arc::clone(&self.run), number: self.rank }
+    }
+
+    pub fn is_loading(&self) -> bool {
+        self.goal.is_some()
+    }
+
+    /// Lights a failure's path, and closes every group that is not on the way to it.
+    pub fn show_failure(&mut self, rank: u32, place: &Place, flag: &'static str, trail: Vec<EventId>) {
+        (self.failure, self.flag) = (Some((rank, place.event, trail)), flag);
+        self.view.open.clear();
+        self.go_on(rank, place.event);
+    }
+
+    /// The op where the failure on show began, if that was on this rank.
+    pub fn cause(&self) -> Option<EventId> {
+        self.failure.as_ref().filter(|(rank, ..)| *rank == self.rank).map(|(_, op, _)| *op)
+    }
+
+    pub fn go(&mut self, event: EventId) {
+        self.go_on(self.rank, event);
+    }
+
+    pub fn go_on(&mut self, rank: u32, event: EventId) {
+        self.depart(rank, Goal::Op(event));
+    }
+
+    /// `pass` is an index into the rank's passes.
+    pub fn go_to_pass(&mut self, rank: u32, pass: usize) {
+        let passes = rank_of(&self.run, rank).steps.passes();
+        let first = passes.get(pass).or(passes.last()).map_or(EventId(0), |numbered| numbered.pass.first_event);
+        self.depart(rank, Goal::Pass(first));
+    }
+
+    pub fn go_back(&mut self) {
+        if let Some((rank, event)) = self.earlier.pop() {
+            (self.rank, self.event, self.goal) = (rank, event, Some(Goal::Op(event)));
+        }
+    }
+
+    fn depart(&mut self, rank: u32, goal: Goal) {
+        if self.goal.is_none() && self.selection.is_some() && self.earlier.last() != Some(&(self.rank, self.event)) {
+            self.earlier.drain(..self.earlier.len().saturating_sub(MOST_REMEMBERED));
+            self.earlier.push((self.rank, self.event));
+        }
+        let (Goal::Op(event) | Goal::Pass(event)) = goal;
+        (self.rank, self.event, self.goal) = (rank, event, Some(goal));
+    }
+
+    /// Opens the groups around the selection, and those where the failure on show does its harm.
+    pub fn reveal(&mut self, with_harm: bool) {
+        let Some(Selection { sheet, row }) = &self.selection else { return };
+        let harm = self.view.trail.last().filter(|_| with_harm).and_then(|&op| sheet.row_of(op));
+        let groups = [*row].into_iter().chain(harm).flat_map(|row| sheet.groups_around(row));
+        self.view.open.extend(groups.map(|group| group.key));
+        self.view.view_op = sheet.row(*row).is_view.then_some(*row);
+    }
+
+    fn arrive(&mut self, goal: Goal, sheet: Arc<Sheet>) {
+        let row = match goal {
+            Goal::Op(event) => sheet.row_near(event),
+            Goal::Pass(first) => {
+                let namesake = self.selection.as_ref().and_then(|from| sheet.namesake(&from.sheet, from.row));
+                let pass_of = |event| self.rank().steps.pass_of(event).map(|numbered| numbered.number);
+                let in_pass = |row: &u32| pass_of(sheet.row(*row).id) == pass_of(first);
+                let first_in_pass = || sheet.row_near(first).map(|row| (row + 1).min(sheet.rows.len() as u32 - 1));
+                namesake.filter(in_pass).or_else(|| sheet.first_of_interest().filter(in_pass)).or_else(first_in_pass)
+            }
+        };
+        let is_tail = sheet.events.end >= self.rank().end_event() && sheet.events.start > EventId(0);
+        if row.is_none() && is_tail && self.event >= sheet.events.start {
+            // A program may fail, or end, after its last op.
+            self.event = EventId(sheet.events.start.0 - 1);
+            self.goal = Some(Goal::Op(self.event));
+            return;
+        }
+        self.view.trail = self.failure.iter().filter(|it| it.0 == self.rank).flat_map(|it| it.2.clone()).collect();
+        self.selection = row.map(|row| Selection { sheet, row });
+        self.event = self.selection.as_ref().map_or(self.event, Selection::op);
+        (self.goal, self.moves) = (None, self.moves + 1);
+        self.reveal(self.view.open.is_empty());
+    }
+
+    /// Once a frame, before any pane.
+    pub fn update(&mut self, pool: &Pool) {
+        if let Some(goal) = self.goal {
+            let (source, window) = (self.source(), Sheet::window(self.rank(), self.event));
+            let key = (self.rank, window.clone());
+            if let Some(sheet) = self.sheets.want(pool, key, move |_| Sheet::load(source.rank(), window)) {
+                self.arrive(goal, sheet);
+                pool.unsettle();
+            }
+        }
+        self.detail = self.selection.clone().and_then(|selection| {
+            let (run, key) = (Arc::clone(&self.run), (Same::as_(&selection.sheet), selection.row));
+            self.details.latest(pool, key, move |wanted| Detail::of(&run, &selection.sheet, selection.op(), wanted))
+        });
+    }
+
+    /// Of the selected op itself, and not of the one before.
+    pub fn own_detail(&self) -> Option<&Detail> {
+        let detail = self.detail.as_deref()?.as_ref()?;
+        (detail.rank == self.rank && detail.place.event == self.event).then_some(detail)
+    }
+}

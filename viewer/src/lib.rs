@@ -1,0 +1,80 @@
+//! The desktop viewer. It draws, and `gradtape-debugger` answers every question that it asks, off the drawing thread.
+
+mod app;
+mod browser;
+mod explorer;
+mod job;
+mod keys;
+mod panes;
+mod raster;
+mod save;
+mod session;
+mod settings;
+mod theme;
+mod widgets;
+
+pub use app::Viewer;
+pub use egui::Theme;
+pub use raster::screenshot;
+pub use settings::settings_file;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+/// What fills the middle of the window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pane {
+    Graph,
+    Values,
+    Memory,
+    Run,
+    Diff,
+}
+
+/// Records a run that fails at the given path.
+pub type Demo = Arc<dyn Fn(&Path) -> Result<(), String> + Send + Sync>;
+
+#[derive(Clone, Default)]
+pub struct Options {
+    pub trace: Option<PathBuf>,
+    /// A second trace, to compare with the first.
+    pub other: Option<PathBuf>,
+    pub attempt: Option<u32>,
+    /// Counting from 1.
+    pub failure: Option<usize>,
+    /// By default, the one that shows the answer.
+    pub pane: Option<Pane>,
+    pub theme: Option<Theme>,
+    /// Computes the values of a PyTorch trace that the engine cannot.
+    pub python: Option<OsString>,
+    pub demo: Option<Demo>,
+    /// Where recent files and the theme are kept, if anywhere.
+    pub settings: Option<PathBuf>,
+}
+
+impl eframe::App for Viewer {
+    fn ui(&mut self, ui: &mut egui::Ui, _: &mut eframe::Frame) {
+        self.show(ui);
+    }
+}
+
+/// Whether there is anywhere to put a window.
+pub fn has_display() -> bool {
+    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+    cfg!(any(windows, target_os = "macos")) || ["DISPLAY", "WAYLAND_DISPLAY", "WAYLAND_SOCKET"].into_iter().any(is_set)
+}
+
+/// Returns when the window is closed. It must be called on the main thread.
+pub fn open_window(options: Options, size: [u32; 2]) -> Result<(), String> {
+    let viewport = egui::ViewportBuilder::default()
+        .with_app_id("gradtape")
+        .with_icon(raster::icon())
+        .with_inner_size(size.map(|side| side as f32))
+        .with_min_inner_size([900.0, 560.0]);
+    let native = eframe::NativeOptions { viewport, ..Default::default() };
+    let open = || eframe::run_native("gradtape", native, Box::new(|_| Ok(Box::new(Viewer::new(options)))));
+    // The windowing libraries panic where one of the system's own is missing.
+    let ended = std::panic::catch_unwind(std::panic::AssertUnwindSafe(open));
+    ended.map_or(Err("the window failed".to_owned()), |ended| ended.map_err(|error| error.to_string()))
+}

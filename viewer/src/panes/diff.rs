@@ -1,0 +1,137 @@
+//! Two runs side by side, at the op where they part.
+
+use super::diagnosis::headline;
+use super::graph::GraphPane;
+use super::inspector::Inspector;
+use crate::app::file_name;
+use crate::explorer::Explorer;
+use crate::job::{Job, Pool, Same};
+use crate::theme::{palette, strong};
+use crate::widgets::{card, code, dim, facts, notice, op_link, pill, section};
+use egui::{CentralPanel, Frame, Panel, RichText, ScrollArea, Ui, UiBuilder, vec2};
+use gradtape_debugger::diff::{Diff, Likeness, Parting, Tolerance, diff};
+use gradtape_debugger::timeline::pass_index;
+use gradtape_debugger::words::counted;
+use gradtape_debugger::{Error, Run};
+use std::sync::Arc;
+
+const NAMES: [&str; 2] = ["A", "B"];
+
+type Compared = Result<Diff, Error>;
+
+struct Side {
+    explorer: Explorer,
+    graph: GraphPane,
+    inspector: Inspector,
+}
+
+pub struct Comparison {
+    sides: [Side; 2],
+    ignores_rounding: bool,
+    diffs: Job<bool, Compared>,
+    shown: Option<Same<Compared>>,
+}
+
+impl Side {
+    fn show(&mut self, ui: &mut Ui, pool: &Pool, name: &str) {
+        let colours = palette(ui);
+        let padded = Frame::new().fill(colours.panel).inner_margin(vec2(12.0, 6.0));
+        self.explorer.update(pool);
+        Panel::top("name").frame(padded).resizable(false).show(ui, |ui| {
+            ui.horizontal(|ui| {
+                pill(ui, name, colours.accent);
+                ui.label(RichText::new(file_name(&self.explorer.run.trace.path)).font(strong(13.0)));
+            });
+        });
+        Panel::bottom("op").frame(padded).resizable(true).default_size(ui.available_height() * 0.36).show(ui, |ui| {
+            self.inspector.show(ui, pool, &mut self.explorer, None, &mut Vec::new());
+        });
+        self.graph.show(ui, pool, &mut self.explorer);
+    }
+}
+
+impl Comparison {
+    pub fn new(runs: [Arc<Run>; 2]) -> Comparison {
+        let side = |run| Side { explorer: Explorer::new(run), graph: GraphPane::default(), inspector: Inspector::default() };
+        Comparison { sides: runs.map(side), ignores_rounding: true, diffs: Job::default(), shown: None }
+    }
+
+    /// A run that lacks the op shows the same step.
+    fn go_to(&mut self, parting: Option<&Parting>) {
+        for (index, Side { explorer, .. }) in self.sides.iter_mut().enumerate() {
+            match parting.map(|parting| (parting, [&parting.a, &parting.b][index])) {
+                Some((parting, Some(side))) => explorer.show_failure(parting.rank, &side.place, "parts here", Vec::new()),
+                Some((parting, None)) => {
+                    let events = explorer.rank().steps.events_in(parting.place.step);
+                    let pass = events.map_or(usize::MAX, |events| pass_index(explorer.rank(), events.start));
+                    explorer.go_to_pass(parting.rank, pass);
+                }
+                None => explorer.go_to_pass(explorer.rank, 0),
+            }
+        }
+    }
+
+    fn summary(&mut self, ui: &mut Ui, diff: &Diff) {
+        let (colours, agreed) = (palette(ui), counted(diff.agreed, "op"));
+        let moment = diff.parting.as_ref().map(|at| format!("step {}, {}", at.place.step, at.place.phase)).unwrap_or_default();
+        match diff.result {
+            Likeness::Identical => headline(ui, "Identical.", colours.good),
+            Likeness::Close => headline(ui, &format!("Close. They first differ at {moment}."), colours.good),
+            Likeness::Different => headline(ui, &format!("The runs part at {moment}."), colours.bad),
+        }
+        dim(ui, format!("{agreed} agreed. A has {} of its own, and B has {}.", diff.unpaired[0], diff.unpaired[1]));
+        if let Some(parting) = &diff.parting {
+            for (name, side) in NAMES.into_iter().zip([&parting.a, &parting.b]) {
+                if side.as_ref().is_some_and(|side| op_link(ui, &format!("In {name}"), &side.place, "").clicked()) {
+                    self.go_to(Some(parting));
+                }
+            }
+            ui.label(RichText::new(&parting.explanation).size(12.5).line_height(Some(17.5)));
+            section(ui, &parting.place.short_line());
+            card(ui, None, |ui| code(ui, parting.place.source.as_deref().unwrap_or_default().trim()));
+        }
+        section(ui, "What differs in the environments");
+        if diff.environment.is_empty() {
+            dim(ui, "Nothing that was recorded.");
+        }
+        for fact in &diff.environment {
+            card(ui, None, |ui| {
+                ui.label(RichText::new(&fact.name).font(strong(12.0)));
+                facts(ui, 14.0, NAMES.into_iter().zip([&fact.a, &fact.b].map(|it| it.as_deref().unwrap_or("(none)"))));
+            });
+        }
+        diff.notes.iter().for_each(|note| _ = dim(ui, note));
+    }
+
+    pub fn show(&mut self, ui: &mut Ui, pool: &Pool) {
+        let ([a, b], colours) = ([0, 1].map(|side| Arc::clone(&self.sides[side].explorer.run)), palette(ui));
+        let tolerance = self.ignores_rounding.then_some(Tolerance::Auto);
+        let compared = self.diffs.want(pool, self.ignores_rounding, move |_| diff(&a, &b, tolerance, |_, _| {}));
+        let result = compared.as_deref().and_then(|compared| compared.as_ref().ok());
+        if let Some(compared) = compared.as_ref().filter(|it| self.shown != Some(Same::as_(it))) {
+            self.shown = Some(Same::as_(compared));
+            self.go_to(result.and_then(|diff| diff.parting.as_ref()));
+        }
+        let (padded, width) = (Frame::new().fill(colours.panel).inner_margin(vec2(12.0, 8.0)), ui.available_width());
+        Panel::left("parting").frame(padded).default_size((width * 0.205).clamp(250.0, 400.0)).show(ui, |ui| {
+            ScrollArea::vertical().auto_shrink(false).show(ui, |ui| {
+                crate::widgets::section_with(ui, "Diff", |ui| _ = ui.checkbox(&mut self.ignores_rounding, "Ignore rounding"));
+                match compared.as_deref() {
+                    Some(Ok(diff)) => self.summary(ui, diff),
+                    Some(Err(error)) => _ = ui.label(error.to_string()),
+                    None => {}
+                }
+            });
+        });
+        CentralPanel::default().frame(Frame::new().fill(colours.canvas)).show(ui, |ui| {
+            if compared.is_none() {
+                return notice(ui, "Comparing the runs, op by op…");
+            }
+            let (left, right) = ui.max_rect().split_left_right_at_fraction(0.5);
+            for ((side, rect), name) in self.sides.iter_mut().zip([left, right]).zip(NAMES) {
+                side.show(&mut ui.new_child(UiBuilder::new().id_salt(name).max_rect(rect)), pool, name);
+            }
+            ui.painter().vline(right.left(), right.y_range(), (1.0, colours.border));
+        });
+    }
+}

@@ -1,0 +1,102 @@
+//! The bar along the top.
+
+use crate::Pane;
+use crate::app::{Request, file_name};
+use crate::keys::Command;
+use crate::session::{Session, can_grow};
+use crate::theme::{palette, strong};
+use crate::widgets::{dim, pill, tab};
+use egui::{Align, Frame, Layout, Panel, RichText, Sense, Ui, vec2};
+use gradtape_debugger::diagnose::Verdict;
+use gradtape_debugger::timeline::pass_index;
+use gradtape_debugger::words::counted;
+use std::path::PathBuf;
+
+pub fn logo(ui: &mut Ui, height: f32) {
+    let ((rect, _), colours) = (ui.allocate_exact_size(vec2(height * 1.5, height), Sense::hover()), palette(ui));
+    let radius = height * 0.27;
+    let reels = [-1.45, 1.45].map(|side| rect.center() + vec2(side * radius, 0.0));
+    ui.painter().line_segment(reels.map(|at| at + vec2(0.0, radius * 1.2)), (height * 0.09, colours.wire));
+    for (centre, colour) in reels.into_iter().zip([colours.accent, colours.bad]) {
+        ui.painter().circle_stroke(centre, radius, (height * 0.12, colour));
+    }
+}
+
+fn identity(ui: &mut Ui, session: &mut Session) {
+    let (colours, run) = (palette(ui), session.explorer.run.clone());
+    let name = egui::Label::new(RichText::new(file_name(&run.trace.path)).font(strong(13.5))).truncate();
+    ui.allocate_ui(vec2(200.0, 20.0), |ui| ui.add(name).on_hover_text(run.trace.path.display().to_string()));
+    if let Some(Ok(diagnosis)) = session.answer.as_deref() {
+        let (word, colour) = match diagnosis.verdict {
+            Verdict::Healthy => ("Healthy", colours.good),
+            Verdict::Nonfinite => ("Non-finite", colours.bad),
+            Verdict::Oom => ("Out of memory", colours.bad),
+            Verdict::Error => ("Error", colours.bad),
+            Verdict::Corrupt => ("Corrupt result", colours.bad),
+        };
+        pill(ui, word, colour);
+        if !diagnosis.missing.is_empty() {
+            pill(ui, "Incomplete", colours.warning).on_hover_text(diagnosis.missing.join("\n"));
+        }
+        if ui.available_width() > 1100.0 {
+            dim(ui, format!("{} on {}", counted(diagnosis.coverage.ops, "op"), run.framework()));
+        }
+    }
+    if run.ranks.len() > 1 {
+        ui.menu_button(format!("Rank {}", session.explorer.rank), |ui| {
+            egui::ScrollArea::vertical().show(ui, |ui| {
+                let explorer = &mut session.explorer;
+                for rank in &run.ranks {
+                    if ui.button(format!("Rank {}", rank.number)).clicked() {
+                        explorer.go_to_pass(rank.number, pass_index(explorer.rank(), explorer.event));
+                    }
+                }
+            });
+        });
+    }
+    if can_grow(&run) {
+        ui.checkbox(&mut session.is_following, "Follow").on_hover_text("Keep reading while the run is recorded");
+    }
+}
+
+pub fn show(ui: &mut Ui, mut session: Option<&mut Session>, recent: &[PathBuf], requests: &mut Vec<Request>) {
+    let frame = Frame::new().fill(palette(ui).panel).inner_margin(vec2(12.0, 0.0));
+    let width = ui.available_width();
+    Panel::top("toolbar").frame(frame).exact_size(42.0).resizable(false).show(ui, |ui| {
+        ui.horizontal_centered(|ui| {
+            logo(ui, 20.0);
+            match &mut session {
+                Some(session) => identity(ui, session),
+                None => _ = ui.label(RichText::new("gradtape").font(strong(13.5))),
+            }
+            let mut opened = None;
+            let mut offer = |ui: &mut Ui, is_chosen: bool, text: &str, command: Command| {
+                requests.extend(tab(ui, is_chosen, text).clicked().then_some(Request::Command(command)));
+            };
+            ui.spacing_mut().item_spacing.x = 2.0;
+            if let Some(session) = &session {
+                ui.add_space((width / 2.0 - 150.0 - ui.cursor().left()).max(12.0));
+                let panes = [(Pane::Graph, "Graph"), (Pane::Values, "Values"), (Pane::Memory, "Memory")];
+                let diff = session.comparison.as_ref().map(|_| (Pane::Diff, "Diff"));
+                for (pane, name) in panes.into_iter().chain([(Pane::Run, "Run")]).chain(diff) {
+                    offer(ui, session.pane == pane, name, Command::Show(pane));
+                }
+            }
+            ui.with_layout(Layout::right_to_left(Align::Center), |ui| {
+                offer(ui, false, "Keys", Command::Help);
+                offer(ui, false, if ui.visuals().dark_mode { "Light" } else { "Dark" }, Command::Theme);
+                if session.is_some() {
+                    offer(ui, false, "Report…", Command::SaveReport);
+                    offer(ui, false, "Compare…", Command::Compare);
+                }
+                if !recent.is_empty() {
+                    egui::Popup::menu(&tab(ui, false, "Recent")).show(|ui| {
+                        opened = recent.iter().find(|path| ui.button(path.display().to_string()).clicked()).cloned();
+                    });
+                }
+                offer(ui, false, "Open…", Command::Open);
+            });
+            requests.extend(opened.map(|path| Request::Open(path, None)));
+        });
+    });
+}

@@ -1,0 +1,246 @@
+//! An open trace: its diagnosis, its panes, and keeping up with a run that is still recording.
+
+use crate::app::Request;
+use crate::explorer::Explorer;
+use crate::job::{Job, Pool, Same};
+use crate::keys::Command;
+use crate::panes::{self, diff::Comparison};
+use crate::theme::palette;
+use crate::{Options, Pane};
+use egui::{CentralPanel, Frame, Panel, Ui};
+use gradtape_debugger::diagnose::{Diagnosis, Failure, Question, Verdict, diagnose};
+use gradtape_debugger::timeline::{pass_count, pass_index};
+use gradtape_debugger::{Error, Run};
+use gradtape_recorder::format::EventId;
+use gradtape_recorder::read::Trace;
+use std::sync::Arc;
+use std::time::Duration;
+
+const FOLLOW_SECONDS: f64 = 1.0;
+
+pub type Answer = Result<Diagnosis, Error>;
+
+pub struct Session {
+    pub explorer: Explorer,
+    pub pane: Pane,
+    pub answer: Option<Arc<Answer>>,
+    pub comparison: Option<Comparison>,
+    pub is_following: bool,
+    pub values: panes::values::ValuesPane,
+    pub graph: panes::graph::GraphPane,
+    /// Counting from 1.
+    pub failure: Option<usize>,
+    /// The user has chosen the pane, so no answer changes it.
+    keeps_pane: bool,
+    /// The failure that the selection last went to, or `Some(None)` for the end of a healthy run.
+    shown: Option<Option<(u32, EventId)>>,
+    ops: panes::ops::OpList,
+    inspector: panes::inspector::Inspector,
+    timeline: panes::timeline::Timeline,
+    memory: panes::memory::MemoryPane,
+    facts: panes::run::RunPane,
+    answers: Job<(Same<Run>, Option<usize>), Answer>,
+    /// The number of the latest look at a growing trace, and when it ended.
+    look: (u64, f64),
+    growth: Job<u64, Option<Arc<Run>>>,
+    /// Whether to seek forwards, while the next non-finite op is being sought.
+    seeking: Option<bool>,
+    seek: Job<(u32, EventId, bool), Option<EventId>>,
+}
+
+pub fn failure_of(answer: &Option<Arc<Answer>>) -> Option<&Failure> {
+    answer.as_deref()?.as_ref().ok()?.failure.as_ref()
+}
+
+impl Session {
+    pub fn new(run: Arc<Run>, options: &Options, may_follow: bool) -> Session {
+        Session {
+            is_following: may_follow && can_grow(&run),
+            explorer: Explorer::new(run),
+            pane: options.pane.unwrap_or(Pane::Graph),
+            keeps_pane: options.pane.is_some(),
+            failure: options.failure,
+            answer: None,
+            comparison: None,
+            shown: None,
+            values: panes::values::ValuesPane::new(options.python.clone()),
+            graph: Default::default(),
+            ops: Default::default(),
+            inspector: Default::default(),
+            timeline: Default::default(),
+            memory: Default::default(),
+            facts: Default::default(),
+            answers: Job::default(),
+            look: (0, 0.0),
+            growth: Job::default(),
+            seeking: None,
+            seek: Job::default(),
+        }
+    }
+
+    pub fn compare_with(&mut self, other: Arc<Run>, pane: Option<Pane>) {
+        self.comparison = Some(Comparison::new([Arc::clone(&self.explorer.run), other]));
+        (self.pane, self.keeps_pane) = (pane.unwrap_or(Pane::Diff), true);
+    }
+
+    fn go_to_answer(&mut self) {
+        let explorer = &mut self.explorer;
+        match failure_of(&self.answer) {
+            Some(failure) => {
+ let flag = if failure.cause.is_some() { "ran out here" } else { "cause" };
+ explorer.show_failure(failure.rank, &failure.place, flag, failure.trail.clone());
+}
+            None => explorer.go_to_pass(explorer.rank, latest_whole_pass(explorer)),
+        }
+    }
+
+    fn update_answer(&mut self, pool: &Pool) {
+        let (run, failure) = (Arc::clone(&self.explorer.run), self.failure);
+        let key = (Same::as_(&run), failure);
+        let ask = move |_: &dyn Fn() -> bool| diagnose(&run, &Question { failure, ..Question::default() });
+        let Some(answer) = self.answers.want(pool, key, ask) else { return };
+        let is_oom = matches!(&*answer, Ok(diagnosis) if diagnosis.verdict == Verdict::Oom);
+        self.answer = Some(answer);
+        let found = failure_of(&self.answer).map(|failure| (failure.rank, failure.place.event));
+        if self.shown.replace(found) != Some(found) {
+            self.go_to_answer();
+            self.pane = if is_oom && !self.keeps_pane { Pane::Memory } else { self.pane };
+        }
+    }
+
+    /// The selection stays at the newest step, unless the user has taken it elsewhere or the run has failed.
+    fn follow(&mut self, ui: &Ui, pool: &Pool) {
+        let now = ui.input(|input| input.time);
+        ui.ctx().request_repaint_after(Duration::from_secs_f64(FOLLOW_SECONDS));
+        if now < self.look.1 + FOLLOW_SECONDS || pool.is_waiting() {
+            return;
+        }
+        let old = Arc::clone(&self.explorer.run);
+        let reopen = move |_: &dyn Fn() -> bool| {
+            Trace::open(&old.trace.path).ok().filter(|trace| trace.bytes != old.trace.bytes)?;
+            Run::open(&old.trace.path, Some(old.attempt)).ok().filter(|run| !run.ranks.is_empty()).map(Arc::new)
+        };
+        let Some(grown) = self.growth.want(&Pool::new(ui.ctx()), self.look.0, reopen) else { return };
+        self.look = (self.look.0 + 1, now);
+        let Some(run) = &*grown else { return };
+        let explorer = &mut self.explorer;
+        let was_newest = pass_index(explorer.rank(), explorer.event) >= latest_whole_pass(explorer);
+        (explorer.run, self.is_following) = (Arc::clone(run), can_grow(run));
+        if was_newest && failure_of(&self.answer).is_none() {
+            explorer.go_to_pass(explorer.rank, latest_whole_pass(explorer));
+        }
+        pool.unsettle();
+    }
+
+    fn update_seek(&mut self, pool: &Pool, requests: &mut Vec<Request>) {
+        let Some(forwards) = self.seeking else { return };
+        let Some(selection) = self.explorer.selection.clone() else { return self.seeking = None };
+        let (source, key) = (self.explorer.source(), (self.explorer.rank, selection.op(), forwards));
+        let seek = move |wanted: &dyn Fn() -> bool| selection.sheet.next_bad(source.rank(), key.1, forwards, wanted);
+        match self.seek.want(pool, key, seek).as_deref() {
+            None => return,
+            Some(Some(op)) => self.explorer.go(*op),
+            Some(None) => {
+                let side = if forwards { "later" } else { "earlier" };
+                requests.push(Request::Tell(format!("No {side} op gave a NaN or an Inf.")));
+            }
+        }
+        self.seeking = None;
+    }
+
+    pub fn obey(&mut self, command: Command) {
+        let explorer = &mut self.explorer;
+        let detail = explorer.own_detail();
+        let goal = match command {
+            Command::Derivative => detail.and_then(|it| it.forward.as_ref().or(it.backward.first())).map(|it| it.event),
+            Command::Producer => detail.and_then(|it| it.likeliest_writer()).map(|place| place.event),
+            Command::Consumer => detail.and_then(|detail| {
+                let on_trail = detail.readers.iter().find(|reader| explorer.view.trail.contains(&reader.event));
+                on_trail.or(detail.readers.first()).map(|place| place.event)
+            }),
+            Command::Harm => explorer.view.trail.last().copied(),
+            Command::Op(forwards) => self.ops.neighbour(explorer, forwards),
+            _ => None,
+        };
+        goal.into_iter().for_each(|op| explorer.go(op));
+        match command {
+            Command::Cause => self.go_to_answer(),
+            Command::Back => explorer.go_back(),
+            Command::NonFinite(forwards) => self.seeking = Some(forwards),
+            Command::Step(forwards) => {
+                let (rank, step) = (explorer.rank(), explorer.rank().steps.step_of(explorer.event));
+                let passes = &rank.steps.passes()[..pass_count(rank)];
+                let later = passes.partition_point(|numbered| numbered.step <= step);
+                let earlier = passes.partition_point(|numbered| numbered.step < step).checked_sub(1);
+                let pass = if forwards { Some(later).filter(|&later| later < passes.len()) } else { earlier };
+                pass.into_iter().for_each(|pass| explorer.go_to_pass(explorer.rank, pass));
+            }
+            Command::Search => self.ops.wants_focus = true,
+            Command::Element(forwards) => {
+                self.pane = Pane::Values;
+                self.values.step_to_bad(forwards);
+            }
+            Command::Show(pane) if pane != Pane::Diff || self.comparison.is_some() => {
+                (self.pane, self.keeps_pane) = (pane, true);
+            }
+            Command::Fit | Command::Zoom(_) | Command::Collapse => self.graph.obey(command, explorer),
+            _ => {}
+        }
+    }
+
+    pub fn show(&mut self, ui: &mut Ui, pool: &Pool, requests: &mut Vec<Request>) {
+        self.update_answer(pool);
+        self.update_seek(pool, requests);
+        if let Some(comparison) = self.comparison.as_mut().filter(|_| self.pane == Pane::Diff) {
+            return comparison.show(ui, pool);
+        }
+        self.explorer.update(pool);
+        if self.is_following {
+            self.follow(ui, pool);
+        }
+        let before = (self.explorer.event, self.failure);
+        let (colours, window) = (palette(ui), ui.available_size());
+        let padded = Frame::new().fill(colours.panel).inner_margin(egui::vec2(12.0, 8.0));
+        let side = (window.x * 0.205).clamp(250.0, 400.0);
+        let answer = self.answer.clone();
+        let diagnosis = answer.as_deref().and_then(|answer| answer.as_ref().ok());
+        Panel::bottom("timeline").frame(padded).resizable(false).show(ui, |ui| {
+            let height = (window.y * 0.115).clamp(84.0, 130.0);
+            self.timeline.show(ui, pool, height, &mut self.explorer, diagnosis);
+        });
+        Panel::left("answer").frame(padded).default_size(side).size_range(220.0..=window.x * 0.4).show(ui, |ui| {
+            let area = egui::ScrollArea::vertical().id_salt("diagnosis").max_height(ui.available_height() * 0.6);
+            area.show(ui, |ui| panes::diagnosis::show(ui, answer.as_deref(), &mut self.explorer, &mut self.failure));
+            ui.add_space(4.0);
+            ui.separator();
+            self.ops.show(ui, pool, &mut self.explorer, requests);
+        });
+        Panel::right("inspector").frame(padded).default_size(side).size_range(240.0..=window.x * 0.4).show(ui, |ui| {
+            let values = Some((&mut self.values, self.pane != Pane::Values));
+            self.inspector.show(ui, pool, &mut self.explorer, values, requests);
+        });
+        let margin = if self.pane == Pane::Graph { 0.0 } else { 14.0 };
+        CentralPanel::default().frame(Frame::new().fill(colours.canvas).inner_margin(margin)).show(ui, |ui| {
+            match self.pane {
+                Pane::Graph | Pane::Diff => self.graph.show(ui, pool, &mut self.explorer),
+                Pane::Values => self.values.show(ui, pool, &self.explorer, requests),
+                Pane::Memory => self.memory.show(ui, pool, &mut self.explorer, diagnosis),
+                Pane::Run => self.facts.show(ui, pool, &mut self.explorer, requests),
+            }
+        });
+        // A click in one pane is for the others to show.
+        if (self.explorer.event, self.failure) != before {
+            pool.unsettle();
+        }
+    }
+}
+
+pub fn can_grow(run: &Run) -> bool {
+    run.ranks.iter().any(|rank| rank.end.is_none()) && run.trace.path.is_dir()
+}
+
+/// The latest pass that trained, since what follows it may be half written or only the program's end.
+fn latest_whole_pass(explorer: &Explorer) -> usize {
+    let passes = explorer.rank().steps.passes();
+    passes.iter().rposition(|numbered| numbered.pass.backward).unwrap_or(pass_count(explorer.rank()).saturating_sub(1))
+}
