@@ -97,7 +97,7 @@ impl<'r> Node<'r> {
     }
 
     pub fn all_in(rank: &'r Rank, events: Range<EventId>) -> impl DoubleEndedIterator<Item = Node<'r>> {
-        rank.events(events).filter_map(move |(id, event)| Node::new(rank, id, event))
+        rank.ops(events).filter_map(move |(id, event)| Node::new(rank, id, event))
     }
 
     pub fn site_facts(&self) -> Site {

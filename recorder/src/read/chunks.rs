@@ -1,17 +1,15 @@
 //! One stream's chunks: checking, decompressing and decoding them on demand.
 
+use super::records::Records;
 use super::scan::read_at;
 use crate::format::Record;
 use crate::format::chunk::{CODEC_ZSTD, Header, MAX_CHUNK_BYTES, checksum};
-use serde::Deserialize;
-use serde::de::IgnoredAny;
 use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-const DEEPEST_NESTING: usize = 32;
 /// No writer comes near this, and it bounds what a forged chunk of one-byte records can make a reader allocate.
 const MOST_RECORDS_IN_CHUNK: u32 = 1 << 20;
 
@@ -33,21 +31,9 @@ impl Chunk {
         (checksum(&stored) == payload_checksum).then_some(stored)
     }
 
-    /// A record that this release does not know is `None`, and the rest still read.
-    fn records<R: Record>(&self) -> Option<Vec<Option<R>>> {
+    fn unpack(&self) -> Option<Records> {
         let raw = zstd::bulk::decompress(&self.checked_payload()?, self.header.raw_bytes as usize).ok()?;
-        let mut rest = raw.as_slice();
-        let mut records = Vec::new();
-        for _ in 0..self.header.count {
-            // Finding the end first keeps a record's own lengths from reaching past it.
-            let mut after = rest;
-            let mut skipper = rmp_serde::Deserializer::new(&mut after);
-            skipper.set_max_depth(DEEPEST_NESTING);
-            IgnoredAny::deserialize(&mut skipper).ok()?;
-            records.push(rmp_serde::from_slice(&rest[..rest.len() - after.len()]).ok());
-            rest = after;
-        }
-        Some(records)
+        Records::split(raw, self.header.count)
     }
 }
 
@@ -66,8 +52,14 @@ impl Entry {
         found
     }
 
+    pub fn unpack(&self) -> Option<Records> {
+        self.first_good(Chunk::unpack)
+    }
+
+    /// A record that this release does not know is `None`, and the rest still read.
     pub fn records<R: Record>(&self) -> Option<Vec<Option<R>>> {
-        self.first_good(Chunk::records)
+        let records = self.unpack()?;
+        Some((0..records.len()).map(|index| records.decode(index)).collect())
     }
 
     /// Checks every copy, and returns how many bytes that read and the copies that failed.

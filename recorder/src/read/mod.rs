@@ -4,6 +4,7 @@
 
 mod chunks;
 mod rank;
+mod records;
 mod scan;
 mod steps;
 

@@ -2,11 +2,12 @@
 
 use super::Steps;
 use super::chunks::{Chunk, Entry, Index};
+use super::records::Records;
 use crate::format::*;
 use parking_lot::Mutex;
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 const CACHED_EVENT_CHUNKS: usize = 6;
 
@@ -36,7 +37,24 @@ pub struct Gap {
     pub rotated: bool,
 }
 
-type Events = Arc<Vec<Option<Arc<Event>>>>;
+/// Each event is decoded when it is first asked for.
+struct EventChunk {
+    first: u64,
+    records: Records,
+    decoded: Vec<OnceLock<Option<Arc<Event>>>>,
+}
+
+impl EventChunk {
+    fn get(&self, index: usize) -> Option<(EventId, Arc<Event>)> {
+        let id = EventId(self.first.checked_add(index as u64)?);
+        let decode = || {
+            let mut event: Event = self.records.decode(index)?;
+            event.make_absolute(id);
+            Some(Arc::new(event))
+        };
+        Some((id, self.decoded[index].get_or_init(decode).clone()?))
+    }
+}
 
 pub struct Rank {
     pub attempt: u32,
@@ -56,8 +74,8 @@ pub struct Rank {
     streams: [Index; 5],
     /// While someone is watching, the events that are asked for one by one.
     consulted: Mutex<Option<BTreeSet<EventId>>>,
-    /// By first id, most recently used first.
-    cached_events: Mutex<VecDeque<(u64, Events)>>,
+    /// Most recently used first.
+    cached_events: Mutex<VecDeque<Arc<EventChunk>>>,
     cached_blocks: Mutex<(u64, Vec<Option<Block>>)>,
 }
 
@@ -168,36 +186,49 @@ impl Rank {
         }
         let before = self.steps.passes().iter().nth_back(1).map_or(0, |numbered| numbered.pass.ops_so_far);
         let is_program_op = |op: &Op| self.names.site_op(op.site).is_none_or(|def| !def.is_observation());
-        let events = self.events(last.first_event..last.end_event);
+        let events = self.ops(last.first_event..last.end_event);
         before.saturating_add(
             events.filter(|(_, event)| matches!(&**event, Event::Op(op) if is_program_op(op))).count() as u64,
         )
     }
 
-    fn event_chunk(&self, entry: &Entry) -> Events {
-        let mut cache = self.cached_events.lock();
-        let cached = cache.iter().position(|(first, _)| *first == entry.ids.start).and_then(|at| cache.remove(at));
-        let events = cached.map(|(_, events)| events).unwrap_or_else(|| {
-            let records = entry.ids.clone().zip(entry.records::<Event>().unwrap_or_default());
-            let resolve = |id, mut event: Event| {
-                event.make_absolute(EventId(id));
-                Arc::new(event)
-            };
-            Arc::new(records.map(|(id, event)| Some(resolve(id, event?))).collect())
+    /// The lock is not held while a chunk is unpacked, so that one thread's reading does not hold up another's.
+    fn event_chunk(&self, entry: &Entry) -> Arc<EventChunk> {
+        let first = entry.ids.start;
+        let cached = self.cached_events.lock().iter().find(|chunk| chunk.first == first).cloned();
+        let chunk = cached.unwrap_or_else(|| {
+            let records = entry.unpack().unwrap_or_default();
+            Arc::new(EventChunk { first, decoded: vec![OnceLock::new(); records.len()], records })
         });
-        cache.push_front((entry.ids.start, Arc::clone(&events)));
+        let mut cache = self.cached_events.lock();
+        cache.retain(|other| other.first != first);
+        cache.push_front(Arc::clone(&chunk));
         cache.truncate(CACHED_EVENT_CHUNKS);
-        events
+        chunk
     }
 
-    /// The events in a range that can be read. Chunks are decoded as the iterator reaches them.
-    pub fn events(&self, range: Range<EventId>) -> impl DoubleEndedIterator<Item = (EventId, Arc<Event>)> {
-        let (start, end) = (range.start.0, range.end.0);
-        self.stream(Stream::Events).overlapping(start..end).iter().flat_map(move |entry| {
-            let (events, first) = (self.event_chunk(entry), entry.ids.start);
-            (start.max(first)..end.min(first.saturating_add(events.len() as u64)))
-                .filter_map(move |id| Some((EventId(id), events[(id - first) as usize].clone()?)))
+    fn events_where(
+        &self,
+        range: Range<EventId>,
+        is_wanted: impl Fn(&Records, usize) -> bool + Copy,
+    ) -> impl DoubleEndedIterator<Item = (EventId, Arc<Event>)> {
+        self.stream(Stream::Events).overlapping(range.start.0..range.end.0).iter().flat_map(move |entry| {
+            let chunk = self.event_chunk(entry);
+            let index = |id: EventId| id.0.saturating_sub(chunk.first).min(chunk.records.len() as u64) as usize;
+            (index(range.start)..index(range.end))
+                .filter_map(move |index| is_wanted(&chunk.records, index).then(|| chunk.get(index))?)
         })
+    }
+
+    /// The events in a range that can be read. They are decoded as the iterator reaches them.
+    pub fn events(&self, range: Range<EventId>) -> impl DoubleEndedIterator<Item = (EventId, Arc<Event>)> {
+        self.events_where(range, |_, _| true)
+    }
+
+    /// Those of them that are ops, without the cost of decoding the rest.
+    pub fn ops(&self, range: Range<EventId>) -> impl DoubleEndedIterator<Item = (EventId, Arc<Event>)> {
+        let likely = self.events_where(range, |records, index| records.may_be(index, "op"));
+        likely.filter(|(_, event)| matches!(**event, Event::Op(_)))
     }
 
     /// Gives the events that `work` asks for by their ids, and not those that it only passes in a range.
