@@ -1,4 +1,4 @@
-"""PyTorch's traces on the engine: close to the recording, the same on every device, and honest about what is lacking."""
+"""PyTorch's traces on the engine: close to the recording, the same on every device, and honest about what it lacks."""
 
 import runpy
 from pathlib import Path
@@ -41,7 +41,12 @@ def test_a_transformer_replays_close_and_the_same_on_two_devices(family):
 
 @pytest.mark.parametrize(
     ("old", "new", "op"),
-    [(0.125, 0.126, "leaky_relu"), (1e-3, 1e-2, "native_layer_norm"), (0.75, 0.5, "smooth_l1_loss"), (-0.25, -0.3, "add_")],
+    [
+        (0.125, 0.126, "leaky_relu"),
+        (1e-3, 1e-2, "native_layer_norm"),
+        (0.75, 0.5, "smooth_l1_loss"),
+        (-0.25, -0.3, "add_"),
+    ],
 )
 def test_an_altered_argument_diverges_at_its_op(old, new, op):
     model = nn.Sequential(nn.Linear(4, 8), nn.LeakyReLU(0.125), nn.LayerNorm(8, eps=1e-3), nn.Linear(8, 4))
@@ -74,10 +79,24 @@ def test_a_nan_that_only_passes_through_the_guilty_op_is_not_its_failure():
     assert (answer["result"], answer["reproduced"]) == ("diverged", False)
 
 
-OPTIMIZERS = ["Adam", "AdamW", "SGD", "Adagrad", "RMSprop", "Adadelta", "Adamax", "NAdam", "RAdam", "Rprop", "Adafactor"]
+OPTIMIZERS = [
+    "Adam",
+    "AdamW",
+    "SGD",
+    "Adagrad",
+    "RMSprop",
+    "Adadelta",
+    "Adamax",
+    "NAdam",
+    "RAdam",
+    "Rprop",
+    "Adafactor",
+]
 
 
-@pytest.mark.parametrize(("name", "kind"), [*((name, "foreach") for name in OPTIMIZERS), *((name, "fused") for name in OPTIMIZERS[:4])])
+@pytest.mark.parametrize(
+    ("name", "kind"), [*((name, "foreach") for name in OPTIMIZERS), *((name, "fused") for name in OPTIMIZERS[:4])]
+)
 def test_foreach_and_fused_optimizers_replay_with_a_scaler(name, kind):
     def program():
         model, scaler = small_model(), torch.amp.GradScaler("cpu", init_scale=8.0)
@@ -99,7 +118,9 @@ def test_sparse_products_and_gradients_replay():
 
         def loss(table, _, step):
             graph = torch.sparse_coo_tensor(edges, torch.rand(30), (6, 6), check_invariants=True).coalesce()
-            return (graph @ torch.sparse.mm(graph, table(torch.tensor([1, 1, 4, 0, 8, 4]))) + graph.to_dense().sum()).mean()
+            return (
+                graph @ torch.sparse.mm(graph, table(torch.tensor([1, 1, 4, 0, 8, 4]))) + graph.to_dense().sum()
+            ).mean()
 
         train(loss, model=table)
 
@@ -127,9 +148,16 @@ def test_large_draws_are_made_again_for_a_late_keyframe_and_the_run_is_undisturb
         own = torch.Generator().manual_seed(2)
 
         def loss(model, x, step):
-            noise = torch.randn(300, 400) + torch.rand(300, 400, generator=own) + torch.randn_like(torch.ones(400, 300).t())
+            noise = (
+                torch.randn(300, 400) + torch.rand(300, 400, generator=own) + torch.randn_like(torch.ones(400, 300).t())
+            )
             kept = torch.native_dropout(functional.dropout(noise), 0.3, True)[0] * torch.bernoulli(noise.sigmoid())
-            return model(x).mean() * kept.square().mean() * torch.tensor(2.5 - step).log().nan_to_num(posinf=0).exp() / (3 - step)
+            return (
+                model(x).mean()
+                * kept.square().mean()
+                * torch.tensor(2.5 - step).log().nan_to_num(posinf=0).exp()
+                / (3 - step)
+            )
 
         train(loss)
         after.append([torch.rand(3), torch.rand(3, generator=own)])
@@ -142,7 +170,9 @@ def test_large_draws_are_made_again_for_a_late_keyframe_and_the_run_is_undisturb
     assert_replays()
 
 
-@pytest.mark.parametrize("sample", [lambda chances: chances.multinomial(1), torch.bernoulli, lambda std: torch.normal(0, std)])
+@pytest.mark.parametrize(
+    "sample", [lambda chances: chances.multinomial(1), torch.bernoulli, lambda std: torch.normal(0, std)]
+)
 def test_a_sampler_refuses_a_nan_again(sample):
     def program():
         with pytest.raises(RuntimeError):

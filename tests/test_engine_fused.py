@@ -35,7 +35,9 @@ def test_attention(engine, kernel, is_causal):
     out, sums = run(engine, name, **given)
     assert_close(out, expected)
     on_meta = {key: value.half().to("meta") if torch.is_tensor(value) else value for key, value in given.items()}
-    shaped = overload(f"aten.{name}.default")(**{key: on_meta[key] for key in on_meta.keys() & parameters(f"aten.{name}.default")})
+    shaped = overload(f"aten.{name}.default")(
+        **{key: on_meta[key] for key in on_meta.keys() & parameters(f"aten.{name}.default")}
+    )
     assert sums.numel() == shaped[1].numel()
 
     grad, leaves = normal(*out.shape), [*inputs.values(), *[bias] * (kernel == "efficient" and bias is not None)]
@@ -67,7 +69,9 @@ def test_rms_norm(engine):
     assert_close(found, list(torch.autograd.grad(expected, list(leaves.values()), grad)))
 
 
-@pytest.mark.parametrize("options", [{"bidirectional": True, "batch_first": False}, {"bias": False, "batch_first": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"bidirectional": True, "batch_first": False}, {"bias": False, "batch_first": True}], ids=str
+)
 @pytest.mark.parametrize("mode", range(4))
 def test_recurrent_layers(engine, mode, options):
     kinds = [lambda *sizes, **more: nn.RNN(*sizes, nonlinearity="relu", **more), nn.RNN, nn.LSTM, nn.GRU]
@@ -82,7 +86,9 @@ def test_recurrent_layers(engine, mode, options):
     assert_close(run(engine, "_cudnn_rnn", **given)[: len(expected)], expected)
 
     grads = [normal(*result.shape) for result in expected]
-    given |= dict(zip(["grad_output", "grad_hy", "grad_cy"], grads, strict=False), output=output, output_mask=[True] * 4)
+    given |= dict(
+        zip(["grad_output", "grad_hy", "grad_cy"], grads, strict=False), output=output, output_mask=[True] * 4
+    )
     found = [it for it in run(engine, "_cudnn_rnn_backward", **given) if it is not None]
     assert_close(found, list(torch.autograd.grad(expected, [sequence, *start, *weights], grads)))
 
@@ -99,12 +105,16 @@ def test_recurrent_cells(engine):
     assert_close(state, expected := list(cell(x, (hidden, memory))))
     saved = dict(grad_hy=grads[0], grad_cy=grads[1], cx=memory, cy=state[1], workspace=workspace, has_bias=True)
     of_gates, *others = run(engine, "_thnn_fused_lstm_cell_backward_impl", **saved)
-    assert_close([of_gates @ cell.weight_ih, *others], list(torch.autograd.grad(expected, [x, memory, cell.bias_ih], grads)))
+    assert_close(
+        [of_gates @ cell.weight_ih, *others], list(torch.autograd.grad(expected, [x, memory, cell.bias_ih], grads))
+    )
 
     cell = nn.GRUCell(3, 4).double()
     state, workspace = run(engine, "_thnn_fused_gru_cell", **gates(cell))
     assert_close(state, expected := cell(x, hidden))
-    of_input, of_hidden, direct, *of_biases = run(engine, "_thnn_fused_gru_cell_backward", grad_hy=grads[0], workspace=workspace, has_bias=True)
+    of_input, of_hidden, direct, *of_biases = run(
+        engine, "_thnn_fused_gru_cell_backward", grad_hy=grads[0], workspace=workspace, has_bias=True
+    )
     found = [of_input @ cell.weight_ih, of_hidden @ cell.weight_hh + direct, *of_biases]
     assert_close(found, list(torch.autograd.grad(expected, [x, hidden, cell.bias_ih, cell.bias_hh], grads[0])))
 
@@ -114,4 +124,6 @@ def test_products_into_a_wider_dtype(engine):
     product, wide = left.float() @ right.float(), dict(out_dtype=torch.float32)
     assert_close(run(engine, "bmm.dtype", self=left, mat2=right, **wide), [product])
     assert_close(run(engine, "mm.dtype", self=left[0], mat2=right[0], **wide), [product[0]])
-    assert_close(run(engine, "addmm.dtype", self=addend[0], mat1=left[0], mat2=right[0], **wide), [product[0] + addend[0]])
+    assert_close(
+        run(engine, "addmm.dtype", self=addend[0], mat1=left[0], mat2=right[0], **wide), [product[0] + addend[0]]
+    )

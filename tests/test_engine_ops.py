@@ -130,7 +130,11 @@ def findings_of(engine, name, cases, counts):
             yield f"{call.name} {NAMES[call.dtype]} {variant} {stage} {text}", call
     if not counts["values"] or not all(counts[dtype] for dtype in DTYPES):
         yield f"{name} was not compared in every dtype", ""
-    if not counts["second gradients"] and name not in engine.replayed and not CONSTANT.match(name.removeprefix("aten.")):
+    if (
+        not counts["second gradients"]
+        and name not in engine.replayed
+        and not CONSTANT.match(name.removeprefix("aten."))
+    ):
         yield f"{name} underived", ""
 
 

@@ -102,7 +102,15 @@ def test_home_host_and_arguments_are_left_out_and_text_stays_text(tmp_path):
     assert command("record", script(program, folder / "train.py"), "--token=hunter2").returncode == 0
     done = command("report")
     told = all_bytes("bug.tape").decode(errors="replace") + done.stdout
-    private = ["kim", "secret_project", "hunter2", "10.1.2.3", "unrelated_line", str(tmp_path), os.path.dirname(os.__file__)]
+    private = [
+        "kim",
+        "secret_project",
+        "hunter2",
+        "10.1.2.3",
+        "unrelated_line",
+        str(tmp_path),
+        os.path.dirname(os.__file__),
+    ]
     assert [word for word in private + [f"on {host}"] * (len(host) > 3) if word in told] == []
     assert "train.py:7" in done.stdout and "\n````text\n" in done.stdout and "\x1b" not in done.stdout
     assert "It discloses" in done.stderr and "1 mark" in done.stderr
@@ -122,7 +130,8 @@ def overwritten(model, x, step):
 
 
 @pytest.mark.parametrize(
-    ("loss", "words"), [(bad_token, "IndexError"), (bad_shape, "cannot be multiplied"), (overwritten, "inplace operation")]
+    ("loss", "words"),
+    [(bad_token, "IndexError"), (bad_shape, "cannot be multiplied"), (overwritten, "inplace operation")],
 )
 def test_an_error_gets_a_small_report_and_a_script(loss, words):
     with pytest.raises((IndexError, RuntimeError)):

@@ -3,7 +3,9 @@
 import re
 
 # PyTorch has no kernel for these on the CPU, so test_engine_fused.py holds them against what they mean.
-ONLY_ON_GPUS = re.compile(r"aten\.(_?cudnn|miopen|_thnn|_fused_rms|_scaled_dot_product_(?!flash_attention_for_cpu)|\w*mm\.dtype)")
+ONLY_ON_GPUS = re.compile(
+    r"aten\.(_?cudnn|miopen|_thnn|_fused_rms|_scaled_dot_product_(?!flash_attention_for_cpu)|\w*mm\.dtype)"
+)
 
 GRADIENTS = "[a-z ]*gradients"
 # Each reason with its pattern, which must match the start of "op dtype variant stage kind: details", or of

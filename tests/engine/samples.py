@@ -21,7 +21,17 @@ MORE_OPINFOS = {
     *("softmax", "to", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
     *("max_pool2d", "nll_loss", "layer_norm", "batch_norm", "uniform"),
     *("adaptive_avg_pool2d", "adaptive_avg_pool3d", "bilinear", "cdist", "ctc_loss", "group_norm", "interpolate"),
-    *("linalg.cross", "logsigmoid", "multilabel_margin_loss", "pad", "pdist", "prelu", "rrelu", "unfold", "__getitem__"),
+    *(
+        "linalg.cross",
+        "logsigmoid",
+        "multilabel_margin_loss",
+        "pad",
+        "pdist",
+        "prelu",
+        "rrelu",
+        "unfold",
+        "__getitem__",
+    ),
     *("scaled_dot_product_attention", "special.entr", "special.erfcx", "special.i0e", "special.i1", "special.i1e"),
     *("special.log_ndtr", "special.ndtri", "special.xlog1py", "avg_pool3d", "max_pool3d"),
 }
@@ -105,8 +115,11 @@ def replayed_by_hand():
     aten._euclidean_dist(normal(2, 5, 3), normal(2, 4, 3))
     aten.norm.Scalar(normal(3, 4), 3), aten.norm.ScalarOpt_dim(normal(3, 4), 1, [1], True)
     aten.fill.Scalar(normal(2, 3), 2), aten.repeat_interleave.Tensor(torch.tensor([2, 0, 3, 0]))
-    wide = torch.cat([normal(40) * 8, normal(20) * 60, normal(9) * 1e-7, torch.arange(-3, 4), torch.tensor([700, -1e11])])
-    for name in "lgamma digamma erfc sinh cosh asinh acosh i0 special_i1 special_i0e special_i1e special_log_ndtr".split():
+    wide = torch.cat(
+        [normal(40) * 8, normal(20) * 60, normal(9) * 1e-7, torch.arange(-3, 4), torch.tensor([700, -1e11])]
+    )
+    names = "lgamma digamma erfc sinh cosh asinh acosh i0 special_i1 special_i0e special_i1e special_log_ndtr"
+    for name in names.split():
         getattr(aten, name)(wide[wide.abs() < 80] if name in ("i0", "special_i1") else wide)
     tails = torch.cat([torch.logspace(-15, 0, 31, dtype=torch.float64), normal(2) * 0])
     aten.erfinv(torch.cat([1 - tails, -tails])), aten.special_ndtri(torch.cat([tails**8, 1 - tails]))
@@ -116,27 +129,41 @@ def replayed_by_hand():
     for rank in [1, 2, 3]:
         shape = (2, 2, 4, 5, 3)[: 2 + rank]
         for mode in ["reflect", "replicate"]:
-            differentiated(lambda x, mode=mode, rank=rank: functional.pad(x, [2, 1, 0, 2, 1, -1][: 2 * rank], mode), shape)
+            differentiated(
+                lambda x, mode=mode, rank=rank: functional.pad(x, [2, 1, 0, 2, 1, -1][: 2 * rank], mode), shape
+            )
         for mode in ["nearest", "nearest-exact"]:
             differentiated(lambda x, mode=mode: functional.interpolate(x, scale_factor=1.7, mode=mode), shape)
     differentiated(lambda x: functional.unfold(x, 2, 2, 1, 2), (2, 2, 5, 6))
-    for is_causal, heads, mask in [(True, 4, None), (False, 2, normal(5, 7).index_fill(0, torch.tensor(1), -torch.inf))]:
-        attend = functools.partial(functional.scaled_dot_product_attention, attn_mask=mask, is_causal=is_causal, enable_gqa=True)
+    for is_causal, heads, mask in [
+        (True, 4, None),
+        (False, 2, normal(5, 7).index_fill(0, torch.tensor(1), -torch.inf)),
+    ]:
+        attend = functools.partial(
+            functional.scaled_dot_product_attention, attn_mask=mask, is_causal=is_causal, enable_gqa=True
+        )
         differentiated(attend, (2, 4, 5, 8), (2, heads, 7, 8), (2, heads, 7, 8))
     statistics = [normal(3), normal(3), normal(3), normal(3).abs()]
     for op in [aten._native_batch_norm_legit_no_training, aten._batch_norm_no_update]:
         op(normal(4, 3, 2), *statistics, 0.1, 1e-5)
     aten._native_batch_norm_legit.no_stats(normal(4, 3, 2), normal(3), None, True, 0.1, 1e-5)
-    for shape, scaling in itertools.product([(), (3, 70)], [{}, {"found_inf": 0.0, "grad_scale": 4.0}, {"found_inf": 1.0}]):
+    for shape, scaling in itertools.product(
+        [(), (3, 70)], [{}, {"found_inf": 0.0, "grad_scale": 4.0}, {"found_inf": 1.0}]
+    ):
         scaling = {key: torch.tensor(value) for key, value in scaling.items()}
         for flag in [False, True]:
 
             def lists(count, shape=shape):
                 return [[normal(*shape).abs(), normal(4).abs()] for _ in range(count)]
 
-            steps, common = [torch.tensor(1.0), torch.tensor(70.0)], dict(lr=0.1, weight_decay=0.1 * flag, maximize=flag)
+            steps, common = (
+                [torch.tensor(1.0), torch.tensor(70.0)],
+                dict(lr=0.1, weight_decay=0.1 * flag, maximize=flag),
+            )
             aten._fused_adagrad_(*lists(3), steps, lr_decay=0.01, eps=1e-8, **common, **scaling)
-            aten._fused_adamw_(*lists(4), [], steps, beta1=0.9, beta2=0.99, eps=1e-8, amsgrad=False, **common, **scaling)
+            aten._fused_adamw_(
+                *lists(4), [], steps, beta1=0.9, beta2=0.99, eps=1e-8, amsgrad=False, **common, **scaling
+            )
             for momentum in [0.0, 0.9]:
                 options = dict(momentum=momentum, dampening=0.2, nesterov=flag, is_first_step=not (flag or scaling))
                 aten._fused_sgd_(*lists(2), lists(1)[0] if momentum else [], **options, **common, **scaling)

@@ -1,4 +1,4 @@
-"""Runs a script with its CPU tensors taken for a GPU's, on the stand-in driver: on_stand_in.py [--record] SCRIPT ARGS."""
+"""Runs a script on the stand-in driver, its CPU tensors taken for a GPU's: on_stand_in.py [--record] SCRIPT ARGS."""
 
 import contextlib
 import ctypes

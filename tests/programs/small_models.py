@@ -22,7 +22,9 @@ def t5():
 
 
 def vit():
-    model = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=16, patch_size=4, num_labels=5, **SIZES))
+    model = transformers.ViTForImageClassification(
+        transformers.ViTConfig(image_size=16, patch_size=4, num_labels=5, **SIZES)
+    )
     return model, {"pixel_values": torch.randn(4, 3, 16, 16), "labels": torch.randint(5, (4,))}
 
 

@@ -28,7 +28,12 @@ fn multiply(args: &Args, left: &Tensor, right: &Tensor, addend: Option<&Tensor>,
     }
     let product = match dtype.is_float() {
         true => launch::matmul(&left, &right, None, wide(dtype))?,
-        false => launch::total([&left.unsqueeze(3)?, &right.unsqueeze(1)?], &[false, false, true, false], dtype, |[a, b]| a * b)?,
+        false => launch::total(
+            [&left.unsqueeze(3)?, &right.unsqueeze(1)?],
+            &[false, false, true, false],
+            dtype,
+            |[a, b]| a * b,
+        )?,
     };
     let product = product.view(shape)?;
     match &addend {

@@ -77,7 +77,8 @@ pub(super) fn max_pool(args: &Args) -> Result<[Tensor; 2]> {
     launch::map(&[&indices], &[&indices], &|builder, offset| {
         let (mut rest, mut flat, mut stride) = (offset[0], offset[0].like(0.0), 1.0);
         for (at, &axis) in pool.windows.0.iter().enumerate().rev() {
-            let (start, dilation) = (start_of(axis, builder.coordinate((pool.leading + at) as u8)), axis.dilation as f64);
+            let (start, dilation) =
+                (start_of(axis, builder.coordinate((pool.leading + at) as u8)), axis.dilation as f64);
             // Where all is -inf, the padding won the tie.
             let first_inside = (dilation - 1.0 - start) / dilation;
             let place = (start + (rest % axis.size as f64).max(first_inside) * dilation).min((axis.length - 1) as f64);

@@ -12,9 +12,13 @@ fn adaptive_windows(args: &Args, image: &Tensor, sizes: &[i64]) -> Result<Tensor
     let (mut windows, first) = (image.unsqueeze(-1)?, image.rank() - sizes.len());
     for (dim, &count) in (first as i64..).zip(sizes) {
         let length = image.size(dim)?;
-        ensure!([length, count].iter().all(|size| (1..LONGEST_LISTED).contains(size)), "{length} cannot become {count}");
+        ensure!(
+            [length, count].iter().all(|size| (1..LONGEST_LISTED).contains(size)),
+            "{length} cannot become {count}"
+        );
         let (longest, end) = (length / count + 2, |at: i64| ((at + 1) * length + count - 1) / count);
-        let listed = (0..count).flat_map(|at| (0..longest).map(move |step| (at * length / count + step).min(end(at) - 1)));
+        let listed =
+            (0..count).flat_map(|at| (0..longest).map(move |step| (at * length / count + step).min(end(at) - 1)));
         let taken = windows.index_select(dim, &args.indices(&listed.collect::<Vec<_>>())?)?;
         let (before, after) = taken.shape().split_at(dim as usize);
         let split = taken.view(&[before, &[count, longest], &after[1..]].concat())?;
@@ -26,7 +30,10 @@ fn adaptive_windows(args: &Args, image: &Tensor, sizes: &[i64]) -> Result<Tensor
 
 fn adaptive_max(args: &Args, pooled: usize) -> Result<[Tensor; 2]> {
     let (image, sizes) = (args.float_tensor("self")?, args.ints("output_size")?);
-    ensure!(sizes.len() == pooled && (1..=2).contains(&image.rank().saturating_sub(pooled)), "it pools {pooled} dimensions");
+    ensure!(
+        sizes.len() == pooled && (1..=2).contains(&image.rank().saturating_sub(pooled)),
+        "it pools {pooled} dimensions"
+    );
     let [most, offsets] = adaptive_windows(args, image, &sizes)?.max_dim(-1, true)?;
     let shape = &image.shape()[image.rank() - pooled..];
     let places = Tensor::arange(0, shape.iter().product(), DType::I64, &args.device)?.view(shape)?;
@@ -36,7 +43,8 @@ fn adaptive_max(args: &Args, pooled: usize) -> Result<[Tensor; 2]> {
 }
 
 fn adaptive_max_backward(args: &Args, pooled: i64) -> Result<Tensor> {
-    let (grad, indices) = (args.tensor("grad_output")?.flatten(-pooled, -1)?, positions(args, "indices")?.flatten(-pooled, -1)?);
+    let (grad, indices) =
+        (args.tensor("grad_output")?.flatten(-pooled, -1)?, positions(args, "indices")?.flatten(-pooled, -1)?);
     args.input()?.zeros_like()?.flatten(-pooled, -1)?.scatter_add(-1, &indices, &grad)?.view(args.shape("self")?)
 }
 
