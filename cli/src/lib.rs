@@ -35,20 +35,6 @@ const CANNOT_ANSWER: i32 = 2;
 
 /// Runs a command line and returns its exit code. `own_python` is the interpreter that this is running in, if any.
 pub fn run(arguments: impl IntoIterator<Item = OsString>, own_python: Option<OsString>) -> i32 {
-    run_with(arguments, |command| execute(command, own_python))
-}
-
-/// The `gradtape` program. Only this leads to the viewer, so the linker leaves that out of the Python module, which
-/// every training process loads.
-pub fn main() -> i32 {
-    run_with(std::env::args_os(), |command| match command {
-        #[cfg(feature = "viewer")]
-        Command::View(options) => view::run(&options),
-        other => execute(other, None),
-    })
-}
-
-fn run_with(arguments: impl IntoIterator<Item = OsString>, execute: impl FnOnce(Command) -> Result<i32>) -> i32 {
     let cli = match Cli::try_parse_from(arguments) {
         Ok(cli) => cli,
         Err(usage) => {
@@ -56,20 +42,24 @@ fn run_with(arguments: impl IntoIterator<Item = OsString>, execute: impl FnOnce(
             return usage.exit_code();
         }
     };
-    execute(cli.command).unwrap_or_else(|error| {
+    execute(cli.command, own_python).unwrap_or_else(|error| {
         complain(&error);
         CANNOT_ANSWER
     })
 }
 
 fn execute(command: Command, own_python: Option<OsString>) -> Result<i32> {
-    let python = |chosen: &args::Python| chosen.python.clone().or(own_python).unwrap_or_else(launch::python_on_path);
+    let python =
+        |chosen: &args::Python| chosen.python.clone().or(own_python.clone()).unwrap_or_else(launch::python_on_path);
     match command {
         Command::Record(options) => record(&options, &python(&options.python)),
         Command::Train(model) => train::run(&model),
         Command::Demo(options) => demo::run(&options),
         Command::Devices(options) => devices::run(&options),
-        Command::View(_) => anyhow::bail!("this gradtape was built without the viewer"),
+        #[cfg(feature = "viewer")]
+        Command::View(options) => view::run(&options, own_python.clone(), python(&options.python)),
+        #[cfg(not(feature = "viewer"))]
+        Command::View(_) => bail!("this gradtape was built without the viewer"),
         Command::Diagnose(options) => run_diagnose(&options),
         Command::Replay(options) => run_replay(&options, python(&options.python)),
         Command::Diff(options) => diff::run(&options),

@@ -1,3 +1,3 @@
 fn main() {
-    std::process::exit(gradtape_cli::main());
+    std::process::exit(gradtape_cli::run(std::env::args_os(), None));
 }

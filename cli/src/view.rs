@@ -1,10 +1,10 @@
 //! `gradtape view`.
 
 use crate::args::{DEFAULT_TRACE, Pane, Theme, View};
-use crate::launch::python_on_path;
 use anyhow::{Error, Result, bail};
 use gradtape_debugger::Run;
 use gradtape_viewer::{self as viewer, Options};
+use std::ffi::{OsStr, OsString};
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
@@ -13,8 +13,11 @@ const WINDOW: [u32; 2] = [1600, 950];
 const PICTURE: [u32; 2] = [1920, 1080];
 
 /// In a process of its own, since a recording takes charge of its process's signals and panics.
-fn demo(trace: &Path) -> Result<(), String> {
-    let run = || Command::new(std::env::current_exe()?).args(["demo", "-o"]).arg(trace).output();
+fn demo(own_python: Option<&OsStr>, trace: &Path) -> Result<(), String> {
+    let run = || {
+        let mut command = Command::new(own_python.map_or_else(std::env::current_exe, |python| Ok(python.into()))?);
+        command.args(own_python.iter().flat_map(|_| ["-m", "gradtape"])).args(["demo", "-o"]).arg(trace).output()
+    };
     match run() {
         Ok(done) if done.status.success() => Ok(()),
         Ok(done) => Err(String::from_utf8_lossy(&done.stderr).trim().to_owned()),
@@ -33,7 +36,8 @@ fn instead(trace: Option<&Path>) -> String {
     )
 }
 
-pub fn run(view: &View) -> Result<i32> {
+/// `own_python` is the interpreter that this is running in, if any, and `python` the one that replays.
+pub fn run(view: &View, own_python: Option<OsString>, python: OsString) -> Result<i32> {
     // A path that was mistyped is better told in the terminal than in a window.
     for trace in [&view.trace, &view.other].into_iter().flatten().filter(|trace| !trace.exists()) {
         Run::open(trace, None)?;
@@ -50,8 +54,8 @@ pub fn run(view: &View) -> Result<i32> {
             Pane::Run => viewer::Pane::Run,
         }),
         theme: view.theme.map(|theme| viewer::Theme::from_dark_mode(matches!(theme, Theme::Dark))),
-        python: Some(view.python.python.clone().unwrap_or_else(python_on_path)),
-        demo: Some(Arc::new(demo)),
+        python: Some(python),
+        demo: Some(Arc::new(move |trace| demo(own_python.as_deref(), trace))),
         settings: viewer::settings_file(),
     };
     if let Some(file) = &view.screenshot {

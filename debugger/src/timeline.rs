@@ -64,12 +64,42 @@ pub fn pass_count(rank: &Rank) -> usize {
     }
 }
 
+/// The nearest pass of the step after an event's, or of the step before.
+pub fn neighbouring_step(rank: &Rank, event: EventId, forwards: bool) -> Option<usize> {
+    let (step, passes) = (rank.steps.step_of(event), &rank.steps.passes()[..pass_count(rank)]);
+    match forwards {
+        true => Some(passes.partition_point(|numbered| numbered.step <= step)).filter(|&later| later < passes.len()),
+        false => passes.partition_point(|numbered| numbered.step < step).checked_sub(1),
+    }
+}
+
+/// The ids of the events that the trace lacks, in order.
+struct Lost(Vec<Range<u64>>);
+
+impl Lost {
+    fn of(rank: &Rank) -> Lost {
+        Lost(rank.gaps().into_iter().filter(|gap| gap.stream == Stream::Events).map(|gap| gap.ids).collect())
+    }
+
+    fn spares(&self, pass: &Pass) -> bool {
+        let next = self.0.get(self.0.partition_point(|ids| ids.end < pass.end_event.0));
+        next.is_none_or(|ids| pass.first_event.0 < ids.start)
+    }
+}
+
+/// The nearest passes before and after an event's of which the trace still has ops.
+pub fn nearest_retained(rank: &Rank, event: EventId) -> [Option<usize>; 2] {
+    let (lost, own) = (Lost::of(rank), pass_index(rank, event));
+    let is_retained = |&pass: &usize| lost.spares(&rank.steps.passes()[pass].pass);
+    [(0..own).rfind(is_retained), (own + 1..pass_count(rank)).find(is_retained)]
+}
+
 /// Divides some passes evenly into at most `most` buckets.
 pub fn buckets(rank: &Rank, shown: Range<usize>, most: usize) -> Vec<Bucket> {
     let passes = rank.steps.passes();
     let shown = shown.start.min(passes.len())..shown.end.min(passes.len());
     let count = shown.len().min(most);
-    let lost: Vec<_> = rank.gaps().into_iter().filter(|gap| gap.stream == Stream::Events).map(|gap| gap.ids).collect();
+    let lost = Lost::of(rank);
     // A keyframe may begin or end a few events into a neighbouring pass.
     let middles = rank.keyframes.iter().map(|keyframe| keyframe.events.start.0.midpoint(keyframe.events.end.0));
     let mut keyframes: Vec<_> = middles.map(|middle| pass_index(rank, EventId(middle))).collect();
@@ -81,7 +111,7 @@ pub fn buckets(rank: &Rank, shown: Range<usize>, most: usize) -> Vec<Bucket> {
         let mut bucket = Bucket { passes: own.clone(), has_keyframe, ..Bucket::default() };
         for pass in passes[own].iter().map(|numbered| &numbered.pass) {
             measure(&mut bucket.measures, pass);
-            bucket.is_retained |= !lost.iter().any(|ids| ids.start <= pass.first_event.0 && pass.end_event.0 <= ids.end);
+            bucket.is_retained |= lost.spares(pass);
             bucket.has_skip |= pass.skipped;
         }
         bucket

@@ -6,30 +6,31 @@ use crate::keys::{self, Command};
 use crate::session::Session;
 use crate::settings::Settings;
 use crate::theme::{self, palette};
-use crate::{Options, panes};
+use crate::{Options, panes, save};
 use egui::{Align2, Frame, Id, Modal, Theme, Ui};
-use gradtape_debugger::Run;
-use gradtape_debugger::replay::Operand;
+use gradtape_debugger::inspect::Values;
+use gradtape_debugger::{Error, Run};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-const MESSAGE_SECONDS: f64 = 6.0;
+/// A message stays for as long as it takes to read.
+const LEAST_MESSAGE_SECONDS: f64 = 4.0;
+const LETTERS_READ_IN_A_SECOND: f64 = 18.0;
 
 /// What a pane asks of the window.
 pub(crate) enum Request {
     Command(Command),
     Open(PathBuf, Option<u32>),
     Demo,
-    SaveTensor(Operand),
+    SaveTensor(Arc<Values>),
     Tell(String),
 }
 
-#[derive(Clone, Copy)]
 enum Purpose {
     Open,
     Compare,
     Report,
-    Tensor(Operand),
+    Tensor(Arc<Values>),
 }
 
 /// The run, and the one to compare it with. Either may be the one that is open already.
@@ -48,6 +49,11 @@ impl<T: Send + 'static> Errand<T> {
         Some(Errand { doing, work: Some(Box::new(work)), job: Job::default() })
     }
 
+    /// It starts in the next frame.
+    fn is_new(errand: &Option<Errand<T>>) -> bool {
+        errand.as_ref().is_some_and(|errand| errand.work.is_some())
+    }
+
     fn finished(errand: &mut Option<Errand<T>>, pool: &Pool) -> Option<Arc<T>> {
         let running = errand.as_mut()?;
         let work = running.work.take();
@@ -64,12 +70,12 @@ pub struct Viewer {
     settings: Settings,
     session: Option<Session>,
     opening: Option<Errand<Opened>>,
-    saving: Option<Errand<Result<String, String>>>,
+    saving: Option<Errand<Result<String, Error>>>,
     dialog: Option<(Purpose, Browser)>,
     shows_help: bool,
     /// It stays until it is dismissed.
     problem: Option<String>,
-    /// With the time at which it came.
+    /// With the time at which it goes.
     message: Option<(String, f64)>,
     is_dressed: bool,
     is_still: bool,
@@ -165,12 +171,16 @@ impl Viewer {
 
     fn chosen(&mut self, purpose: Purpose, path: PathBuf) {
         let doing = format!("Saving {}…", file_name(&path));
-        match (purpose, &self.session) {
+        let open = self.session.as_ref().map(|session| (Arc::clone(&session.explorer.run), session.failure));
+        match (purpose, open) {
             (Purpose::Open, _) => self.open(Some(path), None, None),
             (Purpose::Compare, _) => self.open(None, None, Some(path)),
-            (Purpose::Report, Some(session)) => self.saving = Errand::new(doing, crate::save::report(session, path)),
-            (Purpose::Tensor(operand), Some(session)) => {
-                self.saving = Errand::new(doing, crate::save::tensor(session, operand, path));
+            (Purpose::Report, Some((run, failure))) => {
+                let python = self.options.python.clone();
+                self.saving = Errand::new(doing, move || save::report(&run, failure, python, &path));
+            }
+            (Purpose::Tensor(values), Some((run, _))) => {
+                self.saving = Errand::new(doing, move || save::tensor(&run, &values, &path));
             }
             (_, None) => {}
         }
@@ -179,8 +189,11 @@ impl Viewer {
     fn serve(&mut self, ui: &Ui, request: Request) {
         match request {
             Request::Open(trace, attempt) => self.open(Some(trace), attempt, None),
-            Request::SaveTensor(operand) => self.ask(Purpose::Tensor(operand)),
-            Request::Tell(text) => self.message = Some((text, ui.input(|input| input.time))),
+            Request::SaveTensor(values) => self.ask(Purpose::Tensor(values)),
+            Request::Tell(text) => {
+                let seconds = LEAST_MESSAGE_SECONDS.max(text.len() as f64 / LETTERS_READ_IN_A_SECOND);
+                self.message = Some((text, ui.input(|input| input.time) + seconds));
+            }
             Request::Demo => {
                 let Some(demo) = self.options.demo.clone() else { return };
                 let beside_settings = self.options.settings.as_ref().map(|file| file.with_file_name("demo.tape"));
@@ -193,6 +206,7 @@ impl Viewer {
             Request::Command(Command::Open) => self.ask(Purpose::Open),
             Request::Command(Command::Compare) => self.ask(Purpose::Compare),
             Request::Command(Command::SaveReport) => self.ask(Purpose::Report),
+            Request::Command(Command::Quit) => ui.ctx().send_viewport_cmd(egui::ViewportCommand::Close),
             Request::Command(Command::Help) => self.shows_help ^= true,
             Request::Command(Command::Theme) => {
                 self.settings.dark = Some(!ui.visuals().dark_mode);
@@ -218,15 +232,16 @@ impl Viewer {
             }
         }
         let now = ui.input(|input| input.time);
-        self.message.take_if(|(_, since)| now > *since + MESSAGE_SECONDS);
+        self.message.take_if(|(_, until)| now > *until);
         if self.message.is_some() {
             context.request_repaint_after_secs(1.0);
         }
         let doing = self.opening.as_ref().map(|it| &it.doing).or(self.saving.as_ref().map(|it| &it.doing));
+        let doing = doing.map(String::as_str).or(self.session.as_ref().and_then(Session::doing));
         let is_dropping = ui.input(|input| !input.raw.hovered_files.is_empty());
-        let hint = is_dropping.then(|| "Drop a trace to open it, or two to compare them.".to_owned());
-        let told = self.message.as_ref().map(|(text, _)| text);
-        let Some(text) = hint.or(doing.or(self.problem.as_ref()).or(told).cloned()) else { return };
+        let hint = is_dropping.then_some("Drop a trace to open it, or two to compare them.");
+        let told = self.message.as_ref().map(|(text, _)| text.as_str());
+        let Some(text) = hint.or(doing).or(self.problem.as_deref()).or(told).map(str::to_owned) else { return };
         let is_problem = self.problem.as_ref() == Some(&text);
         let border = if is_problem { colours.bad } else { colours.accent };
         egui::Area::new(Id::unique("message")).anchor(Align2::CENTER_TOP, [0.0, 96.0]).show(context, |ui| {
@@ -253,7 +268,7 @@ impl Viewer {
         let mut requests = Vec::new();
         match Errand::finished(&mut self.saving, &pool).as_deref() {
             Some(Ok(done)) => requests.push(Request::Tell(done.clone())),
-            Some(Err(error)) => self.problem = Some(error.clone()),
+            Some(Err(error)) => self.problem = Some(error.to_string()),
             None => {}
         }
         if self.dialog.is_none() {
@@ -269,7 +284,7 @@ impl Viewer {
             None => panes::welcome::show(ui, &self.settings.recent, self.options.demo.is_some(), &mut requests),
         }
         self.overlays(ui, &pool);
-        if !requests.is_empty() || self.opening.as_ref().is_some_and(|it| it.work.is_some()) || self.saving.as_ref().is_some_and(|it| it.work.is_some()) {
+        if !requests.is_empty() || Errand::is_new(&self.opening) || Errand::is_new(&self.saving) {
             pool.unsettle();
         }
         requests.into_iter().for_each(|request| self.serve(ui, request));

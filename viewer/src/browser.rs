@@ -68,7 +68,13 @@ impl Browser {
             for entry in &entries[shown] {
                 let (mut line, response) = row(ui, ROW_HEIGHT, entry.name == self.typed, || entry.name.clone());
                 if entry.is_trace {
-                    badge(ui.painter(), &mut line, if entry.is_folder { "recording" } else { "packed" }, colours.accent, 10.0);
+                    badge(
+                        ui.painter(),
+                        &mut line,
+                        if entry.is_folder { "recording" } else { "packed" },
+                        colours.accent,
+                        10.0,
+                    );
                     Ink(strong(12.5), colours.text).left(ui.painter(), &mut line, &entry.name);
                 } else {
                     Ink(regular(12.5), colours.text).left(ui.painter(), &mut line, &format!("{}/", entry.name));
@@ -115,7 +121,13 @@ impl Browser {
             }
             let path = self.folder.join(self.typed.trim());
             let replaces = self.is_saving && path.is_file();
-            let verb = if replaces { "Replace" } else if self.is_saving { "Save" } else { "Open" };
+            let verb = if replaces {
+                "Replace"
+            } else if self.is_saving {
+                "Save"
+            } else {
+                "Open"
+            };
             // Replacing a file takes a click on the word, so that a habitual Enter cannot do it.
             let entered = field.lost_focus() && ui.input(|input| input.key_pressed(Key::Enter)) && !replaces;
             if ui.button(verb).clicked() || entered {

@@ -1,8 +1,10 @@
 //! One run, and the one op in it that every pane is about.
 
 use crate::job::{Job, Pool, Same};
+use crate::keys::Command;
 use gradtape_debugger::graph::{Sheet, View};
 use gradtape_debugger::inspect::Detail;
+use gradtape_debugger::timeline::neighbouring_step;
 use gradtape_debugger::{Place, Run};
 use gradtape_recorder::format::EventId;
 use gradtape_recorder::read::Rank;
@@ -49,6 +51,8 @@ pub struct Explorer {
     /// The word for the op where it began.
     pub flag: &'static str,
     goal: Option<Goal>,
+    /// A key that was pressed before the selected op's neighbours were known.
+    deferred: Option<Command>,
     earlier: Vec<(u32, EventId)>,
     sheets: Job<(u32, Range<EventId>), Sheet>,
     details: Job<(Same<Sheet>, u32), Option<Detail>>,
@@ -82,8 +86,9 @@ impl Explorer {
             moves: 0,
             detail: None,
             failure: None,
- flag: "",
+            flag: "",
             goal: None,
+            deferred: None,
             earlier: Vec::new(),
             sheets: Job::default(),
             details: Job::default(),
@@ -129,10 +134,37 @@ impl Explorer {
         self.depart(rank, Goal::Pass(first));
     }
 
-    pub fn go_back(&mut self) {
+    fn go_back(&mut self) {
         if let Some((rank, event)) = self.earlier.pop() {
             (self.rank, self.event, self.goal) = (rank, event, Some(Goal::Op(event)));
         }
+    }
+
+    /// Follows the keys that lead from one op to another, and ignores the rest.
+    pub fn obey(&mut self, command: Command) {
+        let (detail, trail) = (self.own_detail(), &self.view.trail);
+        let goal = match (command, detail) {
+            (Command::Back, _) => return self.go_back(),
+            (Command::Step(forwards), _) => {
+                let pass = neighbouring_step(self.rank(), self.event, forwards);
+                return pass.into_iter().for_each(|pass| self.go_to_pass(self.rank, pass));
+            }
+            (Command::Harm, _) => trail.last().copied(),
+            (Command::Op(forwards), _) => self.selection.as_ref().and_then(|it| it.sheet.neighbour(it.row, forwards)),
+            (Command::Derivative | Command::Producer | Command::Consumer, None) => {
+                return self.deferred = Some(command);
+            }
+            (Command::Derivative, Some(detail)) => {
+                detail.forward.as_ref().or(detail.backward.first()).map(|it| it.event)
+            }
+            (Command::Producer, Some(detail)) => detail.likeliest_writer().map(|place| place.event),
+            (Command::Consumer, Some(detail)) => {
+                let on_trail = detail.readers.iter().find(|reader| trail.contains(&reader.event));
+                on_trail.or(detail.readers.first()).map(|place| place.event)
+            }
+            _ => None,
+        };
+        goal.into_iter().for_each(|op| self.go(op));
     }
 
     fn depart(&mut self, rank: u32, goal: Goal) {
@@ -141,7 +173,7 @@ impl Explorer {
             self.earlier.push((self.rank, self.event));
         }
         let (Goal::Op(event) | Goal::Pass(event)) = goal;
-        (self.rank, self.event, self.goal) = (rank, event, Some(goal));
+        (self.rank, self.event, self.goal, self.deferred) = (rank, event, Some(goal), None);
     }
 
     /// Opens the groups around the selection, and those where the failure on show does its harm.
@@ -192,6 +224,11 @@ impl Explorer {
             let (run, key) = (Arc::clone(&self.run), (Same::as_(&selection.sheet), selection.row));
             self.details.latest(pool, key, move |wanted| Detail::of(&run, &selection.sheet, selection.op(), wanted))
         });
+        if let Some(command) = self.deferred.filter(|_| self.own_detail().is_some()) {
+            self.deferred = None;
+            self.obey(command);
+            pool.unsettle();
+        }
     }
 
     /// Of the selected op itself, and not of the one before.

@@ -28,6 +28,7 @@ pub enum Command {
     SaveReport,
     Theme,
     Help,
+    Quit,
 }
 
 type Binding = (KeyboardShortcut, Command);
@@ -82,7 +83,10 @@ const TOPICS: [Topic; 3] = {
                     ],
                 ),
                 ("Fit the graph", &[plain(Key::F, Fit)]),
-                ("Zoom in or out", &[plain(Key::Plus, Zoom(true)), plain(Key::Minus, Zoom(false))]),
+                (
+                    "Zoom in or out",
+                    &[plain(Key::Plus, Zoom(true)), plain(Key::Equals, Zoom(true)), plain(Key::Minus, Zoom(false))],
+                ),
                 ("Close all other modules", &[plain(Key::X, Collapse)]),
                 ("Light or dark", &[plain(Key::T, Theme)]),
                 ("This help", &[plain(Key::Questionmark, Help), plain(Key::F1, Help)]),
@@ -94,6 +98,7 @@ const TOPICS: [Topic; 3] = {
                 ("Open a trace", &[with(Modifiers::COMMAND, Key::O, Open)]),
                 ("Compare with another", &[with(Modifiers::COMMAND, Key::D, Compare)]),
                 ("Save a report", &[with(Modifiers::COMMAND, Key::S, SaveReport)]),
+                ("Quit", &[with(Modifiers::COMMAND, Key::Q, Quit)]),
             ],
         ),
     ]
@@ -119,7 +124,16 @@ fn key_text(keys: &KeyboardShortcut) -> String {
         other => other.symbol_or_name(),
     };
     let command = if cfg!(target_os = "macos") { "Cmd+" } else { "Ctrl+" };
-    format!("{}{key}", if keys.modifiers.command { command } else if keys.modifiers.shift { "Shift+" } else { "" })
+    format!(
+        "{}{key}",
+        if keys.modifiers.command {
+            command
+        } else if keys.modifiers.shift {
+            "Shift+"
+        } else {
+            ""
+        }
+    )
 }
 
 pub fn help(ui: &mut Ui) {
@@ -142,5 +156,8 @@ pub fn help(ui: &mut Ui) {
         }
     }
     ui.add_space(8.0);
-    crate::widgets::dim(ui, "Drag or scroll to pan the graph, and scroll with Ctrl to zoom. Click a module to open it.");
+    crate::widgets::dim(
+        ui,
+        "Drag or scroll to pan the graph, and scroll with Ctrl to zoom. Click a module to open it.",
+    );
 }

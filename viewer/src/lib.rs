@@ -22,6 +22,8 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub const SMALLEST_WINDOW: [f32; 2] = [900.0, 560.0];
+
 /// What fills the middle of the window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pane {
@@ -71,7 +73,7 @@ pub fn open_window(options: Options, size: [u32; 2]) -> Result<(), String> {
         .with_app_id("gradtape")
         .with_icon(raster::icon())
         .with_inner_size(size.map(|side| side as f32))
-        .with_min_inner_size([900.0, 560.0]);
+        .with_min_inner_size(SMALLEST_WINDOW);
     let native = eframe::NativeOptions { viewport, ..Default::default() };
     let open = || eframe::run_native("gradtape", native, Box::new(|_| Ok(Box::new(Viewer::new(options)))));
     // The windowing libraries panic where one of the system's own is missing.

@@ -136,7 +136,8 @@ pub fn screenshot(options: Options, size: [u32; 2], file: &Path) -> Result<(), S
         let Primitive::Mesh(mesh) = &clipped.primitive else { continue };
         let Some(texture) = textures.get(&mesh.texture_id) else { continue };
         for indices in mesh.indices.as_chunks::<3>().0 {
-            let corners = indices.map(|index| mesh.vertices[index as usize]).map(|it| Vertex { pos: it.pos * scale, ..it });
+            let corners =
+                indices.map(|index| mesh.vertices[index as usize]).map(|it| Vertex { pos: it.pos * scale, ..it });
             canvas.triangle(corners, texture, (clipped.clip_rect * scale).intersect(whole));
         }
     }

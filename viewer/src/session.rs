@@ -87,9 +87,9 @@ impl Session {
         let explorer = &mut self.explorer;
         match failure_of(&self.answer) {
             Some(failure) => {
- let flag = if failure.cause.is_some() { "ran out here" } else { "cause" };
- explorer.show_failure(failure.rank, &failure.place, flag, failure.trail.clone());
-}
+                let flag = if failure.cause.is_some() { "ran out here" } else { "cause" };
+                explorer.show_failure(failure.rank, &failure.place, flag, failure.trail.clone());
+            }
             None => explorer.go_to_pass(explorer.rank, latest_whole_pass(explorer)),
         }
     }
@@ -148,43 +148,32 @@ impl Session {
         self.seeking = None;
     }
 
+    /// What it is busy with, where no pane shows that.
+    pub fn doing(&self) -> Option<&'static str> {
+        self.seeking.map(|_| "Looking through the steps for a NaN or an Inf…")
+    }
+
     pub fn obey(&mut self, command: Command) {
+        if let Some(comparison) = self.comparison.as_mut().filter(|_| self.pane == Pane::Diff)
+            && !matches!(command, Command::Show(_))
+        {
+            return comparison.obey(command);
+        }
         let explorer = &mut self.explorer;
-        let detail = explorer.own_detail();
-        let goal = match command {
-            Command::Derivative => detail.and_then(|it| it.forward.as_ref().or(it.backward.first())).map(|it| it.event),
-            Command::Producer => detail.and_then(|it| it.likeliest_writer()).map(|place| place.event),
-            Command::Consumer => detail.and_then(|detail| {
-                let on_trail = detail.readers.iter().find(|reader| explorer.view.trail.contains(&reader.event));
-                on_trail.or(detail.readers.first()).map(|place| place.event)
-            }),
-            Command::Harm => explorer.view.trail.last().copied(),
-            Command::Op(forwards) => self.ops.neighbour(explorer, forwards),
-            _ => None,
-        };
-        goal.into_iter().for_each(|op| explorer.go(op));
+        self.seeking = None;
         match command {
             Command::Cause => self.go_to_answer(),
-            Command::Back => explorer.go_back(),
+            Command::Op(forwards) => self.ops.neighbour(explorer, forwards).into_iter().for_each(|op| explorer.go(op)),
             Command::NonFinite(forwards) => self.seeking = Some(forwards),
-            Command::Step(forwards) => {
-                let (rank, step) = (explorer.rank(), explorer.rank().steps.step_of(explorer.event));
-                let passes = &rank.steps.passes()[..pass_count(rank)];
-                let later = passes.partition_point(|numbered| numbered.step <= step);
-                let earlier = passes.partition_point(|numbered| numbered.step < step).checked_sub(1);
-                let pass = if forwards { Some(later).filter(|&later| later < passes.len()) } else { earlier };
-                pass.into_iter().for_each(|pass| explorer.go_to_pass(explorer.rank, pass));
-            }
             Command::Search => self.ops.wants_focus = true,
-            Command::Element(forwards) => {
-                self.pane = Pane::Values;
-                self.values.step_to_bad(forwards);
-            }
+            Command::Element(forwards) if self.pane == Pane::Values => self.values.step_to_bad(forwards),
+            // It opens on the first bad element.
+            Command::Element(_) => (self.pane, self.keeps_pane) = (Pane::Values, true),
             Command::Show(pane) if pane != Pane::Diff || self.comparison.is_some() => {
                 (self.pane, self.keeps_pane) = (pane, true);
             }
             Command::Fit | Command::Zoom(_) | Command::Collapse => self.graph.obey(command, explorer),
-            _ => {}
+            _ => explorer.obey(command),
         }
     }
 
@@ -220,13 +209,13 @@ impl Session {
             self.inspector.show(ui, pool, &mut self.explorer, values, requests);
         });
         let margin = if self.pane == Pane::Graph { 0.0 } else { 14.0 };
-        CentralPanel::default().frame(Frame::new().fill(colours.canvas).inner_margin(margin)).show(ui, |ui| {
-            match self.pane {
-                Pane::Graph | Pane::Diff => self.graph.show(ui, pool, &mut self.explorer),
-                Pane::Values => self.values.show(ui, pool, &self.explorer, requests),
-                Pane::Memory => self.memory.show(ui, pool, &mut self.explorer, diagnosis),
-                Pane::Run => self.facts.show(ui, pool, &mut self.explorer, requests),
-            }
+        CentralPanel::default().frame(Frame::new().fill(colours.canvas).inner_margin(margin)).show(ui, |ui| match self
+            .pane
+        {
+            Pane::Graph | Pane::Diff => self.graph.show(ui, pool, &mut self.explorer),
+            Pane::Values => self.values.show(ui, pool, &self.explorer, requests),
+            Pane::Memory => self.memory.show(ui, pool, &mut self.explorer, diagnosis),
+            Pane::Run => self.facts.show(ui, pool, &mut self.explorer, requests),
         });
         // A click in one pane is for the others to show.
         if (self.explorer.event, self.failure) != before {

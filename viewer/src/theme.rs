@@ -155,7 +155,8 @@ fn dress(style: &mut egui::Style, palette: &Palette) {
     style.spacing.button_padding = vec2(9.0, 4.0);
     style.spacing.interact_size.y = 18.0;
     let visuals = &mut style.visuals;
-    (visuals.panel_fill, visuals.window_fill, visuals.extreme_bg_color) = (palette.panel, palette.panel, palette.canvas);
+    (visuals.panel_fill, visuals.window_fill, visuals.extreme_bg_color) =
+        (palette.panel, palette.panel, palette.canvas);
     (visuals.hyperlink_color, visuals.weak_text_color) = (palette.accent, Some(palette.dim));
     visuals.window_stroke = Stroke::new(1.0, palette.border);
     visuals.window_corner_radius = CornerRadius::same(10);

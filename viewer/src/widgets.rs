@@ -211,7 +211,8 @@ impl Scale {
     }
 
     pub fn y(&self, rect: Rect, value: f64) -> f32 {
-        let [low, high, value] = [self.ends[0], self.ends[1], value].map(|it| if self.is_log { it.ln() } else { it / 2.0 });
+        let [low, high, value] =
+            [self.ends[0], self.ends[1], value].map(|it| if self.is_log { it.ln() } else { it / 2.0 });
         let share = if high > low { (value - low) / (high - low) } else { 0.5 };
         rect.bottom() - rect.height() * share as f32
     }

@@ -2,6 +2,7 @@
 
 use crate::describe::label_text;
 use crate::diagnose::{Question, diagnose};
+use crate::inspect::Values;
 use crate::replay::{Backend, Cursor, Operand};
 use crate::{Error, Node, Run, unanswerable};
 use gradtape_kernels::DType;
@@ -84,6 +85,19 @@ fn dtype_of(dtype: DType) -> Option<Dtype> {
         other => other.name().to_uppercase(),
     };
     serde_json::from_value(name.into()).ok()
+}
+
+/// A file whose one tensor is named `tensor`.
+pub fn one_tensor(values: &Values) -> Result<Vec<u8>, Error> {
+    let Values { layout, bytes, place, .. } = values;
+    let shape = layout.shape.iter().map(|&size| size as usize).collect();
+    let Some(view) = dtype_of(layout.dtype).and_then(|dtype| TensorView::new(dtype, shape, bytes).ok()) else {
+        return unanswerable(format!("safetensors has no {}", layout.dtype));
+    };
+    let op = place.op.clone().unwrap_or_default();
+    let about = [("op", op), ("step", place.step.to_string()), ("line", place.short_line())];
+    let metadata = about.map(|(key, value)| (key.to_owned(), value)).into();
+    safetensors::serialize([("tensor", view)], Some(metadata)).map_err(|error| Error::Unanswerable(error.to_string()))
 }
 
 /// The values come by replay, from the first backend that has the most of them.

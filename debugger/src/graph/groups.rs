@@ -75,7 +75,8 @@ impl<'s> Nester<'s> {
     /// A list's index stays with the list, as in `layers.3`, unless the list has ops of its own.
     fn lineage(&self, path: &'s str) -> Vec<&'s str> {
         let is_list = |at: usize| {
-            path[at + 1..].starts_with(|letter: char| letter.is_ascii_digit()) && !self.classes.contains_key(&path[..at])
+            path[at + 1..].starts_with(|letter: char| letter.is_ascii_digit())
+                && !self.classes.contains_key(&path[..at])
         };
         let outer = path.match_indices('.').map(|(at, _)| at).filter(|&at| !is_list(at)).map(|at| &path[..at]);
         outer.take(DEEPEST_MODULE).chain((!path.is_empty()).then_some(path)).collect()

@@ -348,7 +348,8 @@ mod tests {
 
     fn placed(count: usize, edges: &[(usize, usize)]) -> Placed {
         let pin = |block| Some(Pin { block, port: None });
-        let wires = Vec::from_iter(edges.iter().map(|&(from, to)| Wire { from: pin(from), to: vec![(pin(to), false)] }));
+        let wires =
+            Vec::from_iter(edges.iter().map(|&(from, to)| Wire { from: pin(from), to: vec![(pin(to), false)] }));
         let blocks = Vec::from_iter((0..count).map(|_| Block { size: [100.0, 30.0], tail: 0.0 }));
         place(&blocks, &wires, &Frame { title: [0.0; 2], is_stack: false })
     }

@@ -29,7 +29,8 @@ fn is_line(line: &str, word: &str) -> bool {
 impl Sheet {
     /// The rows that pass a filter, in order.
     pub fn search(&self, filter: &Filter) -> Vec<u32> {
-        let is_wanted = |row: &Row| (filter.with_views || !row.is_view) && (!filter.only_non_finite || row.health.is_bad());
+        let is_wanted =
+            |row: &Row| (filter.with_views || !row.is_view) && (!filter.only_non_finite || row.health.is_bad());
         let mut rows: Vec<_> = (0..self.rows.len() as u32).filter(|&row| is_wanted(self.row(row))).collect();
         for word in filter.text.split_whitespace() {
             if let Some(least) = word.strip_prefix('>') {
@@ -43,7 +44,8 @@ impl Sheet {
             let asks = |name: &str| field.is_empty() || field == name;
             let site_matches = self.sites.iter().map(|site| {
                 (asks("op") && has(site.place.op.as_ref().unwrap_or(&site.name), word))
-                    || (asks("module") && [&site.place.module, &site.place.module_class].into_iter().flatten().any(|it| has(it, word)))
+                    || (asks("module")
+                        && [&site.place.module, &site.place.module_class].into_iter().flatten().any(|it| has(it, word)))
                     || (asks("line") && [&site.line, &site.inner_line].into_iter().any(|line| is_line(line, word)))
             });
             let site_matches: Vec<_> = site_matches.collect();
@@ -56,7 +58,13 @@ impl Sheet {
     /// The nearest op after this one, or before it, that raised or gave a NaN or an Inf that was not asked for.
     ///
     /// It goes on through the other steps until `is_wanted` says to stop.
-    pub fn next_bad(&self, rank: &Rank, from: EventId, forwards: bool, is_wanted: &dyn Fn() -> bool) -> Option<EventId> {
+    pub fn next_bad(
+        &self,
+        rank: &Rank,
+        from: EventId,
+        forwards: bool,
+        is_wanted: &dyn Fn() -> bool,
+    ) -> Option<EventId> {
         let find = |sheet: &Sheet| {
             let mut bad = sheet.rows.iter().filter(|row| row.health.is_bad()).map(|row| row.id);
             if forwards { bad.find(|&op| op > from) } else { bad.rfind(|&op| op < from) }

@@ -218,7 +218,8 @@ impl Sheet {
         let identity = |site: &SiteText| (site.phase, [&site.name, &site.line, &site.inner_line].map(String::clone));
         let (wanted, module) = (identity(other.site(row)), &other.site(row).place.module);
         let alike = |sheet: &Sheet| {
-            let sites = Vec::from_iter(sheet.sites.iter().map(|it| it.place.module == *module && identity(it) == wanted));
+            let sites =
+                Vec::from_iter(sheet.sites.iter().map(|it| it.place.module == *module && identity(it) == wanted));
             Vec::from_iter((0..sheet.rows.len() as u32).filter(|&row| sites[sheet.row(row).site as usize]))
         };
         let (own, earlier) = (alike(self), alike(other).partition_point(|&earlier| earlier < row));
@@ -263,10 +264,19 @@ impl Sheet {
         if computing.is_empty() { views } else { computing }
     }
 
+    /// The next op that computes, or the one before.
+    pub fn neighbour(&self, row: u32, forwards: bool) -> Option<EventId> {
+        let (earlier, later) = self.rows.split_at(row as usize);
+        let computes = |row: &&Row| !row.is_view;
+        if forwards { later.iter().skip(1).find(computes) } else { earlier.iter().rfind(computes) }.map(|row| row.id)
+    }
+
     /// Where to begin in a step with nothing to point at: the first op inside a module, or else the first of all.
     pub fn first_of_interest(&self) -> Option<u32> {
         let computing = || (0..self.rows.len() as u32).filter(|&row| !self.row(row).is_view);
-        computing().find(|&row| self.site(row).place.module.is_some()).or_else(|| computing().next())
+        computing()
+            .find(|&row| self.site(row).place.module.is_some() && self.site(row).place.op.is_some())
+            .or_else(|| computing().next())
     }
 
     /// The groups that hold a row, outermost first.

@@ -191,7 +191,9 @@ impl Detail {
             forward: node.forward.and_then(place_of),
             backward: sheet.derivatives(row).into_iter().take(MOST_NEIGHBOURS).map(place_of_row).collect(),
             readers,
-            other_ranks: others.filter_map(|it| Some((it.number, counterpart(&node, it, place.step)?.place()))).collect(),
+            other_ranks: others
+                .filter_map(|it| Some((it.number, counterpart(&node, it, place.step)?.place())))
+                .collect(),
             place,
         })
     }

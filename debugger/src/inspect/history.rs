@@ -32,7 +32,8 @@ pub(super) fn counterpart<'r>(node: &Node, rank: &'r Rank, step: u64) -> Option<
     };
     // Each rank numbers its own names.
     let wanted = (rank.number != node.rank.number).then(|| identity(node.rank, node.site));
-    let is_same = |other: &Node| wanted.as_ref().map_or(other.site == node.site, |it| *it == identity(rank, other.site));
+    let is_same =
+        |other: &Node| wanted.as_ref().map_or(other.site == node.site, |it| *it == identity(rank, other.site));
     let (first, end) = (pass.first_event.0, pass.end_event.0);
     let from_start = first.saturating_add(node.id.0.saturating_sub(own.pass.first_event.0));
     let from_end = end.saturating_sub(own.pass.end_event.0.saturating_sub(node.id.0));

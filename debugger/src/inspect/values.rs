@@ -2,7 +2,7 @@
 
 use crate::replay::{Backend, Cursor, EngineBackend, Operand, TorchBackend};
 use crate::words::grouped;
-use crate::{Error, Framework, Node, unanswerable};
+use crate::{Error, Framework, Node, Place, unanswerable};
 use gradtape_kernels::{Layout, Serial, Stats, View};
 use gradtape_recorder::semantics::Kind;
 use std::ffi::OsString;
@@ -19,6 +19,8 @@ pub struct Replayer {
 }
 
 pub struct Values {
+    /// Of the op that read or wrote them.
+    pub place: Place,
     /// Row-major and dense.
     pub layout: Layout,
     pub bytes: Vec<u8>,
@@ -108,7 +110,7 @@ impl Replayer {
         let digest = recorded.filter(|_| matches!(operand, Operand::Output(_))).map(|recorded| recorded.digest);
         let histogram = Histogram { low: stats.min, high: stats.max, counts };
         let is_exact = digest.map(|digest| digest == stats.digest);
-        Ok(Values { layout, bytes, stats, recorded, is_exact, backend, bad, histogram })
+        Ok(Values { place: node.place(), layout, bytes, stats, recorded, is_exact, backend, bad, histogram })
     }
 }
 

@@ -3,7 +3,9 @@
 use crate::explorer::Explorer;
 use crate::session::Answer;
 use crate::theme::{mono, palette, regular, strong};
-use crate::widgets::{self, Ink, ROW_HEIGHT, badge, card, dim, link, op_link, op_name, remark, row, section, section_with, size};
+use crate::widgets::{
+    self, Ink, ROW_HEIGHT, badge, card, dim, link, op_link, op_name, remark, row, section, section_with, size,
+};
 use egui::{Color32, RichText, Ui, pos2, vec2};
 use gradtape_debugger::diagnose::{Diagnosis, Failure, Hop, Remark};
 use gradtape_debugger::memory::{Account, Holder};

@@ -6,6 +6,7 @@ use super::inspector::Inspector;
 use crate::app::file_name;
 use crate::explorer::Explorer;
 use crate::job::{Job, Pool, Same};
+use crate::keys::Command;
 use crate::theme::{palette, strong};
 use crate::widgets::{card, code, dim, facts, notice, op_link, pill, section};
 use egui::{CentralPanel, Frame, Panel, RichText, ScrollArea, Ui, UiBuilder, vec2};
@@ -52,7 +53,8 @@ impl Side {
 
 impl Comparison {
     pub fn new(runs: [Arc<Run>; 2]) -> Comparison {
-        let side = |run| Side { explorer: Explorer::new(run), graph: GraphPane::default(), inspector: Inspector::default() };
+        let side =
+            |run| Side { explorer: Explorer::new(run), graph: GraphPane::default(), inspector: Inspector::default() };
         Comparison { sides: runs.map(side), ignores_rounding: true, diffs: Job::default(), shown: None }
     }
 
@@ -60,7 +62,9 @@ impl Comparison {
     fn go_to(&mut self, parting: Option<&Parting>) {
         for (index, Side { explorer, .. }) in self.sides.iter_mut().enumerate() {
             match parting.map(|parting| (parting, [&parting.a, &parting.b][index])) {
-                Some((parting, Some(side))) => explorer.show_failure(parting.rank, &side.place, "parts here", Vec::new()),
+                Some((parting, Some(side))) => {
+                    explorer.show_failure(parting.rank, &side.place, "parts here", Vec::new())
+                }
                 Some((parting, None)) => {
                     let events = explorer.rank().steps.events_in(parting.place.step);
                     let pass = events.map_or(usize::MAX, |events| pass_index(explorer.rank(), events.start));
@@ -71,9 +75,19 @@ impl Comparison {
         }
     }
 
+    /// A key moves both sides.
+    pub fn obey(&mut self, command: Command) {
+        self.shown.take_if(|_| command == Command::Cause);
+        for Side { explorer, graph, .. } in &mut self.sides {
+            graph.obey(command, explorer);
+            explorer.obey(command);
+        }
+    }
+
     fn summary(&mut self, ui: &mut Ui, diff: &Diff) {
         let (colours, agreed) = (palette(ui), counted(diff.agreed, "op"));
-        let moment = diff.parting.as_ref().map(|at| format!("step {}, {}", at.place.step, at.place.phase)).unwrap_or_default();
+        let moment =
+            diff.parting.as_ref().map(|at| format!("step {}, {}", at.place.step, at.place.phase)).unwrap_or_default();
         match diff.result {
             Likeness::Identical => headline(ui, "Identical.", colours.good),
             Likeness::Close => headline(ui, &format!("Close. They first differ at {moment}."), colours.good),
@@ -115,7 +129,9 @@ impl Comparison {
         let (padded, width) = (Frame::new().fill(colours.panel).inner_margin(vec2(12.0, 8.0)), ui.available_width());
         Panel::left("parting").frame(padded).default_size((width * 0.205).clamp(250.0, 400.0)).show(ui, |ui| {
             ScrollArea::vertical().auto_shrink(false).show(ui, |ui| {
-                crate::widgets::section_with(ui, "Diff", |ui| _ = ui.checkbox(&mut self.ignores_rounding, "Ignore rounding"));
+                crate::widgets::section_with(ui, "Diff", |ui| {
+                    _ = ui.checkbox(&mut self.ignores_rounding, "Ignore rounding")
+                });
                 match compared.as_deref() {
                     Some(Ok(diff)) => self.summary(ui, diff),
                     Some(Err(error)) => _ = ui.label(error.to_string()),

@@ -8,7 +8,11 @@ use crate::keys::Command;
 use crate::theme::{palette, phase_mark, regular, strong};
 use crate::widgets::{Ink, choice, named, notice, tab, tail};
 use egui::{Align, CursorIcon, Frame, Layout, Panel, Pos2, Rect, Sense, StrokeKind, Ui, Vec2, vec2};
+use gradtape_debugger::Run;
 use gradtape_debugger::graph::{Item, Member, Scene, Sheet, View};
+use gradtape_debugger::timeline::nearest_retained;
+use gradtape_debugger::words::grouped;
+use gradtape_recorder::format::EventId;
 use std::sync::Arc;
 
 /// Below this, boxes are too small to be worth a click.
@@ -23,6 +27,7 @@ pub struct GraphPane {
     colouring: Colouring,
     layouts: Job<(Same<Sheet>, View), Laid>,
     laid: Option<Arc<Laid>>,
+    retained: Job<(Same<Run>, u32, EventId), [Option<usize>; 2]>,
     is_current: bool,
     /// The change of selection that the camera last went to.
     followed: Option<u64>,
@@ -44,7 +49,9 @@ impl GraphPane {
         let camera = &mut self.camera;
         match command {
             Command::Fit => self.laid.iter().for_each(|laid| camera.fit(laid.1.size)),
-            Command::Zoom(inwards) => camera.glide_to(camera.centre, camera.zoom * if inwards { 1.3 } else { 1.0 / 1.3 }),
+            Command::Zoom(inwards) => {
+                camera.glide_to(camera.centre, camera.zoom * if inwards { 1.3 } else { 1.0 / 1.3 })
+            }
             Command::Collapse => {
                 explorer.view.open.clear();
                 explorer.reveal(false);
@@ -120,7 +127,13 @@ impl GraphPane {
                 continue;
             }
             let group = sheet.group(item.member);
-            let verb = if item.is_open { "Close" } else if group.is_some() { "Open" } else { "Node" };
+            let verb = if item.is_open {
+                "Close"
+            } else if group.is_some() {
+                "Open"
+            } else {
+                "Node"
+            };
             let response = ui.interact(rect.intersect(camera.screen), ui.scope_id().with(item.member), Sense::click());
             let response = named(response, || format!("{verb} {}", item.title));
             hovered = if response.hovered() { Some(index) } else { hovered };
@@ -162,12 +175,31 @@ impl GraphPane {
         }
     }
 
+    /// In place of a step whose ops were rotated out or lost.
+    fn gone(&mut self, ui: &mut Ui, pool: &Pool, explorer: &mut Explorer) {
+        let (source, event) = (explorer.source(), explorer.event);
+        let (steps, taken) = (&source.rank().steps, source.clone());
+        let step = grouped(steps.step_of(event));
+        notice(ui, &format!("The trace has the loss, gradient norm and memory of step {step}, but not its ops."));
+        let key = (Same::as_(&source.run), explorer.rank, event);
+        let Some(nearest) = self.retained.want(pool, key, move |_| nearest_retained(taken.rank(), event)) else {
+            return;
+        };
+        ui.vertical_centered(|ui| {
+            for &pass in nearest.iter().flatten() {
+                if ui.link(format!("Go to step {}, which has them", grouped(steps.passes()[pass].step))).clicked() {
+                    explorer.go_to_pass(explorer.rank, pass);
+                }
+            }
+        });
+    }
+
     pub fn show(&mut self, ui: &mut Ui, pool: &Pool, explorer: &mut Explorer) {
         let bar = Frame::new().inner_margin(vec2(12.0, 0.0));
         Panel::top("graph bar").frame(bar).exact_size(34.0).resizable(false).show(ui, |ui| self.bar(ui, explorer));
         let Some(selection) = explorer.selection.clone() else {
             let is_gone = explorer.moves > 0 && !explorer.is_loading();
-            return notice(ui, if is_gone { "The trace does not have the ops of this step." } else { "Reading the step…" });
+            return if is_gone { self.gone(ui, pool, explorer) } else { notice(ui, "Reading the step…") };
         };
         let (sheet, view) = (Arc::clone(&selection.sheet), explorer.view.clone());
         let fresh = self.layouts.want(pool, (Same::as_(&sheet), view.clone()), move |_| {

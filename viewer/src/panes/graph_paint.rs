@@ -72,7 +72,9 @@ impl Picture<'_> {
         let colours = self.colours;
         let health = colours.health(facts.health).map(|(word, colour)| (word.to_owned(), colour, 0.13));
         match self.colouring {
-            Colouring::Health => health.map(|(word, colour, tint)| (word, colour, tint * f32::from(facts.health.is_bad()))),
+            Colouring::Health => {
+                health.map(|(word, colour, tint)| (word, colour, tint * f32::from(facts.health.is_bad())))
+            }
             Colouring::Magnitude if facts.health.is_bad() => health,
             Colouring::Magnitude => facts.peak.map(|peak| {
                 let colour = if peak < 1.0 { colours.accent } else { colours.good };
@@ -93,9 +95,16 @@ impl Picture<'_> {
         let (colour, fill) = (self.colours.phase(phase), self.frame_fill(item));
         let border = mix(fill, colour, if self.hovered == Some(index) { 0.8 } else { 0.25 });
         // A GPU gains nothing from corners that lie far off the screen.
-        painter.rect(rect.intersect(self.camera.screen.expand(40.0)), 9.0 * zoom, fill, (1.0, border), StrokeKind::Inside);
+        painter.rect(
+            rect.intersect(self.camera.screen.expand(40.0)),
+            9.0 * zoom,
+            fill,
+            (1.0, border),
+            StrokeKind::Inside,
+        );
         if zoom >= LEAST_TEXT_ZOOM {
-            let title = if item.depth == 0 { format!("{} {}", phase_mark(phase), item.title) } else { item.title.clone() };
+            let title =
+                if item.depth == 0 { format!("{} {}", phase_mark(phase), item.title) } else { item.title.clone() };
             let ink = Ink(strong(self.font_size(11.0)), mix(self.colours.dim, colour, 0.55));
             let room = (rect.width() - 20.0 * zoom).min(270.0 * zoom);
             ink.fit(painter, rect.min + vec2(11.0, 13.0) * zoom, Align2::LEFT_CENTER, &title, room);
@@ -177,7 +186,13 @@ impl Picture<'_> {
             badge(painter, &mut first, word, *colour, self.font_size(9.5));
         }
         let sign = Ink(regular(self.font_size(if is_group { 13.0 } else { 8.0 })), colours.phase(facts.phase));
-        sign.fit(painter, first.left_center(), Align2::LEFT_CENTER, if is_group { "+" } else { phase_mark(facts.phase) }, 99.0);
+        sign.fit(
+            painter,
+            first.left_center(),
+            Align2::LEFT_CENTER,
+            if is_group { "+" } else { phase_mark(facts.phase) },
+            99.0,
+        );
         (first.min.x, second.min.x) = (first.min.x + 13.0 * zoom, second.min.x + 13.0 * zoom);
         Ink(strong(self.font_size(12.5)), colours.text).left(painter, &mut first, &item.title);
         Ink(regular(self.font_size(10.5)), colours.dim).left(painter, &mut second, &item.subtitle);
@@ -195,7 +210,13 @@ impl Picture<'_> {
         };
         let (at, colours) = (self.camera.rect(item.corner, item.size).left_top(), self.colours);
         let ink = Ink(strong(self.font_size(9.5).max(8.0)), colours.canvas);
-        ink.patch(painter, at + vec2(-4.0, 4.0) * self.camera.zoom, Align2::LEFT_BOTTOM, &self.flag.to_uppercase(), colours.bad);
+        ink.patch(
+            painter,
+            at + vec2(-4.0, 4.0) * self.camera.zoom,
+            Align2::LEFT_BOTTOM,
+            &self.flag.to_uppercase(),
+            colours.bad,
+        );
     }
 
     pub fn paint(&self, painter: &Painter) {

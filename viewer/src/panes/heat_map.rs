@@ -38,7 +38,8 @@ pub fn colour(colours: &Palette, values: &Values, value: f64) -> egui::Color32 {
 
 fn paint(context: &egui::Context, colours: &Palette, values: &Values, plane: Plane, pixels: [usize; 2]) -> Painted {
     let [rows, columns] = plane.size;
-    let image = ColorImage::new([columns, rows], plane.cells.iter().map(|it| colour(colours, values, it.value)).collect());
+    let image =
+        ColorImage::new([columns, rows], plane.cells.iter().map(|it| colour(colours, values, it.value)).collect());
     let mut taken = FxHashSet::default();
     let patch = |cell: usize| [cell / columns * pixels[0] / rows, cell % columns * pixels[1] / columns];
     let bad = (0..plane.cells.len()).filter(|&cell| !plane.cells[cell].value.is_finite());
@@ -64,7 +65,8 @@ impl HeatMap {
         let (origin, pixels) = (values.layout.ravel(&origin), [size.y as usize, size.x as usize]);
         let (key, shared) = ((Same::as_(values), origin, axes, pixels, ui.visuals().dark_mode), Arc::clone(values));
         let context = ui.ctx().clone();
-        let work = move |_: &dyn Fn() -> bool| paint(&context, colours, &shared, shared.plane(origin, axes, pixels), pixels);
+        let work =
+            move |_: &dyn Fn() -> bool| paint(&context, colours, &shared, shared.plane(origin, axes, pixels), pixels);
         let painted = self.0.latest(pool, key, work)?;
         let (plane, painter) = (&painted.plane, ui.painter_at(rect.expand(8.0)));
         let (whole, [rows, columns]) = (Rect::from_min_max(Pos2::ZERO, pos2(1.0, 1.0)), plane.size);
@@ -79,8 +81,10 @@ impl HeatMap {
             }
             cross(&painter, at, 2.4, colours.canvas);
         }
-        let share = |side: usize| axes[side].map_or(0.5, |axis| (here[axis] as f32 + 0.5) / plane.elements[side] as f32);
-        let chosen = Rect::from_center_size(rect.lerp_inside(vec2(share(1), share(0))), cell_size.max(Vec2::splat(16.0)));
+        let share =
+            |side: usize| axes[side].map_or(0.5, |axis| (here[axis] as f32 + 0.5) / plane.elements[side] as f32);
+        let chosen =
+            Rect::from_center_size(rect.lerp_inside(vec2(share(1), share(0))), cell_size.max(Vec2::splat(16.0)));
         if size.y > 100.0 {
             painter.rect_stroke(chosen, 2.0, (1.5, colours.text), StrokeKind::Inside);
         }
@@ -100,13 +104,15 @@ pub fn histogram(ui: &mut Ui, size: Vec2, values: &Values) {
     let (bins, painter, ink) = (&values.histogram, ui.painter(), Ink(regular(10.0), colours.dim));
     let Some(&most) = bins.counts.iter().max().filter(|&&most| most > 0) else {
         ink.fit(painter, rect.center(), Align2::CENTER_CENTER, "No element is finite", rect.width());
-return;
+        return;
     };
     let (plot, width) = (rect.with_max_y(rect.bottom() - 14.0), rect.width() / bins.counts.len() as f32);
     let edge = |bin: f64| bins.low + (bins.high - bins.low) * bin / bins.counts.len() as f64;
     for (bin, &count) in bins.counts.iter().enumerate().filter(|(_, count)| **count > 0) {
-        let (height, left) = ((count as f32).ln_1p() / (most as f32).ln_1p() * plot.height(), plot.left() + width * bin as f32);
-        let bar = Rect::from_min_max(pos2(left, plot.bottom() - height), pos2(left + (width - 1.0).max(1.0), plot.bottom()));
+        let (height, left) =
+            ((count as f32).ln_1p() / (most as f32).ln_1p() * plot.height(), plot.left() + width * bin as f32);
+        let bar =
+            Rect::from_min_max(pos2(left, plot.bottom() - height), pos2(left + (width - 1.0).max(1.0), plot.bottom()));
         painter.rect_filled(bar, 0.0, colours.heat(0.85_f32.copysign(edge(bin as f64 + 0.5) as f32)));
     }
     painter.hline(plot.x_range(), plot.bottom(), (1.0, colours.border));

@@ -31,7 +31,8 @@ fn step_note(place: &Place, own: &Place) -> String {
 }
 
 fn statistics(ui: &mut Ui, stats: &StatsFacts) {
-    let (colours, cells) = (palette(ui), [("min", stats.min), ("max", stats.max), ("mean", stats.mean), ("rms", stats.rms)]);
+    let (colours, cells) =
+        (palette(ui), [("min", stats.min), ("max", stats.max), ("mean", stats.mean), ("rms", stats.rms)]);
     let texts = cells.map(|(name, value)| (name, number(value)));
     let (rect, response) = ui.allocate_exact_size(vec2(ui.available_width(), 28.0), Sense::hover());
     let zeros = [("zeros", grouped(stats.zeros))];
@@ -92,7 +93,7 @@ fn header(ui: &mut Ui, detail: &Detail, explorer: &Explorer) {
             pill(ui, explorer.flag, colours.bad);
         }
     });
-    dim(ui, format!("{} in step {}", detail.name, place.step));
+    dim(ui, format!("{}, step {}, id {}", detail.name, place.step, place.event.0));
     if let Some(path) = place.module.as_ref().filter(|path| !path.is_empty()) {
         dim(ui, format!("{path} ({})", place.module_class.as_deref().unwrap_or("a module")));
     }
@@ -121,8 +122,10 @@ fn neighbours(ui: &mut Ui, detail: &Detail, explorer: &mut Explorer) {
 
 /// Samples stand evenly apart, so that the steps near this one, which are all there, get most of the room.
 fn trend(ui: &mut Ui, samples: &[Sample], explorer: &mut Explorer) {
-    let ((rect, response), colours) = (ui.allocate_exact_size(vec2(ui.available_width(), 78.0), Sense::click()), palette(ui));
-    let (painter, plot) = (ui.painter(), egui::Rect::from_min_max(rect.min + vec2(58.0, 12.0), rect.max - vec2(12.0, 22.0)));
+    let ((rect, response), colours) =
+        (ui.allocate_exact_size(vec2(ui.available_width(), 78.0), Sense::click()), palette(ui));
+    let (painter, plot) =
+        (ui.painter(), egui::Rect::from_min_max(rect.min + vec2(58.0, 12.0), rect.max - vec2(12.0, 22.0)));
     painter.rect_filled(rect, 7.0, colours.card);
     let peak = |sample: &Sample| Some(sample.stats.peak()).filter(|&peak| peak > 0.0 || sample.stats.is_finite());
     let scale = Scale::over(samples.iter().filter_map(peak)).unwrap_or(Scale { ends: [0.0; 2], is_log: false });
@@ -166,7 +169,14 @@ impl Inspector {
         }
     }
 
-    pub fn show(&mut self, ui: &mut Ui, pool: &Pool, explorer: &mut Explorer, mut values: Values, requests: &mut Vec<Request>) {
+    pub fn show(
+        &mut self,
+        ui: &mut Ui,
+        pool: &Pool,
+        explorer: &mut Explorer,
+        mut values: Values,
+        requests: &mut Vec<Request>,
+    ) {
         let detail = explorer.detail.clone();
         ScrollArea::vertical().id_salt("inspector").auto_shrink(false).show(ui, |ui| {
             let Some(Some(detail)) = detail.as_deref() else { return };

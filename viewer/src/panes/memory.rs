@@ -47,9 +47,11 @@ fn legend(ui: &mut Ui, snapshot: &Snapshot) {
 
 /// Returns the op that made a block which was clicked.
 fn strip(ui: &mut Ui, index: usize, strip: &Strip, has_allocator: bool, cursor: EventId) -> Option<EventId> {
-    let ((rect, _), colours) = (ui.allocate_exact_size(vec2(ui.available_width(), STRIP_HEIGHT), Sense::hover()), palette(ui));
+    let ((rect, _), colours) =
+        (ui.allocate_exact_size(vec2(ui.available_width(), STRIP_HEIGHT), Sense::hover()), palette(ui));
     let (painter, ink) = (ui.painter(), Ink(regular(10.5), colours.dim));
-    let bar = Rect::from_min_max(rect.min + vec2(66.0, 0.0), rect.max - vec2(if has_allocator { 96.0 } else { 0.0 }, 0.0));
+    let bar =
+        Rect::from_min_max(rect.min + vec2(66.0, 0.0), rect.max - vec2(if has_allocator { 96.0 } else { 0.0 }, 0.0));
     ink.fit(painter, bar.left_center() - vec2(7.0, 0.0), Align2::RIGHT_CENTER, &size(strip.bytes), 62.0);
     painter.rect_filled(bar, 3.0, colours.raised.gamma_multiply(0.7));
     let response = named(ui.interact(bar, ui.scope_id().with(index), Sense::click()), || format!("Segment {index}"));
@@ -85,7 +87,8 @@ fn tallies(ui: &mut Ui, title: &str, tallies: &[Tally], with_source: bool) -> Op
     ui.spacing_mut().item_spacing.y = 0.0;
     ScrollArea::vertical().id_salt(title).auto_shrink(false).show_rows(ui, ROW_HEIGHT, tallies.len(), |ui, shown| {
         for tally in tallies.get(shown).unwrap_or_default() {
-            let (mut line, response) = row(ui, ROW_HEIGHT, false, || format!("{} holds {}", tally.name, size(tally.bytes)));
+            let (mut line, response) =
+                row(ui, ROW_HEIGHT, false, || format!("{} holds {}", tally.name, size(tally.bytes)));
             let (painter, mut at) = (ui.painter(), line.left_center() + vec2(0.0, -4.0));
             for (kind, bytes) in Kind::ALL.into_iter().zip(tally.levels) {
                 let width = 56.0 * (bytes as f32 / most as f32);
@@ -120,7 +123,9 @@ fn alive(ui: &mut Ui, snapshot: &Snapshot, cursor: EventId) -> Option<EventId> {
         }
     });
     let (lines, modules) = ui.available_rect_before_wrap().split_left_right_at_fraction(0.58);
-    for (rect, title, listed) in [(lines, "Alive, by line", &snapshot.lines), (modules, "Alive, by module", &snapshot.modules)] {
+    for (rect, title, listed) in
+        [(lines, "Alive, by line", &snapshot.lines), (modules, "Alive, by module", &snapshot.modules)]
+    {
         let mut column = ui.new_child(egui::UiBuilder::new().id_salt(title).max_rect(rect));
         clicked = tallies(&mut column, title, listed, rect == lines).or(clicked);
     }
@@ -128,7 +133,8 @@ fn alive(ui: &mut Ui, snapshot: &Snapshot, cursor: EventId) -> Option<EventId> {
 }
 
 fn limits(diagnosis: Option<&Diagnosis>, rank: &Rank, device: Device) -> Option<Limits> {
-    let account = diagnosis?.memory.as_ref().filter(|it| it.rank == rank.number && it.device == device_name(rank, device))?;
+    let account =
+        diagnosis?.memory.as_ref().filter(|it| it.rank == rank.number && it.device == device_name(rank, device))?;
     let failure = diagnosis?.failure.as_ref().zip(account.requested_bytes);
     let refused = failure.map(|(it, request)| (it.place.event, account.peak_bytes.saturating_sub(request), request));
     Some(Limits { capacity_bytes: account.room_bytes(), refused })
@@ -149,12 +155,14 @@ impl MemoryPane {
             return notice(ui, &format!("Following every allocation… {}%", self.percent_read.load(Ordering::Relaxed)));
         };
         let blamed = diagnosis.and_then(|diagnosis| diagnosis.memory.as_ref());
-        let named = chart.devices.keys().copied().find(|&it| blamed.is_some_and(|of| of.device == device_name(rank, it)));
+        let named =
+            chart.devices.keys().copied().find(|&it| blamed.is_some_and(|of| of.device == device_name(rank, it)));
         let chosen = self.device.filter(|device| chart.devices.contains_key(device));
         let Some(mut device) = chosen.or(named).or(chart.fullest()) else {
             return notice(ui, "The trace has no allocation.");
         };
-        let (limits, cursor, selection) = (limits(diagnosis, rank, device).unwrap_or_default(), explorer.event, explorer.selection.clone());
+        let (limits, cursor, selection) =
+            (limits(diagnosis, rank, device).unwrap_or_default(), explorer.event, explorer.selection.clone());
         let room = vec2(ui.available_width(), (ui.available_height() * 0.25).max(100.0));
         ui.add_space(-10.0);
         section_with(ui, "Over the run, at each step's peak", |ui| {
@@ -168,7 +176,8 @@ impl MemoryPane {
         });
         let caption = |column: &Column| format!("step {}", rank.steps.step_of(column.events.start));
         let columns = &chart.devices[&device];
-        let mut clicked = Stacked { name: "Memory over the run", columns, limits, cursor, caption: &caption }.show(ui, room);
+        let mut clicked =
+            Stacked { name: "Memory over the run", columns, limits, cursor, caption: &caption }.show(ui, room);
         if let Some(sheet) = selection.map(|selection| selection.sheet) {
             let (taken, events, key) = (source.clone(), sheet.events.clone(), (Same::as_(&chart), Same::as_(&sheet)));
             if let Some(step) = self.steps.latest(pool, key, move |_| chart.step(taken.rank(), events)) {
@@ -179,7 +188,9 @@ impl MemoryPane {
                 let stacked = Stacked { name: "Memory over the step", columns, limits, cursor, caption: &caption };
                 clicked = stacked.show(ui, room * vec2(1.0, 0.8)).or(clicked);
                 let (taken, key) = (source.clone(), (Same::as_(&step), cursor, device));
-                if let Some(snapshot) = self.snapshots.latest(pool, key, move |_| step.after(taken.rank(), cursor, device)) {
+                if let Some(snapshot) =
+                    self.snapshots.latest(pool, key, move |_| step.after(taken.rank(), cursor, device))
+                {
                     legend(ui, &snapshot);
                     clicked = alive(ui, &snapshot, cursor).or(clicked);
                 }

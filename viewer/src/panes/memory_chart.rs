@@ -40,7 +40,10 @@ impl Stacked<'_> {
         // A limit far above would flatten the chart.
         let capacity = self.limits.capacity_bytes.filter(|&capacity| capacity / 4 <= peak);
         let top = peak.max(capacity.unwrap_or(0));
-        let (y, width) = (|bytes: u64| plot.bottom() - plot.height() * (bytes as f32 / top as f32), plot.width() / columns.len() as f32);
+        let (y, width) = (
+            |bytes: u64| plot.bottom() - plot.height() * (bytes as f32 / top as f32),
+            plot.width() / columns.len() as f32,
+        );
         let x = |column: usize| plot.left() + width * column as f32;
         let unit = (top / 4).max(1).checked_next_power_of_two().unwrap_or(1 << 63);
         for bytes in (0..=top / unit).map(|line| line * unit) {
@@ -53,7 +56,10 @@ impl Stacked<'_> {
             for (kind, bytes) in Kind::ALL.into_iter().zip(column.levels).filter(|(_, bytes)| *bytes > 0) {
                 let bottom = y(below);
                 below = below.saturating_add(bytes);
-                stacks.add_colored_rect(Rect::from_min_max(pos2(x(index), y(below)), pos2(right, bottom)), colours.kind(kind));
+                stacks.add_colored_rect(
+                    Rect::from_min_max(pos2(x(index), y(below)), pos2(right, bottom)),
+                    colours.kind(kind),
+                );
             }
         }
         painter.add(stacks);
@@ -62,14 +68,22 @@ impl Stacked<'_> {
             let (left, text) = (x(run[0].0), &run[0].1);
             if left > caption_end && left + 6.0 * text.len() as f32 <= rect.right() {
                 painter.vline(left, plot.bottom()..=plot.bottom() + 14.0, (1.0, colours.border));
-                caption_end = ink.fit(painter, pos2(left + 4.0, plot.bottom() + 4.0), Align2::LEFT_TOP, text, 99.0).right() + 24.0;
+                caption_end =
+                    ink.fit(painter, pos2(left + 4.0, plot.bottom() + 4.0), Align2::LEFT_TOP, text, 99.0).right()
+                        + 24.0;
             }
         }
         if let Some(capacity) = capacity {
             let ends = [plot.left(), plot.right() + REQUEST_WIDTH].map(|x| pos2(x, y(capacity)));
             painter.extend(Shape::dashed_line(&ends, (1.3, colours.bad), 6.0, 4.0));
             let text = format!("limit {}", size(capacity));
-            Ink(strong(10.5), colours.bad).patch(painter, ends[0] + vec2(6.0, 0.0), Align2::LEFT_CENTER, &text, colours.panel);
+            Ink(strong(10.5), colours.bad).patch(
+                painter,
+                ends[0] + vec2(6.0, 0.0),
+                Align2::LEFT_CENTER,
+                &text,
+                colours.panel,
+            );
         }
         let column_of = |event: EventId| columns.partition_point(|it| it.events.end <= event).min(columns.len() - 1);
         if (first.events.start..last.events.end).contains(&self.cursor) {
@@ -79,15 +93,20 @@ impl Stacked<'_> {
         }
         if let Some((at, alive, request)) = refused {
             let left = x(column_of(at) + 1);
-            let bar = Rect::from_min_max(pos2(left, y(alive.saturating_add(request)).min(y(alive) - 4.0)), pos2(left + REQUEST_WIDTH, y(alive)));
+            let bar = Rect::from_min_max(
+                pos2(left, y(alive.saturating_add(request)).min(y(alive) - 4.0)),
+                pos2(left + REQUEST_WIDTH, y(alive)),
+            );
             painter.rect(bar, 1.0, colours.bad.gamma_multiply(0.5), (1.2, colours.bad), StrokeKind::Inside);
-            let (text, anchor) = (format!("{} refused", size(request)), pos2(left - 8.0, bar.top().max(rect.top() + 10.0)));
+            let (text, anchor) =
+                (format!("{} refused", size(request)), pos2(left - 8.0, bar.top().max(rect.top() + 10.0)));
             Ink(strong(10.5), colours.canvas).patch(painter, anchor, Align2::RIGHT_CENTER, &text, colours.bad);
         }
         let response = named(response, || self.name.to_owned());
         let pointer = response.hover_pos().or(response.interact_pointer_pos())?;
         let column = &columns[(((pointer.x - plot.left()) / width) as usize).min(columns.len() - 1)];
-        let response = response.on_hover_text_at_pointer(format!("{}: {}", (self.caption)(column), size(column.bytes())));
+        let response =
+            response.on_hover_text_at_pointer(format!("{}: {}", (self.caption)(column), size(column.bytes())));
         (response.clicked() || response.dragged()).then_some(column.at.max(column.events.start))
     }
 }

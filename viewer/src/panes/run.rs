@@ -20,7 +20,8 @@ pub struct RunPane(Job<Same<Run>, (Info, Vec<(u32, Raised)>)>);
 
 fn errors_of(run: &Run) -> Vec<(u32, Raised)> {
     let records = run.ranks.iter().flat_map(|rank| rank.summary.iter().map(|record| (rank.number, record)));
-    let errors = records.filter_map(|(rank, it)| if let Summary::Error(raised) = it { Some((rank, raised.clone())) } else { None });
+    let errors = records
+        .filter_map(|(rank, it)| if let Summary::Error(raised) = it { Some((rank, raised.clone())) } else { None });
     errors.rev().take(MOST_LISTED).collect()
 }
 
@@ -38,9 +39,12 @@ fn error(ui: &mut Ui, rank: u32, raised: &Raised, explorer: &mut Explorer) {
         });
         code(ui, raised.message.trim());
         if let Some(fault) = &raised.device {
-            let lasting = if fault.sticky { "Every later call on the device fails too." } else { "The device could go on." };
+            let lasting =
+                if fault.sticky { "Every later call on the device fails too." } else { "The device could go on." };
             dim(ui, format!("{} status {}. {lasting}", fault.library, fault.code));
-            if let Some(op) = fault.last_finished.filter(|_| link(ui, "Go to the last op known to have finished").clicked()) {
+            if let Some(op) =
+                fault.last_finished.filter(|_| link(ui, "Go to the last op known to have finished").clicked())
+            {
                 explorer.go_on(rank, op);
             }
         }
@@ -58,7 +62,10 @@ fn overview(ui: &mut Ui, info: &Info, run: &Run, requests: &mut Vec<Request>) {
         ("path", run.trace.path.display().to_string()),
         ("holds", holds.join(", ")),
         ("size", format!("{}, format {}", size(info.bytes), info.format)),
-        ("recorded", format!("for {} s, by gradtape {}", number(info.seconds), info.gradtape.as_deref().unwrap_or("?"))),
+        (
+            "recorded",
+            format!("for {} s, by gradtape {}", number(info.seconds), info.gradtape.as_deref().unwrap_or("?")),
+        ),
         ("complete", if info.complete { "yes" } else { "no" }.to_owned()),
         ("steps that replay", replayable),
     ];
@@ -92,7 +99,8 @@ impl RunPane {
             }
             found.1.iter().for_each(|(rank, raised)| error(ui, *rank, raised, explorer));
             overview(ui, &found.0, &explorer.run, requests);
-            let environment = || explorer.rank().environment.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+            let environment =
+                || explorer.rank().environment.iter().map(|(name, value)| (name.as_str(), value.as_str()));
             section_with(ui, "Environment", |ui| {
                 if link(ui, "Copy").clicked() {
                     ui.ctx().copy_text(environment().map(|(name, value)| format!("{name}: {value}\n")).collect());

@@ -47,7 +47,8 @@ impl SourceView {
         let hidden = (0..detail.stack.len()).filter(|&index| !is_listed(index)).count();
         section_with(ui, if detail.forward.is_some() { "Source of its forward op" } else { "Source" }, |ui| {
             if hidden > 0 {
-                let text = if self.shows_libraries { "Fewer frames".to_owned() } else { format!("{hidden} more frames") };
+                let text =
+                    if self.shows_libraries { "Fewer frames".to_owned() } else { format!("{hidden} more frames") };
                 self.shows_libraries ^= link(ui, &text).clicked();
             }
         });

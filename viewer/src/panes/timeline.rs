@@ -50,11 +50,20 @@ fn value_text(measure: usize, extent: &Extent) -> Option<String> {
     Some(if measure == 2 { size(value as u64) } else { number(value) })
 }
 
-fn lane(painter: &Painter, axis: &Axis, rect: Rect, buckets: &[Bucket], measure: usize, colour: Color32, colours: &Palette) {
+fn lane(
+    painter: &Painter,
+    axis: &Axis,
+    rect: Rect,
+    buckets: &[Bucket],
+    measure: usize,
+    colour: Color32,
+    colours: &Palette,
+) {
     let extents = || buckets.iter().map(|bucket| (axis.middle(&bucket.passes), bucket.measures[measure]));
     let from_zero = (measure == 2).then_some(0.0);
     if let Some(scale) = Scale::over(extents().flat_map(|(_, extent)| extent.finite).flatten().chain(from_zero)) {
-        let finite = extents().filter_map(|(x, extent)| Some(extent.finite?.map(|value| pos2(x, scale.y(rect, value)))));
+        let finite =
+            extents().filter_map(|(x, extent)| Some(extent.finite?.map(|value| pos2(x, scale.y(rect, value)))));
         let spans: Vec<[Pos2; 2]> = finite.collect();
         let mut area = Mesh::default();
         for [_, high] in &spans {
@@ -131,7 +140,8 @@ fn ruler(painter: &Painter, axis: &Axis, rank: &Rank, buckets: &[Bucket], colour
 impl Timeline {
     fn steer(&mut self, ui: &Ui, plot: Rect, pointer: Pos2, count: f64) {
         let (wheel, pinch) = ui.input(|input| (input.smooth_scroll_delta(), input.zoom_delta()));
-        let (old, share) = (self.zoomed.clone().unwrap_or(0.0..count), f64::from((pointer.x - plot.left()) / plot.width()));
+        let (old, share) =
+            (self.zoomed.clone().unwrap_or(0.0..count), f64::from((pointer.x - plot.left()) / plot.width()));
         let was = old.end - old.start;
         let length = (was / f64::from(pinch * (wheel.y / 200.0).exp())).max(LEAST_SHOWN).min(count);
         let start = old.start + share * (was - length) - f64::from(wheel.x / plot.width()) * length;
@@ -139,13 +149,23 @@ impl Timeline {
         self.zoomed = (length < count).then_some(start..start + length);
     }
 
-    pub fn show(&mut self, ui: &mut Ui, pool: &Pool, height: f32, explorer: &mut Explorer, diagnosis: Option<&Diagnosis>) {
-        let ((rect, _), colours) = (ui.allocate_exact_size(vec2(ui.available_width(), height), Sense::hover()), palette(ui));
-        let (source, plot) = (explorer.source(), Rect::from_min_max(rect.min + vec2(GUTTER, 0.0), rect.max - vec2(0.0, AXIS_HEIGHT)));
+    pub fn show(
+        &mut self,
+        ui: &mut Ui,
+        pool: &Pool,
+        height: f32,
+        explorer: &mut Explorer,
+        diagnosis: Option<&Diagnosis>,
+    ) {
+        let ((rect, _), colours) =
+            (ui.allocate_exact_size(vec2(ui.available_width(), height), Sense::hover()), palette(ui));
+        let (source, plot) =
+            (explorer.source(), Rect::from_min_max(rect.min + vec2(GUTTER, 0.0), rect.max - vec2(0.0, AXIS_HEIGHT)));
         let (rank, painter) = (source.rank(), ui.painter_at(rect.expand(6.0)));
         let current = pass_index(rank, explorer.event);
         let count = pass_count(rank).max(current + 1).min(rank.steps.passes().len());
-        let response = ui.interact(plot.with_max_y(rect.bottom()), ui.scope_id().with("timeline"), Sense::click_and_drag());
+        let response =
+            ui.interact(plot.with_max_y(rect.bottom()), ui.scope_id().with("timeline"), Sense::click_and_drag());
         let response = named(response, || "Timeline".to_owned());
         response.hover_pos().into_iter().for_each(|pointer| self.steer(ui, plot, pointer, count as f64));
         let zoomed = self.zoomed.as_ref().map(|it| it.start as usize..(it.end.ceil() as usize).min(count));
@@ -160,9 +180,17 @@ impl Timeline {
             let (x, width) = (axis.middle(&(pass..pass + 1)), (plot.width() / axis.shown.len() as f32).max(2.0));
             Rect::from_center_size(pos2(x, plot.center().y), vec2(width, plot.height()))
         };
-        inside.rect_filled(band(current), 3.0, colours.accent.gamma_multiply(if band(0).width() > 6.0 { 0.12 } else { 0.8 }));
+        inside.rect_filled(
+            band(current),
+            3.0,
+            colours.accent.gamma_multiply(if band(0).width() > 6.0 { 0.12 } else { 0.8 }),
+        );
         let own = measures(rank, current);
-        for (measure, colour) in [colours.accent, colours.phase(gradtape_recorder::format::Phase::Backward), colours.good].into_iter().enumerate() {
+        for (measure, colour) in
+            [colours.accent, colours.phase(gradtape_recorder::format::Phase::Backward), colours.good]
+                .into_iter()
+                .enumerate()
+        {
             let top = plot.top() + plot.height() * measure as f32 / 3.0;
             let row = plot.with_min_y(top).with_max_y(top + plot.height() / 3.0);
             painter.hline(plot.x_range(), row.bottom(), (1.0, colours.border.gamma_multiply(0.6)));
@@ -170,20 +198,31 @@ impl Timeline {
             let mut line = row.with_min_x(rect.left()).with_max_x(plot.left() - 12.0);
             Ink(strong(11.5), colour).left(&painter, &mut line, MEASURES[measure]);
             let tone = own[measure].non_finite.map_or(colours.text, |value| colours.non_finite(value));
-            Ink(mono(11.0), tone).right(&painter, &mut line, &value_text(measure, &own[measure]).unwrap_or("–".to_owned()));
+            Ink(mono(11.0), tone).right(
+                &painter,
+                &mut line,
+                &value_text(measure, &own[measure]).unwrap_or("–".to_owned()),
+            );
         }
         ruler(&painter, &axis, rank, &all, colours);
-        for listed in diagnosis.iter().flat_map(|it| &it.failures).filter(|listed| listed.rank == rank.number).take(200) {
+        for listed in diagnosis.iter().flat_map(|it| &it.failures).filter(|listed| listed.rank == rank.number).take(200)
+        {
             let at = band(pass_index(rank, listed.place.event)).center_top() + vec2(0.0, -5.0);
             let flag = vec![at + vec2(-5.0, 0.0), at + vec2(5.0, 0.0), at + vec2(0.0, 7.0)];
             inside.vline(at.x, plot.y_range(), (1.0, colours.bad.gamma_multiply(0.6)));
             inside.add(Shape::convex_polygon(flag, colours.bad, Stroke::NONE));
         }
 
-        let Some(pass) = response.hover_pos().or(response.interact_pointer_pos()).map(|at| axis.pass_at(at.x)) else { return };
+        let Some(pass) = response.hover_pos().or(response.interact_pointer_pos()).map(|at| axis.pass_at(at.x)) else {
+            return;
+        };
         inside.rect_filled(band(pass), 3.0, colours.text.gamma_multiply(0.08));
         let (numbered, measures) = (&rank.steps.passes()[pass], measures(rank, pass));
-        let mut lines = vec![format!("Step {}{}", grouped(numbered.step), if numbered.pass.skipped { ", a skipped update" } else { "" })];
+        let mut lines = vec![format!(
+            "Step {}{}",
+            grouped(numbered.step),
+            if numbered.pass.skipped { ", a skipped update" } else { "" }
+        )];
         lines.extend((0..3).filter_map(|at| Some(format!("{} {}", MEASURES[at], value_text(at, &measures[at])?))));
         if (response.clicked() || response.dragged()) && pass != current {
             explorer.go_to_pass(rank.number, pass);

@@ -26,7 +26,7 @@ const NEARBY_ROWS: u64 = 5;
 type Which = (u32, EventId, Operand);
 
 pub struct ValuesPane {
-    pub replayer: Arc<Mutex<Replayer>>,
+    replayer: Arc<Mutex<Replayer>>,
     chosen: Option<Which>,
     replays: Job<Which, Result<Arc<Values>, String>>,
     shown: Option<Arc<Values>>,
@@ -43,7 +43,9 @@ fn sentence(error: &Error) -> String {
 fn provenance(ui: &mut Ui, values: &Values) {
     let colours = palette(ui);
     match values.is_exact {
-        _ if values.contradicts_recording() => pill(ui, "Its NaNs and Infs differ from the recording's", colours.warning),
+        _ if values.contradicts_recording() => {
+            pill(ui, "Its NaNs and Infs differ from the recording's", colours.warning)
+        }
         Some(true) => pill(ui, "The recorded bits", colours.good),
         Some(false) => pill(ui, &format!("Replayed on {}, with other bits", values.backend), colours.dim),
         None => pill(ui, &format!("Replayed on {}", values.backend), colours.dim),
@@ -114,7 +116,9 @@ impl ValuesPane {
         ui.horizontal(|ui| {
             let width = ui.available_width() - ui.spacing().item_spacing.x - 2.0;
             ui.add_space(1.0);
-            if let Some(position) = self.maps[0].show(ui, pool, vec2(width * 0.6, 64.0), &values, self.position, self.axes) {
+            if let Some(position) =
+                self.maps[0].show(ui, pool, vec2(width * 0.6, 64.0), &values, self.position, self.axes)
+            {
                 (self.position, self.chosen) = (position, None);
                 requests.push(Request::Command(Command::Show(Pane::Values)));
             }
@@ -125,7 +129,8 @@ impl ValuesPane {
 
     fn focus_bar(&mut self, ui: &mut Ui, values: &Values) {
         let (colours, value) = (palette(ui), values.get(self.position).unwrap_or(f64::NAN));
-        let exact = if value.is_finite() && values.layout.dtype.size_bytes() > 4 { value.to_string() } else { number(value) };
+        let exact =
+            if value.is_finite() && values.layout.dtype.size_bytes() > 4 { value.to_string() } else { number(value) };
         let text = format!("{:?} = {exact}", values.layout.unravel(self.position).as_slice());
         ui.horizontal_wrapped(|ui| {
             let colour = if value.is_finite() { colours.text } else { colours.non_finite(value) };
@@ -155,7 +160,8 @@ impl ValuesPane {
                 ui.add(index.suffix(format!(" of {length}"))).labelled_by(label.id);
                 for (side, name) in ["rows", "columns"].into_iter().enumerate() {
                     if tab(ui, self.axes[side] == Some(axis), name).clicked() {
-                        self.axes[1 - side] = self.axes[if self.axes[1 - side] == Some(axis) { side } else { 1 - side }];
+                        self.axes[1 - side] =
+                            self.axes[if self.axes[1 - side] == Some(axis) { side } else { 1 - side }];
                         self.axes[side] = Some(axis);
                     }
                 }
@@ -210,14 +216,16 @@ impl ValuesPane {
         ui.horizontal(|ui| {
             ui.with_layout(Layout::right_to_left(Align::Center), |ui| {
                 if let Ok(values) = &values {
-                    requests.extend(tab(ui, false, "Save…").clicked().then_some(Request::SaveTensor(operand)));
+                    requests.extend(tab(ui, false, "Save…").clicked().then(|| Request::SaveTensor(Arc::clone(values))));
                     provenance(ui, values);
                 }
                 ui.with_layout(Layout::left_to_right(Align::Center), |ui| {
                     egui::ScrollArea::horizontal().show(ui, |ui| {
                         ui.spacing_mut().item_spacing.x = 2.0;
                         for each in detail.outputs.iter().chain(&detail.inputs) {
-                            if tab(ui, each.which == operand, &format!("{} {:?}", each.name(), each.facts.shape)).clicked() {
+                            if tab(ui, each.which == operand, &format!("{} {:?}", each.name(), each.facts.shape))
+                                .clicked()
+                            {
                                 self.choose(explorer, each.which);
                             }
                         }

@@ -1,0 +1,99 @@
+//! Getting about in a run.
+
+use crate::runs::{BAD_STEP, Model, Tape, line, sample};
+use crate::window::Window;
+use egui::{Key, Vec2, pos2, vec2};
+use gradtape_viewer::Options;
+
+#[test]
+fn a_module_opens_in_place_and_the_graph_pans_and_fits() {
+    let mut window = Window::open(sample("nan"));
+    window.press(Key::F);
+    let fitted = window.rect("Open forward");
+    window.drag(window.rect("Graph canvas").left_center() + vec2(4.0, 0.0), vec2(60.0, 80.0));
+    let moved = window.rect("Open forward");
+    assert!((moved.min - fitted.min - vec2(60.0, 80.0)).length() < 1.0, "{fitted:?} {moved:?}");
+    window.click("Open forward");
+    assert!((window.rect("Close forward").top() - moved.top()).abs() < 1.0);
+    window.click("Close forward");
+    window.press(Key::Plus);
+    window.press(Key::F);
+    assert!((window.rect("Open forward").min - fitted.min).length() < 1.0);
+}
+
+#[test]
+fn a_parameter_is_followed_across_steps() {
+    let tape = Tape::healthy(0.1);
+    let mut window = Window::open(tape.path());
+    assert_eq!(window.selected(), "aten.addmm.default, step 5");
+    window.expect("History over 6 steps");
+    window.click("From add_");
+    assert_eq!(window.selected(), "aten.add_.Tensor, step 4");
+    window.press(Key::C);
+    assert_eq!(window.selected(), "aten.addmm.default, step 5");
+    window.press(Key::ArrowLeft);
+    assert_eq!(window.selected(), "aten.addmm.default, step 4");
+}
+
+#[test]
+fn each_filter_narrows_the_list() {
+    let tape = Tape::with_leak();
+    let mut window = Window::open(tape.path());
+    window.press(Key::ArrowLeft);
+    window.press(Key::Slash);
+    let mut found = |filter: &str| {
+        window.type_text(filter);
+        let names = window.all("Op ").into_iter().map(|text| text.split(' ').nth(3).unwrap().to_owned());
+        names.collect::<Vec<_>>().join(" ")
+    };
+    assert_eq!(found("SIGMOID"), "sigmoid sigmoid_backward");
+    assert_eq!(found("module:head op:mm"), "addmm mm mm");
+    assert_eq!(found(&format!("line:{}", line("root"))), "sqrt mul div");
+    assert_eq!(found(">200KB"), "zeros ones");
+    assert_eq!(found(">300KB"), "zeros");
+    assert_eq!(found("nothing"), "");
+}
+
+#[test]
+fn a_run_is_followed_until_it_fails() {
+    let (tape, device) = Tape::begin();
+    let mut model = Model::new(&device, 0.1).unwrap();
+    model.train(0..1, true).unwrap();
+    while !gradtape_debugger::Run::open(tape.path(), None).is_ok_and(|run| run.step_count() == 1) {
+        std::thread::sleep(std::time::Duration::from_millis(50));
+    }
+    let mut window = Window::open(tape.path());
+    window.expect("Follow");
+    model.train(1..BAD_STEP, true).unwrap();
+    window.run_until(|window| window.selections() == ["aten.addmm.default, step 2"]);
+    window.expect("Healthy");
+    model.train(BAD_STEP..BAD_STEP + 1, true).unwrap();
+    drop((model, device));
+    window.run_until(|window| window.selections() == ["aten.div.Tensor, step 3"] && !window.shows("Follow"));
+}
+
+#[test]
+fn aimless_clicks_and_keys_break_nothing_in_the_smallest_window() {
+    use Key::*;
+    let size = Vec2::from(gradtape_viewer::SMALLEST_WINDOW);
+    let keys = [ArrowDown, ArrowUp, ArrowLeft, ArrowRight, N, E, B, P, C, Home, End, Backspace, F, Minus, X, T];
+    let mut state = 1u64;
+    let mut random = |below: usize| {
+        state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (state >> 33) as usize % below
+    };
+    for name in ["nan", "oom-leak", "oom-peak", "index"] {
+        let options = Options { trace: Some(sample(name)), other: Some(sample("healthy")), ..Options::default() };
+        let mut window = Window::with(options, size.into());
+        for pane in [Num5, Num1, Num2, Num3, Num4] {
+            window.press(Escape);
+            window.press(pane);
+            for _ in 0..3 {
+                window.press(keys[random(keys.len())]);
+                // Below the toolbar, whose dialogs write files.
+                window.click_at(pos2(random(size.x as usize) as f32, 50.0 + random(size.y as usize - 50) as f32));
+            }
+        }
+        window.expect(&format!("{name}.tape"));
+    }
+}
