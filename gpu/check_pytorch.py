@@ -5,6 +5,7 @@ Run it with the Python that has gradtape and PyTorch. It exits 1 if anything fai
 """
 
 import argparse
+import contextlib
 import json
 import re
 import subprocess
@@ -38,8 +39,8 @@ class Checks:
     def wait(self) -> None:
         torch.get_device_module(self.device).synchronize()
 
-    def recorded(self, program: Callable[[], Any]) -> gradtape.Trace:
-        with gradtape.record(self.trace, quiet=True):
+    def recorded(self, program: Callable[[], Any], memory_limit: int | None = None) -> gradtape.Trace:
+        with gradtape.record(self.trace, quiet=True, memory_limit=memory_limit):
             program()
         trace = gradtape.open(self.trace)
         info = trace.info()
@@ -105,6 +106,43 @@ class Checks:
         require(self.recorded(program).diagnose()["verdict"] == "healthy", "it is not called healthy")
         return "a second stream and a CUDA graph run as they do unrecorded"
 
+    def never_waits(self) -> str:
+        """While the GPU is kept busy, a forward and a backward pass must be queued behind that."""
+
+        def program() -> None:
+            layer = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True).to(self.device)
+            optimizer, batch = torch.optim.SGD(layer.parameters()), torch.ones(2, 16, 64, device=self.device)
+            for step in range(4):
+                if step == 3:
+                    torch.cuda._sleep(3_000_000_000)
+                    awake = torch.cuda.current_stream().record_event()
+                layer(batch).sum().backward()
+                require(step < 3 or not awake.query(), "recording waited for the GPU")
+                optimizer.step()
+                optimizer.zero_grad()
+
+        self.recorded(program)
+        return "a transformer layer's forward and backward ran ahead of the GPU"
+
+    def a_leak(self) -> str:
+        size = 2048 * max(self.width, 32)
+
+        def program() -> None:
+            weight, kept = nn.Parameter(torch.ones(1, device=self.device)), []
+            optimizer = torch.optim.SGD([weight])
+            with contextlib.suppress(torch.OutOfMemoryError):
+                for _ in range(64):
+                    kept.append(torch.zeros(size, device=self.device))
+                    weight.sum().backward()
+                    optimizer.step()
+
+        torch.cuda.empty_cache()
+        answer = self.recorded(program, memory_limit=torch.cuda.memory_reserved() + 64 * size).diagnose()
+        require(answer.get("cause") == "leak" and "kept" in answer["holders"][0]["source"], answer)
+        done = command("replay", self.trace, "--json")
+        require(done.stdout and json.loads(done.stdout)["reproduced"], done.stdout + done.stderr)
+        return "named, and its allocations fail at the same op in a replay"
+
     def a_bad_index(self) -> str:
         """In a process of its own, which loses the GPU."""
         program = Path(self.trace).with_name("bad_index.py")
@@ -139,7 +177,10 @@ class Checks:
         return f"the engine has {ours / theirs:.2f}x the speed of torch.mm's {theirs:.0f} GFLOP/s in f32"
 
 
-NAMES = ["engine", "statistics", "a_nan", "streams_and_graphs", "a_bad_index", "recording_speed", "matmul_speed"]
+NAMES = [
+    *("engine", "statistics", "a_nan", "streams_and_graphs", "never_waits", "a_leak", "a_bad_index"),
+    *("recording_speed", "matmul_speed"),
+]
 
 
 def main() -> int:

@@ -68,16 +68,22 @@ def test_a_step_waits_once_unless_asked_to_wait_for_each_op():
     assert waits_in(3, {"CUDA_LAUNCH_BLOCKING": "1"}) > gradtape.open().info()["ops"] / 2
 
 
-def test_a_fault_is_at_the_first_op_whose_statistics_never_came():
-    program = script("""
-        import torch
+# Once the program has met the fault, any question to CUDA may raise it, and a random op begins with one.
+@pytest.mark.parametrize(
+    "ending", ["pass", "gradtape.pretend_synchronize()", "gradtape.pretend_synchronize(); x.normal_()"]
+)
+def test_a_fault_is_at_the_first_op_whose_statistics_never_came(ending):
+    text = """
+        import torch, gradtape
         x = torch.ones(5)
         for number in range(30):
             x = x.cos() if number == 20 else x + 1
-    """)
+    """
+    program = script(text)
     on_stand_in("--record", program, log="calls.log")
     launches = len(re.findall("^launch", Path("calls.log").read_text(), re.MULTILINE))
-    on_stand_in("--record", program, fault=f"700@{launches - 9}")
+    program = script(f"{text}    {ending}")
+    assert on_stand_in("--record", program, fault=f"700@{launches - 9}", lag=100_000).stderr == ""
     answer = ask("diagnose")
     assert [answer[key] for key in ("verdict", "mechanism", "op")] == ["error", "device_error", "aten.cos.default"]
     assert "illegal memory access" in answer["explanation"] and "must restart" in answer["explanation"]
@@ -113,6 +119,6 @@ def test_nothing_is_launched_or_waited_for_while_a_graph_is_captured():
 
 def test_the_script_for_a_real_gpu_runs():
     # The stand-in has no streams or graphs of PyTorch's, and test_gpu.py runs the engine's part.
-    skipped = [f"--skip={name}" for name in ("engine", "matmul_speed", "streams_and_graphs")]
+    skipped = [f"--skip={name}" for name in ("engine", "matmul_speed", "streams_and_graphs", "never_waits")]
     done = on_stand_in(TESTS.parent / "gpu/check_pytorch.py", "--device=cpu", "--width=4", *skipped)
-    assert done.stdout.count("\nok ") == 4, done.stdout
+    assert done.stdout.count("\nok ") == 5, done.stdout

@@ -1,5 +1,6 @@
 """The steps of PyTorch's caching allocator for CUDA, from the snapshots that `torch.cuda.memory` gives."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -131,9 +132,12 @@ class Cuda:
         return torch.cuda.memory._snapshot()  # type: ignore[no-any-return]
 
     @staticmethod
-    def limit(number: int, size: int) -> None:
+    def limit(number: int, size: int) -> Callable[[], None]:
+        """Returns what undoes it."""
         total = torch.cuda.get_device_properties(number).total_memory
+        before = torch.cuda.get_per_process_memory_fraction(number)
         torch.cuda.set_per_process_memory_fraction(min(size / total, 1.0), number)
+        return lambda: torch.cuda.set_per_process_memory_fraction(before, number)
 
 
 class Allocator:
@@ -142,6 +146,7 @@ class Allocator:
     def __init__(self, limit: int | None) -> None:
         self._limit = limit
         self._devices: dict[int, _Device] = {}
+        self._lift_limits: list[Callable[[], None]] = []
         self._has_ring = False
         self._is_asking = False
 
@@ -162,7 +167,7 @@ class Allocator:
             self._has_ring = True
         self._devices[number] = _Device(str(device))
         if self._limit is not None:
-            Cuda.limit(number, self._limit)
+            self._lift_limits.append(Cuda.limit(number, self._limit))
         return self._tag
 
     def _tag(self, text: str) -> None:
@@ -189,6 +194,10 @@ class Allocator:
         return steps
 
     def close(self) -> None:
+        while self._lift_limits:
+            # A lost device refuses, and needs no limit lifted.
+            with contextlib.suppress(RuntimeError):
+                self._lift_limits.pop()()
         if self._has_ring:
             self._record(False)
             self._tag("")

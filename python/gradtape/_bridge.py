@@ -112,9 +112,9 @@ class Bridge:
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             generator = next((value for value in values if isinstance(value, torch.Generator)), None)
             device = _tensors.device_among(values)
-            if device.type == "meta" or _is_capturing():
-                return None
             try:
+                if device.type == "meta" or _is_capturing():
+                    return None
                 return _tensors.to_bytes(generator.get_state() if generator else _tensors.generator_state(device))
             except (AttributeError, RuntimeError):
                 return None
@@ -145,7 +145,7 @@ class Bridge:
 
     def wait_for(self, device: str) -> None:
         if not _is_capturing() and device != "meta":
-            torch.get_device_module(device).synchronize()
+            torch.accelerator.current_stream(torch.device(device)).synchronize()
 
     def measure(self, storage: torch.UntypedStorage, *layout: Any) -> _statistics.Stats | None:
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():

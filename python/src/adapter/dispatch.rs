@@ -124,7 +124,7 @@ impl State {
             WATCHED_NODE.set(derivative.filter(|_| is_watched));
         }
         // A copy from a device may return before the data has arrived.
-        let fills_main_memory = call.output_storages().any(|storage| self.memory.device_of(storage).is_none());
+        let fills_main_memory = call.result_storages().any(|storage| self.memory.device_of(storage).is_none());
         let mut inputs = call.input_storages().iter().filter(|_| fills_main_memory);
         let device = inputs.find_map(|&storage| self.memory.device_of(storage));
         if let Some(device) = device {

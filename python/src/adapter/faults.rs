@@ -6,7 +6,7 @@ use gradtape_recorder::format::{DeviceFault, Raised, Summary};
 use pyo3::prelude::*;
 
 impl State {
-    /// If reading memory met such an error, records it in place of giving up. The program meets it at its own next
+    /// If this turn met such an error, records it in place of giving up. The program meets it at its own next
     /// call.
     pub fn notice_device_fault(&mut self, py: Python<'_>) -> PyResult<()> {
         if let Some(error) = &self.memory.error

@@ -4,6 +4,7 @@ use super::bridge::Bridge;
 use super::threads::{StatsTuple, from_tuple};
 use gradtape_gpu::Probe;
 use gradtape_kernels::{DeviceError, Layout, Stats};
+use gradtape_recorder::cuda_errors::sticky_code;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
@@ -104,9 +105,13 @@ impl Probes {
     }
 
     pub fn wait(&mut self, py: Python<'_>, bridge: &Bridge) -> bool {
+        // Even the question fails once the device is lost, and the wait then shows where that happened.
+        let may_be_capturing = || {
+            let answer = bridge.is_capturing.bind(py).call0().and_then(|is| is.is_truthy());
+            answer.unwrap_or_else(|error| sticky_code(&error.to_string()).is_none())
+        };
         // A wait would spoil the graph. PyTorch has waited before it began, so little is lost.
-        if self.streams.is_empty() || bridge.is_capturing.bind(py).call0().and_then(|is| is.is_truthy()).unwrap_or(true)
-        {
+        if self.streams.is_empty() || may_be_capturing() {
             self.collect();
             return true;
         }

@@ -115,7 +115,7 @@ impl Recorder {
                 None => state.insert(self.new_state(py)?),
             };
             self.catch_up(state);
-            let value = work(state)?;
+            let value = work(state).map_err(|error| state.memory.error = Some(error)).ok();
             state.notice_device_fault(py)?;
             state.memory.error.take().map_or(Ok(()), Err)?;
             match state.recording.failure() {
@@ -125,7 +125,7 @@ impl Recorder {
         });
         match outcome {
             Ok(Some((_, true))) if self.stop_on_harm => self.bridge.ask(py, "stop_at_harm", ()).map(|_| None),
-            Ok(done) => Ok(done.map(|(value, _)| value)),
+            Ok(done) => Ok(done.and_then(|(value, _)| value)),
             Err(error) => self.bridge.ask(py, "fault", (error,)).map(|_| None),
         }
     }

@@ -90,8 +90,14 @@ impl Call {
     }
 
     /// Those that are not known to be views.
-    pub fn output_storages(&self) -> impl Iterator<Item = Handle> {
+    pub(super) fn output_storages(&self) -> impl Iterator<Item = Handle> {
         self.outputs.iter().filter(|(_, produced)| *produced != Produced::View).map(|(handle, _)| *handle)
+    }
+
+    /// Those that will be measured.
+    pub fn result_storages(&self) -> impl Iterator<Item = Handle> {
+        let results = self.outputs.iter().filter(|(_, it)| matches!(it, Produced::Result | Produced::Written));
+        results.map(|(handle, _)| *handle)
     }
 }
 
