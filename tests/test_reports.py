@@ -88,7 +88,7 @@ def test_a_failure_that_needs_its_values_is_not_said_to_survive():
 
 
 def test_home_host_and_arguments_are_left_out_and_text_stays_text(tmp_path):
-    folder, host = tmp_path / "home/kim/secret_project", socket.gethostname()
+    folder, host = tmp_path / "home/kim/secret_project one", socket.gethostname()
     folder.mkdir(parents=True)
     program = f"""
         import sys, torch, gradtape
@@ -125,19 +125,47 @@ def bad_shape(model, x, step):
     return model(x).sum() + (torch.randn(900, 700) @ torch.randn(700 + step, 900)).sum()
 
 
+def bad_label(model, x, step):
+    labels = torch.randint(100, (30_000,))
+    labels[12_345] = 98 + step
+    return F.nll_loss(model(x)[:1].expand(30_000, 100), labels)
+
+
+def singular(model, x, step):
+    return torch.linalg.cholesky(model(x)[:3, :3] * 0 + torch.eye(3) * (2 - step)).sum()
+
+
 def overwritten(model, x, step):
     return model(x).exp().add_(1).sum()
 
 
 @pytest.mark.parametrize(
     ("loss", "words"),
-    [(bad_token, "IndexError"), (bad_shape, "cannot be multiplied"), (overwritten, "inplace operation")],
+    [
+        (bad_token, "IndexError"),
+        (bad_shape, "cannot be multiplied"),
+        (overwritten, "inplace operation"),
+        (bad_label, "Target 100"),
+    ],
 )
 def test_an_error_gets_a_small_report_and_a_script(loss, words):
     with pytest.raises((IndexError, RuntimeError)):
         recorded(lambda: train(loss))
     assert assert_report_reproduces()["bytes"] < 20_000
     assert words in exported_script()
+
+
+def test_a_solvers_error_comes_with_its_matrix():
+    with pytest.raises(torch.linalg.LinAlgError):
+        recorded(lambda: train(singular, model=wide_model()))
+    assert "not positive-definite" in exported_script()
+    assert "aten.linalg_cholesky_ex" in Path("repro.py").read_text()
+
+
+def test_a_sum_that_needs_all_its_terms_gets_made_up_ones():
+    recorded(lambda: train(lambda model, x, step: model(x).sum() + (torch.rand(1 << 20) * 0.2).half().sum()))
+    made = assert_report_reproduces()
+    assert made["bytes"] < 20_000 and made["values"] == "synthetic" and "too large" in made["notes"][0], made
 
 
 @pytest.mark.parametrize("sample", sorted(path.name for path in (TESTS.parent / "traces").glob("*.tape")))
@@ -185,8 +213,8 @@ def test_safetensors_has_an_ops_tensors_or_the_batch():
     batches = []
 
     def loss(model, x, step):
-        batches.append((x.clone(), torch.arange(6.0) + abs(step - 2)))
-        return (model(x)[:, 0] / batches[-1][1]).sum()
+        batches.append((x.view(2, 3, 4).clone(), torch.arange(6.0) + abs(step - 2)))
+        return (model(x.view(2, 3, 4).clone()).flatten() / batches[-1][1]).sum()
 
     def exported(*flags):
         done = command("export", "--format", "safetensors", "-o", "out.safetensors", *flags)

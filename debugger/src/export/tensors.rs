@@ -5,7 +5,7 @@ use crate::diagnose::{Question, diagnose};
 use crate::inspect::Values;
 use crate::replay::{Backend, Cursor, Operand};
 use crate::{Error, Node, Run, unanswerable};
-use gradtape_kernels::DType;
+use gradtape_kernels::{DType, Layout};
 use gradtape_recorder::format::{Effect, EventId, Phase, Tensor};
 use gradtape_recorder::read::Rank;
 use rustc_hash::FxHashSet;
@@ -51,6 +51,18 @@ fn of_op<'r>(node: &Node<'r>) -> Vec<Wanted<'r>> {
         .collect()
 }
 
+/// A layer may flatten a batch before any op reads it.
+fn as_it_was_made(reader: &Node, tensor: &Tensor) -> Tensor {
+    let is_row_major = |layout: &Layout| layout.strides == Layout::contiguous(layout.dtype, &layout.shape).strides;
+    let is_same_run = |made: &Layout| {
+        let read = &tensor.layout;
+        (made.dtype, made.span()) == (read.dtype, read.span()) && is_row_major(made) && is_row_major(read)
+    };
+    let made = reader.writers_of(tensor).next().map(|(writer, output)| writer.outputs[output].tensor.layout.clone());
+    let made = made.filter(|made| is_same_run(made) && made.shape.len() > tensor.layout.shape.len());
+    Tensor { layout: made.unwrap_or(tensor.layout.clone()), ..tensor.clone() }
+}
+
 /// Tensors that owe nothing to the model, where they first meet it.
 fn batch<'r>(rank: &'r Rank, event: EventId) -> Vec<Wanted<'r>> {
     let Some(pass) = rank.steps.pass_of(event).map(|numbered| &numbered.pass) else { return Vec::new() };
@@ -65,8 +77,9 @@ fn batch<'r>(rank: &'r Rank, event: EventId) -> Vec<Wanted<'r>> {
             for (index, input) in
                 node.inputs.iter().enumerate().filter(|(_, it)| it.access.reads() && !is_model(&it.tensor))
             {
-                if found.iter().all(|known| known.tensor != input.tensor) {
-                    let (name, tensor) = (format!("batch.{}", found.len()), input.tensor.clone());
+                let tensor = as_it_was_made(&node, &input.tensor);
+                if found.iter().all(|known| known.tensor != tensor) {
+                    let name = format!("batch.{}", found.len());
                     found.push(Wanted { name, node: node.clone(), operand: Operand::Input(index), tensor });
                 }
             }
@@ -146,7 +159,11 @@ pub fn safetensors(
         }
     }
     if views.is_empty() {
-        return unanswerable(missing.into_iter().next().unwrap_or("there is no such tensor".to_owned()));
+        let none = match selection {
+            Selection::Batch => "no batch had reached the model in the pass that failed",
+            _ => "that op has no tensor with values",
+        };
+        return unanswerable(missing.into_iter().next().unwrap_or(none.to_owned()));
     }
     let about = [("op".to_owned(), node.def().name.clone()), ("step".to_owned(), node.place().step.to_string())];
     let metadata: HashMap<_, _> = about.into_iter().chain(contents.iter().cloned()).collect();

@@ -39,6 +39,12 @@ pub(super) struct Written {
     pub value_bytes: u64,
 }
 
+/// The file name of a command's first word, which is in quotes if it has a space.
+fn program_of(command: &str) -> &str {
+    let first = command.strip_prefix('\'').map_or(command.split(' ').next(), |quoted| quoted.split("' ").next());
+    first.and_then(|path| path.trim_end_matches('\'').rsplit(['/', '\\']).next()).unwrap_or_default()
+}
+
 struct Packer<'a, W> {
     rank: &'a Rank,
     contents: &'a Contents<'a>,
@@ -162,9 +168,8 @@ impl<W: Write> Packer<'_, W> {
             Summary::Start(start) => start.harmless.iter_mut().for_each(|place| scrubber.scrub(place)),
             Summary::Environment(facts) => {
                 // Arguments are where paths, hosts and tokens usually are.
-                let program =
-                    |command: &String| Some(command.split(' ').next()?.rsplit(['/', '\\']).next()?.to_owned());
-                facts.entry("command".to_owned()).and_modify(|command| *command = program(command).unwrap_or_default());
+                facts.entry("command".to_owned()).and_modify(|command| *command = program_of(command).to_owned());
+                facts.retain(|name, _| !name.ends_with(".uuid"));
                 facts.values_mut().for_each(|value| scrubber.scrub(value));
             }
             Summary::Note { text } => scrubber.scrub(text),

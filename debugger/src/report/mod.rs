@@ -178,9 +178,9 @@ pub fn report(run: &Run, options: &Options, backends: &mut [&mut dyn Backend], p
                 .to_owned(),
         ),
         Some(reduced) if reduced.is_synthetic && !options.no_values => {
-            notes.push(
-                "The trace cannot give the failing op's inputs, so they are made up from their statistics.".to_owned(),
-            );
+            let text = "The failing op's inputs are too large to keep, or the trace cannot give them, so they are made \
+                        up from their statistics.";
+            notes.push(text.to_owned());
         }
         _ => {}
     }
@@ -201,6 +201,10 @@ pub fn report(run: &Run, options: &Options, backends: &mut [&mut dyn Backend], p
     let Draft { file, written, run: packed, likeness } = best_draft(rank, &diagnosis, &choices, path)?;
     if likeness < 2 {
         notes.push("The file is too small to give the same diagnosis as the whole trace.".to_owned());
+    }
+
+    if packed.trace.bytes > LARGEST_BYTES && !options.full {
+        notes.push("No smaller part of the step fails, which is why the file is this large.".to_owned());
     }
 
     let prover = reduced.as_ref().map(|reduced| reduced.prover);

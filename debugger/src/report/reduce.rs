@@ -14,7 +14,7 @@ use gradtape_recorder::semantics::{Kind, inputs_of};
 
 /// Values beyond this are worth a cut that changes what the op computes.
 const ROOMY_BYTES: u64 = 128 << 10;
-/// An error's inputs are cut as far as they go.
+/// Then they are cut as far as they go, and so are an error's.
 const TIDY_BYTES: u64 = 16;
 
 pub(super) struct Reduced {
@@ -68,13 +68,20 @@ struct Reducer<'r> {
     makes_up: bool,
 }
 
+/// An error's words without the shapes, which every cut changes.
+fn gist(error: &str) -> impl Iterator<Item = &str> {
+    error.split(['[', ']']).step_by(2)
+}
+
 impl<'r> Reducer<'r> {
     /// Any error will do until one has been seen, and from then on only that one.
     fn fails(&self, output: usize, seen: Option<&str>, ending: &Ending) -> bool {
         match (ending, self.witness.kind) {
             (Some(Ok(all)), Some(kind)) => kind.count(all.get(output).and_then(Option::as_ref)) > 0,
             (Some(Ok(_)), None) => self.witness.saved_by.is_some(),
-            (Some(Err(error)), None) => self.witness.saved_by.is_none() && seen.is_none_or(|seen| seen == error),
+            (Some(Err(error)), None) => {
+                self.witness.saved_by.is_none() && seen.is_none_or(|seen| gist(seen).eq(gist(error)))
+            }
             _ => false,
         }
     }
@@ -98,11 +105,13 @@ impl<'r> Reducer<'r> {
         let Some(flat) = recorded.or_else(|| view.find(1, is_bad).pop()) else { return Ok(None) };
         let wanted: Vec<_> = result.layout.unravel(flat).iter().map(|&at| at..at + 1).collect();
         let piece = shrink::restrict(bench, piece, output, &mut result, &wanted)?;
-        shrink::squeeze(bench, piece, ROOMY_BYTES, &|ending| self.fails(output, None, ending)).map(Some)
+        let most_bytes = if piece.bytes() > ROOMY_BYTES { TIDY_BYTES } else { ROOMY_BYTES };
+        shrink::squeeze(bench, piece, most_bytes, &|ending| self.fails(output, None, ending)).map(Some)
     }
 
-    /// `pieces` end with the guilty op. Returns a specimen that has been run. Made-up values may not fail.
-    fn reduce(&self, bench: &mut Bench, mut pieces: Vec<Piece<'r>>) -> Result<Option<Specimen>, Error> {
+    /// `pieces` end with the guilty op. Returns a specimen that has been run, and whether its values are made up.
+    /// Those may not fail.
+    fn reduce(&self, bench: &mut Bench, mut pieces: Vec<Piece<'r>>) -> Result<Option<(Specimen, bool)>, Error> {
         let Some(mut piece) = pieces.pop().filter(|piece| piece.node.id == self.node.id) else { return Ok(None) };
         let lane = self.node.outputs.get(self.output).and_then(|output| output.lane);
         let in_lane =
@@ -120,17 +129,21 @@ impl<'r> Reducer<'r> {
             piece.values.iter().zip(recorded).map(|(values, stats)| stats.or(values.as_ref().map(Array::stats)));
         let whole: Vec<_> = whole.collect();
         let Some(mut piece) = self.shrink(bench, piece, output)? else { return Ok(None) };
-        if self.makes_up && has_values {
-            synthetic::make_up(bench, &mut piece, &whole, &fails)?;
+        let mut is_synthetic = self.makes_up;
+        if has_values && (self.makes_up || piece.bytes() > ROOMY_BYTES) {
+            let mut made_up = piece.clone();
+            if synthetic::make_up(bench, &mut made_up, &whole, &fails)? || self.makes_up {
+                (piece, pieces, is_synthetic) = (made_up, Vec::new(), true);
+            }
         }
         let mut specimen = Specimen::after(bench.rank);
         upstream::add_with_its_past(bench, &mut specimen, &piece, &mut pieces)?;
         if fails(&bench.run(&mut specimen)?) {
-            return Ok(Some(specimen));
+            return Ok(Some((specimen, is_synthetic)));
         }
         let mut alone = Specimen::after(bench.rank);
         alone.add(&piece, &[]);
-        bench.run(&mut alone).map(|_| Some(alone))
+        bench.run(&mut alone).map(|_| Some((alone, is_synthetic)))
     }
 }
 
@@ -149,7 +162,8 @@ pub(super) fn reduce(
     let mut had_values = false;
     for source in (0..backends.len()).map(Some).chain([None]) {
         let reducer = Reducer { witness, node: node.clone(), output, makes_up: no_values || source.is_none() };
-        let has_past = !reducer.makes_up && witness.kind.is_some();
+        // The check of a solver's status says nothing without the solver.
+        let has_past = !reducer.makes_up && (witness.kind.is_some() || node.base_name() == "linalg_check_errors");
         let nodes =
             [node.clone()].into_iter().chain(has_past.then(|| upstream::nearest(&node, output)).into_iter().flatten());
         let pieces = match source {
@@ -162,9 +176,8 @@ pub(super) fn reduce(
         for backend in backends.iter_mut().take(source.map_or(usize::MAX, |source| source + 1)) {
             let mut bench = Bench { rank, backend: *backend, settings: &settings, device };
             // A backend may be unable to start, as where there is no Python.
-            if let Ok(Some(specimen)) = reducer.reduce(&mut bench, pieces.clone()) {
-                let (prover, is_synthetic) = (backend.framework(), reducer.makes_up);
-                return Some(Reduced { specimen, prover, settings, is_synthetic });
+            if let Ok(Some((specimen, is_synthetic))) = reducer.reduce(&mut bench, pieces.clone()) {
+                return Some(Reduced { specimen, prover: backend.framework(), settings, is_synthetic });
             }
         }
     }

@@ -29,7 +29,7 @@ fn choices(layout: &Layout, stats: &Stats, seed: u64) -> Vec<Array> {
     });
     let Layout { dtype, shape, .. } = layout;
     let varied = (layout.numel() <= MOST_VARIED).then(|| Array::from_fn(*dtype, shape, |at| ordinary(stats, seed, at)));
-    let finite = (stats.zeros > 0).then_some(0.0).into_iter().chain([stats.max, stats.min]).dedup();
+    let finite = (stats.zeros > 0).then_some(0.0).into_iter().chain([stats.mean, stats.max, stats.min]).dedup();
     let mut all: Vec<_> = varied.into_iter().chain(finite.map(|value| Array::filled(*dtype, shape, value))).collect();
     all.splice(..0, non_finite.map(|value| Array::filled(*dtype, shape, value)));
     all

@@ -32,8 +32,11 @@ pub(super) fn nearest<'r>(guilty: &Node<'r>, output: usize) -> Vec<Node<'r>> {
     };
     let (mut found, mut next) = (vec![(guilty.clone(), output)], 0);
     while let Some((node, output)) = found.get(next).cloned().filter(|_| found.len() <= MOST_OPS) {
-        let read = node.outputs.get(output).into_iter().flat_map(|output| inputs_of(&node, output));
-        for (writer, output) in read.filter_map(|(_, input)| node.writers_of(&input.tensor).next()) {
+        let read: Vec<_> = match node.outputs.get(output) {
+            Some(output) => inputs_of(&node, output).collect(),
+            None => node.inputs.iter().enumerate().collect(),
+        };
+        for (writer, output) in read.into_iter().filter_map(|(_, input)| node.writers_of(&input.tensor).next()) {
             if is_fit(&writer, output) && found.iter().all(|(known, _)| known.id != writer.id) {
                 found.push((writer, output));
             }

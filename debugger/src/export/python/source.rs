@@ -11,10 +11,12 @@ use std::fmt::Write;
 
 const MOST_SPELT_OUT: u64 = 64;
 const LINE_LETTERS: usize = 112;
-/// An op reaches a file or a peer only by being told its name, so text is allowed only where it picks a method.
-const TEXT_PARAMETERS: [&str; 6] = ["approximate", "mode", "padding", "reduce", "rounding_mode", "assert_msg"];
+/// An op reaches a file or a peer only by being told its name, so text is allowed only where it picks a method
+/// or goes into a message.
+const TEXT_PARAMETERS: [&str; 8] =
+    ["approximate", "mode", "padding", "reduce", "rounding_mode", "UPLO", "api_name", "assert_msg"];
 
-const UNPACK: &str = "def unpack(text, dtype, shape):
+const UNPACK: &str = "def unpack(dtype, shape, text):
     return torch.frombuffer(bytearray(base64.b64decode(text)), dtype=dtype).reshape(shape).to(device)
 ";
 const LAID_OUT: &str = "def laid_out(values, strides):
@@ -118,8 +120,8 @@ impl Source {
         }
         let bytes = values.view().map(|view| view.to_contiguous()).unwrap_or_default();
         let text = base64::engine::general_purpose::STANDARD.encode(bytes);
-        let lines = text.as_bytes().chunks(LINE_LETTERS).map(|line| format!("\"{}\"", String::from_utf8_lossy(line)));
-        let text = format!("unpack(\n    {},\n    {},\n    {shape:?},\n)", lines.format("\n    "), dtype_name(*dtype));
+        // One long line, so that the ops stay in sight.
+        let text = format!("unpack({}, {shape:?}, \"{text}\")", dtype_name(*dtype));
         if is_row_major(&values.layout) { text } else { format!("laid_out({text}, {:?})", values.layout.strides) }
     }
 
