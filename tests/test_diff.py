@@ -151,6 +151,18 @@ def test_ops_that_change_nothing_do_not_hide_a_later_difference():
     assert "changed no result" in answer["notes"][0]
 
 
+@pytest.mark.parametrize("way", ["foreach", "fused"])
+def test_an_optimizer_over_lists_is_not_paired_with_one_over_single_tensors(way):
+    def program(setting):
+        is_on, rate = setting
+        train(optimizer=lambda parameters: torch.optim.AdamW(parameters, rate, **{way: is_on}))
+
+    assert diff_of(program, (False, 0.01), (True, 0.01), "--tolerance", "auto")["result"] == "close"
+    for rate in (0.01, 0.1):
+        answer = diff_of(program, (False, 0.01), (True, rate))
+        assert (answer["kind"], answer["phase"]) == ("op", "optimizer"), answer
+
+
 def test_a_longer_run_and_another_environment():
     def program(steps):
         torch.backends.mkldnn.enabled = steps == 3

@@ -28,6 +28,11 @@ pub(super) fn is_copy(node: &Node) -> bool {
     listed("clone copy to_copy lift_fresh_copy", node.base_name())
 }
 
+/// It works on lists of tensors, one by one.
+pub(super) fn has_lanes(node: &Node) -> bool {
+    node.inputs.iter().any(|input| input.lane.is_some())
+}
+
 /// Whether two ops belong to one derivative.
 pub(super) fn share_formula(a: &Node, b: &Node) -> bool {
     let facts = |node: &Node| (node.site_facts().phase, node.site_facts().node, node.forward);
@@ -48,10 +53,21 @@ fn keys(ops: &[Node]) -> [Vec<u64>; 2] {
         for node in derivative {
             let (names, phase) = (&node.rank.names, node.site_facts().phase);
             let module = names.site_module(node.site).map(|module| &module.path);
-            let copied = node.outputs.first().filter(|_| is_copy(node)).map(|output| &output.tensor.layout);
-            let copied = copied.map(|layout| (layout.dtype.name(), layout.shape.as_slice()));
+            let made = node.outputs.first().map(|output| &output.tensor.layout);
+            let copied = made.filter(|_| is_copy(node)).map(|layout| (layout.dtype.name(), layout.shape.as_slice()));
+            // An optimizer runs the same few ops for each parameter.
+            let updated = made.filter(|_| phase == Phase::Optimizer).map(|layout| layout.shape.as_slice());
             let is_training = phase == Phase::Forward && module.is_some() && node.grad;
-            let coarse = FxBuildHasher.hash_one((node.base_name(), phase, module, copied, formula, is_training));
+            let coarse = FxBuildHasher.hash_one((
+                node.base_name(),
+                has_lanes(node),
+                phase,
+                module,
+                copied,
+                updated,
+                formula,
+                is_training,
+            ));
             keys[0]
                 .push(FxBuildHasher.hash_one((coarse, names.user_frame(node.site).map(|frame| frame.source.trim()))));
             keys[1].push(coarse);

@@ -1,7 +1,7 @@
 //! From two results that differ, back through both runs at once to where the difference began.
 
 use super::agreement::Judge;
-use super::align::{formula, has_result, is_copy, share_formula};
+use super::align::{formula, has_lanes, has_result, is_copy, share_formula};
 use super::{Kind, Parting, Side};
 use crate::Node;
 use crate::describe::{TensorFacts, label_text};
@@ -264,13 +264,14 @@ fn by_the_op<'r>(judge: &Judge, pair: &[Written<'r>; 2]) -> Lead<'r> {
 
 fn lead<'r>(judge: &Judge, pair: &[Written<'r>; 2]) -> Lead<'r> {
     let (a, b) = (&pair[0].0, &pair[1].0);
-    let by_names = || {
+    let by_names = |differ: bool| {
         let name = |node: &Node| node.place().op.unwrap_or("data from outside".to_owned());
-        let text = format!("A gets this tensor from {}, and B from {}.", name(a), name(b));
-        (a.base_name() != b.base_name()).then(|| here(Kind::Op, pair, text))
+        differ.then(|| here(Kind::Op, pair, format!("A gets this tensor from {}, and B from {}.", name(a), name(b))))
     };
-    (by_copies(judge, pair).or_else(|| by_formula(judge, pair)).or_else(by_names))
+    (by_copies(judge, pair).or_else(|| by_formula(judge, pair)))
+        .or_else(|| by_names(a.base_name() != b.base_name()))
         .or_else(|| by_inputs(judge, pair))
+        .or_else(|| by_names(has_lanes(a) != has_lanes(b)))
         .unwrap_or_else(|| by_the_op(judge, pair))
 }
 
