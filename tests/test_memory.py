@@ -427,6 +427,23 @@ def test_the_estimate_for_a_case_holds_once_its_line_is_changed(case, leaking, m
     assert estimate(answer, "drop_reference")["estimated_peak_bytes"] == pytest.approx(measured, rel=0.1)
 
 
+def test_replay_looks_beyond_the_failure_that_ends_a_trace():
+    def longer_batch():
+        model = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(64, 64), nn.Tanh())))
+        fit(model, lambda step: model(torch.randn(4096 if step == 3 else 4, 64)).sum(), steps=4)
+
+    ran_out(longer_batch, 4 * MIB)
+    tight, roomy = (command("replay", "--memory-limit", size * MIB) for size in (6, 16))
+    assert (tight.returncode, roomy.returncode) == (1, 0) and tight.stdout.startswith("Is not likely"), tight.stdout
+
+    def leak():
+        model, kept = nn.Linear(4, 1), []
+        fit(model, lambda step: kept.append(torch.ones(MIB // 4)) or model(torch.ones(4)).sum(), steps=20)
+
+    ran_out(leak, 10 * MIB)
+    assert ask("replay", "--memory-limit", 30 * MIB)["memory"]["steps_left"] in (18, 19, 20)
+
+
 def test_replay_says_whether_another_device_would_do():
     peak = recorded(deep_run).diagnose()["memory"]["peak_bytes"]
     fits, too_small = (command("replay", "--memory-limit", size) for size in (peak, peak - 1))

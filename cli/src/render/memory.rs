@@ -98,7 +98,9 @@ pub(super) fn review(page: &mut Page, account: &Account) {
 pub(super) fn replay(replay: &Replay, room: &Room) -> Page {
     let mut page = Page::default();
     let (style, word) = match (room.is_hypothetical, replay.is_faithful()) {
+        (true, true) if replay.failure.is_some() => (NOTICE, "Fits as far as the recording goes."),
         (true, true) => (GOOD, "Fits."),
+        (true, false) if room.refused.is_none() => (BAD, "Is not likely to fit."),
         (true, false) => (BAD, "Does not fit."),
         (false, true) => (GOOD, "Reproduced."),
         (false, false) => (BAD, "Diverged."),
@@ -110,6 +112,12 @@ pub(super) fn replay(replay: &Replay, room: &Room) -> Page {
     };
     let text = format!(" {allocations} on {} ran again within {capacity}, and {outcome}.", replay.device);
     page.line(0, [(style, word), (PLAIN, &text)]);
+    if let Some(estimate) = room.estimated_peak_bytes.map(ByteSize) {
+        page.heading(PLAIN, &format!("Going by the earlier passes, all of that one takes an estimated {estimate}."));
+    }
+    if let Some(steps) = room.steps_left.map(|left| counted(left, "step")) {
+        page.paragraph(0, (NOTICE, "Leak: "), &format!("it would fill that device in an estimated {steps} more."));
+    }
     if let Some(place) = &room.refused {
         let same = if replay.reproduced == Some(true) { ", as in the recording" } else { "" };
         page.gap();

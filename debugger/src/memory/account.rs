@@ -34,6 +34,9 @@ pub struct Account {
     pub step: u64,
     pub capacity_bytes: Option<u64>,
     pub requested_bytes: Option<u64>,
+    /// An estimate for the rest of the pass that failed too.
+    #[serde(skip)]
+    pub whole_pass_bytes: Option<u64>,
     /// The allocator's segments at a failure.
     pub reserved_bytes: Option<u64>,
     /// Of the capacity, what the allocator could not have.
@@ -109,6 +112,7 @@ pub(crate) fn shortage(rank: &Rank, refusal: &Refusal) -> Shortage {
     let mut account = Account::new(rank, fault.device, needed, rank.steps.step_of(refusal.at));
     (account.capacity_bytes, account.requested_bytes) = (fault.capacity_bytes, Some(request.bytes));
     account.divide(&history, &weights, &Vec::from_iter(history.alive().chain([&request])));
+    account.whole_pass_bytes = remedies::whole_pass(&history, &request);
     account.fragmentation = fragmentation::measure(&history, &weights);
     account.reserved_bytes = account.fragmentation.as_ref().map(|_| total(history.segments.iter().map(|it| it.bytes)));
     account.outside_bytes = explain::beyond_reach(refusal, account.reserved_bytes);

@@ -82,6 +82,9 @@ fn leak_text(leak: &Leak) -> String {
 
 fn leak_advice(leak: &Leak, framework: Framework) -> &'static str {
     match (leak.way, framework) {
+        (Way::Graph, _) if leak.per == "batch" => {
+            "keep its .detach() or .item(); or, if its gradient is wanted, run backward on each batch at once"
+        }
         (Way::Graph, Framework::Torch) => {
             "keep its .detach() or .item(), or compute it under torch.no_grad() if it needs no backward"
         }

@@ -4,7 +4,6 @@ use super::account::Account;
 use super::allocation::shape_text;
 use super::explain::Words;
 use super::history::{History, Life};
-use super::remedies::later_growth;
 use super::{Kind, total};
 use crate::words::series;
 use crate::{Framework, Node};
@@ -30,7 +29,7 @@ fn broadcast(history: &History, life: &Life) -> Option<Words> {
 }
 
 /// The first tensor of the pass that outgrew its forerunners, and the largest.
-fn larger_batch(history: &History, fresh: &[&Life], request: &Life) -> Option<Words> {
+fn larger_batch(history: &History, fresh: &[&Life], account: &Account) -> Option<Words> {
     let is_forward =
         |life: &Life| life.site.and_then(|it| history.rank.names.site(it)).is_some_and(|it| it.phase == Phase::Forward);
     let compared = |life: &Life| {
@@ -45,11 +44,10 @@ fn larger_batch(history: &History, fresh: &[&Life], request: &Life) -> Option<Wo
     let (first, largest) = (&grown.first()?.1, &grown.iter().max_by_key(|(more, _)| *more)?.1);
     let then = if first == largest { String::new() } else { format!(", and then {largest}") };
     let advice = "cap the length of a sample, or batch by the total size and not by the count";
-    let whole = later_growth(history, request).filter(|(_, factor)| *factor > 1.0).map(|(floor, factor)| {
-        let added = history.live_bytes.saturating_add(request.bytes).saturating_sub(floor);
-        let estimate = ByteSize(floor.saturating_add((added as f64 * factor) as u64));
-        format!(" Going by the earlier passes, all of this one would take an estimated {estimate}.")
-    });
+    let whole = account
+        .whole_pass_bytes
+        .map(ByteSize)
+        .map(|estimate| format!(" Going by the earlier passes, all of this one would take an estimated {estimate}."));
     let text = format!("This batch is larger than any that passed: {first}{then}.{}", whole.unwrap_or_default());
     Some((text, Some(advice.to_owned())))
 }
@@ -103,7 +101,7 @@ pub(super) fn peak_words(history: &History, request: &Life, account: &Account) -
     }));
     let differences = [
         broadcast(history, largest),
-        larger_batch(history, &fresh, request),
+        larger_batch(history, &fresh, account),
         longer_loop(history),
         new_state(history, &fresh, request),
     ];

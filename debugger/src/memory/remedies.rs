@@ -125,7 +125,7 @@ fn checkpointing(history: &History, request: Option<&Life>) -> Option<Remedy> {
 
 /// In the earlier pass most like a forward pass that failed: what it began with, and by what factor all that it had
 /// added at the same op went on to grow.
-pub(super) fn later_growth(history: &History, request: &Life) -> Option<(u64, f64)> {
+fn later_growth(history: &History, request: &Life) -> Option<(u64, f64)> {
     let is_forward = history.rank.names.site(request.site?)?.phase == Phase::Forward;
     let twins = history.lives.iter().filter(|life| life.site == request.site && life.born < history.last_pass);
     let twin = twins.max_by_key(|life| life.bytes).filter(|twin| is_forward && twin.bytes < request.bytes)?;
@@ -135,6 +135,13 @@ pub(super) fn later_growth(history: &History, request: &Life) -> Option<(u64, f6
     let then = total(own.clone().filter(|life| life.spans(twin.born)).map(|life| life.bytes));
     let floor = total(history.alive().filter(|life| life.born < history.last_pass).map(|life| life.bytes));
     (then > 0).then(|| (floor, (peak(own.map(|life| Span::of(life))) as f64 / then as f64).max(1.0)))
+}
+
+/// What all of a forward pass that failed would take, if the earlier ones went on to grow.
+pub(super) fn whole_pass(history: &History, request: &Life) -> Option<u64> {
+    let (floor, factor) = later_growth(history, request).filter(|(_, factor)| *factor > 1.0)?;
+    let added = history.live_bytes.saturating_add(request.bytes).saturating_sub(floor);
+    Some(floor.saturating_add((added as f64 * factor) as u64))
 }
 
 /// The largest share that fits. All that a pass computes from more than weights is taken to shrink with the batch.

@@ -6,7 +6,7 @@
 
 use super::{Difference, Fidelity, Replay, Request};
 use crate::diagnose::Failure;
-use crate::memory::{Change, Device, Ledger, Refusal, Segment};
+use crate::memory::{Account, Change, Device, Ledger, Refusal, Segment, shortage};
 use crate::{Error, Framework, Node, Place, Run, unanswerable};
 use bytesize::ByteSize;
 use gradtape_engine::raw::{Allocator, PaperDriver};
@@ -26,9 +26,26 @@ pub struct Room {
     /// Where the first request that found no room was made. `None` if all fitted.
     pub refused: Option<Place>,
     pub refused_bytes: Option<u64>,
+    /// If all fitted up to the recorded failure: an estimate for all of its pass, and of the steps that a leak leaves.
+    pub estimated_peak_bytes: Option<u64>,
+    pub steps_left: Option<u64>,
     /// The capacity was asked for, and is not the recording's.
     #[serde(skip)]
     pub is_hypothetical: bool,
+}
+
+impl Room {
+    pub fn fits(&self) -> bool {
+        self.refused.is_none() && self.estimated_peak_bytes <= Some(self.capacity_bytes)
+    }
+
+    /// What the diagnosis expects beyond the end of the recording.
+    fn look_ahead(&mut self, account: &Account) {
+        let leak = account.leak.as_ref().filter(|leak| leak.per == "step");
+        let room = self.capacity_bytes.saturating_sub(self.peak_bytes);
+        self.steps_left = leak.and_then(|leak| room.checked_div(leak.growth_bytes));
+        self.estimated_peak_bytes = account.whole_pass_bytes;
+    }
 }
 
 /// A caching allocator with no memory behind it.
@@ -218,7 +235,13 @@ fn replay(run: &Run, rank: &Rank, refusal: Option<Refusal>, limit: Option<u64>) 
         trial.request(op, u64::MAX, bytes);
         trial.count(op, bytes, ledger.live_bytes(device).saturating_add(bytes));
     }
-    Ok(conclude(rank, &trial, failed_at, first, limit.is_some()))
+    let mut replay = conclude(rank, &trial, failed_at, first, limit.is_some());
+    if let (Some(room), Some(refusal), Some(_)) = (&mut replay.memory, &refusal, limit)
+        && room.refused.is_none()
+    {
+        room.look_ahead(&shortage(rank, refusal).account);
+    }
+    Ok(replay)
 }
 
 fn conclude(rank: &Rank, trial: &Trial, failed_at: Option<EventId>, first: EventId, is_hypothetical: bool) -> Replay {
@@ -268,6 +291,8 @@ fn conclude(rank: &Rank, trial: &Trial, failed_at: Option<EventId>, first: Event
             peak_bytes: if trial.counts() { trial.peak_bytes } else { reserved },
             refused: refused_at.map(|op| place_of(rank, op)),
             refused_bytes,
+            estimated_peak_bytes: None,
+            steps_left: None,
             is_hypothetical,
         }),
         notes,

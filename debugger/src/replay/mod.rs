@@ -125,7 +125,7 @@ pub struct Difference {
 impl Replay {
     pub fn is_faithful(&self) -> bool {
         match self.memory.as_ref().filter(|room| room.is_hypothetical) {
-            Some(room) => room.refused.is_none(),
+            Some(room) => room.fits(),
             None => self.result != Fidelity::Diverged && self.reproduced != Some(false),
         }
     }
