@@ -1,0 +1,85 @@
+"""Recording inside Lightning, an Optuna study and a Jupyter kernel. Trainer and Accelerate are in test_fine_tuning."""
+
+import os
+from pathlib import Path
+
+import optuna
+import torch
+from jupyter_client.manager import run_kernel
+from torch import nn
+
+import gradtape
+from support import TESTS, ask, assert_close_on_engine, assert_replays, command, line_of, python, recorded
+
+LIGHTNING = TESTS / "programs" / "lightning_fit.py"
+
+
+def test_lightning_ends_with_the_same_weights_and_is_healthy():
+    watched, unwatched = command("record", LIGHTNING), python(LIGHTNING)
+    assert (watched.returncode, unwatched.returncode) == (0, 0), watched.stderr
+    assert watched.stdout.splitlines()[-1] == unwatched.stdout.splitlines()[-1]
+    answer = ask("diagnose")
+    assert (answer["verdict"], answer["coverage"]["steps"]) == ("healthy", 8)
+
+
+def test_a_nan_under_lightning_is_placed_in_its_training_step():
+    assert command("record", LIGHTNING, "fault").returncode == 0
+    answer = ask("diagnose")
+    assert (answer["step"], answer["phase"], answer["function"]) == (5, "backward", "training_step")
+    assert answer["source"].endswith("# here")
+    assert_replays()
+    assert_close_on_engine()
+
+
+def objective(trial):
+    flaw = trial.suggest_categorical("flaw", ["none", "log", "width", "label", "in place"])
+    model = nn.Sequential(nn.Linear(4, 8), nn.Sigmoid(), nn.Linear(8, 3))
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in range(4):
+        now = flaw if step == 2 else "none"
+        logits = model(torch.randn(1 << 20 if now == "width" else 6, 4)).tanh()  # width
+        if now == "in place":
+            logits += 1  # in place
+        if now == "log":
+            logits = (logits - 2).log()  # log
+        loss = nn.functional.cross_entropy(logits, torch.full((len(logits),), 3 if now == "label" else 0))  # label
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    return loss.item()
+
+
+def test_each_failed_trial_of_a_study_is_diagnosed_on_its_own():
+    verdicts = {"log": "nonfinite", "width": "oom", "label": "error", "in place": "error"}
+    flaws = ["none", "log", "width", "none", "label", "log", "in place", "none"]
+    study = optuna.create_study()
+    for flaw in flaws:
+        study.enqueue_trial({"flaw": flaw})
+    trace = recorded(lambda: study.optimize(objective, len(flaws), catch=Exception), memory_limit="32MiB")
+
+    failed = [trial.params["flaw"] for trial in study.trials if trial.state == optuna.trial.TrialState.FAIL]
+    assert failed == [flaw for flaw in flaws if flaw != "none"]
+    assert len(trace.diagnose()["failures"]) == len(failed)
+    for number, flaw in enumerate(failed, 1):
+        answer = trace.diagnose(failure=number)
+        assert (answer["verdict"], answer["line"]) == (verdicts[flaw], line_of(objective, f"# {flaw}"))
+        assert ask("replay", "--failure", number)["reproduced"], flaw
+
+
+def test_a_jupyter_cell_shows_its_diagnosis_with_its_own_line():
+    cells = [
+        "import torch, gradtape\nweight = torch.zeros(3, requires_grad=True)\n"
+        "optimizer = torch.optim.SGD([weight], lr=0.1)",
+        "with gradtape.record():\n    weight.sqrt().sum().backward()\n    optimizer.step()",
+        "with gradtape.record():\n    torch.ones(2) @ torch.ones(3)",
+    ]
+    homes = dict.fromkeys(["IPYTHONDIR", "JUPYTER_RUNTIME_DIR"], str(Path.cwd()))
+    shown = []
+    with run_kernel(env=os.environ | homes) as kernel:
+        for cell in cells:
+            messages = []
+            kernel.execute_interactive(cell, output_hook=messages.append, timeout=300)
+            shown.append("".join(message["content"].get("text", "") for message in messages))
+    assert "In[2]:2" in shown[1] and "2 | weight.sqrt().sum().backward()" in shown[1]
+    assert "In[3]:2" in shown[2] and "2 | torch.ones(2) @ torch.ones(3)" in shown[2]
+    assert gradtape.open(attempt=0).diagnose()["source"].strip() == "weight.sqrt().sum().backward()"
