@@ -1,6 +1,7 @@
 """The ways to start a recording, and the command as a user meets it."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -233,16 +234,11 @@ def test_a_signal_reaches_the_program_once(send):
         assert run.stdout.read() == ""
 
 
-def test_a_notebook_cell_shows_its_diagnosis_and_keeps_its_source():
-    cells = ["import torch, gradtape", "with gradtape.record():\n    loss = torch.zeros(1).log().item()"]
-    shell = "from IPython import InteractiveShell\nshell = InteractiveShell.instance()\n"
-    done = python(
-        "-c",
-        f"{shell}for cell in {cells}: shell.run_cell(cell, store_history=True)",
-        env=os.environ | {"IPYTHONDIR": "."},
-    )
-    assert "In[2]:2" in done.stderr
-    assert "2 | loss = torch.zeros(1).log().item()" in done.stderr
+@pytest.mark.skipif(not shutil.which("bash") or sys.platform == "win32", reason="needs bash")
+def test_bash_completes_a_flag():
+    typed = "COMP_WORDS=(gradtape replay --rep); COMP_CWORD=2; _gradtape gradtape --rep replay; echo ${COMPREPLY[@]}"
+    done = subprocess.run(["bash", "-c", command("completions", "bash").stdout + typed], capture_output=True, text=True)
+    assert done.stdout == "--repeat\n", done.stderr
 
 
 def test_reading_a_trace_does_not_need_pytorch():

@@ -85,6 +85,12 @@ Exits 0 for a faithful replay, 1 for a difference, and 2 if the step cannot be r
     Devices(Devices),
     /// Train a model that fails, then diagnose and replay it. It needs no Python, GPU or download
     Demo(Demo),
+    /// Print a script that makes your shell complete gradtape's commands and flags
+    #[command(after_help = "Examples:
+  source <(gradtape completions bash)                                  In ~/.bashrc, and likewise for zsh
+  gradtape completions fish | source                                   In config.fish
+  gradtape completions powershell | Out-String | Invoke-Expression     In $PROFILE")]
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]

@@ -18,7 +18,7 @@ pub use gradtape_engine::raw::parse_size;
 
 use anyhow::{Result, bail};
 use args::{Backend, Cli, Command};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use gradtape_debugger::diagnose::{Diagnosis, Question, Verdict, diagnose};
 use gradtape_debugger::replay::{self, EngineBackend, Request, TorchBackend, replay};
 use gradtape_debugger::{Run, info::info};
@@ -66,6 +66,11 @@ fn execute(command: Command, own_python: Option<OsString>) -> Result<i32> {
         Command::Export(options) => export::run(&options, python(&options.python)),
         Command::Report(options) => report::run(&options, python(&options.python)),
         Command::Info(options) => run_info(&options),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "gradtape", &mut script);
+            Ok(io::stdout().write_all(&script).map(|()| 0)?)
+        }
     }
 }
 

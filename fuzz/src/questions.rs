@@ -1,0 +1,54 @@
+//! All that the commands and the viewer ask of a trace. Any answer or error will do.
+
+use gradtape_debugger::diagnose::{Question, diagnose};
+use gradtape_debugger::diff::{Tolerance, diff};
+use gradtape_debugger::export::{self, Excerpt, Selection};
+use gradtape_debugger::graph::{Scene, Sheet, View};
+use gradtape_debugger::inspect::Detail;
+use gradtape_debugger::memory::Chart;
+use gradtape_debugger::replay::{self, EngineBackend, Request};
+use gradtape_debugger::{Run, info::info, report, timeline};
+use gradtape_recorder::format::EventId;
+use std::io::sink;
+use std::path::Path;
+
+fn view(run: &Run, op: EventId) {
+    for rank in &run.ranks {
+        let events = Sheet::window(rank, op);
+        let sheet = Sheet::load(rank, events.clone());
+        let open = sheet.row_near(op).into_iter().flat_map(|row| sheet.groups_around(row)).map(|it| it.key).collect();
+        Scene::new(&sheet, &View { open, ..View::default() });
+        Detail::of(run, &sheet, op, &|| true);
+        timeline::buckets(rank, 0..timeline::pass_count(rank), 8);
+        let chart = Chart::of_run(rank, 8, |_| true);
+        let step = chart.step(rank, events);
+        step.after(rank, op, chart.fullest().flatten());
+    }
+}
+
+/// Whether the trace still had a diagnosis.
+pub fn read(path: &Path) -> bool {
+    let Ok(run) = Run::open(path, None) else { return false };
+    serde_json::to_writer(sink(), &info(&run)).unwrap();
+    let diagnosis = diagnose(&run, &Question { memory_limit: Some(1 << 20), ..Question::default() }).ok();
+    serde_json::to_writer(sink(), &diagnosis).unwrap();
+    if let Ok(excerpt) = Excerpt::new(&run, None, None) {
+        export::memory_viz(&excerpt, &mut sink()).and_then(|()| export::perfetto(&excerpt, &mut sink())).unwrap();
+    }
+    let other = Run::open(&crate::traces_in("seeds")[0], None).unwrap();
+    let _ = (diff(&run, &run, None, |_, _| {}), diff(&other, &run, Some(Tolerance::Auto), |_, _| {}));
+    let failure = diagnosis.as_ref().and_then(|diagnosis| diagnosis.failure.as_ref());
+    view(&run, failure.map_or(EventId(0), |failure| failure.place.event));
+    diagnosis.is_some()
+}
+
+/// Whether the trace still replayed.
+pub fn replay(path: &Path) -> bool {
+    let Ok(run) = Run::open(path, None) else { return false };
+    let (mut engine, options) = (EngineBackend::new(None).unwrap(), report::Options::default());
+    let replayed = replay::replay(&run, &Request::default(), &mut engine, |_, _| {}).is_ok();
+    let _ = export::python(&run, &options, &mut [&mut engine]);
+    let _ = export::safetensors(&run, (&options.question, None), Selection::Failure, &mut [&mut engine]);
+    let _ = report::report(&run, &options, &mut [&mut engine], &tempfile::tempdir().unwrap().path().join("bug.tape"));
+    replayed
+}

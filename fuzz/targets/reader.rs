@@ -1,0 +1,5 @@
+#![no_main]
+
+use gradtape_fuzz::{forge, read, with_file};
+
+libfuzzer_sys::fuzz_target!(|choices: &[u8]| _ = with_file(&forge(choices), read));
