@@ -49,21 +49,37 @@ def objective(trial):
     return loss.item()
 
 
-def test_each_failed_trial_of_a_study_is_diagnosed_on_its_own():
-    verdicts = {"log": "nonfinite", "width": "oom", "label": "error", "in place": "error"}
-    flaws = ["none", "log", "width", "none", "label", "log", "in place", "none"]
+VERDICTS = {"log": "nonfinite", "width": "oom", "label": "error", "in place": "error"}
+
+
+def run_study(objective, flaws):
     study = optuna.create_study()
     for flaw in flaws:
         study.enqueue_trial({"flaw": flaw})
-    trace = recorded(lambda: study.optimize(objective, len(flaws), catch=Exception), memory_limit="32MiB")
+    study.optimize(objective, len(flaws), catch=Exception)
+    assert [trial.state.name for trial in study.trials] == [
+        "FAIL" if flaw in VERDICTS else "COMPLETE" for flaw in flaws
+    ]
 
-    failed = [trial.params["flaw"] for trial in study.trials if trial.state == optuna.trial.TrialState.FAIL]
-    assert failed == [flaw for flaw in flaws if flaw != "none"]
-    assert len(trace.diagnose()["failures"]) == len(failed)
-    for number, flaw in enumerate(failed, 1):
-        answer = trace.diagnose(failure=number)
-        assert (answer["verdict"], answer["line"]) == (verdicts[flaw], line_of(objective, f"# {flaw}"))
-        assert ask("replay", "--failure", number)["reproduced"], flaw
+
+def assert_is_diagnosed(flaw, *which):
+    answer = ask("diagnose", *which)
+    assert (answer["verdict"], answer["line"]) == (VERDICTS[flaw], line_of(objective, f"# {flaw}"))
+    assert ask("replay", *which)["reproduced"], flaw
+
+
+def test_in_a_recorded_study_each_nan_and_each_shortage_is_a_failure():
+    trace = recorded(lambda: run_study(objective, ["none", "log", "width", "none", "log"]), memory_limit="32MiB")
+    assert len(trace.diagnose()["failures"]) == 3
+    for number, flaw in enumerate(["log", "width", "log"], 1):
+        assert_is_diagnosed(flaw, "--failure", number)
+
+
+def test_a_recorded_objective_makes_each_trial_an_attempt():
+    run_study(gradtape.record(quiet=True, memory_limit="32MiB")(objective), ["none", *VERDICTS])
+    assert ask("diagnose", "--attempt", 0)["verdict"] == "healthy"
+    for attempt, flaw in enumerate(VERDICTS, 1):
+        assert_is_diagnosed(flaw, "--attempt", attempt)
 
 
 def test_a_jupyter_cell_shows_its_diagnosis_with_its_own_line():
