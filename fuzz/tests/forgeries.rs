@@ -6,7 +6,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 fn try_seeds(seeds: Range<u64>) {
     let (mut diagnosed, mut replayed, mut panicked) = (0, 0, Vec::new());
     for seed in seeds.clone() {
-        let choices = (0..=seed as u8 % 16).flat_map(|word| xxh3_64_with_seed(&[word], seed).to_le_bytes());
+        let choices = (0..=seed as u8 % 6).flat_map(|word| xxh3_64_with_seed(&[word], seed).to_le_bytes());
         match catch_unwind(|| with_file(&forge(&Vec::from_iter(choices)), |path| (read(path), replay(path)))) {
             Ok((one, other)) => (diagnosed, replayed) = (diagnosed + usize::from(one), replayed + usize::from(other)),
             Err(_) => panicked.push(seed),

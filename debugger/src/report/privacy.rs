@@ -108,7 +108,7 @@ mod tests {
         for other in ["/srv/home/bob/", "/srv/jobs/"] {
             let scrubber = Scrubber::with(["/srv/home/kim/a/", other].into_iter(), None, std::iter::empty());
             let (file, source) = ("/srv/home/kim/a/x.py".to_owned(), "load('/srv/home/bob/w.pt')".to_owned());
-            let mut frame = Frame { file, source, ..Frame::default() };
+            let mut frame = Frame { file, source, line: 1, function: String::new(), library: false };
             scrubber.scrub_frame(&mut frame);
             assert_eq!((&*frame.file, &*frame.source), ("x.py", "load('~/w.pt')"));
         }
