@@ -51,7 +51,9 @@ pub fn tell(trace: &Path) -> anyhow::Result<()> {
         let usages = rank.steps.passes().iter().flat_map(|numbered| &numbered.pass.memory);
         usages.filter(|usage| usage.device.is_none()).map(|usage| usage.peak_bytes).max()
     };
-    let Some(rank) = run.ranks.iter().filter(|rank| rank.end.is_none()).max_by_key(in_main_memory) else {
+    let is_terminated = |record: &Summary| matches!(record, Summary::Terminated { .. });
+    let killed = run.ranks.iter().filter(|rank| rank.end.is_none() && !rank.summary.iter().any(is_terminated));
+    let Some(rank) = killed.max_by_key(in_main_memory) else {
         return Ok(());
     };
     let capacity_bytes = rank.environment.get("memory.cpu").and_then(|bytes| bytes.parse().ok());

@@ -6,7 +6,7 @@
 use crate::args::Record;
 use crate::{complain, killed};
 use anyhow::{Context, Result, bail};
-use gradtape_recorder::write::begin_attempt;
+use gradtape_recorder::write::{Launch, begin_attempt};
 use std::ffi::OsString;
 use std::io;
 use std::path::Path;
@@ -60,7 +60,7 @@ pub fn record(options: &Record, python: &OsString) -> Result<(i32, u32)> {
         (!options.declared.harmless.is_empty()).then(|| ("GRADTAPE_HARMLESS", options.declared.harmless.join(","))),
     );
 
-    let (attempt, folder) = begin_attempt(&options.output)?;
+    let (attempt, folder) = begin_attempt(&options.output, &Launch::from_environment(None))?;
     let (outcome, saw_kill) = killed::watch(|| supervise(&mut command));
     if saw_kill && outcome.as_ref().is_ok_and(|&code| code != 0) {
         killed::tell(&options.output).unwrap_or_else(|error| complain(&error));

@@ -1,5 +1,6 @@
 //! Questions asked of a trace. Everything here returns data and prints nothing, so all front ends agree.
 
+mod collectives;
 pub mod describe;
 pub mod diagnose;
 pub mod diff;

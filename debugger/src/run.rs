@@ -2,6 +2,7 @@ use crate::words::{counted, grouped};
 use crate::{Error, Framework, unanswerable};
 use gradtape_recorder::format::{EventId, Stream, Summary};
 use gradtape_recorder::read::{Gap, Rank, Trace};
+use itertools::Itertools;
 use std::path::Path;
 
 const MOST_LISTED_PROBLEMS: usize = 12;
@@ -124,6 +125,9 @@ impl Run {
         let expected = self.ranks.iter().map(|rank| rank.start.world_size as usize).max().unwrap_or(0);
         if expected > self.ranks.len() && !self.is_report() {
             missing.push(format!("only {} of the run's {expected} ranks are here", self.ranks.len()));
+        }
+        if !self.ranks.iter().map(|rank| rank.environment.get("launch")).all_equal() {
+            missing.push("the ranks of this attempt are from different launches".to_owned());
         }
         missing.extend(self.trace.unreadable.iter().chain(self.damaged.iter().flatten()).cloned());
         if missing.len() > MOST_LISTED_PROBLEMS {

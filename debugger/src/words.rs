@@ -64,6 +64,12 @@ pub fn ranges(numbers: &[u64]) -> String {
     series(parts)
 }
 
+/// `rank 1`, `ranks 0 and 2 to 7`, of ascending numbers.
+pub fn ranks(numbers: &[u32]) -> String {
+    let wide = Vec::from_iter(numbers.iter().map(|&number| u64::from(number)));
+    format!("rank{} {}", if numbers.len() == 1 { "" } else { "s" }, ranges(&wide))
+}
+
 /// `2 NaN and 1 Inf`.
 pub fn non_finite(stats: &Stats) -> String {
     series(Kind::among(Some(stats)).map(|kind| format!("{} {}", grouped(kind.count(Some(stats))), kind.name())))

@@ -1,13 +1,13 @@
 """What the native recorder asks of Python: all that happens once for an op, a line or a module, or rarely."""
 
 import multiprocessing
-import os
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
 
 from gradtape import (
+    _collectives,
     _draws,
     _environment,
     _fan_in,
@@ -31,17 +31,12 @@ _SLOW_WAY = "Statistics come from PyTorch's own ops, with a wait for each tensor
 
 class Opening(NamedTuple):
     path: str
-    rank: int
-    world_size: int
+    place_in_world: tuple[int, int] | None
+    worker: int | None
     harmless: list[str]
     environment: dict[str, str]
     threads: Threads
     memory_limit: int | None
-
-
-def _number_in(variable: str, default: int) -> int:
-    text = os.environ.get(variable, "")
-    return int(text) if text.isdecimal() else default
 
 
 def _is_capturing() -> bool:
@@ -88,12 +83,10 @@ class Bridge:
     def opening(self) -> Opening:
         options = self._session.options
         # Workers of torch.multiprocessing.spawn have no RANK, but are numbered from 1 as they start.
-        worker = (multiprocessing.current_process()._identity or (1,))[-1] - 1
-        rank, world_size = _number_in("RANK", worker), _number_in("WORLD_SIZE", 1)
-        facts = _environment.describe(options.memory_limit)
-        return Opening(
-            options.path, rank, world_size, options.harmless, facts, _threads.threads(), options.memory_limit
-        )
+        identity = multiprocessing.current_process()._identity
+        worker = identity[-1] - 1 if identity else None
+        place, facts = _collectives.place_in_world(), _environment.describe(options.memory_limit)
+        return Opening(options.path, place, worker, options.harmless, facts, _threads.threads(), options.memory_limit)
 
     def stop_at_harm(self) -> NoReturn:
         self._session.stop_at_harm()
@@ -102,6 +95,10 @@ class Bridge:
         if isinstance(op, torch._ops.HigherOrderOperator):
             self._session.notice(f"{op.name()} is recorded as one op: gradtape cannot see inside it, or replay it.")
         return _schema.describe(op)
+
+    def describe_collective(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+        self._session.watchdog().saw_collective()
+        return _collectives.describe(op, args, kwargs)
 
     def unwraps_itself(self, op: Any, kinds: tuple[type, ...]) -> bool:
         """Whether a tensor subclass will turn this op into ops on plain tensors, which are the ones to record."""

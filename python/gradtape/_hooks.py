@@ -15,6 +15,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gradtape._tensors import inner_tensors
+
 if TYPE_CHECKING:
     from gradtape._session import Session
 
@@ -50,7 +52,8 @@ def _hide_from_compiler(function: Any, *, and_its_calls: bool = False) -> None:
 
 def _unwrapped(values: Iterable[Any]) -> list[Any]:
     """Under torch.func, autograd works on wrappers, and ops on the tensors inside."""
-    return [torch.func.debug_unwrap(value) if torch.is_tensor(value) else value for value in values]
+    tensors = (torch.func.debug_unwrap(value) for value in values if torch.is_tensor(value))
+    return [inner for tensor in tensors for inner in inner_tensors(tensor)]
 
 
 def _watch_backward(session: "Session", original: Function) -> Function:
@@ -91,6 +94,15 @@ def _watch_exit(session: "Session", route: str, original: Function) -> Function:
     return leave
 
 
+def _watch_resize(session: "Session", original: Function) -> Function:
+    def resize(storage: torch.UntypedStorage, size: int) -> Any:
+        if not is_compiling() and type(size) is int and 0 <= size < 2**63 and storage.resizable():
+            session.recorder.resizing(storage, size)
+        return original(storage, size)
+
+    return resize
+
+
 def _watch_history(session: "Session", original: Function) -> Function:
     def record_history(*args: Any, **kwargs: Any) -> Any:
         session.allocator.ring_is_wanted()
@@ -105,6 +117,19 @@ def _watch_thread(session: "Session", original: Function) -> Function:
             original(thread)
 
     return bootstrap
+
+
+def _watch_callback(session: "Session", original: Function) -> Function:
+    """A future's callback may run on a backend's own thread, as in DDP's communication hooks."""
+
+    def add_callback(future: Any, callback: Function) -> Any:
+        def recorded_callback(done: Any) -> Any:
+            with contextlib.nullcontext() if session.mode.is_on_this_thread() else session.mode.on_this_thread():
+                return callback(done)
+
+        return original(future, callback if is_compiling() else recorded_callback)
+
+    return add_callback
 
 
 def _watch_buffers(session: "Session", module: torch.nn.Module, attribute: str, buffer: torch.Tensor | None) -> None:
@@ -166,7 +191,8 @@ class _Steps:
             for parameter, state in states.items():
                 if isinstance(parameter, torch.Tensor) and isinstance(state, dict):
                     name = self._session.naming.name_parameter(parameter) or "a parameter"
-                    tensors += [(value, f"{key} of {name}") for key, value in state.items() if torch.is_tensor(value)]
+                    for key, value in state.items():
+                        tensors += [(it, f"{key} of {name}") for it in inner_tensors(value) if torch.is_tensor(it)]
         recorder.optimizer_stepped(self._ids[optimizer], tensors)
 
 
@@ -176,6 +202,8 @@ def install(session: "Session", undo: contextlib.ExitStack) -> None:
         (threading.Thread, "_bootstrap_inner", functools.partial(_watch_thread, session)),
         (torch.cuda.memory, "_record_memory_history_impl", functools.partial(_watch_history, session)),
         (torch.cuda.memory, "_record_memory_history_legacy", functools.partial(_watch_history, session)),
+        (torch.UntypedStorage, "resize_", functools.partial(_watch_resize, session)),
+        *((torch._C.Future, way, functools.partial(_watch_callback, session)) for way in ("then", "add_done_callback")),
         (torch._tensor_str, "_str", functools.partial(_watch_exit, session, "print")),
         *((torch.Tensor, way, functools.partial(_watch_exit, session, way)) for way in ("numpy", "tolist", "data_ptr")),
     ]:

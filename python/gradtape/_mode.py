@@ -31,8 +31,11 @@ class RecordingMode(TorchDispatchMode):
         finally:
             self.leave_this_thread()
 
+    def is_on_this_thread(self) -> bool:
+        return any(mode is self for mode in _get_current_dispatch_mode_stack())
+
     def leave_this_thread(self) -> None:
-        if not any(mode is self for mode in _get_current_dispatch_mode_stack()):
+        if not self.is_on_this_thread():
             return
         entered_later = []
         while (mode := _pop_mode()) is not self:

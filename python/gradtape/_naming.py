@@ -1,13 +1,17 @@
 """Names for modules and their tensors, as `named_modules` of the outermost module gives them."""
 
 import gc
+import itertools
 import time
 import weakref
 from types import FrameType
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils.weak import WeakIdKeyDictionary
+
+from gradtape._tensors import inner_tensors
 
 MODULE_CALL_CODE = nn.Module._wrapped_call_impl.__code__
 
@@ -25,6 +29,8 @@ class Naming:
         self._paths = WeakIdKeyDictionary()
         # By id, with the module and attribute that vouch for it. swap_tensors refuses a tensor with a weak reference.
         self._parameters: dict[int, tuple[weakref.ref[nn.Module], str, str]] = {}
+        # FSDP puts a whole parameter in the place of a sharded one while its module runs.
+        self._sharded: dict[str, tuple[weakref.ref[nn.Module], str, str]] = {}
         self._started = time.monotonic()
         self._searched_seconds = 0.0
 
@@ -60,8 +66,10 @@ class Naming:
         tensors = []
         # A tied weight keeps the first of its names, so that one goes last.
         for module, attribute, tensor, name in reversed(members):
-            tensors.append((tensor, attribute in module._parameters, name))
+            tensors += [(inner, attribute in module._parameters, name) for inner in inner_tensors(tensor)]
             self._parameters[id(tensor)] = weakref.ref(module), attribute, name
+            if is_traceable_wrapper_subclass(tensor):
+                self._sharded[name] = self._parameters[id(tensor)]
         return renamed, tensors
 
     def name_module(self, module: nn.Module, frame: FrameType | None) -> tuple[str, str] | None:
@@ -82,8 +90,8 @@ class Naming:
         return f"{owner}.{attribute}".lstrip(".")
 
     def name_parameter(self, parameter: torch.Tensor) -> str:
-        if id(parameter) not in self._parameters:
-            return ""
-        reference, attribute, name = self._parameters[id(parameter)]
-        module = reference()
-        return name if module is not None and module._parameters.get(attribute) is parameter else ""
+        known = self._parameters.get(id(parameter))
+        for reference, attribute, name in itertools.chain([known] if known else [], self._sharded.values()):
+            if (module := reference()) is not None and module._parameters.get(attribute) is parameter:
+                return name
+        return ""

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gradtape import _collectives
+
 # Their schemas mark no alias, though they share their input's memory.
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk", "_reshape_alias"}
 _UNWRITTEN = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -36,6 +38,8 @@ _UNMARKED_BATCH_NORMS = {
     *("batch_norm_update_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"),
 }
 _LIST_PREFIXES = ("_foreach_", "_fused_", "_amp_foreach_")
+# FSDP's own ops: their access, and what they produce. This one writes a slice of its second argument, and returns both.
+_CORRECTED = {"fsdp::all_gather_copy_in": (["read", "ignore"], ["written", "view"])}
 _UNRECORDED_NAMESPACES = {"profiler", "prim"}
 
 
@@ -46,7 +50,7 @@ class Schema(NamedTuple):
     access: list[str]
     """For each parameter: read, update, overwrite or ignore."""
     produces: list[str]
-    """For each result: result, view, unwritten or scratch."""
+    """For each result: result, view, written, unwritten or scratch."""
     recorded: bool = True
     pointwise: bool = False
     random: bool = False
@@ -56,6 +60,8 @@ class Schema(NamedTuple):
     """The parameter without which it updates nothing."""
     has_beta: bool = False
     """With beta=0 it does not read its first argument."""
+    collective: bool = False
+    """Then `_collectives.describe` gives the access of each call."""
 
 
 def callable_for(op: Any) -> Callable[..., Any]:
@@ -104,7 +110,9 @@ def describe(op: Any) -> Schema:
     # The tables speak of ATen, and a custom op may have any name.
     name = op._opname if op.namespace == "aten" else ""
     recorded = op.namespace not in _UNRECORDED_NAMESPACES
-    if recorded and op.namespace == "aten" and _is_view(op):
+    if op.name() in _CORRECTED:
+        access, produces = _CORRECTED[op.name()]
+    elif _collectives.is_wait(op) or (op.namespace == "aten" and _is_view(op)):
         access, produces = ["ignore"] * len(arguments), ["view"] * len(returns)
     else:
         access = [_access(name, index, parameter) for index, parameter in enumerate(arguments)]
@@ -122,4 +130,5 @@ def describe(op: Any) -> Schema:
         lanes=name.startswith(_LIST_PREFIXES),
         training_flag=parameters.index("training") if has_flag else None,
         has_beta=name.rstrip("_") in _HAVE_BETA,
+        collective=_collectives.is_collective(op),
     )

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from typing import NoReturn
@@ -18,6 +19,7 @@ from gradtape._mode import RecordingMode
 from gradtape._naming import Naming
 from gradtape._options import PATH_VARIABLE, HarmError, Options, say
 from gradtape._recheck import Rechecker
+from gradtape._watchdog import Watchdog
 
 _LONGEST_MESSAGE = 20_000
 
@@ -43,6 +45,8 @@ class Session:
         self._notices: set[str] = set()
         self._attempt: int | None = None
         self._closed = False
+        self._thread = threading.get_ident()
+        self._watchdog: Watchdog | None = None
 
     def start(self) -> None:
         global current
@@ -61,8 +65,15 @@ class Session:
         if self._attempt is not None:
             self.allocator.close()
 
-    def opened(self, attempt: int) -> None:
+    def watchdog(self) -> Watchdog:
+        """It starts once the process is known to have peers."""
+        self._watchdog = self._watchdog or Watchdog(self.recorder, self._thread)
+        return self._watchdog
+
+    def opened(self, attempt: int, world_size: int) -> None:
         self._attempt = attempt
+        if world_size > 1:
+            self.watchdog()
         # This process is the run. Its children, data loaders among them, are not.
         os.environ.pop(PATH_VARIABLE, None)
 
@@ -119,6 +130,8 @@ class Session:
     def _detach(self) -> None:
         global current
         current = None
+        if self._watchdog is not None:
+            self._watchdog.stop()
         self._undo.close()
 
     def finish(self, error: BaseException | None) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 DTYPES = {
     "bool": torch.bool,
@@ -35,6 +36,15 @@ def is_plain(kind: type[torch.Tensor]) -> bool:
     """Whether tensors of this class hold their values in their own memory."""
     lazy = issubclass(kind, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer)
     return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not lazy
+
+
+def inner_tensors(value: Any) -> Iterator[Any]:
+    """The tensors that a wrapper holds, such as a DTensor's shard. Anything else is given as it is."""
+    if is_traceable_wrapper_subclass(value):
+        for name in value.__tensor_flatten__()[0]:
+            yield from filter(torch.is_tensor, inner_tensors(getattr(value, name)))
+    else:
+        yield value
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[str, list[int], bool, list[torch.Tensor]] | None:

@@ -67,7 +67,8 @@ const MOVING: &str = "clone copy to_copy to contiguous reshape cat stack repeat 
     index unsafe_index index_select gather take embedding masked_select masked_scatter masked_fill index_put \
     index_put_impl unsafe_index_put index_copy index_fill scatter slice_scatter select_scatter diagonal_scatter \
     constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d where diag_embed sort topk \
-    full full_like new_full fill scalar_tensor lift_fresh_copy slice_backward select_backward";
+    full full_like new_full fill scalar_tensor lift_fresh_copy slice_backward select_backward \
+    all_gather_copy_in all_gather_copy_out split_with_sizes_copy chunk_cat chunk_cat_mixed_dtype";
 const SIGN_KEEPING: &str = "sum mean cumsum index_add scatter_add max min amax amin maximum minimum clamp clamp_min \
     clamp_max logsumexp logcumsumexp logaddexp log_softmax";
 /// The first input is added to a product of the others.

@@ -3,7 +3,7 @@
 use gradtape_kernels::{DType, Layout, Stats};
 use gradtape_recorder::format::*;
 use gradtape_recorder::read::{Gap, OpenError, Rank, Trace};
-use gradtape_recorder::write::{RankFolder, Writer, begin_attempt};
+use gradtape_recorder::write::{Launch, RankFolder, Writer, begin_attempt};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -12,7 +12,7 @@ const CHUNKS: u64 = 4;
 const EVENTS_IN_CHUNK: u64 = 5;
 
 fn writer(trace: &Path, rank: u32) -> Writer {
-    Writer::create(&RankFolder::claim(trace, rank).unwrap()).unwrap()
+    Writer::create(&RankFolder::claim(trace, &Launch { rank, ..Launch::default() }).unwrap()).unwrap()
 }
 
 fn files_of(trace: &Path) -> Vec<PathBuf> {
@@ -137,6 +137,7 @@ fn every_kind_of_record_comes_back_as_it_went() {
         outputs: vec![output],
         result: Some(Arg::Bool(true)),
         error: Some("no".into()),
+        collective: Some(Collective { group: name, number: 7 }),
     };
     let block = AllocatorEvent {
         action: AllocatorAction::BlockAlloc,
@@ -225,15 +226,64 @@ fn a_segment_that_rotation_removed_is_told_from_one_that_was_lost() {
 #[test]
 fn ranks_join_the_newest_attempt_and_a_restart_adds_one() {
     let folder = tempfile::tempdir().unwrap();
-    let claim = |rank| RankFolder::claim(folder.path(), rank).unwrap().attempt;
+    let claim = |rank| RankFolder::claim(folder.path(), &Launch { rank, ..Launch::default() }).unwrap().attempt;
     assert_eq!([1, 0, 0, 1].map(claim), [0, 0, 1, 1]);
-    begin_attempt(folder.path()).unwrap();
+    begin_attempt(folder.path(), &Launch::default()).unwrap();
     for rank in [3, 2] {
         writer(folder.path(), rank).close(None).unwrap();
     }
     let trace = Trace::open(folder.path()).unwrap();
     assert_eq!(trace.attempts().collect::<Vec<_>>(), [0, 1, 2]);
     assert_eq!(trace.ranks(2).iter().map(|rank| rank.number).collect::<Vec<_>>(), [2, 3]);
+}
+
+fn launch(variables: &str, worker: Option<u32>) -> Launch {
+    let pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
+    Launch::described_by(&pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect(), worker)
+}
+
+#[test]
+fn a_rank_comes_from_torchrun_then_the_parent_then_the_scheduler() {
+    let place = |variables, worker| Some(launch(variables, worker)).map(|it| (it.rank, it.world_size)).unwrap();
+    assert_eq!(place("RANK=5 WORLD_SIZE=8 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2", Some(3)), (5, 8));
+    assert_eq!(place("SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2", Some(3)), (3, 0));
+    assert_eq!(place("SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2", None), (1, 2));
+    assert_eq!(place("OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4", None), (2, 4));
+    assert_eq!(launch("SLURM_PROCID=0 SLURM_NTASKS=4 RANK=x", None), Launch::default());
+}
+
+#[test]
+fn a_rank_never_joins_the_attempt_of_another_launch() {
+    let folder = tempfile::tempdir().unwrap();
+    let claim = |variables| RankFolder::claim(folder.path(), &launch(variables, None)).unwrap().attempt;
+    let in_turn = [
+        ("", 0),
+        ("RANK=1 WORLD_SIZE=2 SLURM_JOB_ID=7", 1),
+        // Rank 0 never got to its first op, and is the first to arrive after the requeue.
+        ("RANK=0 WORLD_SIZE=2 SLURM_JOB_ID=7 SLURM_RESTART_COUNT=1", 2),
+        ("RANK=1 WORLD_SIZE=2 SLURM_JOB_ID=7 SLURM_RESTART_COUNT=1", 2),
+        // A node has been added, and it has seen no restart.
+        ("RANK=2 WORLD_SIZE=3 LOCAL_WORLD_SIZE=1 TORCHELASTIC_RESTART_COUNT=0", 3),
+        ("RANK=1 WORLD_SIZE=3 LOCAL_WORLD_SIZE=1 TORCHELASTIC_RESTART_COUNT=1", 3),
+        ("", 4),
+    ];
+    assert_eq!(in_turn.map(|(variables, _)| claim(variables)), in_turn.map(|(_, attempt)| attempt));
+}
+
+#[test]
+fn nodes_that_start_together_join_one_attempt_in_any_order() {
+    let folder = tempfile::tempdir().unwrap();
+    let node = |rank| {
+        let launch = launch(&format!("RANK={rank} WORLD_SIZE=16"), None);
+        let begun = begin_attempt(folder.path(), &launch).unwrap().0;
+        [begun, RankFolder::claim(folder.path(), &launch).unwrap().attempt]
+    };
+    for attempt in 0..20 {
+        std::thread::scope(|scope| {
+            let nodes = Vec::from_iter((0..16).map(|rank| scope.spawn(move || node(rank))));
+            nodes.into_iter().for_each(|node| assert_eq!(node.join().unwrap(), [attempt; 2]));
+        });
+    }
 }
 
 #[test]

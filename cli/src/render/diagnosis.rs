@@ -173,13 +173,16 @@ fn next_steps(page: &mut Page, diagnosis: &Diagnosis, failure: &Failure, run: &R
     if diagnosis.verdict == Verdict::Oom {
         let command = format!("gradtape replay {trace}{which} --memory-limit SIZE");
         commands.push((command, "see whether another device would do".to_owned()));
-    } else if run.rank(Some(failure.rank)).is_ok_and(|rank| replayable_steps(rank).contains(&failure.place.step)) {
+    } else if !failure.is_absence()
+        && run.rank(Some(failure.rank)).is_ok_and(|rank| replayable_steps(rank).contains(&failure.place.step))
+    {
         commands.push((
             format!("gradtape replay {trace}{which}"),
             format!("run step {} again, from the trace alone", failure.place.step),
         ));
     }
-    if !run.is_report() {
+    // A report has one rank, so it cannot show that one is missing.
+    if !run.is_report() && !failure.is_absence() {
         commands
             .push((format!("gradtape report {trace}{which} -o bug.tape"), "one file that reproduces it".to_owned()));
     }

@@ -3,7 +3,7 @@
 use super::failures::{self, Symptom};
 use super::{Diagnosis, Question, Verdict, refuted, report};
 use crate::{Node, Run};
-use gradtape_recorder::format::{EventId, Summary};
+use gradtape_recorder::format::{EventId, Harm, HarmKind, Summary};
 use std::collections::BTreeSet;
 
 /// An error may have no op, and is then explained by what ran just before it.
@@ -28,12 +28,10 @@ impl Evidence {
             let symptoms = rank.summary.iter().filter(|record| matches!(record, Summary::Mismatch { .. })).cloned();
             return Some(Evidence { symptoms: symptoms.collect(), searched: core.clone(), core });
         }
-        let mut of_rank = diagnosis.failures.iter().filter(|listed| listed.rank == rank.number);
         let mut all = Vec::new();
-        let searched = rank.consulted_by(|| all = failures::find(rank, &question.harmless));
-        all.sort_by_key(failures::Found::order);
-        let found = all.get(of_rank.position(|listed| listed.shown)?)?;
-        let mut core = rank.consulted_by(|| drop(report::failure(found)));
+        let searched = rank.consulted_by(|| all = failures::find(run, &question.harmless));
+        let found = all.get(diagnosis.failures.iter().position(|listed| listed.shown)?)?;
+        let mut core = rank.consulted_by(|| drop(report::failure(run, found)));
         let mut symptoms = Vec::new();
         for &symptom in [&found.symptom].into_iter().chain(&found.later) {
             core.insert(symptom.event());
@@ -46,12 +44,22 @@ impl Evidence {
                     core.extend(last.value.writer.into_iter().chain([last.op]));
                     symptoms.extend([first, last].map(|skip| Summary::Skip(skip.clone())));
                 }
+                Symptom::Sent(op, input) => {
+                    let sent = Node::get(rank, op)?;
+                    let value = sent.inputs.get(input)?.tensor.clone();
+                    core.extend(value.writer);
+                    symptoms.push(Summary::Harm(Harm { kind: HarmKind::Sent, op, site: sent.site, value }));
+                }
+                Symptom::Waits(_) => return None,
                 Symptom::Error(raised) => {
                     core.extend((raised.before.0.saturating_sub(EVENTS_BEFORE_AN_ERROR)..raised.before.0).map(EventId));
                     symptoms.push(Summary::Error(raised.clone()));
                 }
             }
         }
+        // The path goes through the result of a collective, and the walk through the collective itself.
+        let on_path = failure.trail.iter().filter_map(|&op| Node::get(rank, op)?.collective_on(rank));
+        core.extend(on_path.map(|collective| collective.id));
         if let Some(witness) = failure.witness {
             let earlier = failure.trend.iter().filter_map(|point| rank.steps.events_in(point.step));
             let same = earlier.flat_map(|step| Node::all_in(rank, step)).filter(|node| node.site == witness.site);

@@ -19,7 +19,7 @@ pub(super) struct Explanation {
     pub culprit: Option<usize>,
 }
 
-fn said(mechanism: &'static str, text: String, advice: &str) -> Explanation {
+pub(super) fn said(mechanism: &'static str, text: String, advice: &str) -> Explanation {
     Explanation { mechanism, text, advice: (!advice.is_empty()).then(|| advice.to_owned()), culprit: None }
 }
 
@@ -364,10 +364,11 @@ pub(super) fn explain(node: &Node, origin: &Origin) -> Explanation {
         Birth::Opaque => {
             let text = format!(
                 "Code that gradtape cannot see wrote this {kind} into the tensor, some time before it was read here: \
-                 an extension, a compiled kernel, NumPy or another rank."
+                 an extension, a compiled kernel, NumPy or another thread."
             );
             return said("opaque", text, "check the inputs and the result of whatever wrote to it");
         }
+        Birth::Received => return said("other_rank", format!("This {kind} came in through a collective."), ""),
         Birth::Unwritten => {
             let text =
                 format!("This memory was allocated by {} and read before any recorded op wrote to it.", case.name);
@@ -402,6 +403,6 @@ pub(super) fn is_scaled_overflow(rank: &Rank, origin: &Origin) -> bool {
     Node::get(rank, origin.value.op).is_none_or(|node| {
         let site = node.site_facts();
         let is_scaled = (site.phase == Phase::Backward && !site.recomputed) || site.scaler;
-        is_scaled && matches!(explain(&node, origin).mechanism, OVERFLOW | "unexplained" | "opaque")
+        is_scaled && matches!(explain(&node, origin).mechanism, OVERFLOW | "unexplained" | "opaque" | "other_rank")
     })
 }

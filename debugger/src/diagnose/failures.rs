@@ -1,8 +1,10 @@
 //! Turning a rank's harms, skips and errors into failures: one for each cause.
 
+use super::absence::{Absence, Waiting, blame_absent};
+use super::spread::{Spread, blame_senders};
 use super::walk::{Birth, Cause, Value, Walker};
 use super::{Verdict, device_errors, exceptions};
-use crate::Node;
+use crate::{Node, Run};
 use gradtape_recorder::Harmless;
 use gradtape_recorder::format::*;
 use gradtape_recorder::read::Rank;
@@ -18,6 +20,10 @@ pub(super) enum Symptom<'r> {
     /// The first and the last of a run of skipped updates.
     Stall(&'r Skip, &'r Skip),
     Error(&'r Raised),
+    /// This input of this collective did harm on another rank.
+    Sent(EventId, usize),
+    /// From here on, the rank waited for another.
+    Waits(EventId),
 }
 
 impl Symptom<'_> {
@@ -30,6 +36,7 @@ impl Symptom<'_> {
             Symptom::Harm(harm) => harm.op,
             Symptom::Stall(first, _) => first.op,
             Symptom::Error(raised) => raised.before,
+            Symptom::Sent(event, _) | Symptom::Waits(event) => *event,
         }
     }
 }
@@ -50,9 +57,30 @@ pub(super) struct Found<'r> {
     /// The one that `cause` leads to, and then the others with the same cause.
     pub symptom: Symptom<'r>,
     pub later: Vec<Symptom<'r>>,
+    pub spread: Option<Spread>,
+    pub waiting: Option<Waiting>,
+    /// Then `rank` is one of those that it affected.
+    pub absence: Option<Absence>,
 }
 
-impl Found<'_> {
+impl<'r> Found<'r> {
+    pub fn new(rank: &'r Rank, cause: Option<Cause>, gravity: Gravity, symptom: Symptom<'r>) -> Found<'r> {
+        Found { rank, cause, gravity, symptom, later: Vec::new(), spread: None, waiting: None, absence: None }
+    }
+
+    pub fn guilty_rank(&self) -> u32 {
+        self.absence.as_ref().map_or(self.rank.number, |absence| absence.rank)
+    }
+
+    /// Whether a cause on its rank began at the same line and module as its own.
+    pub fn begins_like(&self, other: &Cause) -> bool {
+        let line = |cause: &Cause| {
+            let site = Node::get(self.rank, cause.origin.value.op)?.site;
+            Some((self.rank.names.user_frame(site), self.rank.names.site_module(site)))
+        };
+        self.cause.as_ref().is_some_and(|own| line(own) == line(other))
+    }
+
     pub fn verdict(&self) -> Verdict {
         match self.symptom {
             _ if self.cause.is_some() => Verdict::Nonfinite,
@@ -63,7 +91,12 @@ impl Found<'_> {
 
     /// Within a step, a rank that computed a value goes before those that it merely reached.
     pub fn order(&self) -> impl Ord + use<> {
-        let is_second_hand = self.cause.as_ref().is_some_and(|cause| cause.origin.birth == Birth::Opaque);
+        let is_second_hand = match self.cause.as_ref().map(|cause| cause.origin.birth) {
+            Some(Birth::Opaque | Birth::Received) => true,
+            // As the result of a sparse all-reduce does.
+            Some(Birth::Arrived) => self.rank.start.world_size > 1,
+            _ => false,
+        };
         let event = self.symptom.event();
         (self.rank.steps.step_of(event), is_second_hand, self.rank.number, event)
     }
@@ -82,23 +115,19 @@ impl<'r> Finder<'r> {
     fn continues(&self, index: usize, cause: &Cause, symptom: Symptom) -> bool {
         let earlier = &self.found[index];
         let Some(first) = &earlier.cause else { return false };
-        let line = |cause: &Cause| {
-            let site = Node::get(self.rank, cause.origin.value.op)?.site;
-            Some((self.rank.names.user_frame(site), self.rank.names.site_module(site)))
-        };
         let step = |symptom: Symptom| self.rank.steps.step_of(symptom.event());
         let follows_bad_loss =
             earlier.symptom.is(HarmKind::Loss) && symptom.is(HarmKind::State) && step(earlier.symptom) == step(symptom);
         let in_trial = index >= self.trial;
         first.origin.value.op == cause.origin.value.op
             || follows_bad_loss
-            || (in_trial && (cause.origin.birth == Birth::Lost || line(first) == line(cause)))
+            || (in_trial && (cause.origin.birth == Birth::Lost || earlier.begins_like(cause)))
     }
 
     fn add(&mut self, cause: Option<Cause>, gravity: Gravity, symptom: Symptom<'r>) {
         let same = (0..self.found.len())
             .find(|&index| cause.as_ref().is_some_and(|cause| self.continues(index, cause, symptom)));
-        let fresh = Found { rank: self.rank, cause, gravity, symptom, later: Vec::new() };
+        let fresh = Found::new(self.rank, cause, gravity, symptom);
         match same.map(|index| &mut self.found[index]) {
             Some(earlier) if earlier.gravity == Gravity::Passing && gravity > Gravity::Passing => *earlier = fresh,
             Some(earlier) => {
@@ -203,7 +232,16 @@ impl<'r> Finder<'r> {
     }
 }
 
-pub(super) fn find<'r>(rank: &'r Rank, harmless: &[Harmless]) -> Vec<Found<'r>> {
+/// The failures of all ranks, in order.
+pub(super) fn find<'r>(run: &'r Run, harmless: &[Harmless]) -> Vec<Found<'r>> {
+    let found = run.ranks.iter().flat_map(|rank| find_on(rank, harmless)).collect();
+    let mut found = blame_senders(run, harmless, found);
+    blame_absent(run, &mut found);
+    found.sort_by_key(Found::order);
+    found
+}
+
+fn find_on<'r>(rank: &'r Rank, harmless: &[Harmless]) -> Vec<Found<'r>> {
     let mut finder = Finder { rank, walker: Walker::new(rank, harmless), found: Vec::new(), trial: 0 };
     let mut streaks: FxHashMap<Option<EventId>, (&Skip, &Skip)> = FxHashMap::default();
     for record in &rank.summary {

@@ -1,5 +1,6 @@
 //! From the harm that a run came to, back to its cause.
 
+mod absence;
 mod bounds;
 mod corruption;
 mod device_errors;
@@ -14,9 +15,11 @@ mod hazards;
 mod remarks;
 mod report;
 mod rows;
+mod spread;
 mod trend;
 mod walk;
 
+pub use absence::Waiting;
 pub(crate) use corruption::refuted;
 pub(crate) use evidence::Evidence;
 pub use remarks::Remark;
@@ -124,6 +127,12 @@ pub struct Failure {
     pub trail: Vec<EventId>,
     /// The largest magnitude that this op gave in earlier steps.
     pub trend: Vec<TrendPoint>,
+    /// The other ranks that the value harmed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub spread_to: Vec<u32>,
+    /// The collective in which other ranks waited for this one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waiting: Option<Waiting>,
     /// Why memory ran out, and the lines that held it, the one to change first.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cause: Option<Cause>,
@@ -134,6 +143,13 @@ pub struct Failure {
     pub(crate) shortage: Option<Raised>,
     #[serde(skip)]
     pub(crate) witness: Option<Witness>,
+}
+
+impl Failure {
+    /// Whether a rank failed only by not being there, so that no op is at fault.
+    pub fn is_absence(&self) -> bool {
+        absence::MECHANISMS.contains(&self.mechanism)
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -161,8 +177,7 @@ pub(crate) struct Witness {
 
 pub fn diagnose(run: &Run, question: &Question) -> Result<Diagnosis, Error> {
     let ops = run.op_count();
-    let mut found: Vec<_> = run.ranks.iter().flat_map(|rank| failures::find(rank, &question.harmless)).collect();
-    found.sort_by_key(failures::Found::order);
+    let found = failures::find(run, &question.harmless);
     if ops == 0 {
         return unanswerable(run.why_empty());
     }
@@ -182,17 +197,18 @@ pub fn diagnose(run: &Run, question: &Question) -> Result<Diagnosis, Error> {
             number: index + 1,
             shown: chosen == Some(index),
             verdict: found.verdict(),
-            rank: found.rank.number,
+            rank: found.guilty_rank(),
             place,
             harm,
         }
     });
     let passes = run.ranks.iter().take(1).flat_map(|rank| rank.steps.passes());
-    let mut failure = chosen.map(|index| report::failure(&found[index]));
+    let mut failure = chosen.map(|index| report::failure(run, &found[index]));
     let memory = match chosen.zip(failure.as_mut()) {
         Some((index, failure)) => report::describe_shortage(failure, &found[index]),
         None => memory::review(&run.ranks, question.memory_limit),
     };
+    chosen.iter().zip(&mut failure).for_each(|(&index, failure)| absence::describe(failure, &found[index]));
     let mut diagnosis = Diagnosis {
         verdict: chosen.map_or(Verdict::Healthy, |index| found[index].verdict()),
         failure,

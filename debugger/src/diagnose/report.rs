@@ -3,12 +3,12 @@
 use super::explain::{OVERFLOW, derivative_of, explain, lost};
 use super::failures::{Found, Gravity, Symptom};
 use super::walk::{Birth, Cause};
-use super::{Failure, Hop, Witness, corruption, device_errors, dialect, errors, rows, trend};
+use super::{Failure, Hop, Witness, corruption, device_errors, dialect, errors, rows, spread, trend};
 use crate::describe::label_text;
 use crate::memory::{self, Account, Cause as Shortage, Refusal};
 use crate::node::is_torch;
 use crate::words::{counted, non_finite, number};
-use crate::{Framework, Node, Place};
+use crate::{Framework, Node, Place, Run};
 use gradtape_recorder::format::*;
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::inputs_of;
@@ -36,11 +36,18 @@ fn origin_node<'r>(rank: &'r Rank, cause: &Cause) -> Option<Node<'r>> {
     Node::get(rank, cause.origin.value.op).filter(|_| cause.origin.birth != Birth::Lost).map(original)
 }
 
+/// A collective's result goes by the name of the collective.
+fn place_on_path(node: &Node) -> Place {
+    let collective = node.collective_on(node.rank).map(|collective| collective.def().name.clone());
+    let place = node.place();
+    Place { op: collective.or(place.op), ..place }
+}
+
 /// Data and unwritten memory may wait long before they matter, so they have the step at which they were first used.
 fn origin_place(rank: &Rank, cause: &Cause) -> Place {
     let used = cause.origin.witness.unwrap_or(cause.origin.value).op;
     let mut place = match origin_node(rank, cause) {
-        Some(node) => node.place(),
+        Some(node) => place_on_path(&node),
         None => cause
             .path
             .iter()
@@ -103,6 +110,7 @@ fn headline(found: &Found, cause: &Cause) -> String {
     let mut text = match found.symptom {
         Symptom::Harm(harm) => match (harm.kind, harm.value.label.and_then(|label| rank.names.label(label))) {
             (HarmKind::Loss, _) => format!("{kind} in the loss at step {step}."),
+            (HarmKind::Sent, _) => format!("{kind} went to other ranks at step {step}."),
             (HarmKind::Result, _) => {
                 format!(
                     "{kind} in a result that {} read at step {step}.",
@@ -119,6 +127,7 @@ fn headline(found: &Found, cause: &Cause) -> String {
                 format!("{kind} in {} at step {step}.", label.map_or("the model".to_owned(), label_text))
             }
         },
+        Symptom::Sent(..) | Symptom::Waits(_) => found.spread.as_ref().map(|it| it.harm.clone()).unwrap_or_default(),
         Symptom::Stall(_, last) if last.before_backward => {
             let check = Node::get(rank, last.op).map(|node| node.place()).unwrap_or_default().short_line();
             format!("The program found {kind} at {check} in step {step}, and never trained again.")
@@ -160,7 +169,7 @@ pub(super) fn summary(found: &Found) -> (Place, String) {
             let harm = format!("{what} at step {}{}.", place.step, if raised.caught { ", caught" } else { "" });
             (place, harm)
         }
-        (None, _) => Default::default(),
+        (None, _) => found.absence.as_ref().map(|it| (it.place.clone(), it.harm.clone())).unwrap_or_default(),
     }
 }
 
@@ -170,7 +179,7 @@ fn path(rank: &Rank, cause: &Cause) -> Vec<Hop> {
         let Some(node) = Node::get(rank, value.op) else { continue };
         let stats = node.outputs.get(value.output).and_then(|output| output.stats);
         let hop = Hop {
-            place: node.place(),
+            place: place_on_path(&node),
             holds: stats.map_or("unwritten memory".to_owned(), |stats| non_finite(&stats)),
             guess,
         };
@@ -178,6 +187,7 @@ fn path(rank: &Rank, cause: &Cause) -> Vec<Hop> {
             |Hop { place, .. }: &Hop| (place.step, place.phase, place.module.clone(), place.file.clone(), place.line);
         let changes_kind = index > 0 && cause.path[index - 1].0.kind.is_inf() != value.kind.is_inf();
         if guess
+            || node.collective.is_some()
             || changes_kind
             || index + 1 == cause.path.len()
             || hops.last().is_none_or(|last| key(last) != key(&hop))
@@ -235,10 +245,13 @@ fn describe_growth(failure: &mut Failure, node: &Node, output: usize) {
     }
 }
 
-fn describe_cause(failure: &mut Failure, found: &Found, cause: &Cause) {
+fn describe_cause(failure: &mut Failure, run: &Run, found: &Found, cause: &Cause) {
     let (rank, origin) = (found.rank, &cause.origin);
     let node = origin_node(rank, cause);
-    let explanation = node.as_ref().map_or_else(lost, |node| explain(node, origin));
+    let explanation = node.as_ref().map_or_else(lost, |node| match origin.birth {
+        Birth::Received => spread::explain_received(run, node, origin.value.kind.name()),
+        _ => explain(node, origin),
+    });
     (failure.mechanism, failure.explanation, failure.advice) =
         (explanation.mechanism, explanation.text, explanation.advice);
     failure.path = path(rank, cause);
@@ -321,11 +334,11 @@ pub(super) fn describe_shortage(failure: &mut Failure, found: &Found) -> Option<
     Some(shortage.account)
 }
 
-pub(super) fn failure(found: &Found) -> Failure {
+pub(super) fn failure(run: &Run, found: &Found) -> Failure {
     let (place, harm) = summary(found);
-    let mut failure = Failure { place, harm, rank: found.rank.number, ..Failure::default() };
+    let mut failure = Failure { place, harm, rank: found.guilty_rank(), ..Failure::default() };
     match (&found.cause, found.symptom) {
-        (Some(cause), _) => describe_cause(&mut failure, found, cause),
+        (Some(cause), _) => describe_cause(&mut failure, run, found, cause),
         (None, Symptom::Error(raised)) => {
             (failure.mechanism, failure.explanation) = ("exception", error_text(raised));
             if let Some(error) = device_errors::explain(found.rank, raised) {
@@ -345,6 +358,7 @@ pub(super) fn failure(found: &Found) -> Failure {
         }
         (None, _) => {}
     }
+    found.spread.iter().for_each(|spread| spread::describe(&mut failure, found.rank, spread));
     if found.cause.is_some() && Framework::of(found.rank) == Framework::Engine {
         failure.advice.iter_mut().chain([&mut failure.explanation]).for_each(dialect::for_engine);
     }

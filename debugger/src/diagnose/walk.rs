@@ -36,6 +36,8 @@ pub(super) enum Birth {
     Constant,
     Arrived,
     Opaque,
+    /// It came out of a collective.
+    Received,
     Unwritten,
     /// The trail leads to ops that the trace no longer has, or is too long to follow.
     Lost,
@@ -60,8 +62,14 @@ pub(super) struct Origin {
 impl Origin {
     /// Lower is likelier.
     fn doubt(&self) -> impl Ord + use<> {
+        (self.unlikeliness(), self.value)
+    }
+
+    /// The part of that which can be compared between ranks.
+    pub fn unlikeliness(&self) -> impl Ord + use<> {
         let is_computed = matches!(self.birth, Birth::Computed | Birth::FromMask(_));
-        (self.deliberate, self.harmless, self.birth == Birth::Lost, self.habitual, !is_computed, self.value)
+        let is_received = self.birth == Birth::Received;
+        (self.deliberate, self.harmless, self.birth == Birth::Lost, self.habitual, is_received, !is_computed)
     }
 }
 
@@ -274,6 +282,7 @@ impl<'r> Walker<'r> {
         let birth = match node.def().name.as_str() {
             OpDef::ARRIVAL => Some(Birth::Arrived),
             OpDef::OPAQUE => Some(Birth::Opaque),
+            OpDef::RECEIVED => Some(Birth::Received),
             _ if output.effect == Effect::Unset => Some(Birth::Unwritten),
             _ => {
                 let link = if kind.is_inf() && flow.is_loss { Link::Converts } else { Link::Carries };
@@ -296,6 +305,15 @@ impl<'r> Walker<'r> {
                 is_own.then_some(if is_given { Birth::Constant } else { Birth::Computed })
             }
         };
+        // What this rank put in may be what came back.
+        if let Some(sent) = node.collective_on(self.rank).filter(|sent| sent.id < node.id) {
+            for input in &sent.inputs {
+                for from in Kind::among(input.stats.as_ref()).filter(|&from| from == kind || from.is_inf()) {
+                    let found = self.sources(&input.tensor, from, sent.id);
+                    sources.extend(found.into_iter().map(|source| (source, Link::Carries)));
+                }
+            }
+        }
         let deliberate = output.deliberate || (birth == Some(Birth::Constant) && kind.is_inf());
         if matches!(birth, Some(Birth::Arrived | Birth::Opaque | Birth::Constant)) && !(deliberate && kind.is_inf()) {
             sources.extend(self.last_exit(node.id).into_iter().map(|source| (source, Link::Guess)));

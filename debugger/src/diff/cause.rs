@@ -243,6 +243,9 @@ fn by_the_op<'r>(judge: &Judge, pair: &[Written<'r>; 2]) -> Lead<'r> {
         None if a.def().name == OpDef::OPAQUE => {
             here(Kind::Input, pair, "Code that gradtape cannot see wrote different values here.")
         }
+        None if a.def().name == OpDef::RECEIVED => {
+            here(Kind::Input, pair, "A collective brought different values here, so compare the other ranks.")
+        }
         None if a.def().is_observation() => {
             let what = label.map(|label| format!(", as {label}")).unwrap_or_default();
             here(Kind::Input, pair, format!("Different data came in here{what}."))

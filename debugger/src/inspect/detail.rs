@@ -55,7 +55,7 @@ pub struct Detail {
     pub forward: Option<Place>,
     pub backward: Vec<Place>,
     pub readers: Vec<Place>,
-    /// The same op in the same step of each other rank.
+    /// The same op in the same step of each other rank. For a collective or its result, that very collective.
     pub other_ranks: Vec<(u32, Place)>,
 }
 
@@ -176,6 +176,14 @@ impl Detail {
         let stack: Vec<_> = rank.names.site_frames(node.site).cloned().collect();
         let others = run.ranks.iter().filter(|other| other.number != rank.number).take(MOST_NEIGHBOURS);
         let place = node.place();
+        let twins: Vec<_> = match node.collective {
+            Some(_) => node
+                .participants(run)
+                .filter(|it| it.rank.number != rank.number || it.id != op)
+                .take(MOST_NEIGHBOURS)
+                .collect(),
+            None => others.filter_map(|other| counterpart(&node, other, place.step)).collect(),
+        };
         let named = node.named_arguments().into_iter();
         Some(Detail {
             rank: rank.number,
@@ -191,9 +199,7 @@ impl Detail {
             forward: node.forward.and_then(place_of),
             backward: sheet.derivatives(row).into_iter().take(MOST_NEIGHBOURS).map(place_of_row).collect(),
             readers,
-            other_ranks: others
-                .filter_map(|it| Some((it.number, counterpart(&node, it, place.step)?.place())))
-                .collect(),
+            other_ranks: twins.iter().map(|twin| (twin.rank.number, twin.place())).collect(),
             place,
         })
     }

@@ -155,6 +155,11 @@ impl Cursor {
         let generator: Vec<u8> = blocks.filter_map(|&block| node.rank.block(block)).flatten().collect();
         let is_stored = |storage| self.last_loaded.get(&storage).is_some_and(|&before| before > node.id);
         let (recorded, has_outputs) = (Framework::behind(node.rank, node.id), changed().any(is_stored));
+        if node.def().name == OpDef::RECEIVED {
+            // A result that nothing went on to read is not stored, and no loss.
+            changed().for_each(|storage| _ = self.known.remove(&storage));
+            return Ok(has_outputs.then(|| Fate::Substituted("the trace has what the other ranks sent".to_owned())));
+        }
         let is_own = recorded == backend.framework();
         // An op that raised drew nothing, and dropout needs no generator once its mask is there.
         let has_mask =

@@ -62,6 +62,7 @@ impl<W: Write> Packer<'_, W> {
             let inputs = op.inputs.iter().map(|input| input.tensor.label);
             self.named
                 .extend(inputs.chain(op.outputs.iter().map(|output| output.tensor.label)).flatten().chain([op.site]));
+            self.named.extend(op.collective.map(|collective| collective.group));
             op.error.iter_mut().for_each(|error| self.scrubber.scrub(error));
             if self.contents.no_values || self.contents.is_for_memory {
                 op.inputs.iter_mut().for_each(|input| input.sample = None);

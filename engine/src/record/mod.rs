@@ -208,7 +208,7 @@ impl Device {
     /// The device must be new, so that the trace has every allocation.
     fn start_recording(&self, trace: &Path, budgets: Budgets) -> Result<()> {
         let cannot = |cause: &dyn std::fmt::Display| error!(File: "{cause}");
-        let folder = RankFolder::claim(trace, 0).map_err(|cause| cannot(&cause))?;
+        let folder = RankFolder::claim(trace, &Default::default()).map_err(|cause| cannot(&cause))?;
         let options =
             Options { source: "engine".to_owned(), world_size: 1, budgets, runs_on: true, ..Options::default() };
         let mut recording = Recording::new(Writer::create(&folder).map_err(|cause| cannot(&cause))?, options);

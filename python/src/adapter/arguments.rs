@@ -76,6 +76,7 @@ impl State {
         &mut self,
         call: &mut Call,
         schema: &Schema,
+        access: &[Access],
         args: &Bound<'py, PyTuple>,
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Written<'py>> {
@@ -86,7 +87,7 @@ impl State {
         let drops_first =
             beta.flatten().is_some_and(|beta| matches!(number(&beta), Some(Arg::Int(0) | Arg::Float(0.0))));
         let use_of = |parameter: Option<usize>| {
-            let access = match parameter.and_then(|at| schema.access.get(at)).copied().unwrap_or_default() {
+            let access = match parameter.and_then(|at| access.get(at)).copied().unwrap_or_default() {
                 Access::Update if !is_training => Access::Read,
                 Access::Update if drops_first && parameter == Some(0) => Access::Overwrite,
                 Access::Read if drops_first && parameter == Some(0) => Access::Ignore,
@@ -212,7 +213,12 @@ impl State {
         if self.is_tensor(result) {
             let argument = written.iter_mut().find_map(|slot| slot.take_if(|(tensor, _)| tensor.is(result)));
             let (produced, lane) = argument.map_or((produced, lane), |(_, lane)| (Produced::Written, lane));
-            for operand in self.operands(result)? {
+            // A collective's own thread may be replacing a sparse tensor's parts.
+            let operands = match call.op.collective {
+                Some(_) => self.operand(result)?.into_iter().collect(),
+                None => self.operands(result)?,
+            };
+            for operand in operands {
                 call.add_output(operand, produced, lane);
             }
         } else if let Some(number) = number(result) {

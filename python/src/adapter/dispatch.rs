@@ -81,15 +81,17 @@ impl State {
     ) -> PyResult<(Arc<Schema>, Option<Running<'py>>)> {
         let py = op.py();
         let schema = self.schema(op)?;
-        let Some(op) = schema.id else { return Ok((schema, None)) };
+        let Some(name) = schema.id else { return Ok((schema, None)) };
         let thread = self.autograd.this_thread();
-        let (site, node) = self.site(py, op, thread)?;
+        let (site, node) = self.site(py, name, thread)?;
         let mut call = self.spare_calls.pop().unwrap_or_default();
         call.begin(self.recording.intern(Name::Site(site)));
         call.op.thread = thread;
         call.op.grad = self.bridge.is_grad_enabled.bind(py).call0()?.is_truthy()?;
         call.forward = node.as_ref().and_then(|node| node.forward).map(|(op, _)| op);
-        let written = self.add_arguments(&mut call, &schema, args, kwargs)?;
+        let access = schema.collective.then(|| self.begin_collective(&mut call, op, args, kwargs)).transpose()?;
+        let access = access.as_ref().unwrap_or(&schema.access);
+        let written = self.add_arguments(&mut call, &schema, access, args, kwargs)?;
         if schema.random
             && let Ok(state) = self.bridge.ask(py, "generator_state", (args, kwargs))?.cast::<PyBytes>()
         {
@@ -124,7 +126,8 @@ impl State {
             WATCHED_NODE.set(derivative.filter(|_| is_watched));
         }
         // A copy from a device may return before the data has arrived.
-        let fills_main_memory = call.result_storages().any(|storage| self.memory.device_of(storage).is_none());
+        let fills_main_memory =
+            !schema.collective && call.result_storages().any(|storage| self.memory.device_of(storage).is_none());
         let mut inputs = call.input_storages().iter().filter(|_| fills_main_memory);
         let device = inputs.find_map(|&storage| self.memory.device_of(storage));
         if let Some(device) = device {

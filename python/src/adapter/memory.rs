@@ -110,11 +110,16 @@ impl Memory {
         }
     }
 
+    /// `None` unless the recording has met this storage.
+    pub fn known_handle(&self, storage: &Bound<'_, PyAny>) -> Option<Handle> {
+        let handle = *self.by_object.get(&address(storage))?;
+        // A new storage may have the address of one that has only just died.
+        self.slots[handle.index()].as_ref()?.reference.bind(storage.py()).upgrade().map(|_| handle)
+    }
+
     /// The size at its last use of a storage that the recording has met.
     pub fn known_bytes(&self, storage: &Bound<'_, PyAny>) -> Option<u64> {
-        let slot = self.slots[self.by_object.get(&address(storage))?.index()].as_ref()?;
-        // A new storage may have the address of one that has only just died.
-        slot.reference.bind(storage.py()).upgrade().map(|_| slot.bytes)
+        Some(self.slots[self.known_handle(storage)?.index()].as_ref()?.bytes)
     }
 
     pub fn device_of(&self, storage: Handle) -> Option<NameId> {

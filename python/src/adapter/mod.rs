@@ -6,6 +6,7 @@ mod allocator;
 mod arguments;
 mod autograd;
 mod bridge;
+mod collectives;
 mod dispatch;
 mod dlpack;
 mod draws;
@@ -18,6 +19,7 @@ mod probes;
 mod recorder;
 mod schema;
 mod shortage;
+mod termination;
 mod threads;
 
 pub use recorder::Recorder;
@@ -39,6 +41,7 @@ struct State {
     modules: modules::Modules,
     autograd: autograd::Autograd,
     constants: arguments::Constants,
+    groups: collectives::Groups,
     spare_calls: Vec<Call>,
     /// The last op that raised, and its message.
     last_error: Option<(OpNumber, String)>,

@@ -4,11 +4,12 @@ use super::bridge::Bridge;
 use super::dispatch::WATCHED_NODE;
 use super::memory::Memory;
 use super::shortage::Shortages;
+use super::termination::before_sigterm_kills;
 use super::{State, Threads};
 use gradtape_recorder::Harmless;
-use gradtape_recorder::format::{Facts, Name, Raised, Role, Summary};
+use gradtape_recorder::format::{Facts, Name, NameId, Quiet, Raised, Role, Summary};
 use gradtape_recorder::record::{Operand, Options, Recording, Route};
-use gradtape_recorder::write::{RankFolder, Writer};
+use gradtape_recorder::write::{Launch, RankFolder, Writer};
 use pyo3::exceptions::{PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
@@ -28,8 +29,8 @@ thread_local! {
 #[derive(FromPyObject)]
 struct Opening {
     path: PathBuf,
-    rank: u32,
-    world_size: u32,
+    place_in_world: Option<(u32, u32)>,
+    worker: Option<u32>,
     harmless: Vec<String>,
     environment: Facts,
     threads: Py<Threads>,
@@ -49,14 +50,22 @@ pub struct Recorder {
 
 impl Recorder {
     fn new_state(&self, py: Python<'_>) -> PyResult<State> {
-        let Opening { path, rank, world_size, harmless, environment, threads, memory_limit } =
+        let Opening { path, place_in_world, worker, harmless, mut environment, threads, memory_limit } =
             self.bridge.ask(py, "opening", ())?.extract()?;
-        let folder = RankFolder::claim(&path, rank).map_err(|error| PyOSError::new_err(error.to_string()))?;
+        let mut launch = Launch::from_environment(worker);
+        (launch.rank, launch.world_size) = place_in_world.unwrap_or((launch.rank, launch.world_size));
+        let world_size = launch.world_size.max(1);
+        environment.extend(launch.id.map(|id| ("launch".to_owned(), format!("{id:016x}"))));
+        let folder = RankFolder::claim(&path, &launch).map_err(|error| PyOSError::new_err(error.to_string()))?;
         let harmless = harmless.iter().map(|place| Harmless::parse(place)).collect();
         let options = Options { source: "torch".to_owned(), world_size, harmless, ..Options::default() };
         let mut recording = Recording::new(Writer::create(&folder)?, options);
         recording.summarise(Summary::Environment(environment));
-        self.bridge.ask(py, "opened", (folder.attempt,))?;
+        // A rank that dies at once must not look like one whose folder is elsewhere.
+        if world_size > 1 {
+            recording.flush();
+        }
+        self.bridge.ask(py, "opened", (folder.attempt, world_size))?;
         Ok(State {
             recording,
             bridge: Arc::clone(&self.bridge),
@@ -68,6 +77,7 @@ impl Recorder {
             modules: Default::default(),
             autograd: Default::default(),
             constants: Default::default(),
+            groups: Default::default(),
             spare_calls: Vec::new(),
             last_error: None,
         })
@@ -141,7 +151,16 @@ impl Recorder {
     }
 }
 
+/// With their line numbers, innermost first.
+type Frames<'py> = Vec<(Bound<'py, PyAny>, Bound<'py, PyAny>)>;
+
 impl State {
+    fn stack_of(&mut self, frames: &Frames<'_>) -> PyResult<NameId> {
+        let ids =
+            frames.iter().map(|(frame, line)| Ok(self.describe_frame(frame, line)?.0)).collect::<PyResult<_>>()?;
+        Ok(self.recording.intern(Name::Stack(ids)))
+    }
+
     /// The values of those among `objects` that are tensors.
     fn values_among(&mut self, objects: &[Bound<'_, PyAny>]) -> PyResult<Vec<Operand>> {
         let mut values = Vec::new();
@@ -277,15 +296,50 @@ impl Recorder {
             .find(|known| known.name() == route)
             .ok_or_else(|| PyValueError::new_err("no such route"))?;
         self.act(py, |state| {
-            if state.is_tensor(tensor)
-                && let Some(operand) = state.operand(tensor)?
-                && state.recording.hand_out(operand.storage, route, &mut state.memory.host(py, &state.bridge))
-            {
+            let Some(operand) = state.is_tensor(tensor).then(|| state.operand(tensor)).transpose()?.flatten() else {
+                return Ok(());
+            };
+            let host = &mut state.memory.host(py, &state.bridge);
+            // FSDP compares the addresses of tensors that are still in flight.
+            if route != Route::Pointer {
+                state.recording.will_use(operand.storage, &operand.layout, host);
+            }
+            if state.recording.hand_out(operand.storage, route, host) {
                 let place = state.site_of(py, gradtape_recorder::format::OpDef::EXIT)?;
                 state.recording.exit(place, operand, route, &mut state.memory.host(py, &state.bridge));
             }
             Ok(())
         })
+    }
+
+    fn resizing(&self, storage: &Bound<'_, PyAny>, bytes: u64) -> PyResult<()> {
+        self.act(storage.py(), |state| {
+            if let Some(handle) = state.memory.known_handle(storage) {
+                state.recording.storage_will_have(handle, bytes, &mut state.memory.host(storage.py(), &state.bridge));
+            }
+            Ok(())
+        })
+    }
+
+    /// The program has begun no collective for this long, and is in these frames.
+    fn quiet(&self, py: Python<'_>, seconds: f64, frames: Frames<'_>) -> PyResult<()> {
+        self.act(py, |state| {
+            let (stack, before) = (state.stack_of(&frames)?, state.recording.next_event());
+            state.recording.summarise(Summary::Quiet(Quiet { before, seconds, stack }));
+            Ok(())
+        })
+    }
+
+    fn watch_for_sigterm(this: Py<Self>) -> PyResult<()> {
+        Ok(before_sigterm_kills(Box::new(move || {
+            let mut state = this.get().state.lock().unwrap_or_else(PoisonError::into_inner);
+            if let Some(State { recording, .. }) = state.as_mut() {
+                recording.summarise(Summary::Terminated { before: recording.next_event() });
+                recording.flush();
+            }
+            // The program gets no further than its next op.
+            std::mem::forget(state);
+        }))?)
     }
 
     fn note(&self, text: String) {
@@ -306,18 +360,9 @@ impl Recorder {
         })
     }
 
-    /// `frames` are the traceback's frames with their line numbers, innermost first.
-    fn raised(
-        &self,
-        py: Python<'_>,
-        class: String,
-        message: String,
-        frames: Vec<(Bound<'_, PyAny>, Bound<'_, PyAny>)>,
-    ) -> PyResult<()> {
+    fn raised(&self, py: Python<'_>, class: String, message: String, frames: Frames<'_>) -> PyResult<()> {
         self.act(py, |state| {
-            let ids =
-                frames.iter().map(|(frame, line)| Ok(state.describe_frame(frame, line)?.0)).collect::<PyResult<_>>()?;
-            let stack = Some(state.recording.intern(Name::Stack(ids)));
+            let stack = Some(state.stack_of(&frames)?);
             // A device's fault goes first, with the op that it was running.
             state.recording.catch_up(&mut state.memory.host(py, &state.bridge));
             state.notice_device_fault(py)?;

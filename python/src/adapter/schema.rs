@@ -21,6 +21,7 @@ struct Described {
     lanes: bool,
     training_flag: Option<usize>,
     has_beta: bool,
+    collective: bool,
 }
 
 pub(super) struct Schema {
@@ -37,9 +38,19 @@ pub(super) struct Schema {
     pub lanes: bool,
     pub training_flag: Option<usize>,
     pub has_beta: bool,
+    pub collective: bool,
 }
 
 pub(super) type Schemas = FxHashMap<usize, Arc<Schema>>;
+
+pub(super) fn access_named(name: &str) -> Access {
+    match name {
+        "update" => Access::Update,
+        "overwrite" => Access::Overwrite,
+        "ignore" => Access::Ignore,
+        _ => Access::Read,
+    }
+}
 
 impl State {
     pub fn schema(&mut self, op: &Bound<'_, PyAny>) -> PyResult<Arc<Schema>> {
@@ -48,15 +59,11 @@ impl State {
         }
         let found: Described = self.bridge.ask(op.py(), "describe_op", (op,))?.extract()?;
         let Described { name, call, parameters, pointwise, random, lanes, training_flag, has_beta, .. } = found;
-        let access = found.access.iter().map(|access| match access.as_str() {
-            "update" => Access::Update,
-            "overwrite" => Access::Overwrite,
-            "ignore" => Access::Ignore,
-            _ => Access::Read,
-        });
+        let access = found.access.iter().map(|access| access_named(access));
         let produces = found.produces.iter().map(|produced| match produced.as_str() {
             "unwritten" => Produced::Unwritten,
             "scratch" => Produced::Scratch,
+            "written" => Produced::Written,
             "view" => Produced::View,
             _ => Produced::Result,
         });
@@ -71,6 +78,7 @@ impl State {
             lanes,
             training_flag,
             has_beta,
+            collective: found.collective,
         });
         self.schemas.insert(address(op), Arc::clone(&schema));
         Ok(schema)

@@ -55,6 +55,16 @@ pub struct Op {
     /// The message of the error that it raised.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    /// Set in a collective, and in each `gradtape.received` that shows one of its results.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub collective: Option<Collective>,
+}
+
+/// Ranks begin a group's collectives in the same order, so this finds one op on all of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Collective {
+    pub group: NameId,
+    pub number: u64,
 }
 
 /// What an op does with the values of a tensor that it is given.

@@ -19,6 +19,7 @@ pub enum Name {
     Op(OpDef),
     Site(Site),
     Label(Label),
+    Group(Group),
 }
 
 impl Record for Name {
@@ -65,6 +66,8 @@ impl OpDef {
     pub const OPAQUE: &str = "gradtape.opaque";
     /// Non-finite values left the framework by a route that is no op. Its argument names the route.
     pub const EXIT: &str = "gradtape.exit";
+    /// A collective's result is about to be used. Its output is that result.
+    pub const RECEIVED: &str = "gradtape.received";
     /// The one op that both draws and computes. Its second output is what it drew.
     pub const DROPOUT: &str = "aten.native_dropout.default";
 
@@ -136,6 +139,14 @@ pub struct Label {
     pub name: String,
 }
 
+/// Ranks that take part in the same collectives. It is equal on all of them.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Group {
+    pub name: String,
+    /// Empty if they are not known.
+    pub ranks: Vec<u32>,
+}
+
 /// The names of one rank. Any lookup can fail, since a damaged trace may lack the record.
 #[derive(Debug, Default)]
 pub struct Names(FxHashMap<NameId, Name>);
@@ -166,7 +177,8 @@ impl Names {
         module: Module -> Module,
         op: Op -> OpDef,
         site: Site -> Site,
-        label: Label -> Label
+        label: Label -> Label,
+        group: Group -> Group
     );
 
     /// In no order.
@@ -180,6 +192,10 @@ impl Names {
 
     pub fn sites(&self) -> impl Iterator<Item = (NameId, &Site)> {
         self.0.keys().filter_map(|&id| Some((id, self.site(id)?)))
+    }
+
+    pub fn has_groups(&self) -> bool {
+        self.0.values().any(|name| matches!(name, Name::Group(_)))
     }
 
     /// In no order.

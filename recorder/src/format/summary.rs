@@ -42,6 +42,11 @@ pub enum Summary {
         #[serde(default, skip_serializing_if = "is_default")]
         outvoted: bool,
     },
+    Quiet(Quiet),
+    /// SIGTERM is about to end the process.
+    Terminated {
+        before: EventId,
+    },
     KeyframeStart(KeyframeStart),
     KeyframeEnd {
         end_event: EventId,
@@ -139,6 +144,8 @@ pub enum HarmKind {
     Loss,
     /// A parameter, a buffer or an optimizer's state turned bad.
     State,
+    /// It went to another rank, and did harm there. Only a report has this, in place of that rank.
+    Sent,
     /// The program read it out.
     #[serde(other)]
     Result,
@@ -197,6 +204,15 @@ pub struct NearMiss {
     pub site: NameId,
     pub dtype: String,
     pub share: f64,
+}
+
+/// A rank is alive, and has begun no collective for a while.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Quiet {
+    pub before: EventId,
+    pub seconds: f64,
+    /// Where the program was.
+    pub stack: NameId,
 }
 
 /// An error that ended the program, a trial or a notebook cell, or that a device reported.

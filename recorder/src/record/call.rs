@@ -49,6 +49,8 @@ pub struct Call {
     pub(super) window: u64,
     /// Its first input stays out of the keyframe, and its result goes in.
     pub(super) picks_from_data_set: bool,
+    /// It only brings in the result of a collective.
+    pub(super) is_delivery: bool,
     /// How its inputs looked, if the ledger has not seen them yet.
     pub(super) glimpse: Option<Glimpse>,
 }
@@ -60,6 +62,7 @@ impl Call {
         op.inputs.clear();
         op.outputs.clear();
         (op.site, op.thread, op.grad, op.forward, op.result, op.error) = (site, 0, false, None, None, None);
+        (op.collective, self.is_delivery) = (None, false);
         self.generator.clear();
         self.inputs.clear();
         self.outputs.clear();
@@ -73,7 +76,7 @@ impl Call {
     }
 
     pub fn add_output(&mut self, operand: Operand, produced: Produced, lane: Option<u32>) {
-        self.outputs.push((operand.storage, produced));
+        self.outputs.push((operand.storage, if self.is_delivery { Produced::View } else { produced }));
         let (tensor, effect) = (operand.unnamed(), Effect::Alias);
         self.op.outputs.push(Output { tensor, effect, lane, stats: None, deliberate: false, bad: Vec::new() });
     }
@@ -102,6 +105,10 @@ impl Call {
 }
 
 impl Operand {
+    pub(super) fn plain(storage: Handle, layout: Layout) -> Operand {
+        Operand { storage, layout, conjugated: false, negated: false }
+    }
+
     fn unnamed(self) -> Tensor {
         let Operand { layout, conjugated, negated, .. } = self;
         Tensor { storage: EventId(0), writer: None, layout, device: None, label: None, conjugated, negated }

@@ -48,7 +48,7 @@ impl Ledger {
             (HarmKind::State, Class::Deliberate) => facts.site.phase == Phase::Optimizer,
             (HarmKind::State, _) => !facts.harmless || storage.role == Some(Role::Parameter),
             (HarmKind::Loss, class) => !matches!(class, Class::Excused | Class::Scaled) && !facts.harmless,
-            (HarmKind::Result, class) => class >= Class::Data && !facts.harmless,
+            (HarmKind::Result | HarmKind::Sent, class) => class >= Class::Data && !facts.harmless,
         };
         if !is_harm {
             return;

@@ -9,6 +9,7 @@
 
 mod backlog;
 mod call;
+mod collectives;
 mod guard;
 mod harm;
 mod host;

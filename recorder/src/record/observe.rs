@@ -47,6 +47,8 @@ pub(super) struct Fingerprint {
     shared: bool,
     /// Since the last read.
     handed_out: bool,
+    /// A collective may be writing to it.
+    in_flight: bool,
 }
 
 impl Fingerprint {
@@ -74,9 +76,14 @@ impl Ledger {
         (fingerprint.shared, fingerprint.hash) = (true, None);
     }
 
+    pub(super) fn set_in_flight(&mut self, handle: Handle, in_flight: bool) {
+        let fingerprint = &mut self.storages[handle].fingerprint;
+        (fingerprint.in_flight, fingerprint.hash) = (in_flight, None);
+    }
+
     pub(super) fn take_fingerprint(&mut self, handle: Handle, host: &mut dyn Host) {
         let fingerprint = &mut self.storages[handle].fingerprint;
-        fingerprint.hash = host.bytes(handle).map(|bytes| fingerprint.of(bytes));
+        fingerprint.hash = host.bytes(handle).filter(|_| !fingerprint.in_flight).map(|bytes| fingerprint.of(bytes));
     }
 
     fn changed_unseen(&self, handle: Handle, host: &mut dyn Host) -> bool {
@@ -127,7 +134,7 @@ impl Ledger {
             if span.end - span.start > LARGEST_OBSERVED_BYTES { Produced::Unwritten } else { Produced::Written };
         let mut call = Call::default();
         call.begin(self.observation_site(place, name));
-        call.add_output(Operand { storage: handle, layout, conjugated: false, negated: false }, produced, None);
+        call.add_output(Operand::plain(handle, layout), produced, None);
         self.name_outputs(&mut call);
         if produced == Produced::Unwritten {
             call.op.outputs[0].effect = Effect::Unset;

@@ -23,7 +23,10 @@ impl Ledger {
             if input.access.writes() {
                 self.will_write(handle, layout.span(), host);
             }
-            if input.access == Access::Update {
+            if call.op.collective.is_some() {
+                // Only this tells which rank put a bad value in.
+                input.stats = input.access.reads().then(|| self.non_finite_stats(handle, layout, host)).flatten();
+            } else if input.access == Access::Update {
                 // Afterwards it is too late to see what an op was given, and only that tells a log of -1 from a bug.
                 if self.facts(call.op.site).singular != Singular::Nowhere {
                     self.stats_of(handle, layout, host);
@@ -57,6 +60,10 @@ impl Ledger {
         }
         if non_finite || is_lost || call.op.error.is_some() {
             self.measure_inputs(call, host);
+        }
+
+        if call.op.collective.is_some() {
+            self.note_what_was_sent(call);
         }
 
         let id = self.next_event();

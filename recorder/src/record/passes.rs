@@ -61,6 +61,10 @@ impl Ledger {
         let repeats =
             pass.models.contains(&model) && (!pass.has_graph || self.ops - pass.ops_before > MOST_OPS_IN_PASS);
         self.forward_begins(pass.record.backward && !pass.created_graph, repeats, host);
+        // Setting a model up may have looked like a forward pass, as sharding it does.
+        if self.pass.number == 0 && self.pass.models.is_empty() && self.window.broken {
+            self.cut();
+        }
         if !self.pass.models.contains(&model) {
             self.pass.models.push(model);
         }

@@ -1,10 +1,12 @@
 //! What a front end talks to. Each call reaches the ledger at once, or in its turn once a device has answered.
 
 use super::backlog::{Backlog, Glimpse, Past, Present};
+use super::collectives::InFlight;
 use super::keyframes::Reason;
 use super::{Call, Handle, Host, Ledger, OpNumber, Operand, Options, Route};
 use crate::format::*;
 use crate::write::Writer;
+use gradtape_kernels::Layout;
 use std::collections::VecDeque;
 
 /// Backward ops of an older graph keep their forward op's line, and lose its id.
@@ -46,6 +48,7 @@ pub struct Recording {
     ledger: Ledger,
     backlog: Backlog,
     present: Present,
+    in_flight: InFlight,
     /// The user has asked for a wait after each op, which is slow but leaves nothing unseen.
     waits: bool,
     last_clean_wait: Option<EventId>,
@@ -127,7 +130,8 @@ impl Recording {
     pub fn new(writer: Writer, options: Options) -> Recording {
         let (ledger, backlog, present) = (Ledger::new(writer, options), Backlog::default(), Present::default());
         let waits = std::env::var("CUDA_LAUNCH_BLOCKING").is_ok_and(|value| value.trim() == "1");
-        Recording { ledger, backlog, present, waits, last_clean_wait: None, ops: 0, optimizers: 0, mismatches: 0 }
+        let (in_flight, last_clean_wait) = Default::default();
+        Recording { ledger, backlog, present, in_flight, waits, last_clean_wait, ops: 0, optimizers: 0, mismatches: 0 }
     }
 
     /// The id of a name, which is written the first time only.
@@ -219,6 +223,7 @@ impl Recording {
     }
 
     pub fn free_storage(&mut self, handle: Handle) {
+        self.in_flight.forget(handle);
         self.present.changes(handle, false);
         self.present.set(handle, 0, None);
         self.in_turn(move |ledger| ledger.free_storage(handle));
@@ -227,10 +232,19 @@ impl Recording {
     /// Call at each use, since a storage can be resized with no op.
     pub fn storage_size_is(&mut self, handle: Handle, bytes: u64) {
         if self.present[handle].bytes != bytes {
+            self.in_flight.forget(handle);
             self.present.changes(handle, false);
             self.present.set(handle, bytes, self.role(handle));
             self.in_turn(move |ledger| ledger.resize_storage(handle, bytes));
         }
+    }
+
+    /// Call before a resize, if possible. FSDP empties a storage and later fills it again, at the same size.
+    pub fn storage_will_have(&mut self, handle: Handle, bytes: u64, host: &mut dyn Host) {
+        if bytes < self.present[handle].bytes {
+            self.in_turn_with([], host, move |ledger, _, host| ledger.will_write(handle, 0..u64::MAX, host));
+        }
+        self.storage_size_is(handle, bytes);
     }
 
     /// Says that something outside the framework owns this storage's memory, and may write to it at any time.
@@ -321,6 +335,14 @@ impl Recording {
     /// Call with the inputs added, just before the op runs.
     pub fn before(&mut self, call: &mut Call, host: &mut dyn Host) {
         self.collect(host);
+        if !self.in_flight.is_empty() {
+            self.in_flight.absorb_delivery(call, &self.ledger.names);
+            for (input, &handle) in call.op.inputs.iter().zip(&call.inputs) {
+                if input.access != Access::Ignore {
+                    self.will_use(handle, &input.tensor.layout, host);
+                }
+            }
+        }
         if self.present.must_wait_for(call) {
             self.catch_up(host);
         }
@@ -337,6 +359,11 @@ impl Recording {
 
     /// Call with the outputs added, or with `call.op.error` set. Afterwards the call is good only for reuse.
     pub fn after(&mut self, call: &mut Call, host: &mut dyn Host) -> OpNumber {
+        if let Some(collective) = call.op.collective {
+            for handle in self.in_flight.add(call, collective, &self.ledger.names) {
+                self.in_turn(move |ledger| ledger.set_in_flight(handle, true));
+            }
+        }
         self.present.has_run(call);
         if call.glimpse.is_none() && !self.is_behind(call.output_storages(), host) {
             self.ledger.finish(call, host);
@@ -393,6 +420,24 @@ impl Recording {
     }
 }
 
+/// Collectives.
+impl Recording {
+    /// What to put in the op of a group's next collective.
+    pub fn next_collective(&mut self, group: NameId) -> Collective {
+        self.in_flight.next_in(group)
+    }
+
+    /// The program is about to use a view, so it has waited for any collective that fills it.
+    pub fn will_use(&mut self, handle: Handle, layout: &Layout, host: &mut dyn Host) {
+        while let Some(expected) = self.in_flight.take(handle, &layout.span()) {
+            let is_last = !self.in_flight.holds(handle);
+            self.present.changes(handle, false);
+            let operands = [expected.operand.clone()];
+            self.in_turn_with(operands, host, move |ledger, _, host| ledger.received(expected, is_last, host));
+        }
+    }
+}
+
 /// The course of training.
 impl Recording {
     /// The program calls a module directly. `model` is any number that tells live modules apart.
@@ -403,6 +448,7 @@ impl Recording {
 
     /// Backward is about to start from these tensors, at `place`.
     pub fn backward_begins(&mut self, place: NameId, roots: Vec<Operand>, host: &mut dyn Host) {
+        roots.iter().for_each(|root| self.will_use(root.storage, &root.layout, host));
         self.in_turn_with(roots, host, move |ledger, roots, host| ledger.backward_begins(place, roots, host));
     }
 

@@ -31,6 +31,8 @@ pub(super) struct Storage {
     pub writer: Option<EventId>,
     /// Set while any part of it may hold a non-finite value.
     pub taint: Option<Taint>,
+    /// What this rank put into a collective that is yet to fill it.
+    pub sent: Option<Taint>,
     /// While some of it has never been measured, the parts that have.
     pub measured_parts: Option<Intervals>,
     /// The latest statistics of any view, good until the next write.

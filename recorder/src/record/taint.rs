@@ -67,6 +67,10 @@ fn is_deliberate(
     inputs_computed: bool,
 ) -> bool {
     let Some(stats) = output.stats else { return false };
+    // Only the rank that sent it can tell.
+    if op.collective.is_some() {
+        return false;
+    }
     if facts.duty == Duty::Observation {
         let is_mask = stats.peak() == 0.0;
         let is_literal = facts.names_inf || matches!(role, Some(Role::Parameter | Role::Buffer));
@@ -123,6 +127,9 @@ fn locate(call: &mut Call, index: usize, kind: Kind, host: &mut dyn Host) {
 impl Ledger {
     /// The most alarming taint among the non-finite inputs of an output.
     fn inherited(&self, call: &Call, output: &Output, id: EventId) -> Option<Taint> {
+        if call.op.collective.is_some() {
+            return self.storages[call.outputs.first()?.0].sent;
+        }
         let unmeasured = Taint::new(Class::Data, id, call.op.site);
         inputs_of(&call.op, output)
             .filter(|(_, input)| input.stats.is_some_and(|stats| !stats.is_finite()))
@@ -131,7 +138,7 @@ impl Ledger {
     }
 
     /// Orders taints. One that has been reported wins, so that what it poisons is not reported again.
-    fn alarm(&self, taint: &Taint) -> impl Ord + use<> {
+    pub(super) fn alarm(&self, taint: &Taint) -> impl Ord + use<> {
         (taint.class, self.harms.is_reported(taint), std::cmp::Reverse(taint.origin))
     }
 

@@ -1,9 +1,12 @@
 //! Claiming a place in a trace. Creating a directory is the only lock, so it also works on a shared disk.
 
+use super::Launch;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 const ATTEMPT_PREFIX: &str = "attempt-";
+const LAUNCH_PREFIX: &str = "launch-";
+const RANK_PREFIX: &str = "rank-";
 
 #[derive(Debug, thiserror::Error)]
 pub enum FolderError {
@@ -32,7 +35,7 @@ fn attempt_path(trace: &Path, attempt: u32) -> PathBuf {
 }
 
 pub(super) fn rank_path(trace: &Path, attempt: u32, rank: u32) -> PathBuf {
-    attempt_path(trace, attempt).join(format!("rank-{rank}"))
+    attempt_path(trace, attempt).join(format!("{RANK_PREFIX}{rank}"))
 }
 
 fn failed(path: &Path) -> impl Fn(io::Error) -> FolderError {
@@ -53,36 +56,54 @@ fn newest_attempt(trace: &Path) -> Result<Option<u32>, FolderError> {
     Ok(newest)
 }
 
-/// Creates the first of the numbered directories, from `first` on, that does not exist yet.
-fn create_first_free(trace: &Path, first: u32, path_of: impl Fn(u32) -> PathBuf) -> Result<u32, FolderError> {
-    for attempt in first..u32::MAX {
-        let path = path_of(attempt);
-        path.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed(trace))?;
-        match fs::create_dir(path) {
-            Ok(()) => return Ok(attempt),
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-            Err(error) => return Err(failed(trace)(error)),
-        }
-    }
-    Err(FolderError::Foreign(trace.to_owned()))
+fn is_empty(attempt: &Path) -> bool {
+    fs::read_dir(attempt).is_ok_and(|mut entries| entries.next().is_none())
 }
 
-/// Adds an empty attempt for the processes of a launch to join, and returns its number and its folder.
+/// Each process of a launch leaves this in its attempt, before anything else.
+fn marker(attempt: &Path, launch: &Launch) -> Option<PathBuf> {
+    launch.id.map(|id| attempt.join(format!("{LAUNCH_PREFIX}{id:016x}")))
+}
+
+/// Whether an attempt holds nothing from another launch, and lacks this rank.
+fn has_room(trace: &Path, attempt: u32, launch: &Launch) -> bool {
+    let path = attempt_path(trace, attempt);
+    let names = Vec::from_iter(fs::read_dir(&path).into_iter().flatten().flatten().map(|entry| entry.file_name()));
+    let has = |prefix| names.iter().any(|name| name.to_string_lossy().starts_with(prefix));
+    let is_ours = match marker(&path, launch) {
+        Some(marker) => !(has(LAUNCH_PREFIX) || has(RANK_PREFIX)) || marker.exists(),
+        None => !has(LAUNCH_PREFIX),
+    };
+    is_ours && !rank_path(trace, attempt, launch.rank).exists()
+}
+
+/// Gives the number and the folder of an attempt for the processes of a launch to join.
 ///
-/// If none joins, the trace shows that nothing ran.
-pub fn begin_attempt(trace: &Path) -> Result<(u32, PathBuf), FolderError> {
-    let first = newest_attempt(trace)?.map_or(0, |newest| newest.saturating_add(1));
-    create_first_free(trace, first, |attempt| attempt_path(trace, attempt))
-        .map(|attempt| (attempt, attempt_path(trace, attempt)))
+/// It is a new one, unless another node of this launch has begun it. If none joins, the trace shows that nothing ran.
+pub fn begin_attempt(trace: &Path, launch: &Launch) -> Result<(u32, PathBuf), FolderError> {
+    let is_shared =
+        |attempt| is_empty(&attempt_path(trace, attempt)) || (launch.id.is_some() && has_room(trace, attempt, launch));
+    let attempt = newest_attempt(trace)?.map_or(0, |newest| newest.saturating_add((!is_shared(newest)).into()));
+    let path = attempt_path(trace, attempt);
+    fs::create_dir_all(&path).map_err(failed(trace))?;
+    Ok((attempt, path))
 }
 
 impl RankFolder {
-    /// Joins the newest attempt if that lacks this rank, and otherwise begins the next.
-    pub fn claim(trace: &Path, rank: u32) -> Result<RankFolder, FolderError> {
+    /// Joins the newest attempt if that is of this launch and lacks this rank, and otherwise begins the next.
+    pub fn claim(trace: &Path, launch: &Launch) -> Result<RankFolder, FolderError> {
         // The program may change its directory later.
         let trace = &std::path::absolute(trace).map_err(failed(trace))?;
-        let path_of = |attempt| rank_path(trace, attempt, rank);
-        let attempt = create_first_free(trace, newest_attempt(trace)?.unwrap_or(0), path_of)?;
-        Ok(RankFolder { path: path_of(attempt), attempt, rank })
+        for attempt in (newest_attempt(trace)?.unwrap_or(0)..u32::MAX).filter(|&it| has_room(trace, it, launch)) {
+            let (folder, path) = (attempt_path(trace, attempt), rank_path(trace, attempt, launch.rank));
+            fs::create_dir_all(&folder).map_err(failed(trace))?;
+            marker(&folder, launch).map(fs::File::create).transpose().map_err(failed(trace))?;
+            match fs::create_dir(&path) {
+                Ok(()) => return Ok(RankFolder { path, attempt, rank: launch.rank }),
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                Err(error) => return Err(failed(trace)(error)),
+            }
+        }
+        Err(FolderError::Foreign(trace.to_owned()))
     }
 }
