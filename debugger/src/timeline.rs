@@ -1,7 +1,7 @@
 //! A run at a glance: loss, gradient norm and memory over its passes, and what the trace has kept of them.
 
 use gradtape_recorder::format::{EventId, Pass, Stream};
-use gradtape_recorder::read::Rank;
+use gradtape_recorder::read::{Keyframe, Rank};
 use std::ops::Range;
 
 /// The values of one measure in some passes. Both ends are kept, so that a spike of one step survives.
@@ -100,9 +100,14 @@ pub fn buckets(rank: &Rank, shown: Range<usize>, most: usize) -> Vec<Bucket> {
     let shown = shown.start.min(passes.len())..shown.end.min(passes.len());
     let count = shown.len().min(most);
     let lost = Lost::of(rank);
-    // A keyframe may begin or end a few events into a neighbouring pass.
-    let middles = rank.keyframes.iter().map(|keyframe| keyframe.events.start.0.midpoint(keyframe.events.end.0));
-    let mut keyframes: Vec<_> = middles.map(|middle| pass_index(rank, EventId(middle))).collect();
+    // A keyframe may begin or end a few events into a neighbouring pass, so a pass counts only if its middle is inside.
+    let before =
+        |event: EventId| passes.partition_point(|it| it.pass.first_event.0.midpoint(it.pass.end_event.0) < event.0);
+    let covered = |Keyframe { events, .. }: &Keyframe| {
+        let own_middle = pass_index(rank, EventId(events.start.0.midpoint(events.end.0)));
+        (before(events.start)..before(events.end)).chain([own_middle])
+    };
+    let mut keyframes: Vec<_> = rank.keyframes.iter().flat_map(covered).collect();
     keyframes.sort_unstable();
     let bucket = |index: usize| {
         let own = shown.start + index * shown.len() / count..shown.start + (index + 1) * shown.len() / count;

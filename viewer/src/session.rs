@@ -6,6 +6,7 @@ use crate::job::{Job, Pool, Same};
 use crate::keys::Command;
 use crate::panes::{self, diff::Comparison};
 use crate::theme::palette;
+use crate::widgets::side_width;
 use crate::{Options, Pane};
 use egui::{CentralPanel, Frame, Panel, Ui};
 use gradtape_debugger::diagnose::{Diagnosis, Failure, Question, Verdict, diagnose};
@@ -87,7 +88,7 @@ impl Session {
         let explorer = &mut self.explorer;
         match failure_of(&self.answer) {
             Some(failure) => {
-                let flag = if failure.cause.is_some() { "ran out here" } else { "cause" };
+                let flag = if failure.cause.is_some() { "refused" } else { "cause" };
                 explorer.show_failure(failure.rank, &failure.place, flag, failure.trail.clone());
             }
             None => explorer.go_to_pass(explorer.rank, latest_whole_pass(explorer)),
@@ -190,7 +191,7 @@ impl Session {
         let before = (self.explorer.event, self.failure);
         let (colours, window) = (palette(ui), ui.available_size());
         let padded = Frame::new().fill(colours.panel).inner_margin(egui::vec2(12.0, 8.0));
-        let side = (window.x * 0.205).clamp(250.0, 400.0);
+        let side = side_width(window.x);
         let answer = self.answer.clone();
         let diagnosis = answer.as_deref().and_then(|answer| answer.as_ref().ok());
         Panel::bottom("timeline").frame(padded).resizable(false).show(ui, |ui| {
@@ -198,8 +199,13 @@ impl Session {
             self.timeline.show(ui, pool, height, &mut self.explorer, diagnosis);
         });
         Panel::left("answer").frame(padded).default_size(side).size_range(220.0..=window.x * 0.4).show(ui, |ui| {
-            let area = egui::ScrollArea::vertical().id_salt("diagnosis").max_height(ui.available_height() * 0.6);
-            area.show(ui, |ui| panes::diagnosis::show(ui, answer.as_deref(), &mut self.explorer, &mut self.failure));
+            // In a low window the answer comes first, and the list keeps only its search box.
+            let room = ui.available_height();
+            let most = if self.ops.is_raised { room * 0.2 } else { (room * 0.68).max(560.0).min(room - 100.0) };
+            let area = egui::ScrollArea::vertical().id_salt("diagnosis").max_height(most);
+            area.show(ui, |ui| {
+                panes::diagnosis::show(ui, answer.as_deref(), &mut self.explorer, &mut self.failure, requests)
+            });
             ui.add_space(4.0);
             ui.separator();
             self.ops.show(ui, pool, &mut self.explorer, requests);

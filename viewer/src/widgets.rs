@@ -77,8 +77,12 @@ pub fn badge(painter: &Painter, line: &mut Rect, text: &str, colour: Color32, fo
 }
 
 pub fn pill(ui: &mut Ui, text: &str, colour: Color32) -> Response {
-    let frame = Frame::new().fill(colour.gamma_multiply(0.18)).corner_radius(5).inner_margin(vec2(7.0, 2.0));
-    frame.show(ui, |ui| ui.add(egui::Label::new(RichText::new(text).font(strong(11.5)).color(colour)).extend())).inner
+    let galley = ui.painter().layout_no_wrap(text.to_owned(), strong(11.5), colour);
+    let (rect, response) = ui.allocate_exact_size(galley.size() + vec2(14.0, 6.0), Sense::hover());
+    ui.painter().rect_filled(rect, 5.0, colour.gamma_multiply(0.18));
+    ui.painter().galley(rect.center() - galley.size() / 2.0, galley, colour);
+    response.widget_info(|| WidgetInfo::labeled(Role::Label, true, text));
+    response
 }
 
 /// Gives something painted a name, for assistive technology and for tests.
@@ -101,14 +105,16 @@ pub fn row(ui: &mut Ui, height: f32, is_selected: bool, name: impl Fn() -> Strin
 pub fn op_link(ui: &mut Ui, role: &str, place: &Place, note: &str) -> Response {
     let name = || format!("{role} {} at {}", op_name(place), whereabouts(place, usize::MAX));
     let ((mut line, response), colours) = (row(ui, ROW_HEIGHT - 2.0, false, name), palette(ui));
+    // Flush with the text around it.
+    line = line.expand2(vec2(6.0, 0.0));
     let painter = ui.painter();
     if !note.is_empty() {
         Ink(regular(11.5), colours.dim).right(painter, &mut line, note);
     }
     Ink(regular(12.0), colours.dim).left(painter, &mut line, role);
     Ink(strong(12.0), colours.accent).left(painter, &mut line, op_name(place));
-    let place_text = whereabouts(place, (line.width() / 6.4) as usize);
-    Ink(regular(11.5), colours.dim).left(painter, &mut line, &place_text);
+    let (place_text, line_is_short) = (whereabouts(place, (line.width() / 6.4) as usize), line.width() < 56.0);
+    Ink(regular(11.5), colours.dim).left(painter, &mut line, if line_is_short { "" } else { &place_text });
     response
 }
 
@@ -216,4 +222,9 @@ impl Scale {
         let share = if high > low { (value - low) / (high - low) } else { 0.5 };
         rect.bottom() - rect.height() * share as f32
     }
+}
+
+/// Of a panel at the side of a window this wide.
+pub fn side_width(window: f32) -> f32 {
+    (window * 0.21).clamp(300.0, 400.0).min(window * 0.28)
 }

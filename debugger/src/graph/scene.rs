@@ -8,10 +8,13 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
 
 const BOX_HEIGHT: f32 = 38.0;
+const WIDEST_BOX: f32 = 290.0;
 const TITLE_HEIGHT: f32 = 20.0;
-const LABEL_HEIGHT: f32 = 19.0;
+const LABEL_HEIGHT: f32 = 20.0;
 /// Text is sized by its letters, since fonts are the front end's business.
 const LETTER_WIDTH: f32 = 7.2;
+/// The size of a label's letters against a title's.
+const LABEL_SCALE: f32 = 0.72;
 /// More wires than this through one border would hide the flow. The longest are left out.
 const MOST_PORTS: usize = 6;
 const NOWHERE: usize = usize::MAX;
@@ -86,8 +89,9 @@ fn text_width(text: &str) -> f32 {
 fn subtitle(sheet: &Sheet, row: u32) -> String {
     let place = &sheet.site(row).place;
     let around = sheet.groups_around(row).last().map_or("", |group| &group.title);
+    let is_around = |path: &str| path.strip_suffix(around).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
     // A module with one op has no group, so the op carries its name.
-    let module = place.module.as_deref().filter(|path| !path.is_empty() && !path.ends_with(around));
+    let module = place.module.as_deref().filter(|path| !path.is_empty() && !is_around(path));
     let own_module = module.and_then(|path| path.rsplit('.').next()).filter(|_| !around.contains(" to "));
     match (own_module, &place.module_class, sheet.label(row)) {
         (Some(name), Some(class), _) => format!("{name} · {class}"),
@@ -154,7 +158,7 @@ impl Scene {
             };
             let width = match open {
                 Some(_) => text_width(&title).min(260.0) + 40.0,
-                None => (text_width(&title) + 84.0).max(text_width(&subtitle) * 0.8 + 30.0).clamp(156.0, 250.0),
+                None => (text_width(&title) + 84.0).max(text_width(&subtitle) * 0.8 + 30.0).clamp(156.0, WIDEST_BOX),
             };
             self.items.push(Item {
                 member,
@@ -242,7 +246,10 @@ impl Scene {
                 }
             }
             if self.items[source].gives.is_empty() {
-                self.items[source].gives = sheet.shape(from).to_owned();
+                // The label lies to the right of the wire, which leaves from the middle.
+                let item = &mut self.items[source];
+                item.gives = sheet.shape(from).to_owned();
+                item.size[0] = item.size[0].max((text_width(&item.gives) * LABEL_SCALE * 2.0).min(WIDEST_BOX));
             }
         }
         // Neighbouring groups are laid out apart. One order for all their ports keeps wires from crossing between them.

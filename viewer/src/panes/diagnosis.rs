@@ -1,6 +1,9 @@
 //! The answer, in words. Every place that it names leads there.
 
+use crate::Pane;
+use crate::app::Request;
 use crate::explorer::Explorer;
+use crate::keys::Command;
 use crate::session::Answer;
 use crate::theme::{mono, palette, regular, strong};
 use crate::widgets::{
@@ -100,19 +103,43 @@ fn memory(ui: &mut Ui, account: &Account, blamed: Option<&[Holder]>, explorer: &
         Some(leak) => holders(ui, "The tensor that is kept", std::slice::from_ref(&leak.kept), account.rank, explorer),
         None => holders(ui, "Who holds the memory", blamed.unwrap_or_default(), account.rank, explorer),
     }
+    if let Some(leak) = account.leak.as_ref().filter(|leak| leak.pins.len() > 1) {
+        holders(ui, "What it keeps alive", &leak.pins, account.rank, explorer);
+    }
     if !account.remedies.is_empty() {
         section(ui, "Estimated peak if you");
         let sizes: Vec<_> = account.remedies.iter().map(|remedy| size(remedy.estimated_peak_bytes)).collect();
         for (remedy, peak) in account.remedies.iter().zip(sizes) {
             ui.horizontal_top(|ui| {
-                ui.label(RichText::new(peak).font(strong(12.0)));
+                let figure = ui.label(RichText::new(peak).font(strong(12.0)));
+                ui.add_space((60.0 - figure.rect.width()).max(0.0));
                 ui.vertical(|ui| dim(ui, &remedy.change));
             });
         }
     }
 }
 
-fn failed(ui: &mut Ui, failure: &Failure, explorer: &mut Explorer) {
+/// The first bad element, and the data that it came from.
+fn evidence(ui: &mut Ui, failure: &Failure, explorer: &mut Explorer, requests: &mut Vec<Request>) {
+    let Some(element) = failure.elements.first().filter(|element| !element.is_empty()) else { return };
+    ui.horizontal_wrapped(|ui| {
+        ui.spacing_mut().item_spacing = vec2(4.0, 0.0);
+        dim(ui, "First at element");
+        if ui.link(RichText::new(format!("{element:?}")).size(12.0)).clicked() {
+            explorer.go_on(failure.rank, failure.place.event);
+            requests.push(Request::Command(Command::Show(Pane::Values)));
+        }
+        if let Some(rows) = &failure.rows {
+            let sample = rows.batch_row.map(|row| format!("row {row} of the batch: ")).unwrap_or_default();
+            dim(ui, format!("from {sample}{} of the {} made at", rows.index, rows.tensor));
+            if ui.link(RichText::new(rows.place.short_line()).size(12.0)).clicked() {
+                explorer.go_on(failure.rank, rows.place.event);
+            }
+        }
+    });
+}
+
+fn failed(ui: &mut Ui, failure: &Failure, explorer: &mut Explorer, requests: &mut Vec<Request>) {
     let (colours, place) = (palette(ui), &failure.place);
     headline(ui, &failure.harm, colours.bad);
     let role = if failure.path.is_empty() { "Failed at" } else { "Began at" };
@@ -120,6 +147,7 @@ fn failed(ui: &mut Ui, failure: &Failure, explorer: &mut Explorer) {
         explorer.go_on(failure.rank, place.event);
     }
     ui.label(RichText::new(&failure.explanation).size(12.5).line_height(Some(17.5)));
+    evidence(ui, failure, explorer, requests);
     if let Some(text) = &failure.advice {
         ui.add_space(2.0);
         advice(ui, "Try", text, colours.good);
@@ -162,7 +190,13 @@ fn others(ui: &mut Ui, diagnosis: &Diagnosis, chosen: &mut Option<usize>) {
 }
 
 /// `chosen` is the number of the failure to explain.
-pub fn show(ui: &mut Ui, answer: Option<&Answer>, explorer: &mut Explorer, chosen: &mut Option<usize>) {
+pub fn show(
+    ui: &mut Ui,
+    answer: Option<&Answer>,
+    explorer: &mut Explorer,
+    chosen: &mut Option<usize>,
+    requests: &mut Vec<Request>,
+) {
     let failure = answer.and_then(|answer| answer.as_ref().ok()?.failure.as_ref());
     section_with(ui, "Diagnosis", |ui| {
         if let Some(Failure { harm, place, explanation, .. }) = failure.filter(|_| link(ui, "Copy").clicked()) {
@@ -176,7 +210,7 @@ pub fn show(ui: &mut Ui, answer: Option<&Answer>, explorer: &mut Explorer, chose
         Some(Ok(diagnosis)) => diagnosis,
     };
     match failure {
-        Some(failure) => failed(ui, failure, explorer),
+        Some(failure) => failed(ui, failure, explorer, requests),
         None => healthy(ui, diagnosis, explorer),
     }
     if let Some(account) = &diagnosis.memory {
@@ -188,4 +222,5 @@ pub fn show(ui: &mut Ui, answer: Option<&Answer>, explorer: &mut Explorer, chose
     for missing in &diagnosis.missing {
         advice(ui, "Incomplete", missing, palette(ui).warning);
     }
+    diagnosis.notes.iter().for_each(|note| _ = dim(ui, note));
 }

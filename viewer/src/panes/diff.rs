@@ -3,13 +3,16 @@
 use super::diagnosis::headline;
 use super::graph::GraphPane;
 use super::inspector::Inspector;
+use super::timeline::Timeline;
 use crate::app::file_name;
 use crate::explorer::Explorer;
 use crate::job::{Job, Pool, Same};
 use crate::keys::Command;
+use crate::session::Answer;
 use crate::theme::{palette, strong};
 use crate::widgets::{card, code, dim, facts, notice, op_link, pill, section};
 use egui::{CentralPanel, Frame, Panel, RichText, ScrollArea, Ui, UiBuilder, vec2};
+use gradtape_debugger::diagnose::{Question, diagnose};
 use gradtape_debugger::diff::{Diff, Likeness, Parting, Tolerance, diff};
 use gradtape_debugger::timeline::pass_index;
 use gradtape_debugger::words::counted;
@@ -17,6 +20,7 @@ use gradtape_debugger::{Error, Run};
 use std::sync::Arc;
 
 const NAMES: [&str; 2] = ["A", "B"];
+const LEAST_HEIGHT_WITH_TIMELINE: f32 = 800.0;
 
 type Compared = Result<Diff, Error>;
 
@@ -24,6 +28,8 @@ struct Side {
     explorer: Explorer,
     graph: GraphPane,
     inspector: Inspector,
+    timeline: Timeline,
+    answer: Job<(), Answer>,
 }
 
 pub struct Comparison {
@@ -34,6 +40,26 @@ pub struct Comparison {
 }
 
 impl Side {
+    fn answer(&mut self, pool: &Pool) -> Option<Arc<Answer>> {
+        let run = Arc::clone(&self.explorer.run);
+        self.answer.want(pool, (), move |_| diagnose(&run, &Question::default()))
+    }
+
+    fn ending(&mut self, ui: &mut Ui, pool: &Pool, name: &str) {
+        let (answer, colours) = (self.answer(pool), palette(ui));
+        let Some(Ok(diagnosis)) = answer.as_deref() else { return };
+        let failure = diagnosis.failure.as_ref();
+        let (words, colour) = failure.map_or(("Healthy.", colours.good), |failure| (&failure.harm, colours.bad));
+        card(ui, None, |ui| {
+            ui.label(RichText::new(format!("{name}: {words}")).font(strong(12.5)).color(colour));
+            let Some(failure) = failure else { return };
+            if op_link(ui, "Began at", &failure.place, &format!("step {}", failure.place.step)).clicked() {
+                self.explorer.show_failure(failure.rank, &failure.place, "cause", failure.trail.clone());
+            }
+            dim(ui, &failure.explanation);
+        });
+    }
+
     fn show(&mut self, ui: &mut Ui, pool: &Pool, name: &str) {
         let colours = palette(ui);
         let padded = Frame::new().fill(colours.panel).inner_margin(vec2(12.0, 6.0));
@@ -44,6 +70,14 @@ impl Side {
                 ui.label(RichText::new(file_name(&self.explorer.run.trace.path)).font(strong(13.0)));
             });
         });
+        if ui.available_height() > LEAST_HEIGHT_WITH_TIMELINE {
+            let answer = self.answer(pool);
+            let diagnosis = answer.as_deref().and_then(|answer| answer.as_ref().ok());
+            Panel::bottom("timeline").frame(padded).resizable(false).show(ui, |ui| {
+                ui.add_space(4.0);
+                self.timeline.show(ui, pool, 90.0, &mut self.explorer, diagnosis);
+            });
+        }
         Panel::bottom("op").frame(padded).resizable(true).default_size(ui.available_height() * 0.36).show(ui, |ui| {
             self.inspector.show(ui, pool, &mut self.explorer, None, &mut Vec::new());
         });
@@ -53,18 +87,21 @@ impl Side {
 
 impl Comparison {
     pub fn new(runs: [Arc<Run>; 2]) -> Comparison {
-        let side =
-            |run| Side { explorer: Explorer::new(run), graph: GraphPane::default(), inspector: Inspector::default() };
-        Comparison { sides: runs.map(side), ignores_rounding: true, diffs: Job::default(), shown: None }
+        let side = |run| Side {
+            explorer: Explorer::new(run),
+            graph: GraphPane::default(),
+            inspector: Inspector::default(),
+            timeline: Timeline::default(),
+            answer: Job::default(),
+        };
+        Comparison { sides: runs.map(side), ignores_rounding: false, diffs: Job::default(), shown: None }
     }
 
     /// A run that lacks the op shows the same step.
     fn go_to(&mut self, parting: Option<&Parting>) {
         for (index, Side { explorer, .. }) in self.sides.iter_mut().enumerate() {
             match parting.map(|parting| (parting, [&parting.a, &parting.b][index])) {
-                Some((parting, Some(side))) => {
-                    explorer.show_failure(parting.rank, &side.place, "parts here", Vec::new())
-                }
+                Some((parting, Some(side))) => explorer.show_failure(parting.rank, &side.place, "differs", Vec::new()),
                 Some((parting, None)) => {
                     let events = explorer.rank().steps.events_in(parting.place.step);
                     let pass = events.map_or(usize::MAX, |events| pass_index(explorer.rank(), events.start));
@@ -93,7 +130,13 @@ impl Comparison {
             Likeness::Close => headline(ui, &format!("Close. They first differ at {moment}."), colours.good),
             Likeness::Different => headline(ui, &format!("The runs part at {moment}."), colours.bad),
         }
-        dim(ui, format!("{agreed} agreed. A has {} of its own, and B has {}.", diff.unpaired[0], diff.unpaired[1]));
+        dim(
+            ui,
+            format!(
+                "{agreed} agreed. A ran {} that B did not, and B {} that A did not.",
+                diff.unpaired[0], diff.unpaired[1]
+            ),
+        );
         if let Some(parting) = &diff.parting {
             for (name, side) in NAMES.into_iter().zip([&parting.a, &parting.b]) {
                 if side.as_ref().is_some_and(|side| op_link(ui, &format!("In {name}"), &side.place, "").clicked()) {
@@ -101,8 +144,10 @@ impl Comparison {
                 }
             }
             ui.label(RichText::new(&parting.explanation).size(12.5).line_height(Some(17.5)));
-            section(ui, &parting.place.short_line());
-            card(ui, None, |ui| code(ui, parting.place.source.as_deref().unwrap_or_default().trim()));
+            card(ui, None, |ui| {
+                dim(ui, parting.place.short_line());
+                code(ui, parting.place.source.as_deref().unwrap_or_default().trim());
+            });
         }
         section(ui, "What differs in the environments");
         if diff.environment.is_empty() {
@@ -127,7 +172,7 @@ impl Comparison {
             self.go_to(result.and_then(|diff| diff.parting.as_ref()));
         }
         let (padded, width) = (Frame::new().fill(colours.panel).inner_margin(vec2(12.0, 8.0)), ui.available_width());
-        Panel::left("parting").frame(padded).default_size((width * 0.205).clamp(250.0, 400.0)).show(ui, |ui| {
+        Panel::left("parting").frame(padded).default_size(crate::widgets::side_width(width)).show(ui, |ui| {
             ScrollArea::vertical().auto_shrink(false).show(ui, |ui| {
                 crate::widgets::section_with(ui, "Diff", |ui| {
                     _ = ui.checkbox(&mut self.ignores_rounding, "Ignore rounding")
@@ -137,6 +182,8 @@ impl Comparison {
                     Some(Err(error)) => _ = ui.label(error.to_string()),
                     None => {}
                 }
+                section(ui, "How each run ended");
+                self.sides.iter_mut().zip(NAMES).for_each(|(side, name)| side.ending(ui, pool, name));
             });
         });
         CentralPanel::default().frame(Frame::new().fill(colours.canvas)).show(ui, |ui| {

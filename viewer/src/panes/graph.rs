@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 /// Below this, boxes are too small to be worth a click.
 const LEAST_USEFUL_ZOOM: f32 = 0.3;
-const MINIMAP: Vec2 = vec2(86.0, 230.0);
+const MINIMAP: Vec2 = vec2(96.0, 240.0);
 
 type Laid = (Arc<Sheet>, Scene);
 
@@ -66,7 +66,7 @@ impl GraphPane {
         ui.with_layout(Layout::right_to_left(Align::Center), |ui| {
             ui.spacing_mut().item_spacing.x = 2.0;
             ui.spacing_mut().button_padding = vec2(7.0, 2.0);
-            let is_wide = ui.available_width() > 560.0;
+            let is_wide = ui.available_width() > 600.0;
             for (text, command) in [("Fit", Command::Fit), ("Collapse", Command::Collapse)] {
                 if tab(ui, false, text).clicked() {
                     self.obey(command, explorer);
@@ -101,16 +101,16 @@ impl GraphPane {
         };
         let rect = Rect::from_min_size(item.corner.into(), item.size.into());
         let zoom = match followed {
-            None => (camera.screen.height() / 860.0).clamp(0.8, 1.0),
+            None => (camera.screen.height() / 760.0).clamp(0.9, 1.15),
             Some(_) => camera.zoom.max(2.0 * LEAST_USEFUL_ZOOM),
         };
-        // Centred, as far as that leaves no empty room beyond the scene's edge.
-        let half = camera.screen.size() / zoom / 2.0 - Vec2::splat(24.0);
-        let within = |axis: usize| match scene.size[axis] {
-            whole if whole <= 2.0 * half[axis] || half[axis] < 0.0 => whole / 2.0,
-            whole => rect.center()[axis].clamp(half[axis], whole - half[axis]),
+        // Centred, but with no empty room above or below the scene.
+        let half = camera.screen.height() / zoom / 2.0 - 24.0;
+        let y = match scene.size[1] {
+            whole if whole <= 2.0 * half => whole / 2.0,
+            whole => rect.center().y.clamp(half, whole - half),
         };
-        let centre = Pos2::new(within(0), within(1));
+        let centre = Pos2::new(rect.center().x, y);
         if is_new || followed.is_none() {
             camera.jump_to(centre, zoom);
         } else if zoom != camera.zoom || !camera.visible().shrink(30.0).contains_rect(rect) {

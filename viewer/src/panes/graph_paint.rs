@@ -1,10 +1,10 @@
 //! Painting a scene. Only what is on the screen costs anything.
 
 use super::camera::Camera;
-use crate::theme::{Palette, mix, mono, phase_mark, regular, strong};
+use crate::theme::{Palette, mix, phase_mark, regular, strong};
 use crate::widgets::{Ink, badge, size};
 use egui::emath::RectTransform;
-use egui::epaint::CubicBezierShape;
+use egui::epaint::{CubicBezierShape, TextShape};
 use egui::{Align2, Color32, Painter, Pos2, Rect, Shape, Stroke, StrokeKind, Vec2, pos2, vec2};
 use gradtape_debugger::graph::{Health, Item, Link, Scene, Sheet};
 use gradtape_debugger::words::number;
@@ -108,6 +108,14 @@ impl Picture<'_> {
             let ink = Ink(strong(self.font_size(11.0)), mix(self.colours.dim, colour, 0.55));
             let room = (rect.width() - 20.0 * zoom).min(270.0 * zoom);
             ink.fit(painter, rect.min + vec2(11.0, 13.0) * zoom, Align2::LEFT_CENTER, &title, room);
+            // Where the title is off the screen, it runs down the margin, in which no box or wire ever lies.
+            let top = self.camera.screen.top() + 8.0;
+            if rect.top() + 24.0 * zoom < top {
+                let galley = painter.layout_no_wrap(item.title.clone(), strong(self.font_size(9.5)), ink.1);
+                let left = rect.left() + 7.0 * zoom - galley.size().y / 2.0;
+                let foot = pos2(left, (top + galley.size().x).min(rect.bottom() - 8.0 * zoom));
+                painter.add(TextShape::new(foot, galley, ink.1).with_angle(-std::f32::consts::FRAC_PI_2));
+            }
         }
     }
 
@@ -157,12 +165,21 @@ impl Picture<'_> {
         }
     }
 
+    /// Under the wires, so that their arrows show.
+    fn halo(&self, painter: &Painter) {
+        let Some(item) = self.selected_item().map(|item| &self.scene.items[item]) else { return };
+        let (rect, zoom, accent) = (self.camera.rect(item.corner, item.size), self.camera.zoom, self.colours.accent);
+        painter.rect_filled(rect.expand(8.0 * zoom), 15.0 * zoom, accent.gamma_multiply(0.14));
+        painter.rect_stroke(rect.expand(2.5 * zoom), 9.5 * zoom, (2.0, accent), StrokeKind::Outside);
+    }
+
     fn block(&self, painter: &Painter, index: usize, item: &Item, rect: Rect, most_bytes: u64) {
         let (colours, zoom, facts) = (self.colours, self.camera.zoom, self.facts(item));
         let (mark, radius) = (self.mark(&facts, most_bytes), 7.0 * zoom);
         let plain = mix(colours.panel, colours.raised, if colours.panel == Color32::WHITE { 0.0 } else { 0.7 });
         let fill = mark.as_ref().map_or(plain, |(_, colour, tint)| mix(plain, *colour, *tint));
-        let border = match (item.is_lit, self.hovered == Some(index)) {
+        let is_cause = self.cause.and_then(|row| self.scene.item_of(row)) == Some(index);
+        let border = match (item.is_lit || is_cause, self.hovered == Some(index)) {
             (_, true) => Stroke::new(1.4, colours.accent),
             (true, _) => Stroke::new(1.4, colours.bad),
             _ => Stroke::new(1.0, mix(colours.border, colours.wire, 0.45)),
@@ -171,11 +188,6 @@ impl Picture<'_> {
         if is_group && zoom >= LEAST_TEXT_ZOOM {
             let behind = rect.translate(vec2(3.5, 3.5) * zoom);
             painter.rect(behind, radius, plain, (1.0, border.color.gamma_multiply(0.55)), StrokeKind::Inside);
-        }
-        if self.selected_item() == Some(index) {
-            let (halo, ring) = (colours.accent.gamma_multiply(0.16), (2.0, colours.accent));
-            painter.rect_filled(rect.expand(9.0 * zoom), radius + 9.0 * zoom, halo);
-            painter.rect_stroke(rect.expand(3.0 * zoom), radius + 3.0 * zoom, ring, StrokeKind::Outside);
         }
         painter.rect(rect, radius, fill, border, StrokeKind::Inside);
         if zoom < LEAST_TEXT_ZOOM {
@@ -197,23 +209,23 @@ impl Picture<'_> {
         Ink(strong(self.font_size(12.5)), colours.text).left(painter, &mut first, &item.title);
         Ink(regular(self.font_size(10.5)), colours.dim).left(painter, &mut second, &item.subtitle);
         if !item.gives.is_empty() {
-            let ink = Ink(mono(self.font_size(10.0)), colours.dim);
-            let at = rect.center_bottom() + vec2(7.0, 12.5) * zoom;
+            let ink = Ink(regular(self.font_size(10.0)), colours.dim);
+            let at = rect.center_bottom() + vec2(7.0, 14.0) * zoom;
             ink.fit(painter, at, Align2::LEFT_CENTER, &item.gives, rect.width() / 2.0 + 14.0 * zoom);
         }
     }
 
-    /// Beside the guilty op.
+    /// Below the guilty op and to the left of its wire, where nothing else is drawn.
     fn flag(&self, painter: &Painter) {
         let Some(item) = self.cause.and_then(|row| self.scene.item_of(row)).map(|item| &self.scene.items[item]) else {
             return;
         };
-        let (at, colours) = (self.camera.rect(item.corner, item.size).left_top(), self.colours);
+        let (at, colours) = (self.camera.rect(item.corner, item.size).left_bottom(), self.colours);
         let ink = Ink(strong(self.font_size(9.5).max(8.0)), colours.canvas);
         ink.patch(
             painter,
-            at + vec2(-4.0, 4.0) * self.camera.zoom,
-            Align2::LEFT_BOTTOM,
+            at + vec2(-5.0, -1.0) * self.camera.zoom,
+            Align2::LEFT_TOP,
             &self.flag.to_uppercase(),
             colours.bad,
         );
@@ -225,6 +237,7 @@ impl Picture<'_> {
         for &(index, item, rect) in shown.iter().filter(|(_, item, _)| item.is_open) {
             self.frame(painter, index, item, rect);
         }
+        self.halo(painter);
         for is_lit in [false, true] {
             self.scene.links.iter().filter(|link| link.is_lit == is_lit).for_each(|link| self.link(painter, link));
         }

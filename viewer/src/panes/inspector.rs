@@ -6,10 +6,10 @@ use crate::app::Request;
 use crate::explorer::Explorer;
 use crate::job::{Job, Pool, Same};
 use crate::keys::Command;
-use crate::theme::{mono, palette, phase_mark, regular, strong};
+use crate::theme::{palette, phase_mark, regular, strong};
 use crate::widgets::{self, Ink, Scale, card, cross, dim, link, named, op_link, pill, section, section_with};
 use crate::{Pane, widgets::code};
-use egui::{Align2, Label, RichText, ScrollArea, Sense, Ui, pos2, vec2};
+use egui::{Align2, RichText, ScrollArea, Sense, Ui, pos2, vec2};
 use gradtape_debugger::describe::StatsFacts;
 use gradtape_debugger::graph::short_name;
 use gradtape_debugger::inspect::{Detail, Operand, Sample, history};
@@ -30,21 +30,28 @@ fn step_note(place: &Place, own: &Place) -> String {
     if place.step == own.step { String::new() } else { format!("step {}", place.step) }
 }
 
+/// As many of them as fit side by side.
 fn statistics(ui: &mut Ui, stats: &StatsFacts) {
-    let (colours, cells) =
-        (palette(ui), [("min", stats.min), ("max", stats.max), ("mean", stats.mean), ("rms", stats.rms)]);
-    let texts = cells.map(|(name, value)| (name, number(value)));
     let (rect, response) = ui.allocate_exact_size(vec2(ui.available_width(), 28.0), Sense::hover());
-    let zeros = [("zeros", grouped(stats.zeros))];
-    let count = if rect.width() > 300.0 { 5 } else { 4 };
-    for (index, (name, text)) in texts.iter().chain(&zeros).take(count).enumerate() {
-        let width = rect.width() / count as f32;
-        let at = rect.min + vec2(width * index as f32, 0.0);
-        Ink(regular(10.0), colours.dim).fit(ui.painter(), at, Align2::LEFT_TOP, name, width);
-        Ink(mono(11.0), colours.text).fit(ui.painter(), at + vec2(0.0, 13.0), Align2::LEFT_TOP, text, width);
+    let (painter, colours) = (ui.painter(), palette(ui));
+    let measures = [("min", stats.min), ("max", stats.max), ("rms", stats.rms), ("mean", stats.mean)];
+    let mut cells = measures.map(|(name, value)| (name, number(value))).to_vec();
+    cells.push(("zeros", grouped(stats.zeros)));
+    let (mut left, usual) = (rect.left(), (rect.width() / 5.0).max(62.0));
+    for (name, text) in &cells {
+        let figure = painter.layout_no_wrap(text.clone(), regular(12.0), colours.text);
+        let width = figure.size().x.max(28.0);
+        if left + width > rect.right() {
+            break;
+        }
+        Ink(regular(10.0), colours.dim).fit(painter, pos2(left, rect.top()), Align2::LEFT_TOP, name, usual);
+        painter.galley(pos2(left, rect.top() + 13.0), figure, colours.text);
+        left += usual.max(width + 10.0);
     }
-    let digest = stats.digest.as_ref().map(|digest| format!(", digest {digest}")).unwrap_or_default();
-    response.on_hover_text(format!("Of the finite elements. {} zeros{digest}", zeros[0].1));
+    let lines = cells.iter().map(|(name, text)| format!("\n{name} {text}"));
+    let digest = stats.digest.iter().map(|digest| format!("\ndigest {digest}"));
+    let whole = format!("Of the finite elements:{}", String::from_iter(lines.chain(digest)));
+    named(response, || whole.clone()).on_hover_text(&whole);
 }
 
 fn tensor(ui: &mut Ui, detail: &Detail, operand: &Operand, explorer: &mut Explorer) -> bool {
@@ -62,7 +69,7 @@ fn tensor(ui: &mut Ui, detail: &Detail, operand: &Operand, explorer: &mut Explor
             }
         });
         if let Some(label) = &facts.label {
-            ui.add(Label::new(RichText::new(label).size(11.5).color(colours.dim)).truncate());
+            ui.label(RichText::new(label).size(11.5).color(colours.dim));
         }
         let elements = facts.shape.iter().fold(1, |count: u64, &size| count.saturating_mul(size));
         if let Some(stats) = facts.stats.as_ref().filter(|_| stats.is_some_and(|it| it.non_finite() < elements)) {

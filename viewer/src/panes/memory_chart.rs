@@ -52,7 +52,7 @@ impl Stacked<'_> {
         }
         let mut stacks = Mesh::default();
         for (index, column) in columns.iter().enumerate() {
-            let (mut below, right) = (0u64, x(index + 1) - if width > 8.0 { 1.0 } else { 0.0 });
+            let (mut below, right) = (0u64, x(index + 1) - if width > 20.0 { 1.0 } else { 0.0 });
             for (kind, bytes) in Kind::ALL.into_iter().zip(column.levels).filter(|(_, bytes)| *bytes > 0) {
                 let bottom = y(below);
                 below = below.saturating_add(bytes);

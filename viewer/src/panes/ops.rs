@@ -5,10 +5,10 @@ use crate::explorer::Explorer;
 use crate::job::{Job, Pool, Same};
 use crate::keys::Command;
 use crate::theme::{mono, palette, phase_mark, regular, strong};
-use crate::widgets::{Ink, ROW_HEIGHT, badge, dim, link, row, section_with, tab, whereabouts};
+use crate::widgets::{Ink, ROW_HEIGHT, badge, dim, link, row, section_with, whereabouts};
 use egui::{ScrollArea, TextEdit, Ui, vec2};
 use gradtape_debugger::graph::{Filter, Sheet};
-use gradtape_debugger::words::{counted, grouped};
+use gradtape_debugger::words::counted;
 use gradtape_recorder::format::EventId;
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,11 +21,13 @@ type Found = (Arc<Sheet>, Vec<u32>);
 #[derive(Default)]
 pub struct OpList {
     pub wants_focus: bool,
+    /// The user wants it tall, at the cost of the diagnosis above it.
+    pub is_raised: bool,
     filter: Filter,
     found: Option<Arc<Found>>,
     search: Job<(Same<Sheet>, Filter), Found>,
-    /// The change of selection, and the list, that it last scrolled for.
-    followed: Option<(u64, Same<Found>)>,
+    /// The change of selection, the list and the height that it last scrolled for.
+    followed: Option<(u64, Same<Found>, bool)>,
     visible: Range<usize>,
 }
 
@@ -56,19 +58,18 @@ impl OpList {
     }
 
     fn controls(&mut self, ui: &mut Ui, requests: &mut Vec<Request>) {
-        let field = TextEdit::singleline(&mut self.filter.text).hint_text("Search by name, module, line or >size");
+        let field = TextEdit::singleline(&mut self.filter.text).hint_text("Search name, module, line, >1MB");
         let field = ui.add(field.desired_width(f32::INFINITY).margin(vec2(8.0, 5.0))).on_hover_text(SEARCH_HELP);
         if std::mem::take(&mut self.wants_focus) {
             field.request_focus();
         }
+        self.is_raised |= field.changed();
         if field.lost_focus() && ui.input(|input| input.key_pressed(egui::Key::Enter)) {
             requests.push(Request::Command(Command::Op(true)));
         }
         ui.horizontal(|ui| {
-            ui.spacing_mut().item_spacing.x = 2.0;
-            ui.spacing_mut().button_padding.y = 2.0;
-            self.filter.only_non_finite ^= tab(ui, self.filter.only_non_finite, "Only non-finite").clicked();
-            self.filter.with_views ^= tab(ui, self.filter.with_views, "Views").clicked();
+            ui.checkbox(&mut self.filter.only_non_finite, "Only non-finite");
+            ui.checkbox(&mut self.filter.with_views, "Views");
             ui.with_layout(egui::Layout::right_to_left(egui::Align::Center), |ui| {
                 let next = link(ui, "Next bad ↓").on_hover_text("The next op that gave a NaN or an Inf (N)");
                 requests.extend(next.clicked().then_some(Request::Command(Command::NonFinite(true))));
@@ -86,21 +87,29 @@ impl OpList {
         });
         let title = self.found.as_deref().map_or("Ops".to_owned(), |(sheet, _)| format!("Ops of step {}", sheet.step));
         section_with(ui, &title, |ui| {
-            if let Some((sheet, rows)) = self.found.as_deref() {
-                dim(ui, format!("{} of {}", grouped(rows.len() as u64), counted(sheet.rows.len() as u64, "op")));
+            self.is_raised ^= link(ui, if self.is_raised { "Shrink" } else { "Expand" }).clicked();
+            if let Some((_, rows)) = self.found.as_deref() {
+                dim(ui, counted(rows.len() as u64, "op"));
             }
         });
         self.controls(ui, requests);
         let Some(found) = self.found.clone() else { return ui.take_available_space() };
         let (sheet, rows) = &*found;
+        if ui.available_height() < 2.0 * ROW_HEIGHT {
+            self.followed = None;
+            return ui.take_available_space();
+        }
         if rows.is_empty() {
             dim(ui, "No op of this step matches.");
         }
-        let mut area = ScrollArea::vertical().id_salt("ops").auto_shrink(false);
-        let now = Some((explorer.moves, Same::as_(&found)));
+        let mut area = ScrollArea::vertical().id_salt("ops").auto_shrink(false).min_scrolled_height(0.0);
+        let now = Some((explorer.moves, Same::as_(&found), self.is_raised));
         if self.followed != now {
             let at = rows.partition_point(|&row| sheet.row(row).id < explorer.event);
-            let is_same_list = self.followed.as_ref().is_some_and(|(_, list)| *list == Same::as_(&found));
+            let is_same_list = self
+                .followed
+                .as_ref()
+                .is_some_and(|(_, list, was_raised)| *list == Same::as_(&found) && *was_raised == self.is_raised);
             if !is_same_list || at <= self.visible.start || at + 2 >= self.visible.end {
                 let above = (ui.available_height() * 0.4 / ROW_HEIGHT) as usize;
                 area = area.vertical_scroll_offset(at.saturating_sub(above) as f32 * ROW_HEIGHT);

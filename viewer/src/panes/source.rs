@@ -21,7 +21,8 @@ fn listing(ui: &mut Ui, lines: &[SourceLine], marked: u32) {
     let colours = palette(ui);
     let indent_of = |line: &SourceLine| line.text.len() - line.text.trim_start_matches([' ', '\t']).len();
     let indent = lines.iter().map(indent_of).min().unwrap_or(0);
-    ui.spacing_mut().item_spacing.y = 0.0;
+    ui.spacing_mut().item_spacing.y = 4.0;
+    ui.spacing_mut().interact_size.y = 0.0;
     for line in lines {
         let (is_marked, behind) = (line.number == marked, ui.painter().add(Shape::Noop));
         let shown = ui.horizontal_top(|ui| {
@@ -33,7 +34,7 @@ fn listing(ui: &mut Ui, lines: &[SourceLine], marked: u32) {
             ui.add(if is_marked { label.wrap() } else { label.truncate() });
         });
         if is_marked {
-            let rect = shown.response.rect.expand2(egui::vec2(5.0, 0.0)).translate(egui::vec2(0.0, -2.0));
+            let rect = shown.response.rect.expand2(egui::vec2(5.0, 2.5));
             ui.painter().set(behind, Shape::rect_filled(rect, 4.0, colours.accent.gamma_multiply(0.16)));
         }
     }
@@ -67,7 +68,10 @@ impl SourceView {
                 let (mut line, response) = row(ui, 20.0, false, || format!("Frame {}", short_place(frame)));
                 let colour = if index == chosen { colours.text } else { colours.accent };
                 Ink(regular(12.0), colour).left(ui.painter(), &mut line, &short_place(frame));
-                let function = if frame.function.is_empty() { String::new() } else { format!("in {}", frame.function) };
+                let function = match frame.function.as_str() {
+                    "" => frame.source.trim().to_owned(),
+                    name => format!("in {name}"),
+                };
                 Ink(regular(11.5), colours.dim).left(ui.painter(), &mut line, &function);
                 let whole = format!("{}:{}", frame.file, frame.line);
                 response.context_menu(|ui| {

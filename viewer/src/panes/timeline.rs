@@ -4,7 +4,7 @@ use crate::explorer::Explorer;
 use crate::job::{Job, Pool, Same};
 use crate::theme::{Palette, mono, palette, regular, strong};
 use crate::widgets::{Ink, Scale, cross, named, size};
-use egui::{Align2, Color32, Mesh, Painter, Pos2, Rect, Sense, Shape, Stroke, Ui, pos2, vec2};
+use egui::{Align2, Color32, Mesh, Painter, Pos2, Rect, Sense, Shape, Stroke, Ui, Vec2, pos2, vec2};
 use gradtape_debugger::Run;
 use gradtape_debugger::diagnose::Diagnosis;
 use gradtape_debugger::timeline::{Bucket, Extent, buckets, measures, pass_count, pass_index};
@@ -110,10 +110,11 @@ fn ruler(painter: &Painter, axis: &Axis, rank: &Rank, buckets: &[Bucket], colour
     }
     for bucket in buckets {
         let at = pos2(axis.middle(&bucket.passes), y);
+        if bucket.has_skip {
+            skip_mark(painter, at + vec2(if bucket.has_keyframe { 10.0 } else { 0.0 }, 0.0), colours);
+        }
         if bucket.has_keyframe {
             diamond(painter, at, colours.good);
-        } else if bucket.has_skip {
-            painter.circle(at, 2.6, colours.panel, (1.2, colours.warning));
         }
     }
     let per_label = axis.shown.len() as f64 * 110.0 / f64::from(axis.plot.width());
@@ -128,13 +129,26 @@ fn ruler(painter: &Painter, axis: &Axis, rank: &Rank, buckets: &[Bucket], colour
         let x = x.clamp(axis.plot.left() + 18.0, axis.plot.right().max(axis.plot.left() + 60.0) - 30.0);
         ink.fit(painter, pos2(x, y + 7.0), Align2::CENTER_TOP, &text, 108.0);
     }
-    let mut legend = Rect::from_min_size(pos2(axis.plot.left() - GUTTER, y - 2.0), vec2(GUTTER, 20.0));
-    diamond(painter, legend.left_center() + vec2(4.0, 0.0), colours.good);
-    legend.min.x += 12.0;
-    ink.left(painter, &mut legend, "keyframe");
-    painter.hline(legend.left() + 4.0..=legend.left() + 16.0, legend.center().y, (3.0, colours.wire));
-    legend.min.x += 21.0;
-    ink.left(painter, &mut legend, "ops kept");
+}
+
+fn pennant(painter: &Painter, top: Pos2, colour: Color32) {
+    let corners = vec![top + vec2(-5.0, 0.0), top + vec2(5.0, 0.0), top + vec2(0.0, 7.0)];
+    painter.add(Shape::convex_polygon(corners, colour, Stroke::NONE));
+}
+
+fn skip_mark(painter: &Painter, at: Pos2, colours: &Palette) {
+    painter.circle(at, 2.8, colours.panel, (1.2, colours.warning));
+}
+
+fn legend(painter: &Painter, corner: Pos2, colours: &Palette) {
+    let places = [[0.0, 0.0], [80.0, 0.0], [0.0, 13.0], [80.0, 13.0]].map(|offset| corner + Vec2::from(offset));
+    pennant(painter, places[0] - vec2(0.0, 3.5), colours.bad);
+    skip_mark(painter, places[1], colours);
+    diamond(painter, places[2], colours.good);
+    painter.hline(places[3].x - 5.0..=places[3].x + 5.0, places[3].y, (3.0, colours.wire));
+    for (at, word) in places.into_iter().zip(["failure", "skipped", "keyframe", "ops kept"]) {
+        Ink(regular(10.0), colours.dim).fit(painter, at + vec2(9.0, 0.0), Align2::LEFT_CENTER, word, 70.0);
+    }
 }
 
 impl Timeline {
@@ -205,12 +219,12 @@ impl Timeline {
             );
         }
         ruler(&painter, &axis, rank, &all, colours);
+        legend(&painter, pos2(rect.left() + 5.0, plot.bottom() + 8.0), colours);
         for listed in diagnosis.iter().flat_map(|it| &it.failures).filter(|listed| listed.rank == rank.number).take(200)
         {
             let at = band(pass_index(rank, listed.place.event)).center_top() + vec2(0.0, -5.0);
-            let flag = vec![at + vec2(-5.0, 0.0), at + vec2(5.0, 0.0), at + vec2(0.0, 7.0)];
             inside.vline(at.x, plot.y_range(), (1.0, colours.bad.gamma_multiply(0.6)));
-            inside.add(Shape::convex_polygon(flag, colours.bad, Stroke::NONE));
+            pennant(&inside, at, colours.bad);
         }
 
         let Some(pass) = response.hover_pos().or(response.interact_pointer_pos()).map(|at| axis.pass_at(at.x)) else {
