@@ -22,6 +22,8 @@ pub(crate) enum Request {
     Command(Command),
     Open(PathBuf, Option<u32>),
     Demo,
+    /// Show this element of the selected op's result.
+    Element(Vec<u64>),
     SaveTensor(Arc<Values>),
     Tell(String),
 }
@@ -193,6 +195,11 @@ impl Viewer {
             Request::Tell(text) => {
                 let seconds = LEAST_MESSAGE_SECONDS.max(text.len() as f64 / LETTERS_READ_IN_A_SECOND);
                 self.message = Some((text, ui.input(|input| input.time) + seconds));
+            }
+            Request::Element(element) => {
+                let Some(session) = &mut self.session else { return };
+                session.values.seek(element);
+                session.obey(Command::Show(crate::Pane::Values));
             }
             Request::Demo => {
                 let Some(demo) = self.options.demo.clone() else { return };

@@ -9,6 +9,7 @@ use std::ffi::OsString;
 
 const MOST_ELEMENTS: u64 = 1 << 27;
 const MOST_BAD_POSITIONS: usize = 100_000;
+const MOST_SAMPLED: u64 = 4093;
 const BINS: usize = 64;
 
 /// Keeps a replay where it stopped, so that a later op of the same step costs only the ops between.
@@ -33,6 +34,8 @@ pub struct Values {
     /// The row-major positions of the first non-finite elements.
     pub bad: Vec<u64>,
     pub histogram: Histogram,
+    /// The median magnitude of a sample of the elements that are finite and not 0.
+    pub typical: Option<f64>,
 }
 
 /// Equal bins over the finite values.
@@ -107,10 +110,15 @@ impl Replayer {
             let share = if width > 0.0 { (value / 2.0 - low) / width } else { 0.5 };
             counts[((share * BINS as f64) as usize).min(BINS - 1)] += 1;
         }
+        let sampled = layout.numel().min(MOST_SAMPLED);
+        let sample = (0..sampled).filter_map(|nth| view.get(nth * layout.numel() / sampled));
+        let mut magnitudes: Vec<_> = sample.map(f64::abs).filter(|it| it.is_normal()).collect();
+        magnitudes.sort_by(f64::total_cmp);
+        let typical = magnitudes.get(magnitudes.len() / 2).copied();
         let digest = recorded.filter(|_| matches!(operand, Operand::Output(_))).map(|recorded| recorded.digest);
         let histogram = Histogram { low: stats.min, high: stats.max, counts };
         let is_exact = digest.map(|digest| digest == stats.digest);
-        Ok(Values { place: node.place(), layout, bytes, stats, recorded, is_exact, backend, bad, histogram })
+        Ok(Values { place: node.place(), layout, bytes, stats, recorded, is_exact, backend, bad, histogram, typical })
     }
 }
 

@@ -3,7 +3,7 @@
 //! Each column is its stretch of events at the moment of its peak, so no peak falls between two samples.
 
 use super::{Allocation, Change, Device, Kind, Ledger, total};
-use gradtape_recorder::format::{Census, EventId, Names};
+use gradtape_recorder::format::{Census, EventId};
 use gradtape_recorder::read::Rank;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
@@ -41,6 +41,7 @@ impl Column {
 
 #[derive(Default)]
 pub struct Chart {
+    pub rank: u32,
     pub devices: BTreeMap<Device, Vec<Column>>,
     /// Whether no event was missing, so that nothing alive is left out.
     pub is_whole: bool,
@@ -109,7 +110,7 @@ impl Sampler {
 /// `between` is called before each stretch, and says whether to go on. `ended` gets each allocation's final kind.
 fn sample(
     mut ledger: Ledger,
-    names: &Names,
+    rank: &Rank,
     stretches: &[Range<EventId>],
     mut between: impl FnMut(usize, &Ledger) -> bool,
     mut ended: impl FnMut(EventId, Kind),
@@ -117,7 +118,7 @@ fn sample(
     let mut samplers: BTreeMap<Device, Sampler> = ledger.devices().map(|it| (it, Sampler::default())).collect();
     let before = |events: &Range<EventId>| EventId(events.start.0.saturating_sub(1));
     let mut count = |sampler: &mut Sampler, allocation: &Allocation| {
-        let kind = allocation.kind(names);
+        let kind = allocation.kind(&rank.names);
         sampler.count(allocation, kind);
         ended(allocation.id, kind);
     };
@@ -140,7 +141,7 @@ fn sample(
     }
     ledger.live().for_each(|alive| count(samplers.entry(alive.device).or_default(), alive));
     let devices = samplers.into_iter().map(|(device, sampler)| (device, sampler.finish(stretches))).collect();
-    Chart { devices, is_whole: ledger.is_whole(), checkpoints: Vec::new() }
+    Chart { rank: rank.number, devices, is_whole: ledger.is_whole(), checkpoints: Vec::new() }
 }
 
 impl Chart {
@@ -160,7 +161,7 @@ impl Chart {
             }
             progress(index as f32 / stretches.len() as f32)
         };
-        let chart = sample(ledger, &rank.names, &stretches, between, |_, _| {});
+        let chart = sample(ledger, rank, &stretches, between, |_, _| {});
         Chart { checkpoints, ..chart }
     }
 
@@ -169,18 +170,21 @@ impl Chart {
         let peak = |columns: &[Column]| columns.iter().map(Column::bytes).max();
         self.devices.iter().max_by_key(|(_, columns)| peak(columns)).map(|(device, _)| *device)
     }
+}
 
-    /// A closer look at some of a run's events.
-    pub fn step(&self, rank: &Rank, events: Range<EventId>) -> StepMemory {
-        let checkpoint = self.checkpoints.iter().rfind(|census| census.before <= events.start);
-        let mut ledger = checkpoint.map_or_else(|| Ledger::new(rank), |it| Ledger::starting_from(rank, Some(it)));
+impl StepMemory {
+    /// A closer look at some of a run's events. The run's chart, if it is there yet, saves reading up to them.
+    pub fn of(rank: &Rank, events: Range<EventId>, run: Option<&Chart>) -> StepMemory {
+        let checkpoint = run.and_then(|run| run.checkpoints.iter().rfind(|census| census.before <= events.start));
+        let mut ledger =
+            checkpoint.map_or_else(|| Ledger::at(rank, events.start), |it| Ledger::starting_from(rank, Some(it)));
         ledger.advance(events.start, |_, _, _| {});
         let (first, length) = (ledger.position().0, events.end.0.saturating_sub(ledger.position().0));
         let count = length.min(MOST_COLUMNS as u64);
         let bound = |index: u64| EventId(first + (u128::from(index) * u128::from(length) / u128::from(count)) as u64);
         let stretches: Vec<_> = (0..count).map(|index| bound(index)..bound(index + 1)).collect();
         let (start, mut kinds) = (ledger.census(), FxHashMap::default());
-        let chart = sample(ledger, &rank.names, &stretches, |_, _| true, |id, kind| _ = kinds.insert(id, kind));
+        let chart = sample(ledger, rank, &stretches, |_, _| true, |id, kind| _ = kinds.insert(id, kind));
         StepMemory { chart, start, kinds }
     }
 }

@@ -1,9 +1,7 @@
 //! The answer, in words. Every place that it names leads there.
 
-use crate::Pane;
 use crate::app::Request;
 use crate::explorer::Explorer;
-use crate::keys::Command;
 use crate::session::Answer;
 use crate::theme::{mono, palette, regular, strong};
 use crate::widgets::{
@@ -124,14 +122,14 @@ fn evidence(ui: &mut Ui, failure: &Failure, explorer: &mut Explorer, requests: &
     let Some(element) = failure.elements.first().filter(|element| !element.is_empty()) else { return };
     ui.horizontal_wrapped(|ui| {
         ui.spacing_mut().item_spacing = vec2(4.0, 0.0);
-        dim(ui, "First at element");
-        if ui.link(RichText::new(format!("{element:?}")).size(12.0)).clicked() {
+        dim(ui, "Bad at");
+        if ui.link(RichText::new(format!("element {element:?}")).size(12.0)).clicked() {
             explorer.go_on(failure.rank, failure.place.event);
-            requests.push(Request::Command(Command::Show(Pane::Values)));
+            requests.push(Request::Element(element.clone()));
         }
         if let Some(rows) = &failure.rows {
             let sample = rows.batch_row.map(|row| format!("row {row} of the batch: ")).unwrap_or_default();
-            dim(ui, format!("from {sample}{} of the {} made at", rows.index, rows.tensor));
+            dim(ui, format!("which comes from {sample}{} of the {} made at", rows.index, rows.tensor));
             if ui.link(RichText::new(rows.place.short_line()).size(12.0)).clicked() {
                 explorer.go_on(failure.rank, rows.place.event);
             }

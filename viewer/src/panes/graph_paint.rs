@@ -12,6 +12,7 @@ use gradtape_recorder::format::Phase;
 
 /// Smaller text cannot be read.
 const LEAST_TEXT_ZOOM: f32 = 0.45;
+const DOT_PITCH: f32 = 28.0;
 const MOST_IN_MINIATURE: usize = 1500;
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -231,7 +232,28 @@ impl Picture<'_> {
         );
     }
 
+    /// They show the canvas moving where there is nothing else on it.
+    fn dots(&self, painter: &Painter) {
+        let (camera, mut mesh) = (&self.camera, egui::Mesh::default());
+        let pitch = DOT_PITCH * camera.zoom / camera.zoom.log2().round().exp2();
+        let along = |origin: f32, range: egui::Rangef| {
+            let first = range.min + (origin - range.min).rem_euclid(pitch);
+            (0..=(range.span() / pitch) as usize).map(move |nth| (first + nth as f32 * pitch).round())
+        };
+        let origin = camera.point([0.0; 2]);
+        for y in along(origin.y, camera.screen.y_range()) {
+            for x in along(origin.x, camera.screen.x_range()) {
+                mesh.add_colored_rect(
+                    Rect::from_min_size(pos2(x, y), Vec2::splat(2.0)),
+                    self.colours.border.gamma_multiply(0.6),
+                );
+            }
+        }
+        painter.add(mesh);
+    }
+
     pub fn paint(&self, painter: &Painter) {
+        self.dots(painter);
         let placed = self.scene.items.iter().enumerate().map(|(at, it)| (at, it, self.camera.rect(it.corner, it.size)));
         let shown: Vec<_> = placed.filter(|(_, _, rect)| rect.expand(30.0).intersects(self.camera.screen)).collect();
         for &(index, item, rect) in shown.iter().filter(|(_, item, _)| item.is_open) {

@@ -26,13 +26,19 @@ type Key = (Same<Values>, u64, [Option<usize>; 2], [usize; 2], bool);
 #[derive(Default)]
 pub struct HeatMap(Job<Key, Painted>);
 
-/// Nearly linear around 0 and logarithmic beyond, so that one outlier does not wash out the rest.
+/// How strongly a typical element is coloured, at least.
+const TYPICAL_STRENGTH: f64 = 0.25;
+
+/// By a power of the magnitude, chosen so that one outlier does not wash out the rest.
 pub fn colour(colours: &Palette, values: &Values, value: f64) -> egui::Color32 {
-    let (peak, knee) = (values.stats.peak(), values.stats.rms / 8.0);
-    match value.is_finite() {
-        true if knee > 0.0 => colours.heat(((value / knee).asinh() / (peak / knee).asinh()) as f32),
-        true => colours.heat(0.0),
-        false => colours.non_finite(value),
+    let peak = values.stats.peak();
+    match values.typical {
+        _ if !value.is_finite() => colours.non_finite(value),
+        None => colours.heat(if peak > 0.0 { (value / peak) as f32 } else { 0.0 }),
+        Some(typical) => {
+            let power = TYPICAL_STRENGTH.ln() / (typical / peak).min(TYPICAL_STRENGTH).ln();
+            colours.heat((value.abs() / peak).powf(power).copysign(value) as f32)
+        }
     }
 }
 

@@ -19,13 +19,15 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 const STRIP_HEIGHT: f32 = 20.0;
 
+type Step = (Arc<Sheet>, StepMemory);
+
 #[derive(Default)]
 pub struct MemoryPane {
     device: Option<Device>,
     percent_read: Arc<AtomicU32>,
     runs: Job<(Same<Run>, u32), Chart>,
-    steps: Job<(Same<Chart>, Same<Sheet>), StepMemory>,
-    snapshots: Job<(Same<StepMemory>, EventId, Device), Snapshot>,
+    steps: Job<Same<Sheet>, Step>,
+    snapshots: Job<(Same<Step>, EventId, Device), Snapshot>,
 }
 
 fn device_name(rank: &Rank, device: Device) -> &str {
@@ -141,59 +143,88 @@ fn limits(diagnosis: Option<&Diagnosis>, rank: &Rank, device: Device) -> Option<
 }
 
 impl MemoryPane {
-    pub fn show(&mut self, ui: &mut Ui, pool: &Pool, explorer: &mut Explorer, diagnosis: Option<&Diagnosis>) {
-        let source = explorer.source();
-        let (rank, taken, percent) = (source.rank(), source.clone(), Arc::clone(&self.percent_read));
-        let chart = self.runs.latest(pool, (Same::as_(&source.run), rank.number), move |wanted| {
-            Chart::of_run(taken.rank(), pass_count(taken.rank()), |share| {
+    /// The run's takes long in a large trace, and the step's does not wait for it.
+    fn charts(&mut self, pool: &Pool, explorer: &Explorer) -> (Option<Arc<Chart>>, Option<Arc<Step>>) {
+        let (source, percent) = (explorer.source(), Arc::clone(&self.percent_read));
+        let run = self.runs.latest(pool, (Same::as_(&source.run), explorer.rank), move |wanted| {
+            Chart::of_run(source.rank(), pass_count(source.rank()), |share| {
                 percent.store((share * 100.0) as u32, Ordering::Relaxed);
                 wanted()
             })
         });
-        let Some(chart) = chart else {
-            ui.ctx().request_repaint_after_secs(0.25);
-            return notice(ui, &format!("Following every allocation… {}%", self.percent_read.load(Ordering::Relaxed)));
-        };
+        let step = explorer.selection.clone().filter(|it| it.sheet.rank == explorer.rank).and_then(|selection| {
+            let (source, sheet) = (explorer.source(), selection.sheet);
+            let run = run.clone().filter(|run| run.rank == sheet.rank);
+            self.steps.latest(pool, Same::as_(&sheet), move |_| {
+                let memory = StepMemory::of(source.rank(), sheet.events.clone(), run.as_deref());
+                (sheet, memory)
+            })
+        });
+        (run, step)
+    }
+
+    /// The user's choice, or else the device that ran out, or else the fullest.
+    fn device(&self, chart: &Chart, rank: &Rank, diagnosis: Option<&Diagnosis>) -> Option<Device> {
         let blamed = diagnosis.and_then(|diagnosis| diagnosis.memory.as_ref());
         let named =
             chart.devices.keys().copied().find(|&it| blamed.is_some_and(|of| of.device == device_name(rank, it)));
-        let chosen = self.device.filter(|device| chart.devices.contains_key(device));
-        let Some(mut device) = chosen.or(named).or(chart.fullest()) else {
-            return notice(ui, "The trace has no allocation.");
-        };
-        let (limits, cursor, selection) =
-            (limits(diagnosis, rank, device).unwrap_or_default(), explorer.event, explorer.selection.clone());
-        let room = vec2(ui.available_width(), (ui.available_height() * 0.25).max(100.0));
+        self.device.filter(|device| chart.devices.contains_key(device)).or(named).or(chart.fullest())
+    }
+
+    fn heading(&mut self, ui: &mut Ui, title: &str, chart: &Chart, rank: &Rank, device: Device) {
         ui.add_space(-10.0);
-        section_with(ui, "Over the run, at each step's peak", |ui| {
+        section_with(ui, title, |ui| {
             let devices: Vec<_> = chart.devices.keys().rev().map(|&it| (it, device_name(rank, it))).collect();
-            let before = device;
-            choice(ui, &mut device, &devices);
-            self.device = if device != before { Some(device) } else { self.device };
+            let mut chosen = device;
+            choice(ui, &mut chosen, &devices);
+            self.device = if chosen != device { Some(chosen) } else { self.device };
             if !chart.is_whole {
-                dim(ui, "Some events are missing, so this may be too little.");
+                dim(ui, "The trace lacks some events.");
             }
         });
-        let caption = |column: &Column| format!("step {}", rank.steps.step_of(column.events.start));
-        let columns = &chart.devices[&device];
-        let mut clicked =
-            Stacked { name: "Memory over the run", columns, limits, cursor, caption: &caption }.show(ui, room);
-        if let Some(sheet) = selection.map(|selection| selection.sheet) {
-            let (taken, events, key) = (source.clone(), sheet.events.clone(), (Same::as_(&chart), Same::as_(&sheet)));
-            if let Some(step) = self.steps.latest(pool, key, move |_| chart.step(taken.rank(), events)) {
+    }
+
+    pub fn show(&mut self, ui: &mut Ui, pool: &Pool, explorer: &mut Explorer, diagnosis: Option<&Diagnosis>) {
+        let ((run, step), source, cursor) = (self.charts(pool, explorer), explorer.source(), explorer.event);
+        let (rank, room) = (source.rank(), vec2(ui.available_width(), (ui.available_height() * 0.25).max(100.0)));
+        let progress = format!("Following every allocation of the run… {}%", self.percent_read.load(Ordering::Relaxed));
+        if run.is_none() {
+            ui.ctx().request_repaint_after_secs(0.25);
+        }
+        let Some(chart) = run.as_deref().or(step.as_deref().map(|(_, memory)| &memory.chart)) else {
+            return notice(ui, &progress);
+        };
+        let Some(device) = self.device(chart, rank, diagnosis) else {
+            return notice(ui, "The trace has no allocation.");
+        };
+        let (limits, mut clicked) = (limits(diagnosis, rank, device).unwrap_or_default(), None);
+        // A run of one pass has nothing to show but that pass.
+        let is_long = pass_count(rank) > 1;
+        let title = if is_long { "Over the run, at each step's peak" } else { "Over the run's one step" };
+        self.heading(ui, title, chart, rank, device);
+        if let Some(columns) = run.as_ref().and_then(|run| run.devices.get(&device)).filter(|_| is_long) {
+            let caption = |column: &Column| format!("step {}", rank.steps.step_of(column.events.start));
+            clicked =
+                Stacked { name: "Memory over the run", columns, limits, cursor, caption: &caption }.show(ui, room);
+        } else if is_long {
+            ui.add_sized(room, egui::Label::new(progress));
+        }
+        if let Some(step) = step {
+            let (sheet, memory) = &*step;
+            if is_long {
                 section(ui, &format!("Over step {}", sheet.step));
-                let phase = |column: &Column| sheet.row_near(column.at).map(|row| sheet.site(row).phase.name());
-                let caption = |column: &Column| phase(column).unwrap_or_default().to_owned();
-                let columns = step.chart.devices.get(&device).map_or(&[][..], Vec::as_slice);
-                let stacked = Stacked { name: "Memory over the step", columns, limits, cursor, caption: &caption };
-                clicked = stacked.show(ui, room * vec2(1.0, 0.8)).or(clicked);
-                let (taken, key) = (source.clone(), (Same::as_(&step), cursor, device));
-                if let Some(snapshot) =
-                    self.snapshots.latest(pool, key, move |_| step.after(taken.rank(), cursor, device))
-                {
-                    legend(ui, &snapshot);
-                    clicked = alive(ui, &snapshot, cursor).or(clicked);
-                }
+            }
+            let phase = |column: &Column| sheet.row_near(column.at).map(|row| sheet.site(row).phase.name());
+            let caption = |column: &Column| phase(column).unwrap_or_default().to_owned();
+            let columns = memory.chart.devices.get(&device).map_or(&[][..], Vec::as_slice);
+            let stacked = Stacked { name: "Memory over the step", columns, limits, cursor, caption: &caption };
+            clicked = stacked.show(ui, room * vec2(1.0, if is_long { 0.8 } else { 1.4 })).or(clicked);
+            // Until the cursor's own step is there, the one before stays as it ended.
+            let (taken, at) = (source.clone(), cursor.min(sheet.events.end));
+            let key = (Same::as_(&step), at, device);
+            if let Some(snapshot) = self.snapshots.latest(pool, key, move |_| step.1.after(taken.rank(), at, device)) {
+                legend(ui, &snapshot);
+                clicked = alive(ui, &snapshot, cursor).or(clicked);
             }
         }
         clicked.into_iter().for_each(|event| explorer.go(event));

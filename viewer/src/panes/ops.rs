@@ -4,7 +4,7 @@ use crate::app::Request;
 use crate::explorer::Explorer;
 use crate::job::{Job, Pool, Same};
 use crate::keys::Command;
-use crate::theme::{mono, palette, phase_mark, regular, strong};
+use crate::theme::{palette, phase_mark, regular, strong};
 use crate::widgets::{Ink, ROW_HEIGHT, badge, dim, link, row, section_with, whereabouts};
 use egui::{ScrollArea, TextEdit, Ui, vec2};
 use gradtape_debugger::graph::{Filter, Sheet};
@@ -41,8 +41,8 @@ fn op_row(ui: &mut Ui, sheet: &Sheet, index: u32, is_selected: bool) -> egui::Re
         badge(painter, &mut line, word, colour, 10.0);
     }
     Ink(strong(12.0), if facts.is_view { colours.dim } else { colours.text }).left(painter, &mut line, &site.name);
-    if line.width() > 100.0 + 6.4 * sheet.shape(index).len() as f32 {
-        Ink(mono(10.5), colours.dim).right(painter, &mut line, sheet.shape(index));
+    if line.width() > 70.0 + 5.6 * sheet.shape(index).len() as f32 {
+        Ink(regular(11.0), colours.dim).right(painter, &mut line, sheet.shape(index));
     }
     let place = whereabouts(&site.place, (line.width() / 6.4) as usize);
     Ink(regular(11.5), colours.dim).left(painter, &mut line, &place);

@@ -34,6 +34,8 @@ pub struct ValuesPane {
     position: u64,
     axes: [Option<usize>; 2],
     maps: [HeatMap; 2],
+    /// The element to focus on, once the values are there.
+    sought: Option<Vec<u64>>,
 }
 
 fn sentence(error: &Error) -> String {
@@ -62,11 +64,17 @@ impl ValuesPane {
             position: 0,
             axes: [None; 2],
             maps: Default::default(),
+            sought: None,
         }
     }
 
     pub fn choose(&mut self, explorer: &Explorer, operand: Operand) {
         self.chosen = Some((explorer.rank, explorer.event, operand));
+    }
+
+    /// Of the selected op's main result.
+    pub fn seek(&mut self, element: Vec<u64>) {
+        (self.chosen, self.sought) = (None, Some(element));
     }
 
     pub fn step_to_bad(&mut self, forwards: bool) {
@@ -144,7 +152,10 @@ impl ValuesPane {
                     self.step_to_bad(forwards);
                 }
             }
-            let nth = values.bad.binary_search(&self.position).map(|at| format!("{} of ", grouped(at as u64 + 1)));
+            let nth = values
+                .bad
+                .binary_search(&self.position)
+                .map(|at| format!("{} of {}: ", grouped(at as u64 + 1), grouped(values.stats.non_finite())));
             dim(ui, format!("{}{}", nth.unwrap_or_default(), non_finite(&values.stats)));
         });
     }
@@ -238,8 +249,16 @@ impl ValuesPane {
             Err(why) => return notice(ui, &why),
         };
         ui.add_space(6.0);
+        if let Some(element) = self.sought.take_if(|_| !explorer.is_loading()) {
+            let shape = &values.layout.shape;
+            let is_inside = element.len() == shape.len() && element.iter().zip(shape).all(|(at, length)| at < length);
+            self.position = if is_inside { values.layout.ravel(&element) } else { self.position };
+        }
+        // As high as a button, so that words and buttons share a line.
+        let usual = std::mem::replace(&mut ui.spacing_mut().interact_size.y, 24.0);
         self.focus_bar(ui, &values);
         self.slicing(ui, &values);
+        ui.spacing_mut().interact_size.y = usual;
         ui.add_space(6.0);
         let (width, below) = (ui.available_width(), CELL.y * (NEARBY_ROWS + 1) as f32);
         let rows = self.axes[0].map_or(1, |axis| values.layout.shape[axis]);

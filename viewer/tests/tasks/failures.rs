@@ -31,7 +31,7 @@ fn from_the_harm_to_the_nans_origin_and_its_bad_elements() {
     }
     assert_eq!(window.selected(), CAUSE);
 
-    window.click("Values");
+    window.click("element [");
     window.expect("The recorded bits");
     let [first, second] = BAD_ELEMENTS.map(|element| format!("{element:?} = "));
     assert!(window.all(&first)[0].ends_with("Inf"));
