@@ -23,7 +23,7 @@ fn timed(work: impl FnOnce()) -> [Duration; 2] {
 }
 
 fn print(what: &str, [wall, cpu]: [Duration; 2]) {
-    println!("{what:<42} {wall:>8.0?}, {cpu:.0?} of CPU");
+    println!("{what:<42} {:>6} ms, {} ms of CPU", wall.as_millis(), cpu.as_millis());
 }
 
 fn until_current(window: &mut Window) {
@@ -51,9 +51,16 @@ fn pan(window: &mut Window, what: &str) {
 
 /// The slowest of them.
 fn open_modules(window: &mut Window) -> [Duration; 2] {
+    window.press(Key::Minus);
     let open = |_| {
         window.settle();
-        let at = window.rect("Open layers").center();
+        for _ in 0..MODULES {
+            if window.shows("Open ") {
+                break;
+            }
+            window.drag(window.rect("Graph canvas").left_bottom() + vec2(4.0, -4.0), vec2(0.0, -600.0));
+        }
+        let at = window.rect("Open ").center();
         window.0.hover_at(at);
         window.0.drag_at(at);
         window.0.step();
@@ -88,6 +95,6 @@ fn main() {
     print("Going to the step before", timed(|| until_current(&mut window)));
     window.settle();
     print_peak_memory("Peak memory");
-    print("Opening the memory pane", timed(|| window.press(Key::Num3)));
+    print("Charting the memory of the whole run", timed(|| window.press(Key::Num3)));
     print_peak_memory("Peak memory with it");
 }

@@ -147,7 +147,7 @@ impl<'s> Nester<'s> {
             match site(&run[0]).filter(|_| (3..members.len()).contains(&run.len())) {
                 Some(site) => {
                     let (source, inner) = (site.place.source.as_deref().unwrap_or(""), self.divided(run.to_vec()));
-                    gathered.push(self.add(site.line.clone(), source.trim(), inner, false));
+                    gathered.push(self.add(site.line.to_string(), source.trim(), inner, false));
                 }
                 None => gathered.extend(run),
             }

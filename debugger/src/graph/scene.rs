@@ -99,7 +99,7 @@ fn subtitle(sheet: &Sheet, row: u32) -> String {
             Some((role, name)) => format!("{role} {}", name.rsplit('.').next().unwrap_or(name)),
             None => label.to_owned(),
         },
-        _ => sheet.site(row).inner_line.clone(),
+        _ => sheet.site(row).inner_line.to_string(),
     }
 }
 
@@ -154,7 +154,7 @@ impl Scene {
             let (title, subtitle) = match group {
                 Some(group) if group.detail.is_empty() => (group.title.clone(), counted(group.ops, "op")),
                 Some(group) => (group.title.clone(), format!("{} · {}", counted(group.ops, "op"), group.detail)),
-                None => (sheet.site(rows.start).name.clone(), subtitle(sheet, rows.start)),
+                None => (sheet.site(rows.start).name.to_string(), subtitle(sheet, rows.start)),
             };
             let width = match open {
                 Some(_) => text_width(&title).min(260.0) + 40.0,

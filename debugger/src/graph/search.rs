@@ -43,7 +43,7 @@ impl Sheet {
             let (field, word) = named.unwrap_or(("", word));
             let asks = |name: &str| field.is_empty() || field == name;
             let site_matches = self.sites.iter().map(|site| {
-                (asks("op") && has(site.place.op.as_ref().unwrap_or(&site.name), word))
+                (asks("op") && has(site.place.op.as_deref().unwrap_or(&site.name), word))
                     || (asks("module")
                         && [&site.place.module, &site.place.module_class].into_iter().flatten().any(|it| has(it, word)))
                     || (asks("line") && [&site.line, &site.inner_line].into_iter().any(|line| is_line(line, word)))

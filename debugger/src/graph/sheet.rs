@@ -5,14 +5,19 @@ use crate::describe::label_text;
 use crate::node::is_torch;
 use crate::{Node, Place};
 use gradtape_kernels::{DType, Dims};
-use gradtape_recorder::format::{Access, Effect, EventId, NameId, Phase, Role, Tensor};
+use gradtape_recorder::format::{Access, Effect, EventId, Frame, NameId, Phase, Role, Tensor};
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::{Flow, Kind};
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::mpsc::sync_channel;
 
 /// A longer step is shown a pass at a time, and a longer pass in pieces.
 const MOST_EVENTS: u64 = 1 << 20;
+const OPS_IN_BATCH: usize = 512;
+const BATCHES_AHEAD: usize = 16;
 
 /// The worst that an op's results hold, from the least to the most alarming.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,13 +41,13 @@ impl Health {
 #[derive(Debug)]
 pub struct SiteText {
     /// As in `addmm`.
-    pub name: String,
+    pub name: Arc<str>,
     pub phase: Phase,
     pub place: Place,
     /// As in `train.py:41`.
-    pub line: String,
+    pub line: Arc<str>,
     /// The innermost line outside PyTorch, which in a library's model says more than the user's one call of it.
-    pub inner_line: String,
+    pub inner_line: Arc<str>,
     /// Autograd's own work, which has no forward op to give it a module.
     pub(super) is_homeless: bool,
     flow: Flow,
@@ -103,6 +108,40 @@ fn size_of(tensor: &Tensor) -> u64 {
     tensor.layout.numel().saturating_mul(tensor.layout.dtype.size_bytes() as u64)
 }
 
+/// What loading has worked out so far. A deep model has many sites, but few kinds of op, lines and shapes.
+#[derive(Default)]
+struct Known<'r> {
+    sites: FxHashMap<NameId, u32>,
+    ops: FxHashMap<NameId, (Arc<str>, Flow)>,
+    lines: FxHashMap<Option<(&'r str, u32)>, Arc<str>>,
+    shapes: FxHashMap<(DType, Dims), u32>,
+    /// For each event from the sheet's first on, its row.
+    rows: Vec<Option<u32>>,
+}
+
+impl<'r> Known<'r> {
+    fn line(&mut self, node: &Node, frame: Option<&'r Frame>) -> Arc<str> {
+        let known = self.lines.entry(frame.map(|frame| (&*frame.file, frame.line)));
+        Arc::clone(known.or_insert_with(|| Place::at(node.rank, node.id, frame).short_line().into()))
+    }
+
+    fn site_text(&mut self, node: &Node<'r>) -> SiteText {
+        let (names, place, facts) = (&node.rank.names, node.place(), node.site_facts());
+        let op = self.ops.entry(facts.op).or_insert_with(|| (short_name(&node.def().name).into(), node.flow()));
+        let (name, flow) = op.clone();
+        let inner = names.site_frames(node.site).find(|frame| !is_torch(frame));
+        SiteText {
+            name,
+            phase: facts.phase,
+            line: self.line(node, names.user_frame(node.site)),
+            inner_line: if inner.is_some() { self.line(node, inner) } else { Arc::default() },
+            is_homeless: facts.phase == Phase::Backward && facts.forward.is_none() && place.module.is_none(),
+            flow,
+            place,
+        }
+    }
+}
+
 impl Sheet {
     /// The events of the sheet that holds this one.
     pub fn window(rank: &Rank, event: EventId) -> Range<EventId> {
@@ -119,34 +158,33 @@ impl Sheet {
         let step = rank.steps.pass_of(events.start).map_or(0, |numbered| numbered.step);
         let shapes = vec![String::new()];
         let mut sheet = Sheet { rank: rank.number, step, events: events.clone(), shapes, ..Sheet::default() };
-        let (mut sites, mut shapes) = Default::default();
-        for node in Node::all_in(rank, events) {
-            sheet.push(&node, &mut sites, &mut shapes);
-        }
+        let length = events.end.0.saturating_sub(events.start.0).min(MOST_EVENTS);
+        let mut known = Known { rows: vec![None; length as usize], ..Known::default() };
+        // Decoding is half the work, so another thread does it.
+        std::thread::scope(|scope| {
+            let (sender, batches) = sync_channel(BATCHES_AHEAD);
+            scope.spawn(move || {
+                let nodes = Node::all_in(rank, events.start..EventId(events.start.0 + length)).chunks(OPS_IN_BATCH);
+                nodes.into_iter().try_for_each(|batch| sender.send(batch.collect_vec())).ok()
+            });
+            batches.into_iter().flatten().for_each(|node| sheet.push(&node, &mut known));
+        });
         (sheet.groups, sheet.top) = groups::nest(&sheet, &rank.names);
         sheet
     }
 
-    fn push(&mut self, node: &Node, sites: &mut FxHashMap<NameId, u32>, shapes: &mut FxHashMap<(DType, Dims), u32>) {
-        let site = *sites.entry(node.site).or_insert_with(|| {
-            let (place, facts) = (node.place(), node.site_facts());
-            let inner = node.rank.names.site_frames(node.site).find(|frame| !is_torch(frame));
-            self.sites.push(SiteText {
-                inner_line: inner.map_or(String::new(), |it| Place::at(node.rank, node.id, Some(it)).short_line()),
-                name: short_name(&node.def().name).to_owned(),
-                phase: facts.phase,
-                line: place.short_line(),
-                is_homeless: facts.phase == Phase::Backward && facts.forward.is_none() && place.module.is_none(),
-                flow: node.flow(),
-                place,
-            });
-            self.sites.len() as u32 - 1
-        });
+    fn push<'r>(&mut self, node: &Node<'r>, known: &mut Known<'r>) {
+        let site = *known.sites.entry(node.site).or_insert(self.sites.len() as u32);
+        if site as usize == self.sites.len() {
+            self.sites.push(known.site_text(node));
+        }
+        let first_event = self.events.start.0;
+        let row_of = |op: EventId| *known.rows.get(usize::try_from(op.0.checked_sub(first_event)?).ok()?)?;
         let only_views = !node.outputs.is_empty() && node.outputs.iter().all(|it| it.effect == Effect::Alias);
         let is_view = only_views && node.error.is_none();
         let first_read = self.reads.len();
         for input in node.inputs.iter().filter(|input| is_view || input.access != Access::Ignore) {
-            let Some(from) = input.tensor.writer.and_then(|writer| self.row_of(writer)) else { continue };
+            let Some(from) = input.tensor.writer.and_then(row_of) else { continue };
             let is_state = node.label(&input.tensor).is_some_and(|label| label.role != Role::Gradient);
             self.reads.push(Read { from, is_state });
         }
@@ -154,7 +192,7 @@ impl Sheet {
         let worst = node.outputs.iter().rev().max_by_key(|output| output.stats.map(|stats| !stats.is_finite()));
         let shape = worst.map_or(0, |output| {
             let layout = &output.tensor.layout;
-            *shapes.entry((layout.dtype, layout.shape.clone())).or_insert_with(|| {
+            *known.shapes.entry((layout.dtype, layout.shape.clone())).or_insert_with(|| {
                 self.shapes.push(format!("{}{:?}", layout.dtype.name(), layout.shape.as_slice()));
                 self.shapes.len() as u32 - 1
             })
@@ -167,6 +205,7 @@ impl Sheet {
         let bytes = |counts: fn(Effect) -> bool| {
             crate::memory::total(node.outputs.iter().filter(|it| counts(it.effect)).map(|it| size_of(&it.tensor)))
         };
+        known.rows[(node.id.0 - first_event) as usize] = Some(self.rows.len() as u32);
         self.rows.push(Row {
             id: node.id,
             forward: node.forward,
@@ -215,7 +254,7 @@ impl Sheet {
 
     /// The row that does in this sheet what one does in another: the same op of the same line and module.
     pub fn namesake(&self, other: &Sheet, row: u32) -> Option<u32> {
-        let identity = |site: &SiteText| (site.phase, [&site.name, &site.line, &site.inner_line].map(String::clone));
+        let identity = |site: &SiteText| (site.phase, [&site.name, &site.line, &site.inner_line].map(Arc::clone));
         let (wanted, module) = (identity(other.site(row)), &other.site(row).place.module);
         let alike = |sheet: &Sheet| {
             let sites =

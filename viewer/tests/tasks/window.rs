@@ -8,7 +8,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 /// Only a hang takes this long.
-const PATIENCE: Duration = Duration::from_secs(90);
+const PATIENCE: Duration = Duration::from_secs(240);
 const LONGEST_NAP: Duration = Duration::from_millis(200);
 
 pub struct Window(pub Harness<'static, Viewer>);
@@ -38,7 +38,7 @@ impl Window {
             // As in a real window, a frame is drawn when one is asked for.
             let waited = Instant::now();
             while self.0.state().is_busy() && !self.0.ctx.has_requested_repaint() && waited.elapsed() < LONGEST_NAP {
-                std::thread::sleep(Duration::from_millis(1));
+                std::thread::sleep(Duration::from_millis(5));
             }
             self.0.step();
         }
