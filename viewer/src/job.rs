@@ -28,6 +28,11 @@ impl Pool {
         self.is_waiting.get()
     }
 
+    /// Asks for a frame soon, to show how far a job has come.
+    pub fn tick(&self) {
+        self.context.request_repaint_after_secs(0.25);
+    }
+
     /// The next frame will differ, though no job is running.
     pub fn unsettle(&self) {
         self.is_waiting.set(true);

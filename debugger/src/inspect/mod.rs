@@ -6,4 +6,4 @@ mod values;
 
 pub use detail::{Detail, Operand, SourceLine};
 pub use history::{Sample, history};
-pub use values::{Cell, Histogram, Plane, Replayer, Values};
+pub use values::{Cell, Histogram, Plane, Replayer, Values, way_to};

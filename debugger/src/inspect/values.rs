@@ -1,16 +1,27 @@
 //! A tensor's elements, computed by replay, and the summaries of them that can be drawn.
 
-use crate::replay::{Backend, Cursor, EngineBackend, Operand, TorchBackend};
+use crate::replay::{Backend, Cursor, EngineBackend, Operand, TorchBackend, stretch_holding};
 use crate::words::grouped;
 use crate::{Error, Framework, Node, Place, unanswerable};
 use gradtape_kernels::{Layout, Serial, Stats, View};
+use gradtape_recorder::format::EventId;
+use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::Kind;
 use std::ffi::OsString;
+use std::ops::Range;
 
 const MOST_ELEMENTS: u64 = 1 << 27;
 const MOST_BAD_POSITIONS: usize = 100_000;
 const MOST_SAMPLED: u64 = 4093;
 const BINS: usize = 64;
+
+/// Gets the share of a replay that is done, and says whether to go on.
+type Progress<'a> = &'a dyn Fn(f32) -> bool;
+
+/// The events that are replayed for an op's values. They may begin many steps before it.
+pub fn way_to(rank: &Rank, op: EventId) -> Option<Range<EventId>> {
+    Some(stretch_holding(rank, op)?.events.start..op)
+}
 
 /// Keeps a replay where it stopped, so that a later op of the same step costs only the ops between.
 pub struct Replayer {
@@ -68,7 +79,13 @@ impl Replayer {
         Replayer { python, running: Vec::new() }
     }
 
-    fn read(&mut self, framework: Framework, node: &Node, operand: Operand) -> Result<Vec<u8>, Error> {
+    fn read(
+        &mut self,
+        framework: Framework,
+        node: &Node,
+        operand: Operand,
+        progress: Progress,
+    ) -> Result<Vec<u8>, Error> {
         self.running.retain(|(rank, ..)| *rank == node.rank.number);
         let at = self.running.iter().position(|(_, backend, _)| backend.framework() == framework);
         let (rank, mut backend, mut cursor) = match (at, framework, &self.python) {
@@ -79,12 +96,12 @@ impl Replayer {
             (None, Framework::Torch, None) => return unanswerable("no Python was named"),
             (None, Framework::Engine, _) => (node.rank.number, Box::new(EngineBackend::new(None)?) as _, None),
         };
-        let bytes = Cursor::values(&mut cursor, node, operand, &mut *backend);
+        let bytes = Cursor::values_while(&mut cursor, node, operand, &mut *backend, progress);
         self.running.push((rank, backend, cursor));
         bytes
     }
 
-    pub fn values(&mut self, node: &Node, operand: Operand) -> Result<Values, Error> {
+    pub fn values(&mut self, node: &Node, operand: Operand, progress: Progress) -> Result<Values, Error> {
         let found = match operand {
             Operand::Input(index) => node.inputs.get(index).map(|input| (&input.tensor, node.input_stats(index))),
             Operand::Output(index) => node.outputs.get(index).map(|output| (&output.tensor, output.stats)),
@@ -94,10 +111,10 @@ impl Replayer {
         if layout.numel() > MOST_ELEMENTS {
             return unanswerable(format!("its {} elements are too many to show", grouped(layout.numel())));
         }
-        let (backend, bytes) = match self.read(Framework::Engine, node, operand) {
+        let (backend, bytes) = match self.read(Framework::Engine, node, operand, progress) {
             Ok(bytes) => (Framework::Engine, bytes),
-            Err(error) if Framework::of(node.rank) == Framework::Engine => return Err(error),
-            Err(error) => (Framework::Torch, self.read(Framework::Torch, node, operand).map_err(|_| error)?),
+            Err(error) if Framework::of(node.rank) == Framework::Engine || !progress(0.0) => return Err(error),
+            Err(error) => (Framework::Torch, self.read(Framework::Torch, node, operand, progress).map_err(|_| error)?),
         };
         let view = View::new(&bytes, &layout).ok().filter(|view| layout.numel() == 0 || view.get(0).is_some());
         let Some(view) = view else { return unanswerable(format!("{} elements cannot be shown", layout.dtype.name())) };

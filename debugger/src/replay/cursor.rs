@@ -201,6 +201,17 @@ impl Cursor {
         operand: Operand,
         backend: &mut dyn Backend,
     ) -> Result<Vec<u8>, Error> {
+        Cursor::values_while(cursor, node, operand, backend, &|_| true)
+    }
+
+    /// `progress` gets the share of the way from the keyframe that is done, and says whether to go on.
+    pub(crate) fn values_while(
+        cursor: &mut Option<Cursor>,
+        node: &Node,
+        operand: Operand,
+        backend: &mut dyn Backend,
+        progress: &dyn Fn(f32) -> bool,
+    ) -> Result<Vec<u8>, Error> {
         let rank = node.rank;
         let (tensor, stop) = match operand {
             Operand::Input(index) => (node.inputs.get(index).map(|input| &input.tensor), node.id),
@@ -218,7 +229,12 @@ impl Cursor {
             Some(ahead) => cursor.insert(ahead),
             None => cursor.insert(Cursor::begin(rank, keyframe, backend)?.0),
         };
-        while cursor.advance(rank, stop, backend)?.is_some() {}
+        let way = |to: EventId| (to.0 - keyframe.events.start.0) as f32;
+        while cursor.advance(rank, stop, backend)?.is_some() {
+            if !progress(way(cursor.next) / way(stop)) {
+                return unanswerable("the replay was called off");
+            }
+        }
         cursor.load_up_to(rank, stop, backend)?;
         // A view is made before anything reads it, and only the read loads its values.
         let later = stored_values(node, tensor).into_iter().filter(|value| value.before > stop).collect::<Vec<_>>();

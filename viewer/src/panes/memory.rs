@@ -189,7 +189,7 @@ impl MemoryPane {
         let (rank, room) = (source.rank(), vec2(ui.available_width(), (ui.available_height() * 0.25).max(100.0)));
         let progress = format!("Following every allocation of the run… {}%", self.percent_read.load(Ordering::Relaxed));
         if run.is_none() {
-            ui.ctx().request_repaint_after_secs(0.25);
+            pool.tick();
         }
         let Some(chart) = run.as_deref().or(step.as_deref().map(|(_, memory)| &memory.chart)) else {
             return notice(ui, &progress);

@@ -7,18 +7,20 @@ use crate::explorer::Explorer;
 use crate::job::{Job, Pool};
 use crate::keys::Command;
 use crate::theme::{mix, mono, palette, regular, strong};
-use crate::widgets::{Ink, dim, named, notice, pill, remark, section, tab};
+use crate::widgets::{Ink, dim, link, named, notice, pill, remark, section, tab};
 use egui::{Align, Align2, Layout, Rect, RichText, Sense, StrokeKind, Ui, vec2};
-use gradtape_debugger::inspect::{Replayer, Values};
+use gradtape_debugger::inspect::{Replayer, Values, way_to};
 use gradtape_debugger::replay::Operand;
 use gradtape_debugger::words::{grouped, non_finite, number};
 use gradtape_debugger::{Error, Node};
 use gradtape_recorder::format::EventId;
 use std::ffi::OsString;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-/// Replaying a larger trace may take minutes and much memory, so it waits for the pane to be opened.
+/// A larger replay may take minutes and much memory, so it waits for the pane to be opened.
 const MOST_BYTES_UNASKED: u64 = 1 << 30;
+const MOST_EVENTS_UNASKED: u64 = 500_000;
 const CELL: egui::Vec2 = vec2(72.0, 22.0);
 const NEARBY_ROWS: u64 = 5;
 
@@ -27,6 +29,7 @@ type Which = (u32, EventId, Operand);
 
 pub struct ValuesPane {
     replayer: Arc<Mutex<Replayer>>,
+    percent_replayed: Arc<AtomicU32>,
     chosen: Option<Which>,
     replays: Job<Which, Result<Arc<Values>, String>>,
     shown: Option<Arc<Values>>,
@@ -58,6 +61,7 @@ impl ValuesPane {
     pub fn new(python: Option<OsString>) -> ValuesPane {
         ValuesPane {
             replayer: Arc::new(Mutex::new(Replayer::new(python))),
+            percent_replayed: Arc::default(),
             chosen: None,
             replays: Job::default(),
             shown: None,
@@ -94,12 +98,22 @@ impl ValuesPane {
     /// The error is what to say in their place.
     fn values(&mut self, pool: &Pool, explorer: &Explorer, operand: Operand) -> Result<Arc<Values>, String> {
         let (source, op, replayer) = (explorer.source(), explorer.event, Arc::clone(&self.replayer));
-        let replayed = self.replays.want(pool, (explorer.rank, op, operand), move |_| {
+        let percent = Arc::clone(&self.percent_replayed);
+        let replayed = self.replays.want(pool, (explorer.rank, op, operand), move |wanted| {
+            let progress = |share: f32| {
+                percent.store((share * 100.0) as u32, Ordering::Relaxed);
+                wanted()
+            };
+            progress(0.0);
             let node = Node::get(source.rank(), op).ok_or("The trace does not have this op.")?;
-            let values = replayer.lock().unwrap_or_else(PoisonError::into_inner).values(&node, operand);
+            let values = replayer.lock().unwrap_or_else(PoisonError::into_inner).values(&node, operand, &progress);
             values.map(Arc::new).map_err(|error| sentence(&error))
         });
-        let values = replayed.as_deref().cloned().unwrap_or(Err("Replaying the step up to this op…".to_owned()))?;
+        let Some(replayed) = replayed else {
+            pool.tick();
+            return Err(format!("Replaying up to this op… {}%", self.percent_replayed.load(Ordering::Relaxed)));
+        };
+        let values = (*replayed).clone()?;
         if values.layout.numel() == 0 {
             return Err("This tensor has no elements.".to_owned());
         }
@@ -113,8 +127,16 @@ impl ValuesPane {
     /// In the inspector.
     pub fn preview(&mut self, ui: &mut Ui, pool: &Pool, explorer: &Explorer, requests: &mut Vec<Request>) {
         let output = explorer.own_detail().and_then(|detail| detail.main_operand()).map(|operand| operand.which);
-        let is_cheap = explorer.run.trace.bytes <= MOST_BYTES_UNASKED;
-        let Some(operand @ Operand::Output(_)) = output.filter(|_| is_cheap) else { return };
+        let Some(operand @ Operand::Output(_)) = output else { return };
+        let Some(way) = way_to(explorer.rank(), explorer.event) else {
+            return remark(ui, "No values: this step has no keyframe.");
+        };
+        if explorer.run.trace.bytes > MOST_BYTES_UNASKED || way.end.0 - way.start.0 > MOST_EVENTS_UNASKED {
+            let offer =
+                format!("Replay from step {} for its values", grouped(explorer.rank().steps.step_of(way.start)));
+            return requests
+                .extend(link(ui, &offer).clicked().then_some(Request::Command(Command::Show(Pane::Values))));
+        }
         let values = match self.values(pool, explorer, operand) {
             Ok(values) if values.layout.numel() == 1 => return,
             Ok(values) => values,
@@ -221,7 +243,9 @@ impl ValuesPane {
     }
 
     pub fn show(&mut self, ui: &mut Ui, pool: &Pool, explorer: &Explorer, requests: &mut Vec<Request>) {
-        let Some(detail) = explorer.own_detail() else { return };
+        let Some(detail) = explorer.own_detail() else {
+            return notice(ui, if explorer.selection.is_some() { "Reading the op…" } else { "No op is selected." });
+        };
         let Some(operand) = self.operand(explorer) else { return notice(ui, "This op has no tensor.") };
         let values = self.values(pool, explorer, operand);
         ui.horizontal(|ui| {

@@ -3,6 +3,9 @@
 use crate::runs::{BAD_STEP, Model, Tape, line, sample};
 use crate::window::Window;
 use egui::{Key, Vec2, pos2, vec2};
+use gradtape_debugger::inspect::Replayer;
+use gradtape_debugger::replay::Operand;
+use gradtape_debugger::{Node, Run};
 use gradtape_viewer::Options;
 
 #[test]
@@ -36,6 +39,18 @@ fn a_parameter_is_followed_across_steps() {
 }
 
 #[test]
+fn a_replay_that_was_called_off_goes_on_to_the_recorded_bits() {
+    let tape = Tape::healthy(0.1);
+    let run = Run::open(tape.path(), None).unwrap();
+    let rank = &run.ranks[0];
+    let node = Node::all_in(rank, rank.steps.events_in(5).unwrap()).find(|node| node.base_name() == "div").unwrap();
+    let mut replayer = Replayer::new(None);
+    assert!(replayer.values(&node, Operand::Output(0), &|share| share < 0.5).is_err());
+    let resumed = replayer.values(&node, Operand::Output(0), &|share| share >= 0.5).unwrap();
+    assert_eq!(resumed.is_exact, Some(true));
+}
+
+#[test]
 fn each_filter_narrows_the_list() {
     let tape = Tape::with_leak();
     let mut window = Window::open(tape.path());
@@ -59,7 +74,7 @@ fn a_run_is_followed_until_it_fails() {
     let (tape, device) = Tape::begin();
     let mut model = Model::new(&device, 0.1).unwrap();
     model.train(0..1, true).unwrap();
-    while !gradtape_debugger::Run::open(tape.path(), None).is_ok_and(|run| run.step_count() == 1) {
+    while !Run::open(tape.path(), None).is_ok_and(|run| run.step_count() == 1) {
         std::thread::sleep(std::time::Duration::from_millis(50));
     }
     let mut window = Window::open(tape.path());

@@ -5,18 +5,24 @@ use egui_kittest::Harness;
 use egui_kittest::kittest::{NodeT, Queryable};
 use gradtape_viewer::{Options, Viewer};
 use std::path::Path;
+use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
 /// Only a hang takes this long.
 const PATIENCE: Duration = Duration::from_secs(240);
 const LONGEST_NAP: Duration = Duration::from_millis(200);
 
-pub struct Window(pub Harness<'static, Viewer>);
+/// The viewer, and its wishes for a new frame.
+pub struct Window(pub Harness<'static, Viewer>, Receiver<()>);
 
 impl Window {
     pub fn starting(options: Options, size: [f32; 2]) -> Window {
         let builder = Harness::builder().with_size(size).with_step_dt(0.1);
-        Window(builder.build_ui_state(|ui, viewer| viewer.show(ui), Viewer::new(options)))
+        let (wish, wishes) = channel();
+        let builder = builder.with_context_setup(|context| {
+            context.set_request_repaint_callback(move |asked| _ = asked.delay.is_zero().then(|| wish.send(())));
+        });
+        Window(builder.build_ui_state(|ui, viewer| viewer.show(ui), Viewer::new(options)), wishes)
     }
 
     pub fn with(options: Options, size: [f32; 2]) -> Window {
@@ -36,10 +42,10 @@ impl Window {
         while !is_done(self) {
             assert!(start.elapsed() < PATIENCE, "it never came: {:#?}", self.texts());
             // As in a real window, a frame is drawn when one is asked for.
-            let waited = Instant::now();
-            while self.0.state().is_busy() && !self.0.ctx.has_requested_repaint() && waited.elapsed() < LONGEST_NAP {
-                std::thread::sleep(Duration::from_millis(5));
+            if self.0.state().is_busy() {
+                let _ = self.1.recv_timeout(LONGEST_NAP);
             }
+            self.1.try_iter().for_each(drop);
             self.0.step();
         }
     }
