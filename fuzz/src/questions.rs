@@ -5,7 +5,7 @@ use gradtape_debugger::diff::{Tolerance, diff};
 use gradtape_debugger::export::{self, Excerpt, Selection};
 use gradtape_debugger::graph::{Scene, Sheet, View};
 use gradtape_debugger::inspect::Detail;
-use gradtape_debugger::memory::Chart;
+use gradtape_debugger::memory::{Chart, StepMemory};
 use gradtape_debugger::replay::{self, EngineBackend, Request};
 use gradtape_debugger::{Run, info::info, report, timeline};
 use gradtape_recorder::format::EventId;
@@ -21,7 +21,7 @@ fn view(run: &Run, op: EventId) {
         Detail::of(run, &sheet, op, &|| true);
         timeline::buckets(rank, 0..timeline::pass_count(rank), 8);
         let chart = Chart::of_run(rank, 8, |_| true);
-        let step = chart.step(rank, events);
+        let step = StepMemory::of(rank, events, Some(&chart));
         step.after(rank, op, chart.fullest().flatten());
     }
 }

@@ -129,7 +129,8 @@ fn evidence(ui: &mut Ui, failure: &Failure, explorer: &mut Explorer, requests: &
         }
         if let Some(rows) = &failure.rows {
             let sample = rows.batch_row.map(|row| format!("row {row} of the batch: ")).unwrap_or_default();
-            dim(ui, format!("which comes from {sample}{} of the {} made at", rows.index, rows.tensor));
+            let [index, tensor] = [&rows.index, &rows.tensor].map(|text| text.replace(' ', "\u{a0}"));
+            dim(ui, format!("which comes from {sample}{index} of the {tensor} made at"));
             if ui.link(RichText::new(rows.place.short_line()).size(12.0)).clicked() {
                 explorer.go_on(failure.rank, rows.place.event);
             }

@@ -27,7 +27,7 @@ type Key = (Same<Values>, u64, [Option<usize>; 2], [usize; 2], bool);
 pub struct HeatMap(Job<Key, Painted>);
 
 /// How strongly a typical element is coloured, at least.
-const TYPICAL_STRENGTH: f64 = 0.25;
+const TYPICAL_STRENGTH: f64 = 0.12;
 
 /// By a power of the magnitude, chosen so that one outlier does not wash out the rest.
 pub fn colour(colours: &Palette, values: &Values, value: f64) -> egui::Color32 {
