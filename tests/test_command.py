@@ -37,13 +37,15 @@ def test_record_leaves_arguments_output_and_exit_code_alone_and_ends_with_the_di
     done = command("record", script(FAILING), "--help", "-o", "x", "--", "two words")
     assert done.returncode == 7
     assert done.stdout == "0\n1\n2\n3\n__main__ ['--help', '-o', 'x', '--', 'two words']\n"
-    assert done.stderr.startswith("\nNaN in the gradient of Linear.weight, applied at step 2. It began at:\n")
+    notice, diagnosis = done.stderr.split("\n\n", 1)
+    assert notice.startswith("gradtape: A failing step will be replayable.")
+    assert diagnosis.startswith("NaN in the gradient of Linear.weight, applied at step 2. It began at:\n")
     assert "The derivative of sqrt divides by its result." in done.stderr
     assert "\x1b" not in done.stderr
 
     Path("train.py").unlink()
     again = command("diagnose", "run.tape")
-    assert (again.returncode, again.stdout) == (1, done.stderr[1:])
+    assert (again.returncode, again.stdout) == (1, diagnosis)
     assert "9 | distance = (model(" in again.stdout
     assert "\x1b[" in command("diagnose", env=os.environ | {"CLICOLOR_FORCE": "1"}).stdout
     replayed = command("replay", "run.tape", "--backend", "torch")

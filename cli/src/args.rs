@@ -132,6 +132,9 @@ pub struct Record {
     /// The trace to write. One that exists gains an attempt, and is never overwritten
     #[arg(short, long, value_name = "TRACE", default_value = DEFAULT_TRACE)]
     pub output: PathBuf,
+    /// The most that the trace may take. The oldest ops make room for new ones [default: 16GiB]
+    #[arg(long, value_name = "SIZE", value_parser = gradtape_engine::raw::parse_max_size)]
+    pub max_size: Option<u64>,
     /// Run out of memory as a device of this size would, such as 16GiB or 500MB
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub memory_limit: Option<u64>,
@@ -146,7 +149,7 @@ pub struct Record {
     /// Run this share of ops twice and compare the bits, to catch faulty hardware: 0.01, say
     #[arg(long, value_name = "SHARE", value_parser = gradtape_engine::raw::parse_share)]
     pub recheck: Option<f64>,
-    /// Print no diagnosis
+    /// Print only warnings, and no diagnosis
     #[arg(short, long)]
     pub quiet: bool,
     #[command(flatten)]

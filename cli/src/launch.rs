@@ -6,7 +6,7 @@
 use crate::args::Record;
 use crate::{complain, killed};
 use anyhow::{Context, Result, bail};
-use gradtape_recorder::write::{Launch, begin_attempt};
+use gradtape_recorder::write::{FolderError, Launch, begin_attempt};
 use std::ffi::OsString;
 use std::io;
 use std::path::Path;
@@ -35,8 +35,8 @@ fn check_python(python: &OsString) -> Result<()> {
     Ok(())
 }
 
-/// Returns the program's exit code, and the attempt that it began.
-pub fn record(options: &Record, python: &OsString) -> Result<(i32, u32)> {
+/// Returns the program's exit code, and the attempt that it began unless the trace cannot be written.
+pub fn record(options: &Record, python: &OsString) -> Result<(i32, Option<u32>)> {
     let (program, arguments) = options.program.split_first().context("there is no program to record")?;
     let path = Path::new(program);
     if path.extension().is_some_and(|extension| extension == "ipynb") {
@@ -51,7 +51,18 @@ pub fn record(options: &Record, python: &OsString) -> Result<(i32, u32)> {
         check_python(python)?;
         command.args(options.module.then_some("-m")).arg(program);
     }
-    command.args(arguments).env("GRADTAPE_RECORD", std::path::absolute(&options.output)?).env("GRADTAPE_QUIET", "1");
+    command.args(arguments);
+    let cannot_run = |error| anyhow::Error::new(error).context(format!("cannot run {}", path.display()));
+    let (attempt, folder) = match begin_attempt(&options.output, &Launch::from_environment(None)) {
+        Err(error @ FolderError::Io { .. }) => {
+            complain(&anyhow::Error::new(error).context("the program runs without being recorded"));
+            return Ok((supervise(&mut command).map_err(cannot_run)?, None));
+        }
+        begun => begun?,
+    };
+    command.env("GRADTAPE_RECORD", std::path::absolute(&options.output)?);
+    command.env("GRADTAPE_QUIET", if options.quiet { "1" } else { "diagnosis" });
+    command.envs(options.max_size.map(|bytes| ("GRADTAPE_MAX_SIZE", bytes.to_string())));
     command.envs(options.stop_on_harm.then_some(("GRADTAPE_STOP_ON_HARM", "1")));
     command.envs(options.recheck.map(|share| ("GRADTAPE_RECHECK", share.to_string())));
     command.envs(options.memory_limit.map(|bytes| ("GRADTAPE_MEMORY_LIMIT", bytes.to_string())));
@@ -60,15 +71,14 @@ pub fn record(options: &Record, python: &OsString) -> Result<(i32, u32)> {
         (!options.declared.harmless.is_empty()).then(|| ("GRADTAPE_HARMLESS", options.declared.harmless.join(","))),
     );
 
-    let (attempt, folder) = begin_attempt(&options.output, &Launch::from_environment(None))?;
     let (outcome, saw_kill) = killed::watch(|| supervise(&mut command));
     if saw_kill && outcome.as_ref().is_ok_and(|&code| code != 0) {
         killed::tell(&options.output).unwrap_or_else(|error| complain(&error));
     }
-    outcome.map(|code| (code, attempt)).map_err(|error| {
+    outcome.map(|code| (code, Some(attempt))).map_err(|error| {
         // Left behind, the empty attempt would hide the one before it.
         let _ = std::fs::remove_dir(folder);
-        anyhow::Error::new(error).context(format!("cannot run {}", path.display()))
+        cannot_run(error)
     })
 }
 

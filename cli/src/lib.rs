@@ -14,7 +14,7 @@ mod train;
 #[cfg(feature = "viewer")]
 mod view;
 
-pub use gradtape_engine::raw::parse_size;
+pub use gradtape_engine::raw::{parse_max_size, parse_size};
 
 use anyhow::{Result, bail};
 use args::{Backend, Cli, Command};
@@ -104,7 +104,8 @@ fn progress_bar(message: &'static str) -> ProgressBar {
 
 fn record(options: &args::Record, python: &OsString) -> Result<i32> {
     let (exit_code, first_attempt) = launch::record(options, python)?;
-    if !options.quiet {
+    // A recording whose folder has vanished has said so itself.
+    if let Some(first_attempt) = first_attempt.filter(|_| !options.quiet && options.output.exists()) {
         match launch_diagnosis(&options.output, first_attempt) {
             Ok(page) => _ = Page::blank_line().followed_by(page).write_to(io::stderr()),
             Err(error) => complain(&error),

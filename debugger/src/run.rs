@@ -1,4 +1,4 @@
-use crate::words::{counted, grouped};
+use crate::words::{counted, grouped, series};
 use crate::{Error, Framework, unanswerable};
 use gradtape_recorder::format::{EventId, Stream, Summary};
 use gradtape_recorder::read::{Gap, Rank, Trace};
@@ -6,8 +6,9 @@ use itertools::Itertools;
 use std::path::Path;
 
 const MOST_LISTED_PROBLEMS: usize = 12;
+const MOST_LISTED_STRETCHES: usize = 6;
 /// Checking reads every byte, so a larger trace is checked only where it is read, or on request.
-const ALWAYS_VERIFIED_BYTES: u64 = 256 << 20;
+const ALWAYS_VERIFIED_BYTES: u64 = 64 << 20;
 
 /// One attempt of a trace.
 pub struct Run {
@@ -103,6 +104,7 @@ impl Run {
                 notes.push(text.clone());
             }
         }
+        notes.extend(self.ranks.iter().find_map(describe_rotation));
         notes
     }
 
@@ -118,7 +120,7 @@ impl Run {
                 Some(None) => None,
             };
             let whose = if self.ranks.len() > 1 { format!("rank {}: ", rank.number) } else { String::new() };
-            let gaps = rank.gaps().into_iter().filter(|gap| !(gap.rotated && rank.report.is_some()));
+            let gaps = rank.gaps().into_iter().filter(|gap| !gap.rotated);
             let gaps = gaps.map(|gap| describe_gap(rank, &gap));
             missing.extend(ending.into_iter().chain(gaps).map(|text| format!("{whose}{text}")));
         }
@@ -152,9 +154,30 @@ fn describe_gap(rank: &Rank, gap: &Gap) -> String {
         }
         Stream::Blocks | Stream::Keyframes => format!("values for replay ({})", counted(end - first, "record")),
         Stream::Names => format!("names of ops and lines ({})", counted(end - first, "record")),
+        Stream::Censuses => "what was alive".to_owned(),
         Stream::Summary => {
             format!("parts of the summary, which may have held a failure ({})", counted(end - first, "record"))
         }
     };
-    format!("{what} {}", if gap.rotated { "were rotated out" } else { "are missing" })
+    format!("{what} are missing")
+}
+
+fn describe_rotation(rank: &Rank) -> Option<String> {
+    let mut steps: Vec<_> = (rank.rotated_events())
+        .map(|gone| match [gone.start, EventId(gone.end.0 - 1)].map(|event| grouped(rank.steps.step_of(event))) {
+            [first, last] if first == last => first,
+            both => both.join(" to "),
+        })
+        .collect();
+    steps.dedup();
+    if steps.len() > MOST_LISTED_STRETCHES {
+        let more = steps.drain(MOST_LISTED_STRETCHES..).count();
+        steps.push(format!("{more} more stretches"));
+    }
+    (!steps.is_empty()).then(|| {
+        format!(
+            "The ops of steps {} were rotated out, to keep the trace within its --max-size. Their summaries remain.",
+            series(steps)
+        )
+    })
 }

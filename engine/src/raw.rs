@@ -2,7 +2,7 @@
 
 pub use crate::allocator::{Allocator, PaperDriver};
 pub use crate::dispatch::{Op, Value};
-pub use crate::record::{embed_source, parse_share, parse_size, typed_path};
+pub use crate::record::{embed_source, parse_max_size, parse_share, parse_size, typed_path};
 pub use crate::recorded::Lowered;
 
 use crate::context::unobserved;

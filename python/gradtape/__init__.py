@@ -11,7 +11,7 @@ Importing this package does not import PyTorch.
 from gradtape._native import VERSION as __version__
 from gradtape._native import TraceError
 from gradtape._options import HarmError
-from gradtape._recording import mark, record
+from gradtape._recording import keep, mark, record
 from gradtape._trace import Op, Pass, Stats, Step, Tensor, Trace, open
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "Trace",
     "TraceError",
     "__version__",
+    "keep",
     "mark",
     "open",
     "record",

@@ -22,6 +22,7 @@ from gradtape import (
     _variables,
 )
 from gradtape._native import Threads
+from gradtape._options import say
 
 if TYPE_CHECKING:
     from gradtape._session import Session
@@ -37,6 +38,8 @@ class Opening(NamedTuple):
     environment: dict[str, str]
     threads: Threads
     memory_limit: int | None
+    max_size: int | None
+    tells_all: bool
 
 
 def _is_capturing() -> bool:
@@ -58,6 +61,7 @@ class Bridge:
     is_capturing = staticmethod(getattr(torch._C, "_cuda_isCurrentStreamCapturing", bool))
     current_stream = staticmethod(getattr(torch._C, "_cuda_getCurrentRawStream", int))
 
+    tell = staticmethod(say)
     describe_frame = staticmethod(_frames.describe)
     callable_for = staticmethod(_schema.callable_for)
     is_plain = staticmethod(_tensors.is_plain)
@@ -86,7 +90,8 @@ class Bridge:
         identity = multiprocessing.current_process()._identity
         worker = identity[-1] - 1 if identity else None
         place, facts = _collectives.place_in_world(), _environment.describe(options.memory_limit)
-        return Opening(options.path, place, worker, options.harmless, facts, _threads.threads(), options.memory_limit)
+        limits = options.memory_limit, options.max_size, options.tells_all
+        return Opening(options.path, place, worker, options.harmless, facts, _threads.threads(), *limits)
 
     def stop_at_harm(self) -> NoReturn:
         self._session.stop_at_harm()

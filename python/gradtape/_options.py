@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 PATH_VARIABLE = "GRADTAPE_RECORD"
@@ -51,12 +51,18 @@ def as_bytes(size: int | str) -> int:
     return parse_size(str(size))
 
 
-def _limit_in_environment() -> int | None:
-    text = os.environ.get("GRADTAPE_MEMORY_LIMIT", "").strip()
+def as_max_size(size: int | str) -> int:
+    from gradtape._native import parse_max_size
+
+    return parse_max_size(str(size))
+
+
+def _size(variable: str, parse: Callable[[str], int]) -> int | None:
+    text = os.environ.get(variable, "").strip()
     try:
-        return as_bytes(text) if text else None
+        return parse(text) if text else None
     except ValueError as reason:
-        say(f"GRADTAPE_MEMORY_LIMIT is ignored: {reason}")
+        say(f"{variable} is ignored: {reason}")
         return None
 
 
@@ -69,6 +75,9 @@ class Options:
     quiet: bool = False
     recheck: float = 0.0
     memory_limit: int | None = None
+    max_size: int | None = None
+    tells_all: bool = True
+    """Whether to say that a failure will be replayable, and not only that it will not."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.recheck <= 1:
@@ -82,4 +91,7 @@ class Options:
         path = os.environ[PATH_VARIABLE].strip().strip('"')
         harmless = [place.strip() for place in os.environ.get("GRADTAPE_HARMLESS", "").split(",") if place.strip()]
         switches = _is_on("GRADTAPE_STOP_ON_HARM"), _is_on("GRADTAPE_EAGER"), _is_on("GRADTAPE_QUIET")
-        return cls(path, harmless, *switches, recheck=_share("GRADTAPE_RECHECK"), memory_limit=_limit_in_environment())
+        sizes = _size("GRADTAPE_MEMORY_LIMIT", as_bytes), _size("GRADTAPE_MAX_SIZE", as_max_size)
+        # `gradtape record` prints the diagnosis itself, and silences only that.
+        tells_all = not _is_on("GRADTAPE_QUIET") or os.environ["GRADTAPE_QUIET"] == "diagnosis"
+        return cls(path, harmless, *switches, _share("GRADTAPE_RECHECK"), *sizes, tells_all)

@@ -4,9 +4,13 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from gradtape._frames import as_text
-from gradtape._options import Options, as_bytes, as_list, check_torch, say
+from gradtape._options import Options, as_bytes, as_list, as_max_size, check_torch, say
+
+if TYPE_CHECKING:
+    from gradtape._session import Session
 
 
 @contextlib.contextmanager
@@ -19,6 +23,7 @@ def record(
     quiet: bool = False,
     recheck: float = 0.0,
     memory_limit: int | str | None = None,
+    max_size: int | str | None = None,
 ) -> Iterator[None]:
     """Records the PyTorch ops of a `with` block, and prints the diagnosis when the block ends.
 
@@ -29,24 +34,32 @@ def record(
         harmless: Lines (`"train.py:41"`) and modules (`"encoder.attention"`) whose NaNs and Infs are no harm.
         stop_on_harm: Raise `HarmError` at the first harm.
         eager: Turn `torch.compile` off, so that every op is recorded.
-        quiet: Print no diagnosis.
+        quiet: Print only warnings, and no diagnosis.
         recheck: The share of ops to run twice, comparing the bits, to catch faulty hardware.
         memory_limit: Raise `torch.OutOfMemoryError` as a device of this size would: bytes, or as in `"16GiB"`.
+        max_size: The most that the trace may take, 16 GiB by default. The oldest ops make room for new ones.
 
     Raises:
-        OSError: The trace cannot be created. A fault after that only ends the recording, with a warning.
+        FileExistsError: The path holds something other than a trace. Any other fault only ends the recording, with a
+            warning.
     """
     check_torch()
     from gradtape import _session
 
     limit = None if memory_limit is None else as_bytes(memory_limit)
-    options = Options(os.fspath(path), as_list(harmless), stop_on_harm, eager, quiet, recheck, limit)
+    size = None if max_size is None else as_max_size(max_size)
+    options = Options(os.fspath(path), as_list(harmless), stop_on_harm, eager, quiet, recheck, limit, size, not quiet)
     if _session.current is not None:
         say(f"this process is already recording to {_session.current.options.path}, so {path} is not written.")
         yield
         return
     session = _session.Session(options)
-    session.recorder.open()
+    try:
+        session.recorder.open()
+    except FileExistsError:
+        raise
+    except OSError as fault:
+        session.fault(fault)
     session.start()
     try:
         yield
@@ -56,8 +69,21 @@ def record(
     session.finish(None)
 
 
+def _current_session() -> "Session | None":
+    """Importing the session would import PyTorch."""
+    return getattr(sys.modules.get("gradtape._session"), "current", None)
+
+
 def mark(text: str) -> None:
     """Leaves a note at this point of the trace, such as the epoch or a sample's id. Does nothing unless recording."""
-    session = getattr(sys.modules.get("gradtape._session"), "current", None)
-    if session is not None:
+    if session := _current_session():
         session.recorder.mark(as_text(str(text)))
+
+
+def keep() -> None:
+    """Keeps the values of the step that is under way, so that it replays. Does nothing unless recording.
+
+    A step ends with `optimizer.step()`, so a call after that keeps the next one.
+    """
+    if session := _current_session():
+        session.recorder.keep()

@@ -44,7 +44,7 @@ class Session:
         self._undo = contextlib.ExitStack()
         self._notices: set[str] = set()
         self._attempt: int | None = None
-        self._closed = False
+        self._closed = self._gave_up = False
         self._thread = threading.get_ident()
         self._watchdog: Watchdog | None = None
 
@@ -106,7 +106,7 @@ class Session:
             raise fault
         reason = as_text(str(fault) if isinstance(fault, OSError) else f"{type(fault).__name__}: {fault}")
         if not self._closed:
-            self._closed = True
+            self._closed = self._gave_up = True
             say(f"recording has stopped, and the program goes on without it: {reason}")
             with contextlib.suppress(Exception):
                 self.recorder.close({}, reason)
@@ -145,7 +145,9 @@ class Session:
             try:
                 print(_native.diagnosis_text(self.options.path, self._attempt), file=sys.stderr, end="")
             except (OSError, ValueError) as reason:
-                say(str(reason))
+                # One warning is enough.
+                if not self._gave_up:
+                    say(str(reason))
 
     def forked(self) -> None:
         """Runs in the child. If the parent has run no op it is a launcher, and the child may be the run."""

@@ -30,6 +30,11 @@ mod _native {
         gradtape_cli::parse_size(text).map_err(pyo3::exceptions::PyValueError::new_err)
     }
 
+    #[pyfunction]
+    fn parse_max_size(text: &str) -> PyResult<u64> {
+        gradtape_cli::parse_max_size(text).map_err(pyo3::exceptions::PyValueError::new_err)
+    }
+
     /// What NVML says of a GPU, with its errors since the first call.
     #[pyfunction]
     fn gpu_health(py: Python<'_>, uuid: &str) -> Vec<(&'static str, String)> {

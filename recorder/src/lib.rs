@@ -4,11 +4,13 @@
 //! - [`record`] turns a front end's ops into records: statistics, harm, passes and keyframes.
 //! - [`mod@write`] compresses and stores records off the training thread.
 //! - [`read`] opens a trace, whole or damaged.
+//! - [`pool`] lays out an allocator's blocks from its steps, for a census and for a diagnosis alike.
 //! - [`semantics`] holds the facts about ops that recording and diagnosis must agree on.
 
 pub mod cuda_errors;
 pub mod format;
 mod harmless;
+pub mod pool;
 pub mod read;
 pub mod record;
 pub mod semantics;

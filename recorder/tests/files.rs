@@ -180,7 +180,13 @@ fn every_kind_of_record_comes_back_as_it_went() {
             ..Raised::default()
         }),
         Summary::Error(Raised { before: EventId(4), op: Some(EventId(2)), device: Some(device), ..Raised::default() }),
-        Summary::Harm(Harm { kind: HarmKind::Loss, op: EventId(2), site: name, value: tensor(DType::BF16) }),
+        Summary::Harm(Harm {
+            kind: HarmKind::Loss,
+            op: EventId(2),
+            site: name,
+            value: tensor(DType::BF16),
+            origin: Some(EventId(1)),
+        }),
         Summary::Skip(Skip {
             op: EventId(2),
             check: None,

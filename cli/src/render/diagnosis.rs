@@ -228,6 +228,7 @@ pub(super) fn findings(diagnosis: &Diagnosis) -> Page {
 
 pub fn diagnosis(diagnosis: &Diagnosis, run: &Run) -> Page {
     let mut page = findings(diagnosis);
+    super::spikes::spikes(&mut page, diagnosis, &trace_argument(run));
     if let Some(failure) = &diagnosis.failure {
         next_steps(&mut page, diagnosis, failure, run);
     }

@@ -9,6 +9,7 @@ mod page;
 mod repeated;
 mod replay;
 mod report;
+mod spikes;
 
 pub use devices::{checked, devices};
 pub use diagnosis::diagnosis;

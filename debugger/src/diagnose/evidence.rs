@@ -48,7 +48,13 @@ impl Evidence {
                     let sent = Node::get(rank, op)?;
                     let value = sent.inputs.get(input)?.tensor.clone();
                     core.extend(value.writer);
-                    symptoms.push(Summary::Harm(Harm { kind: HarmKind::Sent, op, site: sent.site, value }));
+                    symptoms.push(Summary::Harm(Harm {
+                        kind: HarmKind::Sent,
+                        op,
+                        site: sent.site,
+                        value,
+                        origin: None,
+                    }));
                 }
                 Symptom::Waits(_) => return None,
                 Symptom::Error(raised) => {

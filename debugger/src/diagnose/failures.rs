@@ -154,8 +154,26 @@ impl<'r> Finder<'r> {
         symptoms.any(|symptom| matches!(symptom, Symptom::Error(raised) if device_errors::is_sticky(raised)))
     }
 
+    /// The cause of what an op gave, for a trail that rotation has cut.
+    fn cause_at(&self, op: EventId) -> Option<Cause> {
+        let node = Node::get(self.rank, op)?;
+        let bad = node.outputs.iter().find(|output| output.stats.is_some_and(|stats| !stats.is_finite()))?;
+        self.walker.cause_of(&Tensor { writer: Some(op), ..bad.tensor.clone() })
+    }
+
+    /// Whether the trace breaks off in the keyframe of this op.
+    fn was_cut_short(&self, op: EventId) -> bool {
+        let last = self.rank.keyframes.last().filter(|last| last.is_unfinished() && last.events.contains(&op));
+        self.rank.report.is_some() || (self.rank.end.is_none() && last.is_some())
+    }
+
     fn harm(&mut self, harm: &'r Harm) {
         let Some(mut cause) = self.walker.cause_of(&harm.value) else { return };
+        if cause.origin.birth == Birth::Lost
+            && let Some(earlier) = harm.origin.and_then(|origin| self.cause_at(origin))
+        {
+            cause = Cause { path: [earlier.path, cause.path].concat(), ..earlier };
+        }
         let is_parameter = harm
             .value
             .label
@@ -244,8 +262,10 @@ pub(super) fn find<'r>(run: &'r Run, harmless: &[Harmless]) -> Vec<Found<'r>> {
 fn find_on<'r>(rank: &'r Rank, harmless: &[Harmless]) -> Vec<Found<'r>> {
     let mut finder = Finder { rank, walker: Walker::new(rank, harmless), found: Vec::new(), trial: 0 };
     let mut streaks: FxHashMap<Option<EventId>, (&Skip, &Skip)> = FxHashMap::default();
+    let mut suspected = None;
     for record in &rank.summary {
         match record {
+            Summary::Harm(harm) if harm.kind == HarmKind::Suspected => suspected = Some(harm),
             Summary::Harm(harm) => finder.harm(harm),
             Summary::Skip(skip) => streaks.entry(skip.check).or_insert((skip, skip)).1 = skip,
             Summary::Recovered { check } => {
@@ -269,6 +289,10 @@ fn find_on<'r>(rank: &'r Rank, harmless: &[Harmless]) -> Vec<Found<'r>> {
     }
     for (first, last) in streaks.into_values() {
         finder.stall(first, last, true);
+    }
+    let is_latest = |harm: &Harm| finder.found.iter().all(|found| found.symptom.event() < harm.op);
+    if let Some(harm) = suspected.filter(|harm| finder.was_cut_short(harm.op) && is_latest(harm)) {
+        finder.harm(harm);
     }
     finder.found
 }

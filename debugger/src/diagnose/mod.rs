@@ -15,6 +15,7 @@ mod hazards;
 mod remarks;
 mod report;
 mod rows;
+mod spikes;
 mod spread;
 mod trend;
 mod walk;
@@ -23,6 +24,7 @@ pub use absence::Waiting;
 pub(crate) use corruption::refuted;
 pub(crate) use evidence::Evidence;
 pub use remarks::Remark;
+pub use spikes::{BatchTensor, Spike};
 pub use trend::TrendPoint;
 
 use crate::describe::TensorFacts;
@@ -61,6 +63,9 @@ pub struct Diagnosis {
     pub failure: Option<Failure>,
     /// All of them, in the order in which they happened.
     pub failures: Vec<Listed>,
+    /// The highest few of `spike_count`, in order.
+    pub spikes: Vec<Spike>,
+    pub spike_count: usize,
     pub near_misses: Vec<Remark>,
     /// Non-finite values that did no harm. Given for a healthy run only.
     pub harmless: Vec<Remark>,
@@ -209,11 +214,14 @@ pub fn diagnose(run: &Run, question: &Question) -> Result<Diagnosis, Error> {
         None => memory::review(&run.ranks, question.memory_limit),
     };
     chosen.iter().zip(&mut failure).for_each(|(&index, failure)| absence::describe(failure, &found[index]));
+    let (spikes, spike_count) = spikes::spikes(run);
     let mut diagnosis = Diagnosis {
         verdict: chosen.map_or(Verdict::Healthy, |index| found[index].verdict()),
         failure,
         memory,
         failures: listed.collect(),
+        spikes,
+        spike_count,
         near_misses: remarks::near_misses(run),
         harmless: if found.is_empty() { remarks::harmless(run) } else { Vec::new() },
         coverage: Coverage {

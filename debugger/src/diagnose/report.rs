@@ -111,6 +111,9 @@ fn headline(found: &Found, cause: &Cause) -> String {
         Symptom::Harm(harm) => match (harm.kind, harm.value.label.and_then(|label| rank.names.label(label))) {
             (HarmKind::Loss, _) => format!("{kind} in the loss at step {step}."),
             (HarmKind::Sent, _) => format!("{kind} went to other ranks at step {step}."),
+            (HarmKind::Suspected, _) => {
+                format!("A new {kind} at step {step}, where the trace breaks off before it shows what harm that did.")
+            }
             (HarmKind::Result, _) => {
                 format!(
                     "{kind} in a result that {} read at step {step}.",

@@ -36,12 +36,18 @@ fn events_in(rank: &Rank, steps: &RangeInclusive<u64>) -> Range<EventId> {
     first.zip(last).map(|(first, last)| first.first_event..last.end_event).unwrap_or_default()
 }
 
+fn is_within(inner: Range<EventId>, outer: Range<EventId>) -> bool {
+    outer.start <= inner.start && inner.end <= outer.end
+}
+
 /// As many steps as fit: the last ones, unless that would leave out the failure.
 fn usual_steps(rank: &Rank, last: u64, failing: Option<u64>, most_events: u64) -> RangeInclusive<u64> {
     let ending_with = |last: u64| {
         let end = events_in(rank, &(0..=last)).end.0;
         let mut fitting = rank.steps.passes().iter().filter(|numbered| numbered.number == 0);
-        let first = fitting.find(|numbered| end.saturating_sub(numbered.pass.first_event.0) <= most_events);
+        let resumes = rank.rotated_events().map(|gone| gone.end.0).rfind(|&resumes| resumes < end).unwrap_or(0);
+        let first =
+            fitting.find(|numbered| numbered.pass.first_event.0 >= end.saturating_sub(most_events).max(resumes));
         first.map_or(last, |first| first.step.min(last))..=last
     };
     // What follows the last update is often no more than the program freeing its tensors.
@@ -64,6 +70,11 @@ impl<'r> Excerpt<'r> {
         let steps = match steps {
             Some(steps) if *steps.start() > last => {
                 return unanswerable(format!("the run ended before step {}; its last is {last}", steps.start()));
+            }
+            Some(steps) if first.rotated_events().any(|gone| is_within(events_in(first, &steps), gone)) => {
+                return unanswerable(
+                    "the ops of those steps were rotated out; `gradtape info` lists the steps that were",
+                );
             }
             Some(steps) => *steps.start()..=last.min(*steps.end()),
             None => usual_steps(first, last, failure.map(|it| it.place.step), MOST_EVENTS / ranks.len() as u64),

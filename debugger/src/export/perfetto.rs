@@ -154,6 +154,8 @@ impl Timeline<'_, '_> {
                 Summary::Error(raised) => (raised.before, "error", raised.class.as_str(), raised.message.as_str()),
                 Summary::Harm(harm) if harm.kind == HarmKind::Loss => (harm.op, "harm", "non-finite loss", ""),
                 Summary::Harm(harm) if harm.kind == HarmKind::State => (harm.op, "harm", "non-finite model", ""),
+                Summary::Harm(harm) if harm.kind == HarmKind::Suspected => continue,
+                Summary::Spike(spike) => (spike.before, "spike", "spike", ""),
                 Summary::Harm(harm) => (harm.op, "harm", "non-finite result", ""),
                 _ => continue,
             };

@@ -173,6 +173,8 @@ fn ongoing_leak(rank: &Rank, device: Device, peak_bytes: u64) -> Option<Finding>
 pub(crate) fn review(ranks: &[Rank], limit: Option<u64>) -> Option<Account> {
     let passes = ranks.iter().flat_map(|rank| rank.steps.passes().iter().map(move |numbered| (rank, numbered)));
     let all = passes.flat_map(|(rank, numbered)| numbered.pass.memory.iter().map(move |usage| (rank, numbered, usage)));
+    // What a peak held can be told only from its ops.
+    let all = all.filter(|(rank, it, _)| limit.is_none() || !rank.is_rotated(it.pass.first_event..it.pass.end_event));
     // A GPU's memory is the scarcer.
     let (rank, highest, usage) = all.rev().max_by_key(|(_, _, usage)| (usage.device.is_some(), usage.peak_bytes))?;
     let mut account = Account::new(rank, usage.device, usage.peak_bytes, highest.step);

@@ -131,12 +131,13 @@ pub(super) struct History<'r> {
 impl<'r> History<'r> {
     /// Reads the events before `end`. The last pass is the one that holds `moment`.
     pub fn up_to(rank: &'r Rank, device: Device, moment: EventId, end: EventId) -> History<'r> {
-        let mut ledger = Ledger::new(rank);
+        let start = EventId(end.0.saturating_sub(WINDOW_EVENTS));
+        let mut ledger = Ledger::leading_to(rank, start..end);
         let last_pass = rank.steps.pass_of(moment).map_or(EventId(0), |numbered| numbered.pass.first_event);
         let mut history = History {
             rank,
             device,
-            start: EventId(end.0.saturating_sub(WINDOW_EVENTS)).max(ledger.position()).min(end),
+            start: start.max(ledger.position()).min(end),
             end,
             last_pass,
             lives: Vec::new(),

@@ -1,12 +1,15 @@
 //! What is alive, event by event.
 
-use super::segments::Pool;
 use super::{Allocation, Device, Segment};
 use crate::{Framework, Node};
 use gradtape_recorder::format::*;
+use gradtape_recorder::pool::Pool;
 use gradtape_recorder::read::Rank;
-use rustc_hash::FxHashMap;
+use itertools::Itertools;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
+use std::ops::Range;
 
 /// One thing that happened. The ledger already shows it.
 #[derive(Clone, Copy)]
@@ -44,10 +47,12 @@ pub struct Ledger<'r> {
     latest_op: Option<(EventId, NameId)>,
     latest_backward: Option<EventId>,
     is_whole: bool,
+    /// The event before `next` is not in the trace.
+    is_in_gap: bool,
 }
 
-fn censuses(rank: &Rank) -> impl Iterator<Item = &Census> {
-    rank.summary.iter().filter_map(|record| if let Summary::Census(census) = record { Some(census) } else { None })
+fn latest_census(rank: &Rank, event: EventId) -> Option<Census> {
+    rank.censuses(EventId(0)..EventId(event.0.saturating_add(1))).next_back()
 }
 
 impl<'r> Ledger<'r> {
@@ -63,33 +68,55 @@ impl<'r> Ledger<'r> {
             latest_op: None,
             latest_backward: None,
             is_whole: true,
+            is_in_gap: false,
         };
-        for alive in census.iter().flat_map(|census| &census.alive) {
-            let Alive { id, bytes, device, op, site, workspace, in_graph, .. } = *alive;
-            let allocation = Allocation {
-                layout: alive.tensor.as_ref().map(|tensor| tensor.layout.clone()),
-                label: alive.tensor.as_ref().and_then(|tensor| tensor.label),
-                is_workspace: workspace,
-                ..Allocation { id, bytes, device, op, site, in_graph, ..Allocation::default() }
-            };
-            ledger.known.insert(id, allocation);
-            ledger.count(id, id, &mut |_, _, _| {});
-        }
-        for step in census.iter().flat_map(|census| &census.allocator) {
-            ledger.lay_out(step, step.storage.unwrap_or_default());
-        }
+        census.into_iter().for_each(|census| ledger.adopt(census, &mut |_, _, _| {}));
         ledger
+    }
+
+    /// Makes what is alive agree with a census.
+    fn adopt(&mut self, census: &Census, visit: &mut Visitor<'_, 'r>) {
+        let alive: FxHashSet<_> = census.alive.iter().map(|alive| (alive.id, alive.bytes)).collect();
+        let gone = self.known.values().filter(|known| !alive.contains(&(known.id, known.bytes))).map(|known| known.id);
+        for id in gone.sorted().collect_vec() {
+            self.free(id, census.before, visit);
+        }
+        for alive in &census.alive {
+            let Alive { id, bytes, device, op, site, workspace, in_graph, .. } = *alive;
+            if let Entry::Vacant(unknown) = self.known.entry(id) {
+                unknown.insert(Allocation {
+                    layout: alive.tensor.as_ref().map(|tensor| tensor.layout.clone()),
+                    label: alive.tensor.as_ref().and_then(|tensor| tensor.label),
+                    is_workspace: workspace,
+                    ..Allocation { id, bytes, device, op, site, in_graph, ..Allocation::default() }
+                });
+                self.count(id, id, &mut |ledger, _, change| visit(ledger, census.before, change));
+            }
+        }
+        self.pools.clear();
+        for step in &census.allocator {
+            self.lay_out(step, step.storage.unwrap_or_default());
+        }
     }
 
     /// As early as the trace allows: before event 0, or where a trace that was cut down begins.
     pub fn new(rank: &'r Rank) -> Ledger<'r> {
-        Ledger::starting_from(rank, censuses(rank).next().filter(|_| rank.event(EventId(0)).is_none()))
+        let first = || rank.censuses(EventId(0)..EventId(u64::MAX)).next();
+        Ledger::starting_from(rank, rank.event(EventId(0)).is_none().then(first).flatten().as_ref())
+    }
+
+    /// Where to begin reading `events`: at a census before them, or else after the last ops that were rotated out.
+    pub fn leading_to(rank: &'r Rank, events: Range<EventId>) -> Ledger<'r> {
+        let resumes = rank.rotated_events().map(|gone| gone.end).rfind(|&end| end < events.end);
+        match latest_census(rank, events.start.max(resumes.unwrap_or_default())) {
+            Some(census) => Ledger::starting_from(rank, Some(&census)),
+            None => Ledger::new(rank),
+        }
     }
 
     /// Just before an event. This reads all the events since the latest census, or since the start.
     pub fn at(rank: &'r Rank, event: EventId) -> Ledger<'r> {
-        let latest = censuses(rank).filter(|census| census.before <= event).last();
-        let mut ledger = Ledger::starting_from(rank, latest);
+        let mut ledger = Ledger::starting_from(rank, latest_census(rank, event).as_ref());
         ledger.advance(event, |_, _, _| {});
         ledger
     }
@@ -149,7 +176,11 @@ impl<'r> Ledger<'r> {
     pub fn advance(&mut self, end: EventId, mut visit: impl FnMut(&Ledger<'r>, EventId, Change<'_>)) {
         let rank = self.rank;
         for (id, event) in rank.events(self.next..end.max(self.next)) {
-            self.is_whole &= id == self.next;
+            if std::mem::take(&mut self.is_in_gap) || id != self.next {
+                self.is_whole = false;
+                self.settle(id, &mut visit);
+                rank.censuses(id..EventId(id.0.saturating_add(1))).for_each(|census| self.adopt(&census, &mut visit));
+            }
             self.next = EventId(id.0.saturating_add(1));
             match (&*event, self.wait) {
                 (_, Wait::TheirOp) | (Event::Allocator(_), _) | (Event::Free { .. }, Wait::Frees) => {}
@@ -172,7 +203,8 @@ impl<'r> Ledger<'r> {
             }
         }
         let end = end.min(rank.end_event());
-        self.is_whole &= self.next >= end;
+        self.is_in_gap |= self.next < end;
+        self.is_whole &= !self.is_in_gap;
         self.next = self.next.max(end);
         if self.wait != Wait::TheirOp {
             self.settle(EventId(self.next.0.saturating_sub(1)), &mut visit);

@@ -204,7 +204,8 @@ fn replay(run: &Run, rank: &Rank, refusal: Option<Refusal>, limit: Option<u64>) 
     let device = refusal.as_ref().map_or_else(|| busiest_device(rank), |refusal| refusal.fault.device);
     let failed_at = refusal.as_ref().map(|refusal| refusal.raised.op.unwrap_or(refusal.at));
     let failing_pass = failed_at.and_then(|event| rank.steps.pass_of(event)).filter(|_| limit.is_none());
-    let mut ledger = Ledger::new(rank);
+    let end = refusal.as_ref().map_or(rank.end_event(), |refusal| refusal.at);
+    let mut ledger = Ledger::leading_to(rank, EventId(0)..end);
     let (first, segments) = (ledger.position(), ledger.segments(device));
     let mut trial = Trial {
         device,
@@ -224,7 +225,6 @@ fn replay(run: &Run, rank: &Rank, refusal: Option<Refusal>, limit: Option<u64>) 
     if !trial.has_blocks {
         ledger.live().filter(|old| old.device == device).for_each(|old| _ = trial.paper.allocate(old.id.0, old.bytes));
     }
-    let end = refusal.as_ref().map_or(rank.end_event(), |refusal| refusal.at);
     ledger.advance(end, |ledger, now, change| trial.take(ledger, now, change));
     if !ledger.is_whole() {
         let missing = run.missing().join("; ");
@@ -248,6 +248,9 @@ fn conclude(rank: &Rank, trial: &Trial, failed_at: Option<EventId>, first: Event
     let (refused_at, refused_bytes) = trial.refused().unzip();
     let reserved = trial.paper.allocator.memory().peak_reserved;
     let mut notes = Vec::new();
+    if rank.is_rotated(EventId(0)..first) {
+        notes.push(format!("This begins at step {}, since earlier ops were rotated out.", rank.steps.step_of(first)));
+    }
     if refused_at.is_none() && failed_at.is_some() && is_hypothetical {
         notes.push("The recording ends at its failure, and the rest of that step may need more.".to_owned());
     }

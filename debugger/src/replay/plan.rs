@@ -94,7 +94,7 @@ pub(crate) fn why_running_on_ends(rank: &Rank) -> Option<String> {
     rank.summary.iter().find_map(|record| {
         let Summary::RunOnEnd { end_event, limit_bytes } = *record else { return None };
         Some(format!(
-            "The batches outgrew their {} at step {}. To keep more, record with a larger --keep-batches.",
+            "The batches outgrew their {} at step {}. To keep more, record with a larger --keep-batches or --max-size.",
             ByteSize(limit_bytes),
             rank.steps.step_of(end_event)
         ))
@@ -108,6 +108,9 @@ pub(super) fn no_keyframe<T>(rank: &Rank, step: u64) -> Result<T, Error> {
         1 => format!("step {} can be replayed", steps[0]),
         _ => format!("steps {} can be replayed", ranges(&steps)),
     };
+    if rank.steps.events_in(step).is_some_and(|events| rank.is_rotated(events)) {
+        return unanswerable(format!("the ops of step {step} were rotated out; {others}"));
+    }
     unanswerable(match why_running_on_ends(rank) {
         _ if !has_step(rank, step) => format!("the run ended before step {step}; {others}"),
         Some(why) => format!("step {step} has no keyframe; {others}. {why}"),

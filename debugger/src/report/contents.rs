@@ -95,7 +95,7 @@ impl<W: Write> Packer<'_, W> {
         let (first_record, reason, settings) =
             (self.pack.next_id(Stream::Keyframes), "report".to_owned(), settings.clone());
         write_records(self)?;
-        let start = KeyframeStart { first_event: events.start, first_record, reason, settings };
+        let start = KeyframeStart { first_event: events.start, first_record, reason, settings, spare: false };
         self.pack.append(&Summary::KeyframeStart(start))?;
         let end_record = self.pack.next_id(Stream::Keyframes);
         self.pack.append(&Summary::KeyframeEnd { end_event: events.end, end_record, runs_on: false }).map(drop)

@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use clap::builder::{OsStringValueParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, Parser};
 use gradtape_kernels::Simd;
-use gradtape_recorder::record::Budgets;
+use gradtape_recorder::write::LEAST_MAX_BYTES;
 use std::path::PathBuf;
 
 const MOST_THREADS: u64 = 1024;
@@ -38,6 +38,9 @@ pub struct Flags {
     /// Record the run into this trace. One that exists gains an attempt
     #[arg(long, value_name = "TRACE", env = "GRADTAPE_RECORD", hide_env = true, value_parser = typed_path())]
     pub record: Option<PathBuf>,
+    /// The most that the trace may take. The oldest ops make room for new ones [default: 16GiB]
+    #[arg(long, value_name = "SIZE", env = "GRADTAPE_MAX_SIZE", hide_env = true, value_parser = parse_max_size)]
+    pub max_size: Option<u64>,
     /// Room in the trace for batches. Any step replays for as long as they fit [default: 512MiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, hide_short_help = true)]
     pub keep_batches: Option<u64>,
@@ -56,6 +59,9 @@ pub struct Flags {
     /// The instruction set to compute with, which changes no result: portable, avx2 or avx512 [default: the best]
     #[arg(long, value_name = "LEVEL")]
     pub simd: Option<String>,
+    /// A program that takes these from its user tells that user what the trace will allow.
+    #[arg(skip = true)]
+    pub(super) tells_all: bool,
 }
 
 /// A path with its `~` expanded, which shells leave alone after `=`, and on Windows always.
@@ -70,6 +76,12 @@ pub fn typed_path() -> impl TypedValueParser<Value = PathBuf> {
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let size = text.trim().replace('_', "").parse::<ByteSize>();
     size.map(|size| size.0).map_err(|_| "expected bytes, or a number with a unit such as 8GiB or 500MB".to_owned())
+}
+
+/// A size that a trace can keep to.
+pub fn parse_max_size(text: &str) -> Result<u64, String> {
+    let too_small = || format!("a trace needs at least {}", ByteSize(LEAST_MAX_BYTES).display().si());
+    Some(parse_size(text)?).filter(|&bytes| bytes >= LEAST_MAX_BYTES).ok_or_else(too_small)
 }
 
 fn simd_named(name: &str) -> Result<Simd> {
@@ -97,8 +109,7 @@ impl Flags {
             device.set_memory_limit(bytes);
         }
         if let Some(trace) = self.record.as_ref().filter(|trace| !trace.as_os_str().is_empty()) {
-            let usual = Budgets::default();
-            device.start_recording(trace, Budgets { batches: self.keep_batches.unwrap_or(usual.batches), ..usual })?;
+            device.start_recording(trace, self)?;
             device.turn(|turn| turn.recorder.rechecks.share = self.recheck.unwrap_or(0.0));
         }
         Ok(device)

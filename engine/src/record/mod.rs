@@ -11,7 +11,7 @@ mod recheck;
 mod sites;
 mod training;
 
-pub use flags::{Flags, parse_size, typed_path};
+pub use flags::{Flags, parse_max_size, parse_size, typed_path};
 pub use ops::{DTYPE_NAMES, GENERATOR_BYTES};
 pub use recheck::parse_share;
 pub use sites::embed_source;
@@ -23,7 +23,7 @@ use crate::{Device, Error, Result, Tensor};
 use gradtape_kernels::{self as kernels, Address, DeviceError, Fault};
 use gradtape_recorder::format::*;
 use gradtape_recorder::record::{Budgets, Call, Handle, Host, OpNumber, Operand, Options, Recording};
-use gradtape_recorder::write::{RankFolder, Writer};
+use gradtape_recorder::write::{DEFAULT_MAX_BYTES, FolderError, RankFolder, Share, Writer};
 use host::DeviceMemory;
 use std::panic::{AssertUnwindSafe, Location, catch_unwind};
 use std::path::Path;
@@ -154,6 +154,7 @@ impl State {
         let mut turn =
             Turn { recorder: self.recorder.as_mut()?, kernels: &mut *self.kernels, memory: self.allocator.memory() };
         let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut turn)));
+        turn.recorder.recording.take_notices().into_iter().for_each(say);
         let failure = match &outcome {
             Ok(_) => turn.recorder.recording.failure().map(str::to_owned),
             Err(_) => Some("a bug in gradtape made it panic".to_owned()),
@@ -197,21 +198,31 @@ impl State {
     }
 }
 
+fn say(text: impl std::fmt::Display) {
+    use std::io::Write;
+    let _ = writeln!(std::io::stderr(), "gradtape: {text}");
+}
+
 fn warn_of(outcome: Result<()>) {
-    if let Err(error) = outcome {
-        use std::io::Write;
-        let _ = writeln!(std::io::stderr(), "gradtape: {error}");
-    }
+    outcome.unwrap_or_else(say);
 }
 
 impl Device {
     /// The device must be new, so that the trace has every allocation.
-    fn start_recording(&self, trace: &Path, budgets: Budgets) -> Result<()> {
+    fn start_recording(&self, trace: &Path, flags: &Flags) -> Result<()> {
         let cannot = |cause: &dyn std::fmt::Display| error!(File: "{cause}");
-        let folder = RankFolder::claim(trace, &Default::default()).map_err(|cause| cannot(&cause))?;
-        let options =
-            Options { source: "engine".to_owned(), world_size: 1, budgets, runs_on: true, ..Options::default() };
-        let mut recording = Recording::new(Writer::create(&folder).map_err(|cause| cannot(&cause))?, options);
+        let folder = match RankFolder::claim(trace, &Default::default()) {
+            Err(cause @ FolderError::Io { .. }) => {
+                say(format_args!("the program runs without being recorded: {cause}"));
+                return Ok(());
+            }
+            claimed => claimed.map_err(|cause| cannot(&cause))?,
+        };
+        let (usual, source, tells_all) = (Budgets::default(), "engine".to_owned(), flags.tells_all);
+        let budgets = Budgets { batches: flags.keep_batches.unwrap_or(usual.batches), ..usual };
+        let options = Options { source, world_size: 1, budgets, runs_on: true, tells_all, ..Options::default() };
+        let share = Share { max_bytes: flags.max_size.unwrap_or(DEFAULT_MAX_BYTES), ranks: 1 };
+        let mut recording = Recording::new(Writer::within(&folder, share).map_err(|cause| cannot(&cause))?, options);
         panics::watch();
         exits::watch(self);
         Stray::replace_latest(None);
@@ -245,6 +256,11 @@ impl Device {
     /// Puts a note of the program's own into the trace, if there is one.
     pub fn mark(&self, text: &str) {
         self.turn(|turn| turn.recorder.recording.mark(text.to_owned()));
+    }
+
+    /// Keeps the values of the step that is under way, so that it replays. Does nothing unless recording.
+    pub fn keep(&self) {
+        self.turn(|turn| turn.with_host(|recording, host| recording.keep(host)));
     }
 
     fn turn<T>(&self, work: impl FnOnce(&mut Turn) -> T) -> Option<T> {

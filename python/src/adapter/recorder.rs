@@ -9,8 +9,8 @@ use super::{State, Threads};
 use gradtape_recorder::Harmless;
 use gradtape_recorder::format::{Facts, Name, NameId, Quiet, Raised, Role, Summary};
 use gradtape_recorder::record::{Operand, Options, Recording, Route};
-use gradtape_recorder::write::{Launch, RankFolder, Writer};
-use pyo3::exceptions::{PyOSError, PyRuntimeError, PyValueError};
+use gradtape_recorder::write::{DEFAULT_MAX_BYTES, FolderError, Launch, RankFolder, Share, Writer};
+use pyo3::exceptions::{PyFileExistsError, PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
 use pyo3::types::{PyDict, PyTuple};
@@ -35,6 +35,8 @@ struct Opening {
     environment: Facts,
     threads: Py<Threads>,
     memory_limit: Option<u64>,
+    max_size: Option<u64>,
+    tells_all: bool,
 }
 
 #[pyclass(frozen, module = "gradtape._native")]
@@ -50,16 +52,31 @@ pub struct Recorder {
 
 impl Recorder {
     fn new_state(&self, py: Python<'_>) -> PyResult<State> {
-        let Opening { path, place_in_world, worker, harmless, mut environment, threads, memory_limit } =
-            self.bridge.ask(py, "opening", ())?.extract()?;
+        let Opening {
+            path,
+            place_in_world,
+            worker,
+            harmless,
+            mut environment,
+            threads,
+            memory_limit,
+            max_size,
+            tells_all,
+        } = self.bridge.ask(py, "opening", ())?.extract()?;
         let mut launch = Launch::from_environment(worker);
         (launch.rank, launch.world_size) = place_in_world.unwrap_or((launch.rank, launch.world_size));
         let world_size = launch.world_size.max(1);
         environment.extend(launch.id.map(|id| ("launch".to_owned(), format!("{id:016x}"))));
-        let folder = RankFolder::claim(&path, &launch).map_err(|error| PyOSError::new_err(error.to_string()))?;
+        let folder = RankFolder::claim(&path, &launch).map_err(|error| match error {
+            FolderError::Io { .. } => PyOSError::new_err(error.to_string()),
+            _ => PyFileExistsError::new_err(error.to_string()),
+        })?;
+        // Every rank has the same good news.
+        let tells_all = tells_all && launch.rank == 0;
         let harmless = harmless.iter().map(|place| Harmless::parse(place)).collect();
-        let options = Options { source: "torch".to_owned(), world_size, harmless, ..Options::default() };
-        let mut recording = Recording::new(Writer::create(&folder)?, options);
+        let options = Options { source: "torch".to_owned(), world_size, harmless, tells_all, ..Options::default() };
+        let share = Share { max_bytes: max_size.unwrap_or(DEFAULT_MAX_BYTES), ranks: world_size.into() };
+        let mut recording = Recording::new(Writer::within(&folder, share)?, options);
         recording.summarise(Summary::Environment(environment));
         // A rank that dies at once must not look like one whose folder is elsewhere.
         if world_size > 1 {
@@ -127,6 +144,9 @@ impl Recorder {
             self.catch_up(state);
             let value = work(state).map_err(|error| state.memory.error = Some(error)).ok();
             state.notice_device_fault(py)?;
+            for text in state.recording.take_notices() {
+                self.bridge.ask(py, "tell", (text,))?;
+            }
             state.memory.error.take().map_or(Ok(()), Err)?;
             match state.recording.failure() {
                 Some(failure) => Err(PyOSError::new_err(failure.to_owned())),
@@ -349,6 +369,13 @@ impl Recorder {
     fn mark(&self, py: Python<'_>, text: String) -> PyResult<()> {
         self.act(py, |state| {
             state.recording.mark(text);
+            Ok(())
+        })
+    }
+
+    fn keep(&self, py: Python<'_>) -> PyResult<()> {
+        self.act(py, |state| {
+            state.recording.keep(&mut state.memory.host(py, &state.bridge));
             Ok(())
         })
     }

@@ -7,6 +7,8 @@ pub const MAGIC: [u8; 8] = *b"\x89GTAPE\r\n";
 pub const HEADER_BYTES: usize = 64;
 /// The most that a chunk may hold, compressed or not. A reader allocates no more on a header's word.
 pub const MAX_CHUNK_BYTES: u32 = 64 << 20;
+/// The chunk has no payload, and says that rotation deleted its records.
+pub const CODEC_ROTATED: u8 = 0;
 pub const CODEC_ZSTD: u8 = 1;
 const CHECKED_BYTES: usize = HEADER_BYTES - 8;
 
@@ -72,7 +74,7 @@ impl Header {
 
     /// `None` for a stream that a later release added.
     pub fn stream(&self) -> Option<Stream> {
-        Stream::ALL.get(usize::from(self.stream)).copied()
+        Stream::ALL.into_iter().chain([Stream::Censuses]).nth(usize::from(self.stream))
     }
 
     pub fn end(&self) -> u64 {

@@ -1,6 +1,6 @@
 //! What the summary says of memory.
 
-use super::{AllocatorEvent, EventId, NameId, Tensor, is_default};
+use super::{AllocatorEvent, EventId, NameId, Record, Stream, Tensor, is_default};
 use serde::{Deserialize, Serialize};
 
 /// A request for memory that was refused.
@@ -38,6 +38,10 @@ pub struct Census {
     pub alive: Vec<Alive>,
     /// Steps that make the allocators' segments and blocks. A block's `storage` is an id in `alive`.
     pub allocator: Vec<AllocatorEvent>,
+}
+
+impl Record for Census {
+    const STREAM: Stream = Stream::Censuses;
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -22,7 +22,7 @@ use serde::{Serialize, de::DeserializeOwned};
 /// The format version that this build writes, and the newest that it reads.
 pub const VERSION: u16 = 1;
 
-/// One of the five numbered sequences of records that make up a rank.
+/// One of the sequences of records that make up a rank.
 ///
 /// Listed in the order in which they are written out, so that a record never reaches the disk before those it names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -32,9 +32,12 @@ pub enum Stream {
     Keyframes,
     Events,
     Summary,
+    /// Each has a chunk to itself, and as its id the event that it comes before.
+    Censuses,
 }
 
 impl Stream {
+    /// Those that are numbered without gaps.
     pub const ALL: [Stream; 5] = [Stream::Names, Stream::Blocks, Stream::Keyframes, Stream::Events, Stream::Summary];
 
     pub fn name(self) -> &'static str {
@@ -44,6 +47,7 @@ impl Stream {
             Stream::Keyframes => "keyframes",
             Stream::Events => "events",
             Stream::Summary => "summary",
+            Stream::Censuses => "censuses",
         }
     }
 }

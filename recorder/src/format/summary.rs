@@ -22,6 +22,7 @@ pub enum Summary {
     },
     Sighting(Sighting),
     NearMiss(NearMiss),
+    Spike(Spike),
     Error(Raised),
     Census(Census),
     Variable(Variable),
@@ -60,7 +61,7 @@ pub enum Summary {
         end_event: EventId,
         limit_bytes: u64,
     },
-    /// Records that rotation removed on purpose, so that their absence is no damage.
+    /// Records that a report left out on purpose, so that their absence is no damage.
     Dropped {
         stream: String,
         first: u64,
@@ -146,6 +147,8 @@ pub enum HarmKind {
     State,
     /// It went to another rank, and did harm there. Only a report has this, in place of that rank.
     Sent,
+    /// It is new, and its step is being kept. This counts only if the trace breaks off in that keyframe.
+    Suspected,
     /// The program read it out.
     #[serde(other)]
     Result,
@@ -159,6 +162,25 @@ pub struct Harm {
     pub op: EventId,
     pub site: NameId,
     pub value: Tensor,
+    /// Where the recorder saw the value begin, in case the ops between are rotated out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<EventId>,
+}
+
+/// A backward pass whose loss or gradient norm leapt from the level of those before it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Spike {
+    /// Just past the end of that backward pass.
+    pub before: EventId,
+    pub loss: Option<Leap>,
+    pub gradient_norm: Option<Leap>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Leap {
+    pub value: f64,
+    pub usual: f64,
 }
 
 /// Non-finite values that were found, and not applied.
@@ -260,6 +282,9 @@ pub struct KeyframeStart {
     pub reason: String,
     /// Settings that change results, as they stood.
     pub settings: Facts,
+    /// It stands in for the next keyframe, and counts only if that is not there.
+    #[serde(skip_serializing_if = "is_default")]
+    pub spare: bool,
 }
 
 /// The trace was cut down to one failure.

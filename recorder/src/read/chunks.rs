@@ -3,19 +3,36 @@
 use super::records::Records;
 use super::scan::read_at;
 use crate::format::Record;
-use crate::format::chunk::{CODEC_ZSTD, Header, MAX_CHUNK_BYTES, checksum};
+use crate::format::chunk::{CODEC_ROTATED, CODEC_ZSTD, Header, MAX_CHUNK_BYTES, checksum};
+use parking_lot::Mutex;
 use std::fs::File;
+use std::io;
 use std::ops::Range;
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 /// No writer comes near this, and it bounds what a forged chunk of one-byte records can make a reader allocate.
 const MOST_RECORDS_IN_CHUNK: u32 = 1 << 20;
 
+pub(super) struct Source {
+    pub path: PathBuf,
+    /// Kept open if its writer may yet put another file in its place.
+    pub held: Mutex<Option<File>>,
+}
+
+impl Source {
+    fn read(&self, offset: u64, bytes: u64) -> io::Result<Vec<u8>> {
+        if let Some(file) = &mut *self.held.lock() {
+            return read_at(file, offset, bytes);
+        }
+        read_at(&mut File::open(&self.path)?, offset, bytes)
+    }
+}
+
 #[derive(Clone)]
 pub(super) struct Chunk {
-    pub file: Arc<Path>,
+    pub file: Arc<Source>,
     /// Where its compressed bytes begin.
     pub payload: u64,
     pub header: Header,
@@ -27,7 +44,7 @@ impl Chunk {
         if codec != CODEC_ZSTD || raw_bytes.max(stored_bytes) > MAX_CHUNK_BYTES || count > MOST_RECORDS_IN_CHUNK {
             return None;
         }
-        let stored = read_at(&mut File::open(&self.file).ok()?, self.payload, stored_bytes.into()).ok()?;
+        let stored = self.file.read(self.payload, stored_bytes.into()).ok()?;
         (checksum(&stored) == payload_checksum).then_some(stored)
     }
 
@@ -64,39 +81,56 @@ impl Entry {
 
     /// Checks every copy, and returns how many bytes that read and the copies that failed.
     pub fn verify(&self) -> (u64, Vec<&Chunk>) {
-        let bad: Vec<_> = self.copies.iter().filter(|copy| copy.checked_payload().is_none()).collect();
+        let mut bad: Vec<_> = self.copies.iter().filter(|copy| copy.checked_payload().is_none()).collect();
         self.lost.fetch_or(bad.len() == self.copies.len(), Ordering::Relaxed);
+        // Rotation may have deleted it since the trace was opened.
+        bad.retain(|copy| copy.file.path.exists());
         (self.copies.iter().map(|copy| u64::from(copy.header.stored_bytes)).sum(), bad)
     }
 }
 
 #[derive(Default)]
-pub(super) struct Index(Vec<Entry>);
+pub(super) struct Index {
+    entries: Vec<Entry>,
+    /// The ids that rotation deleted, in order and joined.
+    pub rotated: Vec<Range<u64>>,
+}
 
 impl Index {
     pub fn new<'a>(chunks: impl Iterator<Item = &'a Chunk>) -> Index {
         let mut chunks: Vec<_> = chunks.filter(|chunk| chunk.header.count > 0).collect();
         chunks.sort_by_key(|chunk| chunk.header.first);
-        let mut entries: Vec<Entry> = Vec::new();
+        let (mut entries, mut rotated) = (Vec::<Entry>::new(), Vec::<Range<u64>>::new());
         for chunk in chunks {
             let ids = chunk.header.first..chunk.header.end();
+            if chunk.header.codec == CODEC_ROTATED {
+                let joined = rotated.pop_if(|last| last.end >= ids.start).unwrap_or(ids.clone());
+                rotated.push(joined.start..joined.end.max(ids.end));
+                continue;
+            }
             match entries.last_mut() {
                 Some(last) if last.ids == ids => last.copies.push(chunk.clone()),
                 Some(last) if last.ids.end > ids.start => {}
                 _ => entries.push(Entry { ids, copies: vec![chunk.clone()], lost: AtomicBool::new(false) }),
             }
         }
-        Index(entries)
+        Index { entries, rotated }
     }
 
     pub fn end(&self) -> u64 {
-        self.0.last().map_or(0, |entry| entry.ids.end)
+        self.entries.last().map(|entry| entry.ids.end).max(self.rotated.last().map(|ids| ids.end)).unwrap_or(0)
+    }
+
+    /// The first of these ids that rotation deleted.
+    pub fn first_rotated(&self, ids: Range<u64>) -> Option<u64> {
+        let gone = self.rotated.get(self.rotated.partition_point(|gone| gone.end <= ids.start))?;
+        Some(gone.start.max(ids.start)).filter(|&first| first < ids.end)
     }
 
     pub fn overlapping(&self, ids: Range<u64>) -> &[Entry] {
-        let first = self.0.partition_point(|entry| entry.ids.end <= ids.start);
-        let end = self.0.partition_point(|entry| entry.ids.start < ids.end);
-        &self.0[first..end.max(first)]
+        let first = self.entries.partition_point(|entry| entry.ids.end <= ids.start);
+        let end = self.entries.partition_point(|entry| entry.ids.start < ids.end);
+        &self.entries[first..end.max(first)]
     }
 
     /// The records that can be read, with their ids.
@@ -109,7 +143,8 @@ impl Index {
 
     /// The ids below `end` that no chunk holds, or only one known to be damaged.
     pub fn missing(&self, end: u64) -> Vec<Range<u64>> {
-        let present = self.0.iter().filter(|entry| !entry.lost.load(Ordering::Relaxed)).map(|entry| entry.ids.clone());
+        let present =
+            self.entries.iter().filter(|entry| !entry.lost.load(Ordering::Relaxed)).map(|entry| entry.ids.clone());
         let end = end.max(self.end());
         let mut next = 0;
         let between =

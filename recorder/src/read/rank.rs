@@ -20,11 +20,17 @@ pub struct Keyframe {
     /// A replay can run on past `events`, and up to this one.
     pub runs_on_to: Option<EventId>,
     records: Range<u64>,
+    is_spare: bool,
 }
 
 impl Keyframe {
     fn is_open(&self) -> bool {
         self.records.end == u64::MAX
+    }
+
+    /// Whether the trace breaks off before it was all written.
+    pub fn is_unfinished(&self) -> bool {
+        self.is_open() || self.is_spare
     }
 }
 
@@ -33,7 +39,7 @@ impl Keyframe {
 pub struct Gap {
     pub stream: Stream,
     pub ids: Range<u64>,
-    /// Rotation removed them on purpose.
+    /// Rotation or a report left them out on purpose.
     pub rotated: bool,
 }
 
@@ -72,6 +78,7 @@ pub struct Rank {
     /// Set if this is a report.
     pub report: Option<Report>,
     streams: [Index; 5],
+    censuses: Index,
     /// While someone is watching, the events that are asked for one by one.
     consulted: Mutex<Option<BTreeSet<EventId>>>,
     /// Most recently used first.
@@ -84,8 +91,8 @@ impl Rank {
         // A chunk of another run can only be a stray copy, or bytes inside a tensor that look like one.
         let run = chunks.first().map(|chunk| chunk.header.run);
         let own = chunks.iter().filter(|chunk| Some(chunk.header.run) == run);
-        let streams =
-            Stream::ALL.map(|stream| Index::new(own.clone().filter(|chunk| chunk.header.stream() == Some(stream))));
+        let index = |stream| Index::new(own.clone().filter(|chunk| chunk.header.stream() == Some(stream)));
+        let streams = Stream::ALL.map(index);
         let mut rank = Rank {
             attempt,
             number,
@@ -99,6 +106,7 @@ impl Rank {
             run: run.unwrap_or(0),
             report: None,
             streams: Default::default(),
+            censuses: index(Stream::Censuses),
             consulted: Mutex::default(),
             cached_events: Mutex::default(),
             cached_blocks: Mutex::default(),
@@ -113,16 +121,24 @@ impl Rank {
                 Summary::Start(start) => rank.start = start,
                 Summary::Environment(facts) => rank.environment.extend(facts),
                 Summary::Pass(pass) => passes.push(pass),
-                Summary::KeyframeStart(KeyframeStart { first_event, first_record, reason, settings }) => {
+                Summary::KeyframeStart(KeyframeStart { first_event, first_record, reason, settings, spare }) => {
                     rank.end_keyframe(first_event, first_record, None);
+                    rank.keyframes.pop_if(|last| last.is_spare);
                     let (events, records) = (first_event..end_event, first_record..u64::MAX);
-                    rank.keyframes.push(Keyframe { events, reason, settings, runs_on_to: None, records });
+                    rank.keyframes.push(Keyframe {
+                        events,
+                        reason,
+                        settings,
+                        runs_on_to: None,
+                        records,
+                        is_spare: spare,
+                    });
                 }
                 Summary::KeyframeEnd { end_event: own_end, end_record, runs_on } => {
                     rank.end_keyframe(own_end, end_record, runs_on.then_some(end_event));
                 }
                 Summary::RunOnEnd { end_event, .. } => {
-                    let running_on = &mut rank.keyframes[first_running_on..];
+                    let running_on = rank.keyframes.get_mut(first_running_on..).unwrap_or_default();
                     running_on.iter_mut().flat_map(|keyframe| &mut keyframe.runs_on_to).for_each(|to| *to = end_event);
                     // One that is still open may yet run on by itself.
                     first_running_on += running_on.iter().take_while(|keyframe| !keyframe.is_open()).count();
@@ -134,6 +150,7 @@ impl Rank {
             }
         }
         rank.streams = streams;
+        rank.forget_rotated_keyframes();
         rank.steps = Steps::new(passes, rank.end_event());
         rank.steps.specimen = rank.specimen().map(|specimen| (specimen.first_event, specimen.step));
         rank
@@ -145,6 +162,44 @@ impl Rank {
         }
     }
 
+    fn forget_rotated_keyframes(&mut self) {
+        let [_, blocks, records, events, _] = &self.streams;
+        let lacks_block = |record| {
+            let (KeyframeRecord::Value(Value { blocks: ids, .. }) | KeyframeRecord::Generator { blocks: ids, .. }) =
+                record;
+            ids.iter().any(|&id| blocks.first_rotated(id..id.saturating_add(1)).is_some())
+        };
+        self.keyframes.retain(|keyframe| {
+            events.first_rotated(keyframe.events.start.0..keyframe.events.end.0).is_none()
+                && records.first_rotated(keyframe.records.clone()).is_none()
+                && (blocks.rotated.is_empty() || !records.records(keyframe.records.clone()).any(|it| lacks_block(it.1)))
+        });
+        for keyframe in &mut self.keyframes {
+            let first_gone = events.first_rotated(keyframe.events.end.0..u64::MAX).unwrap_or(u64::MAX);
+            keyframe.runs_on_to = keyframe.runs_on_to.map(|to| to.min(EventId(first_gone)));
+        }
+    }
+
+    /// The events that rotation deleted, in order.
+    pub fn rotated_events(&self) -> impl DoubleEndedIterator<Item = Range<EventId>> {
+        self.stream(Stream::Events).rotated.iter().map(|ids| EventId(ids.start)..EventId(ids.end))
+    }
+
+    /// Whether rotation deleted any of these.
+    pub fn is_rotated(&self, events: Range<EventId>) -> bool {
+        self.stream(Stream::Events).first_rotated(events.start.0..events.end.0).is_some()
+    }
+
+    /// The censuses that were taken before these events, in order. Each is read when the iterator reaches it.
+    pub fn censuses(&self, events: Range<EventId>) -> impl DoubleEndedIterator<Item = Census> {
+        let own = self.censuses.overlapping(events.start.0..events.end.0).iter();
+        let of_report = self.summary.iter().filter_map(move |record| match record {
+            Summary::Census(census) if events.contains(&census.before) => Some(census.clone()),
+            _ => None,
+        });
+        own.filter_map(|entry| entry.records()?.pop()?).chain(of_report)
+    }
+
     /// The latest keyframe that runs on through these events, stretched to their end.
     pub fn running_on_through(&self, events: Range<EventId>) -> Option<Keyframe> {
         let begun = &self.keyframes[..self.keyframes.partition_point(|keyframe| keyframe.events.start <= events.start)];
@@ -153,6 +208,7 @@ impl Rank {
         let later = self.keyframes[begun.len()..].iter().find(|keyframe| keyframe.events.start >= events.end);
         let records = from.records.start..later.map_or(u64::MAX, |later| later.records.start);
         let reaches = from.runs_on_to >= Some(events.end) && from.events.start < events.end;
+        let reaches = reaches && self.stream(Stream::Keyframes).first_rotated(records.clone()).is_none();
         reaches.then(|| Keyframe { events: from.events.start..events.end, records, ..from.clone() })
     }
 
@@ -272,11 +328,11 @@ impl Rank {
     /// Checks every chunk's checksum, so that [`Rank::gaps`] is exact, and describes the copies that fail.
     pub fn verify(&self, mut read_bytes: impl FnMut(u64)) -> Vec<String> {
         let mut damaged = Vec::new();
-        for entry in self.streams.iter().flat_map(|index| index.overlapping(0..u64::MAX)) {
+        for entry in self.streams.iter().chain([&self.censuses]).flat_map(|index| index.overlapping(0..u64::MAX)) {
             let (bytes, bad) = entry.verify();
             read_bytes(bytes);
             damaged.extend(bad.iter().map(|chunk| {
-                let name = chunk.file.file_name().unwrap_or_default().display();
+                let name = chunk.file.path.file_name().unwrap_or_default().display();
                 format!("the chunk at byte {} of {name} is damaged", chunk.payload - chunk::HEADER_BYTES as u64)
             }));
         }
@@ -295,6 +351,7 @@ impl Rank {
                     Summary::Dropped { stream: name, first, end } if name == stream.name() => Some(*first..*end),
                     _ => None,
                 })
+                .chain(self.stream(stream).rotated.iter().cloned())
                 .collect();
             dropped.sort_by_key(|ids| ids.start);
             for ids in self.stream(stream).missing(stated.max(in_passes).unwrap_or(0)) {

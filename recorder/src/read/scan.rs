@@ -1,10 +1,11 @@
 //! Finding the intact chunk headers in a trace's files.
 
-use super::chunks::Chunk;
+use super::chunks::{Chunk, Source};
 use super::{OpenError, Trace};
 use crate::format::VERSION;
 use crate::format::chunk::{HEADER_BYTES, Header, MAGIC};
 use crate::write::attempt_number;
+use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
@@ -13,6 +14,8 @@ use std::sync::Arc;
 const SEARCH_BYTES: u64 = 1 << 16;
 /// How far into a file without a good first header to look for another, before calling it no trace.
 const FOREIGN_AFTER_BYTES: u64 = 80 << 20;
+
+const MOST_FILES_HELD: usize = 64;
 
 pub(super) fn read_at(file: &mut File, offset: u64, most: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(most as usize);
@@ -45,6 +48,8 @@ struct Scan {
     recognised: bool,
     /// The version in a header that fails its checksum, which counts only if no header passes.
     unchecked_version: u16,
+    /// The newest file of events of each rank so far.
+    held: VecDeque<Arc<Source>>,
 }
 
 impl Scan {
@@ -73,7 +78,14 @@ impl Scan {
     fn file(&mut self, path: &Path, name: &str) -> io::Result<()> {
         let mut file = File::open(path)?;
         let size = file.metadata()?.len();
-        let path: Arc<Path> = std::path::absolute(path)?.into();
+        let source = Arc::new(Source { path: std::path::absolute(path)?, held: Default::default() });
+        if path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("events.")) {
+            let older = self.held.pop_back_if(|last| last.path.parent() == source.path.parent());
+            let older = older.or_else(|| (self.held.len() == MOST_FILES_HELD).then(|| self.held.pop_front())?);
+            older.into_iter().for_each(|older| *older.held.lock() = None);
+            *source.held.lock() = file.try_clone().ok();
+            self.held.push_back(Arc::clone(&source));
+        }
         self.trace.bytes += size;
         let mut offset = 0;
         while offset < size {
@@ -86,7 +98,7 @@ impl Scan {
             match header {
                 Some(header) if payload + u64::from(header.stored_bytes) <= size => {
                     self.trace.attempts.insert(header.attempt);
-                    let chunk = Chunk { file: Arc::clone(&path), payload, header };
+                    let chunk = Chunk { file: Arc::clone(&source), payload, header };
                     self.trace.ranks.entry((header.attempt, header.rank)).or_default().push(chunk);
                     offset = payload + u64::from(header.stored_bytes);
                 }
@@ -122,14 +134,14 @@ pub(super) fn scan(path: &Path) -> Result<Trace, OpenError> {
         attempts: Default::default(),
         ranks: Default::default(),
     };
-    let mut scan = Scan { trace, recognised: false, unchecked_version: 0 };
+    let mut scan = Scan { trace, recognised: false, unchecked_version: 0, held: VecDeque::new() };
     let metadata = fs::metadata(path).map_err(failed)?;
     if metadata.is_dir() {
         scan.folder(path).map_err(failed)?;
     } else if metadata.is_file() {
         scan.file(path, &path.file_name().unwrap_or_default().to_string_lossy()).map_err(failed)?;
     }
-    let Scan { mut trace, recognised, unchecked_version } = scan;
+    let Scan { mut trace, recognised, unchecked_version, .. } = scan;
     if !recognised {
         return Err(OpenError::NotATrace(trace.path));
     }

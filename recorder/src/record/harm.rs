@@ -48,7 +48,7 @@ impl Ledger {
             (HarmKind::State, Class::Deliberate) => facts.site.phase == Phase::Optimizer,
             (HarmKind::State, _) => !facts.harmless || storage.role == Some(Role::Parameter),
             (HarmKind::Loss, class) => !matches!(class, Class::Excused | Class::Scaled) && !facts.harmless,
-            (HarmKind::Result | HarmKind::Sent, class) => class >= Class::Data && !facts.harmless,
+            (HarmKind::Result | HarmKind::Sent | HarmKind::Suspected, class) => class >= Class::Data && !facts.harmless,
         };
         if !is_harm {
             return;
@@ -62,14 +62,16 @@ impl Ledger {
         if (is_old && kind != HarmKind::State) || !self.harms.causes.insert((kind, taint.site)) {
             return;
         }
-        if !is_old {
-            self.keep(Reason::Harm, host);
-        }
         if kind != HarmKind::Result {
             self.harms.origins.insert(taint.origin);
         }
         self.harms.fresh |= kind != HarmKind::Result || taint.in_model;
-        self.summarise(Summary::Harm(Harm { kind, op, site, value: value.clone() }));
+        self.summarise(Summary::Harm(Harm { kind, op, site, value: value.clone(), origin: Some(taint.origin) }));
+        if !is_old {
+            self.keep(Reason::Harm, host);
+        }
+        // The program may now end in a way that runs no exit function.
+        self.writer.flush();
     }
 
     /// Looks at what an op that gives no floats has made of a non-finite input.

@@ -1,15 +1,23 @@
 //! All that is known of the run, as of the last op whose statistics have arrived.
 
-use super::{Host, Options, harm, keyframes, passes, sites, storages, usage};
+use super::{Host, Options, census, harm, keyframes, passes, signal, sites, spikes, storages, usage};
 use crate::Harmless;
 use crate::format::*;
-use crate::write::Writer;
+use crate::write::{Space, Writer};
 use gradtape_kernels::DIGEST_VERSION;
 use rustc_hash::FxHashMap;
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 pub(super) struct Ledger {
     pub writer: Writer,
+    /// As of the start of the window, or later.
+    pub space: Space,
+    pub censuses: census::Censuses,
+    pub notices: keyframes::Notices,
+    pub signal: signal::Signal,
+    pub spikes: spikes::Spikes,
+    /// Where the failure that is never rotated out showed.
+    pub first_failure: Option<EventId>,
     pub harmless: Vec<Harmless>,
     pub started: Instant,
     pub names: Names,
@@ -39,7 +47,7 @@ pub(super) struct Ledger {
 
 impl Ledger {
     pub fn new(mut writer: Writer, options: Options) -> Ledger {
-        let Options { source, world_size, harmless, budgets, runs_on } = options;
+        let Options { source, world_size, harmless, budgets, runs_on, tells_all } = options;
         let joins_out_of_place = source == "torch";
         writer.append(&Summary::Start(Start {
             unix_seconds: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
@@ -49,8 +57,15 @@ impl Ledger {
             world_size,
             harmless: harmless.iter().map(Harmless::to_string).collect(),
         }));
+        let space = writer.space();
         Ledger {
+            space,
             writer,
+            censuses: census::Censuses::default(),
+            notices: keyframes::Notices::new(tells_all),
+            signal: signal::Signal::listen(),
+            spikes: spikes::Spikes::default(),
+            first_failure: None,
             harmless,
             started: Instant::now(),
             names: Names::default(),
@@ -61,7 +76,7 @@ impl Ledger {
             addresses: usage::Addresses::default(),
             joins_out_of_place,
             runs_on,
-            window: keyframes::Window::new(budgets),
+            window: keyframes::Window::new(budgets, space.keyframe_bytes),
             kept: keyframes::Kept::default(),
             feed: keyframes::Feed::default(),
             store: keyframes::Store::default(),
@@ -95,8 +110,8 @@ impl Ledger {
         EventId(self.writer.next_id(Stream::Events))
     }
 
-    /// Adds a record that needs no bookkeeping, such as the environment, a note or a mark.
     pub fn summarise(&mut self, record: Summary) {
+        self.hold_evidence(&record);
         self.writer.append(&record);
     }
 

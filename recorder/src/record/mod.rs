@@ -9,7 +9,9 @@
 
 mod backlog;
 mod call;
+mod census;
 mod collectives;
+mod evidence;
 mod guard;
 mod harm;
 mod host;
@@ -21,7 +23,9 @@ mod observe;
 mod ops;
 mod passes;
 mod recording;
+mod signal;
 mod sites;
+mod spikes;
 mod storages;
 mod taint;
 mod usage;
@@ -46,4 +50,6 @@ pub struct Options {
     pub budgets: Budgets,
     /// The front end gives the same bits every time, so a replay can run on from a keyframe through later steps.
     pub runs_on: bool,
+    /// Say at the start that a failure will be replayable, and not only that it will not.
+    pub tells_all: bool,
 }

@@ -7,6 +7,7 @@ use crate::format::{Access, Arg, Effect, Event, EventId};
 impl Ledger {
     /// Call with the inputs added, just before the op runs.
     pub fn before(&mut self, call: &mut Call, host: &mut dyn Host) {
+        self.begin_segment_if_due();
         self.name_inputs(call);
         if call.grows_graph {
             self.graph_grows(call, host);
@@ -70,10 +71,12 @@ impl Ledger {
         self.last_finished = if has_finished { Some(id) } else { self.last_finished };
         let verdicts = if non_finite { self.judge(call, id, host) } else { Vec::new() };
         self.look_for_near_misses(call, &facts, id);
+        let mut news = None;
         if facts.duty != Duty::Observation {
             self.ops += 1;
-            self.account_for_replay(call, &facts, &verdicts, id, host);
+            news = self.account_for_replay(call, &facts, &verdicts, id, host);
         }
+        self.register(call, id);
         self.apply_writes(call, &facts, id, host);
         let mut event = Event::Op(std::mem::take(&mut call.op));
         self.emit(&mut event);
@@ -81,6 +84,10 @@ impl Ledger {
             call.op = op;
         }
 
+        // The op is in the trace before its keyframe is, in case the job is killed meanwhile.
+        if let Some(reason) = news {
+            self.keep_for(reason, Some((call, id)), host);
+        }
         self.apply_verdicts(call, &verdicts, id, host);
         self.look_at_use(call, &facts, id, host);
         self.advance_pass(call, &facts, id, host);

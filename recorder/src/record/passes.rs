@@ -5,6 +5,7 @@ use super::sites::{Duty, SiteFacts};
 use super::taint::Class;
 use super::{Call, Handle, Host, Ledger, Operand};
 use crate::format::*;
+use crate::write::Worth;
 use rustc_hash::FxHashMap;
 
 /// A pass that never ends, such as validation with gradients on, is divided at the next model call after this.
@@ -30,6 +31,9 @@ pub(super) struct OpenPass {
     retained_graph: bool,
     created_graph: bool,
     running_backward: u32,
+    /// Where the latest backward pass was called, and the first storage among the parameters that got a gradient.
+    backward_place: NameId,
+    first_parameter: Option<EventId>,
     /// Just past the last op that belongs with the latest backward pass, and the ops up to there.
     tail: (EventId, u64),
     used_gradients: bool,
@@ -41,6 +45,17 @@ pub(super) struct OpenPass {
     bad_gradient: Option<(EventId, Tensor)>,
     /// A scaler's checks by their first parameter, each with the first bad gradient that it found.
     checks: Vec<(EventId, Option<(EventId, Tensor)>)>,
+}
+
+impl OpenPass {
+    pub fn has_run_backward(&self) -> bool {
+        self.record.backward
+    }
+
+    fn gradient_norm(&self) -> Option<f64> {
+        let squares = self.squared_gradients.values().copied().reduce(|sum, square| sum + square)?;
+        Some(squares.sqrt() / self.record.loss_scale.unwrap_or(1.0))
+    }
 }
 
 #[derive(Default)]
@@ -99,7 +114,7 @@ impl Ledger {
             self.cut();
         }
         // All later steps hang on this one, so it must not break first, as it would if the model were dropped.
-        if is_first && self.runs_on && self.storages.live_bytes() <= self.window.budgets.first_step {
+        if is_first && self.runs_on && self.storages.live_bytes() <= self.first_step_bytes() {
             self.keep(Reason::FirstStep, host);
         }
     }
@@ -107,6 +122,10 @@ impl Ledger {
     /// The first pass with a backward, and the first without, are kept so that a healthy run replays too. So is one
     /// now and then, to run on from.
     pub(super) fn keep_if_due(&mut self, host: &mut dyn Host) {
+        if self.history.began_forward {
+            self.forecast();
+        }
+        self.keep_if_asked(host);
         let history = &mut self.history;
         let trains = self.pass.record.backward;
         if self.ops > 0 && !history.kept_backward && (trains || !history.kept_forward) {
@@ -123,6 +142,7 @@ impl Ledger {
         if self.pass.running_backward > 1 {
             return;
         }
+        self.pass.backward_place = place;
         let mut loss = None;
         for root in roots.into_iter().filter(|root| root.layout.numel() == 1) {
             let handle = root.storage;
@@ -149,6 +169,8 @@ impl Ledger {
         if pass.running_backward == 0 {
             (pass.record.backward, pass.retained_graph, pass.created_graph) = (true, retained_graph, created_graph);
             (pass.tail, pass.used_gradients) = (tail, false);
+            let measures = [pass.record.loss, pass.gradient_norm()];
+            self.look_for_spike(self.pass.backward_place, self.pass.first_parameter, measures, host);
             self.keep_if_due(host);
             if let Some(optimizer) = self.pass.early_update {
                 self.optimizer_stepped(optimizer, host);
@@ -163,7 +185,9 @@ impl Ledger {
         if let Some(parameter) = parameter {
             let squared = if stats.is_finite() { stats.rms.powi(2) * gradient.layout.numel() as f64 } else { f64::NAN };
             self.pass.squared_gradients.insert(parameter.index(), squared);
-            self.storages[handle].gradient_of = Some(self.storages[parameter].id);
+            let id = self.storages[parameter].id;
+            self.storages[handle].gradient_of = Some(id);
+            self.pass.first_parameter = Some(self.pass.first_parameter.map_or(id, |first| first.min(id)));
             if !self.storages[handle].is_state() {
                 let label = self.gradient_label(self.storages[parameter].label);
                 self.label(handle, Role::Gradient, label);
@@ -272,7 +296,7 @@ impl Ledger {
         let record = Pass { first_event: end_event, ..Pass::default() };
         let next = OpenPass { number: self.pass.number + 1, record, ops_before: ops_so_far, ..OpenPass::default() };
         let ended = std::mem::replace(&mut self.pass, next);
-        let loss_scale = ended.record.loss_scale;
+        let (loss_scale, gradient_norm) = (ended.record.loss_scale, ended.gradient_norm());
         let skipped = ended.checks.iter().any(|(_, bad)| bad.is_some());
         for (check, bad) in ended.checks {
             self.count_skip(Some(check), bad, loss_scale, false, host);
@@ -281,13 +305,12 @@ impl Ledger {
             let is_judged = ended.scaled || update.is_some_and(|update| update.optimizer.is_some());
             self.count_skip(None, ended.bad_gradient.filter(|_| !is_judged), None, false, host);
         }
-        let squares = ended.squared_gradients.into_values().reduce(|sum, square| sum + square);
         let memory = self.gauges.end_pass();
         self.summarise(Summary::Pass(Pass {
             end_event,
             ops_so_far,
             seconds: self.started.elapsed().as_secs_f64(),
-            gradient_norm: squares.map(|squares| squares.sqrt() / loss_scale.unwrap_or(1.0)),
+            gradient_norm,
             skipped,
             update,
             retained_graph: ended.retained_graph,
@@ -320,7 +343,11 @@ impl Ledger {
         host: &mut dyn Host,
     ) {
         let Some((op, value)) = bad else {
-            if self.history.streaks.remove(&check).is_some() {
+            if let Some(streak) = self.history.streaks.remove(&check) {
+                // A stall is diagnosed from its last skip.
+                if streak >= Skip::STALLED {
+                    self.hold_from(self.next_event(), Worth::Failure);
+                }
                 self.summarise(Summary::Recovered { check });
             }
             return;
@@ -328,6 +355,7 @@ impl Ledger {
         let streak = self.history.streaks.entry(check).or_default();
         *streak = streak.saturating_add(1);
         let streak = *streak;
+        self.summarise(Summary::Skip(Skip { op, check, value, before_backward, streak, loss_scale }));
         // By the time that the run ends, the model may be gone. So each length that can count as a stall is kept.
         match streak {
             2 => self.keep(Reason::NonFiniteAgain, host),
@@ -338,6 +366,5 @@ impl Ledger {
             self.cut();
         }
         self.harms.fresh |= streak == Skip::STALLED;
-        self.summarise(Summary::Skip(Skip { op, check, value, before_backward, streak, loss_scale }));
     }
 }

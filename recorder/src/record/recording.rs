@@ -178,18 +178,30 @@ impl Recording {
 
     /// Records an error, and keeps what led up to it.
     pub fn raised(&mut self, raised: Raised, host: &mut dyn Host) {
-        self.keep_for_error(host);
+        self.catch_up(host);
         self.summarise(Summary::Error(Raised { before: self.next_event(), ..raised }));
+        self.ledger.keep(Reason::Error, host);
     }
 
     /// Records that the latest op to give `digest` gave another when it ran again, and keeps the first few such steps.
     pub fn mismatch(&mut self, digest: u64, outvoted: bool, host: &mut dyn Host) {
         self.catch_up(host);
         self.mismatches += 1;
+        self.summarise(Summary::Mismatch { before: self.next_event(), digest, outvoted });
         if self.mismatches <= MOST_MISMATCHES_KEPT {
             self.ledger.keep(Reason::Harm, host);
         }
-        self.summarise(Summary::Mismatch { before: self.next_event(), digest, outvoted });
+    }
+
+    /// Keeps the step that is under way, or the next if it is too late for that.
+    pub fn keep(&mut self, host: &mut dyn Host) {
+        self.catch_up(host);
+        self.ledger.ask_to_keep(host);
+    }
+
+    /// What the user should be told, since this was last asked.
+    pub fn take_notices(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.ledger.notices.waiting)
     }
 
     /// Whether the run has been harmed since this was last asked.
@@ -279,7 +291,7 @@ impl Recording {
         self.in_turn(move |ledger| {
             let op = op.and_then(|op| ledger.op_ids.get(op));
             let storage = storage.map(|handle| ledger.storages[handle].id);
-            ledger.emit(&mut Event::Allocator(AllocatorEvent { op, storage, ..event }));
+            ledger.emit_step(AllocatorEvent { op, storage, ..event });
         });
     }
 

@@ -45,6 +45,11 @@ pub(super) struct Storage {
     pub gradient_of: Option<EventId>,
     /// Its last writer did arithmetic on floats, and did not just copy, cast or fill.
     pub is_computed: bool,
+    /// For a census: the op that made it or first met it, that op's site, and the layout that it gave.
+    pub birth: Option<(EventId, NameId, Layout)>,
+    /// An op that made an autograd node took it or gave it.
+    pub in_graph: bool,
+    is_live: bool,
 }
 
 impl Storage {
@@ -75,12 +80,21 @@ pub(super) struct Storages {
     slots: Vec<Storage>,
     /// Their frees are in the trace, so nothing that is still to be recorded can mean them.
     pub vacant: Vec<Handle>,
+    count: u64,
 }
 
 impl Storages {
     /// With the vacant slots, which have no bytes.
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Storage> {
         self.slots.iter_mut()
+    }
+
+    pub fn live(&self) -> impl Iterator<Item = &Storage> {
+        self.slots.iter().filter(|storage| storage.is_live)
+    }
+
+    pub fn count(&self) -> u64 {
+        self.count
     }
 
     pub fn state_bytes(&self) -> u64 {
@@ -112,7 +126,8 @@ impl Ledger {
         self.gauges.change(device, 0, bytes);
         let slots = &mut self.storages.slots;
         slots.resize_with(slots.len().max(handle.index() + 1), Storage::default);
-        slots[handle.index()] = Storage { id, bytes, device, ..Storage::default() };
+        slots[handle.index()] = Storage { id, bytes, device, is_live: true, ..Storage::default() };
+        self.storages.count += 1;
     }
 
     pub fn free_storage(&mut self, handle: Handle) {
@@ -120,6 +135,8 @@ impl Ledger {
         self.emit(&mut Event::Free { storage: self.storages[handle].id });
         let storage = &mut self.storages[handle];
         self.gauges.change(storage.device, std::mem::take(&mut storage.bytes), 0);
+        storage.is_live = false;
+        self.storages.count -= 1;
         self.storages.vacant.push(handle);
     }
 

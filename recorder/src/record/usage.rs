@@ -1,7 +1,7 @@
 //! How much each device's storages hold, and which blocks of an allocator they are.
 
 use super::{Handle, Ledger};
-use crate::format::{AllocatorAction, AllocatorEvent, Event, EventId, NameId, Usage};
+use crate::format::{AllocatorAction, AllocatorEvent, EventId, NameId, Usage};
 use rustc_hash::FxHashMap;
 
 type Device = Option<NameId>;
@@ -78,7 +78,7 @@ impl Ledger {
                 AllocatorAction::BlockFree => _ = self.addresses.unclaimed.remove(&key),
                 _ => {}
             }
-            self.emit(&mut Event::Allocator(step));
+            self.emit_step(step);
         }
     }
 }

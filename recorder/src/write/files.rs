@@ -1,21 +1,22 @@
-//! Compressing chunks and appending them to a rank's files. Owned by the writer thread.
+//! Compressing chunks and appending them to a rank's files, and deleting old ones. Owned by the writer thread.
 //!
-//! Files only grow, so a kill at any moment leaves whole chunks and at most one partial one in each.
+//! Files only grow, or are replaced or deleted whole, so a kill leaves at most one partial chunk in each.
 
 use super::RankFolder;
-use crate::format::chunk::{CODEC_ZSTD, HEADER_BYTES, Header, checksum};
+use super::earlier::{MARKS, mark_for};
+use super::retention::{Chores, Kind};
+use crate::format::chunk::{CODEC_ROTATED, CODEC_ZSTD, HEADER_BYTES, Header, checksum};
 use crate::format::{Stream, VERSION};
-use std::fs::File;
+use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
-use std::io::{self, Write};
+use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 use zstd::bulk::Compressor;
 use zstd::zstd_safe::{CParameter, compress_bound};
 
-const SEGMENT_BYTES: u64 = 64 << 20;
 /// Tensor values hardly compress, so they get a level that mostly looks for runs.
 const BLOCK_LEVEL: i32 = -5;
-const RECORD_LEVEL: i32 = 2;
+pub(super) const RECORD_LEVEL: i32 = 2;
 /// Wide enough for a step to match the one before it anywhere in a chunk.
 const RECORD_WINDOW_LOG: u32 = 22;
 
@@ -25,36 +26,6 @@ pub(super) struct RawChunk {
     pub first: u64,
     pub count: u32,
     pub bytes: Vec<u8>,
-}
-
-/// Numbered files of bounded size, so that old ones can be deleted whole.
-struct Segments {
-    stem: PathBuf,
-    limit: u64,
-    opened: u32,
-    written: u64,
-    file: Option<File>,
-}
-
-impl Segments {
-    fn new(folder: &Path, stem: &str, limit: u64) -> Segments {
-        Segments { stem: folder.join(stem), limit, opened: 0, written: 0, file: None }
-    }
-
-    fn append(&mut self, header: &[u8], payload: &[u8]) -> io::Result<()> {
-        let file = match &mut self.file {
-            Some(file) if self.written < self.limit => file,
-            slot => {
-                let file = File::create_new(self.stem.with_extension(format!("{:06}.chunks", self.opened)))?;
-                self.opened += 1;
-                self.written = 0;
-                slot.insert(file)
-            }
-        };
-        self.written += (header.len() + payload.len()) as u64;
-        file.write_all(header)?;
-        file.write_all(payload)
-    }
 }
 
 /// Makes the chunks of one rank.
@@ -99,33 +70,107 @@ impl Encoder {
     }
 }
 
+impl RankFolder {
+    pub(super) fn trace(&self) -> &Path {
+        self.path.ancestors().nth(2).unwrap_or(&self.path)
+    }
+}
+
+/// The one of several files that is being appended to.
+#[derive(Default)]
+struct Latest(Option<(PathBuf, File)>);
+
+impl Latest {
+    fn append(&mut self, path: &Path, parts: [&[u8]; 2]) -> io::Result<()> {
+        let (_, file) = match &mut self.0 {
+            Some(open) if open.0 == path => open,
+            slot => slot.insert((path.to_owned(), File::create_new(path)?)),
+        };
+        parts.into_iter().try_for_each(|part| file.write_all(part))
+    }
+}
+
+/// For a file that another rank may have deleted first, or that was never written.
+fn unless_absent<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// For each stream that only a segment has, a header that says that its records there are gone.
+fn tombstones(segment: &mut File) -> io::Result<Vec<u8>> {
+    let (mut headers, mut bytes) = (Vec::<Header>::new(), [0; HEADER_BYTES]);
+    while let Some(header) = segment.read_exact(&mut bytes).ok().and_then(|()| Header::decode(&bytes)) {
+        segment.seek_relative(header.stored_bytes.into())?;
+        match headers.iter_mut().rfind(|known| known.stream == header.stream && known.end() == header.first) {
+            Some(known) => known.count = known.count.saturating_add(header.count),
+            None if matches!(header.stream(), Some(Stream::Events | Stream::Keyframes | Stream::Blocks)) => {
+                let payload_checksum = checksum(&[]);
+                headers.push(Header {
+                    codec: CODEC_ROTATED,
+                    raw_bytes: 0,
+                    stored_bytes: 0,
+                    payload_checksum,
+                    ..header
+                });
+            }
+            None => {}
+        }
+    }
+    Ok(headers.iter().flat_map(Header::encode).collect())
+}
+
 pub(super) struct Files {
-    encoder: Encoder,
-    summary: Segments,
-    events: Segments,
-    keyframes: Segments,
+    summary_path: PathBuf,
+    /// Each rank has its own in any folder that it deletes from, since appending is not atomic on a shared disk.
+    tombstones_name: String,
+    summary: Latest,
+    segments: [Latest; 2],
 }
 
 impl Files {
-    pub fn new(folder: &RankFolder) -> io::Result<Files> {
-        Ok(Files {
-            encoder: Encoder::new(folder.attempt, folder.rank, RECORD_LEVEL)?,
-            summary: Segments::new(&folder.path, "summary", u64::MAX),
-            events: Segments::new(&folder.path, "events", SEGMENT_BYTES),
-            keyframes: Segments::new(&folder.path, "keyframes", SEGMENT_BYTES),
-        })
+    pub fn new(folder: &RankFolder) -> Files {
+        Files {
+            summary_path: folder.path.join("summary.000000.chunks"),
+            tombstones_name: format!("rotated.{}-{}.chunks", folder.attempt, folder.rank),
+            summary: Latest::default(),
+            segments: Default::default(),
+        }
     }
 
-    pub fn write(&mut self, chunk: &RawChunk) -> io::Result<()> {
-        let (header, payload) = self.encoder.encode(chunk)?;
-        match chunk.stream {
-            Stream::Events => self.events.append(&header, payload),
-            Stream::Keyframes | Stream::Blocks => self.keyframes.append(&header, payload),
-            // Everything else leans on these two, so one bad bit must not be able to take them.
-            Stream::Names | Stream::Summary => {
-                self.summary.append(&header, payload)?;
-                self.events.append(&header, payload)
+    pub fn append_to_segment(&mut self, kind: Kind, path: &Path, chunk: [&[u8]; 2]) -> io::Result<()> {
+        self.segments[kind as usize].append(path, chunk)
+    }
+
+    pub fn close_events(&mut self) {
+        self.segments[Kind::Events as usize] = Latest::default();
+    }
+
+    pub fn append_to_summary(&mut self, chunk: [&[u8]; 2]) -> io::Result<()> {
+        self.summary.append(&self.summary_path, chunk)?;
+        // An open file takes data even when its folder is gone.
+        unless_absent(fs::metadata(&self.summary_path))?.map(drop).ok_or_else(|| io::Error::other("it has vanished"))
+    }
+
+    /// Returns the bytes of the tombstones.
+    pub fn do_chores(&mut self, chores: Chores) -> io::Result<u64> {
+        for (path, mark) in chores.to_mark.iter().filter_map(|(path, worth)| Some((path, mark_for(*worth)?))) {
+            File::create(path.with_extension(mark))?;
+        }
+        let mut written = 0;
+        for path in chores.to_delete {
+            // An open file would keep its space.
+            self.segments.iter_mut().for_each(|latest| _ = latest.0.take_if(|(open, _)| *open == path));
+            if let Some(mut segment) = unless_absent(File::open(&path))? {
+                let (headers, beside) = (tombstones(&mut segment)?, path.with_file_name(&self.tombstones_name));
+                File::options().append(true).create(true).open(beside)?.write_all(&headers)?;
+                written += headers.len() as u64;
+            }
+            for path in MARKS.map(|(mark, _)| path.with_extension(mark)).into_iter().chain([path]) {
+                unless_absent(fs::remove_file(path))?;
             }
         }
+        Ok(written)
     }
 }

@@ -6,7 +6,7 @@ use std::{fs, io};
 
 const ATTEMPT_PREFIX: &str = "attempt-";
 const LAUNCH_PREFIX: &str = "launch-";
-const RANK_PREFIX: &str = "rank-";
+pub(super) const RANK_PREFIX: &str = "rank-";
 
 #[derive(Debug, thiserror::Error)]
 pub enum FolderError {
@@ -19,7 +19,7 @@ pub enum FolderError {
 }
 
 /// The directory of one rank of one attempt, which no other process writes to.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct RankFolder {
     pub path: PathBuf,
     pub attempt: u32,

@@ -37,7 +37,10 @@ impl Ledger {
             storage.presence.running_on.insert(range.clone());
             let need = Need { before, storage: Some(storage.id), range };
             // State that the window did not read, such as another optimizer's, is the rest of its keyframe.
-            if storage.is_state() && storage.presence.made_in <= from {
+            if storage.is_state()
+                && storage.presence.made_in <= from
+                && size(&need.range) <= self.space.share.fed_bytes()
+            {
                 self.kept.latest += self.store.write(&need, Source::Storage(handle), &mut self.writer, host);
             } else {
                 self.feed(&need, Source::Storage(handle), host);
@@ -53,6 +56,8 @@ impl Ledger {
 
     fn feed(&mut self, need: &Need, source: Source, host: &mut dyn Host) {
         let limit_bytes = self.window.budgets.batches;
+        let at_once = self.space.share.fed_bytes();
+        let limit_bytes = if size(&need.range) > at_once { at_once.min(limit_bytes) } else { limit_bytes };
         if self.feed.bytes + size(&need.range) + RECORD_BYTES > limit_bytes {
             self.feed.from = None;
             return self.summarise(Summary::RunOnEnd { end_event: need.before, limit_bytes });

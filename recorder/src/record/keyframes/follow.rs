@@ -87,7 +87,7 @@ impl Ledger {
         }
     }
 
-    /// Notes what an op that has just run means for the window, and keeps the window if the op is news.
+    /// Notes what an op that has just run means for the window, and returns a reason to keep that if the op is news.
     pub(in crate::record) fn account_for_replay(
         &mut self,
         call: &Call,
@@ -95,7 +95,7 @@ impl Ledger {
         verdicts: &[Verdict],
         id: EventId,
         host: &mut dyn Host,
-    ) {
+    ) -> Option<Reason> {
         let reasons = || verdicts.iter().filter_map(|verdict| verdict.keep);
         let reason = reasons().find(|&reason| reason == Reason::FirstNonFinite).or_else(|| reasons().next());
         let starts_over = self.window.broken && (reason.is_some() || call.op.error.is_some());
@@ -108,9 +108,6 @@ impl Ledger {
             if !self.window.broken {
                 self.capture_bytes(Need::generator(id, &call.generator), &call.generator, host);
             }
-        }
-        if let Some(reason) = reason {
-            self.keep(reason, host);
         }
         let is_foreign = facts.custom || call.op.args.iter().any(|arg| matches!(arg, Arg::Opaque(_)));
         let replays = !is_foreign && !call.picks_from_data_set;
@@ -133,6 +130,7 @@ impl Ledger {
             }
         }
         self.capture_draw(call, id, host);
+        reason
     }
 
     fn capture_inputs_late(&mut self, call: &Call, starts_over: bool, id: EventId, host: &mut dyn Host) {

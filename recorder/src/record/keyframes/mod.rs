@@ -13,6 +13,8 @@ mod draws;
 mod feed;
 mod follow;
 mod keep;
+mod notices;
+mod spare;
 mod store;
 mod window;
 
@@ -20,12 +22,13 @@ pub(super) use draws::DRAW_BYTES;
 pub(super) use feed::Feed;
 pub(super) use follow::Presence;
 pub(super) use keep::{Kept, Reason};
+pub(super) use notices::Notices;
 pub(super) use store::Store;
 pub(super) use window::{SMALL_BYTES, Window};
 
 use std::ops::Range;
 
-/// Limits on what keyframes may cost, in bytes.
+/// Limits on what keyframes may cost, in bytes. The size of the trace sets others.
 #[derive(Clone, Copy, Debug)]
 pub struct Budgets {
     /// Memory for one window's copies.
@@ -34,8 +37,6 @@ pub struct Budgets {
     pub undo: u64,
     /// Memory for the operands of one in-place op that looks likely to go wrong.
     pub guard: u64,
-    /// One keyframe that explains something.
-    pub keyframe: u64,
     /// The first step's keyframe.
     pub first_step: u64,
     /// All keyframes of steps that repeat something already kept. The last of them may run over.
@@ -54,7 +55,6 @@ impl Default for Budgets {
             copies: 128 << 20,
             undo: 8 << 20,
             guard: 1 << 30,
-            keyframe: 8 << 30,
             first_step: 2 << 30,
             repeats: 512 << 20,
             periodic: 2 << 30,

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use xxhash_rust::xxh3::xxh3_128;
 
 const BLOCK_BYTES: u64 = 4 << 20;
-const MOST_BLOCKS_REMEMBERED: usize = 1 << 18;
+const MOST_BLOCKS_REMEMBERED: usize = 1 << 16;
 
 /// Which bytes a replay needs, and when.
 #[derive(Clone)]
@@ -50,11 +50,18 @@ impl AddAssign for Cost {
 
 #[derive(Default)]
 pub struct Store {
-    /// Ids by the hash of their contents.
-    blocks: FxHashMap<u128, u64>,
+    /// Ids and sizes by the hash of their contents.
+    blocks: FxHashMap<u128, (u64, u64)>,
 }
 
 impl Store {
+    /// The largest stay, so that no stream of small batches makes frozen weights be stored again.
+    fn forget_some(&mut self) {
+        let mut all: Vec<_> = self.blocks.drain().collect();
+        all.sort_unstable_by_key(|&(_, (id, bytes))| (std::cmp::Reverse(bytes), id));
+        self.blocks.extend(all.into_iter().take(MOST_BLOCKS_REMEMBERED / 4 * 3));
+    }
+
     pub(super) fn write(&mut self, need: &Need, source: Source, writer: &mut Writer, host: &mut dyn Host) -> Cost {
         let Need { before, storage, ref range } = *need;
         let (mut blocks, mut fetched) = (Vec::new(), Vec::new());
@@ -73,11 +80,15 @@ impl Store {
                 }
             };
             if self.blocks.len() == MOST_BLOCKS_REMEMBERED {
-                self.blocks.clear();
+                self.forget_some();
             }
-            blocks.push(*self.blocks.entry(xxh3_128(bytes)).or_insert_with(|| {
-                stored_bytes += bytes.len() as u64;
-                writer.append_block(bytes)
+            let (hash, length) = (xxh3_128(bytes), bytes.len() as u64);
+            let known = self.blocks.get(&hash).map(|&(id, _)| id).filter(|&id| writer.reuse_block(id, length));
+            blocks.push(known.unwrap_or_else(|| {
+                let id = writer.append_block(bytes);
+                stored_bytes += length;
+                self.blocks.insert(hash, (id, length));
+                id
             }));
         }
         writer.append(&match storage {

@@ -34,17 +34,25 @@ pub struct Window {
     pub(super) drawn_bytes: u64,
     /// Of all pieces, and of those that are parameters.
     pub(super) bytes: u64,
-    parameter_bytes: u64,
+    pub(super) parameter_bytes: u64,
     /// What the window before came to, as a forecast for this one.
     pub(super) previous_bytes: u64,
+    previous_events: u64,
+    /// The most that its keyframe may take.
+    pub(super) limit: u64,
     pub(super) kept_for: Option<Reason>,
     /// It took over from a broken one, in the middle of a pass.
     pub(super) is_partial: bool,
 }
 
 impl Window {
-    pub fn new(budgets: Budgets) -> Window {
-        Window { number: 2, budgets, ..Window::default() }
+    pub fn new(budgets: Budgets, limit: u64) -> Window {
+        Window { number: 2, budgets, limit, ..Window::default() }
+    }
+
+    /// About how many events a window has. `now` is the next event.
+    pub fn length(&self, now: u64) -> u64 {
+        self.previous_events.max(now - self.first_event.0)
     }
 
     /// Whether the next pass would do better in a window of its own.
@@ -112,7 +120,7 @@ impl Ledger {
         let window = &mut self.window;
         window.bytes += size(&piece.need.range);
         let overflows = !window.is_kept() && window.copied_bytes() > window.budgets.copies * 2;
-        if window.bytes > window.budgets.keyframe || overflows {
+        if window.bytes > window.limit || overflows {
             window.broken = true;
             self.end_keyframe();
         } else if window.is_kept() {
@@ -155,7 +163,10 @@ impl Ledger {
     pub(in crate::record) fn cut(&mut self) {
         self.end_keyframe();
         let next = self.next_event();
+        self.space = self.writer.space();
+        self.tell_if_overfull();
         let window = &mut self.window;
+        (window.limit, window.previous_events) = (self.space.keyframe_bytes, next.0 - window.first_event.0);
         self.horizon = std::mem::replace(&mut window.first_event, next);
         window.number += 1;
         window.copies.shrink_to(window.copies.len() * 2);

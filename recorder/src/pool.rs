@@ -1,7 +1,6 @@
 //! A caching allocator's layout: the segments that the driver gave, and the blocks that are cut from them.
 
-use super::{Device, total};
-use gradtape_recorder::format::{AllocatorAction, AllocatorEvent, EventId};
+use crate::format::{AllocatorAction, AllocatorEvent, EventId, NameId};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -11,7 +10,7 @@ pub struct Block {
     pub address: u64,
     pub bytes: u64,
     pub requested_bytes: u64,
-    /// The id of its [`Allocation`](super::Allocation).
+    /// The id of its storage, or for a workspace of the event that allocated it.
     pub owner: EventId,
 }
 
@@ -39,13 +38,13 @@ impl Segment {
     }
 
     pub fn free_bytes(&self) -> u64 {
-        total(self.holes().map(|hole| hole.end - hole.start))
+        self.holes().map(|hole| hole.end - hole.start).fold(0, u64::saturating_add)
     }
 }
 
 /// One device's allocator.
 #[derive(Default)]
-pub(super) struct Pool {
+pub struct Pool {
     /// Without their blocks.
     segments: BTreeMap<u64, Segment>,
     blocks: BTreeMap<u64, Block>,
@@ -122,7 +121,7 @@ impl Pool {
     }
 
     /// The steps that would make this layout from nothing.
-    pub fn steps(&self, device: Device) -> impl Iterator<Item = AllocatorEvent> {
+    pub fn steps(&self, device: Option<NameId>) -> impl Iterator<Item = AllocatorEvent> {
         let segments = self.segments.values().map(move |segment| {
             let action =
                 if segment.is_expandable { AllocatorAction::SegmentMap } else { AllocatorAction::SegmentAlloc };

@@ -1,0 +1,192 @@
+//! Spikes of the loss or the gradient norm: which batch came in, and which module first gave more than usual.
+
+use crate::replay::{stored_element, stretch_holding};
+use crate::words::{number, series};
+use crate::{Node, Place, Run};
+use gradtape_kernels::Layout;
+use gradtape_recorder::format::{self, EventId, Leap, NameId, Phase, Summary, Tensor};
+use gradtape_recorder::read::Rank;
+use rustc_hash::{FxHashMap, FxHashSet};
+use serde::Serialize;
+use std::ops::Range;
+
+const MOST_SPIKES: usize = 10;
+/// What is usual for an op is the most that it gave in this many earlier passes.
+const PASSES_COMPARED: usize = 4;
+const MOST_PASSES_BACK: usize = 64;
+/// Bounds the time that one spike takes.
+const MOST_EVENTS_READ: u64 = 400_000;
+/// The first op that grows by this much is where it began. Failing that, the one that grew most, if by the second.
+const CLEAR_GROWTH: f64 = 2.0;
+const LEAST_GROWTH: f64 = 1.25;
+const MOST_BATCH_TENSORS: usize = 4;
+const MOST_ROWS: u64 = 8;
+const MOST_WRITERS: usize = 16;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Spike {
+    pub step: u64,
+    /// Within the step, from 0.
+    pub pass: u32,
+    pub rank: u32,
+    pub loss: Option<Leap>,
+    pub gradient_norm: Option<Leap>,
+    /// Both of those in words.
+    pub text: String,
+    /// The first op of the graph that gave much more than in the passes before.
+    pub began: Option<Place>,
+    /// That op's RMS over its usual one.
+    pub growth: Option<f64>,
+    pub batch: Vec<BatchTensor>,
+    /// The program's latest mark.
+    pub mark: Option<String>,
+    pub replayable: bool,
+}
+
+/// Data that the graph of a pass began from.
+#[derive(Clone, Debug, Serialize)]
+pub struct BatchTensor {
+    /// As in `f32[32, 16]`.
+    pub tensor: String,
+    /// Where it was made, or cut from a data set.
+    pub place: Place,
+    /// Which rows of that data set, as in `64:96`.
+    pub rows: Option<String>,
+    /// Its RMS over its usual one, if that is clearly more.
+    pub growth: Option<f64>,
+}
+
+/// An output of the nth op of a site in a pass.
+type Role = (NameId, u32, usize);
+
+fn sizes(rank: &Rank, events: Range<EventId>) -> impl Iterator<Item = (Node<'_>, Role, f64)> {
+    let mut calls: FxHashMap<NameId, u32> = FxHashMap::default();
+    Node::all_in(rank, events).filter(|node| node.site_facts().phase != Phase::Optimizer).flat_map(move |node| {
+        let call = *calls.entry(node.site).and_modify(|calls| *calls += 1).or_default();
+        let measured = node.outputs.iter().enumerate().filter(|(_, output)| output.tensor.layout.dtype.is_float());
+        let measured =
+            measured.filter_map(|(at, output)| Some((node.clone(), (node.site, call, at), output.stats?.rms)));
+        Vec::from_iter(measured)
+    })
+}
+
+/// The ops of a pass that gave more than usual, in order, and by what factor.
+fn growths<'r>(rank: &'r Rank, events: Range<EventId>, spiking: &[EventId]) -> Vec<(Node<'r>, f64)> {
+    let passes = rank.steps.passes();
+    let earlier = passes[..passes.partition_point(|it| it.pass.end_event <= events.start)].iter().rev();
+    let calm = earlier.take(MOST_PASSES_BACK).map(|numbered| &numbered.pass).filter(|pass| {
+        pass.backward && !spiking.iter().any(|&before| pass.first_event < before && before <= pass.end_event)
+    });
+    let affordable = MOST_EVENTS_READ / events.end.0.saturating_sub(events.start.0).max(1);
+    let mut usual: FxHashMap<Role, f64> = FxHashMap::default();
+    for pass in calm.take(PASSES_COMPARED.min(affordable as usize)) {
+        for (_, role, rms) in sizes(rank, pass.first_event..pass.end_event) {
+            usual.entry(role).and_modify(|most| *most = most.max(rms)).or_insert(rms);
+        }
+    }
+    let growth =
+        |(node, role, rms): (Node<'r>, Role, f64)| Some((node, rms / usual.get(&role).filter(|it| **it > 0.0)?));
+    sizes(rank, events).filter_map(growth).filter(|(_, growth)| *growth >= LEAST_GROWTH).collect()
+}
+
+fn beginning<'g, 'r>(growths: &'g [(Node<'r>, f64)]) -> Option<&'g (Node<'r>, f64)> {
+    let in_graph = || growths.iter().filter(|(node, _)| node.node || node.site_facts().phase == Phase::Backward);
+    let first = in_graph().find(|(_, growth)| *growth >= CLEAR_GROWTH);
+    first.or_else(|| in_graph().max_by(|a, b| a.1.total_cmp(&b.1)))
+}
+
+/// For `data[indices]`, if a keyframe has those.
+fn picked_rows(maker: &Node) -> Option<String> {
+    let indices = &maker.inputs.get(1).filter(|_| matches!(maker.base_name(), "index" | "index_select"))?.tensor;
+    let count = indices.layout.numel();
+    let first = (0..count.min(MOST_ROWS)).map(|at| Some(stored_element(maker, indices, at)?.to_string()));
+    let more = (count > MOST_ROWS).then(|| Some(format!("{} more", count - MOST_ROWS)));
+    first.chain(more).collect::<Option<Vec<_>>>().map(series)
+}
+
+/// For `data[a:b]`. `whole` is the data set, unless the op that made it has been rotated out.
+fn sliced_rows(slice: &Layout, whole: Option<&Layout>) -> Option<String> {
+    let is_slice = whole.map_or(slice.offset > 0, |whole| slice.numel() < whole.numel());
+    let stride = *whole.unwrap_or(slice).strides.first().filter(|_| is_slice)?;
+    let last = (slice.span().end / slice.dtype.size_bytes() as u64).checked_sub(1)?;
+    Some(format!("{}:{}", slice.offset.checked_div(stride)?, last.checked_div(stride)? + 1))
+}
+
+/// `None` unless an input of the graph is a batch: new in this pass, or a slice of something older.
+fn as_batch(reader: &Node, tensor: &Tensor, first: EventId, growths: &[(Node, f64)]) -> Option<BatchTensor> {
+    let is_old = tensor.storage < first;
+    let maker = reader.writers_of(tensor).take(if is_old { MOST_WRITERS } else { 1 }).last();
+    let whole = maker.as_ref().map(|(maker, output)| &maker.outputs[*output].tensor.layout);
+    let maker = maker.as_ref().map(|(maker, _)| maker);
+    let rows = maker.filter(|_| !is_old).and_then(picked_rows).or_else(|| sliced_rows(&tensor.layout, whole));
+    let is_data = |maker: &Node| !maker.node && (maker.def().is_observation() || maker.site_facts().module.is_none());
+    let grown = growths.iter().find(|(grown, growth)| Some(grown.id) == tensor.writer && *growth >= CLEAR_GROWTH);
+    (maker.is_none_or(is_data) && (!is_old || rows.is_some())).then(|| BatchTensor {
+        tensor: tensor.layout.to_string(),
+        place: maker.unwrap_or(reader).place(),
+        rows,
+        growth: grown.map(|(_, growth)| *growth),
+    })
+}
+
+fn batch(rank: &Rank, events: Range<EventId>, growths: &[(Node, f64)]) -> Vec<BatchTensor> {
+    let (mut seen, mut batch) = (FxHashSet::default(), Vec::new());
+    let in_graph = Node::all_in(rank, events.clone()).filter(|node| node.node);
+    for node in in_graph.filter(|node| node.site_facts().phase == Phase::Forward) {
+        let read = node.inputs.iter().filter(|input| input.access.reads()).map(|input| &input.tensor);
+        let fresh = read.filter(|it| it.label.is_none() && it.layout.numel() > 1 && seen.insert(it.storage));
+        batch.extend(fresh.filter_map(|tensor| as_batch(&node, tensor, events.start, growths)));
+    }
+    batch.truncate(MOST_BATCH_TENSORS);
+    batch
+}
+
+fn describe(rank: &Rank, spike: &format::Spike, spiking: &[EventId]) -> Option<Spike> {
+    let last = EventId(spike.before.0.checked_sub(1)?);
+    let numbered = rank.steps.pass_of(last)?;
+    let first = numbered.pass.first_event;
+    let events = first..spike.before.clamp(first, EventId(first.0.saturating_add(MOST_EVENTS_READ)));
+    let growths = growths(rank, events.clone(), spiking);
+    let (began, growth) = beginning(&growths).map(|(node, growth)| (node.place(), *growth)).unzip();
+    let leaps = [("loss", spike.loss), ("gradient norm", spike.gradient_norm)];
+    let text = leaps.into_iter().filter_map(|(name, leap)| {
+        leap.map(|Leap { value, usual }| format!("the {name} leapt from {} to {}", number(usual), number(value)))
+    });
+    let mark = rank.summary.iter().rev().find_map(|record| match record {
+        Summary::Mark { before, text } if *before <= last => Some(text.clone()),
+        _ => None,
+    });
+    Some(Spike {
+        step: numbered.step,
+        pass: numbered.number,
+        rank: rank.number,
+        loss: spike.loss,
+        gradient_norm: spike.gradient_norm,
+        text: series(text),
+        began,
+        growth,
+        batch: batch(rank, events, &growths),
+        mark,
+        replayable: stretch_holding(rank, last).is_some(),
+    })
+}
+
+fn recorded(rank: &Rank) -> impl Iterator<Item = &format::Spike> {
+    rank.summary.iter().filter_map(|record| if let Summary::Spike(spike) = record { Some(spike) } else { None })
+}
+
+/// The highest few, in the order of their steps, and how many there are in all.
+pub(super) fn spikes(run: &Run) -> (Vec<Spike>, usize) {
+    let mut all: Vec<_> = run.ranks.iter().flat_map(|rank| recorded(rank).map(move |spike| (rank, spike))).collect();
+    let height = |spike: &format::Spike| {
+        let leaps = spike.loss.into_iter().chain(spike.gradient_norm);
+        leaps.map(|leap| (leap.value - leap.usual) / leap.usual.abs()).fold(0.0, f64::max)
+    };
+    all.sort_by(|a, b| height(b.1).total_cmp(&height(a.1)));
+    let highest = all.iter().take(MOST_SPIKES);
+    let mut listed: Vec<_> = highest
+        .filter_map(|(rank, spike)| describe(rank, spike, &Vec::from_iter(recorded(rank).map(|other| other.before))))
+        .collect();
+    listed.sort_by_key(|spike| (spike.step, spike.pass, spike.rank));
+    (listed, all.len())
+}

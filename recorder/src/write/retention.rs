@@ -1,0 +1,371 @@
+//! Which of a trace's files go when it is full.
+//!
+//! Events and values are kept in *segments*, which are deleted whole. Whatever is worth keeping has a *claim* on the
+//! segments that it needs: a keyframe, the ops behind a failure, and each stretch of ordinary ops. To make room, the
+//! least worthy claim is dropped, and with it every segment that no other claim needs. So keyframes can share the
+//! segments of frozen weights, and none is left with half of its values.
+
+use super::Share;
+use super::earlier::Earlier;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::path::PathBuf;
+
+/// The claims of earlier attempts are numbered below this, and so count as older.
+const FIRST_OWN_CLAIM: u64 = 1 << 32;
+
+/// Least first. Among equals, the oldest goes first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Worth {
+    #[default]
+    Routine,
+    /// The first step, a spike, or a non-finite value that has come before.
+    Notable,
+    /// A step that the user asked for, or one that may yet turn out to explain a failure.
+    Wanted,
+    /// What routine ops count as while they are among the latest.
+    Recent,
+    Failure,
+    /// Never dropped.
+    FirstFailure,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Events,
+    Values,
+}
+
+pub(super) type SegmentId = u64;
+
+#[derive(Default)]
+struct Segment {
+    path: PathBuf,
+    /// Of its events, or of its blocks.
+    ids: Range<u64>,
+    bytes: u64,
+    is_earlier: bool,
+    /// Each chunk on its way there counts as one too.
+    claims: u32,
+    unwritten_chunks: u32,
+    /// The most that any claim on it has been worth.
+    worth: Worth,
+}
+
+#[derive(Default)]
+struct Claim {
+    worth: Worth,
+    segments: BTreeSet<SegmentId>,
+    /// The events that it replays, if it is a keyframe's.
+    keyframe: Option<Range<u64>>,
+    /// The bytes of the blocks that it has stored or reused.
+    value_bytes: u64,
+    /// Of the older segments that it has taken for some of their blocks, the bytes that it has not used.
+    unused_bytes: u64,
+}
+
+/// The segments of one kind.
+#[derive(Default)]
+struct Series {
+    by_first_id: BTreeMap<u64, SegmentId>,
+    begun: u32,
+    /// The one that new records go to. It counts as claimed.
+    latest: Option<SegmentId>,
+}
+
+/// What is to be done on the disk.
+#[derive(Default)]
+pub(super) struct Chores {
+    pub to_mark: Vec<(PathBuf, Worth)>,
+    pub to_delete: Vec<PathBuf>,
+}
+
+#[derive(Default)]
+pub(super) struct Retention {
+    folder: PathBuf,
+    pub share: Share,
+    segments: BTreeMap<SegmentId, Segment>,
+    segments_made: u64,
+    series: [Series; 2],
+    /// In the latest segment of values, before compression.
+    latest_value_bytes: u64,
+    claims: BTreeMap<u64, Claim>,
+    claims_made: u64,
+    /// The claims of the latest two segments of events, the latest last, and of the keyframe that is being written.
+    routine: [Option<u64>; 2],
+    keyframe: Option<u64>,
+    /// All of this rank's files, and all of the earlier attempts'.
+    own_bytes: u64,
+    earlier_bytes: u64,
+    /// The summaries among them.
+    own_lasting_bytes: u64,
+    earlier_lasting_bytes: u64,
+    chores: Chores,
+}
+
+impl Retention {
+    pub fn new(folder: PathBuf, share: Share) -> Retention {
+        let mut retention = Retention { folder, share, ..Retention::default() };
+        retention.begin_events(0);
+        retention.begin_segment(Kind::Values, 0);
+        retention
+    }
+
+    pub fn inherit(&mut self, earlier: Earlier) {
+        (self.earlier_bytes, self.earlier_lasting_bytes) = (earlier.lasting_bytes, earlier.lasting_bytes);
+        for (number, (path, bytes, worth)) in (0..).zip(earlier.segments) {
+            self.earlier_bytes += bytes;
+            let id = self.add_segment(Segment { path, bytes, is_earlier: true, claims: 1, ..Segment::default() });
+            self.claims.insert(number, Claim { worth, segments: [id].into(), ..Claim::default() });
+        }
+    }
+
+    fn add_segment(&mut self, segment: Segment) -> SegmentId {
+        self.segments_made += 1;
+        self.segments.insert(self.segments_made, segment);
+        self.segments_made
+    }
+
+    fn add_claim(&mut self, claim: Claim) -> u64 {
+        let number = FIRST_OWN_CLAIM + self.claims_made;
+        self.claims_made += 1;
+        self.claims.insert(number, claim);
+        number
+    }
+
+    fn begin_segment(&mut self, kind: Kind, first_id: u64) -> SegmentId {
+        let stem = if kind == Kind::Events { "events" } else { "keyframes" };
+        let path = self.folder.join(format!("{stem}.{:06}.chunks", self.series[kind as usize].begun));
+        let id = self.add_segment(Segment { path, ids: first_id..u64::MAX, claims: 1, ..Segment::default() });
+        let series = &mut self.series[kind as usize];
+        series.begun += 1;
+        series.by_first_id.insert(first_id, id);
+        if let Some(ended) = series.latest.replace(id) {
+            self.segments.entry(ended).and_modify(|segment| segment.ids.end = first_id);
+            self.release(ended);
+        }
+        id
+    }
+
+    fn take(&mut self, claim: u64, id: SegmentId) {
+        let (Some(claim), Some(segment)) = (self.claims.get_mut(&claim), self.segments.get_mut(&id)) else { return };
+        segment.claims += u32::from(claim.segments.insert(id));
+        if claim.worth > segment.worth {
+            segment.worth = claim.worth;
+            self.chores.to_mark.push((segment.path.clone(), claim.worth));
+        }
+    }
+
+    fn release(&mut self, id: SegmentId) {
+        self.segments.entry(id).and_modify(|segment| segment.claims -= 1);
+        if self.segments.get(&id).is_some_and(|segment| segment.claims == 0)
+            && let Some(segment) = self.segments.remove(&id)
+        {
+            *if segment.is_earlier { &mut self.earlier_bytes } else { &mut self.own_bytes } -= segment.bytes;
+            for series in self.series.iter_mut().filter(|it| it.by_first_id.get(&segment.ids.start) == Some(&id)) {
+                series.by_first_id.remove(&segment.ids.start);
+            }
+            self.chores.to_delete.push(segment.path);
+        }
+    }
+
+    /// Those that are left, latest first.
+    fn holding(&self, kind: Kind, ids: Range<u64>) -> impl Iterator<Item = SegmentId> {
+        let begun = self.series[kind as usize].by_first_id.range(..ids.end).rev().map(|(_, &id)| id);
+        begun.take_while(move |id| self.segments[id].ids.end > ids.start)
+    }
+
+    fn bytes_of<'a>(&self, segments: impl IntoIterator<Item = &'a SegmentId>) -> u64 {
+        segments.into_iter().map(|id| self.segments[id].bytes).sum()
+    }
+}
+
+/// What the recording thread tells.
+impl Retention {
+    pub fn begin_events(&mut self, first_event: u64) {
+        let (segment, claim) = (self.begin_segment(Kind::Events, first_event), self.add_claim(Claim::default()));
+        self.routine = [self.routine[1], Some(claim)];
+        [claim].into_iter().chain(self.keyframe).for_each(|claim| self.take(claim, segment));
+    }
+
+    pub fn begin_values(&mut self, first_block: u64) {
+        self.begin_segment(Kind::Values, first_block);
+        self.latest_value_bytes = 0;
+    }
+
+    pub fn values_are_full(&self) -> bool {
+        self.latest_value_bytes >= self.share.segment_bytes()
+    }
+
+    /// The bytes of the values that go with the latest segment of events, and with no keyframe.
+    pub fn fed_bytes(&self) -> u64 {
+        self.routine[1].map_or(0, |claim| self.claims[&claim].value_bytes)
+    }
+
+    fn use_values(&mut self, segment: SegmentId, bytes: u64) {
+        if let Some(claim) = self.keyframe.or(self.routine[1]) {
+            self.take(claim, segment);
+            self.claims.entry(claim).and_modify(|claim| claim.value_bytes += bytes);
+        }
+    }
+
+    pub fn add_values(&mut self, bytes: u64) {
+        self.latest_value_bytes += bytes;
+        self.series[Kind::Values as usize].latest.into_iter().for_each(|segment| self.use_values(segment, bytes));
+    }
+
+    /// Claims an old block, unless it is gone or would hold on to too much else.
+    pub fn reuse_block(&mut self, block: u64, bytes: u64) -> bool {
+        let segment = self.holding(Kind::Values, block..block + 1).next();
+        let claim = self.keyframe.or(self.routine[1]).and_then(|claim| self.claims.get_mut(&claim));
+        let (Some(segment), Some(claim)) = (segment, claim) else { return false };
+        if !claim.segments.contains(&segment) {
+            if claim.unused_bytes > self.share.unused_bytes() {
+                return false;
+            }
+            claim.unused_bytes += self.segments[&segment].bytes;
+        }
+        claim.unused_bytes = claim.unused_bytes.saturating_sub(bytes);
+        self.use_values(segment, bytes);
+        true
+    }
+
+    /// Until [`Retention::end_keyframe`], new segments and reused blocks are this keyframe's.
+    pub fn begin_keyframe(&mut self, first_event: u64, worth: Worth) {
+        let claim = self.add_claim(Claim { worth, keyframe: Some(first_event..u64::MAX), ..Claim::default() });
+        self.keyframe = Some(claim);
+        Vec::from_iter(self.holding(Kind::Events, first_event..u64::MAX))
+            .into_iter()
+            .for_each(|segment| self.take(claim, segment));
+    }
+
+    pub fn end_keyframe(&mut self, end_event: u64) {
+        let claim = self.keyframe.take().and_then(|claim| self.claims.get_mut(&claim));
+        claim.and_then(|claim| claim.keyframe.as_mut()).into_iter().for_each(|events| events.end = end_event);
+    }
+
+    /// Raises the worth of the keyframe that has this event.
+    pub fn hold_keyframe(&mut self, event: u64, worth: Worth) {
+        let mut latest_first = self.claims.iter_mut().rev();
+        let found = latest_first.find(|(_, claim)| claim.keyframe.as_ref().is_some_and(|it| it.contains(&event)));
+        if let Some((&number, claim)) = found.filter(|(_, claim)| claim.worth < worth) {
+            claim.worth = worth;
+            claim.segments.clone().into_iter().for_each(|segment| self.take(number, segment));
+        }
+    }
+
+    /// Claims as many of these events as is fair, from the last one back.
+    pub fn hold_events(&mut self, events: Range<u64>, worth: Worth) {
+        let mut bytes = 0;
+        let fits = |id: &SegmentId| {
+            bytes += self.segments[id].bytes;
+            bytes - self.segments[id].bytes < self.share.evidence_bytes()
+        };
+        let segments: BTreeSet<_> = self.holding(Kind::Events, events).take_while(fits).collect();
+        let latest = self.claims.values().next_back();
+        if !latest.is_some_and(|latest| latest.worth >= worth && latest.segments.is_superset(&segments)) {
+            let claim = self.add_claim(Claim { worth, ..Claim::default() });
+            segments.into_iter().for_each(|segment| self.take(claim, segment));
+        }
+    }
+
+    /// The segment that a chunk which has just been sealed goes to.
+    pub fn assign(&mut self, kind: Kind) -> SegmentId {
+        let latest = self.series[kind as usize].latest.unwrap_or_default();
+        self.segments.entry(latest).and_modify(|segment| {
+            segment.claims += 1;
+            segment.unwritten_chunks += 1;
+        });
+        latest
+    }
+}
+
+/// What the writing thread tells.
+impl Retention {
+    /// Counts a chunk that is about to be written, and gives its file.
+    pub fn add_chunk(&mut self, id: SegmentId, bytes: u64) -> PathBuf {
+        let segment = self.segments.entry(id).or_default();
+        segment.bytes += bytes;
+        self.own_bytes += bytes;
+        segment.path.clone()
+    }
+
+    pub fn chunk_is_written(&mut self, id: SegmentId) {
+        self.segments.entry(id).and_modify(|segment| segment.unwritten_chunks -= 1);
+        self.release(id);
+    }
+
+    /// A segment's path and size, if it is still there.
+    pub fn file(&self, id: SegmentId) -> Option<(PathBuf, u64)> {
+        self.segments.get(&id).map(|segment| (segment.path.clone(), segment.bytes))
+    }
+
+    /// Makes room for a second copy of a segment, and holds on to it until [`Retention::end_replacing`].
+    pub fn begin_replacing(&mut self, id: SegmentId, bytes: u64) -> Chores {
+        self.add_chunk(id, bytes);
+        self.segments.entry(id).and_modify(|segment| segment.claims += 1);
+        self.make_room()
+    }
+
+    pub fn end_replacing(&mut self, id: SegmentId, freed_bytes: u64) {
+        self.segments.entry(id).and_modify(|segment| segment.bytes -= freed_bytes);
+        self.own_bytes -= freed_bytes;
+        self.release(id);
+    }
+
+    /// Counts bytes that are never deleted.
+    pub fn add_lasting(&mut self, bytes: u64) {
+        self.own_bytes += bytes;
+        self.own_lasting_bytes += bytes;
+    }
+
+    /// What no rotation can take from this rank's share.
+    pub fn lasting_bytes(&self) -> u64 {
+        let kept = self.claims.values().filter(|claim| claim.worth == Worth::FirstFailure);
+        let segments: BTreeSet<_> = kept.flat_map(|claim| &claim.segments).collect();
+        self.own_lasting_bytes + self.earlier_lasting_bytes / self.share.ranks + self.bytes_of(segments)
+    }
+
+    /// Every rank answers for an equal part of the earlier attempts, and deletes their files in the same order. So
+    /// the whole trace is within its size though no rank knows what the others have written.
+    pub fn is_overfull(&self) -> bool {
+        self.own_bytes + self.earlier_bytes / self.share.ranks > self.share.usable_bytes()
+    }
+
+    fn first_recent_claim(&self) -> u64 {
+        let routine = self.claims.range(FIRST_OWN_CLAIM..).rev().filter(|(_, claim)| claim.worth == Worth::Routine);
+        let (mut seen, mut bytes) = (BTreeSet::new(), 0);
+        let recent = routine.take_while(|(_, claim)| {
+            bytes += self.bytes_of(claim.segments.iter().filter(|&&id| seen.insert(id)));
+            bytes <= self.share.recent_bytes()
+        });
+        recent.last().map_or(u64::MAX, |(&number, _)| number)
+    }
+
+    fn least_worthy(&self) -> Option<u64> {
+        let first_recent = self.first_recent_claim();
+        // Dropping a claim on what is not written yet would free nothing.
+        let can_go = |&(&number, claim): &(&u64, &Claim)| {
+            let is_awaited =
+                |segment: &Segment| segment.unwritten_chunks > 0 && segment.claims == segment.unwritten_chunks + 1;
+            claim.worth < Worth::FirstFailure
+                && !self.routine.contains(&Some(number))
+                && self.keyframe != Some(number)
+                && !claim.segments.iter().any(|id| is_awaited(&self.segments[id]))
+        };
+        let worth = |&(&number, claim): &(&u64, &Claim)| match claim.worth {
+            Worth::Routine if number >= first_recent => Worth::Recent,
+            worth => worth,
+        };
+        self.claims.iter().filter(can_go).min_by_key(worth).map(|(&number, _)| number)
+    }
+
+    pub fn make_room(&mut self) -> Chores {
+        while self.is_overfull()
+            && let Some(claim) = self.least_worthy().and_then(|number| self.claims.remove(&number))
+        {
+            claim.segments.into_iter().for_each(|segment| self.release(segment));
+        }
+        std::mem::take(&mut self.chores)
+    }
+}
