@@ -1,5 +1,6 @@
 """Many ranks, as real processes on gloo."""
 
+import datetime
 import functools
 import multiprocessing
 import os
@@ -233,6 +234,8 @@ def goes_wrong(how, rank, step):
     # Nothing shows that these have finished, yet no rank waits in them.
     dist.all_reduce(_unread := torch.ones(1))
     dist.barrier()
+    if (how, rank, step) == ("times out", 0, 3):
+        dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1))
     if (rank, step) != (1, 3):
         return
     if how == "dies":
@@ -304,6 +307,12 @@ def test_a_hang_is_named_while_it_lasts_and_after_the_job_is_cancelled():
         assert_others_wait(answer, "hung_rank", [0])
         assert f"test_distributed.py:{line_of(goes_wrong, '# hangs')}" in answer["explanation"]
         assert answer["waiting"]["seconds"] >= 4
+
+
+def test_a_timeout_is_blamed_on_the_rank_that_did_not_come():
+    with ranks.started(going_wrong("times out")) as (waiter, _):
+        assert ranks.exit_codes([waiter]) == [1]
+    assert_others_wait(ask("diagnose"), "hung_rank", [0])
 
 
 def test_ranks_that_wait_for_each_other_are_a_mismatch():

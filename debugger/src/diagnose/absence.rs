@@ -221,7 +221,8 @@ fn describe_absence(number_of_rank: u32, tail: Option<&Tail>, waiter: &Tail, col
     // One that is alive has been quiet for as long as the others have waited, give or take a report.
     let waited = waiter.idle_seconds();
     let alive = tail.quiet.filter(|quiet| waited.is_some_and(|waited| quiet.seconds >= waited / 2.0));
-    if alive.is_some() || (waiter.has_timed_out() && tail.is_terminated) {
+    // A timeout may be too short for either to have reported.
+    if alive.is_some() || (waiter.has_timed_out() && (tail.is_terminated || waited.is_none())) {
         let text = alive.map_or(String::new(), |quiet| {
             let frames = || tail.rank.names.frames(quiet.stack);
             let at = Place::at(tail.rank, quiet.before, frames().find(|it| !it.library).or_else(|| frames().next()));

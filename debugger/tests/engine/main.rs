@@ -6,5 +6,6 @@ mod forged;
 mod memory;
 mod mistakes;
 mod programs;
+mod ranks;
 mod running_on;
 mod tape;
