@@ -48,6 +48,13 @@ WRAPPERS = {
 }
 
 
+@pytest.fixture(params=WRAPPERS)
+def wrapper(request):
+    if request.param == "ddp_with_views" and not request.config.getoption("--full"):
+        pytest.skip("runs with --full")
+    return request.param
+
+
 def train(rank, wrapper="ddp", bad_rank=None, before_step=lambda rank, step: None):
     model = WRAPPERS[wrapper](small_model())
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
@@ -72,7 +79,6 @@ def assert_replays_alone(backend, *args, reproduced=True):
     return answer
 
 
-@pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_recording_changes_no_weight_and_sees_every_write(wrapper):
     program = functools.partial(train, wrapper=wrapper)
     torch.testing.assert_close(ranks.run(program), ranks.run(program, recorded=False), rtol=0, atol=0)
@@ -88,8 +94,7 @@ def test_recording_changes_no_weight_and_sees_every_write(wrapper):
     assert assert_replays_alone("engine", "--rank", 1, reproduced=None)["substituted"] > 0
 
 
-@pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_a_nan_is_blamed_on_the_rank_that_made_it(wrapper):
+def test_a_nan_is_blamed_on_the_rank_that_made_it(wrapper, pytestconfig):
     ranks.run(functools.partial(train, wrapper=wrapper, bad_rank=1))
     answer = ask("diagnose")
     assert (answer["verdict"], answer["rank"], answer["step"], answer["phase"]) == ("nonfinite", 1, 2, "backward")
@@ -99,7 +104,7 @@ def test_a_nan_is_blamed_on_the_rank_that_made_it(wrapper):
     assert any("reduce" in (hop["op"] or "") for hop in answer["path"])
     shutil.rmtree("run.tape/attempt-0/rank-0")
     assert assert_replays_alone("engine")["rank"] == 1
-    if wrapper == "fully_shard":
+    if pytestconfig.getoption("--full"):
         assert_replays_alone("torch")
     assert_report_reproduces()
 
