@@ -157,7 +157,10 @@ impl Explorer {
             (Command::Derivative, Some(detail)) => {
                 detail.forward.as_ref().or(detail.backward.first()).map(|it| it.event)
             }
-            (Command::Producer, Some(detail)) => detail.likeliest_writer().map(|place| place.event),
+            (Command::Producer, Some(detail)) => {
+                let writer = detail.likeliest_writer().map(|(rank, place)| (rank, place.event));
+                return writer.into_iter().for_each(|(rank, op)| self.go_on(rank, op));
+            }
             (Command::Consumer, Some(detail)) => {
                 let on_trail = detail.readers.iter().find(|reader| trail.contains(&reader.event));
                 on_trail.or(detail.readers.first()).map(|place| place.event)

@@ -88,7 +88,11 @@ impl Session {
         let explorer = &mut self.explorer;
         match failure_of(&self.answer) {
             Some(failure) => {
-                let flag = if failure.cause.is_some() { "refused" } else { "cause" };
+                let flag = match failure.cause {
+                    Some(_) => "refused",
+                    None if failure.is_absence() => "last seen",
+                    None => "cause",
+                };
                 explorer.show_failure(failure.rank, &failure.place, flag, failure.trail.clone());
             }
             None => explorer.go_to_pass(explorer.rank, latest_whole_pass(explorer)),

@@ -57,6 +57,8 @@ pub struct Detail {
     pub readers: Vec<Place>,
     /// The same op in the same step of each other rank. For a collective or its result, that very collective.
     pub other_ranks: Vec<(u32, Place)>,
+    /// For a collective's result, the collective on a rank that put in a NaN or an Inf, or else on this one.
+    sender: Option<(u32, Place)>,
 }
 
 /// `None` for what holds only tensors.
@@ -138,10 +140,12 @@ impl Detail {
         self.outputs.iter().find(|output| output.is_bad()).or(self.outputs.first()).or(self.inputs.first())
     }
 
-    /// The writer to follow backwards: that of an input which is bad, or else of the first that is no parameter.
-    pub fn likeliest_writer(&self) -> Option<&Place> {
+    /// The op to follow backwards, with its rank: a collective's sender, or the writer of an input which is bad, or else
+    /// of the first that is no parameter.
+    pub fn likeliest_writer(&self) -> Option<(u32, &Place)> {
         let written = self.inputs.iter().filter(|input| input.writer.is_some());
-        written.min_by_key(|input| (!input.is_bad(), input.facts.label.is_some()))?.writer.as_ref()
+        let own = || written.min_by_key(|input| (!input.is_bad(), input.facts.label.is_some()))?.writer.as_ref();
+        self.sender.as_ref().map(|(rank, place)| (*rank, place)).or_else(|| Some((self.rank, own()?)))
     }
 
     /// `None` if the trace has no such op. The search for readers ends when `is_wanted` says so.
@@ -184,6 +188,9 @@ impl Detail {
                 .collect(),
             None => others.filter_map(|other| counterpart(&node, other, place.step)).collect(),
         };
+        let senders = node.participants(run).filter(|_| !node.is_collective());
+        let sender =
+            senders.min_by_key(|it| (!it.inputs.iter().any(|it| is_bad(it.stats)), it.rank.number != rank.number));
         let named = node.named_arguments().into_iter();
         Some(Detail {
             rank: rank.number,
@@ -200,6 +207,7 @@ impl Detail {
             backward: sheet.derivatives(row).into_iter().take(MOST_NEIGHBOURS).map(place_of_row).collect(),
             readers,
             other_ranks: twins.iter().map(|twin| (twin.rank.number, twin.place())).collect(),
+            sender: sender.map(|sender| (sender.rank.number, sender.place())),
             place,
         })
     }

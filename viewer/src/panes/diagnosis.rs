@@ -147,6 +147,11 @@ fn failed(ui: &mut Ui, failure: &Failure, explorer: &mut Explorer, requests: &mu
     }
     ui.label(RichText::new(&failure.explanation).size(12.5).line_height(Some(17.5)));
     evidence(ui, failure, explorer, requests);
+    if let Some((waiting, &rank)) = failure.waiting.as_ref().and_then(|it| Some((it, it.ranks.first()?)))
+        && op_link(ui, &format!("Rank {rank} waited in"), &waiting.place, "").clicked()
+    {
+        explorer.go_on(rank, waiting.place.event);
+    }
     if let Some(text) = &failure.advice {
         ui.add_space(2.0);
         advice(ui, "Try", text, colours.good);

@@ -43,7 +43,7 @@ fn identity(ui: &mut Ui, session: &mut Session) {
         }
     }
     if run.ranks.len() > 1 {
-        ui.menu_button(format!("Rank {}", session.explorer.rank), |ui| {
+        ui.menu_button(format!("Rank {} of {}", session.explorer.rank, run.ranks.len()), |ui| {
             egui::ScrollArea::vertical().show(ui, |ui| {
                 let explorer = &mut session.explorer;
                 for rank in &run.ranks {

@@ -4,5 +4,6 @@ mod failures;
 mod files;
 mod layout;
 mod moving;
+mod ranks;
 mod runs;
 mod window;
