@@ -8,7 +8,7 @@ use crate::widgets::{
     self, Ink, ROW_HEIGHT, badge, card, dim, link, op_link, op_name, remark, row, section, section_with, size,
 };
 use egui::{Color32, RichText, Ui, pos2, vec2};
-use gradtape_debugger::diagnose::{Diagnosis, Failure, Hop, Remark};
+use gradtape_debugger::diagnose::{Diagnosis, Failure, Hop, Remark, Spike};
 use gradtape_debugger::memory::{Account, Holder};
 use gradtape_debugger::words::counted;
 
@@ -183,6 +183,21 @@ fn healthy(ui: &mut Ui, diagnosis: &Diagnosis, explorer: &mut Explorer) {
     remarks(ui, "NaN and Inf that did no harm", &diagnosis.harmless, explorer);
 }
 
+fn spikes(ui: &mut Ui, spikes: &[Spike], explorer: &mut Explorer) {
+    if !spikes.is_empty() {
+        section(ui, "Spikes");
+    }
+    for spike in spikes {
+        dim(ui, format!("Step {}: {}", spike.step, spike.text));
+        let began = spike.began.iter().map(|place| ("Grew first in", place));
+        for (role, place) in began.chain(spike.batch.iter().map(|batch| ("Batch from", &batch.place))) {
+            if op_link(ui, role, place, "").clicked() {
+                explorer.go_on(spike.rank, place.event);
+            }
+        }
+    }
+}
+
 fn others(ui: &mut Ui, diagnosis: &Diagnosis, chosen: &mut Option<usize>) {
     section(ui, "Other failures");
     for listed in diagnosis.failures.iter().filter(|listed| !listed.shown).take(MOST_FAILURES) {
@@ -220,6 +235,7 @@ pub fn show(
     if let Some(account) = &diagnosis.memory {
         memory(ui, account, failure.and_then(|failure| failure.holders.as_deref()), explorer);
     }
+    spikes(ui, &diagnosis.spikes, explorer);
     if diagnosis.failures.len() > 1 {
         others(ui, diagnosis, chosen);
     }

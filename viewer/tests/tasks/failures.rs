@@ -109,6 +109,15 @@ fn the_next_non_finite_op_is_sought_through_the_steps() {
 }
 
 #[test]
+fn a_spike_leads_to_its_step() {
+    let tape = Tape::with_spike();
+    let mut window = Window::open(tape.path());
+    window.expect("Step 60: ");
+    window.click("Grew first in");
+    assert!(window.selected().ends_with("step 60"), "{}", window.selected());
+}
+
+#[test]
 fn an_error_leads_to_its_op_and_the_environment_is_there() {
     let mut window = Window::open(sample("index"));
     let guilty = window.selected();

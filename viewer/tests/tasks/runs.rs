@@ -27,6 +27,8 @@ pub struct Model {
     up: Linear,
     head: Linear,
     optimizer: Sgd,
+    /// Of the batches.
+    scale: f64,
 }
 
 impl Model {
@@ -35,7 +37,7 @@ impl Model {
         let encoder = root.child("encoder");
         let (up, head) =
             (Linear::new(encoder.child("up"), 4, HIDDEN[1])?, Linear::new(root.child("head"), HIDDEN[1], 4)?);
-        Ok(Model { optimizer: Sgd::new(root.parameters(), rate), root, encoder, up, head })
+        Ok(Model { optimizer: Sgd::new(root.parameters(), rate), root, encoder, up, head, scale: 1.0 })
     }
 
     fn encode(&self, x: &Tensor, zeros: &[[i64; 2]]) -> Result<Tensor> {
@@ -48,7 +50,7 @@ impl Model {
 
     pub fn train(&mut self, steps: Range<u64>, is_broken: bool) -> Result<()> {
         for step in steps {
-            let x = Tensor::randn(&[HIDDEN[0], 4], DType::F32, self.root.device())?;
+            let x = Tensor::randn(&[HIDDEN[0], 4], DType::F32, self.root.device())?.mul(self.scale)?;
             let code = self.encode(&x, if is_broken && step == BAD_STEP { &BAD_ELEMENTS } else { &[] })?;
             let loss = self.head.forward(&code)?.mse_loss(&x, Reduction::Mean)?;
             self.optimizer.zero_grad();
@@ -86,6 +88,17 @@ impl Tape {
     pub fn with_nan() -> Tape {
         let (tape, device) = Tape::begin();
         Model::new(&device, 0.1).unwrap().train(0..BAD_STEP + 1, true).unwrap();
+        tape
+    }
+
+    /// The batch of step 60 is far larger than the rest.
+    pub fn with_spike() -> Tape {
+        let (tape, device) = Tape::begin();
+        let mut model = Model::new(&device, 1e-4).unwrap();
+        for (steps, scale) in [(0..60, 1.0), (60..61, 100.0), (61..64, 1.0)] {
+            model.scale = scale;
+            model.train(steps, false).unwrap();
+        }
         tape
     }
 
