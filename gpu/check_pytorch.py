@@ -187,14 +187,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0", help="where PyTorch's tensors go")
     parser.add_argument("--width", type=int, default=2048, help="of the model that is timed")
-    parser.add_argument("--skip", action="append", default=[], choices=NAMES)
+    parser.add_argument("--only", nargs="+", default=NAMES, choices=NAMES)
     options, failures = parser.parse_args(), 0
     if options.device.startswith("cuda") and not torch.cuda.is_available():
         parser.exit(2, f"PyTorch {torch.__version__} finds no CUDA GPU.\n")
     print(f"gradtape {gradtape.__version__}, PyTorch {torch.__version__}, CUDA {torch.version.cuda}")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         checks = Checks(options.device, options.width, Path(folder))
-        for name in (name for name in NAMES if name not in options.skip):
+        for name in options.only:
             try:
                 print(f"ok      {name.replace('_', ' ')}: {getattr(checks, name)()}", flush=True)
             except Exception as error:

@@ -118,7 +118,8 @@ def test_nothing_is_launched_or_waited_for_while_a_graph_is_captured():
 
 
 def test_the_script_for_a_real_gpu_runs():
-    # The stand-in has no streams or graphs of PyTorch's, and test_gpu.py runs the engine's part.
-    skipped = [f"--skip={name}" for name in ("engine", "matmul_speed", "streams_and_graphs", "never_waits")]
-    done = on_stand_in(TESTS.parent / "gpu/check_pytorch.py", "--device=cpu", "--width=4", *skipped)
-    assert done.stdout.count("\nok ") == 5, done.stdout
+    # The stand-in has no streams, graphs or allocator of PyTorch's, and test_gpu.py runs the engine's part.
+    words = [TESTS.parent / "gpu/check_pytorch.py", "--device=cpu", "--width=4", "--only"]
+    assert python(*words, "a_leak").stdout.count("\nok ") == 1
+    done = on_stand_in(*words, "statistics", "a_nan", "a_bad_index", "recording_speed")
+    assert done.stdout.count("\nok ") == 4, done.stdout
