@@ -26,5 +26,5 @@ if not PYTHON.exists():
 run(PYTHON, "-m", "pip", "install", "--quiet", "pip>=25.1")
 run(PYTHON, "-m", "pip", "install", "--quiet", "--group", "test")
 run(PYTHON, "-m", "pip", "install", "--quiet", "--force-reinstall", "--no-deps", ".")
-run("cargo", "test", "--release", "--locked", "--workspace")
-run(PYTHON, "-m", "pytest", *sys.argv[1:])
+run("cargo", "test", "--release", "--locked", "--workspace", "--", *["--include-ignored"] * ("--full" in sys.argv))
+run(PYTHON, "-m", "pytest", "--numprocesses=2", "--dist=worksteal", *sys.argv[1:])

@@ -1,7 +1,6 @@
 """Code or hardware, on PyTorch and through the command. `debugger/tests/hardware` has the engine's bit flips."""
 
 import itertools
-import subprocess
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradtape
-from devices import built, fake_cuda
+from devices import fake_cuda
 from gradtape import _alternatives
 from support import ask, command, line_of, recorded, script, small_model, train
 
@@ -238,11 +237,3 @@ def test_no_sound_op_is_called_impossible(request):
             assert answer.get("mechanism") != "impossible_output", (answer["op"], answer["inputs"], answer["output"])
             failures += answer["verdict"] == "nonfinite"
     assert failures > number / 2
-
-
-def test_a_hundred_flips_and_a_hundred_clean_runs(request):
-    if not request.config.getoption("--full"):
-        pytest.skip("takes minutes, so it needs --full; cargo test runs a sample")
-    program = built("test", "--workspace", "--no-run", "--test=hardware")
-    done = subprocess.run([program, "--ignored"], capture_output=True, text=True)
-    assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout
