@@ -3,6 +3,7 @@
 use crate::args::{DEFAULT_TRACE, Pane, Theme, View};
 use anyhow::{Error, Result, bail};
 use gradtape_debugger::Run;
+use gradtape_debugger::diagnose::{Question, diagnose};
 use gradtape_viewer::{self as viewer, Options};
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
@@ -38,9 +39,12 @@ fn instead(trace: Option<&Path>) -> String {
 
 /// `own_python` is the interpreter that this is running in, if any, and `python` the one that replays.
 pub fn run(view: &View, own_python: Option<OsString>, python: OsString) -> Result<i32> {
-    // A path that was mistyped is better told in the terminal than in a window.
+    // A path or a number that was mistyped is better told in the terminal than in a window.
     for trace in [&view.trace, &view.other].into_iter().flatten().filter(|trace| !trace.exists()) {
         Run::open(trace, None)?;
+    }
+    if let (Some(trace), Some(_)) = (&view.trace, view.failure) {
+        diagnose(&Run::open(trace, view.attempt)?, &Question { failure: view.failure, ..Question::default() })?;
     }
     let options = Options {
         trace: view.trace.clone(),

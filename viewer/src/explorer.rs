@@ -6,7 +6,7 @@ use gradtape_debugger::graph::{Sheet, View};
 use gradtape_debugger::inspect::Detail;
 use gradtape_debugger::timeline::neighbouring_step;
 use gradtape_debugger::{Place, Run};
-use gradtape_recorder::format::EventId;
+use gradtape_recorder::format::{EventId, Stream};
 use gradtape_recorder::read::Rank;
 use std::ops::Range;
 use std::sync::Arc;
@@ -51,6 +51,8 @@ pub struct Explorer {
     /// The word for the op where it began.
     pub flag: &'static str,
     goal: Option<Goal>,
+    /// The op to look for in another step. It outlasts steps that lack it.
+    sought: Option<Selection>,
     /// A key that was pressed before the selected op's neighbours were known.
     deferred: Option<Command>,
     earlier: Vec<(u32, EventId)>,
@@ -88,6 +90,7 @@ impl Explorer {
             failure: None,
             flag: "",
             goal: None,
+            sought: None,
             deferred: None,
             earlier: Vec::new(),
             sheets: Job::default(),
@@ -189,18 +192,21 @@ impl Explorer {
     }
 
     fn arrive(&mut self, goal: Goal, sheet: Arc<Sheet>) {
+        let namesake = || self.sought.as_ref().and_then(|from| sheet.namesake(&from.sheet, from.row));
+        let is_lacking = matches!(goal, Goal::Pass(_)) && self.sought.is_some() && namesake().is_none();
         let row = match goal {
             Goal::Op(event) => sheet.row_near(event),
             Goal::Pass(first) => {
-                let namesake = self.selection.as_ref().and_then(|from| sheet.namesake(&from.sheet, from.row));
                 let pass_of = |event| self.rank().steps.pass_of(event).map(|numbered| numbered.number);
                 let in_pass = |row: &u32| pass_of(sheet.row(*row).id) == pass_of(first);
                 let first_in_pass = || sheet.row_near(first).map(|row| (row + 1).min(sheet.rows.len() as u32 - 1));
-                namesake.filter(in_pass).or_else(|| sheet.first_of_interest().filter(in_pass)).or_else(first_in_pass)
+                namesake().filter(in_pass).or_else(|| sheet.first_of_interest().filter(in_pass)).or_else(first_in_pass)
             }
         };
         let is_tail = sheet.events.end >= self.rank().end_event() && sheet.events.start > EventId(0);
-        if row.is_none() && is_tail && self.event >= sheet.events.start {
+        let is_lost =
+            || self.rank().gaps().iter().any(|it| it.stream == Stream::Events && it.ids.end > sheet.events.start.0);
+        if row.is_none() && is_tail && self.event >= sheet.events.start && !is_lost() {
             // A program may fail, or end, after its last op.
             self.event = EventId(sheet.events.start.0 - 1);
             self.goal = Some(Goal::Op(self.event));
@@ -208,6 +214,9 @@ impl Explorer {
         }
         self.view.trail = self.failure.iter().filter(|it| it.0 == self.rank).flat_map(|it| it.2.clone()).collect();
         self.selection = row.map(|row| Selection { sheet, row });
+        if !is_lacking {
+            self.sought = self.selection.clone();
+        }
         self.event = self.selection.as_ref().map_or(self.event, Selection::op);
         (self.goal, self.moves) = (None, self.moves + 1);
         self.reveal(self.view.open.is_empty());

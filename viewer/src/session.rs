@@ -138,7 +138,7 @@ impl Session {
     }
 
     fn update_seek(&mut self, pool: &Pool, requests: &mut Vec<Request>) {
-        let Some(forwards) = self.seeking else { return };
+        let Some(forwards) = self.seeking.filter(|_| !self.explorer.is_loading()) else { return };
         let Some(selection) = self.explorer.selection.clone() else { return self.seeking = None };
         let (source, key) = (self.explorer.source(), (self.explorer.rank, selection.op(), forwards));
         let seek = move |wanted: &dyn Fn() -> bool| selection.sheet.next_bad(source.rank(), key.1, forwards, wanted);
@@ -162,7 +162,13 @@ impl Session {
         if let Some(comparison) = self.comparison.as_mut().filter(|_| self.pane == Pane::Diff)
             && !matches!(command, Command::Show(_))
         {
-            return comparison.obey(command);
+            if !matches!(command, Command::Search | Command::NonFinite(_) | Command::Element(_)) {
+                return comparison.obey(command);
+            }
+            // These need the panes of one run.
+            let (rank, event) = comparison.place_in_first();
+            self.explorer.go_on(rank, event);
+            self.pane = Pane::Graph;
         }
         let explorer = &mut self.explorer;
         self.seeking = None;

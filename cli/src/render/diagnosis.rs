@@ -170,6 +170,9 @@ fn next_steps(page: &mut Page, diagnosis: &Diagnosis, failure: &Failure, run: &R
     let mut commands = Vec::new();
     let shown = diagnosis.failures.iter().find(|listed| listed.shown).filter(|_| !others.is_empty());
     let which = shown.map(|listed| format!(" --failure {}", listed.number)).unwrap_or_default();
+    if cfg!(feature = "viewer") {
+        commands.push((format!("gradtape view {trace}{which}"), "see it in the graph".to_owned()));
+    }
     if diagnosis.verdict == Verdict::Oom {
         let command = format!("gradtape replay {trace}{which} --memory-limit SIZE");
         commands.push((command, "see whether another device would do".to_owned()));

@@ -15,7 +15,7 @@ use crate::{Error, Node, Place, Run, unanswerable};
 use agreement::Judge;
 use align::{Aligned, Aligner, is_copy};
 use cause::Cause;
-use gradtape_recorder::format::Stream;
+use gradtape_recorder::format::{EventId, Stream};
 use gradtape_recorder::read::Rank;
 use serde::Serialize;
 use std::collections::BTreeSet;
@@ -208,6 +208,15 @@ fn diff_ranks(ranks: [&Rank; 2], tolerance: Option<Tolerance>, progress: &mut im
         environment: environments(ranks[0], ranks[1]),
         notes,
     }
+}
+
+/// The ops of one step that belong together, in order.
+pub fn partners(ranks: [&Rank; 2], step: u64) -> Vec<[EventId; 2]> {
+    let pairs = Aligner::new(ranks, step).filter_map(|aligned| match aligned {
+        Aligned::Pair(pair) => Some(pair.map(|node| node.id)),
+        Aligned::Only(..) => None,
+    });
+    pairs.collect()
 }
 
 /// Compares each rank with its namesake, and gives the earliest parting. `progress` gets the steps done and their total.

@@ -24,7 +24,7 @@ const NOWHERE: usize = usize::MAX;
 pub struct View {
     /// By [`Group::key`](super::Group::key).
     pub open: BTreeSet<u64>,
-    /// A view op that gets a box, as no other does.
+    /// A view op that gets a box, as otherwise only those on the trail do.
     pub view_op: Option<u32>,
     /// The ops that carried a failure, in order.
     pub trail: Vec<EventId>,
@@ -69,6 +69,8 @@ pub struct Scene {
     pub size: Point,
     /// For each row, the box that stands for it.
     owners: Vec<usize>,
+    /// The view ops that get a box.
+    views: BTreeSet<u32>,
 }
 
 /// One box's result within one open group.
@@ -93,7 +95,7 @@ fn subtitle(sheet: &Sheet, row: u32) -> String {
     // A module with one op has no group, so the op carries its name.
     let module = place.module.as_deref().filter(|path| !path.is_empty() && !is_around(path));
     let own_module = module.and_then(|path| path.rsplit('.').next()).filter(|_| !around.contains(" to "));
-    match (own_module, &place.module_class, sheet.label(row)) {
+    match (own_module, &place.module_class, sheet.label(row).filter(|_| sheet.row(row).is_about_label)) {
         (Some(name), Some(class), _) => format!("{name} · {class}"),
         (_, _, Some(label)) => match label.rsplit_once(' ') {
             Some((role, name)) => format!("{role} {}", name.rsplit('.').next().unwrap_or(name)),
@@ -106,13 +108,15 @@ fn subtitle(sheet: &Sheet, row: u32) -> String {
 impl Scene {
     pub fn new(sheet: &Sheet, view: &View) -> Scene {
         let mut scene = Scene { owners: vec![NOWHERE; sheet.rows.len()], ..Scene::default() };
-        let top = scene.unfold(sheet, view, &sheet.top, NOWHERE);
         let trail: Vec<_> = view.trail.iter().filter_map(|&op| sheet.row_of(op)).collect();
+        let is_view = |row: &u32| sheet.rows.get(*row as usize).is_some_and(|row| row.is_view);
+        scene.views = trail.iter().copied().chain(view.view_op).filter(is_view).collect();
+        let top = scene.unfold(sheet, view, &sheet.top, NOWHERE);
         for &row in &trail {
             let outwards = scene.outwards(scene.owners[row as usize]);
             outwards.into_iter().for_each(|item| scene.items[item].is_lit = true);
         }
-        let wires = scene.wire(sheet, view, &trail);
+        let wires = scene.wire(sheet, &trail);
         let mut layouts = FxHashMap::default();
         for item in (0..scene.items.len()).rev() {
             if scene.items[item].is_open {
@@ -141,10 +145,10 @@ impl Scene {
     fn unfold(&mut self, sheet: &Sheet, view: &View, members: &[Member], parent: usize) -> Vec<usize> {
         let mut members = members.to_vec();
         let is_inside = |row: &u32| self.items.get(parent).is_none_or(|it| sheet.rows_of(it.member).contains(row));
-        if let Some(row) = view.view_op.filter(is_inside).filter(|&row| (row as usize) < sheet.rows.len())
-            && !members.iter().any(|&member| sheet.rows_of(member).contains(&row))
-        {
-            members.insert(members.partition_point(|&member| sheet.rows_of(member).start < row), Member::Op(row));
+        for row in self.views.iter().copied().filter(is_inside) {
+            if !members.iter().any(|&member| sheet.rows_of(member).contains(&row)) {
+                members.insert(members.partition_point(|&member| sheet.rows_of(member).start < row), Member::Op(row));
+            }
         }
         let depth = self.items.get(parent).map_or(0, |parent| parent.depth + 1);
         let mut added = Vec::new();
@@ -191,11 +195,11 @@ impl Scene {
     /// The pairs of rows that are joined in the picture, the lit ones first and then the shortest.
     ///
     /// Tensors that backward saved would tie it to forward everywhere, so only one edge enters each phase.
-    fn edges(&self, sheet: &Sheet, view: &View, trail: &[u32]) -> Vec<([u32; 2], bool)> {
+    fn edges(&self, sheet: &Sheet, trail: &[u32]) -> Vec<([u32; 2], bool)> {
         let mut edges: Vec<_> = trail.windows(2).map(|pair| ([pair[0], pair[1]], true)).collect();
         let section = |row: u32| (sheet.row(row).pass, sheet.site(row).phase);
         let mut entered: FxHashSet<_> = edges.iter().map(|(rows, _)| rows.map(section)).collect();
-        for row in (0..sheet.rows.len() as u32).filter(|&row| !sheet.row(row).is_view || view.view_op == Some(row)) {
+        for row in (0..sheet.rows.len() as u32).filter(|&row| !sheet.row(row).is_view || self.views.contains(&row)) {
             for read in sheet.reads(row).iter().filter(|read| !read.is_state) {
                 let (rows, is_within) = ([read.from, row], self.item_of(read.from) == self.item_of(row));
                 if !is_within && (section(read.from) == section(row) || entered.insert(rows.map(section))) {
@@ -207,9 +211,9 @@ impl Scene {
         edges
     }
 
-    fn wire(&mut self, sheet: &Sheet, view: &View, trail: &[u32]) -> Wires {
+    fn wire(&mut self, sheet: &Sheet, trail: &[u32]) -> Wires {
         let (mut wires, mut joined) = (Wires::default(), FxHashSet::default());
-        for ([from, to], is_lit) in self.edges(sheet, view, trail) {
+        for ([from, to], is_lit) in self.edges(sheet, trail) {
             let Some((source, reader)) = self.item_of(from).zip(self.item_of(to)) else { continue };
             if source >= reader || !joined.insert((source, reader)) {
                 continue;

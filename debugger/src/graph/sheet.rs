@@ -70,6 +70,8 @@ pub struct Row {
     pub(super) site: u32,
     /// Of the first of its tensors that has one.
     pub(super) label: Option<NameId>,
+    /// That tensor is its result, or its only input.
+    pub(super) is_about_label: bool,
     shape: u32,
     reads: Range<u32>,
 }
@@ -218,6 +220,7 @@ impl Sheet {
             pass: node.rank.steps.pass_of(node.id).map_or(0, |numbered| numbered.number),
             site,
             label: labelled.map(|(id, _)| id),
+            is_about_label: node.inputs.len() == 1 || node.outputs.iter().any(|it| it.tensor.label.is_some()),
             shape,
             reads: first_read as u32..self.reads.len() as u32,
         });

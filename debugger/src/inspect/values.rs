@@ -114,7 +114,11 @@ impl Replayer {
         let (backend, bytes) = match self.read(Framework::Engine, node, operand, progress) {
             Ok(bytes) => (Framework::Engine, bytes),
             Err(error) if Framework::of(node.rank) == Framework::Engine || !progress(0.0) => return Err(error),
-            Err(error) => (Framework::Torch, self.read(Framework::Torch, node, operand, progress).map_err(|_| error)?),
+            Err(first) => match self.read(Framework::Torch, node, operand, progress) {
+                Ok(bytes) => (Framework::Torch, bytes),
+                Err(second) if second.to_string() == first.to_string() => return Err(first),
+                Err(second) => return unanswerable(format!("{first}; and with PyTorch, {second}")),
+            },
         };
         let view = View::new(&bytes, &layout).ok().filter(|view| layout.numel() == 0 || view.get(0).is_some());
         let Some(view) = view else { return unanswerable(format!("{} elements cannot be shown", layout.dtype.name())) };

@@ -203,7 +203,8 @@ fn others(ui: &mut Ui, diagnosis: &Diagnosis, chosen: &mut Option<usize>) {
     for listed in diagnosis.failures.iter().filter(|listed| !listed.shown).take(MOST_FAILURES) {
         let ((mut line, response), colours) = (row(ui, ROW_HEIGHT, false, || listed.harm.clone()), palette(ui));
         badge(ui.painter(), &mut line, &format!("#{}", listed.number), colours.dim, 10.0);
-        Ink(regular(12.0), colours.accent).left(ui.painter(), &mut line, &listed.harm);
+        Ink(regular(12.0), colours.accent).left(ui.painter(), &mut line, &listed.place.short_line());
+        Ink(regular(12.0), colours.dim).left(ui.painter(), &mut line, &listed.harm);
         *chosen = if response.on_hover_text(&listed.harm).clicked() { Some(listed.number) } else { *chosen };
     }
 }

@@ -4,7 +4,6 @@ use super::diagnosis::headline;
 use super::graph::GraphPane;
 use super::inspector::Inspector;
 use super::timeline::Timeline;
-use crate::app::file_name;
 use crate::explorer::Explorer;
 use crate::job::{Job, Pool, Same};
 use crate::keys::Command;
@@ -13,10 +12,12 @@ use crate::theme::{palette, strong};
 use crate::widgets::{card, code, dim, facts, notice, op_link, pill, section};
 use egui::{CentralPanel, Frame, Panel, RichText, ScrollArea, Ui, UiBuilder, vec2};
 use gradtape_debugger::diagnose::{Question, diagnose};
-use gradtape_debugger::diff::{Diff, Likeness, Parting, Tolerance, diff};
+use gradtape_debugger::diff::{Diff, Likeness, Parting, Tolerance, diff, partners};
 use gradtape_debugger::timeline::pass_index;
 use gradtape_debugger::words::counted;
 use gradtape_debugger::{Error, Run};
+use gradtape_recorder::format::EventId;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 const NAMES: [&str; 2] = ["A", "B"];
@@ -25,6 +26,7 @@ const LEAST_HEIGHT_WITH_TIMELINE: f32 = 800.0;
 type Compared = Result<Diff, Error>;
 
 struct Side {
+    title: String,
     explorer: Explorer,
     graph: GraphPane,
     inspector: Inspector,
@@ -37,6 +39,16 @@ pub struct Comparison {
     ignores_rounding: bool,
     diffs: Job<bool, Compared>,
     shown: Option<Same<Compared>>,
+    /// A key has moved A, and B has yet to follow.
+    lags: bool,
+    pairs: Job<(u32, u64), Vec<[EventId; 2]>>,
+}
+
+/// As much of a path's end as tells the two apart. Both are often `run.tape`.
+fn title(path: &Path, [a, b]: &[PathBuf; 2]) -> String {
+    let shared = a.iter().rev().zip(b.iter().rev()).take_while(|(a, b)| a == b).count();
+    let skipped = path.iter().count().saturating_sub(shared + 1);
+    PathBuf::from_iter(path.iter().skip(skipped)).display().to_string()
 }
 
 impl Side {
@@ -67,7 +79,8 @@ impl Side {
         Panel::top("name").frame(padded).resizable(false).show(ui, |ui| {
             ui.horizontal(|ui| {
                 pill(ui, name, colours.accent);
-                ui.label(RichText::new(file_name(&self.explorer.run.trace.path)).font(strong(13.0)));
+                ui.label(RichText::new(&self.title).font(strong(13.0)))
+                    .on_hover_text(self.explorer.run.trace.path.display().to_string());
             });
         });
         if ui.available_height() > LEAST_HEIGHT_WITH_TIMELINE {
@@ -87,14 +100,23 @@ impl Side {
 
 impl Comparison {
     pub fn new(runs: [Arc<Run>; 2]) -> Comparison {
-        let side = |run| Side {
+        let paths = runs.each_ref().map(|run| run.trace.path.clone());
+        let side = |run: Arc<Run>| Side {
+            title: title(&run.trace.path, &paths),
             explorer: Explorer::new(run),
             graph: GraphPane::default(),
             inspector: Inspector::default(),
             timeline: Timeline::default(),
             answer: Job::default(),
         };
-        Comparison { sides: runs.map(side), ignores_rounding: false, diffs: Job::default(), shown: None }
+        Comparison {
+            sides: runs.map(side),
+            ignores_rounding: false,
+            diffs: Job::default(),
+            shown: None,
+            lags: false,
+            pairs: Job::default(),
+        }
     }
 
     /// A run that lacks the op shows the same step.
@@ -112,13 +134,33 @@ impl Comparison {
         }
     }
 
-    /// A key moves both sides.
+    /// The rank and the event that A shows.
+    pub fn place_in_first(&self) -> (u32, EventId) {
+        (self.sides[0].explorer.rank, self.sides[0].explorer.event)
+    }
+
     pub fn obey(&mut self, command: Command) {
         self.shown.take_if(|_| command == Command::Cause);
-        for Side { explorer, graph, .. } in &mut self.sides {
-            graph.obey(command, explorer);
-            explorer.obey(command);
+        self.sides.iter_mut().for_each(|Side { explorer, graph, .. }| graph.obey(command, explorer));
+        if !matches!(command, Command::Cause | Command::Fit | Command::Zoom(_) | Command::Collapse) {
+            self.sides[0].explorer.obey(command);
+            self.lags = true;
         }
+    }
+
+    /// Takes B to the partner of A's op, or of the latest before it that has one.
+    fn catch_up(&mut self, pool: &Pool) {
+        let [a, b] = self.sides.each_mut().map(|side| &mut side.explorer);
+        if !self.lags || a.is_loading() {
+            return;
+        }
+        let (step, sources) = (a.rank().steps.step_of(a.event), [a.source(), b.source()]);
+        let align = move |_: &dyn Fn() -> bool| partners(sources.each_ref().map(|source| source.rank()), step);
+        let Some(pairs) = self.pairs.want(pool, (a.rank, step), align) else { return };
+        let nearest = pairs.get(pairs.partition_point(|[own, _]| *own <= a.event).saturating_sub(1));
+        nearest.into_iter().for_each(|[_, partner]| b.go(*partner));
+        self.lags = false;
+        pool.unsettle();
     }
 
     fn summary(&mut self, ui: &mut Ui, diff: &Diff) {
@@ -196,5 +238,6 @@ impl Comparison {
             }
             ui.painter().vline(right.left(), right.y_range(), (1.0, colours.border));
         });
+        self.catch_up(pool);
     }
 }

@@ -54,14 +54,17 @@ fn statistics(ui: &mut Ui, stats: &StatsFacts) {
     named(response, || whole.clone()).on_hover_text(&whole);
 }
 
-fn tensor(ui: &mut Ui, detail: &Detail, operand: &Operand, explorer: &mut Explorer) -> bool {
+fn tensor(ui: &mut Ui, detail: &Detail, operand: &Operand, explorer: &mut Explorer, has_values: bool) -> bool {
     let (colours, facts, mut is_chosen) = (palette(ui), &operand.facts, false);
     card(ui, None, |ui| {
         ui.spacing_mut().item_spacing.y = 3.0;
         let stats = facts.stats.as_ref().map(StatsFacts::to_stats);
         ui.horizontal_wrapped(|ui| {
             let name = RichText::new(operand.name()).font(strong(12.0));
-            is_chosen = ui.link(name).on_hover_text("Show its values").clicked();
+            match has_values {
+                true => is_chosen = ui.link(name).on_hover_text("Show its values").clicked(),
+                false => _ = ui.label(name),
+            }
             code(ui, format!("{}{:?}", facts.dtype, facts.shape));
             if let Some(stats) = stats.filter(|stats| !stats.is_finite()) {
                 let colour = if stats.nan > 0 { colours.bad } else { colours.warning };
@@ -192,12 +195,14 @@ impl Inspector {
                 self.source.show(ui, detail);
             }
             let mut chosen = None;
+            let has_values = values.is_some();
             let mut tensors = |ui: &mut Ui, title: &str, operands: &[Operand], explorer: &mut Explorer| {
                 if !operands.is_empty() {
                     section(ui, title);
                 }
                 for operand in operands {
-                    chosen = if tensor(ui, detail, operand, explorer) { Some(operand.which) } else { chosen };
+                    chosen =
+                        if tensor(ui, detail, operand, explorer, has_values) { Some(operand.which) } else { chosen };
                 }
             };
             tensors(ui, "Result", &detail.outputs, explorer);

@@ -68,10 +68,11 @@ impl OpList {
             requests.push(Request::Command(Command::Op(true)));
         }
         ui.horizontal(|ui| {
-            ui.checkbox(&mut self.filter.only_non_finite, "Only non-finite");
-            ui.checkbox(&mut self.filter.with_views, "Views");
+            self.is_raised |= ui.checkbox(&mut self.filter.only_non_finite, "Only non-finite").changed();
+            self.is_raised |= ui.checkbox(&mut self.filter.with_views, "Views").changed();
+            let words = if ui.available_width() > 66.0 { "Next bad ↓" } else { "↓" };
             ui.with_layout(egui::Layout::right_to_left(egui::Align::Center), |ui| {
-                let next = link(ui, "Next bad ↓").on_hover_text("The next op that gave a NaN or an Inf (N)");
+                let next = link(ui, words).on_hover_text("The next op that gave a NaN or an Inf (N)");
                 requests.extend(next.clicked().then_some(Request::Command(Command::NonFinite(true))));
             });
         });

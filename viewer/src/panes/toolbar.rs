@@ -12,6 +12,8 @@ use gradtape_debugger::timeline::pass_index;
 use gradtape_debugger::words::counted;
 use std::path::PathBuf;
 
+const ACTIONS_WIDTH: f32 = 400.0;
+
 pub fn logo(ui: &mut Ui, height: f32) {
     let ((rect, _), colours) = (ui.allocate_exact_size(vec2(height * 1.5, height), Sense::hover()), palette(ui));
     let radius = height * 0.27;
@@ -82,19 +84,32 @@ pub fn show(ui: &mut Ui, mut session: Option<&mut Session>, recent: &[PathBuf], 
                     offer(ui, session.pane == pane, name, Command::Show(pane));
                 }
             }
+            let is_report = session.as_ref().map(|session| session.explorer.run.is_report());
+            let actions = [
+                Some(("Open…", Command::Open)),
+                is_report.map(|_| ("Compare…", Command::Compare)),
+                (is_report == Some(false)).then_some(("Report…", Command::SaveReport)),
+                Some((if ui.visuals().dark_mode { "Light" } else { "Dark" }, Command::Theme)),
+                Some(("Keys", Command::Help)),
+            ];
+            let actions = actions.into_iter().flatten();
+            let mut list_recent = |ui: &mut Ui| {
+                opened = recent.iter().find(|path| ui.button(path.display().to_string()).clicked()).cloned();
+            };
             ui.with_layout(Layout::right_to_left(Align::Center), |ui| {
-                offer(ui, false, "Keys", Command::Help);
-                offer(ui, false, if ui.visuals().dark_mode { "Light" } else { "Dark" }, Command::Theme);
-                if session.is_some() {
-                    offer(ui, false, "Report…", Command::SaveReport);
-                    offer(ui, false, "Compare…", Command::Compare);
-                }
-                if !recent.is_empty() {
-                    egui::Popup::menu(&tab(ui, false, "Recent")).show(|ui| {
-                        opened = recent.iter().find(|path| ui.button(path.display().to_string()).clicked()).cloned();
+                if ui.available_width() < ACTIONS_WIDTH {
+                    egui::Popup::menu(&tab(ui, false, "Menu")).show(|ui| {
+                        actions.for_each(|(text, command)| offer(ui, false, text, command));
+                        list_recent(ui);
                     });
+                    return;
                 }
-                offer(ui, false, "Open…", Command::Open);
+                for (text, command) in actions.rev() {
+                    if command == Command::Open && !recent.is_empty() {
+                        egui::Popup::menu(&tab(ui, false, "Recent")).show(&mut list_recent);
+                    }
+                    offer(ui, false, text, command);
+                }
             });
             requests.extend(opened.map(|path| Request::Open(path, None)));
         });

@@ -31,7 +31,7 @@ pub struct ValuesPane {
     replayer: Arc<Mutex<Replayer>>,
     percent_replayed: Arc<AtomicU32>,
     chosen: Option<Which>,
-    replays: Job<Which, Result<Arc<Values>, String>>,
+    replays: Job<(Which, bool), Result<Arc<Values>, String>>,
     shown: Option<Arc<Values>>,
     /// The element in focus, and the plane through it.
     position: u64,
@@ -99,7 +99,9 @@ impl ValuesPane {
     fn values(&mut self, pool: &Pool, explorer: &Explorer, operand: Operand) -> Result<Arc<Values>, String> {
         let (source, op, replayer) = (explorer.source(), explorer.event, Arc::clone(&self.replayer));
         let percent = Arc::clone(&self.percent_replayed);
-        let replayed = self.replays.want(pool, (explorer.rank, op, operand), move |wanted| {
+        // A keyframe may yet arrive, in a run that is followed.
+        let key = ((explorer.rank, op, operand), way_to(explorer.rank(), op).is_some());
+        let replayed = self.replays.want(pool, key, move |wanted| {
             let progress = |share: f32| {
                 percent.store((share * 100.0) as u32, Ordering::Relaxed);
                 wanted()
@@ -129,7 +131,7 @@ impl ValuesPane {
         let output = explorer.own_detail().and_then(|detail| detail.main_operand()).map(|operand| operand.which);
         let Some(operand @ Operand::Output(_)) = output else { return };
         let Some(way) = way_to(explorer.rank(), explorer.event) else {
-            return remark(ui, "No values: this step has no keyframe.");
+            return remark(ui, "No values: no keyframe holds this op.");
         };
         if explorer.run.trace.bytes > MOST_BYTES_UNASKED || way.end.0 - way.start.0 > MOST_EVENTS_UNASKED {
             let offer =

@@ -139,6 +139,7 @@ fn two_runs_stand_side_by_side_where_they_part() {
     window.expect("The runs part at step 0, optimizer.");
     assert_eq!(window.selections(), ["aten.add_.Tensor, step 0"; 2]);
     assert_eq!(window.all("-0.").into_iter().filter(|text| text.len() == 4).collect::<Vec<_>>(), ["-0.1", "-0.2"]);
+    window.expect(&format!("{}{}run.tape", b.0.path().file_name().unwrap().display(), std::path::MAIN_SEPARATOR));
     window.press(Key::ArrowRight);
     assert_eq!(window.selections(), ["aten.add_.Tensor, step 1"; 2]);
     window.press(Key::Home);

@@ -112,3 +112,25 @@ fn aimless_clicks_and_keys_break_nothing_in_the_smallest_window() {
         window.expect(&format!("{name}.tape"));
     }
 }
+
+#[test]
+fn the_selected_op_outlasts_a_step_that_lacks_it() {
+    let mut window = Window::open(sample("healthy"));
+    let op = window.selected();
+    window.press(Key::ArrowRight);
+    assert_ne!(window.selected().split(',').next(), op.split(',').next());
+    window.press(Key::ArrowLeft);
+    assert_eq!(window.selected(), op);
+}
+
+#[test]
+fn the_smallest_window_folds_its_actions_into_a_menu() {
+    let options = Options { trace: Some(sample("oom-leak")), other: Some(sample("healthy")), ..Options::default() };
+    let mut window = Window::with(options, gradtape_viewer::SMALLEST_WINDOW);
+    assert!(window.rect("Diff").right() < window.rect("Menu").left());
+    window.press(Key::Num1);
+    assert!(window.rect("Views").right() < window.rect("↓").left());
+    window.click("Menu");
+    window.click("Open…");
+    window.expect("Open a trace");
+}
