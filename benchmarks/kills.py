@@ -1,7 +1,7 @@
 """Ends a recorded run at random moments, in each way that a job dies, and finds how much its trace lacks.
 
     python benchmarks/kills.py                  # 200 moments for each way
-    python benchmarks/kills.py --moments 5
+    python benchmarks/kills.py --moments 20 SIGTERM segfault
 
 Runs are forked from one process that has imported PyTorch, so this needs Unix. Their traces are small enough to rotate,
 and a step is kept now and then. Prints JSON, and exits 1 if a trace lacks more than a second.
@@ -28,7 +28,7 @@ import torch._dynamo  # An optimizer imports this, which would be most of each r
 import gradtape
 
 WAYS = {
-    "kill -9": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "SIGKILL": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "SIGTERM": lambda: os.kill(os.getpid(), signal.SIGTERM),
     "Ctrl-C": lambda: os.kill(os.getpid(), signal.SIGINT),
     "segfault": lambda: ctypes.string_at(0),
@@ -78,10 +78,11 @@ def lacking_seconds(folder: Path) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--moments", type=int, default=200)
-    moments = parser.parse_args().moments
+    parser.add_argument("ways", nargs="*", default=list(WAYS), help=", ".join(WAYS))
+    options = parser.parse_args()
     torch.set_num_threads(1)
-    chance, lacking = random.Random(0), {way: [] for way in WAYS}
-    deaths = [(way, chance.uniform(0, LONGEST_RUN_SECONDS)) for way in WAYS for _ in range(moments)]
+    chance, lacking = random.Random(0), {way: [] for way in options.ways}
+    deaths = [(way, chance.uniform(0, LONGEST_RUN_SECONDS)) for way in options.ways for _ in range(options.moments)]
     for first in range(0, len(deaths), AT_ONCE):
         with tempfile.TemporaryDirectory() as root:
             runs = [(Path(tempfile.mkdtemp(dir=root)), *death) for death in deaths[first : first + AT_ONCE]]

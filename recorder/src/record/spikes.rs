@@ -10,6 +10,8 @@ use std::collections::VecDeque;
 
 /// The level is the median of so few passes that it follows a falling loss.
 const LEVEL_PASSES: usize = 5;
+/// The level may be low by chance, so a leap must also clear the highest of this many.
+const LATEST_PASSES: usize = 16;
 const NOISE_PASSES: usize = 64;
 const LEAST_NOISE_PASSES: usize = 6;
 /// A leap is this many times the noise, and more while there are few passes to know the noise from.
@@ -38,7 +40,7 @@ fn push(ring: &mut VecDeque<f64>, value: f64, most: usize) {
 
 impl Series {
     fn level(&self) -> Option<f64> {
-        let mut sorted = Vec::from(self.latest.clone());
+        let mut sorted = Vec::from_iter(self.latest.iter().copied().rev().take(LEVEL_PASSES));
         sorted.sort_by(f64::total_cmp);
         sorted.get(sorted.len() / 2).copied().filter(|&level| level != 0.0)
     }
@@ -49,7 +51,8 @@ impl Series {
             let (rise, known) = ((value - usual) / usual.abs(), self.noise.len());
             let noise = self.noise.iter().copied().fold(0.0, f64::max);
             let needed = least_rise.max(noise * (TIMES_NOISE + TIMES_NOISE_OVER_PASSES / known as f64));
-            if known >= LEAST_NOISE_PASSES && rise > needed {
+            let clears = self.latest.iter().all(|&earlier| value - earlier > earlier.abs() * least_rise);
+            if known >= LEAST_NOISE_PASSES && rise > needed && clears {
                 self.passes_up += 1;
                 if self.passes_up == LONGEST_SPIKE {
                     (self.latest, self.passes_up) = ([value].into(), 0);
@@ -59,7 +62,7 @@ impl Series {
             push(&mut self.noise, rise.abs(), NOISE_PASSES);
         }
         self.passes_up = 0;
-        push(&mut self.latest, value, LEVEL_PASSES);
+        push(&mut self.latest, value, LATEST_PASSES);
         None
     }
 }
@@ -137,7 +140,7 @@ mod tests {
 
     #[test]
     fn a_value_that_stays_up_becomes_the_level() {
-        let level = |at| [1.0, 5.0, 30.0][at / 50];
+        let level = |at: usize| [1.0, 5.0, 30.0][at / 50];
         assert_eq!(leaps((0..150).map(level)), Vec::from_iter((50..58).chain(100..108)));
     }
 }
