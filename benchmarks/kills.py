@@ -54,13 +54,16 @@ def run(folder: Path, way: str, seconds: float) -> None:
     model = torch.nn.Sequential(torch.nn.Linear(16, 128), torch.nn.Tanh(), torch.nn.Linear(128, 1))
     optimizer = torch.optim.Adam(model.parameters())
     with gradtape.record(folder / "run.tape", quiet=True, max_size="200kB"):
-        threading.Timer(seconds, die).start()
+        timer = threading.Timer(seconds, die)
         while True:
             if random.random() < 0.2:
                 gradtape.keep()
             model(torch.randn(8, 16)).square().mean().backward()
             optimizer.step()
             os.write(log, f"step {time.monotonic()}\n".encode())
+            # On a busy machine the first step could take the whole run, and leave nothing to lose.
+            if timer.ident is None:
+                timer.start()
             time.sleep(BETWEEN_STEPS_SECONDS)
 
 
