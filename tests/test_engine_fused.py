@@ -34,7 +34,9 @@ def test_attention(engine, kernel, is_causal):
     name = f"_scaled_dot_product_{kernel}_attention"
     out, sums = run(engine, name, **given)
     assert_close(out, expected)
-    on_meta = {key: value.half().to("meta") if torch.is_tensor(value) else value for key, value in given.items()}
+    on_meta = {
+        key: value.detach().half().to("meta") if torch.is_tensor(value) else value for key, value in given.items()
+    }
     shaped = overload(f"aten.{name}.default")(
         **{key: on_meta[key] for key in on_meta.keys() & parameters(f"aten.{name}.default")}
     )
@@ -58,6 +60,33 @@ def test_batch_norm(engine, library):
     assert_close(found, list(torch.autograd.grad(expected, list(leaves.values()), grad)))
 
 
+def test_synced_batch_norm(engine):
+    leaves, running = dict(input=normal(5, 3, 2), weight=normal(3), bias=normal(3)), torch.rand(2, 3).double()
+    updated = running.clone()
+    expected = functional.batch_norm(leaves["input"], *updated, leaves["weight"], leaves["bias"], True, 0.3, 0.1)
+    by_rank = [run(engine, "batch_norm_stats", input=share, eps=0.1) for share in leaves["input"].split([2, 3])]
+    given = dict(zip(["mean", "invstd"], map(torch.stack, zip(*by_rank, strict=True)), strict=True))
+    given |= dict(
+        running_mean=running[0], running_var=running[1], momentum=0.3, eps=0.1, counts=torch.tensor([4.0, 6.0]).double()
+    )
+    name, written = "aten.batch_norm_gather_stats_with_counts.default", ["running_mean", "running_var"]
+    mean, scale, *found = engine.values(name, given | {"input": leaves["input"]}, written=written)
+    assert_close(found, list(updated))
+    given = leaves | dict(mean=mean, invstd=scale, eps=0.1, grad_out=normal(5, 3, 2), count=torch.tensor([4, 6]))
+    assert_close(run(engine, "batch_norm_elemt", **given), [expected])
+    total, along, *others = run(engine, "batch_norm_backward_reduce", **given, input_g=True, weight_g=True, bias_g=True)
+    found = run(engine, "batch_norm_backward_elemt", **given, sum_dy=total, sum_dy_xmu=along) + others
+    assert_close(found, list(torch.autograd.grad(expected, list(leaves.values()), given["grad_out"])))
+
+
+def test_ctc_loss(engine):
+    given = dict(log_probs=normal(7, 2, 4).log_softmax(2), targets=torch.tensor([1, 1, 3, 2, 1], dtype=torch.int32))
+    given |= dict(input_lengths=[7, 7], target_lengths=[3, 2], blank=0, zero_infinity=False)
+    expected = functional.ctc_loss(**given, reduction="none")
+    found = run(engine, "_cudnn_ctc_loss", **given, deterministic=True)
+    assert_close(found, [expected, *torch.autograd.grad(expected.sum(), given["log_probs"])])
+
+
 def test_rms_norm(engine):
     leaves = dict(input=normal(4, 3, 2), weight=normal(3, 2))
     expected = functional.rms_norm(leaves["input"], [3, 2], leaves["weight"], 0.1)
@@ -72,16 +101,22 @@ def test_rms_norm(engine):
 @pytest.mark.parametrize(
     "options", [{"bidirectional": True, "batch_first": False}, {"bias": False, "batch_first": True}], ids=str
 )
+@pytest.mark.parametrize("is_packed", [False, True])
 @pytest.mark.parametrize("mode", range(4))
-def test_recurrent_layers(engine, mode, options):
+def test_recurrent_layers(engine, mode, is_packed, options):
     kinds = [lambda *sizes, **more: nn.RNN(*sizes, nonlinearity="relu", **more), nn.RNN, nn.LSTM, nn.GRU]
     layer = kinds[mode](3, 4, 2, **options).double()
     count, is_lstm = 2 + 2 * layer.bidirectional, mode == 2
     sequence, start = normal(5, 5, 3), [normal(count, 5, 4) for _ in range(1 + is_lstm)]
-    output, end = layer(sequence, start if is_lstm else start[0])
+    if is_packed:
+        packed = nn.utils.rnn.pack_padded_sequence(sequence, [5, 3, 3, 2, 1])
+        (output, *_), end = layer(packed, start if is_lstm else start[0])
+        sequence, sizes = packed.data, packed.batch_sizes.tolist()
+    else:
+        (output, end), sizes = layer(sequence, start if is_lstm else start[0]), []
     expected, weights = [output, *(end if is_lstm else [end])], list(layer.parameters())
     given = dict(input=sequence, weight=weights, weight_stride0=len(weights) // count, mode=mode, proj_size=0)
-    given |= dict(zip(["hx", "cx"], start, strict=False), dropout=0.0, train=True, batch_sizes=[])
+    given |= dict(zip(["hx", "cx"], start, strict=False), dropout=0.0, train=True, batch_sizes=sizes)
     given |= dict(batch_first=layer.batch_first, bidirectional=layer.bidirectional)
     assert_close(run(engine, "_cudnn_rnn", **given)[: len(expected)], expected)
 

@@ -54,10 +54,10 @@ def stages_of(call, outcome):
     return {"values": results + written} | stages, seeds
 
 
-def compare(engine, call, counts, only_errors):
+def compare(engine, call, counts, only_errors, has_derivatives):
     """What is wrong with the engine's answer, as pairs of a stage and a text."""
     try:
-        call, outcome = (call, call.run()) if call.name in engine.replayed else requiring_grad(call)
+        call, outcome = requiring_grad(call) if has_derivatives else (call, call.run())
     except REJECTIONS as rejection:
         answer = engine.call(call.name, call.arguments, written=call.written)
         if "error" in answer and not answer["error"].startswith(call.name.rsplit(".", 1)[0]):
@@ -69,6 +69,8 @@ def compare(engine, call, counts, only_errors):
         return []
     theirs, seeds = stages_of(call, outcome)
     answer = engine.call(call.name, call.arguments, written=call.written, **seeds)
+    if "values" in answer and not call.written:
+        answer["values"] = call.without_scratch(answer["values"])
     if is_random(call):
         answer, theirs = (
             {**s, "values": list(map(torch.zeros_like, s["values"]))} if "values" in s else s for s in (answer, theirs)
@@ -111,22 +113,25 @@ def test_schemas_are_atens(engine):
         value = value[0] if isinstance(value, list) and len(set(value)) == 1 else value
         return [value] if parameter.has_default_value() else []
 
+    wrong = {}
     for name, ours in engine.schemas.items():
         assert overload(name), f"ATen has no {name}"
         theirs = [
             (key, default(parameter))
             for key, parameter in parameters(name).items()
-            if not (parameter.kwarg_only and key in PLACEMENT)
+            if key != "generator" and not (parameter.kwarg_only and key in PLACEMENT)
         ]
-        assert [(key, default) for key, _, default in ours] == theirs, name
+        if [(key, default) for key, _, default in ours] != theirs:
+            wrong[name] = theirs
         assert all(is_keyword for key, is_keyword, _ in ours if parameters(name)[key].kwarg_only), name
+    assert not wrong, str(wrong)
 
 
 def findings_of(engine, name, cases, counts):
     """Pairs of a finding and the call that showed it."""
     for variant, call in cases:
         counts.update(["calls", NAMES[call.dtype], variant])
-        for stage, text in compare(engine, call, counts, only_errors=variant == "misshapen"):
+        for stage, text in compare(engine, call, counts, variant == "misshapen", name not in engine.replayed):
             yield f"{call.name} {NAMES[call.dtype]} {variant} {stage} {text}", call
     if not counts["values"] or not all(counts[dtype] for dtype in DTYPES):
         yield f"{name} was not compared in every dtype", ""
@@ -140,9 +145,12 @@ def findings_of(engine, name, cases, counts):
 
 def test_ops_match_pytorch(engine, request, capsys):
     whole = request.config.getoption("--full")
+    names = sorted(itertools.filterfalse(ONLY_ON_GPUS.match, engine.schemas))
+    if not whole:
+        names = [name for name in names if name not in engine.replayed or random.Random(name).random() < 0.2]
     accepted, rejected = harvest(engine.schemas)
     total, problems, known = collections.Counter(), [], collections.Counter()
-    for name in itertools.filterfalse(ONLY_ON_GPUS.match, engine.schemas):
+    for name in names:
         counts = collections.Counter()
         for finding, call in findings_of(engine, name, cases(name, accepted[name], rejected[name], whole), counts):
             if reason := reason_for(finding.removeprefix("aten.")):

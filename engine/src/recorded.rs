@@ -35,6 +35,17 @@ fn overloads(family: &str) -> Vec<&'static Op> {
     FAMILIES.get(family).cloned().unwrap_or_else(twins)
 }
 
+/// The ops that may do a recorded one's work, and whether it takes a call for each tensor of its lists.
+fn candidates(name: &str) -> (Vec<&'static Op>, bool) {
+    let family = family_of(name).unwrap_or_default();
+    match family.strip_prefix("_foreach_") {
+        Some("norm") => (overloads("linalg_vector_norm"), true),
+        Some("powsum") => (overloads("linalg__powsum"), true),
+        Some(plain) => (overloads(plain), true),
+        None => (overloads(family), false),
+    }
+}
+
 /// A value as [`Op::only_with`] names it.
 fn word_for(value: &Value) -> String {
     match value {
@@ -76,14 +87,14 @@ impl Op {
 pub struct Lowered(Vec<(&'static Op, Vec<Value>)>);
 
 impl Lowered {
+    /// Whether there are any arguments with which the engine has this op.
+    pub fn is_possible(name: &str) -> bool {
+        !candidates(name).0.is_empty()
+    }
+
     /// An error says what the engine lacks. To ask only that, tensors may be given as [`Value::Unsaved`].
     pub fn new(name: &str, named: Named) -> Result<Lowered> {
-        let family = family_of(name).unwrap_or_default();
-        let (mut ops, is_foreach) = match family.strip_prefix("_foreach_") {
-            Some("norm") => (overloads("linalg_vector_norm"), true),
-            Some(plain) => (overloads(plain), true),
-            None => (overloads(family), false),
-        };
+        let (mut ops, is_foreach) = candidates(name);
         ops.sort_by_key(|op| op.name() != name);
         let mut first_refusal = None;
         for op in ops {

@@ -29,6 +29,8 @@ _SCRATCH_RESULTS = {
     "_thnn_fused_lstm_cell": {2},
     "_thnn_fused_gru_cell": {1},
     "_ctc_loss": {1},
+    "_embedding_bag": {1, 2, 3},
+    "_embedding_bag_forward_only": {1, 2, 3},
     "log_sigmoid_forward": {1},
 }
 _SCRATCH_NAMES = {"philox_seed", "philox_offset", "rng_state", "unused", "debug_attn_mask"}

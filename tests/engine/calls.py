@@ -105,6 +105,11 @@ class Call:
     def leaves(self):
         return [tensor for value in self.arguments.values() for tensor in tensors(value) if tensor.requires_grad]
 
+    def without_scratch(self, results):
+        """Workspaces come last, and each library has its own."""
+        kinds = describe(overload(self.name)).produces
+        return results[: kinds.index("scratch")] if "scratch" in kinds else results
+
     def run(self):
         """The results, and the written arguments. The call's own tensors stay as they are."""
 
@@ -115,7 +120,4 @@ class Call:
         arguments = self.changed(copy, written).arguments
         results = overload(self.name)(**arguments)
         results = list(results) if isinstance(results, list | tuple) else [results]
-        # The engine has no use for a workspace, and leaves it out.
-        kinds = describe(overload(self.name)).produces
-        results = results[: kinds.index("scratch")] if "scratch" in kinds else results
-        return results, tensors(tree_leaves([arguments[key] for key in written]))
+        return self.without_scratch(results), tensors(tree_leaves([arguments[key] for key in written]))

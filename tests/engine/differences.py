@@ -4,7 +4,8 @@ import re
 
 # PyTorch has no kernel for these on the CPU, so test_engine_fused.py holds them against what they mean.
 ONLY_ON_GPUS = re.compile(
-    r"aten\.(_?cudnn|miopen|_thnn|_fused_rms|_scaled_dot_product_(?!flash_attention_for_cpu)|\w*mm\.dtype)"
+    r"aten\.(_?cudnn|miopen|batch_norm_(stats|gather|elemt|backward_)|_thnn|"
+    r"_fused_rms|_scaled_dot_product_(?!flash_attention_for_cpu)|\w*mm\.dtype)"
 )
 
 GRADIENTS = "[a-z ]*gradients"
@@ -18,10 +19,10 @@ KNOWN = {
     ),
     "A running sum cannot be written into bool.": r"cumsum_.default bool in_place values error",
     "A norm's statistics are f32 at least, as on CUDA.": (
-        r"native_\w+_norm.default b?f16 \w+ values dtype: torch.float32.*result [12]"
+        r"(native_\w+_norm|\w+batch_norm\w+)\.\w+ b?f16 \w+ values dtype: torch.float32.*result [12]"
     ),
     "Outside training, batch norm still returns the statistics that it used.": (
-        r"native_batch_norm.default .* values shape: .* not torch.Size\(\[0\]\) .result [12]"
+        r"\w*batch_norm\S* .* values shape: .* not torch.Size\(\[0\]\) .result [12]"
     ),
     "A norm's backward op has no derivative: with create_graph, the gradient is made of plain ops.": (
         r"native_\w+_norm_backward.default (.* has no derivative|underived)"
@@ -36,7 +37,7 @@ KNOWN = {
         rf"topk.default (?!f(32|64) (as_given|non_contiguous))\w+ \w+ (values .*result 1|{GRADIENTS} value)"
     ),
     "Of several NaNs in a window, max pooling takes the first, and PyTorch the last.": (
-        rf"max_pool2d_with_indices.default \w+ non_finite (values value.*result 1|{GRADIENTS} value)"
+        rf"\w*max_pool\S* \w+ non_finite (values value.*result 1|{GRADIENTS} value)"
     ),
     "PyTorch's own derivative makes a NaN that the engine's avoids.": (
         rf"(binary_cross|convolution_backward|elu|gelu|prod|smooth_l1)\S* \w+ non_finite {GRADIENTS} their NaN|"
@@ -44,12 +45,50 @@ KNOWN = {
         r"(as_strided.default \w+ broadcast|(std|var).correction \w+ empty) second gradients their NaN"
     ),
     "Where a norm meets an infinity, the same elements are lost, but the order of terms decides NaN or Inf.": (
-        r"native_\w+_norm\S* \w+ non_finite [a-z ]+ (NaN or infinity|their NaN: \[-?inf)"
+        r"(native_\w+_norm|\w*(batch|_weight)_norm)\S* \w+ non_finite [a-z ]+ (NaN or infinity|their NaN: \[-?inf)"
     ),
     "A product's derivative multiplies the other factors, where PyTorch divides, so an infinity spreads otherwise.": (
         r"prod.dim_int \w+ non_finite second gradients (non-finite|NaN or infinity)"
     ),
+    "Ops that only PyTorch's traces hold mostly take only floats, even where there is nothing to compute.": (
+        r"(_pdist|_trilinear|\w+_pool3d|bernoulli|multi|native_group_norm|upsample|mv\.|\w*mm\.|repeat_interleave)\S* "
+        r"(i\d+|u8|bool) \w+ values error: .*(float dtype|not bool|dtype i64 or i32)|"
+        r"threshold_backward.default (i\d+|u8|bool) \w+ values dtype|"
+        r"\w*median.default (i\d+|u8|bool) \w+ values error: .*size 0"
+    ),
+    "They take some calls that PyTorch refuses, such as an image with no channels.": (
+        r"(adaptive_max_pool|\w+_pad\dd|col2im|im2col|index_(reduce|select))\S* \w+ empty values accepted|"
+        r"(searchsorted|soft_margin_loss)\S* f64 misshapen values accepted|"
+        r"(_grouped_mm|mkldnn_rnn)\S* .* accepted: .*(Float16 matrix|multiple of 16 bytes|primitive descriptor)"
+    ),
+    "Training rrelu draws its slopes, so a replay takes them from the trace.": r"rrelu_with_noise\S* .* training=1",
+    "Of equal values, the order statistics too take another one's place.": (
+        r"(kthvalue|mode|\w*median|sort.default)\S* .* values value: .*result 1"
+    ),
+    "A backward op works from the input, and not from what PyTorch's forward op left for it.": (
+        r"(log_sigmoid|multilabel_margin_loss|_ctc_loss|mkldnn_rnn_layer)_backward\S* \w+ (non_finite|broadcast) values"
+    ),
+    "A search counts the elements below a value, which is the same only while they are sorted.": (
+        r"(bucketize|searchsorted)\S* (u8 \w+|\w+ (non_finite|broadcast)) values value"
+    ),
+    "An infinity stays one in these sums, where the order of PyTorch's terms makes a NaN.": (
+        r"(_scaled_dot\w+cpu|_ctc_loss|(std|var)_mean|upsample_\w+)\.\w+ \w+ non_finite values their NaN: \[-?inf"
+    ),
+    "A bag's maximum keeps a NaN, which PyTorch's drops unless it comes first.": (
+        r"_embedding_bag(_forward_only)?.default \w+ non_finite values non-finite: \[nan"
+    ),
+    "An index is checked even if there is nothing to add it to.": r"index_add.default \w+ empty values error: .*size 0",
     # Quirks of PyTorch.
+    "PyTorch's are less exact: a sixth in f32, a shorter series, and a phase in f32 that also misses a pole.": (
+        r"(hardsigmoid_backward.default|polygamma_?.default) f64 \w+ values value|"
+        r"(special_(airy_ai|bessel_..)|polygamma).default (i\d+|u8) \w+ values value|"
+        r"polygamma_?.default \w+ \w+ values non-finite: \[inf"
+    ),
+    "Given nothing to compute, these kernels of PyTorch leave their result unshaped or unwritten.": (
+        r"(_cdist_backward.default .*\[0, |(addmv|pixel_unshuffle).default \w+ empty values shape)|"
+        r"multi_margin_loss.default \w+ empty values non-finite"
+    ),
+    "PyTorch's addbmm_ resizes the tensor that it writes.": r"addbmm_.default .* cannot be written in place",
     "PyTorch adds 1e-12 to the divisors of this second derivative, and the engine bounds them by it.": (
         rf"binary_cross_entropy(.default f64 \w+ second gradients|_backward.default f64 \w+ {GRADIENTS}) value|"
         rf"binary_cross_entropy_backward.default f64 non_finite {GRADIENTS} non-finite"

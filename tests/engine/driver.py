@@ -1,12 +1,12 @@
 """The engine as a process that takes and gives PyTorch tensors. `tests/driver` is the other end."""
 
-import functools
 import json
 import struct
 import subprocess
-from pathlib import Path
 
 import torch
+
+from devices import built
 
 DTYPES = {
     "f64": torch.float64,
@@ -20,13 +20,6 @@ DTYPES = {
     "u8": torch.uint8,
     "bool": torch.bool,
 }
-
-
-@functools.cache
-def program():
-    build = ["cargo", "build", "--release", "--locked", "--workspace", "--example=test-driver", "--message-format=json"]
-    done = subprocess.run(build, cwd=Path(__file__).parent, stdout=subprocess.PIPE, check=True)
-    return next(path for line in done.stdout.splitlines() if (path := json.loads(line).get("executable")))
 
 
 def storage_of(tensor, dtype=None):
@@ -67,7 +60,8 @@ def decode(value):
 
 class Engine:
     def __init__(self):
-        self.process = subprocess.Popen([program()], stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8")
+        program = built("build", "--workspace", "--example=test-driver")
+        self.process = subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8")
         listed = json.loads(self.process.stdout.readline())
         # For each op: each parameter's name, whether it is a keyword, and a list that holds its default if any.
         self.schemas = {name: decode(parameters) for name, parameters in listed.items()}

@@ -32,8 +32,7 @@ MORE_OPINFOS = {
         "unfold",
         "__getitem__",
     ),
-    *("scaled_dot_product_attention", "special.entr", "special.erfcx", "special.i0e", "special.i1", "special.i1e"),
-    *("special.log_ndtr", "special.ndtri", "special.xlog1py", "avg_pool3d", "max_pool3d"),
+    *("scaled_dot_product_attention", "avg_pool3d", "max_pool3d", "embedding_bag"),
 }
 # Ops that take another's samples, since no OpInfo reaches them.
 BORROWERS = {
@@ -45,8 +44,11 @@ BORROWERS = {
     "fill": ["fill_"],
     "index": ["_unsafe_index"],
     "index_put": ["_unsafe_index_put", "_index_put_impl"],
-    "bitwise_left_shift": ["__lshift__"],
-    "bitwise_right_shift": ["__rshift__"],
+    "bitwise_left_shift": ["__lshift__", "__ilshift__"],
+    "bitwise_right_shift": ["__rshift__", "__irshift__"],
+    "linalg_vector_norm": ["linalg__powsum"],
+    "_embedding_bag": ["_embedding_bag_forward_only"],
+    "polygamma": ["polygamma_"],
     "addmm": ["_addmm_activation"],
     "native_batch_norm": ["_native_batch_norm_legit"],
 }
@@ -114,6 +116,8 @@ def replayed_by_hand():
     aten._assert_async(normal())
     aten._euclidean_dist(normal(2, 5, 3), normal(2, 4, 3))
     aten.norm.Scalar(normal(3, 4), 3), aten.norm.ScalarOpt_dim(normal(3, 4), 1, [1], True)
+    aten.norm.ScalarOpt_dim_dtype(normal(3, 4), 3, [0], False, dtype=torch.float64)
+    aten.norm.ScalarOpt_dtype(normal(3, 4), None, dtype=torch.float64)
     aten.fill.Scalar(normal(2, 3), 2), aten.repeat_interleave.Tensor(torch.tensor([2, 0, 3, 0]))
     wide = torch.cat(
         [normal(40) * 8, normal(20) * 60, normal(9) * 1e-7, torch.arange(-3, 4), torch.tensor([700, -1e11])]
@@ -121,6 +125,10 @@ def replayed_by_hand():
     names = "lgamma digamma erfc sinh cosh asinh acosh i0 special_i1 special_i0e special_i1e special_log_ndtr"
     for name in names.split():
         getattr(aten, name)(wide[wide.abs() < 80] if name in ("i0", "special_i1") else wide)
+    for name in ["airy_ai", "bessel_j0", "bessel_y1", "modified_bessel_k1", "scaled_modified_bessel_k0"]:
+        getattr(aten, f"special_{name}")(wide[wide > -1e3])
+    aten.igamma(wide.abs()[:-2], wide.abs()[:-2].flip(0)), aten.igammac(wide.abs()[:-2], wide.abs()[:-2] + 2)
+    aten._int_mm(*torch.randint(-99, 99, (2, 4, 4), dtype=torch.int8))
     tails = torch.cat([torch.logspace(-15, 0, 31, dtype=torch.float64), normal(2) * 0])
     aten.erfinv(torch.cat([1 - tails, -tails])), aten.special_ndtri(torch.cat([tails**8, 1 - tails]))
     for dim in [0, 2]:
@@ -143,6 +151,11 @@ def replayed_by_hand():
             functional.scaled_dot_product_attention, attn_mask=mask, is_causal=is_causal, enable_gqa=True
         )
         differentiated(attend, (2, 4, 5, 8), (2, heads, 7, 8), (2, heads, 7, 8))
+    for frames, zero_infinity in itertools.product([[7, 6, 4], [7, 2, 0]], [False, True]):
+        labels = torch.tensor([[1, 1, 3], [2, 3, 3], [1, 0, 0]])
+        for targets, lengths in [(labels, [3, 3, 0]), (labels.flatten()[:7], [3, 3, 1])]:
+            given = (targets, frames, lengths, 0, "sum", zero_infinity)
+            differentiated(lambda x, given=given: functional.ctc_loss(x.log_softmax(2), *given), (7, 3, 4))
     statistics = [normal(3), normal(3), normal(3), normal(3).abs()]
     for op in [aten._native_batch_norm_legit_no_training, aten._batch_norm_no_update]:
         op(normal(4, 3, 2), *statistics, 0.1, 1e-5)
@@ -169,8 +182,27 @@ def replayed_by_hand():
                 aten._fused_sgd_(*lists(2), lists(1)[0] if momentum else [], **options, **common, **scaling)
 
 
-def recurrent_by_hand():
-    """oneDNN has no f64."""
+def fast_paths_by_hand():
+    """What modules call when they need no gradient."""
+    padding = torch.arange(5) >= torch.tensor([[5], [2], [0]])
+    for flag, mask in itertools.product([False, True], [None, "src_mask", "src_key_padding_mask"]):
+        masks = {"src_mask": torch.ones(5, 5, dtype=torch.bool).triu(1), "src_key_padding_mask": padding}
+        masks = {key: value if key == mask else None for key, value in masks.items()}
+        options = dict(activation="gelu" if flag else "relu", norm_first=flag, batch_first=True, dtype=torch.float64)
+        layer, x = (
+            torch.nn.TransformerEncoderLayer(8, 2, 6, **options).eval(),
+            torch.randn(3, 5, 8, dtype=torch.float64),
+        )
+        with torch.no_grad():
+            layer(x, **masks)
+            layer.self_attn(x, x, x, masks["src_key_padding_mask"], True, masks["src_mask"], flag)
+
+
+def without_doubles_by_hand():
+    """These kernels have no f64."""
+    ends = torch.tensor([4, 4, 12], dtype=torch.int32)
+    for shapes in [[(12, 8), (3, 8, 8)], [(8, 12), (12, 8)], [(3, 8, 8), (8, 12)], [(3, 8, 8), (3, 8, 8)]]:
+        aten._grouped_mm(*map(torch.randn, shapes), ends if len(shapes[0] + shapes[1]) < 6 else None)
     for options in [{"bidirectional": True}, {"bias": False, "batch_first": True}]:
         layer = torch.nn.LSTM(3, 5, **options)
         output, (hidden, memory) = layer(torch.randn(4, 2, 3))
@@ -260,7 +292,9 @@ def harvest(names):
     found = Harvest([name for name in names if overload(name)])
     wanted = {packet(name).rstrip("_") for name in names} | MORE_OPINFOS
     for operator in op_db:
-        if operator.name.removeprefix("nn.functional.").rstrip("_") not in wanted | {"__rpow"}:
+        if operator.name.removeprefix("nn.functional.").replace("special.", "special_").rstrip("_") not in wanted | {
+            "__rpow"
+        }:
             continue
         torch.manual_seed(0)
         supported = operator.supported_dtypes("cpu")
@@ -276,6 +310,7 @@ def harvest(names):
     with found:
         by_hand()
         replayed_by_hand()
+        fast_paths_by_hand()
         found.dtype = torch.float32
-        recurrent_by_hand()
+        without_doubles_by_hand()
     return [{name: list(calls.values()) for name, calls in kept.items()} for kept in (found.accepted, found.rejected)]

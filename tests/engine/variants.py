@@ -9,6 +9,17 @@ import torch
 from engine.calls import overload, parameters, restored, tensors
 from engine.driver import DTYPES
 
+# These kernels of PyTorch ignore or refuse the strides of some argument.
+DENSE_ONLY = re.compile(
+    r"_fused|(layer_norm|nll_loss2d|adaptive_max_pool3d)_backward|group_norm|attention_for_cpu|embedding_bag|pdist|"
+    r"grouped_mm|rnn|_weight_norm|median|ctc_loss_backward"
+)
+# In these, a size must agree with an argument that `empty` leaves as it is. PyTorch trusts that, and may crash.
+TIED_SIZES = re.compile(
+    r"batch_norm|(layer_norm|nll_loss|nll_loss2d|margin_loss|dist|pad\dd|adaptive\w+|pool3d\w*)_backward|upsample|"
+    r"embedding_bag|attention|encoder|grouped_mm|rnn|group_norm|ctc|_weight_norm"
+)
+
 
 def as_given(call, _):
     return call
@@ -19,8 +30,7 @@ def with_tensors(call):
 
 
 def needs_dense(call):
-    """PyTorch's fused optimizers ignore strides, and so does its layer norm backward for the statistics."""
-    return re.search("_fused|layer_norm_backward", call.name)
+    return DENSE_ONLY.search(call.name)
 
 
 def non_contiguous(call, _):
@@ -48,8 +58,7 @@ def broadcast(call, random):
 def empty(call, random):
     """One size becomes 0 wherever it occurs."""
     sizes = sorted({size for key in with_tensors(call) for t in tensors(call.arguments[key]) for size in t.shape} - {0})
-    # PyTorch would crash in these.
-    if not sizes or re.search("batch_norm|layer_norm_backward|nll_loss_backward", call.name):
+    if not sizes or TIED_SIZES.search(call.name):
         return None
     gone = random.choice(sizes)
     return call.changed(lambda t: t.new_zeros([0 if size == gone else size for size in t.shape]), with_tensors(call))
@@ -92,13 +101,15 @@ def misshapen(call, random):
     """With a wrong size, dimension or index, which is mostly an error."""
     keys = [key for key in call.arguments if key in ("dim", "dims", "index", "indices") or key in with_tensors(call)]
     # These trust their arguments in PyTorch, and would write out of bounds.
-    if not keys or re.search("backward|fused|batch_norm", call.name):
+    if not keys or re.search(
+        "backward|fused|batch_norm|embedding_bag|attention|encoder|rnn|ctc|_weight_norm", call.name
+    ):
         return None
     key = random.choice(keys)
     value = call.arguments[key]
     if not tensors(value):
         return call.having(**{key: [99] if isinstance(value, list) else 99}) if value is not None else None
-    if key not in call.data() and value.dtype == torch.int64 and random.random() < 0.5:
+    if torch.is_tensor(value) and key not in call.data() and value.dtype == torch.int64 and random.random() < 0.5:
         return call.having(**{key: value + 99})
 
     def grow(tensor):

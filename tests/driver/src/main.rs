@@ -23,6 +23,9 @@ fn schemas() -> Json {
 
 /// Returns the results. A layer adds its parameters to `leaves`.
 fn run(name: &str, arguments: &Arguments, device: &Device, leaves: &mut Vec<Tensor>) -> Result<Value> {
+    if let Some(recorded) = name.strip_prefix("lower ") {
+        return raw::Lowered::new(recorded, arguments.0.clone()).map(|_| Value::None);
+    }
     match raw::op(name) {
         Some(op) => Ok(op.run(device, op.bind(arguments.0.clone())?)?.0),
         None if name == "optimize" => optimizers::run(arguments, device),

@@ -35,6 +35,11 @@ impl Lattice {
             lengths.iter().all(|length| (0..=room.min(labels.len() as i64)).contains(length)),
             "a target length is more than {room}"
         );
+        let fits = match targets.rank() {
+            1 => lengths.iter().sum::<i64>() == room,
+            rank => rank == 2 && targets.size(0)? == batch,
+        };
+        ensure!(fits, "targets must have a row for each sample, or all their labels and no more");
         let count = 2 * lengths.iter().max().unwrap_or(&0) + 1;
         let (mut classes, mut start) = (Vec::new(), 0);
         for &length in &lengths {
@@ -111,7 +116,19 @@ fn backward(args: &Args) -> Result<Tensor> {
     })
 }
 
+/// cuDNN gives the gradient along with the loss.
+fn with_gradient(args: &Args) -> Result<[Tensor; 2]> {
+    let loss = loss(args)?;
+    let given = [("grad", loss.ones_like()?.into()), ("neg_log_likelihood", loss.clone().into())];
+    Ok([loss, args.call_with(&CTC_BACKWARD, given)?.into_tensor()?])
+}
+
 ops! {
+    CUDNN = Op::new(
+        "_cudnn_ctc_loss(log_probs, targets, input_lengths, target_lengths, blank, deterministic, zero_infinity)",
+        with_gradient,
+    );
+
     CTC = Op::new("_ctc_loss(log_probs, targets, input_lengths, target_lengths, blank=0, zero_infinity=False)", loss);
 
     CTC_BACKWARD = Op::new(

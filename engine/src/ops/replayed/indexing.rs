@@ -153,17 +153,28 @@ fn scatter_reduce(args: &Args, index: &Tensor, source: &Tensor) -> Result<Tensor
     let hits = Tensor::zeros(input.shape(), DType::I64, &args.device)?.scatter_add(dim, index, &ones)?;
     let (is_hit, with_self) = (hits.gt(0)?, args.flag("include_self"));
     let start = if with_self { input.clone() } else { input.masked_fill(&is_hit, 0)? };
+    let used =
+        || (0..).zip(index.shape()).try_fold(source.clone(), |it, (dim, &size)| super::narrow(&it, dim, 0, size));
     match how {
         "sum" => start.scatter_add(dim, index, source),
         "mean" => {
             let (sum, count) = (start.scatter_add(dim, index, source)?, hits.add(i64::from(with_self))?.clamp_min(1)?);
             args.like("self", if input.dtype().is_float() { sum.div(count)? } else { sum.floor_divide(count)? })
         }
+        "prod" => {
+            let start = if with_self { input.clone() } else { input.masked_fill(&is_hit, 1)? };
+            let used = used()?;
+            // No primitive scatters by product, so each slice goes in by itself.
+            (0..index.size(dim)?).try_fold(start, |product, at| {
+                let [index, factor] = [index, &used]
+                    .map(|it| if it.rank() == 0 { Ok(it.clone()) } else { super::narrow(it, dim, at, 1) });
+                let index = index?;
+                product.scatter(dim, &index, product.gather(dim, &index)?.mul(factor?)?)
+            })
+        }
         "amax" | "amin" => {
             // The last one to reach an element stays, and NaN sorts last.
-            let used = (0..)
-                .zip(index.shape())
-                .try_fold(source.clone(), |it, (dim, &size)| super::narrow(&it, dim, 0, size))?;
+            let used = used()?;
             let keys = launch::compute([&used], crate::ops::promotion::wide(used.dtype()), |[x]| {
                 if how == "amin" { -x } else { x }
             })?;
@@ -271,14 +282,13 @@ ops! {
 
     SCATTER_REDUCE = Op::new("scatter_reduce.two(self, dim, index, src, reduce, *, include_self=True)", |args| {
         scatter_reduce(args, &positions(args, "index")?, args.tensor("src")?)
-    })
-    .only_with("reduce", "sum mean amax amin");
+    });
 
     INDEX_REDUCE = Op::new("index_reduce(self, dim, index, source, reduce, *, include_self=True)", |args| {
         let index = spread(&positions(args, "index")?, args.shape("self")?, args.dim_of("self")?)?;
+        ensure!(args.tensor("source")?.numel() == index.numel(), "source must have shape {:?}", index.shape());
         scatter_reduce(args, &index, args.tensor("source")?)
-    })
-    .only_with("reduce", "mean amax amin");
+    });
 
     BUCKETIZE = Op::new("bucketize.Tensor(self, boundaries, *, out_int32=False, right=False)", |args| {
         search(args, "boundaries")

@@ -148,4 +148,6 @@ ops! {
     SHIFT_RIGHT = pointwise("bitwise_right_shift.Tensor(self, other)", Bits, shift_right);
     SHIFT_LEFT_OPERATOR = pointwise("__lshift__.Tensor(self, other)", Bits, shift_left);
     SHIFT_RIGHT_OPERATOR = pointwise("__rshift__.Tensor(self, other)", Bits, shift_right);
+    SHIFT_LEFT_IN_PLACE = pointwise("__ilshift__.Tensor(self, other)", Bits, shift_left).updating();
+    SHIFT_RIGHT_IN_PLACE = pointwise("__irshift__.Tensor(self, other)", Bits, shift_right).updating();
 }

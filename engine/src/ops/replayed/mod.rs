@@ -4,12 +4,15 @@
 
 mod activations;
 mod attention;
+mod bags;
 mod ctc;
+mod encoder;
 mod factories;
 mod indexing;
 mod losses;
 mod math;
 mod norms;
+mod on_host;
 mod optimizers;
 mod pooling;
 mod products;
@@ -19,6 +22,7 @@ mod reductions;
 mod resampling;
 mod sparse;
 mod special;
+mod synced_norm;
 
 use super::promotion::wide;
 use crate::dispatch::{Args, Op, Value};
@@ -33,12 +37,15 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Op> {
     let families = [
         activations::ALL,
         attention::ALL,
+        bags::ALL,
         ctc::ALL,
+        encoder::ALL,
         factories::ALL,
         indexing::ALL,
         losses::ALL,
         math::ALL,
         norms::ALL,
+        on_host::ALL,
         optimizers::ALL,
         pooling::ALL,
         products::ALL,
@@ -47,6 +54,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Op> {
         reductions::ALL,
         resampling::ALL,
         special::ALL,
+        synced_norm::ALL,
     ];
     families.into_iter().flatten().map(|op| &***op)
 }

@@ -1,10 +1,11 @@
 //! Products of vectors and matrices, as cases of the engine's matrix product.
 
+use super::narrow;
 use crate::dispatch::{Args, Op, Value, ops};
 use crate::error::ensure;
 use crate::ops::matrices::{ADDMM, BMM, MM};
 use crate::shape::Shape;
-use crate::{Gelu, Result, Tensor};
+use crate::{DType, Gelu, Result, Tensor};
 
 fn add_product(args: &Args, addend: Tensor, left: Tensor, right: Tensor) -> Result<Tensor> {
     args.call_with(&ADDMM, [("self", addend.into()), ("mat1", left.into()), ("mat2", right.into())])?.into_tensor()
@@ -27,6 +28,29 @@ fn into_dtype(schema: &'static str, op: fn() -> &'static Op) -> Op {
             |name| Ok::<_, crate::Error>((name, args.optional(name)?.map(|it| it.to_dtype(dtype)).transpose()?.into()));
         args.call_with(op(), [widen("self")?, widen("mat1")?, widen("mat2")?])
     })
+}
+
+/// The products of a mixture of experts. `offs` has where each group ends, along the dimension of a matrix that is split.
+fn grouped(args: &Args) -> Result<Tensor> {
+    let (left, right) = (args.input()?, args.tensor("mat2")?);
+    if !args.has("offs") {
+        return left.bmm(right);
+    }
+    let (mut products, mut start) = (Vec::new(), 0);
+    for (group, end) in (0..).zip(args.listed("offs")?) {
+        let share = |matrix, dim| narrow(matrix, dim, start, end.saturating_sub(start));
+        products.push(match (left.rank(), right.rank()) {
+            (2, 2) => share(left, 1)?.mm(&share(right, 0)?)?,
+            (2, _) => share(left, 0)?.mm(&right.select(0, group)?)?,
+            _ => left.select(0, group)?.mm(&share(right, 1)?)?,
+        });
+        start = end;
+    }
+    match (left.rank(), right.rank()) {
+        (2, 2) => Tensor::stack(&products, 0),
+        (2, _) => Tensor::cat(&products, 0)?.pad(&[0, 0, 0, left.size(0)? - start], 0),
+        _ => Tensor::cat(&products, 1)?.pad(&[0, right.size(1)? - start], 0),
+    }
 }
 
 fn cross(args: &Args) -> Result<Tensor> {
@@ -83,6 +107,12 @@ ops! {
     MM_DTYPE = into_dtype("mm.dtype(self, mat2, out_dtype)", || &MM);
     BMM_DTYPE = into_dtype("bmm.dtype(self, mat2, out_dtype)", || &BMM);
     ADDMM_DTYPE = into_dtype("addmm.dtype(self, mat1, mat2, out_dtype, *, beta=1, alpha=1)", || &ADDMM);
+    GROUPED = Op::new("_grouped_mm(self, mat2, offs=None, bias=None, out_dtype=None)", grouped).only_with("bias", "None");
+
+    OF_BYTES = Op::new("_int_mm(self, mat2)", |args| {
+        args.input()?.to_dtype(DType::I32)?.mm(&args.tensor("mat2")?.to_dtype(DType::I32)?)
+    });
+
     CROSS = Op::new("linalg_cross(self, other, *, dim=-1)", cross);
     TRILINEAR = Op::new("_trilinear(i1, i2, i3, expand1, expand2, expand3, sumdim, unroll_dim=1)", trilinear);
 }

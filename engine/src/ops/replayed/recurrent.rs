@@ -2,11 +2,11 @@
 //!
 //! A layer's workspace is its library's secret, so a backward op here runs the layer again.
 
+use super::indexing::{MASKED_SCATTER, MASKED_SELECT};
 use super::parts;
-use crate::dispatch::{Args, Op, Value, ops};
+use crate::dispatch::{Args, Op, Value, apply, ops};
 use crate::error::{ensure, error};
-use crate::ops::activations::sigmoid;
-use crate::{Result, Tensor, launch};
+use crate::{DType, Result, Tensor, launch};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Cell {
@@ -35,18 +35,12 @@ impl Cell {
                 Ok(([next.clone(), memory.clone()], next))
             }
             Cell::Lstm => {
-                let gates = of_input.add(of_hidden)?;
-                let ([i, f, g, o], next) = (parts(&gates, 1)?, [hidden.zeros_like()?, hidden.zeros_like()?]);
-                launch::store(
-                    [&i, &f, &g, &o, &next[0], &next[1]],
-                    [&i, &f, &g, &o, memory],
-                    |[i, f, g, o, memory]| {
-                        let (i, f, g, o) = (sigmoid(i), sigmoid(f), g.tanh(), sigmoid(o));
-                        let memory = f * memory + i * g;
-                        [i, f, g, o, o * memory.tanh(), memory]
-                    },
-                )?;
-                Ok((next, gates))
+                let [i, f, g, o] = parts(&of_input.add(of_hidden)?, 1)?;
+                let gates = [i.sigmoid()?, f.sigmoid()?, g.tanh()?, o.sigmoid()?];
+                let [i, f, g, o] = &gates;
+                let memory = launch::compute([i, f, g, memory], dtype, |[i, f, g, memory]| f * memory + i * g)?;
+                let hidden = launch::compute([o, &memory], dtype, |[o, memory]| o * memory.tanh())?;
+                Ok(([hidden, memory], Tensor::cat(&gates, 1)?))
             }
             Cell::Gru => {
                 let ([r, z, n], [hidden_r, hidden_z, hidden_n]) = (parts(of_input, 1)?, parts(of_hidden, 1)?);
@@ -76,17 +70,22 @@ impl Cell {
                 Ok(([sum.clone(), sum], [none, of_memory.clone()]))
             }
             Cell::Lstm => {
-                let (gates, earlier) = (saved.copy()?, grad.zeros_like()?);
-                let ([i, f, g, o], [before, after]) = (parts(&gates, 1)?, memories);
+                let ([i, f, g, o], [before, after]) = (parts(saved, 1)?, memories);
+                let found = (0..5).map(|_| grad.zeros_like()).collect::<Result<Vec<_>>>()?;
                 let inputs = [&i, &f, &g, &o, grad, of_memory, before, after];
-                launch::store([&i, &f, &g, &o, &earlier], inputs, |[i, f, g, o, grad, of_memory, before, after]| {
-                    let shown = after.tanh();
-                    let total = grad * o * (1.0 - shown * shown) + of_memory;
-                    let of_gates =
-                        [total * g * (1.0 - i) * i, total * before * (1.0 - f) * f, total * i * (1.0 - g * g)];
-                    [of_gates[0], of_gates[1], of_gates[2], grad * shown * (1.0 - o) * o, total * f]
-                })?;
-                Ok(([gates.clone(), gates], [none, earlier]))
+                launch::store(
+                    std::array::from_fn(|at| &found[at]),
+                    inputs,
+                    |[i, f, g, o, grad, of_memory, before, after]| {
+                        let shown = after.tanh();
+                        let total = grad * o * (1.0 - shown * shown) + of_memory;
+                        let of_gates =
+                            [total * g * (1.0 - i) * i, total * before * (1.0 - f) * f, total * i * (1.0 - g * g)];
+                        [of_gates[0], of_gates[1], of_gates[2], grad * shown * (1.0 - o) * o, total * f]
+                    },
+                )?;
+                let of_gates = Tensor::cat(&found[..4], 1)?;
+                Ok(([of_gates.clone(), of_gates], [none, found[4].clone()]))
             }
             Cell::Gru => {
                 let [r, z, n, hidden, hidden_n] = parts(saved, 1)?;
@@ -113,15 +112,38 @@ struct Pass {
     input: Tensor,
     states: Vec<State>,
     saved: Vec<Tensor>,
+    /// Of a packed sequence, `[time, batch, 1]`: whether a sample has that step. If not, its state passes through.
+    is_present: Option<Tensor>,
     is_reversed: bool,
+}
+
+/// `pair` for the samples that have this step, and for the others `otherwise`, or else zeros.
+fn where_present(
+    is_present: Option<&Tensor>,
+    time: i64,
+    pair: [Tensor; 2],
+    otherwise: Option<&State>,
+) -> Result<[Tensor; 2]> {
+    let Some(now) = is_present.map(|all| all.select(0, time)).transpose()? else { return Ok(pair) };
+    let pick =
+        |at: usize| otherwise.map_or_else(|| now.choose(&pair[at], 0), |other| now.choose(&pair[at], &other[at]));
+    Ok([pick(0)?, pick(1)?])
 }
 
 impl Pass {
     /// `parameters` are the two weights, and then the two biases if there are any.
-    fn run(cell: Cell, input: &Tensor, parameters: &[Tensor], start: State, is_reversed: bool) -> Result<Pass> {
+    fn run(
+        cell: Cell,
+        sequence: (&Tensor, Option<&Tensor>),
+        parameters: &[Tensor],
+        start: State,
+        is_reversed: bool,
+    ) -> Result<Pass> {
+        let (input, is_present) = sequence;
         let [times, ..] = input.dims::<3>()?;
         ensure!(input.numel() > 0 && matches!(parameters.len(), 2 | 4), "it takes a sequence, and 2 or 4 parameters");
-        let input = if is_reversed { input.flip(&[0])? } else { input.clone() };
+        let turned = |it: &Tensor| if is_reversed { it.flip(&[0]) } else { Ok(it.clone()) };
+        let (input, is_present) = (turned(input)?, is_present.map(turned).transpose()?);
         let (projected, weights) =
             (input.linear(&parameters[0], parameters.get(2))?, [0, 1].map(|at| parameters[at].clone()));
         let (mut states, mut saved) = (vec![start], Vec::new());
@@ -129,10 +151,10 @@ impl Pass {
             let state = &states[time as usize];
             let (next, kept) =
                 cell.step(&projected.select(0, time)?, &state[0].linear(&weights[1], parameters.get(3))?, state)?;
-            states.push(next);
+            states.push(where_present(is_present.as_ref(), time, next, Some(state))?);
             saved.push(kept);
         }
-        Ok(Pass { cell, weights, input, states, saved, is_reversed })
+        Ok(Pass { cell, weights, input, states, saved, is_present, is_reversed })
     }
 
     fn turned(&self, sequence: Tensor) -> Result<Tensor> {
@@ -157,8 +179,10 @@ impl Pass {
         for (time, saved) in self.saved.iter().enumerate().rev() {
             of_state[0] = of_state[0].add(of_output.select(0, time as i64)?)?;
             let memories = [&self.states[time][1], &self.states[time + 1][1]];
-            let ([of_input, of_hidden], [direct, of_memory]) = self.cell.step_back(&of_state, saved, memories)?;
-            of_state = [direct.addmm(&of_hidden, &self.weights[1])?, of_memory];
+            let (of_both, [direct, of_memory]) = self.cell.step_back(&of_state, saved, memories)?;
+            let [of_input, of_hidden] = where_present(self.is_present.as_ref(), time as i64, of_both, None)?;
+            let of_earlier = [direct.addmm(&of_hidden, &self.weights[1])?, of_memory];
+            of_state = where_present(self.is_present.as_ref(), time as i64, of_earlier, Some(&of_state))?;
             of_projections[0].push(of_input);
             of_projections[1].push(of_hidden);
         }
@@ -186,7 +210,7 @@ fn onednn_pass(args: &Args, parameters: [&str; 4], memory: &str) -> Result<Pass>
     let start = [args.wide("hx_")?, args.wide(memory)?];
     Pass::run(
         Cell::of(args)?,
-        &args.wide("input")?,
+        (&args.wide("input")?, None),
         &parameters.collect::<Result<Vec<_>>>()?,
         start,
         args.flag("reverse"),
@@ -208,8 +232,33 @@ fn onednn_backward(args: &Args) -> Result<Vec<Tensor>> {
     Ok([of_input].into_iter().chain(of_parameters).chain(of_start).collect())
 }
 
+/// For a packed sequence, [`Pass::is_present`].
+fn presence(args: &Args) -> Result<Option<Tensor>> {
+    let sizes = args.ints("batch_sizes")?;
+    let Some(&batch) = sizes.first() else { return Ok(None) };
+    let samples = Tensor::arange(0, batch, DType::I64, &args.device)?;
+    samples.lt(args.indices(&sizes)?.unsqueeze(1)?)?.unsqueeze(2).map(Some)
+}
+
+/// From a sequence as cuDNN has it to `[time, batch, features]`.
 fn time_first(args: &Args, sequence: Tensor) -> Result<Tensor> {
-    if args.flag("batch_first") { sequence.transpose(0, 1) } else { Ok(sequence) }
+    match presence(args)? {
+        Some(mask) => {
+            let shape = [mask.size(0)?, mask.size(1)?, sequence.size(-1)?];
+            apply!(MASKED_SCATTER, Tensor::zeros(&shape, sequence.dtype(), &args.device)?, mask, sequence)
+        }
+        None if args.flag("batch_first") => sequence.transpose(0, 1),
+        None => Ok(sequence),
+    }
+}
+
+/// The reverse, and in the input's dtype.
+fn as_given(args: &Args, sequence: Tensor) -> Result<Tensor> {
+    let arranged = match presence(args)? {
+        Some(mask) => apply!(MASKED_SELECT, &sequence, mask)?.view(&[-1, sequence.size(-1)?])?,
+        None => time_first(args, sequence)?,
+    };
+    args.like("input", arranged)
 }
 
 /// Every layer and direction in cuDNN's order, and the last layer's output.
@@ -220,12 +269,21 @@ fn cudnn_passes(args: &Args) -> Result<(Vec<Pass>, Tensor)> {
         (args.int("weight_stride0")?.clamp(1, 8) as usize, 1 + usize::from(args.flag("bidirectional")));
     let (hidden, mut sequence) = (args.wide("hx")?, time_first(args, args.wide("input")?)?);
     let (memory, mut passes) = (or_zeros(args, "cx", &hidden)?, Vec::<Pass>::new());
+    let is_present = presence(args)?;
     for layer in weights.chunks(stride * directions) {
         let mut outputs = Vec::new();
         for (direction, parameters) in layer.chunks(stride).enumerate() {
             let start = [hidden.select(0, passes.len() as i64)?, memory.select(0, passes.len() as i64)?];
             outputs.push(
-                passes.push_mut(Pass::run(Cell::of(args)?, &sequence, parameters, start, direction == 1)?).output()?,
+                passes
+                    .push_mut(Pass::run(
+                        Cell::of(args)?,
+                        (&sequence, is_present.as_ref()),
+                        parameters,
+                        start,
+                        direction == 1,
+                    )?)
+                    .output()?,
             );
         }
         sequence = Tensor::cat(&outputs, 2)?;
@@ -241,7 +299,7 @@ fn stacked<'a>(args: &Args, states: impl Iterator<Item = &'a State>, part: usize
 fn cudnn(args: &Args) -> Result<[Tensor; 3]> {
     let (passes, output) = cudnn_passes(args)?;
     let [hidden, memory] = [0, 1].map(|part| stacked(args, passes.iter().map(Pass::end), part));
-    Ok([args.like("input", time_first(args, output)?)?, hidden?, memory?])
+    Ok([as_given(args, output)?, hidden?, memory?])
 }
 
 fn cudnn_backward(args: &Args) -> Result<Vec<Value>> {
@@ -263,7 +321,7 @@ fn cudnn_backward(args: &Args) -> Result<Vec<Value>> {
         found.insert(0, (of_parameters, of_start));
     }
     let of_start = |part| stacked(args, found.iter().map(|(_, state)| state), part);
-    let mut results = vec![args.like("input", time_first(args, of_sequence)?)?.into(), of_start(0)?.into()];
+    let mut results = vec![as_given(args, of_sequence)?.into(), of_start(0)?.into()];
     results.push(args.has("cx").then(|| of_start(1)).transpose()?.into());
     let count = if args.wants("output_mask", 3) { args.int("weight_stride0")? as usize } else { 0 };
     for grad in found.iter().flat_map(|(of_parameters, _)| of_parameters.iter().take(count)) {
@@ -299,9 +357,9 @@ fn gru_cell_backward(args: &Args) -> Result<[Option<Tensor>; 5]> {
     Ok([first?, second?, third?, of_bias(args, &of_input)?, of_bias(args, &of_hidden)?])
 }
 
-/// Packed sequences and projections are lacking.
+/// An LSTM's projections are lacking.
 fn plain(op: Op) -> Op {
-    op.only_with("batch_sizes", "[]").only_with("proj_size", "0")
+    op.only_with("proj_size", "0")
 }
 
 ops! {

@@ -36,14 +36,17 @@ fn logcumsumexp(args: &Args) -> Result<Tensor> {
     args.like("self", sums)
 }
 
-/// The value that sorting would put at a place, and where it is. `place` is given which elements are NaN.
+/// The value that sorting would put at a place, and where it is. `place` is given the sorted values and `dim`.
 fn ranked(args: &Args, place: impl Fn(&Tensor, i64) -> Result<Tensor>) -> Result<Value> {
     let (given, is_along) = (args.input()?, args.has("dim"));
     let input = if is_along && given.rank() > 0 { given.clone() } else { given.reshape(&[given.numel()])? };
     let (dim, folded) = (args.int_or("dim", 0)?, Folded::of(args)?);
+    if !is_along && given.numel() == 0 && given.dtype().is_float() {
+        return Ok(Tensor::full(&[], f64::NAN, given.dtype(), &args.device)?.into());
+    }
     folded.check_not_empty()?;
-    let [_, order] = input.sort(dim, false)?;
-    let places = order.gather(dim, &place(&input.isnan()?.sum_dims(&[dim], true)?, input.size(dim)?)?)?;
+    let [sorted, order] = input.sort(dim, false)?;
+    let places = order.gather(dim, &place(&sorted, dim)?)?;
     let values = input.gather(dim, &places)?;
     match (is_along, given.rank()) {
         (false, _) => Ok(values.view(&[])?.into()),
@@ -52,13 +55,39 @@ fn ranked(args: &Args, place: impl Fn(&Tensor, i64) -> Result<Tensor>) -> Result
     }
 }
 
+/// How many values along `dim` are no NaN.
+fn numbers(values: &Tensor, dim: i64) -> Result<Tensor> {
+    values.eq(values)?.sum_dims(&[dim], true)
+}
+
 /// The first NaN, if there is one.
 fn median(args: &Args) -> Result<Value> {
-    ranked(args, |nans, size| nans.gt(0)?.choose(nans.rsub(size)?, (size - 1) / 2))
+    ranked(args, |sorted, dim| {
+        let (count, size) = (numbers(sorted, dim)?, sorted.size(dim)?);
+        count.lt(size)?.choose(&count, (size - 1) / 2)
+    })
 }
 
 fn nanmedian(args: &Args) -> Result<Value> {
-    ranked(args, |nans, size| nans.rsub(size - 1)?.clamp_min(0)?.floor_divide(2))
+    ranked(args, |sorted, dim| numbers(sorted, dim)?.sub(1)?.clamp_min(0)?.floor_divide(2))
+}
+
+/// The least of the most frequent values, and its last place.
+fn mode(args: &Args) -> Result<Value> {
+    ranked(args, |sorted, dim| {
+        let (size, axis) = (sorted.size(dim)?, crate::shape::wrap_dim(dim, sorted.rank())?);
+        let earlier = Tensor::cat(&[narrow(sorted, dim, 0, 1)?, narrow(sorted, dim, 0, size - 1)?], dim)?;
+        let places = args.positions_along(sorted, axis)?;
+        let run_starts = launch::scan(Fold::Max, &sorted.ne(earlier)?.choose(&places, 0)?, axis)?;
+        places.sub(run_starts)?.argmax(dim, true)
+    })
+}
+
+fn power_sum(args: &Args) -> Result<Value> {
+    let (input, dtype) = typed_input(args)?;
+    let powers = input.to_dtype(crate::ops::promotion::wide(dtype))?.abs()?.pow(args.float("ord")?)?;
+    let sums = args.call_with(&SUM_DIMS, [("self", powers.into()), ("dtype", Value::None)])?;
+    Ok(sums.into_tensor()?.to_dtype(dtype)?.into())
 }
 
 fn norm(args: &Args, input: Tensor) -> Result<Value> {
@@ -159,13 +188,20 @@ ops! {
     MEDIAN_DIM = Op::new("median.dim(self, dim, keepdim=False)", median);
     NANMEDIAN = Op::new("nanmedian(self)", nanmedian);
     NANMEDIAN_DIM = Op::new("nanmedian.dim(self, dim, keepdim=False)", nanmedian);
+    MODE = Op::new("mode(self, dim=-1, keepdim=False)", mode);
 
     KTHVALUE = Op::new("kthvalue(self, k, dim=-1, keepdim=False)", |args| {
-        ranked(args, |nans, _| nans.full_like(args.int("k")?.saturating_sub(1)))
+        ranked(args, |sorted, dim| numbers(sorted, dim)?.full_like(args.int("k")?.saturating_sub(1)))
     });
 
     NORM = Op::new("norm.Scalar(self, p=2)", |args| norm(args, args.input()?.clone()));
     NORM_DIMS = Op::new("norm.ScalarOpt_dim(self, p, dim, keepdim=False)", |args| norm(args, args.input()?.clone()));
+    NORM_AS = Op::new("norm.ScalarOpt_dtype(self, p, *, dtype)", |args| norm(args, args.input()?.clone()));
+
+    NORM_DIMS_AS =
+        Op::new("norm.ScalarOpt_dim_dtype(self, p, dim, keepdim, *, dtype)", |args| norm(args, args.input()?.clone()));
+
+    POWER_SUM = Op::new("linalg__powsum(self, ord=2, dim=None, keepdim=False, *, dtype=None)", power_sum);
     RENORM = Op::new("renorm(self, p, dim, maxnorm)", renorm);
 
     DIST = Op::new("dist(self, other, p=2)", |args| norm(args, args.input()?.sub(args.tensor("other")?)?));

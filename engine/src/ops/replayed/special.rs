@@ -1,7 +1,6 @@
 //! The gamma, error and Bessel functions. Their series cancel too much for `f32`, so they are summed in `f64`.
 
-use crate::dispatch::Op;
-use crate::dispatch::{Args, ops};
+use crate::dispatch::{Args, Op, ops};
 use crate::error::ensure;
 use crate::ops::pointwise::{Typing::*, pointwise};
 use crate::{DType, Result, Tensor, launch};
@@ -9,7 +8,7 @@ use gradtape_kernels::{Class, Expr};
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, PI, SQRT_2, TAU};
 
 /// B2, B4 and so on, for Stirling's series and its derivatives.
-const BERNOULLI: [f64; 7] = [1. / 6., -1. / 30., 1. / 42., -1. / 30., 5. / 66., -691. / 2730., 7. / 6.];
+pub(super) const BERNOULLI: [f64; 7] = [1. / 6., -1. / 30., 1. / 42., -1. / 30., 5. / 66., -691. / 2730., 7. / 6.];
 /// How far an argument is moved up, so that those series are exact to the last bit.
 const SHIFT: u8 = 12;
 const LOG_ROOT_TAU: f64 = 0.918_938_533_204_672_7;
@@ -92,9 +91,16 @@ fn scaled_bessel(x: Expr<'_>, order: f64) -> Expr<'_> {
     if order == 0.0 { value } else { value.unless(x.lt(0.0), -value) }
 }
 
+fn bessel(x: Expr<'_>, order: f64) -> Expr<'_> {
+    scaled_bessel(x, order) * x.abs().exp()
+}
+
 fn polygamma(args: &Args) -> Result<Tensor> {
     let (input, order) = (args.input()?, args.int("n")?);
-    ensure!(matches!(order, 0 | 1), "n must be 0 or 1");
+    ensure!(order >= 0, "n must not be negative");
+    if order > 1 {
+        return args.call_with(&super::on_host::POLYGAMMA, [])?.into_tensor();
+    }
     let dtype = if input.dtype().is_float() { input.dtype() } else { DType::F32 };
     launch::compute([input], dtype, |[x]| if order == 0 { digamma(double(x)) } else { trigamma(double(x)) })
 }
@@ -102,7 +108,8 @@ fn polygamma(args: &Args) -> Result<Tensor> {
 ops! {
     LGAMMA = pointwise("lgamma(self)", ToFloat, |[x], _| lgamma(double(x)));
     DIGAMMA = pointwise("digamma(self)", ToFloat, |[x], _| digamma(double(x)));
-    POLYGAMMA = Op::new("polygamma(n, self)", polygamma).only_with("n", "0 1");
+    POLYGAMMA = Op::new("polygamma(n, self)", polygamma);
+    POLYGAMMA_IN_PLACE = Op::new("polygamma_(self, n)", polygamma).updating();
     ERFC = pointwise("erfc(self)", ToFloat, |[x], _| erfc(double(x)));
     ERFCX = pointwise("special_erfcx(self)", ToFloat, |[x], _| erfcx(double(x)));
 
@@ -121,8 +128,10 @@ ops! {
         (erfc(t) * -0.5).log1p().unless(x.lt(-1.0), (erfcx(-t) * 0.5).log() - t * t)
     });
 
-    I0 = pointwise("i0(self)", ToFloat, |[x], _| scaled_bessel(double(x), 0.0) * double(x).abs().exp());
-    I1 = pointwise("special_i1(self)", ToFloat, |[x], _| scaled_bessel(double(x), 1.0) * double(x).abs().exp());
+    I0 = pointwise("i0(self)", ToFloat, |[x], _| bessel(double(x), 0.0));
+    I1 = pointwise("special_i1(self)", ToFloat, |[x], _| bessel(double(x), 1.0));
+    MODIFIED_I0 = pointwise("special_modified_bessel_i0(self)", ToFloat, |[x], _| bessel(double(x), 0.0));
+    MODIFIED_I1 = pointwise("special_modified_bessel_i1(self)", ToFloat, |[x], _| bessel(double(x), 1.0));
     I0E = pointwise("special_i0e(self)", ToFloat, |[x], _| scaled_bessel(double(x), 0.0));
     I1E = pointwise("special_i1e(self)", ToFloat, |[x], _| scaled_bessel(double(x), 1.0));
 }
