@@ -28,13 +28,18 @@ def altered(old, new):
     return "altered.tape"
 
 
-@pytest.mark.parametrize("family", ["bert", "t5", "vit"])
-def test_a_transformer_replays_close_and_the_same_on_two_devices(family):
+def pytest_generate_tests(metafunc):
+    if "family" in metafunc.fixturenames:
+        more = ["gpt2", "llama", "resnet"] if metafunc.config.getoption("--full") else []
+        metafunc.parametrize("family", ["bert", "t5", "vit", "lstm", *more])
+
+
+def test_a_whole_model_replays_close_and_the_same_on_two_devices(family):
     main = runpy.run_path(str(TESTS / "programs/small_models.py"))["main"]
     recorded(lambda: main(family))
     answer = assert_close_on_engine(reproduced=None)
     assert (answer["result"], ask("replay")["backend"]) == ("close", "engine")
-    assert answer["ops"] > 500
+    assert answer["ops"] > 150
     other = ask("replay", "--device", "opencl:0", env=pocl())
     assert (other["device"], other["result"], other["digest"]) == ("opencl:0", "close", answer["digest"])
 
@@ -183,17 +188,31 @@ def test_a_sampler_refuses_a_nan_again(sample):
     assert ask("replay", "--backend", "engine")["skipped"] == 0
 
 
-def test_an_op_that_the_engine_lacks_is_named_and_makes_torch_the_default():
-    def loss(model, x, _):
-        return model(x).mean() * torch.special.bessel_j0(x).sum()
+def test_ops_that_the_engine_lacks_are_named_and_substituted():
+    def loss(model, x, step):
+        spectrum = torch.fft.rfft(x).abs().mean() + torch.linalg.inv(x[:4]).abs().mean()
+        return model(x).mean() * (spectrum * (2.5 - step)).log()
 
     recorded(lambda: train(loss))
     answer = ask("replay", "--backend", "engine")
-    assert answer["skipped"] > 0
-    assert "1 op did not run: the engine has no aten.special_bessel_j0.default." in answer["notes"]
+    assert (answer["result"], answer["reproduced"], answer["substituted"], answer["skipped"]) == ("close", True, 3, 0)
+    assert "1 op did not run: the engine has no aten.linalg_inv_ex.default." in answer["notes"]
+
+
+def test_substituting_the_failing_op_does_not_reproduce_it():
+    recorded(lambda: train(lambda model, x, _: model(x).mean() + torch.linalg.matrix_exp(x[:4].abs() * 99).sum()))
+    answer = ask("replay", "--backend", "engine")
+    assert (answer["failure"]["op"], answer["reproduced"]) == ("aten.linalg_matrix_exp.default", False)
+    assert (answer["substituted"], answer["skipped"]) == (1, 0)
+    assert command("replay", "--backend", "engine").returncode == 1
+    assert_replays()
+
+
+def test_an_op_that_the_engine_lacks_makes_torch_the_default():
+    recorded(lambda: train(lambda model, x, _: model(x).mean() * torch.linalg.matrix_exp(x[:4]).sum()))
     answer = ask("replay")
     assert (answer["backend"], answer["result"]) == ("torch", "identical")
-    assert answer["notes"] == ["PyTorch ran this replay, since the engine has no aten.special_bessel_j0.default."]
+    assert answer["notes"] == ["PyTorch ran this replay, since the engine has no aten.linalg_matrix_exp.default."]
     answer = ask("replay", "--python", "no-such-python")
     assert answer["backend"] == "engine"
     assert answer["notes"][-1].startswith("PyTorch could run more of this step, but cannot run no-such-python")
@@ -231,9 +250,9 @@ def test_more_precision_does_not_cure_a_bad_argument_and_may_only_move_a_failure
 
 def test_the_error_grows_most_where_terms_cancel():
     def loss(model, x, _):
-        shifted = x + 1000
+        output, shifted = model(x), x + 1000
         variance = shifted.square().mean(0) - shifted.mean(0).square()  # here
-        return (model(x) * variance).mean()
+        return (output * variance).mean()
 
     recorded(lambda: train(loss))
     answer = ask("replay", "--dtype", "f64")

@@ -57,6 +57,11 @@ impl EngineBackend {
         Ok(EngineBackend::on(device, None))
     }
 
+    /// Whether it runs an op of this name, at least with some arguments.
+    pub fn may_have(op: &str) -> bool {
+        raw::Lowered::is_possible(op)
+    }
+
     fn on(device: Device, wide: Option<DType>) -> EngineBackend {
         let storages = Storages::new(&device, wide);
         EngineBackend { device, storages, latest_inputs: None, expects_other_bits: false }
@@ -92,7 +97,13 @@ impl EngineBackend {
 
     /// Runs an op. Gives each output that it did not write in place, but for empty ones and PyTorch's scratch memory.
     fn compute(&mut self, node: &Node, inputs: &[Live], generator: &[u8]) -> Result<Vec<Option<Live>>, Stop> {
-        let values: Vec<Value> = inputs.iter().map(Value::from).collect();
+        // From integers alone the engine computes in f32, and PyTorch in the program's default dtype.
+        let gives_doubles = |output: &Output| self.storages.held_as(output.tensor.layout.dtype) == DType::F64;
+        let has_floats = inputs.iter().any(|input| input.dtype().is_float());
+        let promotes = node.def().pointwise && !has_floats && node.outputs.first().is_some_and(gives_doubles);
+        let value =
+            |input: &Live| if promotes { input.to_dtype(DType::F64).map(Value::from) } else { Ok(input.into()) };
+        let values = inputs.iter().map(value).collect::<Result<Vec<_>, _>>()?;
         let mut lowered = lower(node, &values, &|dtype| self.storages.held_as(dtype)).map_err(Stop::Refused)?;
         let mask = node.outputs.get(1).filter(|_| node.def().name == OpDef::DROPOUT && generator.is_empty());
         let mask = mask.filter(|_| super::cursor::draws(node)).map(|mask| self.storages.view(node.rank, &mask.tensor));

@@ -1,5 +1,6 @@
 //! Would more precision help? The step runs twice on the engine, op by op: as recorded, and with its floats widened.
 
+use super::tolerance::epsilon_of;
 use super::{Backend, EngineBackend, Noise, Outcome, Ready, Replay, Request, replay};
 use crate::describe::StatsFacts;
 use crate::{Error, Framework, Node, Place, Run, unanswerable};
@@ -41,13 +42,16 @@ pub struct Growth {
     pub peak: f64,
     #[serde(skip)]
     op: EventId,
+    /// The factor by which the error grew, times where it ended up. So an op that only passes on a large error ranks
+    /// below the one that made it, and so does one that multiplies an error too small to matter.
+    #[serde(skip)]
+    gain: f64,
 }
 
 impl Growth {
     /// The earlier of two overflows is the one to look at.
     fn order(&self, other: &Growth) -> std::cmp::Ordering {
-        let gain = |growth: &Growth| if growth.overflows { f64::INFINITY } else { growth.after - growth.before };
-        gain(other).total_cmp(&gain(self)).then(self.op.cmp(&other.op))
+        other.gain.total_cmp(&self.gain).then(self.op.cmp(&other.op))
     }
 }
 
@@ -85,9 +89,10 @@ impl Pair {
         let error = self.errors.entry(tensor.storage).or_default();
         let rest = if output.effect == Effect::Written && tensor.layout.offset > 0 { *error } else { 0.0 };
         *error = if overflows { f64::INFINITY } else { after.max(rest) };
-        if *error > before {
+        if overflows && before.is_finite() || after > before {
             let (dtype, peak) = (tensor.layout.dtype.name(), wide.peak());
-            let growth = Growth { place: node.place(), dtype, before, after, overflows, peak, op: node.id };
+            let gain = if overflows { f64::INFINITY } else { after * after / before.max(epsilon_of(tensor)) };
+            let growth = Growth { place: node.place(), dtype, before, after, overflows, peak, op: node.id, gain };
             if self.worst.get(&node.site).is_none_or(|worst| growth.order(worst).is_lt()) {
                 self.worst.insert(node.site, growth);
             }

@@ -53,6 +53,11 @@ impl Grain {
     }
 }
 
+/// The gap between 1 and the next value of a tensor's dtype, or 0 if that is no float.
+pub(super) fn epsilon_of(tensor: &Tensor) -> f64 {
+    Grain::of(tensor, false).epsilon
+}
+
 /// How a storage's values differ from the recording's.
 #[derive(Clone, Copy, Default)]
 struct Doubt {
@@ -192,8 +197,7 @@ impl Drift {
     }
 
     fn closeness(&self, node: &Node, all: &[Option<Comparison>], backend: &mut dyn Backend) -> Vec<bool> {
-        let noise_on =
-            |tensor| Noise { absolute: self.doubt(tensor).error, relative: 2.0 * Grain::of(tensor, false).epsilon };
+        let noise_on = |tensor| Noise { absolute: self.doubt(tensor).error, relative: 2.0 * epsilon_of(tensor) };
         let (mut spreads, mut slack) = (vec![Gap::default(); all.len()], 1.0);
         let verdicts = |spreads: &[Gap], slack| -> Vec<Option<bool>> {
             let is_close = |it: &Comparison, spread| it.doubt.has_jumped || it.is_within(slack, spread);

@@ -87,6 +87,7 @@ impl State {
         let mut call = self.spare_calls.pop().unwrap_or_default();
         call.begin(self.recording.intern(Name::Site(site)));
         call.op.thread = thread;
+        call.is_beyond_engine = schema.is_beyond_engine;
         call.op.grad = self.bridge.is_grad_enabled.bind(py).call0()?.is_truthy()?;
         call.forward = node.as_ref().and_then(|node| node.forward).map(|(op, _)| op);
         let access = schema.collective.then(|| self.begin_collective(&mut call, op, args, kwargs)).transpose()?;

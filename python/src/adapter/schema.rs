@@ -1,6 +1,7 @@
 //! What an op's definition says, asked once for each overload.
 
 use super::{State, address};
+use gradtape_debugger::replay::EngineBackend;
 use gradtape_recorder::format::{Access, Name, NameId, OpDef};
 use gradtape_recorder::record::Produced;
 use pyo3::prelude::*;
@@ -39,6 +40,7 @@ pub(super) struct Schema {
     pub training_flag: Option<usize>,
     pub has_beta: bool,
     pub collective: bool,
+    pub is_beyond_engine: bool,
 }
 
 pub(super) type Schemas = FxHashMap<usize, Arc<Schema>>;
@@ -70,6 +72,7 @@ impl State {
         let schema = Arc::new(Schema {
             _op: op.clone().unbind(),
             call,
+            is_beyond_engine: !EngineBackend::may_have(&name),
             keywords: parameters.iter().map(|name| (name.clone(), self.recording.text(name))).collect(),
             id: found.recorded.then(|| self.recording.intern(Name::Op(OpDef { name, parameters, pointwise, random }))),
             access: access.collect(),

@@ -42,6 +42,8 @@ pub struct Call {
     pub grows_graph: bool,
     /// The state of the generator that the op is about to draw from.
     pub generator: Vec<u8>,
+    /// The engine lacks this op, so a replay on it can go on only from the op's results.
+    pub is_beyond_engine: bool,
     pub(super) inputs: Vec<Handle>,
     pub(super) outputs: Vec<(Handle, Produced)>,
     /// What the updated inputs held, joined, if the op looked likely to ruin them.
@@ -64,6 +66,7 @@ impl Call {
         (op.site, op.thread, op.grad, op.forward, op.result, op.error) = (site, 0, false, None, None, None);
         (op.collective, self.is_delivery) = (None, false);
         self.generator.clear();
+        self.is_beyond_engine = false;
         self.inputs.clear();
         self.outputs.clear();
         (self.forward, self.grows_graph, self.guard, self.glimpse) = (None, false, None, None);

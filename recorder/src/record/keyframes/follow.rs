@@ -6,6 +6,7 @@ use crate::format::{Access, Arg, Effect, EventId};
 use crate::record::sites::SiteFacts;
 use crate::record::taint::Verdict;
 use crate::record::{Call, Handle, Host, Intervals, Ledger, Produced};
+use gradtape_kernels::Class;
 use smallvec::SmallVec;
 use std::ops::Range;
 
@@ -43,6 +44,16 @@ impl Presence {
     pub(super) fn run_on_from(&mut self, window: u64) {
         self.running_on = if self.window == window { self.known.clone() } else { Intervals::default() };
     }
+}
+
+/// Whether the engine could not run a call that its own framework can. A plain draw is kept anyway.
+fn needs_substitute(call: &Call) -> bool {
+    let (inputs, outputs) = (call.op.inputs.iter(), call.op.outputs.iter());
+    let mut tensors = inputs.map(|input| &input.tensor).chain(outputs.clone().map(|output| &output.tensor));
+    // As `rrelu` does, beside its result.
+    let fills_with_noise = !call.generator.is_empty() && outputs.clone().any(|output| output.effect == Effect::Written);
+    let is_lacking = call.is_beyond_engine || tensors.any(|tensor| Class::of(tensor.layout.dtype).is_none());
+    (is_lacking || fills_with_noise) && !call.gives_a_draw()
 }
 
 impl Ledger {
@@ -130,6 +141,14 @@ impl Ledger {
             }
         }
         self.capture_draw(call, id, host);
+        if replays && !self.window.broken && needs_substitute(call) {
+            let results =
+                call.op.outputs.iter().zip(&call.outputs).filter(|(output, _)| output.effect != Effect::Alias);
+            for (output, &(handle, _)) in results.filter(|(_, (_, produced))| *produced != Produced::Unwritten) {
+                let (storage, range) = (Some(output.tensor.storage), output.tensor.layout.span());
+                self.capture_if_at_hand(handle, Need { before: EventId(id.0 + 1), storage, range }, host);
+            }
+        }
         reason
     }
 
