@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import gradtape
-from support import assert_replays, line_of, small_model, train
+from support import assert_replays, command, line_of, small_model, train
 
 
 def failure_of(program):
@@ -197,9 +197,13 @@ def test_the_write_to_a_saved_tensor_is_named_and_not_the_last_one(function, op,
     assert "likeliest" not in check(function, "modified_in_place", op, words)["explanation"]
 
 
-def test_a_replay_repeats_the_write():
+def test_a_replay_repeats_the_write_and_claims_no_more():
     failure_of(lambda: train(saved_result))
-    assert_replays()
+    assert assert_replays()["repeats_only_the_write"]
+    for asked in ["replay", "report"]:
+        done = command(asked)
+        said = " ".join((done.stdout + done.stderr).split())
+        assert "no autograd to refuse it" in said and "happened again" not in said and "the same way" not in said
 
 
 def test_a_step_between_forward_and_backward_is_named():

@@ -36,6 +36,9 @@ fn failure(page: &mut Page, replay: &Replay) {
     if let Some(place) = &replay.failure {
         let what = place.op.as_ref().map(|op| format!(" of {op}")).unwrap_or_default();
         let outcome = match replay.reproduced {
+            Some(true) if replay.repeats_only_the_write => {
+                (PLAIN, "is a write, which ran again. A replay has no autograd to refuse it.")
+            }
             Some(true) => (STRONG, "happened again."),
             Some(false) if replay.failure_ran => {
                 (if replay.precision.is_some() { PLAIN } else { BAD }, "did not happen again.")

@@ -36,6 +36,10 @@ pub fn issue(report: &Report, diagnosis: &Diagnosis, packed: &Run) -> Page {
     say(
         &mut page,
         &match report.reproduced {
+            Some(true) if report.repeats_only_the_write => format!(
+                "The attached file ({size}) repeats the write{values}. To see autograd refuse it, run the script \
+                 that `gradtape export --format python` makes of the file."
+            ),
             Some(true) => format!(
                 "The attached file ({size}) fails the same way{values}. It needs {needs} model code or data set."
             ),
@@ -66,6 +70,9 @@ pub fn issue(report: &Report, diagnosis: &Diagnosis, packed: &Run) -> Page {
 pub fn disclosure(report: &Report, path: &Path, no_values: bool) -> Page {
     let mut page = Page::blank_line();
     let proof = match (report.reproduced, no_values && report.values == Values::Synthetic) {
+        (Some(true), _) if report.repeats_only_the_write => {
+            (PLAIN, "A replay of it repeats the write, but has no autograd to refuse it.")
+        }
         (Some(true), true) => (GOOD, "The failure survives synthetic values: a replay of the file fails the same way."),
         (Some(true), false) => (GOOD, "A replay of it fails the same way."),
         (Some(false), true) => (NOTICE, "The failure does not survive synthetic values, so a replay will not show it."),

@@ -286,6 +286,7 @@ fn conclude(rank: &Rank, trial: &Trial, failed_at: Option<EventId>, first: Event
         digest: format!("{:016x}", trial.digest.digest()),
         failure: failed_at.map(|op| place_of(rank, op)),
         failure_ran: failed_at.is_some(),
+        repeats_only_the_write: false,
         first_difference,
         precision: None,
         memory: Some(Room {

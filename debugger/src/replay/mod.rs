@@ -103,6 +103,9 @@ pub struct Replay {
     /// The op at which it began was among those that ran.
     #[serde(skip)]
     pub failure_ran: bool,
+    /// The failure is autograd's complaint about a write. A replay has no autograd, so `reproduced` says only that the
+    /// write ran again.
+    pub repeats_only_the_write: bool,
     pub first_difference: Option<Difference>,
     /// Given if the allocations were replayed, and not the ops.
     pub memory: Option<Room>,
@@ -213,6 +216,7 @@ pub fn replay(
         digest: String::new(),
         failure: failure.map(|failure| failure.place),
         failure_ran: false,
+        repeats_only_the_write: witness.is_some_and(|witness| witness.saved_by.is_some()),
         first_difference: None,
         memory: None,
         precision: None,

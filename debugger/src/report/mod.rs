@@ -54,6 +54,8 @@ pub struct Report {
     pub verdict: Verdict,
     /// Whether a replay of the file failed as the run did. `None` if there is nothing that a replay could show.
     pub reproduced: Option<bool>,
+    /// As in a [`Replay`](replay::Replay).
+    pub repeats_only_the_write: bool,
     /// The backend that it was proved with.
     pub backend: Option<&'static str>,
     pub values: Values,
@@ -228,6 +230,7 @@ pub fn report(run: &Run, options: &Options, backends: &mut [&mut dyn Backend], p
         bytes: packed.trace.bytes,
         verdict: diagnosis.verdict,
         reproduced,
+        repeats_only_the_write: witness.is_some_and(|witness| witness.saved_by.is_some()),
         backend,
         values: match &reduced {
             _ if written.value_bytes == 0 => Values::None,
