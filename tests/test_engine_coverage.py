@@ -82,9 +82,11 @@ def promised_operators():
     def is_promised(op):
         is_math = isinstance(op, core.UnaryUfuncInfo | core.BinaryUfuncInfo | core.ReductionOpInfo)
         is_wanted = is_math or PRODUCTS.match(op.name) or op.name.startswith("nn.functional.")
-        makes_complex = re.match("jiterator|complex|polar|c(half|float|double)", op.name)
+        has_other_dtype = re.match("jiterator|hash_tensor|complex|polar|c(half|float|double)", op.name)
         return (
-            is_wanted and torch.float32 in op.supported_dtypes("cpu") and not (makes_complex or LACKING.match(op.name))
+            is_wanted
+            and torch.float32 in op.supported_dtypes("cpu")
+            and not (has_other_dtype or LACKING.match(op.name))
         )
 
     return list(filter(is_promised, listed.op_db))
@@ -113,5 +115,7 @@ def pytest_generate_tests(metafunc):
 def test_pytorchs_samples_replay_forward_and_backward(group):
     operators = promised_operators()[group::GROUPS]
     # The first step's keyframe begins with the first op that has a gradient.
-    recorded(lambda: [torch.ones(1, requires_grad=True) * 2, *map(run_samples, operators)])
-    assert assert_close_on_engine("--step", 0, reproduced=None)["ops"] > 10 * len(operators) > 500
+    trace = recorded(lambda: [torch.ones(1, requires_grad=True) * 2, *map(run_samples, operators)])
+    # Some samples lie outside their op's domain, and a NaN that is read out counts as a failure.
+    reproduced = None if trace.diagnose()["verdict"] == "healthy" else True
+    assert assert_close_on_engine("--step", 0, reproduced=reproduced)["ops"] > 10 * len(operators) > 500
