@@ -161,7 +161,12 @@ impl Chart {
             }
             progress(index as f32 / stretches.len() as f32)
         };
-        let chart = sample(ledger, rank, &stretches, between, |_, _| {});
+        let mut chart = sample(ledger, rank, &stretches, between, |_, _| {});
+        // Where the ops were rotated out, the ledger only repeats what it last knew.
+        let is_gone = |own: &Range<EventId>| rank.rotated_events().any(|it| it.start <= own.start && own.end <= it.end);
+        for column in chart.devices.values_mut().flatten().filter(|column| is_gone(&column.events)) {
+            column.levels = Levels::default();
+        }
         Chart { checkpoints, ..chart }
     }
 

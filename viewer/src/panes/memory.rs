@@ -37,7 +37,7 @@ fn device_name(rank: &Rank, device: Device) -> &str {
 fn legend(ui: &mut Ui, snapshot: &Snapshot) {
     ui.horizontal_wrapped(|ui| {
         ui.spacing_mut().item_spacing.x = 14.0;
-        for (kind, bytes) in Kind::ALL.into_iter().zip(snapshot.levels).filter(|(_, bytes)| *bytes > 0) {
+        for (kind, bytes) in Kind::ALL.into_iter().zip(snapshot.levels) {
             let (colours, mut job) = (palette(ui), egui::text::LayoutJob::default());
             job.append("●", 0.0, egui::TextFormat::simple(regular(11.5), colours.kind(kind)));
             job.append(kind.name(), 4.0, egui::TextFormat::simple(regular(11.5), colours.dim));
