@@ -4,7 +4,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -124,7 +124,7 @@ class Cuda:
     @staticmethod
     def record(is_on: bool) -> None:
         """Either way it empties the ring."""
-        enabled = "all" if is_on else None
+        enabled: Literal["all"] | None = "all" if is_on else None
         torch.cuda.memory._record_memory_history(enabled, context=None, max_entries=_RING_ENTRIES, clear_history=True)
 
     @staticmethod

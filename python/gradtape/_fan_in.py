@@ -58,12 +58,12 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 def _references(args: tuple[Any, ...]) -> References | None:
     """To the left operand, if this is autograd's own sum of two plain gradients."""
-    node = torch._C._current_autograd_node()
+    node: Any = torch._C._current_autograd_node()
     finished = None if node is None or torch.is_grad_enabled() else node.metadata.get(_KEY)
     if finished is None or finished.task != torch._C._current_graph_task_id() or len(args) != 2:
         return None
     left, right = args
-    if _results.get(id(left)) is not left or _results.get(id(right)) is not right or left is right:
+    if any(_results.get(id(it)) is not it for it in args) or left is right:
         return None
     if any(it.layout != torch.strided or it.is_nested or it._is_zerotensor() or it.requires_grad for it in args):
         return None

@@ -107,7 +107,8 @@ def _is_record(value: Any) -> bool:
 
 
 def _search() -> Iterator[Variable]:
-    queue, seen = deque(_roots()), set()
+    queue = deque(_roots())
+    seen: set[int] = set()
     while queue and len(seen) < _MOST_OBJECTS:
         name, value = queue.popleft()
         if _is_data(value):

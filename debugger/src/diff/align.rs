@@ -136,8 +136,8 @@ impl<'r> Aligner<'r> {
         });
         let mut next = [0, 0];
         for pair in pairs.into_iter().map(Some).chain([None]) {
-            for side in 0..2 {
-                let lone = &self.windows[side][next[side]..pair.unwrap_or(ends)[side]];
+            for (side, window) in self.windows.iter().enumerate() {
+                let lone = &window[next[side]..pair.unwrap_or(ends)[side]];
                 self.ready.extend(lone.iter().map(|node| Aligned::Only(side, node.clone())));
             }
             if let Some(pair) = pair {

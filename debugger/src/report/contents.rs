@@ -9,6 +9,7 @@ use gradtape_recorder::write::Pack;
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
 use std::io::{self, Write};
 use std::ops::Range;
 
@@ -114,11 +115,13 @@ impl<W: Write> Packer<'_, W> {
                     let (KeyframeRecord::Value(Value { blocks, .. }) | KeyframeRecord::Generator { blocks, .. }) =
                         &mut record;
                     for old in std::mem::take(blocks) {
-                        if !moved.contains_key(&old) {
-                            let Some(bytes) = rank.block(old) else { break };
-                            moved.insert(old, this.block(bytes)?);
-                        }
-                        blocks.push(moved[&old]);
+                        blocks.push(match moved.entry(old) {
+                            Entry::Occupied(known) => *known.get(),
+                            Entry::Vacant(new) => {
+                                let Some(bytes) = rank.block(old) else { break };
+                                *new.insert(this.block(bytes)?)
+                            }
+                        });
                     }
                     this.pack.append(&record)?;
                 }
