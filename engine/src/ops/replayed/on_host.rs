@@ -65,6 +65,7 @@ fn frexp(args: &Args) -> Result<[Tensor; 2]> {
 }
 
 fn next_after([from, to]: [f64; 2], dtype: DType) -> f64 {
+    let moves = from.partial_cmp(&to).is_some_and(|order| order.is_ne());
     let next_of_16_bits = |bits: u16| match from {
         0.0 => 1 | u16::from(to < 0.0) << 15,
         _ if (from < to) == (from > 0.0) => bits + 1,
@@ -72,10 +73,8 @@ fn next_after([from, to]: [f64; 2], dtype: DType) -> f64 {
     };
     match dtype {
         DType::F32 => libm::nextafterf(from as f32, to as f32).into(),
-        DType::F16 if from < to || from > to => f16::from_bits(next_of_16_bits(f16::from_f64(from).to_bits())).into(),
-        DType::BF16 if from < to || from > to => {
-            bf16::from_bits(next_of_16_bits(bf16::from_f64(from).to_bits())).into()
-        }
+        DType::F16 if moves => f16::from_bits(next_of_16_bits(f16::from_f64(from).to_bits())).into(),
+        DType::BF16 if moves => bf16::from_bits(next_of_16_bits(bf16::from_f64(from).to_bits())).into(),
         _ => libm::nextafter(from, to),
     }
 }
