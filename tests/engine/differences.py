@@ -58,7 +58,7 @@ KNOWN = {
     ),
     "They take some calls that PyTorch refuses, such as an image with no channels.": (
         r"(adaptive_max_pool|\w+_pad\dd|col2im|im2col|index_(reduce|select))\S* \w+ empty values accepted|"
-        r"(searchsorted|soft_margin_loss)\S* f64 misshapen values accepted|"
+        r"(searchsorted|soft_margin_loss|index_reduce)\S* f64 misshapen values accepted|"
         r"(_grouped_mm|mkldnn_rnn)\S* .* accepted: .*(Float16 matrix|multiple of 16 bytes|primitive descriptor)"
     ),
     "Training rrelu draws its slopes, so a replay takes them from the trace.": r"rrelu_with_noise\S* .* training=1",
