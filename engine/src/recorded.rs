@@ -120,7 +120,7 @@ impl Lowered {
 
 /// The arguments of a `_foreach_` op for each call of the plain one. Those that it names otherwise go by position.
 fn lanes<'a>(op: &Op, named: &Named<'a>) -> Result<Vec<Named<'a>>> {
-    let lengths = named.iter().filter_map(|(_, value)| matches!(value, Value::List(_)).then(|| value.items().len()));
+    let lengths = named.iter().filter(|(_, value)| matches!(value, Value::List(_))).map(|(_, list)| list.items().len());
     let count = lengths.clone().max().unwrap_or(0);
     ensure!(lengths.min() == Some(count), "the lists must have one length");
     let argument = |lane: usize, at: usize, &(name, ref value): &(&'a str, Value)| {

@@ -16,7 +16,10 @@ const MOST_LISTED: usize = 20;
 const NAME_WIDTH: f32 = 210.0;
 
 #[derive(Default)]
-pub struct RunPane(Job<Same<Run>, (Info, Vec<(u32, Raised)>)>);
+pub struct RunPane(Job<Same<Run>, (Info, Errors)>);
+
+/// Each with its rank.
+type Errors = Vec<(u32, Raised)>;
 
 fn errors_of(run: &Run) -> Vec<(u32, Raised)> {
     let records = run.ranks.iter().flat_map(|rank| rank.summary.iter().map(|record| (rank.number, record)));

@@ -21,8 +21,11 @@ const LEAST_SHOWN: f64 = 8.0;
 pub struct Timeline {
     /// The passes on show, once the user has zoomed in.
     zoomed: Option<Range<f64>>,
-    buckets: Job<(Same<Run>, u32, Range<usize>, usize), Vec<Bucket>>,
+    buckets: Job<Asked, Vec<Bucket>>,
 }
+
+/// The run, the rank, the passes and the number of buckets.
+type Asked = (Same<Run>, u32, Range<usize>, usize);
 
 /// Maps passes to the screen.
 struct Axis {
