@@ -62,6 +62,7 @@ pub struct Allocation {
     pub(super) is_accumulated_gradient: bool,
     /// A backward op ran during its life.
     pub(super) met_backward: bool,
+    pub(super) is_read_by_backward: bool,
 }
 
 impl Allocation {

@@ -209,13 +209,23 @@ fn mend(history: &History, keeper: Keeper, heaps: &[Heap], request: Option<&Life
             .collect::<FxHashSet<_>>()
     };
     let (collected, concatenated) = (sites(false), sites(true));
+    // A graph that backward was told to retain lives as long as any of its results, such as the loss.
+    let mut last_result_freed = FxHashMap::<_, EventId>::default();
+    for (life, freed) in history.lives.iter().filter(|life| life.in_graph).filter_map(|it| Some((it, it.freed?))) {
+        let latest = last_result_freed.entry(pass_number(history, life.born)).or_default();
+        *latest = freed.max(*latest);
+    }
+    let retained_until = |life: &Life| {
+        last_result_freed.get(&pass_number(history, life.born)).copied().filter(|_| life.is_read_by_backward)
+    };
     let mended = |life: &Life| match life.site {
         Some(site) if concatenated.contains(&site) => None,
         Some(site) if collected.contains(&site) && life.born < history.start => None,
         Some(site) if collected.contains(&site) => {
             let own_turn = turns.partition_point(|turn| turn.id < life.op.unwrap_or(life.born));
             let replaced = || turns.get(own_turn + 1).map(|turn| EventId(turn.id.0.saturating_add(1)));
-            Some(Span::of(life).ending_by(term_freed(own_turn).or_else(replaced)))
+            let end = term_freed(own_turn).or_else(replaced);
+            Some(Span::of(life).ending_by(end.map(|end| retained_until(life).map_or(end, |until| until.max(end)))))
         }
         _ => Some(Span::of(life)),
     };

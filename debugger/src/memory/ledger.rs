@@ -293,6 +293,7 @@ impl<'r> Ledger<'r> {
             }
             allocation.label = tensor.label.or(allocation.label);
             allocation.in_graph |= node.node;
+            allocation.is_read_by_backward |= site.phase == Phase::Backward && !is_output;
             allocation.is_accumulated_gradient |= accumulates && is_output;
             if site.phase == Phase::Forward {
                 allocation.last_use = Some((node.id, node.site));
