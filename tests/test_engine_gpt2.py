@@ -42,15 +42,16 @@ def engine_losses(folder, steps, *more, text=TEXT):
 
 def test_the_loss_follows_pytorch(weights):
     model, tokens = GPT2LMHeadModel.from_pretrained(weights), AutoTokenizer.from_pretrained(weights)(TEXT.read_text())
-    expected = pytorch_losses(model, tokens.input_ids, STEPS)
+    # PyTorch's own f32 run strays from this by up to 1e-3, depending on the processor.
+    expected = pytorch_losses(model.double(), tokens.input_ids, STEPS)
     found = engine_losses(weights, STEPS, "--save", "tuned.safetensors")
     print("greatest difference:", max(abs(ours - theirs) for ours, theirs in zip(found, expected, strict=True)))
-    assert found == pytest.approx(expected, abs=1e-3, rel=0)
+    assert found == pytest.approx(expected, abs=1e-4, rel=0)
 
     tuned, start = load_file("tuned.safetensors"), load_file(weights / "model.safetensors")
     assert tuned.keys() == dict(model.named_parameters()).keys()
     name = "transformer.h.3.mlp.c_fc.weight"
-    assert (tuned[name] - model.get_parameter(name)).norm() < 0.01 * (tuned[name] - start[name]).norm()
+    assert (tuned[name] - model.get_parameter(name)).norm() < 0.002 * (tuned[name] - start[name]).norm()
 
 
 def test_an_older_folder_saved_on_windows_reads_the_same(weights):
