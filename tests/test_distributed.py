@@ -50,8 +50,6 @@ WRAPPERS = {
 
 @pytest.fixture(params=WRAPPERS)
 def wrapper(request):
-    if request.param == "ddp_with_views" and not request.config.getoption("--full"):
-        pytest.skip("runs with --full")
     return request.param
 
 

@@ -1,6 +1,7 @@
 """The engine's random ops, whose numbers are its own: their distributions, and that a seed decides them."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -36,13 +37,20 @@ def draws(dtype):
         "aten.randint.low": (sized | {"low": -2, "high": 3}, steps(-2, -1, 0, 1, 2)),
         "aten.bernoulli_.float": (like | {"p": 0.25}, steps(0, 0, 0, 1)),
         "aten.native_dropout.default": ({"input": like["self"], "p": 0.75, "train": True}, steps(0, 0, 0, 4)),
+        "aten.bernoulli.default": ({"self": like["self"] / 4}, steps(0, 0, 0, 1)),
+        "aten.normal.Tensor_Tensor": ({"mean": like["self"], "std": like["self"] * 3}, normal(1, 3)),
+        "aten.multinomial.default": (
+            {"self": torch.tensor([1, 0, 3], dtype=dtype), "num_samples": COUNT, "replacement": True},
+            steps(0, 2, 2, 2),
+        ),
         "aten.randperm.default": ({"n": COUNT}, uniform(0, COUNT)),
     }
 
 
 def test_every_random_op_is_listed(engine):
     random = {name for name in engine.schemas if torch.Tag.nondeterministic_seeded in overload(name).tags}
-    assert random == draws(torch.float32).keys()
+    # These have the tag for a dropout or a noise that the engine refuses to draw.
+    assert {name for name in random if not re.search("attention|_rnn|rrelu", name)} == draws(torch.float32).keys()
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

@@ -14,16 +14,16 @@ use records::Records;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-/// The traces in one of this crate's folders, in order.
-pub fn traces_in(folder: &str) -> Vec<PathBuf> {
-    let entries = std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(folder)).unwrap();
+/// The traces that forgeries begin from, in order.
+pub fn seeds() -> Vec<PathBuf> {
+    let entries = std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("seeds")).unwrap();
     let mut paths: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
     paths.sort();
     paths
 }
 
 static SEEDS: LazyLock<Vec<Records>> =
-    LazyLock::new(|| traces_in("seeds").iter().map(|path| Records::unpack(&std::fs::read(path).unwrap())).collect());
+    LazyLock::new(|| seeds().iter().map(|path| Records::unpack(&std::fs::read(path).unwrap())).collect());
 
 /// A packed trace.
 pub fn forge(choices: &[u8]) -> Vec<u8> {
@@ -33,7 +33,7 @@ pub fn forge(choices: &[u8]) -> Vec<u8> {
     records.pack()
 }
 
-/// The file is left behind if `ask` panics or never returns, to be kept in `found/`.
+/// The file is left behind if `ask` panics or never returns, to be made into a test.
 pub fn with_file<T>(trace: &[u8], ask: impl FnOnce(&Path) -> T) -> T {
     let file = tempfile::Builder::new().prefix("forged-").suffix(".tape").disable_cleanup(true).tempfile().unwrap();
     std::fs::write(&file, trace).unwrap();

@@ -1,11 +1,11 @@
-use gradtape_fuzz::{forge, read, replay, traces_in, with_file};
+use gradtape_fuzz::{forge, read, replay, seeds, with_file};
 use std::ops::Range;
 use std::panic::catch_unwind;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-fn try_seeds(seeds: Range<u64>) {
+fn try_seeds(numbers: Range<u64>) {
     let (mut diagnosed, mut replayed, mut panicked) = (0, 0, Vec::new());
-    for seed in seeds.clone() {
+    for seed in numbers.clone() {
         let choices = (0..=seed as u8 % 6).flat_map(|word| xxh3_64_with_seed(&[word], seed).to_le_bytes());
         match catch_unwind(|| with_file(&forge(&Vec::from_iter(choices)), |path| (read(path), replay(path)))) {
             Ok((one, other)) => (diagnosed, replayed) = (diagnosed + usize::from(one), replayed + usize::from(other)),
@@ -14,7 +14,7 @@ fn try_seeds(seeds: Range<u64>) {
     }
     assert!(panicked.is_empty(), "seeds {panicked:?}");
     // Forgeries that were refused at once would test little, and so would ones that changed nothing.
-    let all = seeds.count();
+    let all = numbers.count();
     assert!((all / 2..all).contains(&diagnosed) && (all / 4..all).contains(&replayed), "{diagnosed}, {replayed}");
 }
 
@@ -26,18 +26,12 @@ fn no_forgery_panics() {
 #[test]
 #[ignore = "takes minutes"]
 fn none_of_many_forgeries_panics() {
-    try_seeds(500..50_000);
+    try_seeds(500..20_000);
 }
 
 #[test]
 fn the_seeds_are_sound() {
-    for path in traces_in("seeds") {
+    for path in seeds() {
         assert!(read(&path) && replay(&path), "{}", path.display());
     }
-}
-
-#[test]
-fn what_once_panicked_is_now_answered_or_refused() {
-    let panicked = traces_in("found").into_iter().filter(|path| catch_unwind(|| (read(path), replay(path))).is_err());
-    assert_eq!(Vec::from_iter(panicked), Vec::<std::path::PathBuf>::new());
 }

@@ -43,6 +43,7 @@ impl Mistake<'_> {
         // What follows is PyTorch's general advice.
         let own_words = failure.explanation.split(" Hint: ").next().unwrap_or_default().trim_end();
         failure.explanation = format!("{own_words}\n{}", self.explanation);
+        failure.trail = self.path.iter().map(|hop| hop.place.event).collect();
         (failure.mechanism, failure.advice, failure.path) = (self.mechanism, self.advice, self.path);
         if let Some(witness) = &mut failure.witness {
             witness.saved_by = self.saved_by;
