@@ -58,7 +58,7 @@ pub struct TensorFacts {
     pub stats: Option<StatsFacts>,
 }
 
-pub fn label_text(label: &Label) -> String {
+pub(crate) fn label_text(label: &Label) -> String {
     match (label.role, label.name.as_str()) {
         (Role::Parameter, "") => "a parameter".to_owned(),
         (Role::Gradient, "") => "a parameter's gradient".to_owned(),
@@ -79,7 +79,7 @@ fn holds_input(argument: &Argument, input: usize) -> bool {
 
 impl Node<'_> {
     /// An input's statistics: its own if it has any, or else its last writer's, if that wrote just these elements.
-    pub fn input_stats(&self, index: usize) -> Option<Stats> {
+    pub(crate) fn input_stats(&self, index: usize) -> Option<Stats> {
         let input = self.inputs.get(index)?;
         input.stats.or_else(|| {
             let (writer, output) = self.writers_of(&input.tensor).next()?;
@@ -88,7 +88,7 @@ impl Node<'_> {
         })
     }
 
-    pub fn parameter_of(&self, input: usize) -> Option<String> {
+    pub(crate) fn parameter_of(&self, input: usize) -> Option<String> {
         let mut arguments = self.named_arguments().into_iter();
         arguments.find(|(_, argument)| holds_input(argument, input)).map(|(name, _)| name.to_owned())
     }
@@ -104,12 +104,12 @@ impl Node<'_> {
         }
     }
 
-    pub fn input_facts(&self, index: usize) -> TensorFacts {
+    pub(crate) fn input_facts(&self, index: usize) -> TensorFacts {
         let stats = self.input_stats(index).map(|stats| StatsFacts::new(&stats, false));
         self.tensor_facts(&self.inputs[index].tensor, self.parameter_of(index), stats)
     }
 
-    pub fn output_facts(&self, index: usize) -> TensorFacts {
+    pub(crate) fn output_facts(&self, index: usize) -> TensorFacts {
         let output = &self.outputs[index];
         self.tensor_facts(&output.tensor, None, output.stats.map(|stats| StatsFacts::new(&stats, true)))
     }

@@ -100,7 +100,7 @@ impl<'r> Node<'r> {
         rank.ops(events).filter_map(move |(id, event)| Node::new(rank, id, event))
     }
 
-    pub fn site_facts(&self) -> Site {
+    pub(crate) fn site_facts(&self) -> Site {
         self.rank.names.site(self.site).copied().unwrap_or_default()
     }
 
@@ -113,7 +113,7 @@ impl<'r> Node<'r> {
         base_name(&self.def().name)
     }
 
-    pub fn flow(&self) -> Flow {
+    pub(crate) fn flow(&self) -> Flow {
         Flow::of(self.def())
     }
 
@@ -121,7 +121,7 @@ impl<'r> Node<'r> {
         Place::of_site(self.rank, self.id, self.site)
     }
 
-    pub fn named_arguments(&self) -> Vec<(&str, Argument<'_>)> {
+    pub(crate) fn named_arguments(&self) -> Vec<(&str, Argument<'_>)> {
         self.arguments(self.def(), &self.rank.names)
     }
 
@@ -134,12 +134,12 @@ impl<'r> Node<'r> {
     }
 
     /// Whether it hands values to the program, by `.item()` or by a route that is no op.
-    pub fn reads_out(&self) -> bool {
+    pub(crate) fn reads_out(&self) -> bool {
         self.result.is_some() || self.def().name == OpDef::EXIT
     }
 
     /// The ops that wrote to a tensor's storage before this one, latest first, each with the output that did.
-    pub fn writers_of(&self, tensor: &Tensor) -> Writers<'r> {
+    pub(crate) fn writers_of(&self, tensor: &Tensor) -> Writers<'r> {
         Writers::new(self.rank, tensor, self.id)
     }
 
@@ -165,7 +165,7 @@ impl<'r> Node<'r> {
 }
 
 /// A storage's history, backwards.
-pub struct Writers<'r> {
+pub(crate) struct Writers<'r> {
     rank: &'r Rank,
     storage: EventId,
     /// Ids must fall, or a forged trace could make a loop.

@@ -3,7 +3,7 @@
 use super::Excerpt;
 use super::pickle::{Object, dump};
 use crate::Node;
-use crate::memory::{Allocation, Block, Change, Device, Kind, Ledger, Segment, total};
+use crate::memory::{Allocation, Block, Change, Device, Inventory, Kind, Segment, total};
 use gradtape_recorder::format::{AllocatorAction, AllocatorEvent, Event, EventId, NameId, Summary};
 use gradtape_recorder::read::Rank;
 use rustc_hash::FxHashMap;
@@ -73,10 +73,10 @@ impl Histories {
         }
     }
 
-    fn allocator_step(&mut self, ledger: &Ledger, rank: &Rank, event: EventId, step: &AllocatorEvent) {
+    fn allocator_step(&mut self, inventory: &Inventory, rank: &Rank, event: EventId, step: &AllocatorEvent) {
         let owner = step.storage.unwrap_or(event);
         let of_op = || Some(Node::get(rank, step.op?)?.site);
-        let site = ledger.get(owner).and_then(|allocation| allocation.site).or_else(of_op);
+        let site = inventory.get(owner).and_then(|allocation| allocation.site).or_else(of_op);
         let entry = |action| Entry { stream: step.stream, site, ..Entry::new(action, step.address, step.bytes) };
         let bytes = step.requested_bytes.unwrap_or(step.bytes);
         let history = &mut self.of_blocks;
@@ -88,7 +88,7 @@ impl Histories {
             AllocatorAction::SegmentMap => history.entries.push(entry("segment_map")),
             AllocatorAction::SegmentUnmap => history.entries.push(entry("segment_unmap")),
             AllocatorAction::Refused => {
-                let reserved = ledger.reserved_bytes(step.device).unwrap_or(0);
+                let reserved = inventory.reserved_bytes(step.device).unwrap_or(0);
                 let free = step.capacity_bytes.unwrap_or(0).saturating_sub(reserved);
                 history.entries.push(Entry { address: free, bytes, ..entry("oom") });
             }
@@ -97,16 +97,16 @@ impl Histories {
     }
 
     /// What was there before the first step that is shown.
-    fn starting_with(ledger: &Ledger, device: Device) -> Histories {
+    fn starting_with(inventory: &Inventory, device: Device) -> Histories {
         let mut histories = Histories::default();
-        let mut live: Vec<_> = ledger.live().filter(|allocation| allocation.device == device).collect();
+        let mut live: Vec<_> = inventory.live().filter(|allocation| allocation.device == device).collect();
         live.sort_by_key(|allocation| allocation.id);
         live.into_iter().for_each(|allocation| histories.allocated(allocation));
-        for Segment { address, bytes, stream, is_expandable, blocks } in ledger.segments(device) {
+        for Segment { address, bytes, stream, is_expandable, blocks } in inventory.segments(device) {
             let action = if is_expandable { "segment_map" } else { "segment_alloc" };
             histories.of_blocks.entries.push(Entry { stream, ..Entry::new(action, address, bytes) });
             for Block { address, requested_bytes, owner, .. } in blocks {
-                let site = ledger.get(owner).and_then(|allocation| allocation.site);
+                let site = inventory.get(owner).and_then(|allocation| allocation.site);
                 let entry = Entry::new("alloc", address, requested_bytes);
                 histories.of_blocks.allocate(Entry { stream, owner: Some(owner), site, ..entry });
             }
@@ -218,8 +218,9 @@ pub fn memory_viz(excerpt: &Excerpt, out: &mut dyn Write) -> io::Result<()> {
     let rank = excerpt.ranks[0];
     let events = excerpt.events(rank);
     let mut snapshot = Snapshot { rank, kinds: FxHashMap::default(), stacks: FxHashMap::default() };
-    let mut ledger = Ledger::at(rank, events.start);
-    let mut devices: BTreeMap<_, _> = ledger.devices().map(|it| (it, Histories::starting_with(&ledger, it))).collect();
+    let mut inventory = Inventory::at(rank, events.start);
+    let mut devices: BTreeMap<_, _> =
+        inventory.devices().map(|it| (it, Histories::starting_with(&inventory, it))).collect();
     let errors = rank.summary.iter().filter_map(|record| if let Summary::Error(it) = record { Some(it) } else { None });
     let refusals = errors.filter(|it| it.memory.is_some() && events.start < it.before && it.before <= events.end);
     // The state at the end is the one to look at, so it is not that of a program which has freed everything.
@@ -227,31 +228,38 @@ pub fn memory_viz(excerpt: &Excerpt, out: &mut dyn Write) -> io::Result<()> {
     let first_free = rank.events(last_op..events.end).find(|(_, event)| matches!(**event, Event::Free { .. }));
     let end = first_free.map_or(events.end, |(id, _)| id);
     for refusal in refusals.map(Some).chain([None]) {
-        ledger.advance(refusal.map_or(end, |raised| raised.before.min(end)), |ledger, event, change| match change {
-            Change::Allocated(new) => devices.entry(new.device).or_default().allocated(new),
-            Change::Freed(old) => {
-                snapshot.kinds.insert(old.id, old.kind(&rank.names));
-                let histories = devices.entry(old.device).or_default();
-                histories.addresses.remove(&old.id).into_iter().for_each(|address| histories.of_storages.free(address));
-            }
-            Change::Allocator(step) => {
-                devices.entry(step.device).or_default().allocator_step(ledger, rank, event, step)
-            }
-            Change::Op(_) => {}
-        });
+        inventory.advance(
+            refusal.map_or(end, |raised| raised.before.min(end)),
+            |inventory, event, change| match change {
+                Change::Allocated(new) => devices.entry(new.device).or_default().allocated(new),
+                Change::Freed(old) => {
+                    snapshot.kinds.insert(old.id, old.kind(&rank.names));
+                    let histories = devices.entry(old.device).or_default();
+                    histories
+                        .addresses
+                        .remove(&old.id)
+                        .into_iter()
+                        .for_each(|address| histories.of_storages.free(address));
+                }
+                Change::Allocator(step) => {
+                    devices.entry(step.device).or_default().allocator_step(inventory, rank, event, step)
+                }
+                Change::Op(_) => {}
+            },
+        );
         if let Some((raised, fault)) = refusal.and_then(|raised| Some((raised, raised.memory.as_ref()?))) {
             let site = raised.op.and_then(|op| Node::get(rank, op)).map(|node| node.site);
             let entry = Entry { site, ..Entry::new("oom", fault.free_bytes.unwrap_or(0), fault.requested_bytes) };
             devices.entry(fault.device).or_default().of_storages.entries.push(entry);
         }
     }
-    snapshot.kinds.extend(ledger.live().map(|allocation| (allocation.id, allocation.kind(&rank.names))));
+    snapshot.kinds.extend(inventory.live().map(|allocation| (allocation.id, allocation.kind(&rank.names))));
 
     let (mut traces, mut segments) = (Vec::new(), Vec::new());
     for (number, device) in numbered(rank, devices.keys().copied()).into_iter().enumerate() {
         let Histories { of_blocks, of_storages, .. } = device.and_then(|it| devices.remove(&it)).unwrap_or_default();
-        let (own, history) = match device.filter(|&device| ledger.reserved_bytes(device).is_some()) {
-            Some(device) => (ledger.segments(device), of_blocks),
+        let (own, history) = match device.filter(|&device| inventory.reserved_bytes(device).is_some()) {
+            Some(device) => (inventory.segments(device), of_blocks),
             None => (of_storages.live.values().map(own_segment).collect(), of_storages),
         };
         segments.extend(own.iter().map(|segment| snapshot.segment(number, segment, &history)));

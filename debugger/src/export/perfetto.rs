@@ -5,7 +5,7 @@
 use super::Excerpt;
 use crate::Node;
 use crate::describe::label_text;
-use crate::memory::{Change, Ledger};
+use crate::memory::{Change, Inventory};
 use crate::words::{non_finite, number};
 use gradtape_recorder::format::{EventId, HarmKind, Summary};
 use gradtape_recorder::read::Rank;
@@ -197,17 +197,18 @@ impl Timeline<'_, '_> {
 
     fn memory(&mut self, events: Range<EventId>) -> io::Result<()> {
         let rank = self.clock.rank;
-        let mut ledger = Ledger::at(rank, events.start);
-        let levels = |ledger: &Ledger, device| [Some(ledger.live_bytes(device)), ledger.reserved_bytes(device)];
+        let mut inventory = Inventory::at(rank, events.start);
+        let levels =
+            |inventory: &Inventory, device| [Some(inventory.live_bytes(device)), inventory.reserved_bytes(device)];
         let mut points: Vec<_> =
-            ledger.devices().map(|device| (events.start, device, levels(&ledger, device))).collect();
-        ledger.advance(events.end, |ledger, event, change| {
+            inventory.devices().map(|device| (events.start, device, levels(&inventory, device))).collect();
+        inventory.advance(events.end, |inventory, event, change| {
             let device = match change {
                 Change::Allocated(allocation) | Change::Freed(allocation) => allocation.device,
                 Change::Allocator(step) => step.device,
                 Change::Op(_) => return,
             };
-            points.push((event, device, levels(ledger, device)));
+            points.push((event, device, levels(inventory, device)));
         });
         let mut shown = BTreeMap::new();
         for (event, device, levels) in points {

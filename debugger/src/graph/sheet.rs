@@ -293,13 +293,13 @@ impl Sheet {
     }
 
     /// The rows that computed with what this one wrote.
-    pub fn consumers(&self, row: u32) -> impl Iterator<Item = u32> {
+    pub(crate) fn consumers(&self, row: u32) -> impl Iterator<Item = u32> {
         let later = row + 1..self.rows.len() as u32;
         later.filter(move |&other| !self.row(other).is_view && self.producers(other).any(|from| from == row))
     }
 
     /// The backward ops that differentiate this one. Views count only if there is nothing else.
-    pub fn derivatives(&self, row: u32) -> Vec<u32> {
+    pub(crate) fn derivatives(&self, row: u32) -> Vec<u32> {
         let later = row + 1..self.rows.len() as u32;
         let all = later.filter(|&other| self.row(other).forward == Some(self.row(row).id));
         let (views, computing): (Vec<_>, Vec<_>) = all.partition(|&other| self.row(other).is_view);

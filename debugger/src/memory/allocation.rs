@@ -73,7 +73,7 @@ impl Allocation {
     }
 
     /// As in `f32[64, 64]`.
-    pub fn shape_text(&self) -> Option<String> {
+    pub(crate) fn shape_text(&self) -> Option<String> {
         self.layout.as_ref().map(shape_text)
     }
 

@@ -2,7 +2,7 @@
 //!
 //! Each column is its stretch of events at the moment of its peak, so no peak falls between two samples.
 
-use super::{Allocation, Change, Device, Kind, Ledger, total};
+use super::{Allocation, Change, Device, Inventory, Kind, total};
 use gradtape_recorder::format::{Census, EventId};
 use gradtape_recorder::read::Rank;
 use rustc_hash::FxHashMap;
@@ -45,7 +45,7 @@ pub struct Chart {
     pub devices: BTreeMap<Device, Vec<Column>>,
     /// Whether no event was missing, so that nothing alive is left out.
     pub is_whole: bool,
-    /// From which a ledger can begin again.
+    /// From which an inventory can begin again.
     checkpoints: Vec<Census>,
 }
 
@@ -109,13 +109,13 @@ impl Sampler {
 
 /// `between` is called before each stretch, and says whether to go on. `ended` gets each allocation's final kind.
 fn sample(
-    mut ledger: Ledger,
+    mut inventory: Inventory,
     rank: &Rank,
     stretches: &[Range<EventId>],
-    mut between: impl FnMut(usize, &Ledger) -> bool,
+    mut between: impl FnMut(usize, &Inventory) -> bool,
     mut ended: impl FnMut(EventId, Kind),
 ) -> Chart {
-    let mut samplers: BTreeMap<Device, Sampler> = ledger.devices().map(|it| (it, Sampler::default())).collect();
+    let mut samplers: BTreeMap<Device, Sampler> = inventory.devices().map(|it| (it, Sampler::default())).collect();
     let before = |events: &Range<EventId>| EventId(events.start.0.saturating_sub(1));
     let mut count = |sampler: &mut Sampler, allocation: &Allocation| {
         let kind = allocation.kind(&rank.names);
@@ -123,25 +123,25 @@ fn sample(
         ended(allocation.id, kind);
     };
     for (index, events) in stretches.iter().enumerate() {
-        if !between(index, &ledger) {
+        if !between(index, &inventory) {
             return Chart::default();
         }
         for (&device, sampler) in &mut samplers {
-            sampler.begin_column(before(events), ledger.live_bytes(device));
+            sampler.begin_column(before(events), inventory.live_bytes(device));
         }
-        ledger.advance(events.end, |ledger, at, change| match change {
+        inventory.advance(events.end, |inventory, at, change| match change {
             Change::Allocated(new) => {
                 let sampler = samplers.entry(new.device).or_default();
                 stretches[sampler.moments.len()..=index].iter().for_each(|it| sampler.begin_column(before(it), 0));
-                sampler.rise(at, ledger.live_bytes(new.device));
+                sampler.rise(at, inventory.live_bytes(new.device));
             }
             Change::Freed(old) => count(samplers.entry(old.device).or_default(), old),
             _ => {}
         });
     }
-    ledger.live().for_each(|alive| count(samplers.entry(alive.device).or_default(), alive));
+    inventory.live().for_each(|alive| count(samplers.entry(alive.device).or_default(), alive));
     let devices = samplers.into_iter().map(|(device, sampler)| (device, sampler.finish(stretches))).collect();
-    Chart { rank: rank.number, devices, is_whole: ledger.is_whole(), checkpoints: Vec::new() }
+    Chart { rank: rank.number, devices, is_whole: inventory.is_whole(), checkpoints: Vec::new() }
 }
 
 impl Chart {
@@ -149,20 +149,20 @@ impl Chart {
     ///
     /// `progress` gets the share that is done, and says whether to go on.
     pub fn of_run(rank: &Rank, passes: usize, mut progress: impl FnMut(f32) -> bool) -> Chart {
-        let ledger = Ledger::new(rank);
+        let inventory = Inventory::new(rank);
         let kept = rank.steps.passes().iter().take(passes).map(|numbered| &numbered.pass);
-        let kept: Vec<_> = kept.filter(|pass| pass.end_event > ledger.position()).collect();
+        let kept: Vec<_> = kept.filter(|pass| pass.end_event > inventory.position()).collect();
         let few = kept.chunks(kept.len().div_ceil(MOST_COLUMNS).max(1));
         let stretches: Vec<_> = few.map(|few| few[0].first_event..few[few.len() - 1].end_event).collect();
         let mut checkpoints = Vec::new();
-        let between = |index: usize, ledger: &Ledger| {
+        let between = |index: usize, inventory: &Inventory| {
             if index.is_multiple_of(stretches.len().div_ceil(MOST_CHECKPOINTS)) {
-                checkpoints.push(ledger.census());
+                checkpoints.push(inventory.census());
             }
             progress(index as f32 / stretches.len() as f32)
         };
-        let mut chart = sample(ledger, rank, &stretches, between, |_, _| {});
-        // Where the ops were rotated out, the ledger only repeats what it last knew.
+        let mut chart = sample(inventory, rank, &stretches, between, |_, _| {});
+        // Where the ops were rotated out, the inventory only repeats what it last knew.
         let is_gone = |own: &Range<EventId>| rank.rotated_events().any(|it| it.start <= own.start && own.end <= it.end);
         for column in chart.devices.values_mut().flatten().filter(|column| is_gone(&column.events)) {
             column.levels = Levels::default();
@@ -181,15 +181,15 @@ impl StepMemory {
     /// A closer look at some of a run's events. The run's chart, if it is there yet, saves reading up to them.
     pub fn of(rank: &Rank, events: Range<EventId>, run: Option<&Chart>) -> StepMemory {
         let checkpoint = run.and_then(|run| run.checkpoints.iter().rfind(|census| census.before <= events.start));
-        let mut ledger =
-            checkpoint.map_or_else(|| Ledger::at(rank, events.start), |it| Ledger::starting_from(rank, Some(it)));
-        ledger.advance(events.start, |_, _, _| {});
-        let (first, length) = (ledger.position().0, events.end.0.saturating_sub(ledger.position().0));
+        let mut inventory =
+            checkpoint.map_or_else(|| Inventory::at(rank, events.start), |it| Inventory::starting_from(rank, Some(it)));
+        inventory.advance(events.start, |_, _, _| {});
+        let (first, length) = (inventory.position().0, events.end.0.saturating_sub(inventory.position().0));
         let count = length.min(MOST_COLUMNS as u64);
         let bound = |index: u64| EventId(first + (u128::from(index) * u128::from(length) / u128::from(count)) as u64);
         let stretches: Vec<_> = (0..count).map(|index| bound(index)..bound(index + 1)).collect();
-        let (start, mut kinds) = (ledger.census(), FxHashMap::default());
-        let chart = sample(ledger, rank, &stretches, |_, _| true, |id, kind| _ = kinds.insert(id, kind));
+        let (start, mut kinds) = (inventory.census(), FxHashMap::default());
+        let chart = sample(inventory, rank, &stretches, |_, _| true, |id, kind| _ = kinds.insert(id, kind));
         StepMemory { chart, start, kinds }
     }
 }

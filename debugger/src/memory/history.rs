@@ -1,6 +1,6 @@
 //! One device's memory up to a moment: every lifetime of the last stretch, and a few figures for each site before it.
 
-use super::{Allocation, Change, Device, Kind, Ledger, Segment};
+use super::{Allocation, Change, Device, Inventory, Kind, Segment};
 use crate::Node;
 use gradtape_kernels::Layout;
 use gradtape_recorder::format::{Effect, EventId, NameId, Phase, Role, Tensor};
@@ -132,12 +132,12 @@ impl<'r> History<'r> {
     /// Reads the events before `end`. The last pass is the one that holds `moment`.
     pub fn up_to(rank: &'r Rank, device: Device, moment: EventId, end: EventId) -> History<'r> {
         let start = EventId(end.0.saturating_sub(WINDOW_EVENTS));
-        let mut ledger = Ledger::leading_to(rank, start..end);
+        let mut inventory = Inventory::leading_to(rank, start..end);
         let last_pass = rank.steps.pass_of(moment).map_or(EventId(0), |numbered| numbered.pass.first_event);
         let mut history = History {
             rank,
             device,
-            start: start.max(ledger.position()).min(end),
+            start: start.max(inventory.position()).min(end),
             end,
             last_pass,
             lives: Vec::new(),
@@ -153,19 +153,19 @@ impl<'r> History<'r> {
             lineages: FxHashMap::default(),
             in_function: false,
         };
-        let mut inherited: Vec<_> = ledger.live().filter(|old| old.device == device).collect();
+        let mut inherited: Vec<_> = inventory.live().filter(|old| old.device == device).collect();
         inherited.sort_by_key(|old| old.born);
         inherited.into_iter().for_each(|old| history.allocated(old, 0));
-        ledger.advance(end, |ledger, _, change| match change {
-            Change::Op(node) => history.op(node, ledger),
-            Change::Allocated(new) if new.device == device => history.allocated(new, ledger.live_bytes(device)),
+        inventory.advance(end, |inventory, _, change| match change {
+            Change::Op(node) => history.op(node, inventory),
+            Change::Allocated(new) if new.device == device => history.allocated(new, inventory.live_bytes(device)),
             Change::Freed(old) => history.freed(old),
             _ => {}
         });
-        ledger.live().filter(|alive| alive.device == device).for_each(|alive| history.keep(alive));
+        inventory.live().filter(|alive| alive.device == device).for_each(|alive| history.keep(alive));
         history.lives.sort_by_key(|life| (life.born, life.id));
-        (history.live_bytes, history.segments) = (ledger.live_bytes(device), ledger.segments(device));
-        history.is_whole = ledger.is_whole();
+        (history.live_bytes, history.segments) = (inventory.live_bytes(device), inventory.segments(device));
+        history.is_whole = inventory.is_whole();
         history
     }
 
@@ -216,7 +216,7 @@ impl<'r> History<'r> {
         self.lineages.remove(&old.id);
     }
 
-    fn op(&mut self, node: &Node, ledger: &Ledger) {
+    fn op(&mut self, node: &Node, inventory: &Inventory) {
         let phase = node.site_facts().phase;
         self.in_function = phase == Phase::Forward && !node.grad && (node.node || self.in_function);
         let written = || node.outputs.iter().filter(|output| output.effect != Effect::Alias);
@@ -243,26 +243,28 @@ impl<'r> History<'r> {
             origin = origin.min(known.origin.unwrap_or(origin));
         }
         if !self.has_batches && phase == Phase::Forward {
-            self.look_for_batch(node, ledger);
+            self.look_for_batch(node, inventory);
         }
         let origin = Some(origin).filter(|_| builds_graph && !from_weights);
-        for input in node.inputs.iter().filter(|input| origin.is_some() && ledger.get(input.tensor.storage).is_some()) {
+        for input in
+            node.inputs.iter().filter(|input| origin.is_some() && inventory.get(input.tensor.storage).is_some())
+        {
             self.lineages.entry(input.tensor.storage).or_default().graph = origin;
         }
-        for made in written().filter_map(|output| ledger.get(output.tensor.storage)) {
-            let growth = self.growth_of(made, node, ledger);
+        for made in written().filter_map(|output| inventory.get(output.tensor.storage)) {
+            let growth = self.growth_of(made, node, inventory);
             let lineage = self.lineages.entry(made.id).or_default();
             *lineage = Lineage { from_weights, origin, graph: origin, growth: growth.or(lineage.growth) };
         }
     }
 
-    fn look_for_batch(&mut self, node: &Node, ledger: &Ledger) {
+    fn look_for_batch(&mut self, node: &Node, inventory: &Inventory) {
         let (weights, others): (Vec<_>, Vec<_>) =
             node.inputs.iter().map(|input| &input.tensor).partition(|tensor| tensor.label.is_some());
         self.first_weight = weights.iter().map(|weight| weight.storage).chain(self.first_weight).min();
         let is_batch = |tensor: &&Tensor| {
             let known = self.lineages.get(&tensor.storage).copied().unwrap_or_default();
-            let Some(data) = ledger.get(tensor.storage).filter(|_| known.origin.is_none() && !known.from_weights)
+            let Some(data) = inventory.get(tensor.storage).filter(|_| known.origin.is_none() && !known.from_weights)
             else {
                 return false;
             };
@@ -273,10 +275,10 @@ impl<'r> History<'r> {
         self.has_batches = (node.site_facts().module.is_some() || !weights.is_empty()) && others.iter().any(is_batch);
     }
 
-    fn growth_of(&self, made: &Allocation, node: &Node, ledger: &Ledger) -> Option<Growth> {
+    fn growth_of(&self, made: &Allocation, node: &Node, inventory: &Inventory) -> Option<Growth> {
         let site = made.site?;
         let others = node.inputs.iter().filter(|input| input.tensor.storage != made.id);
-        let sources = others.filter_map(|input| ledger.get(input.tensor.storage));
+        let sources = others.filter_map(|input| inventory.get(input.tensor.storage));
         let growths = sources.clone().filter_map(|source| self.lineages.get(&source.id)?.growth);
         let largest = sources.map(|source| source.bytes).max().filter(|&bytes| bytes <= made.bytes)?;
         if (largest == made.bytes && growths.clone().next().is_none()) || !node.flow().moves {

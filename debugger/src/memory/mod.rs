@@ -1,21 +1,21 @@
 //! Where a run's memory went.
 //!
-//! A [`Ledger`] goes through a rank's events in order, and holds only what is alive, so its size does not depend on the
-//! length of the run. At any event it gives the live [`Allocation`]s, their bytes, and the allocator's [`Segment`]s.
+//! An [`Inventory`] goes through a rank's events in order, and holds only what is alive, so its size does not grow
+//! with the run. At any event it gives the live [`Allocation`]s, their bytes, and the allocator's [`Segment`]s.
 //!
 //! ```no_run
-//! # use gradtape_debugger::{Run, memory::{Change, Ledger}};
+//! # use gradtape_debugger::{Run, memory::{Change, Inventory}};
 //! # let run = Run::open("run.tape", None).unwrap();
 //! # let rank = &run.ranks[0];
-//! Ledger::new(rank).advance(rank.end_event(), |ledger, event, change| {
+//! Inventory::new(rank).advance(rank.end_event(), |inventory, event, change| {
 //!     if let Change::Allocated(new) = change {
-//!         println!("{event:?}: {} at {}", ledger.live_bytes(new.device), new.place(rank).short_line());
+//!         println!("{event:?}: {} at {}", inventory.live_bytes(new.device), new.place(rank).short_line());
 //!     }
 //! });
 //! ```
 //!
 //! A trace that is cut down to the events from `first` on keeps its memory whole if its summary gains
-//! `Summary::Census(Ledger::at(rank, first).census())`.
+//! `Summary::Census(Inventory::at(rank, first).census())`.
 
 mod account;
 mod allocation;
@@ -23,8 +23,8 @@ mod chart;
 mod explain;
 mod fragmentation;
 mod history;
+mod inventory;
 mod leak;
-mod ledger;
 mod peak;
 mod pins;
 mod refusal;
@@ -39,8 +39,8 @@ pub use allocation::{Allocation, Kind};
 pub use chart::{Chart, Column, Levels, StepMemory};
 pub use fragmentation::Fragmentation;
 pub use gradtape_recorder::pool::{Block, Segment};
+pub use inventory::{Change, Inventory};
 pub use leak::{Leak, Way};
-pub use ledger::{Change, Ledger};
 pub(crate) use refusal::Refusal;
 pub use remedies::Remedy;
 pub use shares::{Holder, Share};

@@ -1,6 +1,6 @@
 //! What is alive just after one op: by line, by module, and block by block.
 
-use super::{Allocation, Device, Kind, Ledger, Levels, StepMemory, total};
+use super::{Allocation, Device, Inventory, Kind, Levels, StepMemory, total};
 use crate::Place;
 use gradtape_recorder::format::{Event, EventId};
 use gradtape_recorder::read::Rank;
@@ -84,12 +84,12 @@ impl StepMemory {
         // An op's blocks follow it.
         let next = EventId(op.0.saturating_add(1));
         let blocks = rank.events(next..rank.end_event()).take_while(|(_, it)| matches!(**it, Event::Allocator(_)));
-        let mut ledger = Ledger::starting_from(rank, Some(&self.start));
-        ledger.advance(blocks.last().map_or(next, |(id, _)| EventId(id.0 + 1)), |_, _, _| {});
+        let mut inventory = Inventory::starting_from(rank, Some(&self.start));
+        inventory.advance(blocks.last().map_or(next, |(id, _)| EventId(id.0 + 1)), |_, _, _| {});
 
         let names = &rank.names;
         let kind = |it: &Allocation| self.kinds.get(&it.id).copied().unwrap_or_else(|| it.kind(names));
-        let here = ledger.live().filter(|alive| alive.device == device && alive.bytes > 0);
+        let here = inventory.live().filter(|alive| alive.device == device && alive.bytes > 0);
         let mut alive: Vec<_> = here.map(|alive| (alive, kind(alive))).collect();
         alive.sort_by_key(|(alive, _)| (Reverse(alive.bytes), alive.id));
         let least = alive.get(MOST_PIECES).map_or(0, |(first_left_out, _)| first_left_out.bytes);
@@ -101,8 +101,8 @@ impl StepMemory {
             place: alive.place(rank),
         };
         let mut strips = Vec::new();
-        for segment in ledger.segments(device) {
-            let owned = segment.blocks.iter().filter_map(|block| Some((block, ledger.get(block.owner)?)));
+        for segment in inventory.segments(device) {
+            let owned = segment.blocks.iter().filter_map(|block| Some((block, inventory.get(block.owner)?)));
             let shown = owned.filter(|(_, alive)| alive.bytes >= least);
             strips.push(Strip {
                 bytes: segment.bytes,
@@ -117,7 +117,7 @@ impl StepMemory {
                 let offset = std::mem::replace(end, end.saturating_add(alive.bytes));
                 Some(piece(alive, offset, alive.bytes))
             });
-            let (bytes, pieces) = (ledger.live_bytes(device), side_by_side.collect());
+            let (bytes, pieces) = (inventory.live_bytes(device), side_by_side.collect());
             strips.push(Strip { bytes, free_bytes: 0, largest_hole: 0, pieces });
         }
         let line = |alive: &Allocation| alive.site.and_then(|site| names.user_frame(site));

@@ -6,7 +6,7 @@
 
 use super::{Difference, Fidelity, Replay, Request};
 use crate::diagnose::Failure;
-use crate::memory::{Account, Change, Device, Ledger, Refusal, Segment, shortage};
+use crate::memory::{Account, Change, Device, Inventory, Refusal, Segment, shortage};
 use crate::{Error, Framework, Node, Place, Run, unanswerable};
 use bytesize::ByteSize;
 use gradtape_engine::raw::{Allocator, PaperDriver};
@@ -144,7 +144,7 @@ impl Trial {
         }
     }
 
-    fn take(&mut self, ledger: &Ledger, now: EventId, change: Change) {
+    fn take(&mut self, inventory: &Inventory, now: EventId, change: Change) {
         match change {
             // A limit cannot refuse what arrives from outside, and excuses the sum of two gradients.
             Change::Op(node) if node.def().is_observation() => self.refusable = None,
@@ -157,7 +157,7 @@ impl Trial {
                     self.request(new.op.unwrap_or(now), new.id.0, new.bytes);
                 }
                 if let Some(op) = self.refusable.filter(|&op| new.op == Some(op) && !new.is_workspace) {
-                    self.count(op, new.bytes, ledger.live_bytes(self.device));
+                    self.count(op, new.bytes, inventory.live_bytes(self.device));
                 }
             }
             Change::Freed(old) if old.device == self.device && !self.has_blocks => self.paper.free(old.id.0),
@@ -205,8 +205,8 @@ fn replay(run: &Run, rank: &Rank, refusal: Option<Refusal>, limit: Option<u64>) 
     let failed_at = refusal.as_ref().map(|refusal| refusal.raised.op.unwrap_or(refusal.at));
     let failing_pass = failed_at.and_then(|event| rank.steps.pass_of(event)).filter(|_| limit.is_none());
     let end = refusal.as_ref().map_or(rank.end_event(), |refusal| refusal.at);
-    let mut ledger = Ledger::leading_to(rank, EventId(0)..end);
-    let (first, segments) = (ledger.position(), ledger.segments(device));
+    let mut inventory = Inventory::leading_to(rank, EventId(0)..end);
+    let (first, segments) = (inventory.position(), inventory.segments(device));
     let mut trial = Trial {
         device,
         capacity,
@@ -217,23 +217,26 @@ fn replay(run: &Run, rank: &Rank, refusal: Option<Refusal>, limit: Option<u64>) 
         refusable: None,
         ops: 0,
         allocations: 0,
-        peak_bytes: ledger.live_bytes(device),
+        peak_bytes: inventory.live_bytes(device),
         digest: Xxh3Default::new(),
         by_count: None,
         by_paper: None,
     };
     if !trial.has_blocks {
-        ledger.live().filter(|old| old.device == device).for_each(|old| _ = trial.paper.allocate(old.id.0, old.bytes));
+        inventory
+            .live()
+            .filter(|old| old.device == device)
+            .for_each(|old| _ = trial.paper.allocate(old.id.0, old.bytes));
     }
-    ledger.advance(end, |ledger, now, change| trial.take(ledger, now, change));
-    if !ledger.is_whole() {
+    inventory.advance(end, |inventory, now, change| trial.take(inventory, now, change));
+    if !inventory.is_whole() {
         let missing = run.missing().join("; ");
         return unanswerable(format!("the allocations cannot be replayed, since some are not in the trace: {missing}"));
     }
     if let Some((refusal, op)) = refusal.as_ref().filter(|refusal| !refusal.is_kill()).zip(failed_at) {
         let bytes = refusal.fault.requested_bytes;
         trial.request(op, u64::MAX, bytes);
-        trial.count(op, bytes, ledger.live_bytes(device).saturating_add(bytes));
+        trial.count(op, bytes, inventory.live_bytes(device).saturating_add(bytes));
     }
     let mut replay = conclude(rank, &trial, failed_at, first, limit.is_some());
     if let (Some(room), Some(refusal), Some(_)) = (&mut replay.memory, &refusal, limit)

@@ -2,7 +2,7 @@
 
 use super::privacy::Scrubber;
 use super::reduce::Reduced;
-use crate::memory::Ledger;
+use crate::memory::Inventory;
 use gradtape_recorder::format::*;
 use gradtape_recorder::read::{Keyframe, Rank};
 use gradtape_recorder::write::Pack;
@@ -203,7 +203,7 @@ impl<W: Write> Packer<'_, W> {
         self.record(Summary::Start(rank.start.clone()))?;
         self.record(Summary::Environment(rank.environment.clone()))?;
         if let Some(range) = contents.ranges.first().filter(|range| contents.is_for_memory && range.start.0 > 0) {
-            self.record(Summary::Census(Ledger::at(rank, range.start).census()))?;
+            self.record(Summary::Census(Inventory::at(rank, range.start).census()))?;
         }
         let is_remark = |record: &Summary| matches!(record, Summary::Mark { .. } | Summary::NearMiss(_));
         let mut too_many = rank.summary.iter().filter(|record| is_remark(record)).count().saturating_sub(MOST_REMARKS);

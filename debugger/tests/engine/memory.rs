@@ -4,7 +4,7 @@ use crate::programs::{Mlp, plain};
 use crate::tape::Tape;
 use gradtape_debugger::Node;
 use gradtape_debugger::diagnose::Verdict;
-use gradtape_debugger::memory::{Cause, Ledger};
+use gradtape_debugger::memory::{Cause, Inventory};
 use gradtape_debugger::replay::Fidelity;
 use gradtape_engine::{DType, Device, ErrorKind, Flags, Result, Tensor};
 use gradtape_recorder::format::{AllocatorAction, Event, EventId, Summary};
@@ -85,26 +85,27 @@ fn a_census_stands_in_for_the_events_that_were_cut() {
     let (run, whole) = (tape.open(), tape.failure());
     let rank = &run.ranks[0];
     let first = rank.steps.events_in(5).unwrap().start;
-    let (census, expected) = (Ledger::at(rank, first).census(), Ledger::at(rank, rank.end_event()).segments(None));
+    let (census, expected) =
+        (Inventory::at(rank, first).census(), Inventory::at(rank, rank.end_event()).segments(None));
     tape.edit::<Event>(|id, _| id >= first.0);
     assert!(tape.replay(None).unwrap_err().to_string().contains("some are not in the trace"));
 
     add_postscript(&run.trace.path, rank, &Summary::Census(census)).unwrap();
     tape.assert_reproduces();
     let (run, cut) = (tape.open(), tape.failure());
-    assert_eq!(Ledger::at(&run.ranks[0], run.ranks[0].end_event()).segments(None), expected);
+    assert_eq!(Inventory::at(&run.ranks[0], run.ranks[0].end_event()).segments(None), expected);
     assert_eq!((cut.cause, whole.cause), (Some(Cause::Leak), Some(Cause::Leak)));
     let [cut, whole] = [cut, whole].map(|failure| failure.holders.unwrap().remove(0));
     assert_eq!((cut.place.line, cut.bytes), (whole.place.line, whole.bytes));
 }
 
 #[test]
-fn the_ledger_agrees_with_the_allocator() {
+fn the_inventory_agrees_with_the_allocator() {
     let (tape, memory) = Tape::record_with(Flags::default(), |device| plain(3, device).map(|_| device.memory()));
     let (run, memory) = (tape.open(), memory.unwrap());
     let mut peak = 0;
-    Ledger::new(&run.ranks[0]).advance(run.ranks[0].end_event(), |ledger, _, _| {
-        peak = peak.max(ledger.segments(None).iter().map(|segment| segment.bytes - segment.free_bytes()).sum());
+    Inventory::new(&run.ranks[0]).advance(run.ranks[0].end_event(), |inventory, _, _| {
+        peak = peak.max(inventory.segments(None).iter().map(|segment| segment.bytes - segment.free_bytes()).sum());
     });
     assert_eq!(peak, memory.peak_allocated);
 }

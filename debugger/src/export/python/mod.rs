@@ -4,7 +4,7 @@ mod source;
 
 use crate::describe::device_name;
 use crate::diagnose::{Failure, Question, Verdict, diagnose};
-use crate::memory::{Ledger, Refusal};
+use crate::memory::{Inventory, Refusal};
 use crate::replay::{Backend, stretch_holding};
 use crate::report::{Array, Options, report};
 use crate::{Error, Node, Run, unanswerable};
@@ -70,8 +70,8 @@ fn overwriting_ops(source: &mut Source, saver: &Node, writer: &Node) -> Result<(
 
 /// What was alive, by line, and then the request that found no room.
 fn allocations(source: &mut Source, refusal: &Refusal, rank: &Rank) {
-    let (ledger, fault) = (Ledger::at(rank, refusal.at), &refusal.fault);
-    let live = ledger.live().filter(|live| live.device == fault.device).map(|live| {
+    let (inventory, fault) = (Inventory::at(rank, refusal.at), &refusal.fault);
+    let live = inventory.live().filter(|live| live.device == fault.device).map(|live| {
         let place = live.place(rank);
         (format!("{}: {}", place.short_line(), place.source.as_deref().unwrap_or_default().trim()), live.bytes)
     });
@@ -92,7 +92,7 @@ def hold(size):
 
 ",
     );
-    let idle = ledger.reserved_bytes(fault.device).unwrap_or(0).saturating_sub(ledger.live_bytes(fault.device));
+    let idle = inventory.reserved_bytes(fault.device).unwrap_or(0).saturating_sub(inventory.live_bytes(fault.device));
     let others = [
         ("all other lines", rest),
         ("rounding, and holes in the allocator's segments", idle),

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
 use std::ops::Range;
 
-/// One thing that happened. The ledger already shows it.
+/// One thing that happened. The inventory already shows it.
 #[derive(Clone, Copy)]
 pub enum Change<'a> {
     /// It comes before the allocations that it made.
@@ -22,7 +22,7 @@ pub enum Change<'a> {
     Allocator(&'a AllocatorEvent),
 }
 
-type Visitor<'v, 'r> = dyn FnMut(&Ledger<'r>, EventId, Change<'_>) + 'v;
+type Visitor<'v, 'r> = dyn FnMut(&Inventory<'r>, EventId, Change<'_>) + 'v;
 
 /// What the announced storages wait for before they count.
 #[derive(Clone, Copy, PartialEq)]
@@ -35,7 +35,7 @@ enum Wait {
 }
 
 /// The memory of one rank just before an event.
-pub struct Ledger<'r> {
+pub struct Inventory<'r> {
     rank: &'r Rank,
     next: EventId,
     known: FxHashMap<EventId, Allocation>,
@@ -55,9 +55,9 @@ fn latest_census(rank: &Rank, event: EventId) -> Option<Census> {
     rank.censuses(EventId(0)..EventId(event.0.saturating_add(1))).next_back()
 }
 
-impl<'r> Ledger<'r> {
-    pub(super) fn starting_from(rank: &'r Rank, census: Option<&Census>) -> Ledger<'r> {
-        let mut ledger = Ledger {
+impl<'r> Inventory<'r> {
+    pub(super) fn starting_from(rank: &'r Rank, census: Option<&Census>) -> Inventory<'r> {
+        let mut inventory = Inventory {
             rank,
             next: census.map_or(EventId(0), |census| census.before),
             known: FxHashMap::default(),
@@ -70,8 +70,8 @@ impl<'r> Ledger<'r> {
             is_whole: true,
             is_in_gap: false,
         };
-        census.into_iter().for_each(|census| ledger.adopt(census, &mut |_, _, _| {}));
-        ledger
+        census.into_iter().for_each(|census| inventory.adopt(census, &mut |_, _, _| {}));
+        inventory
     }
 
     /// Makes what is alive agree with a census.
@@ -90,7 +90,7 @@ impl<'r> Ledger<'r> {
                     is_workspace: workspace,
                     ..Allocation { id, bytes, device, op, site, in_graph, ..Allocation::default() }
                 });
-                self.count(id, id, &mut |ledger, _, change| visit(ledger, census.before, change));
+                self.count(id, id, &mut |inventory, _, change| visit(inventory, census.before, change));
             }
         }
         self.pools.clear();
@@ -100,25 +100,25 @@ impl<'r> Ledger<'r> {
     }
 
     /// As early as the trace allows: before event 0, or where a trace that was cut down begins.
-    pub fn new(rank: &'r Rank) -> Ledger<'r> {
+    pub fn new(rank: &'r Rank) -> Inventory<'r> {
         let first = || rank.censuses(EventId(0)..EventId(u64::MAX)).next();
-        Ledger::starting_from(rank, rank.event(EventId(0)).is_none().then(first).flatten().as_ref())
+        Inventory::starting_from(rank, rank.event(EventId(0)).is_none().then(first).flatten().as_ref())
     }
 
     /// Where to begin reading `events`: at a census before them, or else after the last ops that were rotated out.
-    pub fn leading_to(rank: &'r Rank, events: Range<EventId>) -> Ledger<'r> {
+    pub(crate) fn leading_to(rank: &'r Rank, events: Range<EventId>) -> Inventory<'r> {
         let resumes = rank.rotated_events().map(|gone| gone.end).rfind(|&end| end < events.end);
         match latest_census(rank, events.start.max(resumes.unwrap_or_default())) {
-            Some(census) => Ledger::starting_from(rank, Some(&census)),
-            None => Ledger::new(rank),
+            Some(census) => Inventory::starting_from(rank, Some(&census)),
+            None => Inventory::new(rank),
         }
     }
 
     /// Just before an event. This reads all the events since the latest census, or since the start.
-    pub fn at(rank: &'r Rank, event: EventId) -> Ledger<'r> {
-        let mut ledger = Ledger::starting_from(rank, latest_census(rank, event).as_ref());
-        ledger.advance(event, |_, _, _| {});
-        ledger
+    pub fn at(rank: &'r Rank, event: EventId) -> Inventory<'r> {
+        let mut inventory = Inventory::starting_from(rank, latest_census(rank, event).as_ref());
+        inventory.advance(event, |_, _, _| {});
+        inventory
     }
 
     /// The first event that it has not read.
@@ -150,7 +150,7 @@ impl<'r> Ledger<'r> {
     }
 
     /// The bytes of its segments, if the trace has this device's allocator.
-    pub fn reserved_bytes(&self, device: Device) -> Option<u64> {
+    pub(crate) fn reserved_bytes(&self, device: Device) -> Option<u64> {
         self.pools.get(&device).map(|pool| pool.reserved_bytes)
     }
 
@@ -173,7 +173,7 @@ impl<'r> Ledger<'r> {
     }
 
     /// Reads on to just before `end`, and tells `visit` of each change and the event at which it came.
-    pub fn advance(&mut self, end: EventId, mut visit: impl FnMut(&Ledger<'r>, EventId, Change<'_>)) {
+    pub fn advance(&mut self, end: EventId, mut visit: impl FnMut(&Inventory<'r>, EventId, Change<'_>)) {
         let rank = self.rank;
         for (id, event) in rank.events(self.next..end.max(self.next)) {
             if std::mem::take(&mut self.is_in_gap) || id != self.next {
