@@ -1,10 +1,11 @@
 //! Python text for recorded ops. A trace's own text only ever becomes a comment, a quoted string or a checked name.
 
+use crate::node::is_torch;
 use crate::report::Array;
 use crate::{Error, Node, Place, unanswerable};
 use base64::Engine;
 use gradtape_kernels::{DType, Layout};
-use gradtape_recorder::format::{Argument, Effect, EventId, Frame, Phase, Tensor};
+use gradtape_recorder::format::{Argument, Effect, EventId, Phase, Tensor};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use std::fmt::Write;
@@ -73,6 +74,13 @@ fn element(value: f64, dtype: DType) -> String {
     }
 }
 
+fn has_text(argument: &Argument) -> bool {
+    match argument {
+        Argument::List(items) => items.iter().any(has_text),
+        other => matches!(other, Argument::Text(_)),
+    }
+}
+
 fn is_row_major(layout: &Layout) -> bool {
     let plain = Layout::contiguous(layout.dtype, &layout.shape);
     (0..plain.shape.len()).all(|at| plain.shape[at] == 1 || layout.strides[at] == plain.strides[at])
@@ -99,9 +107,10 @@ impl Source {
 
     fn fresh(&mut self, wish: &str) -> String {
         const RESERVED: &str = "self input tensors torch aten device nan inf base64 unpack laid_out lambda from in is if else for \
-            and or not def del as with try pass class global import return raise while assert yield None True False";
-        let wish = checked(wish.trim_matches('_')).ok().filter(|wish| !RESERVED.split(' ').any(|word| word == *wish));
-        let wish = wish.unwrap_or("x").trim_end_matches(|letter: char| letter.is_ascii_digit());
+            and or not def del as with try pass class global import return raise while assert yield None True False \
+            async await break continue elif except finally nonlocal complex print";
+        let wish = wish.trim_matches('_').trim_end_matches(|letter: char| letter.is_ascii_digit());
+        let wish = checked(wish).ok().filter(|wish| !RESERVED.split(' ').any(|word| word == *wish)).unwrap_or("x");
         let count = self.taken.entry(wish.to_owned()).or_default();
         *count += 1;
         if *count == 1 { wish.to_owned() } else { format!("{wish}{count}") }
@@ -162,7 +171,6 @@ impl Source {
 
     /// A comment with the line that ran an op: a library's if it has one, unless that is PyTorch itself.
     fn place(&mut self, node: &Node) {
-        let is_torch = |frame: &&Frame| frame.file.split(['/', '\\']).any(|part| part == "torch");
         let frame = node.rank.names.site_frames(node.site).find(|frame| !is_torch(frame));
         let (place, phase) = (Place::at(node.rank, node.id, frame), node.site_facts().phase);
         let phase = if phase == Phase::Forward { String::new() } else { format!(", {}", phase.name()) };
@@ -196,8 +204,10 @@ impl Source {
         }
         let is_keyword = |token: &&_| matches!(token, gradtape_recorder::format::Arg::Keyword(_));
         let named = node.named_arguments();
-        let (positional, mut arguments) =
-            (named.len().saturating_sub(node.args.iter().filter(is_keyword).count()), Vec::new());
+        let positional = named.len().saturating_sub(node.args.iter().filter(is_keyword).count());
+        // The trace names the parameters, so text goes by keyword, where PyTorch holds that name to the real schema.
+        let positional = named.iter().take(positional).take_while(|(_, argument)| !has_text(argument)).count();
+        let mut arguments = Vec::new();
         for (index, (name, argument)) in named.iter().enumerate() {
             let value = self.argument(node, name, argument)?;
             arguments.push(if index < positional { value } else { format!("{}={value}", checked(name)?) });
@@ -248,5 +258,17 @@ impl Source {
         let helpers =
             helpers.into_iter().filter(|(name, _)| uses(name)).map(|(_, text)| format!("\n\n{text}")).join("");
         format!("{text}{helpers}{}{}", if helpers.is_empty() { "" } else { "\n" }, self.body)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_variable_hides_nothing_that_the_script_needs() {
+        let mut source = Source::default();
+        let names = ["tensors1", "complex", "await", "a b", "mat1", "mat2"].map(|wish| source.fresh(wish));
+        assert_eq!(names, ["x", "x2", "x3", "x4", "mat", "mat2"]);
     }
 }
