@@ -1,6 +1,6 @@
 //! `gradtape diff`.
 
-use crate::{FINDING, answer, progress_bar, render};
+use crate::{FINDING, answer, moving, progress_bar, render};
 use anyhow::{Context, Result};
 use clap::Args;
 use gradtape_debugger::Run;
@@ -49,10 +49,7 @@ pub fn run(options: &Options) -> Result<i32> {
     };
     let a = Run::open(&options.a, attempt)?;
     let bar = progress_bar("Comparing");
-    let found = diff(&a, &b, options.tolerance, |done, total| {
-        bar.set_length(total);
-        bar.set_position(done);
-    });
+    let found = diff(&a, &b, options.tolerance, moving(&bar));
     bar.finish_and_clear();
     let found = found?;
     answer(options.json, &found, || render::diff(&found, [&a, &b], options.tolerance.is_some()))?;

@@ -124,11 +124,11 @@ fn tensors(options: &Options, run: &Run, python: OsString) -> Result<String> {
 
 pub fn run(options: &Options, python: OsString) -> Result<i32> {
     let run = Run::open(&options.trace, options.attempt)?;
-    let is_the_trace = options
-        .output
-        .canonicalize()
-        .is_ok_and(|output| options.trace.canonicalize().is_ok_and(|trace| output == trace));
-    anyhow::ensure!(!is_the_trace, "{} is the trace itself; choose another output", options.output.display());
+    anyhow::ensure!(
+        !run.is_at(&options.output),
+        "{} is the trace itself; choose another output",
+        options.output.display()
+    );
     let done = match options.format {
         Format::MemoryViz => timeline(options, &run, memory_viz, "https://pytorch.org/memory_viz")?,
         Format::Perfetto => timeline(options, &run, perfetto, "https://ui.perfetto.dev")?,

@@ -1,4 +1,6 @@
 //! The `gradtape` command. It is a library so that the Python package can offer the very same one.
+//!
+//! This crate is internal to gradtape, and has no stable interface.
 
 mod args;
 mod demo;
@@ -69,7 +71,7 @@ fn execute(command: Command, own_python: Option<OsString>) -> Result<i32> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "gradtape", &mut script);
-            Ok(io::stdout().write_all(&script).map(|()| 0)?)
+            printed(io::stdout().write_all(&script)).map(|()| 0)
         }
     }
 }
@@ -85,11 +87,14 @@ fn complain(error: &anyhow::Error) {
 }
 
 fn answer(json: bool, value: &impl Serialize, page: impl FnOnce() -> Page) -> Result<()> {
-    let written = match json {
-        true => writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?),
+    printed(match json {
+        true => writeln!(io::stdout(), "{}", render::json(value)?),
         false => page().write_to(io::stdout()),
-    };
-    // A reader such as `head` may leave early, which changes nothing about the answer.
+    })
+}
+
+/// A reader such as `head` may leave early, which changes nothing about the answer.
+fn printed(written: io::Result<()>) -> Result<()> {
     Ok(written.or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })?)
 }
 
@@ -100,6 +105,13 @@ fn progress_bar(message: &'static str) -> ProgressBar {
     let bar = ProgressBar::no_length().with_style(style).with_message(message).with_finish(ProgressFinish::AndClear);
     bar.enable_steady_tick(Duration::from_millis(100));
     bar
+}
+
+fn moving(bar: &ProgressBar) -> impl Fn(u64, u64) {
+    |done, total| {
+        bar.set_length(total);
+        bar.set_position(done);
+    }
 }
 
 fn record(options: &args::Record, python: &OsString) -> Result<i32> {
@@ -173,10 +185,7 @@ fn run_replay(options: &args::Replay, python: OsString) -> Result<i32> {
         return repeat::run(options, &run, request, times, python);
     }
     let bar = progress_bar("Replaying");
-    let progress = |done, total| {
-        bar.set_length(total);
-        bar.set_position(done);
-    };
+    let progress = moving(&bar);
     let replayed = match options.dtype {
         Some(_) if matches!(options.backend, Some(Backend::Torch)) => bail!("--dtype needs the engine backend"),
         Some(wide) => replay::replay_wider(&run, &request, options.device.clone(), wide.into(), progress),

@@ -1,7 +1,7 @@
 //! `gradtape replay --repeat`.
 
 use crate::args::{Backend as Choice, Replay};
-use crate::{FINDING, answer, progress_bar, render};
+use crate::{FINDING, answer, moving, progress_bar, render};
 use anyhow::Result;
 use gradtape_debugger::replay::{Backend, EngineBackend, Request, TorchBackend, Verdict, repeat};
 use gradtape_debugger::{Error, Framework, Run};
@@ -26,17 +26,7 @@ pub fn run(options: &Replay, run: &Run, request: Request, times: u32, python: Os
         })?],
     };
     let bar = progress_bar("Replaying");
-    let repeated = repeat(
-        run,
-        request,
-        times,
-        backends,
-        || open(Some("cpu")),
-        |done, total| {
-            bar.set_length(total);
-            bar.set_position(done);
-        },
-    );
+    let repeated = repeat(run, request, times, backends, || open(Some("cpu")), moving(&bar));
     bar.finish_and_clear();
     let mut repeated = repeated?;
     repeated.replay.notes.extend(note);

@@ -120,6 +120,10 @@ impl Trainer<'_> {
         }
     }
 
+    fn finish_recording(&self) {
+        self.device.finish_recording().unwrap_or_else(|error| complain(&error.into()));
+    }
+
     fn take_steps(&mut self, training: &mut dyn Training, steps: u64) -> Result<()> {
         let style = ProgressStyle::with_template("{bar:30} step {pos} of {len}, {msg}, {eta} left")?;
         let bar = ProgressBar::new(steps).with_style(style).with_finish(ProgressFinish::AndClear);
@@ -143,12 +147,13 @@ impl Trainer<'_> {
 
     fn train(&mut self, recipe: &dyn Recipe) -> Result<()> {
         self.device.seed(self.common.seed);
-        let mut training = recipe.start(&self.device)?;
+        let mut training = recipe.start(&self.device).inspect_err(|_| self.finish_recording())?;
         self.report.parameters = training.module().parameters().iter().map(Tensor::numel).sum();
         self.say(&format!("Training {} parameters on {}", self.report.parameters, self.device));
         let start = Instant::now();
         let outcome = self.take_steps(&mut *training, self.common.steps.unwrap_or(recipe.usual_steps()));
-        self.device.finish_recording().unwrap_or_else(|error| complain(&error.into()));
+        // Here, so that the trace has none of the checking, saving and sampling below.
+        self.finish_recording();
         self.report.peak_bytes = self.device.memory().peak_allocated;
         outcome?;
         for (name, tensor) in training.module().named_tensors() {
@@ -186,7 +191,6 @@ pub fn train(model: &Model) -> Result<Result<i32>> {
     let mut trainer =
         Trainer { common, device: common.flags.open()?, report: Report::default(), is_interrupted: interruption() };
     let outcome = trainer.train(recipe);
-    trainer.device.finish_recording().unwrap_or_else(|error| complain(&error.into()));
     if common.json {
         let _ = writeln!(io::stdout(), "{}", serde_json::to_string(&trainer.report)?);
     }

@@ -1,7 +1,8 @@
 //! `gradtape view`.
 
 use crate::args::{DEFAULT_TRACE, Pane, Theme, View};
-use anyhow::{Error, Result, bail};
+use crate::{CANNOT_ANSWER, render};
+use anyhow::{Error, Result};
 use gradtape_debugger::Run;
 use gradtape_debugger::diagnose::{Question, diagnose};
 use gradtape_viewer::{self as viewer, Options};
@@ -26,15 +27,16 @@ fn demo(own_python: Option<&OsStr>, trace: &Path) -> Result<(), String> {
     }
 }
 
-fn instead(trace: Option<&Path>) -> String {
+fn without_window(why: &str, trace: Option<&Path>) -> i32 {
     let trace = trace.unwrap_or(Path::new(DEFAULT_TRACE)).display();
-    format!(
-        "You can instead:\n  \
-         draw the window into a file:   gradtape view {trace} --screenshot run.png\n  \
-         read the answer as text:       gradtape diagnose {trace}\n  \
-         take it to your own machine:   gradtape report {trace} -o bug.tape\n  \
-         forward the display:           ssh -X"
-    )
+    let commands = [
+        ("draw the window into a file", format!("gradtape view {trace} --screenshot run.png")),
+        ("read the answer as text", format!("gradtape diagnose {trace}")),
+        ("take it to your own machine", format!("gradtape report {trace} -o bug.tape")),
+        ("forward the display", "ssh -X".to_owned()),
+    ];
+    let _ = render::alternatives(why, commands).write_to(std::io::stderr());
+    CANNOT_ANSWER
 }
 
 /// `own_python` is the interpreter that this is running in, if any, and `python` the one that replays.
@@ -65,9 +67,10 @@ pub fn run(view: &View, own_python: Option<OsString>, python: OsString) -> Resul
     if let Some(file) = &view.screenshot {
         viewer::screenshot(options, view.size.unwrap_or(PICTURE), file).map_err(Error::msg)?;
     } else if !viewer::has_display() {
-        bail!("there is no display to open a window on. {}", instead(view.trace.as_deref()));
+        return Ok(without_window("there is no display to open a window on", view.trace.as_deref()));
     } else if let Err(why) = viewer::open_window(options, view.size.unwrap_or(WINDOW)) {
-        bail!("cannot open a window: {}. {}", why.trim_end_matches('.'), instead(view.trace.as_deref()));
+        let why = format!("cannot open a window: {}", why.trim_end_matches('.'));
+        return Ok(without_window(&why, view.trace.as_deref()));
     }
     Ok(0)
 }

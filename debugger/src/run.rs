@@ -42,7 +42,7 @@ impl Run {
         }
     }
 
-    pub fn is_verified(&self) -> bool {
+    pub(crate) fn is_verified(&self) -> bool {
         self.damaged.is_some()
     }
 
@@ -60,6 +60,11 @@ impl Run {
         self.ranks.first().map_or(Framework::Torch, Framework::of)
     }
 
+    /// Whether writing to `path` would overwrite the trace.
+    pub fn is_at(&self, path: &Path) -> bool {
+        path.canonicalize().is_ok_and(|path| self.trace.path.canonicalize().is_ok_and(|trace| trace == path))
+    }
+
     /// Whether it was cut down to one failure.
     pub fn is_report(&self) -> bool {
         self.ranks.iter().any(|rank| rank.report.is_some())
@@ -74,7 +79,7 @@ impl Run {
     }
 
     /// Whether every rank was closed by its writer, having recorded to the end.
-    pub fn is_complete(&self) -> bool {
+    pub(crate) fn is_complete(&self) -> bool {
         !self.ranks.is_empty() && self.ranks.iter().all(Rank::is_complete)
     }
 

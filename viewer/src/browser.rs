@@ -7,7 +7,7 @@ use crate::job::{Job, Pool};
 use crate::theme::{palette, regular, strong};
 use crate::widgets::{Ink, ROW_HEIGHT, badge, dim, row};
 use egui::{Key, ScrollArea, TextEdit, Ui};
-use std::path::{Path, PathBuf};
+use std::path::{MAIN_SEPARATOR, Path, PathBuf};
 
 struct Entry {
     name: String,
@@ -77,7 +77,8 @@ impl Browser {
                     );
                     Ink(strong(12.5), colours.text).left(ui.painter(), &mut line, &entry.name);
                 } else {
-                    Ink(regular(12.5), colours.text).left(ui.painter(), &mut line, &format!("{}/", entry.name));
+                    let name = format!("{}{MAIN_SEPARATOR}", entry.name);
+                    Ink(regular(12.5), colours.text).left(ui.painter(), &mut line, &name);
                 }
                 match (response.clicked(), entry.is_trace, self.is_saving) {
                     (false, ..) => {}

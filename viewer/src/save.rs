@@ -39,7 +39,7 @@ pub fn report(run: &Run, failure: Option<usize>, python: Option<OsString>, path:
 
 pub fn tensor(run: &Run, values: &Values, path: &Path) -> Result<String, Error> {
     let refused = |why: String| Error::Unanswerable(format!("cannot write {}: {why}", path.display()));
-    if path.canonicalize().is_ok_and(|path| run.trace.path.canonicalize().is_ok_and(|trace| trace == path)) {
+    if run.is_at(path) {
         return Err(refused("it is the trace itself".to_owned()));
     }
     std::fs::write(path, export::one_tensor(values)?).map_err(|error| refused(error.to_string()))?;

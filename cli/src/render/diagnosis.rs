@@ -1,5 +1,5 @@
 use super::page::*;
-use super::{memory, module_name, op_name, short_path, stats_text};
+use super::{memory, module_name, op_name, relative, stats_text};
 use gradtape_debugger::describe::TensorFacts;
 use gradtape_debugger::diagnose::{Coverage, Diagnosis, Failure, Hop, Remark, Verdict};
 use gradtape_debugger::replay::replayable_steps;
@@ -143,7 +143,7 @@ fn healthy(page: &mut Page, diagnosis: &Diagnosis) {
 
 /// The trace as it would be typed after a command.
 pub(super) fn trace_argument(run: &Run) -> String {
-    let path = short_path(&run.trace.path.display().to_string());
+    let path = relative(&run.trace.path);
     let mut text = if path.contains(|letter: char| letter.is_whitespace() || "&()';".contains(letter)) {
         format!("\"{path}\"")
     } else {

@@ -15,7 +15,7 @@ pub use devices::{checked, devices};
 pub use diagnosis::diagnosis;
 pub use diff::diff;
 pub use info::info;
-pub use page::Page;
+pub use page::{Page, json};
 pub use repeated::repeated;
 pub use replay::replay;
 pub use report::{disclosure, issue};
@@ -52,12 +52,25 @@ pub fn error(message: &str) -> Page {
     page
 }
 
-/// Relative to the working directory where it lies below it, and from its package on for an installed file.
-fn short_path(path: &str) -> String {
+/// An error, and the commands that would do in its place, each after its purpose.
+#[cfg(feature = "viewer")]
+pub fn alternatives(message: &str, commands: impl IntoIterator<Item = (&'static str, String)>) -> Page {
+    let mut page = error(&format!("{message}. You can instead:"));
+    page.table(2, commands.into_iter().map(|(purpose, command)| [(PLAIN, format!("{purpose}:")), (PLACE, command)]));
+    page
+}
+
+/// Relative to the working directory where it lies below it.
+fn relative(path: &Path) -> String {
     let here = std::env::current_dir().unwrap_or_default();
+    path.strip_prefix(here).unwrap_or(path).display().to_string()
+}
+
+/// A source file, from its package on if it is installed.
+fn short_path(path: &str) -> String {
     match path.rsplit_once("-packages") {
         Some((_, inside)) => inside.trim_start_matches(['/', '\\']).to_owned(),
-        None => Path::new(path).strip_prefix(here).map_or(path.to_owned(), |inside| inside.display().to_string()),
+        None => relative(Path::new(path)),
     }
 }
 

@@ -29,11 +29,28 @@ struct Line {
 #[derive(Default)]
 pub struct Page(Vec<Line>);
 
+/// Whether a terminal may obey it: a control code, a line separator, or a change of writing direction.
+fn is_obeyed(letter: char) -> bool {
+    letter.is_control()
+        || matches!(letter, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// JSON for a terminal. Serde escapes only the codes below a space.
+pub fn json(value: &impl serde::Serialize) -> serde_json::Result<String> {
+    let mut out = String::new();
+    for letter in serde_json::to_string_pretty(value)?.chars() {
+        match letter {
+            _ if letter > ' ' && is_obeyed(letter) => out += &format!("\\u{:04x}", u32::from(letter)),
+            _ => out.push(letter),
+        }
+    }
+    Ok(out)
+}
+
 fn as_text(text: &str) -> String {
-    let reorders = |letter: char| matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let shown = |letter: char| match letter {
         '\t' => "    ".to_owned(),
-        _ if letter.is_control() || reorders(letter) => letter.escape_default().to_string(),
+        _ if is_obeyed(letter) => letter.escape_default().to_string(),
         _ => letter.to_string(),
     };
     text.chars().map(shown).collect()
@@ -143,6 +160,14 @@ mod tests {
         let mut page = Page::default();
         page.line(0, [(PLAIN, "a\x1b]0;title\x07\rb\u{202e}")]);
         assert_eq!(page.styled(None), "a\\u{1b}]0;title\\u{7}\\rb\\u{202e}\n");
+    }
+
+    #[test]
+    fn json_escapes_them_and_keeps_its_meaning() {
+        let texts = ["é\x1b\x7f\u{9b}\u{200f}\u{202e}"];
+        let written = json(&texts).unwrap();
+        assert_eq!(written, "[\n  \"é\\u001b\\u007f\\u009b\\u200f\\u202e\"\n]");
+        assert_eq!(serde_json::from_str::<Vec<String>>(&written).unwrap(), texts);
     }
 
     #[test]
