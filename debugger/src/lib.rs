@@ -1,4 +1,6 @@
 //! Questions asked of a trace. Everything here returns data and prints nothing, so all front ends agree.
+//!
+//! This crate is internal to gradtape, and has no stable interface.
 
 mod collectives;
 pub mod describe;

@@ -1,4 +1,6 @@
 //! The desktop viewer. It draws, and `gradtape-debugger` answers every question that it asks, off the drawing thread.
+//!
+//! This crate is internal to gradtape, and has no stable interface.
 
 mod app;
 mod browser;
