@@ -123,21 +123,27 @@ impl<T: Into<Value>> From<Vec<T>> for Value {
     }
 }
 
-/// A tensor or a number, as the other side of an op such as [`Tensor::add`].
-pub trait Operand: Into<Value> {}
-
-/// A float, an integer or a `bool`.
-pub trait Number: Operand + Copy {}
-
-impl Operand for Tensor {}
-impl Operand for &Tensor {}
-impl Operand for &Value {}
-
-macro_rules! numbers {
-    ($($type:ty),*) => {$(
-        impl Operand for $type {}
-        impl Number for $type {}
-    )*};
+mod sealed {
+    pub trait Sealed: Into<super::Value> {}
 }
 
-numbers!(bool, i32, i64, f32, f64);
+/// A tensor or a number, as the other side of an op such as [`Tensor::add`]. Only the engine implements it.
+pub trait Operand: sealed::Sealed {}
+
+/// A float, an integer or a `bool`, which PyTorch calls a `Scalar`. Only the engine implements it.
+pub trait Number: Operand + Copy {}
+
+macro_rules! operands {
+    ($($other:ty),*; $($number:ty),*) => {
+        $(
+            impl sealed::Sealed for $other {}
+            impl Operand for $other {}
+        )*
+        $(
+            operands!($number;);
+            impl Number for $number {}
+        )*
+    };
+}
+
+operands!(Tensor, &Tensor, &Value; bool, i32, i64, f32, f64);
