@@ -19,6 +19,8 @@
 //! assert!((line.weight().mean()?.item()? - 1.0).abs() < 1e-3);
 //! # Ok::<(), gradtape_engine::Error>(())
 //! ```
+//!
+//! What these pages show is stable. What they hide is internal to gradtape, and may change in any release.
 
 #![warn(missing_docs)]
 

@@ -1,5 +1,7 @@
 //! The primitives on CUDA and OpenCL, with the bits of the CPU. `docs/devices.md` says what has run where.
 //!
+//! This crate is internal to gradtape and has no stable interface.
+//!
 //! One C source has the kernels, and one host, [`Gpu`], launches them through either driver. Drivers are loaded when
 //! they are first asked for, so nothing here needs one to build or to start.
 

@@ -5,7 +5,12 @@ use std::fmt;
 use half::{bf16, f16};
 
 /// The type of a tensor's elements. All are stored little-endian.
+///
+/// The engine computes with `Bool`, `U8`, the signed integers, `F16`, `BF16`, `F32` and `F64`. The others occur only in
+/// PyTorch's traces.
+// The engine exports this type, so whatever is not hidden here is part of its stable API.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum DType {
     /// One byte: 0 is false, anything else is true.
     Bool,
@@ -53,6 +58,7 @@ pub enum DType {
 
 impl DType {
     /// Every type, in the order of declaration.
+    #[doc(hidden)]
     pub const ALL: [DType; 21] = {
         use DType::*;
         [
@@ -102,12 +108,14 @@ impl DType {
     }
 
     /// The inverse of [`name`](Self::name).
+    #[doc(hidden)]
     pub fn from_name(name: &str) -> Option<DType> {
         Self::ALL.into_iter().find(|dtype| dtype.name() == name)
     }
 
     /// Whether an element is a pair of real and imaginary components.
     #[inline]
+    #[doc(hidden)]
     pub const fn is_complex(self) -> bool {
         matches!(self, Self::C32 | Self::C64 | Self::C128)
     }
@@ -143,6 +151,7 @@ impl DType {
     }
 
     /// The smallest positive value that has full precision: 1 for integers.
+    #[doc(hidden)]
     pub fn smallest_normal(self) -> f64 {
         use DType::*;
         power_of_two(match self {

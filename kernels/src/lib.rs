@@ -1,5 +1,7 @@
 //! Data types, layouts and the primitive kernels of gradtape.
 //!
+//! This crate is internal to gradtape and has no stable interface, but for [`DType`] as `gradtape-engine` exports it.
+//!
 //! A [`Device`] holds memory and runs kernels on it. [`Cpu`] is the one whose bits all others must give, and
 //! `docs/kernels.md` defines them.
 //!

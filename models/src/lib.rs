@@ -1,4 +1,6 @@
-//! The models behind `gradtape train`. They use the engine as any program would. This crate's API is not stable.
+//! The models behind `gradtape train`. They use the engine as any program would.
+//!
+//! This crate is internal to gradtape and has no stable interface.
 
 pub mod gcn;
 pub mod gpt;
