@@ -74,7 +74,7 @@ pub struct Allocator {
     pub steps: Option<Vec<Step>>,
 }
 
-pub fn segment_bytes(block_bytes: u64) -> u64 {
+pub(crate) fn segment_bytes(block_bytes: u64) -> u64 {
     match block_bytes {
         ..=LARGEST_SMALL_BLOCK => SMALL_SEGMENT,
         _ if block_bytes < LEAST_WITH_OWN_SEGMENT => SHARED_SEGMENT,
@@ -221,7 +221,7 @@ impl Allocator {
     }
 
     /// The size of the largest cached block.
-    pub fn largest_free(&self) -> u64 {
+    pub(crate) fn largest_free(&self) -> u64 {
         self.free.iter().map(|&(_, bytes, _)| bytes).max().unwrap_or(0)
     }
 }

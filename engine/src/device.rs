@@ -99,9 +99,9 @@ impl Device {
         Device(Arc::new(Shared { state: Mutex::new(state), records: AtomicBool::new(false) }))
     }
 
-    /// Restarts the random numbers. A new device begins from seed 0.
+    /// Restarts the random numbers, as `torch.manual_seed` does. A new device begins from seed 0.
     pub fn seed(&self, seed: u64) {
-        self.lock().generator = Generator { seed, draw: 0 };
+        self.set_random_state([seed, 0]);
     }
 
     /// Where the random numbers stand, for a checkpoint.
@@ -134,7 +134,7 @@ impl Device {
         self.lock().allocator.set_capacity(bytes);
     }
 
-    /// Gives cached memory back to the system.
+    /// Gives cached memory back to the system, as `torch.cuda.empty_cache` does.
     pub fn release_cache(&self) {
         let state = &mut *self.lock();
         state.allocator.release_cache(&mut state.kernels);

@@ -34,8 +34,8 @@ pub struct Error(Box<Details>);
 struct Details {
     kind: ErrorKind,
     message: String,
-    /// `file:line`, once an op has put its name to the message.
-    place: Option<String>,
+    /// The line that called the op, once an op has put its name to the message.
+    place: Option<Line>,
     /// Where it was made, for an error that no op has put its line to.
     origin: Option<Line>,
     requested_bytes: Option<u64>,
@@ -43,6 +43,8 @@ struct Details {
 }
 
 /// An error that was made outside any op. If no op follows it, a recording takes it for what ended the run.
+///
+/// `Error::new` knows no device, so this keeps no values. `Device::blame` does, and its error wins over this one.
 pub(crate) struct Stray {
     pub kind: ErrorKind,
     pub message: String,
@@ -69,7 +71,8 @@ impl ErrorKind {
 }
 
 impl Error {
-    /// An error of the program's own, as from a hook or a custom function.
+    /// An error of the program's own, as from a hook or a custom function. If no op follows it on this thread, a
+    /// recording takes it for what ended the run.
     #[track_caller]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Error {
         let (message, context, line) = (message.into(), Context::current(), Location::caller());
@@ -109,8 +112,8 @@ impl Error {
     }
 
     /// Adds the line, unless it has one.
-    pub(crate) fn at(mut self, line: Option<&Location>) -> Error {
-        self.0.place = self.0.place.take().or(line.map(|line| format!("{}:{}", line.file(), line.line())));
+    pub(crate) fn at(mut self, line: Option<Line>) -> Error {
+        self.0.place = self.0.place.or(line);
         self
     }
 }
@@ -118,8 +121,7 @@ impl Error {
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.message)?;
-        let origin = || self.0.origin.map(|line| format!("{}:{}", line.file(), line.line()));
-        self.0.place.clone().or_else(origin).iter().try_for_each(|place| write!(f, " (at {place})"))
+        self.0.place.or(self.0.origin).map_or(Ok(()), |line| write!(f, " (at {}:{})", line.file(), line.line()))
     }
 }
 

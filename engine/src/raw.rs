@@ -65,8 +65,7 @@ pub fn open_on(kernels: Box<dyn gradtape_kernels::Device>, flags: &crate::Flags)
 pub fn restore_generator(device: &Device, state: &[u8]) -> Result<()> {
     let state: [u8; GENERATOR_BYTES] =
         state.try_into().map_err(|_| error!("the generator's state is not the engine's"))?;
-    let [seed, draw] = bytemuck::cast::<_, [u64; 2]>(state).map(u64::from_le);
-    device.lock().generator = Generator { seed, draw };
+    device.set_random_state(bytemuck::cast::<_, [u64; 2]>(state).map(u64::from_le));
     Ok(())
 }
 

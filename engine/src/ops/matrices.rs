@@ -101,9 +101,8 @@ impl Tensor {
             .ok()
             .filter(|_| inner.is_some() && inner == self.shape().last().copied());
         let Some(batch) = batch else {
-            return Err(self
-                .device()
-                .blame(crate::error::error!("matmul: {self:?} cannot be multiplied by {right:?}")));
+            let misfit = crate::error::error!("matmul: {self:?} cannot be multiplied by {right:?}");
+            return Err(self.device().blame(misfit));
         };
         match (self.rank(), right.rank()) {
             (_, 1) => self.matmul(&right.unsqueeze(1)?)?.squeeze(-1),

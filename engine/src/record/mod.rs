@@ -247,7 +247,8 @@ impl Device {
         Ok(())
     }
 
-    /// Completes the trace now. Otherwise that happens when the device and all its tensors have been dropped.
+    /// Completes the trace now, and says if it could not be written. Otherwise that happens when the device and all its
+    /// tensors have been dropped. Later ops run unrecorded.
     pub fn finish_recording(&self) -> Result<()> {
         self.records().store(false, Ordering::Relaxed);
         self.lock().end_recording(None)
@@ -258,7 +259,8 @@ impl Device {
         self.turn(|turn| turn.recorder.recording.mark(text.to_owned()));
     }
 
-    /// Keeps the values of the step that is under way, so that it replays. Does nothing unless recording.
+    /// Keeps the values of the step that is under way, so that it replays. After an optimizer's step that is the next
+    /// one. Does nothing unless recording.
     pub fn keep(&self) {
         self.turn(|turn| turn.with_host(|recording, host| recording.keep(host)));
     }
@@ -267,7 +269,8 @@ impl Device {
         if self.records().load(Ordering::Relaxed) { self.lock().turn(work) } else { None }
     }
 
-    /// Records an error that no op raised, unless it comes from one that did.
+    /// Records an error that no op raised, unless it comes from one that did. Unlike a [`Stray`], it gets a keyframe,
+    /// and keeps its facts about memory and the device.
     #[track_caller]
     pub(crate) fn blame(&self, error: Error) -> Error {
         let (context, line) = (Context::current(), Location::caller());
