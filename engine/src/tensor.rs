@@ -93,7 +93,8 @@ impl Tensor {
         shape::signed(&self.layout().strides)
     }
 
-    /// The number of dimensions.
+    /// The number of dimensions: PyTorch's `dim`.
+    #[doc(alias = "ndim")]
     pub fn rank(&self) -> usize {
         self.shape().len()
     }

@@ -18,7 +18,7 @@ mod sealed {
     }
 }
 
-/// A Rust type that a tensor's elements can have.
+/// A Rust type that a tensor's elements can have. Only the engine implements it.
 pub trait Element: sealed::Bytes {
     /// The matching dtype.
     const DTYPE: DType;
@@ -80,7 +80,7 @@ impl Tensor {
         Ok(bytes)
     }
 
-    /// The elements in row-major order, cast to `T`.
+    /// The elements in row-major order, cast to `T`. On a GPU this waits for the ops before it.
     #[track_caller]
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         // Some GPUs have no f64.
@@ -93,7 +93,8 @@ impl Tensor {
         Ok(bytes.chunks_exact(size_of::<T>()).map(T::from_bytes).collect())
     }
 
-    /// A copy on another device, with no history, or this tensor if it is there already.
+    /// A copy on another device, or this tensor if it is there already. Gradients do not cross devices, so one that
+    /// requires a gradient must be detached first.
     #[track_caller]
     pub fn to_device(&self, device: &Device) -> Result<Tensor> {
         if device.is(self.device()) {

@@ -67,13 +67,14 @@ impl Backward {
         Backward { retain_graph: true, ..self }
     }
 
-    /// Adds to the [`grad`](Tensor::grad) of every leaf.
+    /// Adds to the [`grad`](Tensor::grad) of every leaf, as `torch.autograd.backward` does.
     #[track_caller]
     pub fn accumulate(self) -> Result<()> {
         self.run(None).map(drop)
     }
 
-    /// Returns the gradients of `inputs`, and leaves the leaves alone. An input that had no effect gets zeros.
+    /// Returns the gradients of `inputs`, and leaves the leaves alone, as `torch.autograd.grad` does. An input that had
+    /// no effect gets zeros.
     #[track_caller]
     pub fn gradients(self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         self.run(Some(inputs))

@@ -123,7 +123,9 @@ impl Tensor {
         self.edge().is_some()
     }
 
-    /// A leaf with this tensor's memory, in which [`backward`](Tensor::backward) leaves a gradient.
+    /// A leaf with this tensor's memory, in which [`backward`](Tensor::backward) leaves a gradient: PyTorch's
+    /// `detach().requires_grad_()`.
+    #[doc(alias = "requires_grad_")]
     pub fn requiring_grad(&self) -> Result<Tensor> {
         ensure!(self.dtype().is_float(), Autograd: "only floats have gradients, and this is {self:?}");
         let leaf = self.with_layout(self.layout().clone());

@@ -9,17 +9,20 @@ use crate::{DType, Result, Tensor};
 #[derive(Clone, Copy)]
 #[non_exhaustive]
 pub enum Mask<'a> {
-    /// All.
+    /// Every key.
     None,
     /// Those up to its own position.
     Causal,
     /// Those where this `bool` tensor is true. It broadcasts to `[.., queries, keys]`. A query with none gets zeros.
     Allowed(&'a Tensor),
-    /// This is added to the scores.
+    /// This is added to the scores, as a float `attn_mask` is in PyTorch.
     Bias(&'a Tensor),
 }
 
 /// `softmax(query @ key.t() / sqrt(width)) @ value`, for tensors of shape `[.., length, width]`.
+///
+/// This is PyTorch's `scaled_dot_product_attention`. `dropout` applies outside training too, so pass 0 there.
+#[doc(alias = "scaled_dot_product_attention")]
 #[track_caller]
 pub fn attend(query: &Tensor, key: &Tensor, value: &Tensor, mask: Mask, dropout: f64) -> Result<Tensor> {
     let _here = Context::inside_call(None).install();
@@ -40,6 +43,7 @@ pub fn attend(query: &Tensor, key: &Tensor, value: &Tensor, mask: Mask, dropout:
 }
 
 /// Multi-head attention, as PyTorch's `MultiheadAttention` with the batch first.
+#[doc(alias = "MultiheadAttention")]
 #[derive(Clone)]
 pub struct Attention {
     module: Module,
@@ -76,7 +80,7 @@ impl Attention {
         self.mix(x.linear(&self.weight, Some(&self.bias))?.chunk(-1)?, mask)
     }
 
-    /// Attention of `x` to another sequence.
+    /// Cross-attention: the queries come from `x`, and the keys and values from `memory`, whose length may differ.
     #[track_caller]
     pub fn across(&self, x: &Tensor, memory: &Tensor, mask: Mask) -> Result<Tensor> {
         let _inside = self.module.enter::<Self>();

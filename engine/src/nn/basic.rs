@@ -17,7 +17,7 @@ pub struct Linear {
 }
 
 impl Linear {
-    /// With a bias.
+    /// With a bias. Both parameters start uniform within `1 / sqrt(inputs)` of 0.
     #[track_caller]
     pub fn new(module: Module, inputs: i64, outputs: i64) -> Result<Linear> {
         let layer = Linear::without_bias(module, inputs, outputs)?;
@@ -25,7 +25,7 @@ impl Linear {
         Ok(Linear { bias: Some(layer.module.uniform("bias", &[outputs], bound_for(inputs))?), ..layer })
     }
 
-    /// With none.
+    /// PyTorch's `bias=False`.
     #[track_caller]
     pub fn without_bias(module: Module, inputs: i64, outputs: i64) -> Result<Linear> {
         let _inside = module.build::<Self>();
@@ -134,7 +134,7 @@ impl Dropout {
         Dropout { module, chance }
     }
 
-    /// Gives the same shape.
+    /// Takes any shape. Outside training, it changes no value.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let _inside = self.module.enter::<Self>();

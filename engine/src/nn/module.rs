@@ -120,6 +120,7 @@ impl Module {
     }
 
     /// Its parameters and buffers and those of all its children, by their names from here.
+    #[doc(alias = "state_dict")]
     pub fn named_tensors(&self) -> Vec<(String, Tensor)> {
         let (mut found, mut unseen) = (Vec::new(), vec![self.clone()]);
         while let Some(module) = unseen.pop() {
@@ -141,13 +142,14 @@ impl Module {
         self.part.is_training.load(Ordering::Relaxed)
     }
 
-    /// Sets the mode of this module and all its children.
+    /// Sets the mode of this module and all its children: PyTorch's `train` and `eval`.
     pub fn set_training(&self, is_training: bool) {
         self.part.is_training.store(is_training, Ordering::Relaxed);
         self.part.children.lock().iter().for_each(|child| child.set_training(is_training));
     }
 
-    /// Call this first in a `forward`, with the layer's type, and keep the result to its end.
+    /// Call this first in a `forward`, with the layer's type, and keep the result to its end. A recording then gives
+    /// the ops in between this module's path and that type's name.
     #[track_caller]
     pub fn enter<T: ?Sized>(&self) -> Inside {
         let outside = Context::current();
@@ -178,6 +180,7 @@ impl Module {
     /// Takes every parameter and buffer from these, cast to its dtype. Returns the names that the model lacks.
     ///
     /// If one is missing or has another shape, nothing changes.
+    #[doc(alias = "load_state_dict")]
     #[track_caller]
     pub fn assign(&self, mut values: BTreeMap<String, Tensor>) -> Result<Vec<String>> {
         let _here = Context::inside_call(None).install();

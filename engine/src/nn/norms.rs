@@ -30,7 +30,7 @@ impl LayerNorm {
         LayerNorm { eps, ..self }
     }
 
-    /// Gives the same shape.
+    /// From `[.., width]` to the same shape.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let _inside = self.module.enter::<Self>();
@@ -59,7 +59,7 @@ impl RmsNorm {
         RmsNorm { eps, ..self }
     }
 
-    /// Gives the same shape.
+    /// From `[.., width]` to the same shape.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let _inside = self.module.enter::<Self>();
@@ -67,7 +67,8 @@ impl RmsNorm {
     }
 }
 
-/// Normalises each channel over the batch while training, and by running statistics otherwise.
+/// Normalises each channel over the batch while training, and by running statistics otherwise. It stands
+/// for PyTorch's `BatchNorm1d`, `2d` and `3d`.
 #[derive(Clone)]
 pub struct BatchNorm {
     module: Module,
@@ -104,7 +105,7 @@ impl BatchNorm {
         BatchNorm { eps, ..self }
     }
 
-    /// Gives the same shape.
+    /// From `[batch, channels, ..]` to the same shape. While training, it updates the running statistics.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let _inside = self.module.enter::<Self>();

@@ -215,6 +215,6 @@ methods! {
     fn silu() = SILU;
     /// `self` times the normal distribution function of it.
     fn gelu(form: Gelu) = GELU;
-    /// `log(1 + exp(self))`.
+    /// `log(1 + exp(self))`, and `self` above 20.
     fn softplus() = SOFTPLUS;
 }

@@ -164,7 +164,7 @@ methods! {
     fn add(other: impl Operand) = ADD;
     /// `self += other`.
     fn add_(other: impl Operand) -> () = ADD.in_place();
-    /// `self += alpha * other`.
+    /// `self += alpha * other`: PyTorch's `add_` with an `alpha`.
     fn add_scaled_(other: &Tensor, alpha: impl Number) -> () = ADD.in_place();
     /// `self - other`.
     fn sub(other: impl Operand) = SUB;
@@ -207,7 +207,7 @@ methods! {
 }
 
 impl Tensor {
-    /// A number to the power of each element.
+    /// A number to the power of each element: `torch.pow(base, self)`.
     #[track_caller]
     pub fn power_of(&self, base: impl Number) -> Result<Tensor> {
         apply!(POW_OF_NUMBER, base, self)

@@ -95,9 +95,9 @@ methods! {
     fn argmax(dim: i64, keepdim: bool) = ARGMAX;
     /// Where along a dimension the first least value is.
     fn argmin(dim: i64, keepdim: bool) = ARGMIN;
-    /// The greatest values along a dimension, and where they are.
+    /// The greatest values along a dimension, and where they are: PyTorch's `max(dim)`.
     fn max_dim(dim: i64, keepdim: bool) -> [Tensor; 2] = MAX_DIM;
-    /// The least values along a dimension, and where they are.
+    /// The least values along a dimension, and where they are: PyTorch's `min(dim)`.
     fn min_dim(dim: i64, keepdim: bool) -> [Tensor; 2] = MIN_DIM;
     /// The `count` greatest values along a dimension, from the greatest, and where they are.
     fn topk(count: i64, dim: i64) -> [Tensor; 2] = TOPK;

@@ -196,13 +196,13 @@ methods! {
     fn index_select(dim: i64, index: &Tensor) = INDEX_SELECT;
     /// Adds the slices of `source` to those at a vector of positions, in their order.
     fn index_add(dim: i64, index: &Tensor, source: &Tensor) = INDEX_ADD;
-    /// Likewise, in place.
+    /// [`index_add`](Tensor::index_add), in place.
     fn index_add_(dim: i64, index: &Tensor, source: &Tensor) -> () = INDEX_ADD.in_place();
     /// For each element of `index`, the element that it points to along a dimension.
     fn gather(dim: i64, index: &Tensor) = GATHER;
     /// Adds each element of `source` where `index` points along a dimension.
     fn scatter_add(dim: i64, index: &Tensor, source: &Tensor) = SCATTER_ADD;
-    /// Likewise, in place.
+    /// [`scatter_add`](Tensor::scatter_add), in place.
     fn scatter_add_(dim: i64, index: &Tensor, source: &Tensor) -> () = SCATTER_ADD.in_place();
     /// The rows of this table at `indices`, which may have any shape.
     fn embedding(indices: &Tensor) = EMBEDDING;

@@ -326,7 +326,8 @@ impl Tensor {
         reduction.apply(self.sub(target)?.abs()?)
     }
 
-    /// The Kullback-Leibler divergence of these log-probabilities from target probabilities.
+    /// The Kullback-Leibler divergence of these log-probabilities from target probabilities. `Mean` is over all
+    /// elements, as in PyTorch, and not over the batch.
     #[track_caller]
     pub fn kl_div(&self, target: &Tensor, reduction: Reduction) -> Result<Tensor> {
         let log_target = target.masked_fill(&target.eq(0)?, 1)?.log()?;
@@ -339,7 +340,7 @@ impl Tensor {
         apply!(BCE, self, target, Value::None, reduction)
     }
 
-    /// The same for the [`sigmoid`](Tensor::sigmoid) of these logits, without its rounding.
+    /// [`binary_cross_entropy`](Tensor::binary_cross_entropy) of the sigmoid of these logits, without its rounding.
     #[track_caller]
     pub fn binary_cross_entropy_with_logits(&self, target: &Tensor, reduction: Reduction) -> Result<Tensor> {
         apply!(BCE_WITH_LOGITS, self, target, Value::None, Value::None, reduction)

@@ -162,7 +162,8 @@ impl Tensor {
         apply!(on device, RANDPERM, count)
     }
 
-    /// Zeroes each element by this chance, and scales the others up to keep the mean.
+    /// Zeroes each element by this chance, and scales the others up to keep the mean. Unlike
+    /// [`nn::Dropout`](crate::nn::Dropout), it does so outside training too.
     #[track_caller]
     pub fn dropout(&self, chance: f64) -> Result<Tensor> {
         if chance == 0.0 {

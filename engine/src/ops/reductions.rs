@@ -262,11 +262,11 @@ ops! {
 methods! {
     /// The sum of all elements. That of integers is an `i64`.
     fn sum() = SUM;
-    /// The sum over these dimensions, which with `keepdim` stay with size 1.
+    /// The sum over these dimensions, or over all if none are given. With `keepdim` they stay, with size 1.
     fn sum_dims(dims: &[i64], keepdim: bool) = SUM_DIMS;
     /// The mean of all elements.
     fn mean() = MEAN;
-    /// The mean over these dimensions.
+    /// The mean over these dimensions, or over all if none are given.
     fn mean_dims(dims: &[i64], keepdim: bool) = MEAN_DIMS;
     /// The product along a dimension.
     fn prod(dim: i64, keepdim: bool) = PROD;
@@ -284,11 +284,11 @@ methods! {
     fn cumsum(dim: i64) = CUMSUM;
     /// Whether any element is other than zero.
     fn any() = ANY;
-    /// Whether any is, over these dimensions.
+    /// [`any`](Tensor::any) over these dimensions.
     fn any_dims(dims: &[i64], keepdim: bool) = ANY;
     /// Whether all elements are other than zero.
     fn all() = ALL_TRUE;
-    /// Whether all are, over these dimensions.
+    /// [`all`](Tensor::all) over these dimensions.
     fn all_dims(dims: &[i64], keepdim: bool) = ALL_TRUE;
 }
 

@@ -79,7 +79,7 @@ ops! {
 methods! {
     /// Exponentials that add up to 1 along a dimension. A row that is all `-inf` gives NaN.
     fn softmax(dim: i64) = SOFTMAX, false;
-    /// Likewise, but such a row gives zeros, as a fully masked row of attention should.
+    /// [`softmax`](Tensor::softmax), but a row that is all `-inf` gives zeros, as a fully masked one should.
     fn safe_softmax(dim: i64) = SAFE_SOFTMAX;
     /// The logarithm of [`softmax`](Tensor::softmax), without its underflow.
     fn log_softmax(dim: i64) = LOG_SOFTMAX, false;

@@ -34,7 +34,7 @@ impl Window {
         Window { size: [height, width], stride: [1; 2], padding: [0; 2], dilation: [1; 2] }
     }
 
-    /// Likewise, with equal sides.
+    /// One with equal sides that moves by 1, with no padding.
     pub fn square(size: i64) -> Window {
         Window::new(size, size)
     }

@@ -38,7 +38,7 @@ impl Adam {
         Adam { eps, ..self }
     }
 
-    /// How strongly parameters are drawn to 0.
+    /// Adam adds this much of each parameter to its gradient. AdamW shrinks the parameter by this times the rate.
     pub fn weight_decay(self, weight_decay: f64) -> Adam {
         Adam { weight_decay, ..self }
     }

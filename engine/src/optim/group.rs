@@ -16,7 +16,7 @@ pub struct State {
 }
 
 impl State {
-    /// The parameter.
+    /// The tensor to update in place.
     pub fn parameter(&self) -> &Tensor {
         &self.parameter
     }

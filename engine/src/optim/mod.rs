@@ -17,7 +17,7 @@ pub use sgd::Sgd;
 use crate::Result;
 use crate::error::ensure;
 
-/// Updates parameters from their gradients.
+/// Updates parameters from their gradients. To write your own, keep a [`Group`].
 pub trait Optimizer {
     /// Its parameters, its learning rate, and its state to save and load.
     fn group(&mut self) -> &mut Group;
@@ -26,12 +26,12 @@ pub trait Optimizer {
     #[track_caller]
     fn step(&mut self) -> Result<()>;
 
-    /// Frees the gradients.
+    /// Frees the gradients, as PyTorch's does with `set_to_none`.
     fn zero_grad(&mut self) {
         self.group().parameters().iter().for_each(|parameter| drop(parameter.replace_grad(None)));
     }
 
-    /// For a schedule.
+    /// Applies from the next step on. There are no schedulers: call this before each step.
     fn set_learning_rate(&mut self, rate: f64) {
         self.group().learning_rate = rate;
     }
