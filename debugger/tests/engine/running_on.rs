@@ -180,6 +180,26 @@ fn a_failure_after_the_budget_has_its_own_keyframe() {
 }
 
 #[test]
+fn a_step_that_is_asked_for_and_a_spike_have_their_own_keyframes() {
+    let (tape, losses) = Tape::record_with(keeping(0), |device| {
+        let model = Mlp::small(device)?;
+        model.train(12, |x, step| {
+            if step == 3 {
+                device.keep();
+            }
+            model.loss(x)?.mul(if step == 10 { 1000 } else { 1 })
+        })
+    });
+    losses.unwrap();
+    let diagnosis = tape.diagnose();
+    assert_eq!(diagnosis.verdict, Verdict::Healthy);
+    assert_eq!(Vec::from_iter(diagnosis.spikes.iter().map(|spike| (spike.step, spike.replayable))), [(10, true)]);
+    assert_eq!(tape.steps(), [0, 3, 10]);
+    tape.assert_identical(3);
+    tape.assert_identical(10);
+}
+
+#[test]
 fn a_killed_run_replays_as_far_as_it_was_written() {
     let tape = Tape::record(|device| plain(6, device));
     let fourth = tape.open().ranks[0].steps.events_in(3).unwrap();
