@@ -1,30 +1,51 @@
 """Sets up `.venv` with PyTorch and a fresh build of gradtape, and runs the Rust and Python tests.
 
-Arguments go to pytest. `--full` runs the long suites whole, in place of a seeded sample.
+Arguments go to pytest. `--full` runs the long suites whole, in place of a seeded sample. `--oldest` then also installs
+the wheel beside the oldest PyTorch that it supports, in `.venv-oldest`, and runs the adapter's tests there.
 """
 
 import os
 import subprocess
 import sys
+import tempfile
 import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-ENVIRONMENT = ROOT / ".venv"
-PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+ADAPTER_TESTS = ["recording", "cases", "keyframes", "harm", "unseen", "fan_in", "runtime_errors"]
+
+
+def python_in(environment: str) -> Path:
+    return ROOT / environment / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 
 def run(*command: str | Path) -> None:
     print("+", *command, flush=True)
     # One interpreter for every build, so that they all share the target folder's work.
-    if code := subprocess.run(command, cwd=ROOT, env=os.environ | {"PYO3_PYTHON": str(PYTHON)}).returncode:
+    variables = os.environ | {"PYO3_PYTHON": str(python_in(".venv"))}
+    if code := subprocess.run(command, cwd=ROOT, env=variables).returncode:
         sys.exit(code)
 
 
-if not PYTHON.exists():
-    venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
-run(PYTHON, "-m", "pip", "install", "--quiet", "pip>=25.1")
-run(PYTHON, "-m", "pip", "install", "--quiet", "--group", "test")
-run(PYTHON, "-m", "pip", "install", "--quiet", "--force-reinstall", "--no-deps", ".")
-run("cargo", "test", "--release", "--locked", "--workspace", "--", *["--include-ignored"] * ("--full" in sys.argv))
-run(PYTHON, "-m", "pytest", "--numprocesses=2", "--dist=worksteal", *sys.argv[1:])
+def set_up(environment: str, group: str) -> Path:
+    python = python_in(environment)
+    if not python.exists():
+        venv.create(ROOT / environment, with_pip=True, symlinks=os.name != "nt")
+    run(python, "-m", "pip", "install", "--quiet", "pip>=25.1")
+    run(python, "-m", "pip", "install", "--quiet", "--group", group)
+    return python
+
+
+def test_wheel(python: Path, wheel: Path, *arguments: str) -> None:
+    run(python, "-m", "pip", "install", "--quiet", "--force-reinstall", "--no-deps", wheel)
+    run(python, "-m", "pytest", "--numprocesses=2", "--dist=worksteal", *arguments)
+
+
+with tempfile.TemporaryDirectory() as wheels:
+    newest = set_up(".venv", "test")
+    run(newest, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", wheels, ".")
+    [wheel] = Path(wheels).glob("*.whl")
+    run("cargo", "test", "--release", "--locked", "--workspace", "--", *["--include-ignored"] * ("--full" in sys.argv))
+    test_wheel(newest, wheel, *(argument for argument in sys.argv[1:] if argument != "--oldest"))
+    if "--oldest" in sys.argv:
+        test_wheel(set_up(".venv-oldest", "oldest"), wheel, *(f"tests/test_{name}.py" for name in ADAPTER_TESTS))

@@ -53,11 +53,11 @@ def wrapper(request):
     return request.param
 
 
-def train(rank, wrapper="ddp", bad_rank=None, before_step=lambda rank, step: None):
+def train(rank, wrapper="ddp", bad_rank=None, before_step=lambda rank, step: None, steps=5):
     model = WRAPPERS[wrapper](small_model())
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     torch.manual_seed(rank)
-    for step in range(5):
+    for step in range(steps):
         before_step(rank, step)
         weight = torch.full((6, 1), float((rank, step) != (bad_rank, 2)))
         loss = (model(torch.randn(6, 4)).square() * weight).sqrt().mean()  # here
@@ -75,6 +75,15 @@ def assert_replays_alone(backend, *args, reproduced=True):
     left_out = [note for note in answer["notes"] if "did not run" in note and "other ranks" not in note]
     assert all("fsdp." in note for note in left_out) and (left_out or answer["skipped"] == 0), answer
     return answer
+
+
+def test_ranks_share_the_size_and_a_nan_is_still_blamed_on_its_rank_after_rotation():
+    ranks.run(functools.partial(train, bad_rank=1, steps=300), max_size=500_000)
+    assert sum(path.stat().st_size for path in Path("run.tape").rglob("*.chunks")) <= 500_000
+    answer = ask("diagnose")
+    assert (answer["step"], answer["rank"], answer["spread_to"], answer["line"]) == (2, 1, [0], line_of(train))
+    assert "rotated out" in answer["notes"][0] and answer["missing"] == []
+    assert_replays_alone("engine")
 
 
 def test_recording_changes_no_weight_and_sees_every_write(wrapper):

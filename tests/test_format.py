@@ -1,6 +1,7 @@
 """The trace as a file: read by someone else's code, damaged, from the future, and forged."""
 
 import copy
+import os
 import random
 import struct
 from pathlib import Path
@@ -140,6 +141,14 @@ def test_records_that_make_no_sense_cause_no_panic(packed, pytestconfig):
         except gradtape.TraceError:
             pass
     assert answered > 50
+
+
+@pytest.mark.parametrize("backend", ["engine", "torch"])
+def test_a_replay_refuses_a_tensor_past_its_limit(backend):
+    recorded(lambda: train(lambda model, x, _: model(x).expand(6, 1 << 20).sum(), steps=1))
+    for limit, reason in [("8 MiB", "f32[6, 1048576], past the limit of 8.0 MiB"), ("lots", "such as 8GiB")]:
+        done = command("replay", "--backend", backend, env=os.environ | {"GRADTAPE_REPLAY_MEMORY": limit})
+        assert done.returncode == 2 and reason in done.stderr, done.stderr
 
 
 def test_an_altered_argument_diverges_at_its_op():

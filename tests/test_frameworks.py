@@ -4,11 +4,13 @@ import os
 from pathlib import Path
 
 import optuna
+import pytest
 import torch
 from jupyter_client.manager import run_kernel
 from torch import nn
 
 import gradtape
+from ranks import LOOPBACK
 from support import TESTS, ask, assert_close_on_engine, assert_replays, command, line_of, python, recorded
 
 LIGHTNING = TESTS / "programs" / "lightning_fit.py"
@@ -29,6 +31,14 @@ def test_a_nan_under_lightning_is_placed_in_its_training_step():
     assert answer["source"].endswith("# here")
     assert_replays()
     assert_close_on_engine()
+
+
+def test_the_ranks_that_lightning_starts_itself_are_in_the_trace():
+    done = command("record", LIGHTNING, "fault", "ddp", env=os.environ | LOOPBACK)
+    assert done.returncode == 0, done.stderr
+    answer = ask("diagnose")
+    assert (answer["step"], answer["rank"], answer["spread_to"], answer["coverage"]["ranks"]) == (5, 1, [0], 2)
+    assert answer["source"].endswith("# here")
 
 
 def objective(trial):
@@ -68,11 +78,22 @@ def assert_is_diagnosed(flaw, *which):
     assert ask("replay", *which)["reproduced"], flaw
 
 
-def test_in_a_recorded_study_each_nan_and_each_shortage_is_a_failure():
-    trace = recorded(lambda: run_study(objective, ["none", "log", "width", "none", "log"]), memory_limit="32MiB")
-    assert len(trace.diagnose()["failures"]) == 3
-    for number, flaw in enumerate(["log", "width", "log"], 1):
+def test_in_a_recorded_study_each_failed_trial_is_a_failure():
+    flaws = ["none", "log", "width", "label", "none", "in place", "log"]
+    trace = recorded(lambda: run_study(objective, flaws), memory_limit="32MiB")
+    assert len(trace.diagnose()["failures"]) == 5
+    for number, flaw in enumerate(filter(VERDICTS.get, flaws), 1):
         assert_is_diagnosed(flaw, "--failure", number)
+
+
+@pytest.mark.parametrize("flaw", ["width", "label", "in place"])
+def test_the_error_that_ends_a_study_is_one_failure(flaw):
+    study = optuna.create_study()
+    study.enqueue_trial({"flaw": flaw})
+    with pytest.raises((IndexError, RuntimeError)), gradtape.record(quiet=True, memory_limit="32MiB"):
+        study.optimize(objective, 1)
+    assert len(ask("diagnose")["failures"]) == 1
+    assert_is_diagnosed(flaw)
 
 
 def test_a_recorded_objective_makes_each_trial_an_attempt():

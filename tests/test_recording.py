@@ -279,3 +279,10 @@ def test_marks_are_kept_with_their_step():
     assert trace.info()["marks"] == [{"step": 0, "text": "batch 0"}, {"step": 1, "text": "batch 1"}]
     gradtape.mark("with no recording, this does nothing")
     assert len(gradtape.open().info()["marks"]) == 2
+
+
+def test_a_pytorch_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.delattr(torch.Tensor, "__dlpack_c_exchange_api__")
+    monkeypatch.setattr(torch, "__version__", "2.9.1")
+    with pytest.raises(RuntimeError, match=r"needs PyTorch 2\.10 or newer, and this is 2\.9\.1"), gradtape.record():
+        pass

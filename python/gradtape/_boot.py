@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from gradtape._options import PATH_VARIABLE, Options, check_torch, say
+from gradtape._options import PARENT_VARIABLE, PATH_VARIABLE, Options, check_torch, say
 
 
 def _start(options: Options) -> None:
@@ -57,6 +57,8 @@ class _TorchWatcher:
         return spec
 
 
+if PARENT_VARIABLE in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
+    os.environ.setdefault(PATH_VARIABLE, os.environ.pop(PARENT_VARIABLE))
 if os.environ.get(PATH_VARIABLE, "").strip():
     _options = Options.from_environment()
     os.environ[PATH_VARIABLE] = _options.path

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 PATH_VARIABLE = "GRADTAPE_RECORD"
+PARENT_VARIABLE = "GRADTAPE_PARENT_RECORDS"
+"""Takes the place of the other once a process is the run, for those of its children that are its ranks."""
 
 
 class HarmError(RuntimeError):

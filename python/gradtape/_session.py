@@ -1,6 +1,7 @@
 """One recording, from its start to the diagnosis that it ends with."""
 
 import contextlib
+import functools
 import os
 import signal
 import sys
@@ -11,13 +12,13 @@ from typing import NoReturn
 
 import torch
 
-from gradtape import _environment, _hooks, _native
+from gradtape import _environment, _hooks, _native, _trials
 from gradtape._allocator import Allocator
 from gradtape._bridge import Bridge
 from gradtape._frames import as_text
 from gradtape._mode import RecordingMode
 from gradtape._naming import Naming
-from gradtape._options import PATH_VARIABLE, HarmError, Options, say
+from gradtape._options import PARENT_VARIABLE, PATH_VARIABLE, HarmError, Options, say
 from gradtape._recheck import Rechecker
 from gradtape._watchdog import Watchdog
 
@@ -55,6 +56,7 @@ class Session:
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
                 self.notice("torch.compile is off for this run, as asked, so that every op is recorded.")
             _hooks.install(self, undo)
+            undo.enter_context(_trials.watched(functools.partial(self._record_error, caught=True)))
             undo.callback(self._release_allocator)
             undo.enter_context(self.mode.on_this_thread())
             self._undo = undo.pop_all()
@@ -75,7 +77,8 @@ class Session:
         if world_size > 1:
             self.watchdog()
         # This process is the run. Its children, data loaders among them, are not.
-        os.environ.pop(PATH_VARIABLE, None)
+        if os.environ.pop(PATH_VARIABLE, None) and "LOCAL_RANK" not in os.environ:
+            os.environ[PARENT_VARIABLE] = self.options.path
 
     def notice(self, text: str) -> None:
         """Tells the user once, and leaves the same words in the trace."""
@@ -123,9 +126,11 @@ class Session:
                     raise OSError(failure)
             self._closed = True
 
-    def _record_error(self, error: Exception) -> None:
-        frames = list(traceback.walk_tb(error.__traceback__))[::-1]
-        self.recorder.raised(type(error).__name__, as_text(str(error))[:_LONGEST_MESSAGE], frames)
+    def _record_error(self, error: Exception, *, caught: bool) -> None:
+        if self._attempt is not None:
+            with self.shielded():
+                frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+                self.recorder.raised(type(error).__name__, as_text(str(error))[:_LONGEST_MESSAGE], frames, caught)
 
     def _detach(self) -> None:
         global current
@@ -135,9 +140,8 @@ class Session:
         self._undo.close()
 
     def finish(self, error: BaseException | None) -> None:
-        with self.shielded():
-            if isinstance(error, Exception) and self._attempt is not None:
-                self._record_error(error)
+        if isinstance(error, Exception):
+            self._record_error(error, caught=False)
         self._close()
         with self.shielded():
             self._detach()

@@ -138,14 +138,19 @@ impl<'r> Finder<'r> {
         }
     }
 
-    /// A refusal is recorded when it comes, and again if it turns out to end the program.
-    fn shortage(&mut self, raised: &'r Raised) {
-        let is_same = |earlier: &Raised| earlier.caught && earlier.op.is_some() && earlier.op == raised.op;
+    /// An error may be recorded as caught, and again if it turns out to end the program.
+    fn error(&mut self, raised: &'r Raised) {
+        let has_same_source = |earlier: &Raised| match raised.op {
+            Some(op) => earlier.op == Some(op),
+            None => !raised.caught && earlier.message == raised.message,
+        };
+        let is_same = |earlier: &Raised| earlier.caught && has_same_source(earlier);
         if let Some(at) = self.found.iter().rposition(|it| matches!(it.symptom, Symptom::Error(it) if is_same(it))) {
             self.found.remove(at);
             self.trial -= usize::from(at < self.trial);
         }
-        self.add(None, if raised.caught { Gravity::Passing } else { Gravity::Fatal }, Symptom::Error(raised));
+        let cause = raised.memory.is_none().then(|| exceptions::cause(&self.walker, self.rank, raised)).flatten();
+        self.add(cause, if raised.caught { Gravity::Passing } else { Gravity::Fatal }, Symptom::Error(raised));
     }
 
     /// Then the device's further errors only repeat the first.
@@ -273,16 +278,9 @@ fn find_on<'r>(rank: &'r Rank, harmless: &[Harmless]) -> Vec<Found<'r>> {
                     finder.stall(first, last, false);
                 }
             }
-            Summary::Error(raised) if raised.memory.is_some() => finder.shortage(raised),
-            Summary::Error(raised) if device_errors::is_from_device(raised) && finder.has_lost_device() => {}
-            Summary::Error(raised) => {
-                let cause = exceptions::cause(&finder.walker, rank, raised);
-                finder.add(
-                    cause,
-                    if raised.caught { Gravity::Passing } else { Gravity::Fatal },
-                    Symptom::Error(raised),
-                );
-            }
+            Summary::Error(raised)
+                if raised.memory.is_none() && device_errors::is_from_device(raised) && finder.has_lost_device() => {}
+            Summary::Error(raised) => finder.error(raised),
             Summary::Optimizer(optimizer) if optimizer.id > 0 => finder.trial = finder.found.len(),
             _ => {}
         }

@@ -172,6 +172,7 @@ impl Cursor {
         } else if node.inputs.iter().any(lacks) || (is_own && draws(node) && generator.is_empty()) {
             Outcome::Refused("an input is not in the trace".to_owned())
         } else {
+            super::limit::check_tensors(node)?;
             backend.run(node, if is_own { &generator } else { &[] })?
         };
         let mut up_next = self.values.iter().rev().take_while(|value| value.before <= self.next);

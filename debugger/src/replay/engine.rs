@@ -54,6 +54,9 @@ impl EngineBackend {
         let mut flags = Flags::default();
         flags.device = device;
         let device = flags.open().map_err(|error| Error::Unanswerable(error.to_string()))?;
+        if let Some(bytes) = super::limit::chosen_bytes()? {
+            device.set_memory_limit(bytes.min(device.memory().capacity));
+        }
         Ok(EngineBackend::on(device, None))
     }
 

@@ -5,6 +5,7 @@ mod arguments;
 mod choice;
 mod cursor;
 mod engine;
+mod limit;
 mod plan;
 mod precision;
 mod repeat;

@@ -387,16 +387,21 @@ impl Recorder {
         })
     }
 
-    fn raised(&self, py: Python<'_>, class: String, message: String, frames: Frames<'_>) -> PyResult<()> {
+    /// A `caught` error may yet come again, as the one that ends the program.
+    fn raised(&self, py: Python<'_>, class: String, message: String, frames: Frames<'_>, caught: bool) -> PyResult<()> {
         self.act(py, |state| {
             let stack = Some(state.stack_of(&frames)?);
             // A device's fault goes first, with the op that it was running.
             state.recording.catch_up(&mut state.memory.host(py, &state.bridge));
             state.notice_device_fault(py)?;
             // PyTorch may add a heading to an op's message, or raise it again as a new object.
-            let op = state.last_error.take().filter(|(_, own)| message.contains(own.as_str())).map(|(op, _)| op);
+            let op = state.last_error.as_ref().filter(|(_, own)| message.contains(own.as_str())).map(|(op, _)| *op);
             let op = op.and_then(|op| state.recording.event_of(op));
-            let raised = Raised { class, message, stack, op, ..Raised::default() };
+            // A refusal was recorded as caught when it came.
+            if caught && state.refusal_in(py, &message)?.is_some() {
+                return Ok(());
+            }
+            let raised = Raised { class, message, stack, op, caught, ..Raised::default() };
             match state.fatal_fault(py, &raised)? {
                 // Its replay needs no values.
                 memory @ Some(_) => {

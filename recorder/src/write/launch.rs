@@ -36,8 +36,15 @@ impl Launch {
         let get = |name: &str| variables.get(name).map(|value| value.trim());
         let number = |name| get(name)?.parse::<u32>().ok();
         let [own, others @ ..] = PLACES.map(|(rank, size)| (number(rank), number(size)));
+        let scheduled = others.into_iter().find_map(|(rank, size)| rank.zip(size));
+        // Lightning's rank 0 starts the others itself, and has by then begun the attempt as if it were alone.
+        if let (None, Some(rank @ 1..)) = (own.0.or(worker), number("LOCAL_RANK"))
+            && scheduled.is_none_or(|(_, size)| size == 1)
+        {
+            return Launch { rank, world_size: own.1.unwrap_or(0), id: None };
+        }
         // A worker inherits the scheduler's variables from its parent, so they do not tell it from its siblings.
-        let (rank, world_size) = match (own.0.or(worker), others.into_iter().find_map(|(rank, size)| rank.zip(size))) {
+        let (rank, world_size) = match (own.0.or(worker), scheduled) {
             (None, Some(place)) => place,
             (rank, _) => (rank.unwrap_or(0), own.1.unwrap_or(0)),
         };
