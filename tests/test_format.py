@@ -4,6 +4,8 @@ import copy
 import os
 import random
 import struct
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ import torch
 
 import chunks
 import gradtape
-from support import ask, command, recorded, train
+from support import COMMAND, ask, command, recorded, train
 
 
 def failing_run():
@@ -56,6 +58,28 @@ def test_the_specification_is_enough_to_read_ops_statistics_and_values():
 def test_one_file_reads_as_the_folder_does(packed):
     assert gradtape.open(save(packed)).diagnose() == gradtape.open("run.tape").diagnose()
     assert ask("replay", "bug.tape")["reproduced"]
+
+
+@pytest.mark.parametrize("lacking", [10, 10_000_000])
+def test_a_cut_chunk_in_a_joined_file_hides_none_that_follow(packed, lacking):
+    header, records = next(chunk for chunk in chunks.read(packed) if chunk[0]["stream"] == chunks.BLOCKS)
+    cut = chunks.write(header | {"first": 1000}, [*records, random.Random(0).randbytes(lacking)])[:-lacking]
+    answer, whole = gradtape.open(save(cut + packed)).diagnose(), gradtape.open().diagnose()
+    assert answer["missing"] and answer | {"missing": []} == whole
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps the memory of a process as Linux does")
+def test_a_small_file_that_unpacks_to_gigabytes_is_refused_under_a_cap_on_memory(packed):
+    header = next(header for header, _ in chunks.read(packed) if header["stream"] == chunks.SUMMARY)
+    cap = f"ulimit -d {256 << 10}; exec '{COMMAND}' info bug.tape"
+    passes = [{"pass": {}}] * 2**20
+    save(packed + b"".join(chunks.write(header | {"first": (at + 1) << 20}, passes) for at in range(8)))
+    done = subprocess.run(["sh", "-c", cap], capture_output=True, text=True)
+    assert done.returncode == 2 and "would unpack to far more" in done.stderr, done.stderr
+
+    save(packed + chunks.write(header | {"first": 1000}, [{"census": {"alive": [{}] * 2**23}}]))
+    done = subprocess.run(["sh", "-c", cap], capture_output=True, text=True)
+    assert done.returncode == 0 and "damaged" in done.stdout, done.stderr
 
 
 def test_records_and_fields_of_a_later_release_are_passed_over(packed):

@@ -76,6 +76,15 @@ def test_the_first_failure_outlasts_a_long_time_of_nans_and_many_kept_steps():
     assert_report_reproduces()
 
 
+def test_a_loop_with_no_model_keeps_its_size_after_a_nan():
+    def program():
+        for turn in range(20_000):
+            (torch.rand(4) - 2 * (turn == 10)).sqrt()
+
+    recorded(program, max_size=SIZE)
+    assert size() <= SIZE
+
+
 def test_a_nan_that_waits_long_is_traced_across_the_ops_that_are_gone():
     def program():
         cache = torch.zeros(4)

@@ -1,7 +1,6 @@
 """Signs of life from a rank that has gone quiet, which tell one that hangs from one that is dead, and show where."""
 
 import os
-import signal
 import sys
 import threading
 import time
@@ -21,8 +20,7 @@ class Watchdog:
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="gradtape-watchdog", daemon=True)
         self._thread.start()
-        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            recorder.watch_for_sigterm()
+        recorder.watch_for_sigterm()
 
     def saw_collective(self) -> None:
         self._latest = time.monotonic()

@@ -5,7 +5,17 @@
 /// What to do before dying. A later recording replaces an earlier one's.
 type LastWords = Box<dyn FnOnce() + Send>;
 
-/// Call only while the signal has its default action. A handler that the program sets later replaces this one.
+/// Python does not know of a handler that was set from C.
+#[cfg(unix)]
+fn sigterm_kills() -> bool {
+    // SAFETY: zeros are a valid `sigaction`, and with no new action the call only fills in the old one.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(libc::SIGTERM, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_DFL
+    }
+}
+
+/// It does nothing if the program has a handler, and one that the program sets later replaces this one.
 #[cfg(unix)]
 pub(super) fn before_sigterm_kills(last_words: LastWords) -> std::io::Result<()> {
     use signal_hook::consts::SIGTERM;
@@ -16,8 +26,9 @@ pub(super) fn before_sigterm_kills(last_words: LastWords) -> std::io::Result<()>
     static LAST_WORDS: Mutex<Option<LastWords>> = Mutex::new(None);
 
     let own = process::id();
+    *LAST_WORDS.lock().unwrap_or_else(PoisonError::into_inner) = Some(last_words);
     // The signal does not kill a container's first process.
-    if own == 1 || LAST_WORDS.lock().unwrap_or_else(PoisonError::into_inner).replace(last_words).is_some() {
+    if own == 1 || !sigterm_kills() {
         return Ok(());
     }
     // The thread comes first, since a handler with nobody behind it would swallow the signal.

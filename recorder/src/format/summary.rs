@@ -318,3 +318,10 @@ pub struct End {
     /// How many records each other stream has, by its name.
     pub records: BTreeMap<String, u64>,
 }
+
+impl End {
+    pub(crate) fn new(gave_up: Option<String>, count: impl Fn(Stream) -> u64) -> End {
+        let others = Stream::ALL.into_iter().filter(|&stream| stream != Stream::Summary);
+        End { gave_up, records: others.map(|stream| (stream.name().to_owned(), count(stream))).collect() }
+    }
+}

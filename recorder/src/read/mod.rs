@@ -24,6 +24,8 @@ pub enum OpenError {
     Io { path: PathBuf, cause: io::Error },
     #[error("{} is not a gradtape trace", .0.display())]
     NotATrace(PathBuf),
+    #[error("{} is refused: its summary would unpack to far more than any recording's does", .0.display())]
+    Forged(PathBuf),
     #[error(
         "{} has format version {version}, and this gradtape reads up to version {VERSION}; upgrade gradtape",
         path.display()

@@ -169,10 +169,13 @@ impl Rank {
                 record;
             ids.iter().any(|&id| blocks.first_rotated(id..id.saturating_add(1)).is_some())
         };
+        let all = (!blocks.rotated.is_empty()).then(|| records.records(0..u64::MAX)).into_iter().flatten();
+        let lacking: Vec<_> = all.filter_map(|(id, record)| lacks_block(record).then_some(id)).collect();
         self.keyframes.retain(|keyframe| {
+            let next_lacking = lacking.get(lacking.partition_point(|&id| id < keyframe.records.start));
             events.first_rotated(keyframe.events.start.0..keyframe.events.end.0).is_none()
                 && records.first_rotated(keyframe.records.clone()).is_none()
-                && (blocks.rotated.is_empty() || !records.records(keyframe.records.clone()).any(|it| lacks_block(it.1)))
+                && next_lacking.is_none_or(|&id| id >= keyframe.records.end)
         });
         for keyframe in &mut self.keyframes {
             let first_gone = events.first_rotated(keyframe.events.end.0..u64::MAX).unwrap_or(u64::MAX);

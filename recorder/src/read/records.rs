@@ -3,6 +3,8 @@
 use crate::format::Record;
 
 const DEEPEST_NESTING: usize = 32;
+/// An item of one byte may take hundreds once it is decoded.
+const LONGEST_LIST: u64 = 1 << 19;
 
 #[derive(Default)]
 pub(super) struct Records {
@@ -10,7 +12,7 @@ pub(super) struct Records {
     ends: Vec<u32>,
 }
 
-/// Where the MessagePack value that begins at `at` ends. `None` if any length in it reaches past the bytes.
+/// Where the MessagePack value that begins at `at` ends. `None` if any length in it is too great.
 fn value_end(raw: &[u8], mut at: usize) -> Option<usize> {
     let mut pending = 1u64;
     while pending > 0 {
@@ -40,7 +42,7 @@ fn value_end(raw: &[u8], mut at: usize) -> Option<usize> {
             0xc1 => return None,
         };
         at = usize::try_from(at as u64 + 1 + bytes).ok()?;
-        pending = pending - 1 + values;
+        pending = pending - 1 + (values <= LONGEST_LIST).then_some(values)?;
     }
     (at <= raw.len()).then_some(at)
 }

@@ -2,8 +2,8 @@
 
 use super::chunks::{Chunk, Source};
 use super::{OpenError, Trace};
-use crate::format::VERSION;
 use crate::format::chunk::{HEADER_BYTES, Header, MAGIC};
+use crate::format::{Stream, VERSION};
 use crate::write::attempt_number;
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -16,6 +16,12 @@ const SEARCH_BYTES: u64 = 1 << 16;
 const FOREIGN_AFTER_BYTES: u64 = 80 << 20;
 
 const MOST_FILES_HELD: usize = 64;
+const MOST_DAMAGES_LISTED: usize = 100;
+
+/// Names and summaries are held in memory. Real ones unpack to under 20 times their size, and take bytes for a record.
+const MOST_EXPANSION: u64 = 64;
+const FREE_BYTES: u64 = 16 << 20;
+const FREE_RECORDS: u64 = 1 << 20;
 
 pub(super) fn read_at(file: &mut File, offset: u64, most: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(most as usize);
@@ -87,7 +93,7 @@ impl Scan {
             self.held.push_back(Arc::clone(&source));
         }
         self.trace.bytes += size;
-        let mut offset = 0;
+        let (mut offset, mut last_payload) = (0, None);
         while offset < size {
             let bytes = read_at(&mut file, offset, HEADER_BYTES as u64)?;
             let header = bytes.first_chunk().and_then(Header::decode);
@@ -95,30 +101,44 @@ impl Scan {
             let begins_well = bytes.starts_with(&MAGIC) || MAGIC.starts_with(&bytes);
             self.recognised |= begins_well;
             self.trace.version = self.trace.version.max(header.map_or(0, |header| header.version));
-            match header {
-                Some(header) if payload + u64::from(header.stored_bytes) <= size => {
-                    self.trace.attempts.insert(header.attempt);
-                    let chunk = Chunk { file: Arc::clone(&source), payload, header };
-                    self.trace.ranks.entry((header.attempt, header.rank)).or_default().push(chunk);
-                    offset = payload + u64::from(header.stored_bytes);
-                }
-                _ if header.is_some() || (begins_well && bytes.len() < HEADER_BYTES) => {
-                    self.trace.unreadable.push(format!("{name} ends in the middle of a chunk, at byte {size}"));
-                    break;
-                }
-                _ => {
-                    if let (true, Some(&[low, high])) = (begins_well, bytes.get(8..10)) {
-                        self.unchecked_version = self.unchecked_version.max(u16::from_le_bytes([low, high]));
-                    }
-                    let end = if self.recognised { size } else { size.min(FOREIGN_AFTER_BYTES) };
-                    let next = find_magic(&mut file, offset + 1, end)?.unwrap_or(size);
-                    self.trace.unreadable.push(format!("bytes {offset} to {next} of {name} are damaged"));
-                    offset = next;
-                }
+            if let Some(header) = header.filter(|header| payload + u64::from(header.stored_bytes) <= size) {
+                self.trace.attempts.insert(header.attempt);
+                let chunk = Chunk { file: Arc::clone(&source), payload, header };
+                self.trace.ranks.entry((header.attempt, header.rank)).or_default().push(chunk);
+                (offset, last_payload) = (payload + u64::from(header.stored_bytes), Some(payload));
+                continue;
             }
+            // Where files were joined, the chunk before may have been cut, and so have seemed to cover the next ones.
+            let covered = last_payload.take().map(|payload| find_magic(&mut file, payload, offset)).transpose()?;
+            if let Some(covered) = covered.flatten().filter(|&covered| covered < offset) {
+                offset = covered;
+                continue;
+            }
+            let is_cut = header.is_some() || (begins_well && bytes.len() < HEADER_BYTES);
+            if let (false, true, Some(&[low, high])) = (is_cut, begins_well, bytes.get(8..10)) {
+                self.unchecked_version = self.unchecked_version.max(u16::from_le_bytes([low, high]));
+            }
+            let end = if self.recognised { size } else { size.min(FOREIGN_AFTER_BYTES) };
+            let next = find_magic(&mut file, offset + 1, end)?.unwrap_or(size);
+            if self.trace.unreadable.len() < MOST_DAMAGES_LISTED {
+                self.trace.unreadable.push(match is_cut && next == size {
+                    true => format!("{name} ends in the middle of a chunk, at byte {size}"),
+                    false => format!("bytes {offset} to {next} of {name} are damaged"),
+                });
+            }
+            offset = next;
         }
         Ok(())
     }
+}
+
+fn unpacks_too_far(trace: &Trace) -> bool {
+    let headers = trace.ranks.values().flatten().map(|chunk| &chunk.header);
+    let held = headers.filter(|header| matches!(header.stream(), Some(Stream::Names | Stream::Summary)));
+    let sum = |field: fn(&Header) -> u32| held.clone().map(|header| u64::from(field(header))).sum::<u64>();
+    let stored = sum(|header| header.stored_bytes);
+    sum(|header| header.raw_bytes) > FREE_BYTES + stored * MOST_EXPANSION
+        || sum(|header| header.count) > FREE_RECORDS + stored
 }
 
 pub(super) fn scan(path: &Path) -> Result<Trace, OpenError> {
@@ -150,6 +170,9 @@ pub(super) fn scan(path: &Path) -> Result<Trace, OpenError> {
     }
     if trace.version > VERSION {
         return Err(OpenError::Newer { path: trace.path, version: trace.version });
+    }
+    if unpacks_too_far(&trace) {
+        return Err(OpenError::Forged(trace.path));
     }
     Ok(trace)
 }

@@ -127,6 +127,8 @@ pub(super) struct Files {
     tombstones_name: String,
     summary: Latest,
     segments: [Latest; 2],
+    /// On Windows, a scanner or a copier may hold a file for a while.
+    undeleted: Vec<PathBuf>,
 }
 
 impl Files {
@@ -136,6 +138,7 @@ impl Files {
             tombstones_name: format!("rotated.{}-{}.chunks", folder.attempt, folder.rank),
             summary: Latest::default(),
             segments: Default::default(),
+            undeleted: Vec::new(),
         }
     }
 
@@ -153,23 +156,26 @@ impl Files {
         unless_absent(fs::metadata(&self.summary_path))?.map(drop).ok_or_else(|| io::Error::other("it has vanished"))
     }
 
-    /// Returns the bytes of the tombstones.
+    fn bury(&self, segment: &Path) -> io::Result<u64> {
+        let (headers, beside) = (tombstones(&mut File::open(segment)?)?, segment.with_file_name(&self.tombstones_name));
+        File::options().append(true).create(true).open(beside)?.write_all(&headers)?;
+        Ok(headers.len() as u64)
+    }
+
+    /// Returns the bytes of the tombstones. A file that another rank or user has in hand is no reason to stop recording.
     pub fn do_chores(&mut self, chores: Chores) -> io::Result<u64> {
         for (path, mark) in chores.to_mark.iter().filter_map(|(path, worth)| Some((path, mark_for(*worth)?))) {
             File::create(path.with_extension(mark))?;
         }
         let mut written = 0;
-        for path in chores.to_delete {
+        for path in &chores.to_delete {
             // An open file would keep its space.
-            self.segments.iter_mut().for_each(|latest| _ = latest.0.take_if(|(open, _)| *open == path));
-            if let Some(mut segment) = unless_absent(File::open(&path))? {
-                let (headers, beside) = (tombstones(&mut segment)?, path.with_file_name(&self.tombstones_name));
-                File::options().append(true).create(true).open(beside)?.write_all(&headers)?;
-                written += headers.len() as u64;
-            }
-            for path in MARKS.map(|(mark, _)| path.with_extension(mark)).into_iter().chain([path]) {
-                unless_absent(fs::remove_file(path))?;
-            }
+            self.segments.iter_mut().for_each(|latest| _ = latest.0.take_if(|(open, _)| open == path));
+            written += self.bury(path).unwrap_or(0);
+            self.undeleted.extend(MARKS.map(|(mark, _)| path.with_extension(mark)).into_iter().chain([path.clone()]));
+        }
+        if !chores.to_delete.is_empty() {
+            self.undeleted.retain(|path| unless_absent(fs::remove_file(path)).is_err());
         }
         Ok(written)
     }

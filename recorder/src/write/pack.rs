@@ -1,11 +1,11 @@
 //! One rank as a single file, with only some of its records.
 
 use super::files::{Encoder, RawChunk};
+use super::queue::CHUNK_BYTES;
 use crate::format::{End, Event, EventId, Record, Stream, Summary};
 use serde::Serialize;
 use std::io::{self, Write};
 
-const CHUNK_BYTES: usize = 4 << 20;
 const CHUNK_RECORDS: u32 = 1 << 16;
 /// A shorter gap costs less as records that say nothing than as a new chunk.
 const LONGEST_FILLED_GAP: u64 = 4096;
@@ -87,9 +87,7 @@ impl<W: Write> Pack<W> {
         for record in std::mem::take(&mut self.dropped) {
             self.append(&record)?;
         }
-        let others = Stream::ALL.into_iter().filter(|&stream| stream != Stream::Summary);
-        let records = others.map(|stream| (stream.name().to_owned(), self.next_id(stream))).collect();
-        self.append(&Summary::End(End { gave_up, records }))?;
+        self.append(&Summary::End(End::new(gave_up, |stream| self.next_id(stream))))?;
         Stream::ALL.into_iter().try_for_each(|stream| self.seal(stream, 0))?;
         self.file.flush().map(|()| self.file)
     }

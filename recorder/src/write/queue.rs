@@ -21,7 +21,7 @@ const QUEUE_BYTES: usize = 24 << 20;
 /// The longest that a record waits in memory, and so about the most that a kill can lose.
 const FLUSH_PERIOD: Duration = Duration::from_millis(500);
 /// A disk that takes nothing for this long ends the recording, so that it cannot hang the run.
-const DISK_PATIENCE: Duration = Duration::from_secs(60);
+const DISK_PATIENCE_SECONDS: u32 = 60;
 /// Merging reads a segment whole. A larger one is of a run that is fast enough to fill its chunks.
 const MOST_MERGED_BYTES: u64 = 32 << 20;
 const SPARE_BUFFERS: usize = 2;
@@ -123,7 +123,8 @@ impl Disk {
         let Some((segment, (path, bytes))) = found.filter(|(_, (_, bytes))| *bytes <= MOST_MERGED_BYTES) else {
             return Ok(());
         };
-        let Some(smaller) = merged(&fs::read(&path)?, &mut self.encoder)? else { return Ok(()) };
+        // A later attempt may have deleted it.
+        let Some(smaller) = merged(&fs::read(&path).unwrap_or_default(), &mut self.encoder)? else { return Ok(()) };
         let chores = shared.state.lock().retention.begin_replacing(segment, smaller.len() as u64);
         let tombstone_bytes = self.files.do_chores(chores)?;
         let temporary = path.with_extension("merging");
@@ -200,9 +201,13 @@ impl Shared {
     fn drain(&self, state: &mut MutexGuard<'_, State>, last: Stream, allowed: usize) {
         state.seal_through(last);
         self.work.notify_one();
+        // Waits are counted, and not timed, so that a suspended job does not take its disk for dead.
+        let mut idle_seconds = 0;
         while state.unwritten_bytes > allowed && self.failure.get().is_none() {
-            if self.progress.wait_for(state, DISK_PATIENCE).timed_out() {
-                self.failure.get_or_init(|| format!("the disk took no data for {} s", DISK_PATIENCE.as_secs()));
+            let is_idle = self.progress.wait_for(state, Duration::from_secs(1)).timed_out();
+            idle_seconds = if is_idle { idle_seconds + 1 } else { 0 };
+            if idle_seconds == DISK_PATIENCE_SECONDS {
+                self.failure.get_or_init(|| format!("the disk took no data for {idle_seconds} s"));
             }
         }
     }
@@ -292,7 +297,7 @@ impl Writer {
                 retention.add_values((open.bytes.len() - start) as u64);
                 self.has_fed_a_segment = retention.fed_bytes() >= retention.share.segment_bytes();
             }
-            if open.bytes.len() >= CHUNK_BYTES {
+            if open.bytes.len() >= CHUNK_BYTES || state.unwritten_bytes > QUEUE_BYTES {
                 self.shared.drain(&mut state, stream, QUEUE_BYTES);
             }
         }
@@ -311,9 +316,7 @@ impl Writer {
 
     /// Marks the rank as closed. Returns why that, or something before it, could not be written.
     pub fn close(mut self, gave_up: Option<String>) -> Result<(), String> {
-        let others = Stream::ALL.into_iter().filter(|&stream| stream != Stream::Summary);
-        let records = others.map(|stream| (stream.name().to_owned(), self.next_id(stream))).collect();
-        self.append(&Summary::End(End { gave_up, records }));
+        self.append(&Summary::End(End::new(gave_up, |stream| self.next_id(stream))));
         self.flush();
         self.failure().map_or(Ok(()), |failure| Err(failure.to_owned()))
     }

@@ -61,6 +61,12 @@ impl Ledger {
             self.warn(format!(
                 "A failing step of this model will not be replayable within {size}, but for its guilty op. {need}. {advice}"
             ));
+        } else if self.notices.tells_all && self.window.broken {
+            self.notices.waiting.push(
+                "The first step freed or overwrote large values that it had read, as FSDP does. A failure in such a \
+                 step will replay from its guilty op on."
+                    .to_owned(),
+            );
         } else if self.notices.tells_all {
             self.notices
                 .waiting

@@ -159,6 +159,14 @@ impl Ledger {
         }
     }
 
+    /// A loop with no model and no optimizer is one endless window, whose keyframe would keep all ops from rotation.
+    pub(in crate::record) fn break_if_too_long(&mut self) {
+        if self.next_event().0 - self.window.first_event.0 > self.space.share.recent_events() {
+            self.window.broken = true;
+            self.end_keyframe();
+        }
+    }
+
     /// Begins a new window.
     pub(in crate::record) fn cut(&mut self) {
         self.end_keyframe();
