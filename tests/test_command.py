@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import gradtape
-from support import COMMAND, ask, assert_replays, command, python, recorded, script, train
+from support import COMMAND, TESTS, ask, assert_replays, command, python, recorded, script, train
 
 START_METHODS = ["spawn"] if sys.platform == "win32" else ["fork", "spawn"]
 FAILING = """

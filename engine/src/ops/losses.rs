@@ -330,6 +330,7 @@ impl Tensor {
     /// elements, as in PyTorch, and not over the batch.
     #[track_caller]
     pub fn kl_div(&self, target: &Tensor, reduction: Reduction) -> Result<Tensor> {
+        self.check_target(target)?;
         let log_target = target.masked_fill(&target.eq(0)?, 1)?.log()?;
         reduction.apply(target.mul(log_target.sub(self)?)?)
     }

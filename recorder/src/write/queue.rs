@@ -325,7 +325,7 @@ impl Writer {
 /// What stays when the trace is full.
 impl Writer {
     /// Later events go to a new segment, which begins with `census`.
-    pub fn begin_segment(&mut self, census: Option<&Census>) {
+    pub(crate) fn begin_segment(&mut self, census: Option<&Census>) {
         let (first, mut state) = (self.next_id(Stream::Events), self.shared.state.lock());
         self.has_fed_a_segment = false;
         if self.shared.failure.get().is_none() {
