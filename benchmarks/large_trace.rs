@@ -19,6 +19,9 @@ struct Options {
     /// Leave out the failure
     #[arg(long)]
     healthy: bool,
+    /// Keep each step's output, to run out of memory under --memory-limit
+    #[arg(long)]
+    leak: bool,
     #[command(flatten)]
     gradtape: Flags,
 }
@@ -56,12 +59,16 @@ fn main() -> Result<()> {
     let layers = (0..options.layers).map(|index| Block::new(root.child("layers").child(index)));
     let layers = layers.collect::<Result<Vec<_>>>()?;
     let mut optimizer = Adam::adamw(root.parameters(), 1e-4);
+    let mut kept = Vec::new();
     for step in 1..=options.steps {
         let broken = (step == options.steps && !options.healthy).then_some(layers.len() / 2);
         let batch = Tensor::randn(&[4, WIDTH], DType::F32, &device)?;
         let mut x = batch.clone();
         for (index, layer) in layers.iter().enumerate() {
             x = layer.forward(&x, if broken == Some(index) { 0.0 } else { 0.01 })?;
+        }
+        if options.leak {
+            kept.push(x.detach()?.repeat(&[1 << 13, 1])?);
         }
         optimizer.zero_grad();
         x.mse_loss(&batch, Reduction::Mean)?.backward()?;

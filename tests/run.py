@@ -23,6 +23,8 @@ def run(*command: str | Path) -> None:
     print("+", *command, flush=True)
     # One interpreter for every build, so that they all share the target folder's work.
     variables = os.environ | {"PYO3_PYTHON": str(python_in(".venv"))}
+    # Packages are installed without bytecode, since the tests import few of their modules, and those very often.
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)
     if code := subprocess.run(command, cwd=ROOT, env=variables).returncode:
         sys.exit(code)
 
@@ -32,7 +34,7 @@ def set_up(environment: str, group: str) -> Path:
     if not python.exists():
         venv.create(ROOT / environment, with_pip=True, symlinks=os.name != "nt")
     run(python, "-m", "pip", "install", "--quiet", "pip>=25.1")
-    run(python, "-m", "pip", "install", "--quiet", "--group", group)
+    run(python, "-m", "pip", "install", "--quiet", "--no-compile", "--group", group)
     return python
 
 
