@@ -53,8 +53,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
     checks = parser.parse_args().check
-    command = ["cargo", "run", "--quiet", "--release", "-p", "gradtape-gpu", "--example", "cuda_source"]
-    ptx = compiled(subprocess.run(command, cwd=FOLDER, check=True, stdout=subprocess.PIPE).stdout)
+    # Run from the root, it has the features of the tests' build, and so reuses that.
+    command = ["cargo", "run", "--quiet", "--release", "--example", "cuda_source"]
+    ptx = compiled(subprocess.run(command, cwd=FOLDER.parent, check=True, stdout=subprocess.PIPE).stdout)
     if ptx == PTX.read_bytes().replace(b"\r\n", b"\n"):
         print(f"{PTX.name} is up to date")
     elif checks:

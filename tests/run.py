@@ -9,10 +9,11 @@ import subprocess
 import sys
 import tempfile
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-ADAPTER_TESTS = ["recording", "cases", "keyframes", "harm", "unseen", "fan_in", "runtime_errors"]
+ADAPTER_TESTS = ["recording", "keyframes", "mechanisms", "fan_in", "runtime_errors"]
 
 
 def python_in(environment: str) -> Path:
@@ -23,17 +24,23 @@ def run(*command: str | Path) -> None:
     print("+", *command, flush=True)
     # One interpreter for every build, so that they all share the target folder's work.
     variables = os.environ | {"PYO3_PYTHON": str(python_in(".venv"))}
+    # PyTorch's idle threads would spin on the core that the other test process needs.
+    variables["OMP_WAIT_POLICY"] = "PASSIVE"
     # Packages are installed without bytecode, since the tests import few of their modules, and those very often.
     variables.pop("PYTHONDONTWRITEBYTECODE", None)
     if code := subprocess.run(command, cwd=ROOT, env=variables).returncode:
         sys.exit(code)
 
 
-def set_up(environment: str, group: str) -> Path:
+def new_environment(environment: str) -> Path:
     python = python_in(environment)
     if not python.exists():
         venv.create(ROOT / environment, with_pip=True, symlinks=os.name != "nt")
     run(python, "-m", "pip", "install", "--quiet", "pip>=25.1")
+    return python
+
+
+def install(python: Path, group: str) -> Path:
     run(python, "-m", "pip", "install", "--quiet", "--no-compile", "--group", group)
     return python
 
@@ -43,11 +50,13 @@ def test_wheel(python: Path, wheel: Path, *arguments: str) -> None:
     run(python, "-m", "pytest", "--numprocesses=2", "--dist=worksteal", *arguments)
 
 
-with tempfile.TemporaryDirectory() as wheels:
-    newest = set_up(".venv", "test")
-    run(newest, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", wheels, ".")
+python = new_environment(".venv")
+with tempfile.TemporaryDirectory() as wheels, ThreadPoolExecutor(1) as downloads:
+    newest = downloads.submit(install, python, "test")
+    oldest = downloads.submit(install, new_environment(".venv-oldest"), "oldest") if "--oldest" in sys.argv else None
+    run(python, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", wheels, ".")
     [wheel] = Path(wheels).glob("*.whl")
     run("cargo", "test", "--release", "--locked", "--workspace", "--", *["--include-ignored"] * ("--full" in sys.argv))
-    test_wheel(newest, wheel, *(argument for argument in sys.argv[1:] if argument != "--oldest"))
-    if "--oldest" in sys.argv:
-        test_wheel(set_up(".venv-oldest", "oldest"), wheel, *(f"tests/test_{name}.py" for name in ADAPTER_TESTS))
+    test_wheel(newest.result(), wheel, *(argument for argument in sys.argv[1:] if argument != "--oldest"))
+    if oldest:
+        test_wheel(oldest.result(), wheel, *(f"tests/test_{name}.py" for name in ADAPTER_TESTS))

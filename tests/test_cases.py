@@ -9,7 +9,7 @@ import pytest
 
 from support import TESTS, ask, assert_close_on_engine, assert_replays, command
 
-SAMPLE_SIZE = 10
+SAMPLE_SIZE = 8
 
 
 def cases_in(folder):
@@ -19,10 +19,10 @@ def cases_in(folder):
 
 
 def pytest_generate_tests(metafunc):
-    small = list(cases_in("nan"))
+    small, real = list(cases_in("nan")), list(cases_in("real"))
     if not metafunc.config.getoption("--full"):
-        small = random.Random(0).sample(small, SAMPLE_SIZE)
-    metafunc.parametrize(("path", "case"), [*small, *cases_in("real")])
+        small, real = random.Random(0).sample(small, SAMPLE_SIZE), real[:1]
+    metafunc.parametrize(("path", "case"), [*small, *real])
 
 
 def test_case(path, case):

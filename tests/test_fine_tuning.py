@@ -8,7 +8,10 @@ from support import TESTS, ask, assert_replays, command, python
 
 PROGRAM = str(TESTS / "programs" / "fine_tune.py")
 
-pytestmark = pytest.mark.parametrize("way", ["trainer", "lora"])
+
+def pytest_generate_tests(metafunc):
+    sample = ["lora" if "healthy" in metafunc.function.__name__ else "trainer"]
+    metafunc.parametrize("way", ["trainer", "lora"] if metafunc.config.getoption("--full") else sample)
 
 
 @pytest.fixture(autouse=True)

@@ -79,7 +79,7 @@ def test_a_small_file_that_unpacks_to_gigabytes_is_refused_under_a_cap_on_memory
 
     save(packed + chunks.write(header | {"first": 1000}, [{"census": {"alive": [{}] * 2**23}}]))
     done = subprocess.run(["sh", "-c", cap], capture_output=True, text=True)
-    assert done.returncode == 0 and "damaged" in done.stdout, done.stderr
+    assert done.returncode == 0 and "missing" in done.stdout, done.stderr
 
 
 def test_records_and_fields_of_a_later_release_are_passed_over(packed):

@@ -96,6 +96,15 @@ def test_rechecking_changes_nothing_and_runs_its_share():
         pass
 
 
+def test_rechecking_leaves_a_diagnosis_as_it_is():
+    answers = []
+    for share in (0, 0.5):
+        with gradtape.record(quiet=True, recheck=share):
+            (small_model()(torch.ones(3, 4)) * 0).sqrt().sum().backward()
+        answers.append([gradtape.open().diagnose().get(key) for key in ("verdict", "explanation", "library")])
+    assert answers[0] == answers[1] and answers[0][0] == "nonfinite"
+
+
 def test_a_failure_that_every_kernel_gives_is_the_programs():
     def loss(model, x, step):
         heads = x.view(1, 1, 6, 4)

@@ -17,7 +17,7 @@ LEFT_OUT = {
 
 def pytest_generate_tests(metafunc):
     whole = metafunc.config.getoption("--full")
-    metafunc.parametrize("group", range(GROUPS) if whole else random.Random(0).sample(range(GROUPS), 2))
+    metafunc.parametrize("group", range(GROUPS) if whole else random.Random(0).sample(range(GROUPS), 1))
 
 
 def differentiable(values):

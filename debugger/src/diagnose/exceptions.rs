@@ -14,6 +14,8 @@ const MOST_OPS_IN_CHECK: u32 = 12;
 
 fn speaks_of_non_finite(message: &str) -> bool {
     let words = ["nan", "nans", "inf", "infs", "infinite", "infinity", "finite", "nonfinite"];
+    // Autograd's errors end with a hint that has `check_nan` in it.
+    let message = message.replace("check_nan", "");
     message.split(|letter: char| !letter.is_alphanumeric()).any(|word| words.contains(&word.to_lowercase().as_str()))
 }
 

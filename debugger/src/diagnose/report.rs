@@ -156,7 +156,9 @@ fn headline(found: &Found, cause: &Cause) -> String {
     if !found.symptom.is(HarmKind::State) && found.later.iter().any(|later| later.is(HarmKind::State)) {
         text = format!("{}, and from then on in the model.", text.trim_end_matches('.'));
     }
-    if let Some(Symptom::Error(raised)) = found.later.last() {
+    if let Some(Symptom::Error(raised)) = found.later.last()
+        && !raised.caught
+    {
         text += &format!(" The run ended with {} at {}.", raised.class, error_place(rank, raised).short_line());
     }
     text

@@ -397,8 +397,7 @@ impl Recorder {
             // PyTorch may add a heading to an op's message, or raise it again as a new object.
             let op = state.last_error.as_ref().filter(|(_, own)| message.contains(own.as_str())).map(|(op, _)| *op);
             let op = op.and_then(|op| state.recording.event_of(op));
-            // A refusal was recorded as caught when it came.
-            if caught && state.refusal_in(py, &message)?.is_some() {
+            if caught && state.shortages.is_of(op) {
                 return Ok(());
             }
             let raised = Raised { class, message, stack, op, caught, ..Raised::default() };

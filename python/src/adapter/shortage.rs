@@ -41,6 +41,11 @@ impl Shortages {
     pub fn under(limit: Option<u64>) -> Shortages {
         Shortages { limit, ..Shortages::default() }
     }
+
+    /// Whether the latest refusal is this op's, and so is in the trace as caught.
+    pub fn is_of(&self, op: Option<EventId>) -> bool {
+        self.latest.as_ref().is_some_and(|(refused, _)| Some(*refused) == op)
+    }
 }
 
 /// The new memory in an op's result.
