@@ -67,7 +67,7 @@ KNOWN = {
     ),
     "A backward op works from the input, and not from what PyTorch's forward op left for it.": (
         r"(log_sigmoid|multilabel_margin_loss|_ctc_loss|mkldnn_rnn_layer)_backward\S* \w+ (non_finite|broadcast) values|"
-        # The sample's workspace is that of an f32 forward op, which oneDNN misreads where it has these dtypes.
+        # The sample's workspace is an f32 forward op's, which oneDNN misreads where it has these dtypes.
         r"mkldnn_rnn_layer_backward\S* b?f16 \w+ values"
     ),
     "A search counts the elements below a value, which is the same only while they are sorted.": (
