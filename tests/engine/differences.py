@@ -66,7 +66,8 @@ KNOWN = {
         r"(kthvalue|mode|\w*median|sort.default)\S* .* values value: .*result 1"
     ),
     "A backward op works from the input, and not from what PyTorch's forward op left for it.": (
-        r"(log_sigmoid|multilabel_margin_loss|_ctc_loss|mkldnn_rnn_layer)_backward\S* \w+ (non_finite|broadcast) values|"
+        r"(log_sigmoid|multilabel_margin_loss|_ctc_loss|mkldnn_rnn_layer)_backward\S* \w+ "
+        r"(non_finite|broadcast) values|"
         # The sample's workspace is an f32 forward op's, which oneDNN misreads where it has these dtypes.
         r"mkldnn_rnn_layer_backward\S* b?f16 \w+ values"
     ),
