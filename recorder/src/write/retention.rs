@@ -342,29 +342,34 @@ impl Retention {
         recent.last().map_or(u64::MAX, |(&number, _)| number)
     }
 
-    fn least_worthy(&self) -> Option<u64> {
+    fn least_worthy_first(&self) -> Vec<u64> {
         let first_recent = self.first_recent_claim();
+        let ranked = self.claims.iter().map(|(&number, claim)| match claim.worth {
+            Worth::Routine if number >= first_recent => (Worth::Recent, number),
+            worth => (worth, number),
+        });
+        let mut ranked: Vec<_> = ranked.filter(|&(worth, _)| worth < Worth::FirstFailure).collect();
+        ranked.sort_unstable();
+        ranked.into_iter().map(|(_, number)| number).collect()
+    }
+
+    fn can_go(&self, claim: u64) -> bool {
         // Dropping a claim on what is not written yet would free nothing.
-        let can_go = |&(&number, claim): &(&u64, &Claim)| {
-            let is_awaited =
-                |segment: &Segment| segment.unwritten_chunks > 0 && segment.claims == segment.unwritten_chunks + 1;
-            claim.worth < Worth::FirstFailure
-                && !self.routine.contains(&Some(number))
-                && self.keyframe != Some(number)
-                && !claim.segments.iter().any(|id| is_awaited(&self.segments[id]))
-        };
-        let worth = |&(&number, claim): &(&u64, &Claim)| match claim.worth {
-            Worth::Routine if number >= first_recent => Worth::Recent,
-            worth => worth,
-        };
-        self.claims.iter().filter(can_go).min_by_key(worth).map(|(&number, _)| number)
+        let is_awaited =
+            |segment: &Segment| segment.unwritten_chunks > 0 && segment.claims == segment.unwritten_chunks + 1;
+        !self.routine.contains(&Some(claim))
+            && self.keyframe != Some(claim)
+            && !self.claims[&claim].segments.iter().any(|id| is_awaited(&self.segments[id]))
     }
 
     pub fn make_room(&mut self) -> Chores {
-        while self.is_overfull()
-            && let Some(claim) = self.least_worthy().and_then(|number| self.claims.remove(&number))
-        {
-            claim.segments.into_iter().for_each(|segment| self.release(segment));
+        for number in if self.is_overfull() { self.least_worthy_first() } else { Vec::new() } {
+            if self.is_overfull()
+                && self.can_go(number)
+                && let Some(claim) = self.claims.remove(&number)
+            {
+                claim.segments.into_iter().for_each(|segment| self.release(segment));
+            }
         }
         std::mem::take(&mut self.chores)
     }
