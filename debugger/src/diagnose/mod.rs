@@ -67,7 +67,7 @@ pub struct Diagnosis {
     pub spikes: Vec<Spike>,
     pub spike_count: usize,
     pub near_misses: Vec<Remark>,
-    /// Non-finite values that did no harm. Given for a healthy run only.
+    /// Non-finite values that did no harm. Given for a run that is healthy or corrupt.
     pub harmless: Vec<Remark>,
     /// For a run that is healthy or out of memory.
     pub memory: Option<Account>,
@@ -186,14 +186,17 @@ pub fn diagnose(run: &Run, question: &Question) -> Result<Diagnosis, Error> {
     if ops == 0 {
         return unanswerable(run.why_empty());
     }
+    // A failed recheck is the one failure of a run that has no other.
+    let is_corrupt = found.is_empty() && run.ranks.iter().flat_map(refuted).next().is_some();
+    let count = found.len() + usize::from(is_corrupt);
     let gave_up =
         run.ranks.iter().find_map(|rank| Some((rank.steps.completed(), rank.end.as_ref()?.gave_up.as_ref()?)));
-    if let (true, Some((step, reason))) = (found.is_empty(), gave_up) {
+    if let (0, Some((step, reason))) = (count, gave_up) {
         return unanswerable(format!("nothing was wrong up to step {step}, but there the recording stopped: {reason}"));
     }
     let chosen = match question.failure {
-        Some(number) if (1..=found.len()).contains(&number) => Some(number - 1),
-        Some(number) => return unanswerable(format!("there is no failure {number}: the run has {}", found.len())),
+        Some(number) if (1..=count).contains(&number) => (!is_corrupt).then_some(number - 1),
+        Some(number) => return unanswerable(format!("there is no failure {number}: the run has {count}")),
         None => (0..found.len()).min_by_key(|&index| std::cmp::Reverse(found[index].gravity)),
     };
     let listed = found.iter().enumerate().map(|(index, found)| {
