@@ -24,7 +24,7 @@ pub struct StatsFacts {
 }
 
 impl StatsFacts {
-    pub fn new(stats: &Stats, has_digest: bool) -> StatsFacts {
+    pub(crate) fn new(stats: &Stats, has_digest: bool) -> StatsFacts {
         let Stats { nan, pos_inf, neg_inf, zeros, min, max, mean, rms, digest } = *stats;
         StatsFacts {
             nan,
@@ -70,10 +70,11 @@ pub(crate) fn label_text(label: &Label) -> String {
     }
 }
 
-fn holds_input(argument: &Argument, input: usize) -> bool {
-    match argument {
-        Argument::List(items) | Argument::Sparse(_, items) => items.iter().any(|item| holds_input(item, input)),
-        other => other.as_input() == Some(input),
+fn name_inputs<'n>(argument: &Argument, name: &'n str, names: &mut [Option<&'n str>]) {
+    if let Argument::List(items) | Argument::Sparse(_, items) = argument {
+        items.iter().for_each(|item| name_inputs(item, name, names));
+    } else if let Some(slot) = argument.as_input().and_then(|input| names.get_mut(input)) {
+        *slot = Some(name);
     }
 }
 
@@ -88,9 +89,18 @@ impl Node<'_> {
         })
     }
 
+    /// The parameter that took each input.
+    pub(crate) fn input_names(&self) -> Vec<Option<&str>> {
+        let mut names = vec![None; self.inputs.len()];
+        for (name, argument) in self.named_arguments() {
+            name_inputs(&argument, name, &mut names);
+        }
+        names
+    }
+
+    /// This reads all the arguments, so a loop over the inputs should use `input_names`.
     pub(crate) fn parameter_of(&self, input: usize) -> Option<String> {
-        let mut arguments = self.named_arguments().into_iter();
-        arguments.find(|(_, argument)| holds_input(argument, input)).map(|(name, _)| name.to_owned())
+        self.input_names().get(input).copied().flatten().map(str::to_owned)
     }
 
     fn tensor_facts(&self, tensor: &Tensor, argument: Option<String>, stats: Option<StatsFacts>) -> TensorFacts {
@@ -104,9 +114,18 @@ impl Node<'_> {
         }
     }
 
-    pub(crate) fn input_facts(&self, index: usize) -> TensorFacts {
+    fn named_input_facts(&self, index: usize, argument: Option<String>) -> TensorFacts {
         let stats = self.input_stats(index).map(|stats| StatsFacts::new(&stats, false));
-        self.tensor_facts(&self.inputs[index].tensor, self.parameter_of(index), stats)
+        self.tensor_facts(&self.inputs[index].tensor, argument, stats)
+    }
+
+    pub(crate) fn input_facts(&self, index: usize) -> TensorFacts {
+        self.named_input_facts(index, self.parameter_of(index))
+    }
+
+    pub(crate) fn all_input_facts(&self) -> impl Iterator<Item = TensorFacts> {
+        let names = self.input_names().into_iter().enumerate();
+        names.map(move |(index, name)| self.named_input_facts(index, name.map(str::to_owned)))
     }
 
     pub(crate) fn output_facts(&self, index: usize) -> TensorFacts {
@@ -136,7 +155,7 @@ impl Node<'_> {
             pass: self.rank.steps.pass_of(self.id).map(|numbered| numbered.number),
             forward: self.forward.map(|forward| forward.0),
             arguments: self.arguments_json(),
-            inputs: (0..self.inputs.len()).map(|index| self.input_facts(index)).collect(),
+            inputs: self.all_input_facts().collect(),
             outputs: (0..self.outputs.len()).map(|index| self.output_facts(index)).collect(),
             error: self.error.clone(),
         })

@@ -70,7 +70,7 @@ impl Run {
         self.ranks.iter().any(|rank| rank.report.is_some())
     }
 
-    pub fn op_count(&self) -> u64 {
+    pub(crate) fn op_count(&self) -> u64 {
         self.ranks.iter().map(Rank::op_count).fold(0, u64::saturating_add)
     }
 
@@ -100,17 +100,10 @@ impl Run {
     }
 
     /// What the recorder told the user about its own limits.
-    pub fn notes(&self) -> Vec<String> {
-        let mut notes = Vec::new();
-        for record in self.ranks.iter().flat_map(|rank| &rank.summary) {
-            if let Summary::Note { text } = record
-                && !notes.contains(text)
-            {
-                notes.push(text.clone());
-            }
-        }
-        notes.extend(self.ranks.iter().find_map(describe_rotation));
-        notes
+    pub(crate) fn notes(&self) -> Vec<String> {
+        let records = self.ranks.iter().flat_map(|rank| &rank.summary);
+        let texts = records.filter_map(|record| if let Summary::Note { text } = record { Some(text) } else { None });
+        texts.unique().cloned().chain(self.ranks.iter().find_map(describe_rotation)).collect()
     }
 
     /// All that is known to be absent or damaged, in words.

@@ -16,6 +16,8 @@ pub const PLACE: Style = AnsiColor::Cyan.on_default();
 const WIDEST: usize = 110;
 const NARROWEST: usize = 40;
 const COLUMN_GAP: usize = 3;
+/// Otherwise one huge cell of a forged trace would pad every row to its size.
+const WIDEST_COLUMN: usize = 400;
 
 pub type Cell = (Style, String);
 
@@ -101,13 +103,14 @@ impl Page {
     /// Columns that are empty in every row take no room.
     pub fn table<const N: usize>(&mut self, indent: usize, rows: impl IntoIterator<Item = [Cell; N]>) {
         let rows: Vec<_> = rows.into_iter().map(|row| row.map(|(style, text)| (style, as_text(&text)))).collect();
-        let widths: [usize; N] =
-            std::array::from_fn(|column| rows.iter().map(|row| width(&row[column].1)).max().unwrap_or(0));
+        let widest = |column: usize| rows.iter().map(|row| width(&row[column].1)).max().unwrap_or(0);
+        let widths: [usize; N] = std::array::from_fn(|column| widest(column).min(WIDEST_COLUMN));
         for row in rows {
             let last = row.iter().rposition(|(_, text)| !text.is_empty()).unwrap_or(0);
             let cells = row.into_iter().zip(widths).take(last + 1).enumerate().filter(|(_, (_, room))| *room > 0);
             let pad = |column, text: String, room: usize| {
-                if column == last { text } else { format!("{text}{}", " ".repeat(room + COLUMN_GAP - width(&text))) }
+                let spaces = if column == last { 0 } else { room.saturating_sub(width(&text)) + COLUMN_GAP };
+                text + &" ".repeat(spaces)
             };
             let spans = cells.map(|(column, ((style, text), room))| (style, pad(column, text, room))).collect();
             self.0.push(Line { indent, spans, wraps: false });
@@ -175,6 +178,14 @@ mod tests {
         let mut page = Page::default();
         page.table(1, [["a", "", "b"], ["ccc", "", ""]].map(|row| row.map(|text| (PLAIN, text.to_owned()))));
         assert_eq!(page.plain(), " a     b\n ccc\n");
+    }
+
+    #[test]
+    fn a_huge_cell_does_not_pad_the_other_rows() {
+        let (mut page, huge) = (Page::default(), "a".repeat(10 * WIDEST_COLUMN));
+        page.table(0, [[huge.as_str(), "b"], ["c", "d"]].map(|row| row.map(|text| (PLAIN, text.to_owned()))));
+        let lengths: Vec<_> = page.plain().lines().map(str::len).collect();
+        assert_eq!(lengths, [huge.len() + COLUMN_GAP + 1, WIDEST_COLUMN + COLUMN_GAP + 1]);
     }
 
     #[test]

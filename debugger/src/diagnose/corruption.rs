@@ -37,8 +37,7 @@ fn describe(failure: &mut Failure, node: &Node, output: usize) {
     let written = &node.outputs[output];
     failure.place = node.place();
     failure.output = Some(node.output_facts(output));
-    failure.inputs =
-        (0..node.inputs.len()).take(super::report::MOST_INPUTS_SHOWN).map(|at| node.input_facts(at)).collect();
+    failure.inputs = node.all_input_facts().take(super::report::MOST_INPUTS_SHOWN).collect();
     failure.elements = written.bad.iter().map(|&flat| written.tensor.layout.unravel(flat).to_vec()).collect();
     failure.derivative_of = super::explain::derivative_of(node);
     failure.advice = Some(ADVICE.to_owned());

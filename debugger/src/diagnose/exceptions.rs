@@ -4,6 +4,7 @@ use super::walk::{Cause, Walker};
 use crate::Node;
 use gradtape_recorder::format::{EventId, Frame, Raised, Tensor};
 use gradtape_recorder::read::Rank;
+use rustc_hash::FxHashMap;
 
 /// A check is the last thing to run before it raises, but for formatting its message.
 const MOST_EVENTS_SINCE_CHECK: u64 = 256;
@@ -20,7 +21,13 @@ fn speaks_of_non_finite(message: &str) -> bool {
 }
 
 /// The non-finite tensors that an op was given, or that the tests and counts that it was given were made from.
-fn suspects(node: &Node, depth: u32, found: &mut Vec<Tensor>) {
+///
+/// `seen` has the least depth at which each op was met. Without it, the work grows with the number of paths to an op.
+fn suspects(node: &Node, depth: u32, seen: &mut FxHashMap<EventId, u32>, found: &mut Vec<Tensor>) {
+    if seen.get(&node.id).is_some_and(|&earlier| earlier <= depth) {
+        return;
+    }
+    seen.insert(node.id, depth);
     for (index, input) in node.inputs.iter().enumerate().filter(|(_, input)| input.access.reads()) {
         if input.tensor.layout.dtype.is_float() {
             if node.input_stats(index).is_none_or(|stats| !stats.is_finite()) {
@@ -29,7 +36,7 @@ fn suspects(node: &Node, depth: u32, found: &mut Vec<Tensor>) {
         } else if depth < MOST_OPS_IN_CHECK
             && let Some((writer, _)) = node.writers_of(&input.tensor).next()
         {
-            suspects(&writer, depth + 1, found);
+            suspects(&writer, depth + 1, seen, found);
         }
     }
 }
@@ -46,7 +53,7 @@ pub(super) fn cause(walker: &Walker, rank: &Rank, raised: &Raised) -> Option<Cau
     let names_it = speaks_of_non_finite(&raised.message);
     let behind = |node: &Node| {
         let mut tensors = Vec::new();
-        suspects(node, 0, &mut tensors);
+        suspects(node, 0, &mut FxHashMap::default(), &mut tensors);
         // A mask is to blame only if the error says so, and unwritten memory only if it was seen to be bad.
         let causes = tensors.iter().filter_map(|tensor| walker.cause_of(tensor));
         causes.filter(|cause| !cause.origin.harmless).find(|cause| {

@@ -102,12 +102,18 @@ impl<'r> Found<'r> {
     }
 }
 
+/// Harm to a parameter counts, whatever was declared harmless.
+pub(super) fn is_parameter(rank: &Rank, tensor: &Tensor) -> bool {
+    tensor.label.and_then(|label| rank.names.label(label)).is_some_and(|label| label.role == Role::Parameter)
+}
+
 struct Finder<'r> {
     rank: &'r Rank,
     walker: Walker<'r>,
     found: Vec<Found<'r>>,
     /// Failures from here on belong to the latest optimizer's trial.
     trial: usize,
+    has_optimizer: bool,
 }
 
 impl<'r> Finder<'r> {
@@ -125,8 +131,8 @@ impl<'r> Finder<'r> {
     }
 
     fn add(&mut self, cause: Option<Cause>, gravity: Gravity, symptom: Symptom<'r>) {
-        let same = (0..self.found.len())
-            .find(|&index| cause.as_ref().is_some_and(|cause| self.continues(index, cause, symptom)));
+        let same =
+            cause.as_ref().and_then(|cause| (0..self.found.len()).find(|&index| self.continues(index, cause, symptom)));
         let fresh = Found::new(self.rank, cause, gravity, symptom);
         match same.map(|index| &mut self.found[index]) {
             Some(earlier) if earlier.gravity == Gravity::Passing && gravity > Gravity::Passing => *earlier = fresh,
@@ -179,12 +185,7 @@ impl<'r> Finder<'r> {
         {
             cause = Cause { path: [earlier.path, cause.path].concat(), ..earlier };
         }
-        let is_parameter = harm
-            .value
-            .label
-            .and_then(|label| self.rank.names.label(label))
-            .is_some_and(|label| label.role == Role::Parameter);
-        if !is_parameter && (cause.origin.harmless || self.walker.is_harmless(harm.site)) {
+        if !is_parameter(self.rank, &harm.value) && (cause.origin.harmless || self.walker.is_harmless(harm.site)) {
             return;
         }
         if cause.origin.deliberate && cause.origin.value.kind.is_inf() {
@@ -241,9 +242,8 @@ impl<'r> Finder<'r> {
 
     /// The last skip has the lowest scale, so routine overflow is least likely to hide its cause.
     fn stall(&mut self, first: &'r Skip, last: &'r Skip, lasted: bool) {
-        let has_optimizer = self.rank.summary.iter().any(|record| matches!(record, Summary::Optimizer(_)));
         // Nothing came after it that could show it to be routine.
-        let is_final = last.before_backward || (last.check.is_none() && !has_optimizer);
+        let is_final = last.before_backward || (last.check.is_none() && !self.has_optimizer);
         if !(last.streak >= Skip::STALLED || (lasted && (is_final || last.streak >= STALLED_IF_INCURABLE))) {
             return;
         }
@@ -265,7 +265,8 @@ pub(super) fn find<'r>(run: &'r Run, harmless: &[Harmless]) -> Vec<Found<'r>> {
 }
 
 fn find_on<'r>(rank: &'r Rank, harmless: &[Harmless]) -> Vec<Found<'r>> {
-    let mut finder = Finder { rank, walker: Walker::new(rank, harmless), found: Vec::new(), trial: 0 };
+    let has_optimizer = rank.summary.iter().any(|record| matches!(record, Summary::Optimizer(_)));
+    let mut finder = Finder { rank, walker: Walker::new(rank, harmless), found: Vec::new(), trial: 0, has_optimizer };
     let mut streaks: FxHashMap<Option<EventId>, (&Skip, &Skip)> = FxHashMap::default();
     let mut suspected = None;
     for record in &rank.summary {

@@ -1,13 +1,13 @@
 //! Following a non-finite value through collectives, to the rank where it began.
 
 use super::explain::{Explanation, said};
-use super::failures::{Found, Gravity, Symptom};
+use super::failures::{Found, Gravity, Symptom, is_parameter};
 use super::walk::{Birth, Cause, Walker};
 use super::{Failure, report};
 use crate::words::ranks;
 use crate::{Node, Run};
 use gradtape_recorder::Harmless;
-use gradtape_recorder::format::{EventId, Group, HarmKind, Role, Tensor};
+use gradtape_recorder::format::{EventId, Group, HarmKind, Tensor};
 use gradtape_recorder::read::Rank;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
@@ -80,9 +80,7 @@ impl<'r> Tracer<'r, '_> {
 fn is_excused(found: &Found, source: &Source) -> bool {
     let origin = &source.cause.origin;
     let Symptom::Harm(harm) = found.symptom else { return origin.harmless };
-    let label = harm.value.label.and_then(|label| found.rank.names.label(label));
-    let is_parameter = label.is_some_and(|label| label.role == Role::Parameter);
-    (origin.harmless && !is_parameter) || (origin.deliberate && harm.kind == HarmKind::Result)
+    (origin.harmless && !is_parameter(found.rank, &harm.value)) || (origin.deliberate && harm.kind == HarmKind::Result)
 }
 
 /// Gives each failure whose cause was received to the rank that sent it.

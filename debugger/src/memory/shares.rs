@@ -11,6 +11,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 const MOST_LINES: usize = 10;
 const MOST_MODULES: usize = 10;
+/// Each ancestor is read whole, so a forged path of many parts would take quadratic time.
+const MOST_ANCESTORS: usize = 32;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Share {
@@ -111,7 +113,7 @@ fn largest_first<'a>(sums: impl IntoIterator<Item = (&'a str, u64)>) -> Vec<Shar
 
 /// `a`, `a.b` and `a.b.c` for `a.b.c`.
 pub(super) fn ancestors(path: &str) -> impl Iterator<Item = &str> {
-    path.match_indices('.').map(|(at, _)| &path[..at]).chain([path])
+    path.match_indices('.').take(MOST_ANCESTORS).map(|(at, _)| &path[..at]).chain([path])
 }
 
 /// A module that holds more than a quarter is given by its children. The empty name is all that no submodule has.

@@ -119,7 +119,8 @@ fn writer_of<'r>(node: &Node<'r>, tensor: &Tensor, value: f64) -> Option<(Node<'
 fn trail<'r>(node: &Node<'r>, positions: &Tensor, value: f64) -> Vec<(Node<'r>, usize)> {
     let first = writer_of(node, positions, value);
     let earlier = |(node, output): &(Node<'r>, usize)| {
-        let is_position = |input| node.parameter_of(input).is_some_and(|name| listed("index indices mask", &name));
+        let names = node.input_names();
+        let is_position = |input: usize| names[input].is_some_and(|name| listed("index indices mask", name));
         let inputs = inputs_of(node, &node.outputs[*output]).filter(|(input, _)| !is_position(*input));
         inputs.filter(|_| node.flow().moves).find_map(|(_, input)| writer_of(node, &input.tensor, value))
     };

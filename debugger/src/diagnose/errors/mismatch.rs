@@ -7,7 +7,7 @@ use gradtape_kernels::Layout;
 use gradtape_recorder::format::{EventId, NameId, Phase, Raised, Tensor};
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::listed;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 
 const DTYPE_WORDS: [&str; 7] =
@@ -112,10 +112,11 @@ fn beginning(first: &Node, layout: &Layout) -> String {
 /// Of the operands, the one whose dtype is the least likely to be meant: not the model's own, nor the usual f32.
 fn odd_dtype(node: &Node) -> Option<usize> {
     let dtype = |input: usize| node.inputs[input].tensor.layout.dtype;
-    let is_model_dtype =
-        |input| node.inputs.iter().any(|it| it.tensor.label.is_some() && it.tensor.layout.dtype == dtype(input));
-    let is_position =
-        |input| node.parameter_of(input).is_some_and(|name| ["target", "index", "indices"].contains(&&*name));
+    let of_model = node.inputs.iter().filter(|input| input.tensor.label.is_some());
+    let model_dtypes: FxHashSet<_> = of_model.map(|input| input.tensor.layout.dtype.name()).collect();
+    let is_model_dtype = |input: usize| model_dtypes.contains(dtype(input).name());
+    let names = node.input_names();
+    let is_position = |input: usize| matches!(names[input], Some("target" | "index" | "indices"));
     let oddness = |&input: &usize| {
         let is_bad_position = is_position(input) && dtype(input).name() != "i64";
         (is_bad_position, !is_position(input), !is_model_dtype(input), dtype(input).name() != "f32")
