@@ -78,8 +78,8 @@ fn execute(command: Command, own_python: Option<OsString>) -> Result<i32> {
 
 /// An attempt's diagnosis without colour, for a notebook or a log.
 pub fn diagnosis_text(trace: &Path, attempt: u32) -> Result<String, gradtape_debugger::Error> {
-    let run = Run::open(trace, Some(attempt))?;
-    Ok(render::diagnosis(&diagnose(&run, &Question::default())?, &run).plain())
+    let (diagnosis, run) = judged(trace, Some(attempt))?;
+    Ok(render::diagnosis(&diagnosis, &run).plain())
 }
 
 fn complain(error: &anyhow::Error) {
@@ -126,7 +126,7 @@ fn record(options: &args::Record, python: &OsString) -> Result<i32> {
     Ok(exit_code)
 }
 
-fn judged(trace: &Path, attempt: Option<u32>) -> Result<(Diagnosis, Run)> {
+fn judged(trace: &Path, attempt: Option<u32>) -> Result<(Diagnosis, Run), gradtape_debugger::Error> {
     let run = Run::open(trace, attempt)?;
     Ok((diagnose(&run, &Question::default())?, run))
 }
@@ -140,8 +140,9 @@ fn launch_diagnosis(trace: &Path, first_attempt: u32) -> Result<Page> {
         Ok(judged) if !failed(judged) => first_attempt..judged.1.attempt,
         _ => 0..0,
     };
-    let shown: Result<_> = earlier.rev().find_map(|attempt| judge(Some(attempt)).ok().filter(failed)).map_or(last, Ok);
-    shown.map(|(diagnosis, run)| render::diagnosis(&diagnosis, &run))
+    let failing = earlier.rev().find_map(|attempt| judge(Some(attempt)).ok().filter(failed));
+    let (diagnosis, run) = failing.map_or(last, Ok)?;
+    Ok(render::diagnosis(&diagnosis, &run))
 }
 
 fn run_diagnose(options: &args::Diagnose) -> Result<i32> {

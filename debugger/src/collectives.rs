@@ -9,7 +9,7 @@ const MOST_EVENTS_ASTRAY: u64 = 1 << 20;
 
 impl<'r> Node<'r> {
     /// Whether it is a collective itself, and not only one's result.
-    pub fn is_collective(&self) -> bool {
+    pub(crate) fn is_collective(&self) -> bool {
         self.collective.is_some() && !self.def().is_observation()
     }
 

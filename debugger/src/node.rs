@@ -1,3 +1,4 @@
+use gradtape_kernels::Layout;
 use gradtape_recorder::format::*;
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::{Flow, base_name};
@@ -49,6 +50,12 @@ pub struct Place {
 /// Whether a frame lies inside PyTorch itself.
 pub(crate) fn is_torch(frame: &Frame) -> bool {
     frame.library && frame.file.split(['/', '\\']).any(|part| part == "torch")
+}
+
+/// Whether one view of a storage is known to have every element of another.
+pub(crate) fn covers(outer: &Layout, inner: &Layout) -> bool {
+    let (outside, inside) = (outer.span(), inner.span());
+    outer == inner || (outer.is_dense() && outside.start <= inside.start && inside.end <= outside.end)
 }
 
 impl Place {
@@ -125,7 +132,7 @@ impl<'r> Node<'r> {
         self.arguments(self.def(), &self.rank.names)
     }
 
-    pub fn argument(&self, name: &str) -> Option<Argument<'_>> {
+    pub(crate) fn argument(&self, name: &str) -> Option<Argument<'_>> {
         self.named_arguments().into_iter().find(|(known, _)| *known == name).map(|(_, value)| value)
     }
 
@@ -150,13 +157,11 @@ impl<'r> Node<'r> {
         let (read, mut writes) = (tensor.layout.span(), Vec::new());
         for (writer, output) in self.writers_of(tensor).take(MOST_PARTIAL_WRITES) {
             let layout = &writer.outputs[output].tensor.layout;
-            let written = layout.span();
-            let covers = *layout == tensor.layout
-                || (layout.is_dense() && written.start <= read.start && read.end <= written.end);
+            let (written, is_covered) = (layout.span(), covers(layout, &tensor.layout));
             if written.start < read.end && read.start < written.end {
                 writes.push((writer, output));
             }
-            if covers {
+            if is_covered {
                 return (writes, true);
             }
         }

@@ -65,7 +65,7 @@ pub fn ranges(numbers: &[u64]) -> String {
 }
 
 /// `rank 1`, `ranks 0 and 2 to 7`, of ascending numbers.
-pub fn ranks(numbers: &[u32]) -> String {
+pub(crate) fn ranks(numbers: &[u32]) -> String {
     let wide = Vec::from_iter(numbers.iter().map(|&number| u64::from(number)));
     format!("rank{} {}", if numbers.len() == 1 { "" } else { "s" }, ranges(&wide))
 }

@@ -1,7 +1,8 @@
 //! Unwritten memory often holds huge finite numbers, and then the first non-finite value is an innocent overflow.
 
-use super::walk::{Value, covers};
+use super::walk::Value;
 use crate::Node;
+use crate::node::covers;
 use gradtape_recorder::format::{Effect, Tensor};
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::inputs_of;

@@ -4,7 +4,7 @@
 //! of the origins that reach it. So an op that turns an Inf into a NaN is blamed only if all its Infs were meant.
 
 use crate::Node;
-use crate::node::Writers;
+use crate::node::{Writers, covers};
 use gradtape_kernels::Layout;
 use gradtape_recorder::Harmless;
 use gradtape_recorder::format::{Effect, EventId, NameId, OpDef, Summary, Tensor};
@@ -109,11 +109,6 @@ fn overlap(a: &Layout, b: &Layout) -> bool {
     let comparable = a.dtype == b.dtype && small.numel() <= MOST_ELEMENTS_COMPARED;
     let shares = |flat| large.coordinates_of(small.element_at(&small.unravel(flat))).is_some();
     ours.start < theirs.end && theirs.start < ours.end && (!comparable || (0..small.numel()).any(shares))
-}
-
-pub(super) fn covers(outer: &Layout, inner: &Layout) -> bool {
-    let (outside, inside) = (outer.span(), inner.span());
-    outer == inner || (outer.is_dense() && outside.start <= inside.start && inside.end <= outside.end)
 }
 
 pub(super) struct Walker<'r> {

@@ -74,7 +74,7 @@ impl Allocation {
 
     /// As in `f32[64, 64]`.
     pub(crate) fn shape_text(&self) -> Option<String> {
-        self.layout.as_ref().map(shape_text)
+        self.layout.as_ref().map(Layout::to_string)
     }
 
     /// By what has been seen of it so far, so it is surest once it has been freed.
@@ -106,8 +106,4 @@ fn builds_module(frame: &Frame) -> bool {
     let in_layers = frame.file.contains("torch/nn/") || frame.file.contains("torch\\nn\\");
     let function = frame.function.rsplit('.').next().unwrap_or_default();
     in_layers && listed("__init__ __deepcopy__ _apply", function)
-}
-
-pub(super) fn shape_text(layout: &Layout) -> String {
-    format!("{}{:?}", layout.dtype.name(), layout.shape.as_slice())
 }

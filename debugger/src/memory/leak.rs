@@ -1,6 +1,5 @@
 //! Memory that piles up, and the tensor that the program keeps.
 
-use super::allocation::shape_text;
 use super::history::{History, Life, Pile};
 use super::shares::{Holder, Weights, by_line};
 use super::timeline::{Span, peak};
@@ -267,7 +266,7 @@ fn describe(
             bytes,
             tensors: heaps.iter().map(|heap| heap.members.len() as u64).sum(),
             kind: storage.map_or(Kind::Activation, |life| life.kind),
-            shape: layout.map(shape_text).or_else(|| storage?.shape_text()),
+            shape: layout.map(ToString::to_string).or_else(|| storage?.shape_text()),
         },
         way,
         variable: variable_of(history, keeper, main),

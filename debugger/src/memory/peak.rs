@@ -1,7 +1,6 @@
 //! A peak in words: where most of it is, and what differs from the passes that fitted.
 
 use super::account::Account;
-use super::allocation::shape_text;
 use super::explain::Words;
 use super::history::{History, Life};
 use super::{Kind, total};
@@ -22,7 +21,7 @@ fn broadcast(history: &History, life: &Life) -> Option<Words> {
     let result: Vec<_> = (0..dims).rev().map(size_at).collect();
     let elements = result.iter().fold(1u64, |count, &size| count.saturating_mul(size));
     (elements / SUSPECT_BROADCAST >= shapes().map(|layout| layout.numel()).max()?.max(1)).then(|| {
-        let (line, inputs) = (node.place().short_line(), series(shapes().map(shape_text)));
+        let (line, inputs) = (node.place().short_line(), series(shapes()));
         let advice = "if that broadcast is an accident, give both sides the same shape; if not, compute it in chunks";
         (format!("At {line}, {inputs} broadcast to {result:?}."), Some(advice.to_owned()))
     })
@@ -35,7 +34,8 @@ fn larger_batch(history: &History, fresh: &[&Life], account: &Account) -> Option
     let compared = |life: &Life| {
         let (bytes, layout) = history.piles.get(&life.site?)?.largest.as_ref()?;
         let now = life.shape_text().unwrap_or_else(|| ByteSize(life.bytes).to_string());
-        let then = life.layout.as_ref().and(layout.as_ref()).map_or_else(|| ByteSize(*bytes).to_string(), shape_text);
+        let layout = life.layout.as_ref().and(layout.as_ref());
+        let then = layout.map_or_else(|| ByteSize(*bytes).to_string(), ToString::to_string);
         let line = life.place(history.rank).short_line();
         (life.bytes > *bytes).then(|| (life.bytes - bytes, format!("{line} makes {now} where the most was {then}")))
     };
