@@ -6,7 +6,7 @@ use crate::keys::{self, Command};
 use crate::session::Session;
 use crate::settings::Settings;
 use crate::theme::{self, palette};
-use crate::{Options, panes, save};
+use crate::{Options, clipboard, panes, save};
 use egui::{Align2, Frame, Id, Modal, Theme, Ui};
 use gradtape_debugger::inspect::Values;
 use gradtape_debugger::{Error, Run};
@@ -268,6 +268,7 @@ impl Viewer {
         }
         if !std::mem::replace(&mut self.is_dressed, true) {
             theme::install(ui.ctx());
+            ui.ctx().add_plugin(clipboard::Guard);
             let theme = self.options.theme.or(self.settings.dark.map(Theme::from_dark_mode));
             theme.into_iter().for_each(|theme| ui.ctx().set_theme(theme));
             return ui.ctx().request_repaint();

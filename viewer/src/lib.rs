@@ -4,6 +4,7 @@
 
 mod app;
 mod browser;
+mod clipboard;
 mod explorer;
 mod job;
 mod keys;

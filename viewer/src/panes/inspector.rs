@@ -2,13 +2,14 @@
 
 use super::source::SourceView;
 use super::values::ValuesPane;
+use crate::Pane;
 use crate::app::Request;
+use crate::clipboard::one_line;
 use crate::explorer::Explorer;
 use crate::job::{Job, Pool, Same};
 use crate::keys::Command;
 use crate::theme::{palette, phase_mark, regular, strong};
-use crate::widgets::{self, Ink, Scale, card, cross, dim, link, named, op_link, pill, section, section_with};
-use crate::{Pane, widgets::code};
+use crate::widgets::{self, Ink, Scale, card, code, cross, dim, link, named, op_link, pill, section, section_with};
 use egui::{Align2, RichText, ScrollArea, Sense, Ui, pos2, vec2};
 use gradtape_debugger::describe::StatsFacts;
 use gradtape_debugger::graph::short_name;
@@ -221,7 +222,7 @@ impl Inspector {
                 section_with(ui, "Arguments", |ui| {
                     if link(ui, "Copy").clicked() {
                         let pairs = detail.arguments.iter().map(|(name, value)| format!("{name}={value}"));
-                        ui.ctx().copy_text(Vec::from_iter(pairs).join(", "));
+                        ui.ctx().copy_text(one_line(&Vec::from_iter(pairs).join(", ")));
                     }
                 });
                 widgets::facts(ui, 100.0, detail.arguments.iter().map(|(name, value)| (name.as_str(), value.as_str())));

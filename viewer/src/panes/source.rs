@@ -1,5 +1,6 @@
 //! An op's source line among its neighbours, and the stack above it.
 
+use crate::clipboard::one_line;
 use crate::theme::{mono, palette, regular};
 use crate::widgets::{Ink, card, link, remark, row, section_with};
 use egui::{Label, RichText, Shape, Ui};
@@ -76,7 +77,7 @@ impl SourceView {
                 let whole = format!("{}:{}", frame.file, frame.line);
                 response.context_menu(|ui| {
                     if ui.button("Copy the path and line").clicked() {
-                        ui.ctx().copy_text(whole.clone());
+                        ui.ctx().copy_text(one_line(&whole));
                     }
                 });
                 self.chosen = if response.on_hover_text(whole).clicked() { Some((op, index)) } else { self.chosen };
