@@ -19,7 +19,7 @@ pub(super) fn chosen_bytes() -> Result<Option<u64>, Error> {
 }
 
 /// A broadcast counts as if it were dense: it takes no memory, but as much time.
-pub(super) fn check_tensors(node: &Node) -> Result<(), Error> {
+pub(crate) fn check_tensors(node: &Node) -> Result<(), Error> {
     let most = chosen_bytes()?.unwrap_or(MOST_TENSOR_BYTES);
     let read = node.inputs.iter().filter(|input| input.access.reads()).map(|input| &input.tensor);
     let written = node.outputs.iter().filter(|output| output.effect != Effect::Alias).map(|output| &output.tensor);

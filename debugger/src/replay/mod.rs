@@ -19,6 +19,7 @@ pub use choice::needs_torch;
 pub use cursor::{Cursor, Operand};
 pub(crate) use cursor::{draws, stored_element};
 pub use engine::EngineBackend;
+pub(crate) use limit::check_tensors;
 pub use plan::replayable_steps;
 pub(crate) use plan::{stretch_holding, why_running_on_ends};
 pub use precision::{Growth, Precision, replay_wider};
@@ -224,16 +225,16 @@ pub fn replay(
         notes: Vec::new(),
     };
     let mut tally = Tally::new(replay, plan.first_event, witness);
-    let total = total_length(&plan.stretches);
-    for (index, stretch) in plan.stretches.iter().enumerate() {
+    let (total, mut done) = (total_length(&plan.stretches), 0u64);
+    for stretch in &plan.stretches {
         let (mut cursor, ready) = Cursor::begin(rank, stretch, backend)?;
         (tally.lenient, tally.replay.device) = (!ready.differences.is_empty(), ready.device);
         tally.replay.notes.extend(ready.differences);
-        let done = total_length(&plan.stretches[..index]);
         while let Some((node, fate)) = cursor.advance(rank, stretch.events.end, backend)? {
             progress(done.saturating_add(node.id.0 - stretch.events.start.0), total);
             tally.count(&node, fate, backend);
         }
+        done = done.saturating_add(stretch.events.end.0 - stretch.events.start.0);
         if rank.lacks_part_of(stretch) {
             let steps = if lead_in.is_some() { "this step, or of those that lead up to it," } else { "this step" };
             tally.replay.notes.push(format!("Part of {steps} is missing from the trace."));

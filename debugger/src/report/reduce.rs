@@ -6,7 +6,7 @@ use super::specimen::{Bench, Ending, Specimen};
 use super::{shrink, synthetic, upstream};
 use crate::describe::device_name;
 use crate::diagnose::Witness;
-use crate::replay::{Backend, Cursor, Operand, stretch_holding};
+use crate::replay::{Backend, Cursor, Operand, check_tensors, stretch_holding};
 use crate::{Error, Framework, Node};
 use gradtape_recorder::format::Facts;
 use gradtape_recorder::read::Rank;
@@ -156,6 +156,8 @@ pub(super) fn reduce(
     no_values: bool,
 ) -> Option<Reduced> {
     let (node, output) = guilty(rank, &witness)?;
+    // Made-up values come by no replay, so nothing else would hold them to its limit.
+    check_tensors(&node).ok()?;
     let settings = stretch_holding(rank, node.id).map(|keyframe| keyframe.settings).unwrap_or_default();
     let tensors = node.inputs.iter().map(|input| &input.tensor).chain(node.outputs.iter().map(|output| &output.tensor));
     let device = tensors.map(|tensor| device_name(rank, tensor)).find(|&name| name != "cpu").unwrap_or("cpu");

@@ -56,14 +56,18 @@ pub(super) fn make_up(
             false => vec![None],
         });
     let options: Vec<Vec<Option<Array>>> = options.collect();
-    let lengths: Vec<_> = options.iter().map(Vec::len).collect();
-    let values = |picked: &[usize]| picked.iter().zip(&options).map(|(&at, all)| all[at].clone()).collect();
+    // `picks` recurses once for each input, and the tries run out before they come to later ones.
+    let lengths: Vec<_> = options.iter().map(Vec::len).take(MOST_TRIES).collect();
+    let values = |picked: &[usize]| {
+        let places = picked.iter().copied().chain(std::iter::repeat(0));
+        places.zip(&options).map(|(at, all)| all[at].clone()).collect()
+    };
     for picked in (0..=lengths.iter().sum()).flat_map(|total| picks(&lengths, total)).take(MOST_TRIES) {
         piece.values = values(&picked);
         if fails(&bench.try_out(piece)?) {
             return Ok(true);
         }
     }
-    piece.values = values(&vec![0; options.len()]);
+    piece.values = values(&[]);
     Ok(false)
 }

@@ -24,16 +24,20 @@ fn shaped(maker: &str, tensor: &Tensor) -> String {
 }
 
 fn specimen_ops(source: &mut Source, rank: &Rank, specimen: &Specimen, kind: Option<Kind>) -> Result<(), Error> {
-    let mut stored = FxHashMap::default();
+    let mut stored: FxHashMap<EventId, Vec<u64>> = FxHashMap::default();
     for record in stretch_holding(rank, specimen.witness).iter().flat_map(|keyframe| rank.keyframe_records(keyframe)) {
         if let KeyframeRecord::Value(value) = record {
-            stored.insert(value.storage, value.blocks.iter().filter_map(|&block| rank.block(block)).concat());
+            stored.insert(value.storage, value.blocks);
         }
     }
-    let leaf = |tensor: &Tensor| {
-        let values = stored.get(&tensor.storage).and_then(|bytes| Array::in_storage(&tensor.layout, bytes.clone()));
-        values.map_or_else(|| shaped("empty", tensor), |values| Source::literal(&values))
+    // A forged report could make much of little, by repeating a block or by a view that overlaps itself.
+    let values_of = |tensor: &Tensor| {
+        let bytes = stored.get(&tensor.storage)?.iter().unique().filter_map(|&block| rank.block(block)).concat();
+        let is_stored_whole = tensor.layout.numel() <= bytes.len() as u64;
+        Array::in_storage(&tensor.layout, bytes).filter(|values| is_stored_whole || values.is_filled())
     };
+    let leaf =
+        |tensor: &Tensor| values_of(tensor).map_or_else(|| shaped("empty", tensor), |values| Source::literal(&values));
     for node in Node::all_in(rank, specimen.first_event..EventId(specimen.witness.0.saturating_add(1))).take(MOST_OPS) {
         let outputs = source.call(&node, leaf)?;
         let Some(kind) = kind.filter(|_| node.id == specimen.witness) else { continue };

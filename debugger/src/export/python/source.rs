@@ -93,7 +93,7 @@ fn nested(items: &[String], shape: &[u64]) -> String {
 
 #[derive(Default)]
 pub struct Source {
-    pub body: String,
+    body: String,
     /// The variable that holds each storage, and the view of it that the variable is.
     variables: FxHashMap<EventId, (String, Layout)>,
     taken: FxHashMap<String, u32>,
@@ -120,17 +120,24 @@ impl Source {
         let Layout { dtype, shape, .. } = &values.layout;
         let (count, kind) = (values.layout.numel(), format!("dtype={}, device=device", dtype_name(*dtype)));
         let at = |flat| values.view().and_then(|view| view.get(flat)).unwrap_or_default();
-        let is_exact = !dtype.is_complex() && (dtype.is_float() || values.stats().peak() < 2f64.powi(53));
+        let peak = || if values.is_filled() { at(0).abs() } else { values.stats().peak() };
+        let is_exact = !dtype.is_complex() && (dtype.is_float() || peak() < 2f64.powi(53));
         if count == 0 || (values.is_filled() && is_exact) {
             return format!("torch.full({shape:?}, {}, {kind})", element(at(0), *dtype));
         } else if count <= MOST_SPELT_OUT && is_exact {
             let items: Vec<_> = (0..count).map(|flat| element(at(flat), *dtype)).collect();
             return format!("torch.tensor({}, {kind})", nested(&items, shape));
         }
-        let bytes = values.view().map(|view| view.to_contiguous()).unwrap_or_default();
-        let text = base64::engine::general_purpose::STANDARD.encode(bytes);
         // One long line, so that the ops stay in sight.
-        let text = format!("unpack({}, {shape:?}, \"{text}\")", dtype_name(*dtype));
+        let unpack = |shape: &[u64], bytes: Vec<u8>| {
+            let text = base64::engine::general_purpose::STANDARD.encode(bytes);
+            format!("unpack({}, {shape:?}, \"{text}\")", dtype_name(*dtype))
+        };
+        // PyTorch refuses to copy into strides of 0, as `laid_out` would.
+        if values.is_filled() {
+            return format!("{}.expand({shape:?}).contiguous()", unpack(&[], values.first_bytes()));
+        }
+        let text = unpack(shape.as_slice(), values.view().map(|view| view.to_contiguous()).unwrap_or_default());
         if is_row_major(&values.layout) { text } else { format!("laid_out({text}, {:?})", values.layout.strides) }
     }
 
@@ -270,5 +277,12 @@ mod tests {
         let mut source = Source::default();
         let names = ["tensors1", "complex", "await", "a b", "mat1", "mat2"].map(|wish| source.fresh(wish));
         assert_eq!(names, ["x", "x2", "x3", "x4", "mat", "mat2"]);
+    }
+
+    #[test]
+    fn a_filled_tensor_is_written_as_one_element() {
+        let literal = |dtype| Source::literal(&Array::filled(dtype, &[1 << 40], 0.0));
+        assert_eq!(literal(DType::I64), "torch.full([1099511627776], 0, dtype=torch.int64, device=device)");
+        assert!(literal(DType::C64).ends_with(r#", [], "AAAAAAAAAAA=").expand([1099511627776]).contiguous()"#));
     }
 }
