@@ -105,14 +105,12 @@ pub fn buckets(rank: &Rank, shown: Range<usize>, most: usize) -> Vec<Bucket> {
         |event: EventId| passes.partition_point(|it| it.pass.first_event.0.midpoint(it.pass.end_event.0) < event.0);
     let covered = |Keyframe { events, .. }: &Keyframe| {
         let own_middle = pass_index(rank, EventId(events.start.0.midpoint(events.end.0)));
-        (before(events.start)..before(events.end)).chain([own_middle])
+        [before(events.start)..before(events.end), own_middle..own_middle + 1]
     };
-    let mut keyframes: Vec<_> = rank.keyframes.iter().flat_map(covered).collect();
-    keyframes.sort_unstable();
+    let keyframes: Vec<_> = rank.keyframes.iter().flat_map(covered).collect();
     let bucket = |index: usize| {
         let own = shown.start + index * shown.len() / count..shown.start + (index + 1) * shown.len() / count;
-        let next_keyframe = keyframes.get(keyframes.partition_point(|&pass| pass < own.start));
-        let has_keyframe = next_keyframe.is_some_and(|pass| own.contains(pass));
+        let has_keyframe = keyframes.iter().any(|kept| kept.start.max(own.start) < kept.end.min(own.end));
         let mut bucket = Bucket { passes: own.clone(), has_keyframe, ..Bucket::default() };
         for pass in passes[own].iter().map(|numbered| &numbered.pass) {
             measure(&mut bucket.measures, pass);

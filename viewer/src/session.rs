@@ -49,7 +49,7 @@ pub struct Session {
     seek: Job<(u32, EventId, bool), Option<EventId>>,
 }
 
-pub fn failure_of(answer: &Option<Arc<Answer>>) -> Option<&Failure> {
+fn failure_of(answer: &Option<Arc<Answer>>) -> Option<&Failure> {
     answer.as_deref()?.as_ref().ok()?.failure.as_ref()
 }
 

@@ -10,7 +10,7 @@ mod cause;
 pub use agreement::Tolerance;
 
 use crate::describe::TensorFacts;
-use crate::words::ranges;
+use crate::words::{counted, ranges};
 use crate::{Error, Node, Place, Run, unanswerable};
 use agreement::Judge;
 use align::{Aligned, Aligner, is_copy};
@@ -101,7 +101,7 @@ fn environments(a: &Rank, b: &Rank) -> Vec<Fact> {
         .collect()
 }
 
-/// The steps that either run has, in order, and those among them of which one has lost some ops.
+/// The steps of either run that can be compared, and those that cannot, since one has lost some of their ops.
 fn steps_of(ranks: [&Rank; 2]) -> (BTreeSet<u64>, Vec<u64>) {
     let (mut steps, mut lost) = (BTreeSet::new(), BTreeSet::new());
     for rank in ranks {
@@ -109,7 +109,8 @@ fn steps_of(ranks: [&Rank; 2]) -> (BTreeSet<u64>, Vec<u64>) {
         for numbered in rank.steps.passes() {
             steps.insert(numbered.step);
             let (first, end) = (numbered.pass.first_event.0, numbered.pass.end_event.0);
-            lost.extend(gaps.iter().any(|gap| gap.ids.start < end && first < gap.ids.end).then_some(numbered.step));
+            let next_gap = gaps.get(gaps.partition_point(|gap| gap.ids.end <= first));
+            lost.extend(next_gap.is_some_and(|gap| gap.ids.start < end).then_some(numbered.step));
         }
     }
     (&steps - &lost, lost.into_iter().collect())
@@ -122,7 +123,7 @@ struct Comparison<'r> {
     unpaired: [u64; 2],
     /// The first difference that changed no result by more than the tolerance.
     slight: Option<Cause<'r>>,
-    /// The first op with no partner since the last pair.
+    /// The first op with no partner.
     stray: Option<[Option<Node<'r>>; 2]>,
 }
 
@@ -238,8 +239,8 @@ pub fn diff(a: &Run, b: &Run, tolerance: Option<Tolerance>, mut progress: impl F
         diff.agreed = agreed;
     }
     if pairs.len() < a.ranks.len().max(b.ranks.len()) {
-        let (a, b) = (a.ranks.len(), b.ranks.len());
-        diff.notes.push(format!("A has {a} ranks and B has {b}. Only those that both have were compared."));
+        let (a, b) = (counted(a.ranks.len() as u64, "rank"), b.ranks.len());
+        diff.notes.push(format!("A has {a} and B has {b}. Only those that both have were compared."));
     }
     Ok(diff)
 }

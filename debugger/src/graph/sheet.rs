@@ -58,7 +58,6 @@ pub struct Row {
     pub id: EventId,
     pub forward: Option<EventId>,
     pub health: Health,
-    pub non_finite: u64,
     /// The largest finite magnitude in its results, if they were measured.
     pub peak: Option<f32>,
     /// The size of its results, and of those among them that took new memory.
@@ -94,7 +93,7 @@ pub struct Sheet {
     /// What no group holds: the phases of each pass.
     pub top: Vec<Member>,
     pub(super) sites: Vec<SiteText>,
-    pub(super) labels: FxHashMap<NameId, String>,
+    labels: FxHashMap<NameId, String>,
     shapes: Vec<String>,
     reads: Vec<Read>,
 }
@@ -190,7 +189,7 @@ impl Sheet {
             let is_state = node.label(&input.tensor).is_some_and(|label| label.role != Role::Gradient);
             self.reads.push(Read { from, is_state });
         }
-        let stats = || node.outputs.iter().filter_map(|output| output.stats);
+        let stats = node.outputs.iter().filter_map(|output| output.stats);
         let worst = node.outputs.iter().rev().max_by_key(|output| output.stats.map(|stats| !stats.is_finite()));
         let shape = worst.map_or(0, |output| {
             let layout = &output.tensor.layout;
@@ -212,8 +211,7 @@ impl Sheet {
             id: node.id,
             forward: node.forward,
             health: self.health(node, self.sites[site as usize].flow, &self.reads[first_read..]),
-            non_finite: stats().map(|stats| stats.non_finite()).fold(0, u64::saturating_add),
-            peak: stats().map(|stats| stats.peak() as f32).reduce(f32::max),
+            peak: stats.map(|stats| stats.peak() as f32).reduce(f32::max),
             bytes: bytes(|_| true),
             new_bytes: bytes(|effect| matches!(effect, Effect::New | Effect::Unset)),
             is_view,

@@ -49,8 +49,7 @@ fn encode(value: f64, dtype: DType, into: &mut Vec<u8>) {
 impl Array {
     /// `bytes` has the elements in row-major order.
     pub fn new(dtype: DType, shape: &[u64], bytes: Vec<u8>) -> Option<Array> {
-        let array = Array { layout: Layout::contiguous(dtype, shape), bytes: Arc::new(bytes) };
-        array.view().is_some().then_some(array)
+        Array::in_storage(&Layout::contiguous(dtype, shape), bytes)
     }
 
     /// Floats of a kind that the engine lacks are all 0.

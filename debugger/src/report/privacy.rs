@@ -1,6 +1,6 @@
 //! Leaving out where a run took place, and whose it was.
 
-use gradtape_recorder::format::{Frame, Name};
+use gradtape_recorder::format::Frame;
 use gradtape_recorder::read::Rank;
 use itertools::Itertools;
 use regex::Regex;
@@ -28,15 +28,13 @@ fn is_absolute(file: &str) -> bool {
 
 impl Scrubber {
     pub fn new(rank: &Rank) -> Scrubber {
-        let own = rank.names.all().filter_map(|(_, name)| match name {
-            Name::Frame(frame) if !frame.library && is_absolute(&frame.file) => Some(folder_of(&frame.file)),
-            _ => None,
-        });
+        let own = rank.names.all_frames().filter(|frame| !frame.library && is_absolute(&frame.file));
+        let folders = own.map(|frame| folder_of(&frame.file));
         let user = ["USER", "USERNAME", "LOGNAME"].map(|name| std::env::var(name).ok());
         let host = gethostname::gethostname().into_string().ok();
         let short_host = host.as_ref().and_then(|host| Some(host.split_once('.')?.0.to_owned()));
         let home = std::env::home_dir().and_then(|home| home.into_os_string().into_string().ok());
-        Scrubber::with(own, home, [host, short_host].into_iter().chain(user).flatten())
+        Scrubber::with(folders, home, [host, short_host].into_iter().chain(user).flatten())
     }
 
     /// `folders` hold the user's own files. `names` are those of this machine and its user.

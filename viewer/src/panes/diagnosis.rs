@@ -106,10 +106,9 @@ fn memory(ui: &mut Ui, account: &Account, blamed: Option<&[Holder]>, explorer: &
     }
     if !account.remedies.is_empty() {
         section(ui, "Estimated peak if you");
-        let sizes: Vec<_> = account.remedies.iter().map(|remedy| size(remedy.estimated_peak_bytes)).collect();
-        for (remedy, peak) in account.remedies.iter().zip(sizes) {
+        for remedy in &account.remedies {
             ui.horizontal_top(|ui| {
-                let figure = ui.label(RichText::new(peak).font(strong(12.0)));
+                let figure = ui.label(RichText::new(size(remedy.estimated_peak_bytes)).font(strong(12.0)));
                 ui.add_space((60.0 - figure.rect.width()).max(0.0));
                 ui.vertical(|ui| dim(ui, &remedy.change));
             });

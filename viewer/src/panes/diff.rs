@@ -41,7 +41,7 @@ pub struct Comparison {
     shown: Option<Same<Compared>>,
     /// A key has moved A, and B has yet to follow.
     lags: bool,
-    pairs: Job<(u32, u64), Vec<[EventId; 2]>>,
+    pairs: Job<([u32; 2], u64), Vec<[EventId; 2]>>,
 }
 
 /// As much of a path's end as tells the two apart. Both are often `run.tape`.
@@ -156,7 +156,7 @@ impl Comparison {
         }
         let (step, sources) = (a.rank().steps.step_of(a.event), [a.source(), b.source()]);
         let align = move |_: &dyn Fn() -> bool| partners(sources.each_ref().map(|source| source.rank()), step);
-        let Some(pairs) = self.pairs.want(pool, (a.rank, step), align) else { return };
+        let Some(pairs) = self.pairs.want(pool, ([a.rank, b.rank], step), align) else { return };
         let nearest = pairs.get(pairs.partition_point(|[own, _]| *own <= a.event).saturating_sub(1));
         nearest.into_iter().for_each(|[_, partner]| b.go(*partner));
         self.lags = false;

@@ -21,7 +21,7 @@ pub struct RunPane(Job<Same<Run>, (Info, Errors)>);
 /// Each with its rank.
 type Errors = Vec<(u32, Raised)>;
 
-fn errors_of(run: &Run) -> Vec<(u32, Raised)> {
+fn errors_of(run: &Run) -> Errors {
     let records = run.ranks.iter().flat_map(|rank| rank.summary.iter().map(|record| (rank.number, record)));
     let errors = records
         .filter_map(|(rank, it)| if let Summary::Error(raised) = it { Some((rank, raised.clone())) } else { None });

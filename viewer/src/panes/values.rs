@@ -133,7 +133,8 @@ impl ValuesPane {
         let Some(way) = way_to(explorer.rank(), explorer.event) else {
             return remark(ui, "No values: no keyframe holds this op.");
         };
-        if explorer.run.trace.bytes > MOST_BYTES_UNASKED || way.end.0 - way.start.0 > MOST_EVENTS_UNASKED {
+        let events = way.end.0.saturating_sub(way.start.0);
+        if explorer.run.trace.bytes > MOST_BYTES_UNASKED || events > MOST_EVENTS_UNASKED {
             let offer =
                 format!("Replay from step {} for its values", grouped(explorer.rank().steps.step_of(way.start)));
             return requests
