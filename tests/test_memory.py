@@ -139,7 +139,7 @@ def test_a_peak_is_divided_by_kind_and_by_module():
     weights = 4 * (64 * 512 + 512 * 2048)
     kinds, modules = ({it["name"]: it["bytes"] for it in answer["memory"][key]} for key in ("kinds", "modules"))
     assert (answer["cause"], answer["step"], answer["module"]) == ("peak", 3, "large")
-    assert (kinds["parameters"], kinds["optimizer state"] - 8) == (weights, 2 * weights)
+    assert (kinds["parameter"], kinds["optimizer_state"] - 8) == (weights, 2 * weights)
     assert sum(kinds.values()) == sum(modules.values()) == answer["memory"]["peak_bytes"]
     assert modules["large"] - 4 == 3 * 4 * 512 * 2048 + 32 * MIB
     assert "f32[4096, 64] where the most was f32[4, 64]" in answer["explanation"]

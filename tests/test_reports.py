@@ -229,4 +229,5 @@ def test_safetensors_has_an_ops_tensors_or_the_batch():
     tanh = next(op for op in trace.steps[0].ops() if "tanh" in op.name)
     found = exported("--op", tanh.id)
     assert torch.equal(found["input.0.self"].tanh(), found["output.0"])
+    assert "--no-values does not go" in command("export", "--format", "safetensors", "-o", "x", "--no-values").stderr
     assert "no op with the id" in command("export", "--format", "safetensors", "-o", "x", "--op", 10**9).stderr

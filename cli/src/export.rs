@@ -14,7 +14,7 @@ use std::io::{self, BufWriter, Write};
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Format {
     /// A snapshot for PyTorch's memory viewer
     MemoryViz,
@@ -41,7 +41,7 @@ pub struct Options {
     /// The file to write
     #[arg(short, long, value_name = "FILE", value_parser = gradtape_engine::raw::typed_path())]
     output: PathBuf,
-    /// One step, FIRST-LAST, or all [default: as many as a browser can show, up to the failure or the end]
+    /// For a timeline: one step, FIRST-LAST, or all [default: as many as a browser can show, up to the failure or the end]
     #[arg(long, value_parser = steps)]
     steps: Option<RangeInclusive<u64>>,
     /// [default: the rank where the failure began, or else the first; for perfetto, all]
@@ -59,10 +59,32 @@ pub struct Options {
     /// For python: use synthetic values
     #[arg(long)]
     no_values: bool,
+    /// For python and safetensors: load a Python module, and let the custom ops that it defines run; may be repeated
+    #[arg(long = "import", value_name = "MODULE")]
+    imports: Vec<String>,
     #[command(flatten)]
     which: Which,
     #[command(flatten)]
     pub python: Python,
+}
+
+impl Options {
+    /// A flag that was given, and means nothing to this format.
+    fn stray_flag(&self) -> Option<&'static str> {
+        let (is_script, is_tensors) = (self.format == Format::Python, self.format == Format::Safetensors);
+        let replays = is_script || is_tensors;
+        let flags = [
+            ("--steps", self.steps.is_some() && replays),
+            ("--rank", self.rank.is_some() && is_script),
+            ("--op", self.op.is_some() && !is_tensors),
+            ("--batch", self.batch && !is_tensors),
+            ("--no-values", self.no_values && !is_script),
+            ("--import", !self.imports.is_empty() && !replays),
+            ("--failure", self.which.failure.is_some() && !replays),
+            ("--harmless", !self.which.declared.harmless.is_empty() && !replays),
+        ];
+        flags.into_iter().find_map(|(flag, is_stray)| is_stray.then_some(flag))
+    }
 }
 
 fn steps(text: &str) -> Result<RangeInclusive<u64>, &'static str> {
@@ -100,7 +122,8 @@ fn timeline(
 
 fn script(options: &Options, run: &Run, python: OsString) -> Result<String> {
     let wishes = report::Options { question: options.which.question(), full: false, no_values: options.no_values };
-    let text = with_backends(run, (python, Vec::new()), |backends| export::python(run, &wishes, backends))?;
+    let text =
+        with_backends(run, (python, options.imports.clone()), |backends| export::python(run, &wishes, backends))?;
     write_file(&options.output, |file| file.write_all(text.as_bytes()))?;
     Ok(format!(
         "Wrote {}. It needs only PyTorch, and raises an error that shows the failure.",
@@ -111,7 +134,7 @@ fn script(options: &Options, run: &Run, python: OsString) -> Result<String> {
 fn tensors(options: &Options, run: &Run, python: OsString) -> Result<String> {
     let selection = options.op.map_or(if options.batch { Selection::Batch } else { Selection::Failure }, Selection::Op);
     let question = options.which.question();
-    let found = with_backends(run, (python, Vec::new()), |backends| {
+    let found = with_backends(run, (python, options.imports.clone()), |backends| {
         // What recorded the run gives its very bits.
         backends.reverse();
         export::safetensors(run, (&question, options.rank), selection, backends)
@@ -123,6 +146,9 @@ fn tensors(options: &Options, run: &Run, python: OsString) -> Result<String> {
 }
 
 pub fn run(options: &Options, python: OsString) -> Result<i32> {
+    if let Some(flag) = options.stray_flag() {
+        anyhow::bail!("{flag} does not go with this format; see gradtape export --help");
+    }
     let run = Run::open(&options.trace, options.attempt)?;
     anyhow::ensure!(
         !run.is_at(&options.output),

@@ -62,7 +62,8 @@ pub(super) fn account(page: &mut Page, account: &Account, cause: Option<Cause>) 
         lines(page, "Free memory, by the blocks that pin its segments", &pieces.pins);
     }
     let counting = if cause.is_some() { ", with the refused request" } else { ", at the peak" };
-    shares(page, &format!("Memory by kind{counting}"), &account.kinds);
+    let kinds = account.kinds.iter().map(|kind| Share { name: kind.name.name().to_owned(), bytes: kind.bytes });
+    shares(page, &format!("Memory by kind{counting}"), &Vec::from_iter(kinds));
     if cause.is_none_or(|cause| cause == Cause::Peak) {
         lines(page, "By line", &account.lines);
         shares(page, "By module", &account.modules);

@@ -42,7 +42,7 @@ pub struct Account {
     /// Of the capacity, what the allocator could not have.
     pub outside_bytes: Option<u64>,
     /// These three divide `peak_bytes`. For a run that did not fail they are given on request.
-    pub kinds: Vec<Share>,
+    pub kinds: Vec<Share<super::Kind>>,
     pub modules: Vec<Share>,
     pub lines: Vec<Holder>,
     pub leak: Option<Leak>,

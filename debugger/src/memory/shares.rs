@@ -15,8 +15,8 @@ const MOST_MODULES: usize = 10;
 const MOST_ANCESTORS: usize = 32;
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Share {
-    pub name: String,
+pub struct Share<Name = String> {
+    pub name: Name,
     pub bytes: u64,
 }
 
@@ -30,6 +30,7 @@ pub struct Holder {
     pub tensors: u64,
     /// Of most of its bytes.
     pub kind: Kind,
+    #[serde(rename = "largest")]
     pub shape: Option<String>,
 }
 
@@ -95,18 +96,18 @@ pub(super) fn owner_of(label: &str) -> &str {
     member.rsplit_once('.').map_or("", |(module, _)| module)
 }
 
-pub(super) fn by_kind(lives: &[&Life]) -> Vec<Share> {
+pub(super) fn by_kind(lives: &[&Life]) -> Vec<Share<Kind>> {
     let mut sums: BTreeMap<Kind, u64> = BTreeMap::new();
     for life in lives {
         let sum = sums.entry(life.kind).or_default();
         *sum = sum.saturating_add(life.bytes);
     }
-    largest_first(sums.into_iter().map(|(kind, bytes)| (kind.name(), bytes)))
+    largest_first(sums)
 }
 
-fn largest_first<'a>(sums: impl IntoIterator<Item = (&'a str, u64)>) -> Vec<Share> {
+fn largest_first<Name>(sums: impl IntoIterator<Item = (Name, u64)>) -> Vec<Share<Name>> {
     let held = sums.into_iter().filter(|(_, bytes)| *bytes > 0);
-    let mut shares: Vec<_> = held.map(|(name, bytes)| Share { name: name.to_owned(), bytes }).collect();
+    let mut shares: Vec<_> = held.map(|(name, bytes)| Share { name, bytes }).collect();
     shares.sort_by_key(|share| Reverse(share.bytes));
     shares
 }
@@ -134,7 +135,8 @@ pub(super) fn by_module(history: &History, weights: &Weights, lives: &[&Life]) -
     for &(path, bytes) in &paths {
         add(&mut shown, ancestors(path).find(|above| subtrees[above] <= quarter).unwrap_or(path), bytes);
     }
-    largest_first(shown).into_iter().take(MOST_MODULES).collect()
+    let named = shown.into_iter().map(|(path, bytes)| (path.to_owned(), bytes));
+    largest_first(named).into_iter().take(MOST_MODULES).collect()
 }
 
 /// Each life comes with the bytes to charge for it. A gradient counts at its parameter's line.

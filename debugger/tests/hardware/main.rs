@@ -146,6 +146,8 @@ fn a_recheck_catches_a_flip_that_does_no_harm_and_changes_no_result() {
         assert_eq!((verdict, judgement.verdict), (diagnose::Verdict::Corrupt, Verdict::Transient));
         assert!(failure.explanation.contains(whose), "{}", failure.explanation);
         assert_eq!(Some(failure.place), judgement.suspect);
+        let first = diagnose::diagnose(&trial.run, &Question { failure: Some(1), ..Question::default() });
+        assert_eq!(first.unwrap().verdict, diagnose::Verdict::Corrupt);
     }
 }
 
