@@ -6,6 +6,22 @@ use std::fmt::Display;
 
 const MOST_RANGES: usize = 12;
 
+/// Whether a terminal may obey it: a control code, a line separator, or a change of writing direction.
+pub fn is_obeyed(letter: char) -> bool {
+    letter.is_control()
+        || matches!(letter, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// One line that a terminal only shows.
+pub fn as_text(text: &str) -> String {
+    let shown = |letter: char| match letter {
+        '\t' => "    ".to_owned(),
+        _ if is_obeyed(letter) => letter.escape_default().to_string(),
+        _ => letter.to_string(),
+    };
+    text.chars().map(shown).collect()
+}
+
 /// About four significant digits.
 pub fn number(value: f64) -> String {
     let size = value.abs();

@@ -3,6 +3,7 @@
 use anstream::AutoStream;
 use anstream::stream::{AsLockedWrite, RawStream};
 use anstyle::{AnsiColor, Style};
+use gradtape_debugger::words::{as_text, is_obeyed};
 use std::io::{self, Write};
 
 pub const PLAIN: Style = Style::new();
@@ -31,12 +32,6 @@ struct Line {
 #[derive(Default)]
 pub struct Page(Vec<Line>);
 
-/// Whether a terminal may obey it: a control code, a line separator, or a change of writing direction.
-fn is_obeyed(letter: char) -> bool {
-    letter.is_control()
-        || matches!(letter, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
 /// JSON for a terminal. Serde escapes only the codes below a space.
 pub fn json(value: &impl serde::Serialize) -> serde_json::Result<String> {
     let mut out = String::new();
@@ -47,15 +42,6 @@ pub fn json(value: &impl serde::Serialize) -> serde_json::Result<String> {
         }
     }
     Ok(out)
-}
-
-fn as_text(text: &str) -> String {
-    let shown = |letter: char| match letter {
-        '\t' => "    ".to_owned(),
-        _ if is_obeyed(letter) => letter.escape_default().to_string(),
-        _ => letter.to_string(),
-    };
-    text.chars().map(shown).collect()
 }
 
 fn width(text: &str) -> usize {

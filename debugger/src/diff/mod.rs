@@ -229,6 +229,7 @@ pub fn diff(a: &Run, b: &Run, tolerance: Option<Tolerance>, mut progress: impl F
     let mut diffs: Vec<_> = pairs.iter().map(|&ranks| diff_ranks(ranks, tolerance, &mut progress)).collect();
     diffs.retain(|diff| diff.agreed > 0 || diff.parting.is_some());
     let agreed = diffs.iter().map(|diff| diff.agreed).sum();
+    let unpaired = [0, 1].map(|side| diffs.iter().map(|diff| diff.unpaired[side]).sum());
     let earliest = |diff: &Diff| {
         (diff.result != Likeness::Different, diff.identical, diff.parting.as_ref().map(|at| at.place.step))
     };
@@ -236,7 +237,7 @@ pub fn diff(a: &Run, b: &Run, tolerance: Option<Tolerance>, mut progress: impl F
         return unanswerable("the two traces have the ops of no step and rank in common");
     };
     if diff.result != Likeness::Different {
-        diff.agreed = agreed;
+        (diff.agreed, diff.unpaired) = (agreed, unpaired);
     }
     if pairs.len() < a.ranks.len().max(b.ranks.len()) {
         let (a, b) = (counted(a.ranks.len() as u64, "rank"), b.ranks.len());

@@ -40,8 +40,9 @@ struct Wanted<'r> {
 
 fn of_op<'r>(node: &Node<'r>) -> Vec<Wanted<'r>> {
     let wanted = |name, operand, tensor: &Tensor| Wanted { name, node: node.clone(), operand, tensor: tensor.clone() };
+    let parameters = node.input_names();
     let inputs = node.inputs.iter().enumerate().filter(|(_, input)| input.access.reads()).map(|(index, input)| {
-        let name = format!("input.{index}.{}", node.parameter_of(index).unwrap_or_default());
+        let name = format!("input.{index}.{}", parameters[index].unwrap_or_default());
         wanted(name, Operand::Input(index), &input.tensor)
     });
     let outputs =

@@ -175,7 +175,7 @@ pub fn report(run: &Run, options: &Options, backends: &mut [&mut dyn Backend], p
     };
     match &reduced {
         None if witness.is_some() && !options.full => notes.push(
-            "The failing op does not fail when it is run alone, so the file has the diagnosis and no values. --full \
+            "The failing op could not be made to fail alone, so the file has the diagnosis and no values. --full \
              keeps the whole step."
                 .to_owned(),
         ),

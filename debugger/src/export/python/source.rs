@@ -219,7 +219,12 @@ impl Source {
             let value = self.argument(node, name, argument)?;
             arguments.push(if index < positional { value } else { format!("{}={value}", checked(name)?) });
         }
-        let call = format!("aten.{}.{}({})", checked(name)?, checked(overload)?, arguments.join(", "));
+        let function = match checked(overload)? {
+            // The one overload whose name is a keyword of Python's.
+            "from" => format!("getattr(aten.{}, \"from\")", checked(name)?),
+            overload => format!("aten.{}.{overload}", checked(name)?),
+        };
+        let call = format!("{function}({})", arguments.join(", "));
         let fresh: Vec<_> =
             node.outputs.iter().filter(|output| matches!(output.effect, Effect::New | Effect::Unset)).collect();
         let names: Vec<_> = fresh.iter().map(|_| self.fresh(node.base_name())).collect();

@@ -35,7 +35,7 @@ static ALTERNATIVES: [Alternative; 4] = [
     },
     Alternative {
         name: "TF32 off",
-        switch: "torch.backends.fp32_precision = \"ieee\", and no lower precision for any one library",
+        switch: "torch.backends.fp32_precision = \"ieee\"  # and no lower precision for any one library",
         ops: PRODUCTS,
         is_other: |settings, is_cpu| {
             let mut own = settings.iter().filter(|(name, _)| name.starts_with("mkldnn") == is_cpu);
