@@ -99,6 +99,7 @@ def test_rechecking_changes_nothing_and_runs_its_share():
 def test_rechecking_leaves_a_diagnosis_as_it_is():
     answers = []
     for share in (0, 0.5):
+        torch.manual_seed(0)
         with gradtape.record(quiet=True, recheck=share):
             (small_model()(torch.ones(3, 4)) * 0).sqrt().sum().backward()
         answers.append([gradtape.open().diagnose().get(key) for key in ("verdict", "explanation", "library")])
