@@ -10,7 +10,9 @@ pub fn clip_grad_norm(parameters: &[Tensor], limit: f64) -> Result<Tensor> {
     let _here = Context { grad: false, autocast: None, ..Context::inside_call(None) }.install();
     let grads: Vec<Tensor> = parameters.iter().filter_map(Tensor::grad).collect();
     ensure!(!grads.is_empty(), Autograd: "clip_grad_norm: no parameter has a gradient; call backward first");
-    let norm = Tensor::stack(&grads.iter().map(Tensor::wide_norm).collect::<Result<Vec<_>>>()?, 0)?.norm()?;
+    // Passed by name, the method would take a line of the standard library for its caller.
+    let norms = grads.iter().map(|grad| grad.wide_norm()).collect::<Result<Vec<_>>>()?;
+    let norm = Tensor::stack(&norms, 0)?.norm()?;
     let factor = norm.add(1e-6)?.reciprocal()?.mul(limit)?.clamp_max(1.0)?;
     grads.iter().try_for_each(|grad| grad.mul_(&factor))?;
     Ok(norm)
