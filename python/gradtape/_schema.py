@@ -60,6 +60,8 @@ class Schema(NamedTuple):
     """It treats the tensors of its lists one by one."""
     training_flag: int | None = None
     """The parameter without which it updates nothing."""
+    dropout_rate: int | None = None
+    """The positional parameter without which it draws nothing."""
     has_beta: bool = False
     """With beta=0 it does not read its first argument."""
     collective: bool = False
@@ -120,6 +122,7 @@ def describe(op: Any) -> Schema:
         access = [_access(name, index, parameter) for index, parameter in enumerate(arguments)]
         produces = [_produces(name, index, result) for index, result in enumerate(returns)]
     has_flag = name in _UNMARKED_BATCH_NORMS and "training" in parameters
+    rates = (index for index, it in enumerate(arguments) if name and it.name == "dropout_p" and not it.kwarg_only)
     return Schema(
         name=f"{op.namespace}.{op._opname}.{op._overloadname}",
         call=callable_for(op),
@@ -131,6 +134,7 @@ def describe(op: Any) -> Schema:
         random=torch.Tag.nondeterministic_seeded in op.tags,
         lanes=name.startswith(_LIST_PREFIXES),
         training_flag=parameters.index("training") if has_flag else None,
+        dropout_rate=next(rates, None),
         has_beta=name.rstrip("_") in _HAVE_BETA,
         collective=_collectives.is_collective(op),
     )

@@ -59,7 +59,10 @@ pub(super) struct Node<'py> {
 
 impl Autograd {
     fn thread(&mut self) -> &mut Thread {
-        let id = std::thread::current().id();
+        thread_local! {
+            static ID: ThreadId = std::thread::current().id();
+        }
+        let id = ID.with(|id| *id);
         if self.threads.len() > MOST_THREADS {
             let others = self.threads.iter().filter(|(other, _)| **other != id);
             let idlest = others.min_by_key(|(_, thread)| thread.links.back()).map(|(&other, _)| other);

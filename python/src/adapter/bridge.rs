@@ -1,5 +1,6 @@
 //! The Python half of the adapter, and the parts of PyTorch that the hot path calls.
 
+use super::accessor::Accessor;
 use super::address;
 use super::dlpack::Exchange;
 use pyo3::call::PyCallArgs;
@@ -13,9 +14,12 @@ pub(super) struct Bridge {
     pub tensor_type: Py<PyType>,
     pub parameter_type: Py<PyType>,
     pub generator_type: Py<PyType>,
-    pub untyped_storage: Py<PyAny>,
-    pub storage_data_ptr: Py<PyAny>,
-    pub storage_nbytes: Py<PyAny>,
+    pub untyped_storage: Accessor,
+    pub storage_data_ptr: Accessor,
+    pub storage_nbytes: Accessor,
+    pub storage_resizable: Accessor,
+    pub frame_caller: Accessor,
+    pub frame_instruction: Accessor,
     pub is_grad_enabled: Py<PyAny>,
     pub current_node: Py<PyAny>,
     pub sequence_number: Py<PyAny>,
@@ -36,6 +40,8 @@ impl Bridge {
         let torch = python.py().import("torch")?;
         let find = |path: &str| path.split('.').try_fold(torch.clone().into_any(), |object, name| object.getattr(name));
         let find_type = |path| PyResult::Ok(find(path)?.cast_into::<PyType>()?.unbind());
+        let method = |owner, name| Accessor::method(find(owner)?.cast()?, name);
+        let frame_type = python.py().import("types")?.getattr("FrameType")?.cast_into()?;
         Ok(Bridge {
             python: python.clone().unbind(),
             set_eval_frame: find("_C._dynamo.eval_frame.set_eval_frame")?.unbind(),
@@ -43,9 +49,12 @@ impl Bridge {
             tensor_type: find_type("Tensor")?,
             parameter_type: find_type("nn.Parameter")?,
             generator_type: find_type("Generator")?,
-            untyped_storage: find("_C.TensorBase.untyped_storage")?.unbind(),
-            storage_data_ptr: find("_C.StorageBase.data_ptr")?.unbind(),
-            storage_nbytes: find("_C.StorageBase.nbytes")?.unbind(),
+            untyped_storage: method("_C.TensorBase", "untyped_storage")?,
+            storage_data_ptr: method("_C.StorageBase", "data_ptr")?,
+            storage_nbytes: method("_C.StorageBase", "nbytes")?,
+            storage_resizable: method("_C.StorageBase", "resizable")?,
+            frame_caller: Accessor::attribute(&frame_type, "f_back")?,
+            frame_instruction: Accessor::attribute(&frame_type, "f_lasti")?,
             is_grad_enabled: find("_C.is_grad_enabled")?.unbind(),
             current_node: find("_C._current_autograd_node")?.unbind(),
             sequence_number: find("_C._autograd._get_sequence_nr")?.unbind(),

@@ -21,7 +21,7 @@ thread_local! {
 
 /// An op between its two turns.
 pub(super) struct Running<'py> {
-    call: Call,
+    call: Box<Call>,
     written: Written<'py>,
     next_node: u64,
     variable: Option<Bound<'py, PyAny>>,
@@ -93,7 +93,7 @@ impl State {
         let access = schema.collective.then(|| self.begin_collective(&mut call, op, args, kwargs)).transpose()?;
         let access = access.as_ref().unwrap_or(&schema.access);
         let written = self.add_arguments(&mut call, &schema, access, args, kwargs)?;
-        if schema.random
+        if schema.draws(args)
             && let Ok(state) = self.bridge.ask(py, "generator_state", (args, kwargs))?.cast::<PyBytes>()
         {
             call.generator.extend_from_slice(state.as_bytes());

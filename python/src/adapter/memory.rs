@@ -12,17 +12,23 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyType, PyWeakrefMethods, PyWeakrefReference};
 use rustc_hash::FxHashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 /// The callback of every storage's weak reference. It can fire at any moment, so it only leaves word.
 #[pyclass(frozen)]
 #[derive(Default)]
-struct Obituaries(Mutex<Vec<usize>>);
+struct Obituaries {
+    references: Mutex<Vec<usize>>,
+    /// Spares each tensor the lock. Python's own lock orders it.
+    has_news: AtomicBool,
+}
 
 #[pymethods]
 impl Obituaries {
     fn __call__(&self, reference: &Bound<'_, PyAny>) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(address(reference));
+        self.references.lock().unwrap_or_else(PoisonError::into_inner).push(address(reference));
+        self.has_news.store(true, Ordering::Relaxed);
     }
 }
 
@@ -71,8 +77,7 @@ pub(super) struct Memory {
 }
 
 pub(super) fn extent(bridge: &Bridge, storage: &Bound<'_, PyAny>) -> PyResult<(u64, u64)> {
-    let ask = |method: &Py<PyAny>| method.bind(storage.py()).call1((storage,))?.extract();
-    Ok((ask(&bridge.storage_data_ptr)?, ask(&bridge.storage_nbytes)?))
+    Ok((bridge.storage_data_ptr.of(storage)?.extract()?, bridge.storage_nbytes.of(storage)?.extract()?))
 }
 
 impl Memory {
@@ -100,7 +105,12 @@ impl Memory {
     }
 
     pub fn bury_the_dead(&mut self, recording: &mut Recording) {
-        for reference in self.obituaries.get().0.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
+        let Obituaries { references, has_news } = self.obituaries.get();
+        if !has_news.load(Ordering::Relaxed) {
+            return;
+        }
+        has_news.store(false, Ordering::Relaxed);
+        for reference in references.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
             if let Some(handle) = self.by_reference.remove(&reference)
                 && let Some(slot) = self.slots[handle.index()].take()
             {
@@ -134,7 +144,7 @@ impl Memory {
 impl State {
     /// A tensor's layout and its storage, without meeting that. `None` as for [`State::operand`].
     pub fn look_at<'py>(&mut self, tensor: &Bound<'py, PyAny>) -> PyResult<Option<(Described, Bound<'py, PyAny>)>> {
-        let (py, kind) = (tensor.py(), tensor.get_type());
+        let kind = tensor.get_type();
         if !kind.is(&self.bridge.tensor_type) && !kind.is(&self.bridge.parameter_type) && !self.is_plain(&kind)? {
             return Ok(None);
         }
@@ -142,7 +152,7 @@ impl State {
             None if self.shortages.limit.is_some() => self.describe_meta(tensor)?,
             found => found,
         };
-        Ok(found.and_then(|found| Some((found, self.bridge.untyped_storage.bind(py).call1((tensor,)).ok()?))))
+        Ok(found.and_then(|found| Some((found, self.bridge.untyped_storage.of(tensor).ok()?))))
     }
 
     /// Under a limit, a run on the meta device tells what would fit with no memory at all.
@@ -203,14 +213,13 @@ impl State {
     }
 
     fn handle(&mut self, storage: Bound<'_, PyAny>, on_cpu: bool, data: u64, bytes: u64) -> PyResult<Handle> {
-        let py = storage.py();
         // A new storage may have the address of one that has only just died.
         self.memory.bury_the_dead(&mut self.recording);
         let object = address(&storage);
         let is_new_on_device =
             !(on_cpu && self.bridge.reads_main_memory || self.memory.by_object.contains_key(&object));
         let device = is_new_on_device.then(|| self.device(&storage)).transpose()?;
-        let State { memory, recording, .. } = self;
+        let State { memory, recording, bridge, .. } = self;
         let handle = match memory.by_object.get(&object) {
             Some(&handle) => handle,
             None => {
@@ -218,7 +227,7 @@ impl State {
                 let block = has_blocks.then_some(0);
                 let reference = PyWeakrefReference::new_with(&storage, &memory.obituaries)?;
                 let handle = recording.new_storage(bytes, device);
-                if !storage.call_method0(intern!(py, "resizable"))?.is_truthy()? {
+                if !bridge.storage_resizable.of(&storage)?.is_truthy()? {
                     recording.storage_is_shared(handle);
                 }
                 memory.by_object.insert(object, handle);

@@ -2,6 +2,7 @@
 //!
 //! Anything that happens once for an op, a line or a module is asked of the Python half, the *bridge*, and cached.
 
+mod accessor;
 mod allocator;
 mod arguments;
 mod autograd;
@@ -42,7 +43,8 @@ struct State {
     autograd: autograd::Autograd,
     constants: arguments::Constants,
     groups: collectives::Groups,
-    spare_calls: Vec<Call>,
+    #[expect(clippy::vec_box, reason = "a call is large, and moves several times for each op")]
+    spare_calls: Vec<Box<Call>>,
     /// The last op that raised, and its message.
     last_error: Option<(OpNumber, String)>,
 }

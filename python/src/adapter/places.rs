@@ -1,10 +1,11 @@
 //! Where in the program an op is. The Python stack gives the line, the module and the phase alike, so that no hook
 //! has to stay balanced across exceptions and threads.
 
+use super::bridge::Bridge;
 use super::{State, address};
 use gradtape_recorder::format::{Frame, Name, NameId};
+use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::{ffi, intern};
 use rustc_hash::FxHashMap;
 
 /// A code object's address, and the offset of the instruction that it is running.
@@ -36,31 +37,29 @@ pub(super) struct Place<'py> {
 }
 
 /// Each frame of this thread with its code, innermost first.
-fn frames(py: Python<'_>) -> impl Iterator<Item = (Bound<'_, PyAny>, Bound<'_, PyAny>)> {
+fn frames<'py>(py: Python<'py>, bridge: &Bridge) -> impl Iterator<Item = (Bound<'py, PyAny>, Bound<'py, PyAny>)> {
     // SAFETY: the thread is attached, and the call returns a borrowed frame or null.
     let innermost = unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyEval_GetFrame().cast()) };
-    let caller = move |frame: &Bound<'_, PyAny>| frame.getattr(intern!(py, "f_back")).ok().map(Bound::unbind);
-    std::iter::successors(innermost, move |frame| {
-        caller(frame).map(|back| back.into_bound(py)).filter(|back| !back.is_none())
-    })
-    .map(move |frame| {
-        // SAFETY: `frame` is a frame object, for which the call returns a new reference that is never null.
-        let code = unsafe { Bound::from_owned_ptr(py, ffi::PyFrame_GetCode(frame.as_ptr().cast()).cast()) };
-        (frame, code)
-    })
+    std::iter::successors(innermost, |frame| bridge.frame_caller.of(frame).ok().filter(|caller| !caller.is_none())).map(
+        move |frame| {
+            // SAFETY: `frame` is a frame object, for which the call returns a new reference that is never null.
+            let code = unsafe { Bound::from_owned_ptr(py, ffi::PyFrame_GetCode(frame.as_ptr().cast()).cast()) };
+            (frame, code)
+        },
+    )
 }
 
 impl State {
     pub fn place<'py>(&mut self, py: Python<'py>) -> PyResult<Place<'py>> {
         let mut place = Place { stack: Stack::default(), in_backward: false, module_calls: None };
         self.places.walked.clear();
-        for (frame, code) in frames(py) {
+        for (frame, code) in frames(py, &self.bridge) {
             let code = address(&code);
             if code == self.bridge.backward_code {
                 place.in_backward = true;
                 break;
             }
-            self.places.walked.push((code, frame.getattr(intern!(py, "f_lasti"))?.extract()?));
+            self.places.walked.push((code, self.bridge.frame_instruction.of(&frame)?.extract()?));
             if code == self.bridge.module_call_code {
                 let innermost = place.module_calls.take().map_or_else(|| frame.clone(), |(innermost, _)| innermost);
                 place.module_calls = Some((innermost, frame));
@@ -76,7 +75,8 @@ impl State {
     fn new_stack(&mut self, py: Python<'_>) -> PyResult<Stack> {
         let walked: Box<[Instruction]> = self.places.walked.as_slice().into();
         let (mut stack, mut ids, mut in_closure) = (Stack::default(), Vec::new(), false);
-        for (&instruction, (frame, code)) in walked.iter().zip(frames(py)) {
+        let bridge = std::sync::Arc::clone(&self.bridge);
+        for (&instruction, (frame, code)) in walked.iter().zip(frames(py, &bridge)) {
             if !self.places.frames.contains_key(&instruction) {
                 let (id, mark) = self.describe_frame(&frame, &frame.getattr("f_lineno")?)?;
                 self.places.frames.insert(instruction, (code.unbind(), id, mark));

@@ -5,6 +5,7 @@ use gradtape_debugger::replay::EngineBackend;
 use gradtape_recorder::format::{Access, Name, NameId, OpDef};
 use gradtape_recorder::record::Produced;
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
@@ -21,6 +22,7 @@ struct Described {
     random: bool,
     lanes: bool,
     training_flag: Option<usize>,
+    dropout_rate: Option<usize>,
     has_beta: bool,
     collective: bool,
 }
@@ -35,12 +37,22 @@ pub(super) struct Schema {
     pub access: Vec<Access>,
     /// For each result.
     pub produces: Vec<Produced>,
-    pub random: bool,
+    random: bool,
+    dropout_rate: Option<usize>,
     pub lanes: bool,
     pub training_flag: Option<usize>,
     pub has_beta: bool,
     pub collective: bool,
     pub is_beyond_engine: bool,
+}
+
+impl Schema {
+    /// Whether this call may use its generator.
+    pub fn draws(&self, args: &Bound<'_, PyTuple>) -> bool {
+        // A rate that is left out is 0.
+        let drops = |at| args.get_item(at).is_ok_and(|rate| rate.is_truthy().unwrap_or(true));
+        self.random && self.dropout_rate.is_none_or(drops)
+    }
 }
 
 pub(super) type Schemas = FxHashMap<usize, Arc<Schema>>;
@@ -78,6 +90,7 @@ impl State {
             access: access.collect(),
             produces: produces.collect(),
             random,
+            dropout_rate: found.dropout_rate,
             lanes,
             training_flag,
             has_beta,
