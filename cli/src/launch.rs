@@ -120,6 +120,6 @@ fn supervise(command: &mut Command) -> io::Result<i32> {
 /// The console sends Ctrl-C to both processes, and only the program should act on it.
 #[cfg(not(unix))]
 fn supervise(command: &mut Command) -> io::Result<i32> {
-    signal_hook::flag::register(signal_hook::consts::SIGINT, Default::default())?;
+    signal_hook::flag::register(signal_hook::consts::SIGINT, std::sync::Arc::default())?;
     Ok(command.status()?.code().unwrap_or(1))
 }

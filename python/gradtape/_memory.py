@@ -1,8 +1,10 @@
 """PyTorch's errors for want of memory: reading its own, and making one for a limit."""
 
 import contextlib
+import ctypes
 import os
 import re
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,8 +36,11 @@ def _as_size(count: int) -> str:
 def main_memory() -> int | None:
     """The machine's, or a container's share of it."""
     sizes = []
-    with contextlib.suppress(AttributeError, OSError, ValueError):
-        sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with contextlib.suppress(OSError, ValueError):
+        if sys.platform != "win32":
+            sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        elif ctypes.windll.kernel32.GetPhysicallyInstalledSystemMemory(ctypes.byref(kib := ctypes.c_uint64())):
+            sizes.append(kib.value << 10)
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
             sizes.append(int(Path("/sys/fs/cgroup", name).read_text()))
