@@ -2,4 +2,6 @@
 
 use gradtape_fuzz::{read, with_file};
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = with_file(bytes, read));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    with_file(bytes, read);
+});

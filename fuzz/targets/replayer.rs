@@ -2,4 +2,6 @@
 
 use gradtape_fuzz::{forge, replay, with_file};
 
-libfuzzer_sys::fuzz_target!(|choices: &[u8]| _ = with_file(&forge(choices), replay));
+libfuzzer_sys::fuzz_target!(|choices: &[u8]| {
+    with_file(&forge(choices), replay);
+});
