@@ -42,3 +42,7 @@ with tempfile.TemporaryDirectory() as scratch:
     for name in ("nan", "oom-peak"):
         gradtape("report", FOLDER.parent / f"traces/{name}.tape", "-o", FOLDER / f"seeds/engine-{name}.tape")
     os.chdir(FOLDER)
+
+# A report has one rank, so this seed is a recording's files, joined.
+files = sorted(FOLDER.parent.glob("traces/format-1/torch-ranks.tape/*/*/*.chunks"))
+(FOLDER / "seeds/torch-ranks.tape").write_bytes(b"".join(file.read_bytes() for file in files))
