@@ -1,4 +1,4 @@
-"""The CPU time and peak memory of `info` and `diagnose` on some traces: the best of three runs. Needs Unix.
+"""The time, CPU time and peak memory of `info` and `diagnose` on some traces: the best of three runs. Needs Unix.
 
 python benchmarks/questions.py target/release/gradtape small.tape large.tape
 """
@@ -6,16 +6,18 @@ python benchmarks/questions.py target/release/gradtape small.tape large.tape
 import os
 import subprocess
 import sys
+import time
 
 
-def cost(command: list[str]) -> tuple[float, int]:
+def cost(command: list[str]) -> tuple[float, float, int]:
+    start = time.perf_counter()
     _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
     if os.waitstatus_to_exitcode(status) not in (0, 1):
         sys.exit(f"{command} failed")
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss
+    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss
 
 
 for trace in sys.argv[2:]:
     for verb in ("info", "diagnose"):
-        seconds, kib = min(cost([sys.argv[1], verb, trace]) for _ in range(3))
-        print(f"{verb} {trace}: {seconds:.2f} s, {kib * 1024 / 1e6:.0f} MB", flush=True)
+        seconds, cpu_seconds, kib = min(cost([sys.argv[1], verb, trace]) for _ in range(3))
+        print(f"{verb} {trace}: {seconds:.2f} s, {cpu_seconds:.2f} s of CPU, {kib * 1024 / 1e6:.0f} MB", flush=True)

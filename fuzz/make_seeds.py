@@ -39,7 +39,7 @@ with tempfile.TemporaryDirectory() as scratch:
         gradtape("record", "-o", f"{flaw}.tape", "--memory-limit", "2MiB", "train.py", flaw)
         gradtape("report", f"{flaw}.tape", "--full", "-o", FOLDER / f"seeds/torch-{flaw}.tape")
     gradtape("report", "nan.tape", "-o", FOLDER / "seeds/torch-cut.tape")
-    for name in ("nan", "oom-peak"):
+    for name in ("nan", "oom-peak", "oom-leak"):
         gradtape("report", FOLDER.parent / f"traces/{name}.tape", "-o", FOLDER / f"seeds/engine-{name}.tape")
     os.chdir(FOLDER)
 

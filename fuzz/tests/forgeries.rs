@@ -1,6 +1,8 @@
+use gradtape_debugger::Run;
 use gradtape_fuzz::{forge, read, replay, seeds, with_file};
 use std::ops::Range;
 use std::panic::catch_unwind;
+use std::path::Path;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 fn try_seeds(numbers: Range<u64>) {
@@ -27,6 +29,15 @@ fn no_forgery_panics() {
 #[ignore = "takes minutes"]
 fn none_of_many_forgeries_panics() {
     try_seeds(500..20_000);
+}
+
+/// Only a build with overflow checks, as the fuzzer's is, panicked on this.
+#[test]
+fn a_trace_whose_ids_reach_the_last_leaves_room_for_a_report() {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("found/last-ids.tape");
+    assert!(Run::open(&path, None).unwrap().ranks.iter().all(|rank| rank.end_event().0 < 1 << 63));
+    assert!(read(&path));
+    replay(&path);
 }
 
 #[test]

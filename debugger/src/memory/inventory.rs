@@ -175,7 +175,7 @@ impl<'r> Inventory<'r> {
     /// Reads on to just before `end`, and tells `visit` of each change and the event at which it came.
     pub fn advance(&mut self, end: EventId, mut visit: impl FnMut(&Inventory<'r>, EventId, Change<'_>)) {
         let rank = self.rank;
-        for (id, event) in rank.events(self.next..end.max(self.next)) {
+        rank.for_each_event(self.next..end.max(self.next), |id, event| {
             if std::mem::take(&mut self.is_in_gap) || id != self.next {
                 self.is_whole = false;
                 self.settle(id, &mut visit);
@@ -201,7 +201,7 @@ impl<'r> Inventory<'r> {
                 Event::Allocator(ref step) => self.allocator_step(step, id, &mut visit),
                 Event::Op(_) => Node::new(rank, id, event).iter().for_each(|node| self.op(node, &mut visit)),
             }
-        }
+        });
         let end = end.min(rank.end_event());
         self.is_in_gap |= self.next < end;
         self.is_whole &= !self.is_in_gap;

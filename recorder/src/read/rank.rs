@@ -7,9 +7,13 @@ use crate::format::*;
 use parking_lot::Mutex;
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
+use std::sync::mpsc::sync_channel;
 use std::sync::{Arc, OnceLock};
 
 const CACHED_EVENT_CHUNKS: usize = 6;
+/// Leaves room for a report to number its own events after those of any forged trace.
+const MOST_EVENTS: u64 = 1 << 62;
+const EVENT_BATCH: usize = 2048;
 
 /// A stretch of events that can be replayed.
 #[derive(Clone, Debug)]
@@ -234,7 +238,8 @@ impl Rank {
 
     /// Of the run's own events, which a report's specimen follows.
     pub fn end_event(&self) -> EventId {
-        self.specimen().map_or(EventId(self.stream(Stream::Events).end()), |specimen| specimen.first_event)
+        let end = self.specimen().map_or(self.stream(Stream::Events).end(), |specimen| specimen.first_event.0);
+        EventId(end.min(MOST_EVENTS))
     }
 
     /// The program's ops, including any that have since been lost or rotated out.
@@ -282,6 +287,24 @@ impl Rank {
     /// The events in a range that can be read. They are decoded as the iterator reaches them.
     pub fn events(&self, range: Range<EventId>) -> impl DoubleEndedIterator<Item = (EventId, Arc<Event>)> {
         self.events_where(range, |_, _| true)
+    }
+
+    /// Visits the same in order. Another thread decodes a long range meanwhile.
+    pub fn for_each_event(&self, range: Range<EventId>, mut visit: impl FnMut(EventId, Arc<Event>)) {
+        std::thread::scope(|scope| {
+            let (sender, batches) = sync_channel::<Vec<_>>(4);
+            let mut events = self.events(range.clone());
+            let decode = move || {
+                let batches = std::iter::repeat_with(|| events.by_ref().take(EVENT_BATCH).collect::<Vec<_>>());
+                batches.take_while(|batch| !batch.is_empty()).try_for_each(|batch| sender.send(batch))
+            };
+            let is_long = range.end.0.saturating_sub(range.start.0) > 16 * EVENT_BATCH as u64;
+            if is_long && std::thread::Builder::new().spawn_scoped(scope, decode).is_ok() {
+                batches.into_iter().flatten().for_each(|(id, event)| visit(id, event));
+            } else {
+                self.events(range).for_each(|(id, event)| visit(id, event));
+            }
+        });
     }
 
     /// Those of them that are ops, without the cost of decoding the rest.
