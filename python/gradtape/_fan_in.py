@@ -18,7 +18,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _push_mode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 _KEY = "gradtape"
 _PROBE_SECONDS = 30
@@ -88,10 +88,7 @@ class _Probe(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def _measure(found: list[References]) -> None:
-    probe = _Probe()
-    _push_mode(probe)
-
+def _measure(probe: _Probe, found: list[References]) -> None:
     def sum_once(share: Callable[[torch.Tensor], Any]) -> References | None:
         leaf, kept = torch.ones(4, dtype=torch.float32, device="cpu", requires_grad=True), []
         roots = leaf.neg(), leaf.neg()
@@ -121,9 +118,13 @@ def unshared_references() -> References | None:
 
     def measure() -> None:
         with contextlib.suppress(Exception):
-            _measure(found)
-        while torch._C._len_torch_dispatch_stack():
-            torch._C._pop_torch_dispatch_stack(None)
+            # PyTorch 2.10 uses a popped mode after it has let go of it, so this one must outlive its pop.
+            probe = _Probe()
+            _push_mode(probe)
+            try:
+                _measure(probe, found)
+            finally:
+                _pop_mode()
         done.release()
 
     done.acquire()

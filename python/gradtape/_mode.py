@@ -1,6 +1,7 @@
 """The dispatch mode through which every op reaches the recorder."""
 
 import contextlib
+import itertools
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -35,10 +36,9 @@ class RecordingMode(TorchDispatchMode):
         return any(mode is self for mode in _get_current_dispatch_mode_stack())
 
     def leave_this_thread(self) -> None:
-        if not self.is_on_this_thread():
-            return
-        entered_later = []
-        while (mode := _pop_mode()) is not self:
-            entered_later.append(mode)
-        for mode in reversed(entered_later):
+        # The list keeps each mode alive while it is popped, which PyTorch 2.10 does not.
+        ours_and_later = list(itertools.dropwhile(lambda mode: mode is not self, _get_current_dispatch_mode_stack()))
+        for _ in ours_and_later:
+            _pop_mode()
+        for mode in ours_and_later[1:]:
             torch._C._push_on_torch_dispatch_stack(mode)
