@@ -57,6 +57,23 @@ def test_a_scaler_that_skips_for_ever_is_harm_and_its_op_is_named(iterations, fu
     assert_replays()
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1e3, "healthy"), (1e20, "nonfinite")])
+def test_a_run_may_end_while_its_scaler_warms_up_if_a_lower_scale_would_do(factor, verdict):
+    answer = diagnosed(lambda: train_scaled(lambda y, _: y.mean() * factor, iterations=8, scale=2.0**20))
+    assert (answer["verdict"], answer["coverage"]["steps"]) == (verdict, 0)
+    assert verdict == "nonfinite" or "the scaler skipped 8 updates" in answer["harmless"][0]["text"]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("bad", [0, 4, 9])
+def test_a_loss_whose_update_the_scaler_skips_is_healthy(bad, fused):
+    def loss(y, iteration):
+        return y.square().mean() / (iteration != bad)  # here
+
+    answer = diagnosed(lambda: train_scaled(loss, iterations=10, fused=fused), stop_on_harm=True)
+    assert (answer["verdict"], answer["harmless"][0]["line"]) == ("healthy", line_of(loss))
+
+
 def test_an_overflow_that_no_scale_cures_is_harm():
     answer = diagnosed(lambda: train_scaled(lambda y, i: y.mean() * (1e20 if i >= 3 else 1), iterations=11))
     assert (answer["verdict"], answer["step"], answer["op"]) == ("nonfinite", 3, "aten._to_copy.default")
@@ -75,17 +92,6 @@ def test_a_program_that_skips_a_bad_gradient_itself_is_healthy():
 
     answer = diagnosed(program)
     assert (answer["verdict"], answer["coverage"]["steps"]) == ("healthy", 5)
-
-
-def test_a_hook_that_cleans_the_gradient_makes_it_harmless():
-    def loss(model, x, step):
-        y = model(x)
-        y.register_hook(lambda gradient: gradient.nan_to_num(0, 0, 0))
-        return (y * 0).sqrt().mean()
-
-    answer = diagnosed(lambda: train(loss))
-    assert answer["verdict"] == "healthy"
-    assert answer["harmless"][0]["op"] == "aten.div.Tensor"
 
 
 def test_a_parameter_that_is_infinite_on_purpose_is_no_harm():
@@ -120,11 +126,11 @@ def test_an_optimizer_state_that_overflows_is_harm_though_the_weights_stay_finit
 
 
 def test_a_printed_model_output_is_a_result_and_a_printed_table_of_metrics_is_not():
-    class Root(nn.Module):
+    class Root(nn.Linear):
         def forward(self, x):
-            return x.sqrt()
+            return super().forward(x).sqrt()
 
-    assert diagnosed(lambda: repr(Root()(torch.randn(8))))["op"] == "aten.sqrt.default"
+    assert diagnosed(lambda: repr(Root(8, 8)(torch.randn(8))))["op"] == "aten.sqrt.default"
     assert diagnosed(lambda: repr(torch.zeros(3) / torch.arange(3)))["verdict"] == "healthy"
 
 
@@ -277,7 +283,7 @@ def test_an_unrelated_exception_is_an_error_even_beside_a_nan():
 
 class Metric(nn.Module):
     def forward(self, x):
-        return x[:0].mean()  # here
+        return F.mse_loss(x[:0], x[:0])  # here
 
 
 class Measured(nn.Module):

@@ -3,8 +3,8 @@
 use crate::{FINDING, answer, moving, progress_bar, render};
 use anyhow::{Context, Result};
 use clap::Args;
-use gradtape_debugger::Run;
 use gradtape_debugger::diff::{Likeness, Tolerance, diff};
+use gradtape_debugger::{Run, attempts};
 use std::path::PathBuf;
 
 #[derive(Args)]
@@ -39,7 +39,10 @@ fn tolerance(text: &str) -> Result<Tolerance, &'static str> {
 }
 
 pub fn run(options: &Options) -> Result<i32> {
-    let b = Run::open(options.b.as_ref().unwrap_or(&options.a), options.attempts.get(1).copied())?;
+    let b = match &options.b {
+        Some(b) => attempts::open(b, options.attempts.get(1).copied())?,
+        None => Run::open(&options.a, options.attempts.get(1).copied())?,
+    };
     let attempt = match (options.attempts.first(), &options.b) {
         (None, None) => {
             let lone = || format!("{} has only one attempt; name a second trace", options.a.display());
@@ -47,7 +50,7 @@ pub fn run(options: &Options) -> Result<i32> {
         }
         (given, _) => given.copied(),
     };
-    let a = Run::open(&options.a, attempt)?;
+    let a = attempts::open(&options.a, attempt)?;
     let bar = progress_bar("Comparing");
     let found = diff(&a, &b, options.tolerance, moving(&bar));
     bar.finish_and_clear();

@@ -149,7 +149,7 @@ pub fn run(options: &Options, python: OsString) -> Result<i32> {
     if let Some(flag) = options.stray_flag() {
         anyhow::bail!("{flag} does not go with this format; see gradtape export --help");
     }
-    let run = Run::open(&options.trace, options.attempt)?;
+    let run = gradtape_debugger::attempts::open(&options.trace, options.attempt)?;
     anyhow::ensure!(
         !run.is_at(&options.output),
         "{} is the trace itself; choose another output",

@@ -1,7 +1,7 @@
 //! Telling a trace that the kernel killed its program for want of memory, which the program itself never learns.
 
-use gradtape_debugger::Run;
-use gradtape_recorder::format::{MemoryFault, Raised, Summary};
+use gradtape_recorder::format::{MemoryFault, Raised, Start, Summary};
+use gradtape_recorder::read::Trace;
 use gradtape_recorder::write::add_postscript;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -44,17 +44,19 @@ pub fn watch<T>(work: impl FnOnce() -> T) -> (T, bool) {
     watching(&COUNTERS.map(PathBuf::from), work)
 }
 
-/// Adds the failure to the last attempt: to the rank with the most in main memory among those that never closed.
-pub fn tell(trace: &Path) -> anyhow::Result<()> {
-    let run = Run::open(trace, None)?;
+/// Adds the failure to the rank with the most in main memory among those that never closed. Returns whether there is one.
+pub fn tell(trace: &Path, is_own: impl Fn(&Start) -> bool) -> anyhow::Result<bool> {
+    let opened = Trace::open(trace)?;
+    let own = opened.attempts().filter(|&attempt| opened.starts(attempt).any(|start| is_own(&start)));
+    let ranks = Vec::from_iter(own.flat_map(|attempt| opened.ranks(attempt)));
     let in_main_memory = |rank: &&gradtape_recorder::read::Rank| {
         let usages = rank.steps.passes().iter().flat_map(|numbered| &numbered.pass.memory);
         usages.filter(|usage| usage.device.is_none()).map(|usage| usage.peak_bytes).max()
     };
-    let is_terminated = |record: &Summary| matches!(record, Summary::Terminated { .. });
-    let killed = run.ranks.iter().filter(|rank| rank.end.is_none() && !rank.summary.iter().any(is_terminated));
+    let is_terminated = |record: &Summary| matches!(record, Summary::Terminated { .. } | Summary::Exit(_));
+    let killed = ranks.iter().filter(|rank| rank.end.is_none() && !rank.summary.iter().any(is_terminated));
     let Some(rank) = killed.max_by_key(in_main_memory) else {
-        return Ok(());
+        return Ok(false);
     };
     let capacity_bytes = rank.environment.get("memory.cpu").and_then(|bytes| bytes.parse().ok());
     let raised = Raised {
@@ -63,12 +65,14 @@ pub fn tell(trace: &Path) -> anyhow::Result<()> {
         memory: Some(Box::new(MemoryFault { capacity_bytes, ..MemoryFault::default() })),
         ..Raised::default()
     };
-    Ok(add_postscript(trace, rank, &Summary::Error(raised))?)
+    add_postscript(trace, rank, &Summary::Error(raised))?;
+    Ok(true)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use gradtape_debugger::Run;
     use gradtape_debugger::diagnose::{Question, Verdict, diagnose};
     use gradtape_debugger::memory::Cause;
     use gradtape_recorder::format::Stream;
@@ -107,7 +111,7 @@ mod tests {
         }
         let judge = || diagnose(&Run::open(folder.path(), None).unwrap(), &Question::default()).unwrap();
         assert_eq!(judge().verdict, Verdict::Healthy);
-        tell(folder.path()).unwrap();
+        assert!(tell(folder.path(), |_| true).unwrap());
         let failure = judge().failure.unwrap();
         assert_eq!((failure.cause, failure.holders.unwrap()[0].place.line), (Some(Cause::Leak), Some(line)));
         assert!(failure.explanation.starts_with("The kernel killed"), "{}", failure.explanation);

@@ -4,9 +4,10 @@
 //! whichever Python process first runs an op.
 
 use crate::args::Record;
-use crate::{complain, killed};
+use crate::{complain, ending, killed};
 use anyhow::{Context, Result, bail};
-use gradtape_recorder::write::{FolderError, Launch, begin_attempt};
+use gradtape_recorder::format::{Exit, Start};
+use gradtape_recorder::write::{FolderError, Launch, Process, begin_attempt};
 use std::ffi::OsString;
 use std::io;
 use std::path::Path;
@@ -35,8 +36,8 @@ fn check_python(python: &OsString) -> Result<()> {
     Ok(())
 }
 
-/// Returns the program's exit code, and the attempt that it began unless the trace cannot be written.
-pub fn record(options: &Record, python: &OsString) -> Result<(i32, Option<u32>)> {
+/// Returns the program's exit code, and its job unless the trace cannot be written.
+pub fn record(options: &Record, python: &OsString) -> Result<(i32, Option<String>)> {
     let (program, arguments) = options.program.split_first().context("there is no program to record")?;
     let path = Path::new(program);
     if path.extension().is_some_and(|extension| extension == "ipynb") {
@@ -53,14 +54,17 @@ pub fn record(options: &Record, python: &OsString) -> Result<(i32, Option<u32>)>
     }
     command.args(arguments);
     let cannot_run = |error| anyhow::Error::new(error).context(format!("cannot run {}", path.display()));
-    let (attempt, folder) = match begin_attempt(&options.output, &Launch::from_environment(None)) {
+    let job = Launch::new_job();
+    let launch = Some(Launch::from_environment(Process::default())).filter(|launch| launch.world_size > 1);
+    let (_, folder) = match begin_attempt(&options.output, &launch.unwrap_or_default()) {
         Err(error @ FolderError::Io { .. }) => {
             complain(&anyhow::Error::new(error).context("the program runs without being recorded"));
-            return Ok((supervise(&mut command).map_err(cannot_run)?, None));
+            return Ok((supervise(&mut command).map_err(cannot_run)?.code, None));
         }
         begun => begun?,
     };
     command.env("GRADTAPE_RECORD", std::path::absolute(&options.output)?);
+    command.env(Launch::JOB_VARIABLE, &job).env_remove(Launch::PARENT_PLACE_VARIABLE);
     command.env("GRADTAPE_QUIET", if options.quiet { "1" } else { "diagnosis" });
     command.envs(options.max_size.map(|bytes| ("GRADTAPE_MAX_SIZE", bytes.to_string())));
     command.envs(options.stop_on_harm.then_some(("GRADTAPE_STOP_ON_HARM", "1")));
@@ -72,14 +76,28 @@ pub fn record(options: &Record, python: &OsString) -> Result<(i32, Option<u32>)>
     );
 
     let (outcome, saw_kill) = killed::watch(|| supervise(&mut command));
-    if saw_kill && outcome.as_ref().is_ok_and(|&code| code != 0) {
-        killed::tell(&options.output).unwrap_or_else(|error| complain(&error));
-    }
-    outcome.map(|code| (code, Some(attempt))).map_err(|error| {
+    let Ended { code, signal, pid } = outcome.map_err(|error| {
         // Left behind, the empty attempt would hide the one before it.
         let _ = std::fs::remove_dir(folder);
         cannot_run(error)
-    })
+    })?;
+    let is_own = |start: &Start| start.job == job;
+    if code != 0 {
+        let exit = Exit { code: Some(code.into()), signal: signal.map(str::to_owned), ..Exit::default() };
+        let is_told = if saw_kill { killed::tell(&options.output, is_own) } else { Ok(false) };
+        let told =
+            is_told.and_then(|is_told| if is_told { Ok(()) } else { ending::tell(&options.output, is_own, pid, exit) });
+        told.unwrap_or_else(|error| complain(&error.context("the trace cannot be told how the program ended")));
+    }
+    Ok((code, Some(job)))
+}
+
+struct Ended {
+    /// As a shell gives it.
+    code: i32,
+    /// The one that killed the program, or else one that had asked it to stop.
+    signal: Option<&'static str>,
+    pid: u32,
 }
 
 /// Outlives the signals that are meant for the program, so that there is still a diagnosis afterwards.
@@ -87,39 +105,53 @@ pub fn record(options: &Record, python: &OsString) -> Result<(i32, Option<u32>)>
 /// `kill` signals this process alone, and then the signal must be passed on. A terminal or a scheduler signals the
 /// program too, and a second one could abort its checkpoint. An idle bystander process tells the two apart.
 #[cfg(unix)]
-fn supervise(command: &mut Command) -> io::Result<i32> {
+fn supervise(command: &mut Command) -> io::Result<Ended> {
     use rustix::process::{Pid, Signal, kill_process};
     use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
     use std::os::unix::process::ExitStatusExt;
-    const TIME_TO_DIE: std::time::Duration = std::time::Duration::from_millis(200);
+    use std::time::{Duration, Instant};
+    const TIME_TO_DIE: Duration = Duration::from_millis(200);
+    /// A program that goes on for longer than this has shrugged the signal off.
+    const TIME_TO_STOP: Duration = Duration::from_secs(600);
 
     let new_bystander = || Command::new("sh").args(["-c", "ulimit -c 0; read line"]).stdin(Stdio::piped()).spawn().ok();
     // The child goes first, so that it inherits signals that are ignored, as under nohup.
     let mut child = command.spawn()?;
     let mut signals = signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
     let (listening, pid) = (signals.handle(), Pid::from_child(&child));
-    let status = std::thread::scope(|scope| {
-        scope.spawn(move || {
-            let mut bystander = new_bystander();
+    let (status, stop) = std::thread::scope(|scope| {
+        let listener = scope.spawn(move || {
+            let (mut bystander, mut latest) = (new_bystander(), None);
             for signal in signals.forever().filter_map(Signal::from_named_raw) {
+                latest =
+                    Some((signal.as_raw(), Instant::now())).filter(|(it, _)| [SIGINT, SIGTERM].contains(it)).or(latest);
                 std::thread::sleep(TIME_TO_DIE);
                 match bystander.as_mut().map(std::process::Child::try_wait) {
                     Some(Ok(Some(_))) => bystander = new_bystander(),
                     _ => _ = kill_process(pid, signal),
                 }
             }
-            bystander.map(|mut idle| idle.wait())
+            bystander.map(|mut idle| idle.wait());
+            latest.filter(|(_, when)| when.elapsed() < TIME_TO_STOP).map(|(signal, _)| signal)
         });
         let status = child.wait();
         listening.close();
-        status
+        status.map(|status| (status, listener.join().ok().flatten()))
     })?;
-    Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1))
+    let code = status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1);
+    Ok(Ended { code, signal: status.signal().or(stop).and_then(signal_hook::low_level::signal_name), pid: child.id() })
 }
 
 /// The console sends Ctrl-C to both processes, and only the program should act on it.
 #[cfg(not(unix))]
-fn supervise(command: &mut Command) -> io::Result<i32> {
-    signal_hook::flag::register(signal_hook::consts::SIGINT, std::sync::Arc::default())?;
-    Ok(command.status()?.code().unwrap_or(1))
+fn supervise(command: &mut Command) -> io::Result<Ended> {
+    let interrupted = std::sync::Arc::default();
+    signal_hook::flag::register(signal_hook::consts::SIGINT, std::sync::Arc::clone(&interrupted))?;
+    let mut child = command.spawn()?;
+    let code = child.wait()?.code().unwrap_or(1);
+    Ok(Ended {
+        code,
+        signal: interrupted.load(std::sync::atomic::Ordering::Relaxed).then_some("SIGINT"),
+        pid: child.id(),
+    })
 }

@@ -6,6 +6,7 @@ mod args;
 mod demo;
 mod devices;
 mod diff;
+mod ending;
 mod export;
 mod killed;
 mod launch;
@@ -23,7 +24,8 @@ use args::{Backend, Cli, Command};
 use clap::{CommandFactory, Parser};
 use gradtape_debugger::diagnose::{Diagnosis, Question, Verdict, diagnose};
 use gradtape_debugger::replay::{self, EngineBackend, Request, TorchBackend, replay};
-use gradtape_debugger::{Run, info::info};
+use gradtape_debugger::{Run, attempts, info::info};
+use gradtape_recorder::format::Start;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use render::Page;
 use serde::Serialize;
@@ -76,10 +78,13 @@ fn execute(command: Command, own_python: Option<OsString>) -> Result<i32> {
     }
 }
 
-/// An attempt's diagnosis without colour, for a notebook or a log.
-pub fn diagnosis_text(trace: &Path, attempt: u32) -> Result<String, gradtape_debugger::Error> {
-    let (diagnosis, run) = judged(trace, Some(attempt))?;
-    Ok(render::diagnosis(&diagnosis, &run).plain())
+/// The diagnosis of a job, or else of one attempt, without colour, for a notebook or a log.
+pub fn diagnosis_text(trace: &Path, attempt: u32, job: Option<&str>) -> Result<String, gradtape_debugger::Error> {
+    let run = match job {
+        Some(job) => attempts::open_own(trace, |start| start.job == job)?,
+        None => Run::open(trace, Some(attempt))?,
+    };
+    Ok(render::diagnosis(&diagnose(&run, &Question::default())?, &run).plain())
 }
 
 fn complain(error: &anyhow::Error) {
@@ -115,39 +120,28 @@ fn moving(bar: &ProgressBar) -> impl Fn(u64, u64) {
 }
 
 fn record(options: &args::Record, python: &OsString) -> Result<i32> {
-    let (exit_code, first_attempt) = launch::record(options, python)?;
+    let (exit_code, job) = launch::record(options, python)?;
     // A recording whose folder has vanished has said so itself.
-    if let Some(first_attempt) = first_attempt.filter(|_| !options.quiet && options.output.exists()) {
-        match launch_diagnosis(&options.output, first_attempt) {
-            Ok(page) => _ = Page::blank_line().followed_by(page).write_to(io::stderr()),
-            Err(error) => complain(&error),
+    if let Some(job) = job.filter(|_| !options.quiet && options.output.exists()) {
+        match judged(&options.output, |start| start.job == job) {
+            Ok((diagnosis, run)) => {
+                let _ = Page::blank_line().followed_by(render::diagnosis(&diagnosis, &run)).write_to(io::stderr());
+            }
+            Err(error) => complain(&error.into()),
         }
     }
     Ok(exit_code)
 }
 
-fn judged(trace: &Path, attempt: Option<u32>) -> Result<(Diagnosis, Run), gradtape_debugger::Error> {
-    let run = Run::open(trace, attempt)?;
+fn judged(trace: &Path, is_own: impl Fn(&Start) -> bool) -> Result<(Diagnosis, Run), gradtape_debugger::Error> {
+    let run = attempts::open_own(trace, is_own)?;
     Ok((diagnose(&run, &Question::default())?, run))
 }
 
-/// A launch may run several programs in turn, each an attempt. The latest that failed is shown, or else the last.
-fn launch_diagnosis(trace: &Path, first_attempt: u32) -> Result<Page> {
-    let judge = |attempt| judged(trace, attempt);
-    let last = judge(None);
-    let failed = |(diagnosis, _): &(Diagnosis, Run)| diagnosis.verdict != Verdict::Healthy;
-    let earlier = match &last {
-        Ok(judged) if !failed(judged) => first_attempt..judged.1.attempt,
-        _ => 0..0,
-    };
-    let failing = earlier.rev().find_map(|attempt| judge(Some(attempt)).ok().filter(failed));
-    let (diagnosis, run) = failing.map_or(last, Ok)?;
-    Ok(render::diagnosis(&diagnosis, &run))
-}
-
 fn run_diagnose(options: &args::Diagnose) -> Result<i32> {
-    let run = Run::open(&options.source.trace, options.source.attempt)?;
-    let diagnosis = diagnose(&run, &Question { memory_limit: options.memory_limit, ..options.which.question() })?;
+    let run = attempts::open(&options.source.trace, options.source.attempt)?;
+    let question = Question { memory_limit: options.memory_limit, ..options.which.question() };
+    let diagnosis = attempts::diagnose_among_others(&run, &question)?;
     answer(options.source.json, &diagnosis, || render::diagnosis(&diagnosis, &run))?;
     Ok(if diagnosis.verdict == Verdict::Healthy { 0 } else { FINDING })
 }
@@ -175,7 +169,7 @@ fn backend_for(
 }
 
 fn run_replay(options: &args::Replay, python: OsString) -> Result<i32> {
-    let run = Run::open(&options.source.trace, options.source.attempt)?;
+    let run = attempts::open(&options.source.trace, options.source.attempt)?;
     let request = Request {
         step: options.step,
         rank: options.rank,
@@ -205,7 +199,7 @@ fn run_replay(options: &args::Replay, python: OsString) -> Result<i32> {
 }
 
 fn run_info(options: &args::Info) -> Result<i32> {
-    let mut run = Run::open(&options.source.trace, options.source.attempt)?;
+    let mut run = attempts::open(&options.source.trace, options.source.attempt)?;
     if options.verify {
         let bar = progress_bar("Verifying");
         bar.set_length(run.trace.bytes);

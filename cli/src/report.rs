@@ -55,7 +55,7 @@ pub fn with_backends<T>(
 }
 
 pub fn run(options: &Options, python: OsString) -> Result<i32> {
-    let run = Run::open(&options.source.trace, options.source.attempt)?;
+    let run = gradtape_debugger::attempts::open(&options.source.trace, options.source.attempt)?;
     let wishes =
         report::Options { question: options.which.question(), full: options.full, no_values: options.no_values };
     let made =

@@ -1,20 +1,21 @@
 //! `gradtape train`: one of the built-in models, with its progress on the terminal.
 
 use crate::render::{self, Page};
-use crate::{CANNOT_ANSWER, complain, judged};
+use crate::{CANNOT_ANSWER, complain, ending, judged};
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 use gradtape_debugger::diagnose::Diagnosis;
 use gradtape_engine::nn::{Gru, Lstm};
 use gradtape_engine::{Device, Flags, Tensor};
 use gradtape_models::{Recipe, Training, gcn, gpt, recurrent, vae};
+use gradtape_recorder::format::{Exit, Start};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 /// How many lines of progress a run prints.
 const REPORTS: u64 = 10;
@@ -198,13 +199,19 @@ pub fn train(model: &Model) -> Result<Result<i32>> {
 }
 
 pub fn run(model: &Model) -> Result<i32> {
+    let began = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs_f64();
     let (outcome, (common, _)) = (train(model)?, model.parts());
     let trace = common.flags.record.as_ref().filter(|_| !common.json);
+    // In a container, every run has the same id.
+    let is_own = |start: &Start| start.pid == std::process::id() && start.unix_seconds >= began;
+    if let (Some(trace), Ok(INTERRUPTED)) = (trace, &outcome) {
+        ending::tell(trace, is_own, std::process::id(), Exit { code: Some(INTERRUPTED.into()), ..Exit::default() })?;
+    }
     // A run that could not begin, for a missing file say, has no op to diagnose.
     let explains = |(diagnosis, _): &(Diagnosis, _)| {
         outcome.is_ok() || diagnosis.failure.as_ref().is_some_and(|failure| failure.place.op.is_some())
     };
-    match (trace.and_then(|trace| judged(trace, None).ok()).filter(explains), &outcome) {
+    match (trace.and_then(|trace| judged(trace, is_own).ok()).filter(explains), &outcome) {
         (Some((diagnosis, run)), _) => {
             let _ = Page::blank_line().followed_by(render::diagnosis(&diagnosis, &run)).write_to(io::stderr());
         }

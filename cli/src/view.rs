@@ -46,7 +46,10 @@ pub fn run(view: &View, own_python: Option<OsString>, python: OsString) -> Resul
         Run::open(trace, None)?;
     }
     if let (Some(trace), Some(_)) = (&view.trace, view.failure) {
-        diagnose(&Run::open(trace, view.attempt)?, &Question { failure: view.failure, ..Question::default() })?;
+        diagnose(
+            &gradtape_debugger::attempts::open(trace, view.attempt)?,
+            &Question { failure: view.failure, ..Question::default() },
+        )?;
     }
     let options = Options {
         trace: view.trace.clone(),

@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to gradtape, and has no stable interface.
 
+pub mod attempts;
 mod collectives;
 pub mod describe;
 pub mod diagnose;

@@ -27,12 +27,20 @@ impl Run {
         if let Some(wanted) = attempt.filter(|&wanted| trace.attempts().all(|known| known != wanted)) {
             return unanswerable(format!("{} has no attempt {wanted}; its last is {last}", trace.path.display()));
         }
-        let attempt = attempt.unwrap_or(last);
+        Ok(Run::of(trace, attempt.unwrap_or(last)))
+    }
+
+    pub(crate) fn of(trace: Trace, attempt: u32) -> Run {
         let mut run = Run { ranks: trace.ranks(attempt), trace, attempt, damaged: None };
         if run.trace.bytes <= ALWAYS_VERIFIED_BYTES {
             run.verify(|_| {});
         }
-        Ok(run)
+        run
+    }
+
+    /// The step at which a recorder stopped while its program went on, and why.
+    pub(crate) fn gave_up(&self) -> Option<(u64, &str)> {
+        self.ranks.iter().find_map(|rank| Some((rank.steps.completed(), rank.end.as_ref()?.gave_up.as_deref()?)))
     }
 
     /// Checks every chunk, reporting the bytes as they are read.
@@ -111,6 +119,7 @@ impl Run {
         let mut missing = Vec::new();
         for rank in &self.ranks {
             let ending = match rank.end.as_ref().map(|end| &end.gave_up) {
+                None if rank.exit().is_some() => None,
                 None => Some(
                     "the recording has no end: the run is still going, was killed, or the trace was cut".to_owned(),
                 ),

@@ -1,6 +1,5 @@
 """What the native recorder asks of Python: all that happens once for an op, a line or a module, or rarely."""
 
-import multiprocessing
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
@@ -15,6 +14,7 @@ from gradtape import (
     _hooks,
     _memory,
     _naming,
+    _processes,
     _schema,
     _statistics,
     _tensors,
@@ -33,7 +33,7 @@ _SLOW_WAY = "Statistics come from PyTorch's own ops, with a wait for each tensor
 class Opening(NamedTuple):
     path: str
     place_in_world: tuple[int, int] | None
-    worker: int | None
+    worker: tuple[int, int] | None
     harmless: list[str]
     environment: dict[str, str]
     threads: Threads
@@ -62,6 +62,7 @@ class Bridge:
     current_stream = staticmethod(getattr(torch._C, "_cuda_getCurrentRawStream", int))
 
     tell = staticmethod(say)
+    trains = staticmethod(_processes.trains)
     describe_frame = staticmethod(_frames.describe)
     callable_for = staticmethod(_schema.callable_for)
     is_plain = staticmethod(_tensors.is_plain)
@@ -86,12 +87,9 @@ class Bridge:
 
     def opening(self) -> Opening:
         options = self._session.options
-        # Workers of torch.multiprocessing.spawn have no RANK, but are numbered from 1 as they start.
-        identity = multiprocessing.current_process()._identity
-        worker = identity[-1] - 1 if identity else None
         place, facts = _collectives.place_in_world(), _environment.describe(options.memory_limit)
         limits = options.memory_limit, options.max_size, options.tells_all
-        return Opening(options.path, place, worker, options.harmless, facts, _threads.threads(), *limits)
+        return Opening(options.path, place, _processes.worker(), options.harmless, facts, _threads.threads(), *limits)
 
     def stop_at_harm(self) -> NoReturn:
         self._session.stop_at_harm()

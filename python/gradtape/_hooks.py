@@ -4,7 +4,8 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,39 +16,12 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gradtape._endings import watch_thread
+from gradtape._patching import Function, hide_from_compiler, wrapped
 from gradtape._tensors import inner_tensors
 
 if TYPE_CHECKING:
     from gradtape._session import Session
-
-Function = Callable[..., Any]
-
-
-@contextlib.contextmanager
-def _wrapped(owner: Any, name: str, wrap: Callable[[Function], Function]) -> Iterator[None]:
-    original, inherited = getattr(owner, name), name not in vars(owner)
-    wrapper = functools.wraps(original)(wrap(original))
-    if inherited:
-        # Pickle finds a function by these.
-        wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__name__}.{name}"
-    _hide_from_compiler(wrapper)
-    setattr(owner, name, wrapper)
-    try:
-        yield
-    finally:
-        # If another library has wrapped it since, ours stays in the chain and does nothing.
-        if getattr(owner, name) is wrapper and inherited:
-            delattr(owner, name)
-        elif getattr(owner, name) is wrapper:
-            setattr(owner, name, original)
-
-
-def _hide_from_compiler(function: Any, *, and_its_calls: bool = False) -> None:
-    """Keeps torch.compile from compiling one of these as a function in its own right, after a graph break."""
-    frames = torch._C._dynamo.eval_frame
-    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-    strategy = frames._FrameExecStrategy(skip, skip if and_its_calls else default)
-    frames.set_code_exec_strategy(function.__code__, strategy)
 
 
 def _unwrapped(values: Iterable[Any]) -> list[Any]:
@@ -84,11 +58,16 @@ def _inside_backward(original: Function, *args: Any, **kwargs: Any) -> Any:
 BACKWARD_CODE = _inside_backward.__code__
 
 
+def _is_saving(caller: FrameType) -> bool:
+    """safetensors reads a tensor by its address. It also compares addresses, to find shared weights."""
+    return caller.f_code.co_name in ("_to_ndarray", "_tobytes") and caller.f_globals["__name__"] == "safetensors.torch"
+
+
 def _watch_exit(session: "Session", route: str, original: Function) -> Function:
     def leave(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling():
             with DisableTorchFunction():
-                session.recorder.leaving(tensor, route)
+                session.recorder.leaving(tensor, "save" if _is_saving(sys._getframe(1)) else route)
         return original(tensor, *args, **kwargs)
 
     return leave
@@ -113,6 +92,7 @@ def _watch_history(session: "Session", original: Function) -> Function:
 
 def _watch_thread(session: "Session", original: Function) -> Function:
     def bootstrap(thread: threading.Thread) -> None:
+        watch_thread(session, thread)
         with session.mode.on_this_thread():
             original(thread)
 
@@ -204,14 +184,15 @@ def install(session: "Session", undo: contextlib.ExitStack) -> None:
         (torch.cuda.memory, "_record_memory_history_legacy", functools.partial(_watch_history, session)),
         (torch.UntypedStorage, "resize_", functools.partial(_watch_resize, session)),
         *((torch._C.Future, way, functools.partial(_watch_callback, session)) for way in ("then", "add_done_callback")),
+        (torch.Tensor, "_reduce_ex_internal", functools.partial(_watch_exit, session, "save")),
         (torch._tensor_str, "_str", functools.partial(_watch_exit, session, "print")),
         *((torch.Tensor, way, functools.partial(_watch_exit, session, way)) for way in ("numpy", "tolist", "data_ptr")),
     ]:
-        undo.enter_context(_wrapped(owner, name, wrap))
-    _hide_from_compiler(_inside_backward)
+        undo.enter_context(wrapped(owner, name, wrap))
+    hide_from_compiler(_inside_backward)
     # These never call back into the program.
     for function in (_unwrapped, _watch_buffers, _mark_closure, _Steps.after_step, session.look_for_compiled_code):
-        _hide_from_compiler(function, and_its_calls=True)
+        hide_from_compiler(function, and_its_calls=True)
     undo.enter_context(register_module_buffer_registration_hook(functools.partial(_watch_buffers, session)))
     undo.enter_context(register_optimizer_step_pre_hook(_mark_closure))
     undo.enter_context(register_optimizer_step_post_hook(_Steps(session).after_step))

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 
 PATH_VARIABLE = "GRADTAPE_RECORD"
 PARENT_VARIABLE = "GRADTAPE_PARENT_RECORDS"
-"""Takes the place of the other once a process is the run, for those of its children that are its ranks."""
+"""Takes the place of the other once a process is recorded. Its children then are too, from when they train."""
+PARENT_PLACE_VARIABLE = "GRADTAPE_PARENT_PLACE"
+JOB_VARIABLE = "GRADTAPE_JOB"
 
 
 class HarmError(RuntimeError):
@@ -87,10 +89,24 @@ class Options:
         # The program may change its directory.
         self.path = os.path.abspath(os.path.expanduser(self.path))
 
+    def for_children(self) -> dict[str, str]:
+        """The variables from which `from_environment` makes these again."""
+        return {
+            PARENT_VARIABLE: self.path,
+            "GRADTAPE_HARMLESS": ",".join(self.harmless),
+            "GRADTAPE_STOP_ON_HARM": str(self.stop_on_harm),
+            "GRADTAPE_EAGER": str(self.eager),
+            # The parent gives the diagnosis of them all.
+            "GRADTAPE_QUIET": "diagnosis" if self.tells_all else "1",
+            "GRADTAPE_RECHECK": str(self.recheck),
+            "GRADTAPE_MEMORY_LIMIT": str(self.memory_limit or ""),
+            "GRADTAPE_MAX_SIZE": str(self.max_size or ""),
+        }
+
     @classmethod
-    def from_environment(cls) -> "Options":
+    def from_environment(cls, path: str) -> "Options":
         # `set NAME="value"` on Windows keeps the quotes, and any space before `&&`.
-        path = os.environ[PATH_VARIABLE].strip().strip('"')
+        path = path.strip().strip('"')
         harmless = [place.strip() for place in os.environ.get("GRADTAPE_HARMLESS", "").split(",") if place.strip()]
         switches = _is_on("GRADTAPE_STOP_ON_HARM"), _is_on("GRADTAPE_EAGER"), _is_on("GRADTAPE_QUIET")
         sizes = _size("GRADTAPE_MEMORY_LIMIT", as_bytes), _size("GRADTAPE_MAX_SIZE", as_max_size)

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from gradtape._frames import as_text
-from gradtape._options import Options, as_bytes, as_list, as_max_size, check_torch, say
+from gradtape._native import new_job
+from gradtape._options import JOB_VARIABLE, Options, as_bytes, as_list, as_max_size, check_torch, say
 
 if TYPE_CHECKING:
     from gradtape._session import Session
@@ -45,28 +46,49 @@ def record(
     """
     check_torch()
     from gradtape import _session
+    from gradtape._endings import Ending
 
     limit = None if memory_limit is None else as_bytes(memory_limit)
     size = None if max_size is None else as_max_size(max_size)
     options = Options(os.fspath(path), as_list(harmless), stop_on_harm, eager, quiet, recheck, limit, size, not quiet)
+    if _session.current is not None and _session.current.is_dormant():
+        _session.current.finish(None)
     if _session.current is not None:
         say(f"this process is already recording to {_session.current.options.path}, so {path} is not written.")
         yield
         return
-    session = _session.Session(options)
-    try:
-        session.recorder.open()
-    except FileExistsError:
-        raise
-    except OSError as fault:
-        session.fault(fault)
-    session.start()
+    with _own_variables():
+        job = os.environ[JOB_VARIABLE] = new_job()
+        session = _session.Session(options, job=job)
+        try:
+            session.recorder.open()
+        except FileExistsError:
+            raise
+        except OSError as fault:
+            session.fault(fault)
+        session.start()
+        try:
+            yield
+        except BaseException as error:
+            session.finish(Ending.by_exception(error))
+            raise
+        session.finish(None)
+
+
+@contextlib.contextmanager
+def _own_variables() -> Iterator[None]:
+    """Puts back the variables by which a recording passes itself on to child processes."""
+
+    def ours() -> dict[str, str]:
+        return {name: value for name, value in os.environ.items() if name.startswith("GRADTAPE_")}
+
+    before = ours()
     try:
         yield
-    except BaseException as error:
-        session.finish(error)
-        raise
-    session.finish(None)
+    finally:
+        for name in ours().keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _current_session() -> "Session | None":

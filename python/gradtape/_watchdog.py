@@ -20,7 +20,6 @@ class Watchdog:
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="gradtape-watchdog", daemon=True)
         self._thread.start()
-        recorder.watch_for_sigterm()
 
     def saw_collective(self) -> None:
         self._latest = time.monotonic()

@@ -42,7 +42,27 @@ mod _native {
     }
 
     #[pyfunction]
-    fn diagnosis_text(py: Python<'_>, trace: PathBuf, attempt: u32) -> PyResult<String> {
-        py.detach(|| gradtape_cli::diagnosis_text(&trace, attempt)).map_err(crate::reader::raise)
+    fn new_job() -> String {
+        gradtape_recorder::write::Launch::new_job()
+    }
+
+    /// Of an attempt, or with `job` of all that job's.
+    #[pyfunction]
+    fn diagnosis_text(py: Python<'_>, trace: PathBuf, attempt: u32, job: Option<&str>) -> PyResult<String> {
+        py.detach(|| gradtape_cli::diagnosis_text(&trace, attempt, job)).map_err(crate::reader::raise)
+    }
+
+    /// Has the trace say so if the process exits with an error, and then prints the diagnosis if asked to. Returns
+    /// false, and does neither, where the system cannot.
+    #[pyfunction]
+    fn watch_exit_status(trace: PathBuf, attempt: u32, rank: u32, job: Option<String>, prints: bool) -> bool {
+        use gradtape_recorder::write::{RankFolder, watch_exit_status};
+        use std::io::Write;
+        watch_exit_status(RankFolder::of(&trace, attempt, rank), move || {
+            if prints {
+                let text = gradtape_cli::diagnosis_text(&trace, attempt, job.as_deref());
+                let _ = write!(std::io::stderr(), "{}", text.unwrap_or_else(|reason| format!("gradtape: {reason}\n")));
+            }
+        })
     }
 }

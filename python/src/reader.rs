@@ -1,9 +1,9 @@
 //! Reading a trace from Python. Answers cross as JSON, in the shapes that the command prints.
 
 use gradtape_debugger::describe::float_json;
-use gradtape_debugger::diagnose::{Question, diagnose};
+use gradtape_debugger::diagnose::Question;
 use gradtape_debugger::replay::{Backend, Cursor, EngineBackend, Operand, TorchBackend};
-use gradtape_debugger::{Error, Framework, Node, Run, info::info};
+use gradtape_debugger::{Error, Framework, Node, Run, attempts, info::info};
 use gradtape_recorder::Harmless;
 use gradtape_recorder::format::EventId;
 use gradtape_recorder::read::{NumberedPass, OpenError, Rank};
@@ -47,7 +47,7 @@ impl Reader {
         python: OsString,
         imports: Vec<String>,
     ) -> PyResult<Reader> {
-        let run = py.detach(|| Run::open(path, attempt)).map_err(raise)?;
+        let run = py.detach(|| attempts::open(path, attempt)).map_err(raise)?;
         if rank.is_some() {
             run.rank(rank).map_err(raise)?;
         }
@@ -71,7 +71,9 @@ impl Reader {
     ) -> PyResult<String> {
         let harmless = harmless.iter().map(|place| Harmless::parse(place)).collect();
         let question = Question { failure, harmless, memory_limit };
-        py.detach(|| diagnose(&self.run, &question)).map(|diagnosis| json!(diagnosis).to_string()).map_err(raise)
+        py.detach(|| attempts::diagnose_among_others(&self.run, &question))
+            .map(|diagnosis| json!(diagnosis).to_string())
+            .map_err(raise)
     }
 
     fn passes(&self) -> String {

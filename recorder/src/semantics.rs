@@ -74,6 +74,8 @@ const SIGN_KEEPING: &str = "sum mean cumsum index_add scatter_add max min amax a
 /// The first input is added to a product of the others.
 const ADDING_TO_PRODUCT: &str = "addmm baddbmm addbmm addmv addr addcmul addcdiv";
 const NAN_DROPPING: &str = "nansum nanmean nan_to_num";
+const DECIDING: &str = "argmax argmin max min topk sort argsort kthvalue median mode bucketize searchsorted \
+    gt ge lt le eq ne greater greater_equal less less_equal to to_copy copy type_as";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Signs {
@@ -92,8 +94,10 @@ pub struct Flow {
     pub selects: bool,
     /// A loss has no use for an infinity, however deliberate it was.
     pub is_loss: bool,
+    pub drops_nan: bool,
+    /// Where it gives integers or flags, those look sound whatever it was given.
+    pub decides: bool,
     pointwise: bool,
-    drops_nan: bool,
     signs: Signs,
 }
 
@@ -113,6 +117,7 @@ impl Flow {
             is_loss: name.contains("loss") || name.contains("cross_entropy"),
             pointwise: def.pointwise,
             drops_nan: listed(NAN_DROPPING, name),
+            decides: listed(DECIDING, name),
             signs,
         }
     }
@@ -163,6 +168,11 @@ impl Flow {
             _ => false,
         })
     }
+}
+
+/// Whether a tensor holds what no program has a use for. -Inf is how a probability of 0 is written.
+pub fn holds_garbage(stats: &Stats) -> bool {
+    stats.nan > 0 || stats.pos_inf > 0
 }
 
 /// Whether two views of one storage have the same statistics, the digest aside.

@@ -3,7 +3,7 @@
 use gradtape_kernels::{DType, Layout, Stats};
 use gradtape_recorder::format::*;
 use gradtape_recorder::read::{Gap, OpenError, Rank, Trace};
-use gradtape_recorder::write::{Launch, RankFolder, Writer, begin_attempt};
+use gradtape_recorder::write::{Launch, Process, RankFolder, Writer, begin_attempt};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -245,7 +245,8 @@ fn ranks_join_the_newest_attempt_and_a_restart_adds_one() {
 
 fn launch(variables: &str, worker: Option<u32>) -> Launch {
     let pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
-    Launch::described_by(&pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect(), worker)
+    let process = Process { worker: worker.map(|number| (number, 1)), joined: None };
+    Launch::described_by(&pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect(), process)
 }
 
 #[test]
@@ -274,6 +275,24 @@ fn a_rank_never_joins_the_attempt_of_another_launch() {
         ("", 4),
     ];
     assert_eq!(in_turn.map(|(variables, _)| claim(variables)), in_turn.map(|(_, attempt)| attempt));
+}
+
+#[test]
+fn the_workers_of_two_jobs_keep_apart_from_each_other_and_from_their_parents() {
+    let folder = tempfile::tempdir().unwrap();
+    let in_turn = [
+        ("GRADTAPE_JOB=a", None, 0),
+        ("GRADTAPE_JOB=a", Some(1), 1),
+        ("GRADTAPE_JOB=b", Some(0), 2),
+        ("GRADTAPE_JOB=a", Some(0), 1),
+        ("GRADTAPE_JOB=b", Some(1), 2),
+        // A rank's own child inherits its variables, and is no second rank 0.
+        ("GRADTAPE_JOB=c RANK=0 WORLD_SIZE=2", None, 3),
+        ("GRADTAPE_JOB=c RANK=0 WORLD_SIZE=2 GRADTAPE_PARENT_PLACE=0/2", Some(0), 4),
+        ("GRADTAPE_JOB=d RANK=1 WORLD_SIZE=2", None, 3),
+    ];
+    let claim = |(variables, worker, _)| RankFolder::claim(folder.path(), &launch(variables, worker)).unwrap().attempt;
+    assert_eq!(in_turn.map(claim), in_turn.map(|(.., attempt)| attempt));
 }
 
 #[test]

@@ -85,7 +85,7 @@ pub struct Viewer {
 }
 
 fn open_run(path: &Path, attempt: Option<u32>) -> Result<Arc<Run>, String> {
-    let run = Run::open(path, attempt).map_err(|error| error.to_string())?;
+    let run = gradtape_debugger::attempts::open(path, attempt).map_err(|error| error.to_string())?;
     run.rank(None).map_err(|error| error.to_string())?;
     Ok(Arc::new(run))
 }

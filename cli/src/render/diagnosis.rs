@@ -128,14 +128,13 @@ fn remarks(page: &mut Page, title: &str, remarks: &[Remark]) {
 
 fn healthy(page: &mut Page, diagnosis: &Diagnosis) {
     let Coverage { ranks, steps, ops, skipped_updates, .. } = diagnosis.coverage;
-    let scope = if diagnosis.missing.is_empty() { "Healthy." } else { "Healthy, as far as the trace goes." };
     let mut text = format!("No NaN or Inf did harm in {} and {}", counted(steps, "step"), counted(ops, "op"));
     text.extend((ranks > 1).then(|| format!(" on {ranks} ranks")));
     text.push('.');
     text.extend(
         (skipped_updates > 0).then(|| format!(" The gradient scaler skipped {}.", counted(skipped_updates, "update"))),
     );
-    page.line(0, [(GOOD, scope), (PLAIN, " "), (PLAIN, &text)]);
+    page.line(0, [(GOOD, diagnosis.clean_bill()), (PLAIN, " "), (PLAIN, &text)]);
     diagnosis.memory.iter().for_each(|account| memory::review(page, account));
     remarks(page, "Near misses", &diagnosis.near_misses);
     remarks(page, "NaN and Inf that did no harm", &diagnosis.harmless);
@@ -149,7 +148,7 @@ pub(super) fn trace_argument(run: &Run) -> String {
     } else {
         path
     };
-    text.extend((run.trace.attempts().next_back() != Some(run.attempt)).then(|| format!(" --attempt {}", run.attempt)));
+    text.extend((run.trace.attempts().count() > 1).then(|| format!(" --attempt {}", run.attempt)));
     text
 }
 
@@ -203,6 +202,7 @@ fn next_steps(page: &mut Page, diagnosis: &Diagnosis, failure: &Failure, run: &R
 /// Without the commands to go on with.
 pub(super) fn findings(diagnosis: &Diagnosis) -> Page {
     let mut page = Page::default();
+    diagnosis.coverage.unfinished.iter().for_each(|why| page.heading(NOTICE, why));
     match &diagnosis.failure {
         None => healthy(&mut page, diagnosis),
         Some(failure) => {
@@ -234,6 +234,15 @@ pub fn diagnosis(diagnosis: &Diagnosis, run: &Run) -> Page {
     super::spikes::spikes(&mut page, diagnosis, &trace_argument(run));
     if let Some(failure) = &diagnosis.failure {
         next_steps(&mut page, diagnosis, failure, run);
+    }
+    if !diagnosis.failed_attempts.is_empty() {
+        page.gap();
+        page.line(2, [(NOTICE, "Other attempts in this trace failed")]);
+        let shown = diagnosis.failed_attempts.iter().take(MOST_OTHER_FAILURES);
+        page.table(
+            4,
+            shown.map(|other| [(PLACE, format!("--attempt {}", other.attempt)), (PLAIN, other.harm.clone())]),
+        );
     }
     page.caveats("Note: ", &diagnosis.notes);
     page.caveats("Incomplete: ", &diagnosis.missing);

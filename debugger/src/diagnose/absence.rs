@@ -7,7 +7,7 @@ use super::Failure;
 use super::failures::{Found, Gravity, Symptom};
 use crate::words::{number, ranks};
 use crate::{Node, Place, Run};
-use gradtape_recorder::format::{Effect, EventId, Group, Quiet, Raised, Summary};
+use gradtape_recorder::format::{Effect, EventId, Exit, Group, Quiet, Raised, Summary};
 use gradtape_recorder::read::Rank;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
@@ -238,12 +238,14 @@ fn describe_absence(number_of_rank: u32, tail: Option<&Tail>, waiter: &Tail, col
     }
     if !tail.is_cut() {
         let advice = "give all ranks the same number of batches, or use DistributedDataParallel.join";
-        let text = format!("Its program ended while the others went on. {last_op}");
+        let status = tail.rank.exit().and_then(|exit| exit.code).map(|code| format!(" with status {code}"));
+        let text = format!("Its program ended{} while the others went on. {last_op}", status.unwrap_or_default());
         return said(place, "rank_left", &format!("left at step {step}"), text, advice);
     }
-    let text = format!(
-        "Its trace stops with no error, as after a crash or a kill, and may lack its last half second. {last_op}"
-    );
+    let text = match tail.rank.exit().and_then(Exit::signal) {
+        Some(signal) => format!("It died of {}. {last_op}", super::exits::crash_name(signal)),
+        None => format!("Its trace stops with no error, as after a kill, and may lack its last half second. {last_op}"),
+    };
     let advice = "read that rank's own output, and its machine's log for a kill for want of memory";
     let what = format!("died at step {}", place.step);
     said(place, "dead_rank", &what, text, advice)

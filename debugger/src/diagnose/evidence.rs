@@ -1,9 +1,10 @@
 //! The records that one failure's diagnosis rests on.
 
 use super::failures::{self, Symptom};
+use super::skips::Stall;
 use super::{Diagnosis, Question, Verdict, refuted, report};
 use crate::{Node, Run};
-use gradtape_recorder::format::{EventId, Harm, HarmKind, Summary};
+use gradtape_recorder::format::{EventId, Harm, HarmKind, Skip, Summary};
 use std::collections::BTreeSet;
 
 /// An error may have no op, and is then explained by what ran just before it.
@@ -40,9 +41,10 @@ impl Evidence {
                     core.extend(harm.value.writer);
                     symptoms.push(Summary::Harm(harm.clone()));
                 }
-                Symptom::Stall(first, last) => {
+                Symptom::Exit(exit) => symptoms.push(Summary::Exit(exit.clone())),
+                Symptom::Stall(Stall { first, last, lost }) => {
                     core.extend(last.value.writer.into_iter().chain([last.op]));
-                    symptoms.extend([first, last].map(|skip| Summary::Skip(skip.clone())));
+                    symptoms.extend([first, last].map(|skip| Summary::Skip(Skip { lost, ..skip.clone() })));
                 }
                 Symptom::Sent(op, input) => {
                     let sent = Node::get(rank, op)?;

@@ -1,25 +1,24 @@
 //! Turning a rank's harms, skips and errors into failures: one for each cause.
 
 use super::absence::{Absence, Waiting, blame_absent};
+use super::lineage::Lineage;
+use super::skips::{Judge, Stall};
 use super::spread::{Spread, blame_senders};
 use super::walk::{Birth, Cause, Value, Walker};
-use super::{Verdict, device_errors, exceptions};
+use super::{Verdict, device_errors, exceptions, exits};
 use crate::{Node, Run};
 use gradtape_recorder::Harmless;
 use gradtape_recorder::format::*;
 use gradtape_recorder::read::Rank;
-use rustc_hash::{FxHashMap, FxHashSet};
-
-/// Skips in a row that count as a stall when their cause is one that no loss scale can cure.
-const STALLED_IF_INCURABLE: u32 = 2;
+use rustc_hash::FxHashSet;
 
 /// How a failure showed.
 #[derive(Clone, Copy)]
 pub(super) enum Symptom<'r> {
     Harm(&'r Harm),
-    /// The first and the last of a run of skipped updates.
-    Stall(&'r Skip, &'r Skip),
+    Stall(Stall<'r>),
     Error(&'r Raised),
+    Exit(&'r Exit),
     /// This input of this collective did harm on another rank.
     Sent(EventId, usize),
     /// From here on, the rank waited for another.
@@ -34,7 +33,8 @@ impl Symptom<'_> {
     pub fn event(&self) -> EventId {
         match self {
             Symptom::Harm(harm) => harm.op,
-            Symptom::Stall(first, _) => first.op,
+            Symptom::Stall(stall) => stall.first.op,
+            Symptom::Exit(exit) => exit.before,
             Symptom::Error(raised) => raised.before,
             Symptom::Sent(event, _) | Symptom::Waits(event) => *event,
         }
@@ -110,10 +110,12 @@ pub(super) fn is_parameter(rank: &Rank, tensor: &Tensor) -> bool {
 struct Finder<'r> {
     rank: &'r Rank,
     walker: Walker<'r>,
+    lineage: Lineage<'r>,
+    /// The sites whose NaNs the program left out, after it had read them.
+    handled: FxHashSet<NameId>,
     found: Vec<Found<'r>>,
     /// Failures from here on belong to the latest optimizer's trial.
     trial: usize,
-    has_optimizer: bool,
 }
 
 impl<'r> Finder<'r> {
@@ -125,7 +127,9 @@ impl<'r> Finder<'r> {
         let follows_bad_loss =
             earlier.symptom.is(HarmKind::Loss) && symptom.is(HarmKind::State) && step(earlier.symptom) == step(symptom);
         let in_trial = index >= self.trial;
+        let on_path = |cause: &Cause| FxHashSet::from_iter(cause.path.iter().map(|(value, _)| value.op));
         first.origin.value.op == cause.origin.value.op
+            || !on_path(first).is_disjoint(&on_path(cause))
             || follows_bad_loss
             || (in_trial && (cause.origin.birth == Birth::Lost || earlier.begins_like(cause)))
     }
@@ -189,37 +193,48 @@ impl<'r> Finder<'r> {
             return;
         }
         if cause.origin.deliberate && cause.origin.value.kind.is_inf() {
-            if harm.kind == HarmKind::Result {
+            if !harm.kind.is_certain() {
                 return;
             }
             self.blame_selection(&mut cause);
         }
-        if harm.kind == HarmKind::Result && self.is_side_statistic(harm, &cause) {
-            return;
+        // A report has only what was found to count, and too little of the run to tell that again.
+        if self.rank.report.is_some() || self.counts(harm, &cause) {
+            let gravity = if harm.kind.is_certain() { Gravity::Harmful } else { Gravity::Passing };
+            self.add(Some(cause), gravity, Symptom::Harm(harm));
         }
-        let gravity = if harm.kind == HarmKind::Result { Gravity::Passing } else { Gravity::Harmful };
-        self.add(Some(cause), gravity, Symptom::Harm(harm));
     }
 
-    /// Whether a value that was read out had no part in any module or loss, and training went on after it.
-    fn is_side_statistic(&self, harm: &Harm, cause: &Cause) -> bool {
-        let names = &self.rank.names;
-        let went_on = self
-            .rank
-            .steps
-            .passes()
-            .iter()
-            .rfind(|numbered| numbered.pass.backward)
-            .is_some_and(|last| harm.op < last.pass.end_event);
-        let mut nodes = cause.path.iter().filter_map(|(value, _)| Node::get(self.rank, value.op));
-        let differentiated: FxHashSet<_> =
-            names.sites().filter_map(|(_, site)| names.user_frame(site.forward?)).collect();
-        went_on
-            && !nodes.any(|node| {
-                node.site_facts().module.is_some()
-                    || node.flow().is_loss
-                    || names.user_frame(node.site).is_some_and(|line| differentiated.contains(line))
-            })
+    /// The recorder flags each value that may last or decide. Only hindsight tells whose it was.
+    fn counts(&self, harm: &Harm, cause: &Cause) -> bool {
+        let is_handled =
+            || Node::get(self.rank, cause.origin.value.op).is_some_and(|it| self.handled.contains(&it.site));
+        match harm.kind {
+            HarmKind::Loss | HarmKind::State | HarmKind::Sent | HarmKind::Suspected | HarmKind::Saved => true,
+            HarmKind::Carried => self.lineage.is_of_the_model(&harm.value),
+            HarmKind::Decided => self.lineage.is_decided_on(&harm.value, cause),
+            HarmKind::Result => self.lineage.is_result(&harm.value, cause) && !is_handled(),
+        }
+    }
+
+    /// What went wrong after the last update is why the program then exited with an error.
+    fn explain_exit(&mut self) {
+        let rank = self.rank;
+        let is_fatal = |found: &Found| found.gravity == Gravity::Fatal;
+        let Some(exit) = exits::bad_exit(rank).filter(|_| !self.found.iter().any(is_fatal)) else { return };
+        let last_update = rank.steps.passes().iter().rfind(|numbered| numbered.ends_step).map(|it| it.pass.end_event);
+        let caught =
+            rank.summary.iter().rev().find_map(|it| if let Summary::Caught(it) = it { Some(it) } else { None });
+        let is_it = |found: &&mut Found| match (found.symptom, caught) {
+            (Symptom::Error(raised), Some(caught)) => raised.op == caught.op,
+            (symptom, None) => exit.signal().is_none() && Some(symptom.event()) >= last_update,
+            _ => false,
+        };
+        match (self.found.iter_mut().rfind(is_it), caught) {
+            (Some(found), _) => found.gravity = found.gravity.max(Gravity::Harmful),
+            (None, Some(caught)) => self.error(caught),
+            (None, None) => {}
+        }
     }
 
     /// A mask is there so that its entries are left out. If one gets through, the op that took it in is at fault.
@@ -239,20 +254,6 @@ impl<'r> Finder<'r> {
                 (Birth::FromMask(origin.value.op), cause.path[0].0, Some(cause.path[0].0));
         }
     }
-
-    /// The last skip has the lowest scale, so routine overflow is least likely to hide its cause.
-    fn stall(&mut self, first: &'r Skip, last: &'r Skip, lasted: bool) {
-        // Nothing came after it that could show it to be routine.
-        let is_final = last.before_backward || (last.check.is_none() && !self.has_optimizer);
-        if !(last.streak >= Skip::STALLED || (lasted && (is_final || last.streak >= STALLED_IF_INCURABLE))) {
-            return;
-        }
-        let Some(cause) = self.walker.cause_of(&last.value).filter(|cause| !cause.origin.harmless) else { return };
-        let may_pass = last.check.is_none() || super::explain::is_scaled_overflow(self.rank, &cause.origin);
-        if is_final || last.streak >= Skip::STALLED_AT_END || !may_pass {
-            self.add(Some(cause), Gravity::Harmful, Symptom::Stall(first, last));
-        }
-    }
 }
 
 /// The failures of all ranks, in order.
@@ -260,25 +261,21 @@ pub(super) fn find<'r>(run: &'r Run, harmless: &[Harmless]) -> Vec<Found<'r>> {
     let found = run.ranks.iter().flat_map(|rank| find_on(rank, harmless)).collect();
     let mut found = blame_senders(run, harmless, found);
     blame_absent(run, &mut found);
+    exits::blame_exit(run, &mut found);
     found.sort_by_key(Found::order);
     found
 }
 
 fn find_on<'r>(rank: &'r Rank, harmless: &[Harmless]) -> Vec<Found<'r>> {
-    let has_optimizer = rank.summary.iter().any(|record| matches!(record, Summary::Optimizer(_)));
-    let mut finder = Finder { rank, walker: Walker::new(rank, harmless), found: Vec::new(), trial: 0, has_optimizer };
-    let mut streaks: FxHashMap<Option<EventId>, (&Skip, &Skip)> = FxHashMap::default();
+    let handled =
+        rank.summary.iter().filter_map(|it| if let Summary::Handled { site } = it { Some(*site) } else { None });
+    let (walker, lineage) = (Walker::new(rank, harmless), Lineage::of(rank));
+    let mut finder = Finder { rank, walker, lineage, handled: handled.collect(), found: Vec::new(), trial: 0 };
     let mut suspected = None;
     for record in &rank.summary {
         match record {
             Summary::Harm(harm) if harm.kind == HarmKind::Suspected => suspected = Some(harm),
             Summary::Harm(harm) => finder.harm(harm),
-            Summary::Skip(skip) => streaks.entry(skip.check).or_insert((skip, skip)).1 = skip,
-            Summary::Recovered { check } => {
-                if let Some((first, last)) = streaks.remove(check) {
-                    finder.stall(first, last, false);
-                }
-            }
             Summary::Error(raised)
                 if raised.memory.is_none() && device_errors::is_from_device(raised) && finder.has_lost_device() => {}
             Summary::Error(raised) => finder.error(raised),
@@ -286,12 +283,15 @@ fn find_on<'r>(rank: &'r Rank, harmless: &[Harmless]) -> Vec<Found<'r>> {
             _ => {}
         }
     }
-    for (first, last) in streaks.into_values() {
-        finder.stall(first, last, true);
+    // A stall may belong to any trial.
+    finder.trial = 0;
+    for (cause, stall) in (Judge { rank, walker: &finder.walker, lineage: &finder.lineage }).stalls() {
+        finder.add(Some(cause), Gravity::Harmful, Symptom::Stall(stall));
     }
     let is_latest = |harm: &Harm| finder.found.iter().all(|found| found.symptom.event() < harm.op);
     if let Some(harm) = suspected.filter(|harm| finder.was_cut_short(harm.op) && is_latest(harm)) {
         finder.harm(harm);
     }
+    finder.explain_exit();
     finder.found
 }

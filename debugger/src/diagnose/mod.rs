@@ -8,13 +8,16 @@ mod dialect;
 mod errors;
 mod evidence;
 mod exceptions;
+mod exits;
 mod explain;
 mod failures;
 mod garbage;
 mod hazards;
+mod lineage;
 mod remarks;
 mod report;
 mod rows;
+mod skips;
 mod spikes;
 mod spread;
 mod trend;
@@ -72,8 +75,21 @@ pub struct Diagnosis {
     /// For a run that is healthy or out of memory.
     pub memory: Option<Account>,
     pub coverage: Coverage,
+    /// Other attempts of the trace that failed, the latest first.
+    pub failed_attempts: Vec<FailedAttempt>,
     pub notes: Vec<String>,
     pub missing: Vec<String>,
+}
+
+impl Diagnosis {
+    /// The word for a run with no failure. Only one that was seen whole is called healthy outright.
+    pub fn clean_bill(&self) -> &'static str {
+        match (&self.coverage.unfinished, self.missing.is_empty()) {
+            (Some(_), _) => "Nothing was wrong up to there.",
+            (None, false) => "Nothing is wrong in what is left of the trace.",
+            (None, true) => "Healthy.",
+        }
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -84,6 +100,39 @@ pub struct Coverage {
     pub ops: u64,
     pub skipped_updates: u64,
     pub complete: bool,
+    /// Why this is not the whole run, in a sentence. `None` if it is, or if a failure ended it.
+    pub unfinished: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct FailedAttempt {
+    pub attempt: u32,
+    pub verdict: Verdict,
+    pub harm: String,
+    /// It has an op or a line to blame, as a parent that only passes on its child's failure has not.
+    #[serde(skip)]
+    pub(crate) is_first_hand: bool,
+}
+
+/// The run's gravest failure in brief, for much less than a diagnosis costs.
+pub(crate) fn failure_in_brief(run: &Run) -> Option<FailedAttempt> {
+    let found = failures::find(run, &[]);
+    let Some(gravest) = found.iter().min_by_key(|found| std::cmp::Reverse(found.gravity)) else {
+        let harm = "An op gave two results for the same inputs.".to_owned();
+        let corrupt = FailedAttempt { attempt: run.attempt, verdict: Verdict::Corrupt, harm, is_first_hand: true };
+        return run.ranks.iter().flat_map(refuted).next().map(|_| corrupt);
+    };
+    let is_first_hand = match gravest.symptom {
+        failures::Symptom::Error(raised) => raised.op.is_some() || gravest.cause.is_some(),
+        failures::Symptom::Exit(exit) => exit.signal.is_some(),
+        _ => true,
+    };
+    Some(FailedAttempt {
+        attempt: run.attempt,
+        verdict: gravest.verdict(),
+        harm: report::summary(gravest).1,
+        is_first_hand,
+    })
 }
 
 #[derive(Debug, Serialize)]
@@ -189,9 +238,7 @@ pub fn diagnose(run: &Run, question: &Question) -> Result<Diagnosis, Error> {
     // A failed recheck is the one failure of a run that has no other.
     let is_corrupt = found.is_empty() && run.ranks.iter().flat_map(refuted).next().is_some();
     let count = found.len() + usize::from(is_corrupt);
-    let gave_up =
-        run.ranks.iter().find_map(|rank| Some((rank.steps.completed(), rank.end.as_ref()?.gave_up.as_ref()?)));
-    if let (0, Some((step, reason))) = (count, gave_up) {
+    if let (0, Some((step, reason))) = (count, run.gave_up()) {
         return unanswerable(format!("nothing was wrong up to step {step}, but there the recording stopped: {reason}"));
     }
     let chosen = match question.failure {
@@ -234,7 +281,9 @@ pub fn diagnose(run: &Run, question: &Question) -> Result<Diagnosis, Error> {
             ops,
             skipped_updates: passes.filter(|numbered| numbered.pass.skipped).count() as u64,
             complete: run.is_complete(),
+            unfinished: exits::unfinished(run).filter(|_| found.iter().all(|it| it.gravity < failures::Gravity::Fatal)),
         },
+        failed_attempts: Vec::new(),
         notes: run.notes().into_iter().chain(remarks::unused_declarations(run, &question.harmless)).collect(),
         missing: run.missing(),
     };

@@ -1,14 +1,19 @@
 //! What is worth knowing of a run besides its failures.
 
-use crate::words::{non_finite, number};
+use super::lineage::Lineage;
+use super::skips::{Judge, Streak, streaks};
+use super::walk::Walker;
+use crate::words::{counted, non_finite, number};
 use crate::{Node, Place, Run};
 use gradtape_kernels::DType;
 use gradtape_recorder::Harmless;
 use gradtape_recorder::format::{NearMiss, NearMissKind, Summary};
+use gradtape_recorder::read::Rank;
 use rustc_hash::FxHashSet;
 use serde::Serialize;
 
 const MOST_REMARKS_OF_A_KIND: usize = 5;
+const MOST_STREAKS_EXAMINED: usize = 8;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Remark {
@@ -64,19 +69,35 @@ pub(super) fn harmless(run: &Run) -> Vec<Remark> {
         rank.summary.iter().filter_map(move |record| match record {
             Summary::Sighting(sighting) if sighting.began => {
                 let node = Node::get(rank, sighting.op)?;
-                let stats = node.outputs.iter().filter_map(|output| output.stats).find(|stats| !stats.is_finite())?;
-                let verb = if node.def().is_observation() { "came in with" } else { "gave" };
-                Some(Remark {
-                    kind: "nonfinite",
-                    rank: rank.number,
-                    place: node.place(),
-                    text: format!("{verb} {}", non_finite(&stats)),
-                })
+                Some(Remark { kind: "nonfinite", rank: rank.number, place: node.place(), text: what_it_gave(&node)? })
             }
             _ => None,
         })
     });
-    distinct(sightings).collect()
+    distinct(run.ranks.iter().flat_map(skipped).chain(sightings)).collect()
+}
+
+/// Where the values began for which batches were given up.
+fn skipped(rank: &Rank) -> Vec<Remark> {
+    let (walker, lineage) = (Walker::new(rank, &[]), Lineage::of(rank));
+    let judge = Judge { rank, walker: &walker, lineage: &lineage };
+    let remark = |streak: Streak| {
+        let last = streak.skips.last()?;
+        let origin = judge.cause_of(last)?.origin.value;
+        let node = Node::get(rank, origin.op)?;
+        let sequel = match last.check {
+            Some(_) => format!("the scaler skipped {}", counted(last.streak.into(), "update")),
+            None => format!("the program gave up {}", counted(last.streak.into(), "batch")),
+        };
+        let text = format!("{}, and {sequel}", what_it_gave(&node)?);
+        Some(Remark { kind: "nonfinite", rank: rank.number, place: node.place(), text })
+    };
+    streaks(rank).into_iter().take(MOST_STREAKS_EXAMINED).filter_map(remark).collect()
+}
+
+fn what_it_gave(node: &Node) -> Option<String> {
+    let stats = node.outputs.iter().filter_map(|output| output.stats).find(|stats| !stats.is_finite())?;
+    Some(format!("{} {}", if node.def().is_observation() { "came in with" } else { "gave" }, non_finite(&stats)))
 }
 
 /// A declaration that matches nothing is probably mistyped.

@@ -2,16 +2,17 @@
 
 use super::explain::{OVERFLOW, derivative_of, explain, lost};
 use super::failures::{Found, Gravity, Symptom};
+use super::skips::Stall;
 use super::walk::{Birth, Cause};
-use super::{Failure, Hop, Witness, corruption, device_errors, dialect, errors, rows, spread, trend};
+use super::{Failure, Hop, Witness, corruption, device_errors, dialect, errors, exits, rows, spread, trend};
 use crate::describe::label_text;
 use crate::memory::{self, Account, Cause as Shortage, Refusal};
 use crate::node::is_torch;
-use crate::words::{counted, non_finite, number};
+use crate::words::{counted, grouped, non_finite, number};
 use crate::{Framework, Node, Place, Run};
 use gradtape_recorder::format::*;
 use gradtape_recorder::read::Rank;
-use gradtape_recorder::semantics::inputs_of;
+use gradtape_recorder::semantics::{base_name, inputs_of};
 
 pub(super) const MOST_INPUTS_SHOWN: usize = 8;
 
@@ -103,6 +104,47 @@ fn applied_gradient(rank: &Rank, cause: &Cause) -> Option<String> {
     })
 }
 
+fn line_of(rank: &Rank, harm: &Harm) -> String {
+    Place::of_site(rank, harm.op, harm.site).short_line()
+}
+
+fn stall_headline(rank: &Rank, Stall { first, last, lost }: Stall, kind: &str, step: u64) -> String {
+    let pass = rank.steps.pass_of(last.op).map(|numbered| &numbered.pass);
+    let is_tested = last.before_backward && pass.is_none_or(|pass| !pass.backward);
+    let value = match last.before_backward {
+        true => "the loss".to_owned(),
+        false => label_of(rank, &last.value).unwrap_or("a gradient".to_owned()),
+    };
+    let is_zeroed = pass.is_some_and(|pass| pass.update.is_some_and(|update| update.optimizer.is_some()));
+    let zeroed = if is_zeroed { ", and were applied with little or nothing left" } else { "" };
+    let updates = counted(last.streak.into(), "update");
+    match (lost, first.loss_scale.zip(last.loss_scale)) {
+        (Some((lost, all)), _) => {
+            format!(
+                "Much of the run did not learn: {} of {} had {kind} in {value}{zeroed}.",
+                grouped(lost),
+                counted(all, "batch")
+            )
+        }
+        _ if is_tested => {
+            let check = Node::get(rank, last.op).map(|node| node.place()).unwrap_or_default().short_line();
+            let sequel = match last.streak {
+                1 => "never trained again".to_owned(),
+                streak => format!("gave up {} in a row", counted(streak.into(), "batch")),
+            };
+            format!("The program found {kind} at {check} in step {step}, and {sequel}.")
+        }
+        (_, Some((from, to))) => format!(
+            "The run stopped learning at step {step}: the scaler skipped {updates} in a row for {kind} in {value}, and \
+             lowering the scale from {} to {} had not helped.",
+            number(from),
+            number(to)
+        ),
+        _ if last.streak == 1 => format!("{kind} in {value} at step {step}."),
+        _ => format!("The run stopped learning at step {step}: {updates} in a row had {kind} in {value}{zeroed}."),
+    }
+}
+
 fn headline(found: &Found, cause: &Cause) -> String {
     let rank = found.rank;
     let kind = cause.path.last().map_or(cause.origin.value, |(value, _)| *value).kind.name();
@@ -114,11 +156,19 @@ fn headline(found: &Found, cause: &Cause) -> String {
             (HarmKind::Suspected, _) => {
                 format!("A new {kind} at step {step}, where the trace breaks off before it shows what harm that did.")
             }
-            (HarmKind::Result, _) => {
-                format!(
-                    "{kind} in a result that {} read at step {step}.",
-                    Place::of_site(rank, harm.op, harm.site).short_line()
-                )
+            (HarmKind::Result, _) => format!("{kind} in a result that {} read at step {step}.", line_of(rank, harm)),
+            (HarmKind::Saved, _) => format!("{kind} in a tensor that {} saved at step {step}.", line_of(rank, harm)),
+            (HarmKind::Carried, _) => {
+                format!("{kind} in a tensor that {} carries from step to step, at step {step}.", line_of(rank, harm))
+            }
+            (HarmKind::Decided, _) => {
+                let op = rank.names.site_op(harm.site).map_or("", |def| base_name(&def.name));
+                let what = match op {
+                    "to" | "to_copy" | "copy" | "type_as" => "a cast".to_owned(),
+                    "gt" | "ge" | "lt" | "le" | "eq" | "ne" => "a comparison".to_owned(),
+                    _ => format!("the {op}"),
+                };
+                format!("{kind} in a model's output decided {what} at {}, in step {step}.", line_of(rank, harm))
             }
             (HarmKind::State, Some(label)) if label.role != Role::Buffer && through_gradient(rank, cause) => {
                 match applied_gradient(rank, cause) {
@@ -131,24 +181,8 @@ fn headline(found: &Found, cause: &Cause) -> String {
             }
         },
         Symptom::Sent(..) | Symptom::Waits(_) => found.spread.as_ref().map(|it| it.harm.clone()).unwrap_or_default(),
-        Symptom::Stall(_, last) if last.before_backward => {
-            let check = Node::get(rank, last.op).map(|node| node.place()).unwrap_or_default().short_line();
-            format!("The program found {kind} at {check} in step {step}, and never trained again.")
-        }
-        Symptom::Stall(first, last) => {
-            let gradient = label_of(rank, &last.value).unwrap_or("a gradient".to_owned());
-            let updates = counted(last.streak.into(), "update");
-            match (first.loss_scale, last.loss_scale) {
-                (Some(from), Some(to)) => format!(
-                    "The run stopped learning at step {step}: the scaler skipped {updates} in a row for {kind} in \
-                     {gradient}, and lowering the scale from {} to {} had not helped.",
-                    number(from),
-                    number(to)
-                ),
-                _ if last.streak == 1 => format!("{kind} in {gradient} at step {step}."),
-                _ => format!("The run stopped learning at step {step}: {updates} in a row had {kind} in {gradient}."),
-            }
-        }
+        Symptom::Stall(stall) => stall_headline(rank, stall, kind, step),
+        Symptom::Exit(exit) => exits::summary(rank, exit).1,
         Symptom::Error(raised) => {
             format!("{kind} led to {} at {}, step {step}.", raised.class, error_place(rank, raised).short_line())
         }
@@ -174,6 +208,7 @@ pub(super) fn summary(found: &Found) -> (Place, String) {
             let harm = format!("{what} at step {}{}.", place.step, if raised.caught { ", caught" } else { "" });
             (place, harm)
         }
+        (None, Symptom::Exit(exit)) => exits::summary(found.rank, exit),
         (None, _) => found.absence.as_ref().map(|it| (it.place.clone(), it.harm.clone())).unwrap_or_default(),
     }
 }
@@ -285,8 +320,13 @@ fn describe_cause(failure: &mut Failure, run: &Run, found: &Found, cause: &Cause
         failure.elements.first().filter(|_| failure.place.op.is_some() && failure.mechanism != "divergence")
     {
         failure.rows = rows::behind(node, origin.value.output, element, explanation.culprit);
+        for rows in failure.rows.iter_mut().filter(|rows| rows.batch_row.is_none()) {
+            rows.batch_row = rows::place_in_batch(rank, &failure.trail);
+        }
     }
-    let spared_the_loss = !found.symptom.is(HarmKind::Loss) && !found.symptom.is(HarmKind::Result);
+    let loss = rank.steps.pass_of(witness.op).and_then(|numbered| numbered.pass.loss);
+    let spared_the_loss =
+        loss.is_none_or(f64::is_finite) && !found.symptom.is(HarmKind::Loss) && !found.symptom.is(HarmKind::Result);
     if spared_the_loss && failure.place.phase == Phase::Forward.name() && through_gradient(rank, cause) {
         failure.explanation +=
             " The loss stayed finite, but backward reads this value even where the forward pass discarded it.";
@@ -361,6 +401,7 @@ pub(super) fn failure(run: &Run, found: &Found) -> Failure {
                 mistake.describe(&mut failure);
             }
         }
+        (None, Symptom::Exit(exit)) => exits::describe(&mut failure, found.rank, exit),
         (None, _) => {}
     }
     found.spread.iter().for_each(|spread| spread::describe(&mut failure, found.rank, spread));

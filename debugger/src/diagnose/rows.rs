@@ -6,8 +6,10 @@
 use crate::replay::stored_element;
 use crate::{Node, Place};
 use gradtape_kernels::{Dims, Layout};
-use gradtape_recorder::format::{Argument, Phase};
+use gradtape_recorder::format::{Argument, EventId, Phase};
+use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::{inputs_of, listed};
+use itertools::Itertools;
 use serde::Serialize;
 
 const MOST_OPS_TRIED: u32 = 4000;
@@ -176,7 +178,10 @@ impl Search {
         };
         if matches!(node.base_name(), "index" | "index_select") {
             let source = looked_up(node, region).and_then(|region| self.through_input(node, 0, &region, depth));
-            return Some(source.map_or_else(here, |source| Rows { batch_row: region.single(0), ..source }));
+            return Some(source.map_or_else(here, |source| Rows {
+                batch_row: region.single(0).filter(|_| layout.shape[0] > 1),
+                ..source
+            }));
         }
         let mut inputs: Vec<_> = inputs_of(node, written)
             .filter(|(_, input)| input.tensor.label.is_none())
@@ -205,8 +210,10 @@ impl Search {
         if is_older || (whole.numel() > tensor.layout.numel() && maker.site_facts().module.is_none() && !maker.grad) {
             let found = in_view(&(maker.clone(), made)).filter(|found| found.narrows(&whole.shape))?;
             let batch = Region::whole(&tensor.layout.shape).seen_through(&tensor.layout, whole);
-            let first_row =
-                batch.filter(|batch| batch.narrows(&whole.shape)).and_then(|batch| Some(batch.0.first()?.0));
+            // A single row is a sample, which is yet to be put into a batch.
+            let first_row = batch
+                .filter(|batch| batch.narrows(&whole.shape) && batch.single(0).is_none())
+                .and_then(|batch| Some(batch.0.first()?.0));
             let batch_row = found.single(0).zip(first_row).and_then(|(row, first)| row.checked_sub(first));
             let rows =
                 Rows { batch_row, index: found.text(&whole.shape), tensor: whole.to_string(), place: maker.place() };
@@ -222,4 +229,13 @@ impl Search {
 pub(super) fn behind(node: &Node, output: usize, element: &[u64], culprit: Option<usize>) -> Option<Rows> {
     let region = Region(element.iter().map(|&at| (at, at)).collect());
     Search { tries: 0 }.through_op(node, output, &region, culprit, 0)
+}
+
+/// Where a value that began in one sample went when the samples were stacked. `trail` is its path from op to op.
+pub(super) fn place_in_batch(rank: &Rank, trail: &[EventId]) -> Option<u64> {
+    let nodes = trail.iter().map_while(|&op| Node::get(rank, op)).take_while(|node| node.site_facts().module.is_none());
+    let (before, stack) = nodes.tuple_windows().find(|(_, node)| node.base_name() == "stack")?;
+    let along_first = dimensions(&stack, stack.outputs.first()?.tensor.layout.shape.len()).is_none_or(|it| it == [0]);
+    let row = stack.inputs.iter().position(|input| input.tensor.writer == Some(before.id))?;
+    along_first.then_some(row as u64)
 }

@@ -7,7 +7,7 @@ use super::{Failure, report};
 use crate::words::ranks;
 use crate::{Node, Run};
 use gradtape_recorder::Harmless;
-use gradtape_recorder::format::{EventId, Group, HarmKind, Tensor};
+use gradtape_recorder::format::{EventId, Group, Tensor};
 use gradtape_recorder::read::Rank;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
@@ -80,7 +80,7 @@ impl<'r> Tracer<'r, '_> {
 fn is_excused(found: &Found, source: &Source) -> bool {
     let origin = &source.cause.origin;
     let Symptom::Harm(harm) = found.symptom else { return origin.harmless };
-    (origin.harmless && !is_parameter(found.rank, &harm.value)) || (origin.deliberate && harm.kind == HarmKind::Result)
+    (origin.harmless && !is_parameter(found.rank, &harm.value)) || (origin.deliberate && !harm.kind.is_certain())
 }
 
 /// Gives each failure whose cause was received to the rank that sent it.

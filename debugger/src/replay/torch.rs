@@ -43,6 +43,7 @@ impl TorchBackend {
     fn start(&self) -> io::Result<(Child, BufReader<ChildStdout>)> {
         let mut command = Command::new(&self.python);
         command.args(["-c", PROGRAM, "the Python that replay runs in"]).env_remove("GRADTAPE_RECORD");
+        command.env_remove("GRADTAPE_PARENT_RECORDS");
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let answers = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
         Ok((child, BufReader::new(answers)))

@@ -23,7 +23,7 @@ use crate::{Device, Error, Result, Tensor};
 use gradtape_kernels::{self as kernels, Address, DeviceError, Fault};
 use gradtape_recorder::format::*;
 use gradtape_recorder::record::{Budgets, Call, Handle, Host, OpNumber, Operand, Options, Recording};
-use gradtape_recorder::write::{DEFAULT_MAX_BYTES, FolderError, RankFolder, Share, Writer};
+use gradtape_recorder::write::{DEFAULT_MAX_BYTES, FolderError, Launch, RankFolder, Share, Writer, watch_exit_status};
 use host::DeviceMemory;
 use std::panic::{AssertUnwindSafe, Location, catch_unwind};
 use std::path::Path;
@@ -211,7 +211,7 @@ impl Device {
     /// The device must be new, so that the trace has every allocation.
     fn start_recording(&self, trace: &Path, flags: &Flags) -> Result<()> {
         let cannot = |cause: &dyn std::fmt::Display| error!(File: "{cause}");
-        let folder = match RankFolder::claim(trace, &Default::default()) {
+        let folder = match RankFolder::claim(trace, &Launch::default()) {
             Err(cause @ FolderError::Io { .. }) => {
                 say(format_args!("the program runs without being recorded: {cause}"));
                 return Ok(());
@@ -220,10 +220,13 @@ impl Device {
         };
         let (usual, source, tells_all) = (Budgets::default(), "engine".to_owned(), flags.tells_all);
         let budgets = Budgets { batches: flags.keep_batches.unwrap_or(usual.batches), ..usual };
-        let options = Options { source, world_size: 1, budgets, runs_on: true, tells_all, ..Options::default() };
+        let job = std::env::var(Launch::JOB_VARIABLE).unwrap_or_else(|_| Launch::new_job());
+        let options = Options { source, world_size: 1, job, budgets, runs_on: true, tells_all, ..Options::default() };
         let share = Share { max_bytes: flags.max_size.unwrap_or(DEFAULT_MAX_BYTES), ranks: 1 };
         let mut recording = Recording::new(Writer::within(&folder, share).map_err(|cause| cannot(&cause))?, options);
         panics::watch();
+        // Exit functions run last first, and the status is added to a trace that is complete.
+        watch_exit_status(folder, || {});
         exits::watch(self);
         Stray::replace_latest(None);
         let state = &mut *self.lock();

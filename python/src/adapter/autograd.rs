@@ -78,6 +78,10 @@ impl Autograd {
         self.thread().number
     }
 
+    pub fn knows_this_thread(&self) -> bool {
+        self.threads.get(&std::thread::current().id()).is_some_and(|thread| thread.next_number.is_some())
+    }
+
     /// Whether a node has been made since this thread's previous op.
     pub fn has_new_node(&mut self, next_number: u64) -> bool {
         self.thread().next_number.is_some_and(|known| known < next_number)

@@ -103,6 +103,7 @@ impl State {
         call.grows_graph = site.phase == Phase::Forward && call.op.node;
         self.recording.before(&mut call, &mut self.memory.host(py, &self.bridge));
         self.tag_allocations(py)?;
+        self.running = Some(call.op.site);
         let (variable, derivative) = node.map(|node| (node.variable, node.number)).unwrap_or_default();
         Ok((schema, Some(Running { call, written, next_node, variable, derivative })))
     }
@@ -115,6 +116,7 @@ impl State {
         result: &mut PyResult<Bound<'_, PyAny>>,
     ) -> PyResult<()> {
         let Running { mut call, written, next_node, variable, derivative } = running;
+        self.running = None;
         let wrote = !written.is_empty();
         let over_limit = self.enforce_limit(py, call.op.site, result)?;
         match result {

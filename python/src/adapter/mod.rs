@@ -26,6 +26,7 @@ mod threads;
 pub use recorder::Recorder;
 pub use threads::{Threads, measure};
 
+use gradtape_recorder::format::NameId;
 use gradtape_recorder::record::{Call, OpNumber, Recording};
 use pyo3::prelude::*;
 use std::sync::Arc;
@@ -45,8 +46,10 @@ struct State {
     groups: collectives::Groups,
     #[expect(clippy::vec_box, reason = "a call is large, and moves several times for each op")]
     spare_calls: Vec<Box<Call>>,
-    /// The last op that raised, and its message.
+    /// The last op that raised since the last update, and its message.
     last_error: Option<(OpNumber, String)>,
+    /// The site of the op that is under way.
+    running: Option<NameId>,
 }
 
 /// An object's identity. A table keyed by it must keep the object alive, or learn of its death.

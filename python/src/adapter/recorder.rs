@@ -4,12 +4,12 @@ use super::bridge::Bridge;
 use super::dispatch::WATCHED_NODE;
 use super::memory::Memory;
 use super::shortage::Shortages;
-use super::termination::before_sigterm_kills;
+use super::termination::before_a_signal_kills;
 use super::{State, Threads};
 use gradtape_recorder::Harmless;
-use gradtape_recorder::format::{Facts, Name, NameId, Quiet, Raised, Role, Summary};
+use gradtape_recorder::format::{Exit, Facts, Name, NameId, Quiet, Raised, Role, Summary};
 use gradtape_recorder::record::{Operand, Options, Recording, Route};
-use gradtape_recorder::write::{DEFAULT_MAX_BYTES, FolderError, Launch, RankFolder, Share, Writer};
+use gradtape_recorder::write::{DEFAULT_MAX_BYTES, FolderError, Launch, Process, RankFolder, Share, Writer};
 use pyo3::exceptions::{PyFileExistsError, PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
@@ -30,7 +30,7 @@ thread_local! {
 struct Opening {
     path: PathBuf,
     place_in_world: Option<(u32, u32)>,
-    worker: Option<u32>,
+    worker: Option<(u32, u32)>,
     harmless: Vec<String>,
     environment: Facts,
     threads: Py<Threads>,
@@ -44,6 +44,8 @@ pub struct Recorder {
     bridge: Arc<Bridge>,
     stop_on_harm: bool,
     ended: AtomicBool,
+    /// The process is a child of a recorded one, and has not begun to train.
+    dormant: AtomicBool,
     /// `None` until the first op, so that a launcher which runs none takes no rank.
     state: Mutex<Option<State>>,
     /// Notes can be made while the state is taken, so they wait here.
@@ -63,10 +65,9 @@ impl Recorder {
             max_size,
             tells_all,
         } = self.bridge.ask(py, "opening", ())?.extract()?;
-        let mut launch = Launch::from_environment(worker);
-        (launch.rank, launch.world_size) = place_in_world.unwrap_or((launch.rank, launch.world_size));
+        let launch = Launch::from_environment(Process { worker, joined: place_in_world });
         let world_size = launch.world_size.max(1);
-        environment.extend(launch.id.map(|id| ("launch".to_owned(), format!("{id:016x}"))));
+        environment.extend(launch.id.filter(|_| world_size > 1).map(|id| ("launch".to_owned(), format!("{id:016x}"))));
         let folder = RankFolder::claim(&path, &launch).map_err(|error| match error {
             FolderError::Io { .. } => PyOSError::new_err(error.to_string()),
             _ => PyFileExistsError::new_err(error.to_string()),
@@ -74,15 +75,14 @@ impl Recorder {
         // Every rank has the same good news.
         let tells_all = tells_all && launch.rank == 0;
         let harmless = harmless.iter().map(|place| Harmless::parse(place)).collect();
-        let options = Options { source: "torch".to_owned(), world_size, harmless, tells_all, ..Options::default() };
+        let (source, Launch { job, restarts, .. }) = ("torch".to_owned(), launch.clone());
+        let options = Options { source, world_size, job, restarts, harmless, tells_all, ..Options::default() };
         let share = Share { max_bytes: max_size.unwrap_or(DEFAULT_MAX_BYTES), ranks: world_size.into() };
         let mut recording = Recording::new(Writer::within(&folder, share)?, options);
         recording.summarise(Summary::Environment(environment));
-        // A rank that dies at once must not look like one whose folder is elsewhere.
-        if world_size > 1 {
-            recording.flush();
-        }
-        self.bridge.ask(py, "opened", (folder.attempt, world_size))?;
+        // A process that dies at once must not look like one that was never recorded.
+        recording.flush();
+        self.bridge.ask(py, "opened", (folder.attempt, launch.rank, launch.world_size))?;
         Ok(State {
             recording,
             bridge: Arc::clone(&self.bridge),
@@ -97,6 +97,7 @@ impl Recorder {
             groups: Default::default(),
             spare_calls: Vec::new(),
             last_error: None,
+            running: None,
         })
     }
 
@@ -136,6 +137,9 @@ impl Recorder {
 
     /// One turn at recording. It raises only what the program should see: an interrupt, or the harm that it asked for.
     fn turn<T>(&self, py: Python<'_>, work: impl FnOnce(&mut State) -> PyResult<T>) -> PyResult<Option<T>> {
+        if self.dormant.load(Ordering::Relaxed) {
+            return Ok(None);
+        }
         let outcome = self.exclusively(py, |state| {
             let state = match state {
                 Some(state) => state,
@@ -181,6 +185,16 @@ impl State {
         Ok(self.recording.intern(Name::Stack(ids)))
     }
 
+    /// Call as the process ends. Only its exit status tells whether it got over the error.
+    fn note_caught_error(&mut self) {
+        if let Some((op, message)) = self.last_error.take()
+            && let op @ Some(_) = self.recording.event_of(op)
+        {
+            let (before, class) = (self.recording.next_event(), "An error".to_owned());
+            self.recording.summarise(Summary::Caught(Raised { before, class, message, op, ..Raised::default() }));
+        }
+    }
+
     /// The values of those among `objects` that are tensors.
     fn values_among(&mut self, objects: &[Bound<'_, PyAny>]) -> PyResult<Vec<Operand>> {
         let mut values = Vec::new();
@@ -196,12 +210,13 @@ impl State {
 #[pymethods]
 impl Recorder {
     #[new]
-    fn new(bridge: &Bound<'_, PyAny>, stop_on_harm: bool) -> PyResult<Recorder> {
+    fn new(bridge: &Bound<'_, PyAny>, stop_on_harm: bool, dormant: bool) -> PyResult<Recorder> {
         let bridge = Arc::new(Bridge::new(bridge)?);
         Ok(Recorder {
             bridge,
             stop_on_harm,
             ended: AtomicBool::new(false),
+            dormant: AtomicBool::new(dormant),
             state: Mutex::default(),
             notes: Mutex::default(),
         })
@@ -225,6 +240,9 @@ impl Recorder {
         let py = op.py();
         if types.is_truthy()? && self.bridge.ask(py, "unwraps_itself", (op, types))?.is_truthy()? {
             return Ok(py.NotImplemented().into_bound(py));
+        }
+        if self.dormant.load(Ordering::Relaxed) && self.bridge.ask(py, "trains", (op, args))?.is_truthy()? {
+            self.dormant.store(false, Ordering::Relaxed);
         }
         let may_join = op.is(&self.bridge.add) && WATCHED_NODE.get().is_some() && kwargs.is_none_or(|it| it.is_empty());
         let in_place = may_join && self.adds_in_place(args)?;
@@ -293,6 +311,7 @@ impl Recorder {
                 }
             }
             state.recording.optimizer_stepped(optimizer, &mut state.memory.host(py, &state.bridge));
+            state.last_error = None;
             state.watch_growth(py)
         })
     }
@@ -310,8 +329,7 @@ impl Recorder {
     /// A tensor's values are about to leave PyTorch by the named route.
     fn leaving(&self, tensor: &Bound<'_, PyAny>, route: &str) -> PyResult<()> {
         let py = tensor.py();
-        let routes = [Route::NumPy, Route::List, Route::Print, Route::Pointer];
-        let route = routes
+        let route = Route::ALL
             .into_iter()
             .find(|known| known.name() == route)
             .ok_or_else(|| PyValueError::new_err("no such route"))?;
@@ -350,16 +368,42 @@ impl Recorder {
         })
     }
 
-    fn watch_for_sigterm(this: Py<Self>) -> PyResult<()> {
-        Ok(before_sigterm_kills(Box::new(move || {
+    fn watch_for_signals(this: Py<Self>) -> PyResult<()> {
+        Ok(before_a_signal_kills(Box::new(move |signal| {
             let mut state = this.get().state.lock().unwrap_or_else(PoisonError::into_inner);
-            if let Some(State { recording, .. }) = state.as_mut() {
-                recording.summarise(Summary::Terminated { before: recording.next_event() });
-                recording.flush();
+            if let Some(state) = state.as_mut() {
+                let (before, running) = (state.recording.next_event(), state.running);
+                if signal == "SIGTERM" {
+                    state.recording.summarise(Summary::Terminated { before });
+                } else {
+                    state.note_caught_error();
+                    let exit = Exit { before, signal: Some(signal.to_owned()), running, ..Exit::default() };
+                    state.recording.summarise(Summary::Exit(exit));
+                }
+                state.recording.flush();
             }
             // The program gets no further than its next op.
             std::mem::forget(state);
         }))?)
+    }
+
+    /// Whether this thread has run an op that was recorded.
+    fn has_seen_this_thread(&self, py: Python<'_>) -> PyResult<bool> {
+        Ok(self.turn(py, |state| Ok(state.autograd.knows_this_thread()))?.unwrap_or_default())
+    }
+
+    /// The program is ending with this status, or because of this signal.
+    fn exiting(&self, py: Python<'_>, code: Option<i64>, signal: Option<String>, frames: Frames<'_>) -> PyResult<()> {
+        self.act(py, |state| {
+            let (stack, host) = (Some(state.stack_of(&frames)?), &mut state.memory.host(py, &state.bridge));
+            match state.last_error {
+                Some(_) if signal.is_none() => state.recording.keep_for_error(host),
+                _ => state.recording.catch_up(host),
+            }
+            let before = state.recording.next_event();
+            state.recording.summarise(Summary::Exit(Exit { before, code, signal, stack, running: None }));
+            Ok(())
+        })
     }
 
     fn note(&self, text: String) {
@@ -429,6 +473,7 @@ impl Recorder {
             }
             state.recording.catch_up(&mut state.memory.host(py, &state.bridge));
             state.notice_device_fault(py)?;
+            state.note_caught_error();
             state.recording.summarise(Summary::Environment(environment));
             Ok(state.recording.close(gave_up, &mut state.memory.host(py, &state.bridge)).err())
         });

@@ -1,64 +1,104 @@
-//! Leaving word of a SIGTERM that is about to kill the process.
+//! Leaving word of a signal that is about to kill the process, and getting the latest ops to the disk before it does.
 //!
-//! When one rank dies, its launcher ends the others with that signal. Without this they would look just as dead.
+//! Without this, a crash would look like a run that is still going. And when one rank dies, its launcher ends the others
+//! with SIGTERM, so they would look just as dead.
 
-/// What to do before dying. A later recording replaces an earlier one's.
-type LastWords = Box<dyn FnOnce() + Send>;
+/// What to do before dying, given the signal's name. A later recording replaces an earlier one's.
+type LastWords = Box<dyn FnOnce(&'static str) + Send>;
 
-/// Python does not know of a handler that was set from C.
+/// It leaves alone each signal that the program has a handler for, and one that the program sets later replaces this one.
 #[cfg(unix)]
-fn sigterm_kills() -> bool {
-    // SAFETY: zeros are a valid `sigaction`, and with no new action the call only fills in the old one.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(libc::SIGTERM, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_DFL
-    }
-}
-
-/// It does nothing if the program has a handler, and one that the program sets later replaces this one.
-#[cfg(unix)]
-pub(super) fn before_sigterm_kills(last_words: LastWords) -> std::io::Result<()> {
-    use signal_hook::consts::SIGTERM;
-    use signal_hook::low_level::{emulate_default_handler, register};
+pub(super) fn before_a_signal_kills(last_words: LastWords) -> std::io::Result<()> {
+    use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTERM, c_int};
+    use signal_hook::low_level::{emulate_default_handler, signal_name};
+    use std::io::Read;
+    use std::os::fd::IntoRawFd;
+    use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::SeqCst};
     use std::sync::{Mutex, PoisonError, mpsc};
     use std::{process, thread};
+
     const PATIENCE: std::time::Duration = std::time::Duration::from_secs(2);
     static LAST_WORDS: Mutex<Option<LastWords>> = Mutex::new(None);
+    /// The process whose thread listens at the pipe. A forked child has the handler and no such thread.
+    static LISTENER: AtomicU32 = AtomicU32::new(0);
+    static PIPE: AtomicI32 = AtomicI32::new(-1);
+    static SPOKEN: AtomicU32 = AtomicU32::new(0);
 
-    let own = process::id();
-    *LAST_WORDS.lock().unwrap_or_else(PoisonError::into_inner) = Some(last_words);
-    // The signal does not kill a container's first process.
-    if own == 1 || !sigterm_kills() {
-        return Ok(());
+    /// Python does not know of a handler that was set from C, so the system is asked.
+    fn action_for(signal: c_int) -> libc::sigaction {
+        // SAFETY: zeros are a valid `sigaction`, and with no new action the call only fills in the old one.
+        unsafe {
+            let mut action = std::mem::zeroed();
+            libc::sigaction(signal, std::ptr::null(), &mut action);
+            action
+        }
     }
-    // The thread comes first, since a handler with nobody behind it would swallow the signal.
-    let mut signals = signal_hook::iterator::Signals::new([0; 0])?;
-    let handle = signals.handle();
-    thread::Builder::new().name("gradtape-sigterm".into()).spawn(move || {
-        if signals.forever().next().is_some() {
-            let (speaking, done) = mpsc::channel::<()>();
-            let last_words = LAST_WORDS.lock().unwrap_or_else(PoisonError::into_inner).take();
-            let _ = thread::Builder::new().spawn(move || {
-                last_words.into_iter().for_each(|speak| speak());
-                drop(speaking);
-            });
-            let _ = done.recv_timeout(PATIENCE);
-            let _ = emulate_default_handler(SIGTERM);
+
+    fn own_handler() -> libc::sighandler_t {
+        handle as extern "C" fn(c_int) as libc::sighandler_t
+    }
+
+    /// Every call in here is safe in a signal handler.
+    extern "C" fn handle(signal: c_int) {
+        // Another handler has only passed it on, and the program means to outlive it.
+        if signal == SIGTERM && action_for(signal).sa_sigaction != own_handler() {
+            return;
         }
-    })?;
-    handle.add_signal(SIGTERM)?;
-    // A forked child has the handler and no such thread.
-    let in_a_child = move || {
-        if process::id() != own {
-            let _ = emulate_default_handler(SIGTERM);
+        // SAFETY: the pipe is never closed, and the byte outlives the call.
+        let tell = || unsafe { libc::write(PIPE.load(SeqCst), [signal as u8].as_ptr().cast(), 1) } == 1;
+        if LISTENER.load(SeqCst) == process::id() && tell() {
+            // The thread that SIGTERM interrupted may have the recording, and must go on until it lets go of that.
+            if signal == SIGTERM {
+                return;
+            }
+            let began = std::time::Instant::now();
+            while SPOKEN.load(SeqCst) == 0 && began.elapsed() < PATIENCE {
+                thread::sleep(PATIENCE / 400);
+            }
         }
-    };
-    // SAFETY: both calls in the closure are safe in a signal handler, and neither panics.
-    unsafe { register(SIGTERM, in_a_child) }.map(drop)
+        // The signal is blocked until this returns, so a core dump shows the place of the crash.
+        // SAFETY: neither call has preconditions.
+        unsafe {
+            libc::signal(signal, libc::SIG_DFL);
+            libc::raise(signal);
+        }
+    }
+
+    *LAST_WORDS.lock().unwrap_or_else(PoisonError::into_inner) = Some(last_words);
+    if LISTENER.load(SeqCst) != process::id() {
+        let (mut reader, writer) = std::io::pipe()?;
+        // The thread comes first, since a handler with nobody behind it would swallow the signal.
+        thread::Builder::new().name("gradtape-signals".into()).spawn(move || {
+            let mut signal = [0];
+            if reader.read_exact(&mut signal).is_ok() {
+                let (signal, (speaking, done)) = (c_int::from(signal[0]), mpsc::channel::<()>());
+                let last_words = LAST_WORDS.lock().unwrap_or_else(PoisonError::into_inner).take();
+                let _ = thread::Builder::new().spawn(move || {
+                    last_words.into_iter().for_each(|speak| speak(signal_name(signal).unwrap_or_default()));
+                    drop(speaking);
+                });
+                let _ = done.recv_timeout(PATIENCE);
+                SPOKEN.store(1, SeqCst);
+                if signal == SIGTERM {
+                    let _ = emulate_default_handler(SIGTERM);
+                }
+            }
+        })?;
+        PIPE.store(writer.into_raw_fd(), SeqCst);
+        LISTENER.store(process::id(), SeqCst);
+    }
+    // SIGTERM does not kill a container's first process.
+    let deadly = [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV].into_iter().chain((process::id() != 1).then_some(SIGTERM));
+    for signal in deadly.filter(|&signal| action_for(signal).sa_sigaction == libc::SIG_DFL) {
+        let action = libc::sigaction { sa_sigaction: own_handler(), sa_flags: libc::SA_RESTART, ..action_for(signal) };
+        // SAFETY: the action outlives the call, and its handler is fit to be one.
+        unsafe { libc::sigaction(signal, &action, std::ptr::null_mut()) };
+    }
+    Ok(())
 }
 
-/// Windows ends a process with no warning.
+/// Windows ends a process with no warning. There `gradtape record` adds the exit status afterwards.
 #[cfg(not(unix))]
-pub(super) fn before_sigterm_kills(_: LastWords) -> std::io::Result<()> {
+pub(super) fn before_a_signal_kills(_: LastWords) -> std::io::Result<()> {
     Ok(())
 }

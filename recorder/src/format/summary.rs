@@ -19,11 +19,20 @@ pub enum Summary {
     /// The gradients that this check had been refusing were finite again.
     Recovered {
         check: Option<EventId>,
+        /// None of them was thrown away: they were micro-batches of an update that went ahead.
+        #[serde(default, skip_serializing_if = "is_default")]
+        accumulated: bool,
+    },
+    /// An op such as `nanmean` left out the NaNs that began at this site, after the program had read some.
+    Handled {
+        site: NameId,
     },
     Sighting(Sighting),
     NearMiss(NearMiss),
     Spike(Spike),
     Error(Raised),
+    /// The last error that an op raised, if no update followed it. It matters only if the process then fails.
+    Caught(Raised),
     Census(Census),
     Variable(Variable),
     /// A limit of this recording that its reader should know of.
@@ -48,6 +57,7 @@ pub enum Summary {
     Terminated {
         before: EventId,
     },
+    Exit(Exit),
     KeyframeStart(KeyframeStart),
     KeyframeEnd {
         end_event: EventId,
@@ -87,6 +97,14 @@ pub struct Start {
     pub world_size: u32,
     /// Lines and modules whose non-finite values the user declared harmless.
     pub harmless: Vec<String>,
+    /// The same in all processes that one command started.
+    #[serde(skip_serializing_if = "is_default")]
+    pub job: String,
+    /// How often a scheduler or a launcher had started this job again.
+    #[serde(skip_serializing_if = "is_default")]
+    pub restarts: u32,
+    #[serde(skip_serializing_if = "is_default")]
+    pub pid: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -141,10 +159,16 @@ pub struct Update {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum HarmKind {
-    /// Backward began from it.
+    /// Backward began from it, and the update was not skipped.
     Loss,
     /// A parameter, a buffer or an optimizer's state turned bad.
     State,
+    /// It stays in some other tensor that goes from step to step, such as an average of the weights.
+    Carried,
+    /// It was written to a file.
+    Saved,
+    /// It went into a choice, a comparison or a cast, whose result shows nothing of it.
+    Decided,
     /// It went to another rank, and did harm there. Only a report has this, in place of that rank.
     Sent,
     /// It is new, and its step is being kept. This counts only if the trace breaks off in that keyframe.
@@ -152,6 +176,13 @@ pub enum HarmKind {
     /// The program read it out.
     #[serde(other)]
     Result,
+}
+
+impl HarmKind {
+    /// Whether the recorder knows it for harm to the training. Of the others, diagnosis has the last word.
+    pub fn is_certain(self) -> bool {
+        matches!(self, HarmKind::Loss | HarmKind::State | HarmKind::Sent | HarmKind::Suspected)
+    }
 }
 
 /// A non-finite value where one matters. Repeats with the same cause are left out.
@@ -196,6 +227,9 @@ pub struct Skip {
     /// Skips in a row at this check, counting this one.
     pub streak: u32,
     pub loss_scale: Option<f64>,
+    /// In a report, which has only two of the skips: how many batches were lost, and of how many.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lost: Option<(u64, u64)>,
 }
 
 /// The first time that a site gave a non-finite value that was not asked for.
@@ -235,6 +269,47 @@ pub struct Quiet {
     pub seconds: f64,
     /// Where the program was.
     pub stack: NameId,
+}
+
+/// How a process ended, where that was not by running to its end and exiting with 0.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Exit {
+    pub before: EventId,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub code: Option<i64>,
+    /// As in `SIGSEGV`. With a code, the program was asked to stop by this signal, and then exited.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub signal: Option<String>,
+    /// Where the program asked to exit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stack: Option<NameId>,
+    /// The site of an op that had begun and not ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub running: Option<NameId>,
+}
+
+impl Exit {
+    /// Also by the status with which a shell, or Windows, tells of one.
+    pub fn signal(&self) -> Option<&str> {
+        self.signal.as_deref().or(match self.code? as u32 {
+            129 => Some("SIGHUP"),
+            130 | 0xC000_013A => Some("SIGINT"),
+            132 | 0xC000_001D => Some("SIGILL"),
+            134 | 0xC000_0409 => Some("SIGABRT"),
+            136 | 0xC000_0094 => Some("SIGFPE"),
+            137 => Some("SIGKILL"),
+            139 | 0xC000_0005 | 0xC000_00FD => Some("SIGSEGV"),
+            143 => Some("SIGTERM"),
+            _ => None,
+        })
+    }
+
+    /// Whether someone else ended it, so that the program is not at fault.
+    pub fn is_stop(&self) -> bool {
+        let from_outside = ["SIGINT", "SIGTERM", "SIGKILL", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU"];
+        self.signal().is_some_and(|signal| from_outside.contains(&signal))
+    }
 }
 
 /// An error that ended the program, a trial or a notebook cell, or that a device reported.

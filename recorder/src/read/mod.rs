@@ -11,7 +11,7 @@ mod steps;
 pub use rank::{Gap, Keyframe, Rank};
 pub use steps::{NumberedPass, Steps};
 
-use crate::format::VERSION;
+use crate::format::{Start, Stream, Summary, VERSION};
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -34,6 +34,7 @@ pub enum OpenError {
 }
 
 /// Every attempt and rank under one path. Only chunk headers have been read.
+#[derive(Clone)]
 pub struct Trace {
     pub path: PathBuf,
     pub bytes: u64,
@@ -53,6 +54,16 @@ impl Trace {
     /// In order. An attempt whose launch recorded nothing has no ranks.
     pub fn attempts(&self) -> impl DoubleEndedIterator<Item = u32> {
         self.attempts.iter().copied()
+    }
+
+    /// The first record of each rank of an attempt, which costs little to read.
+    pub fn starts(&self, attempt: u32) -> impl Iterator<Item = Start> {
+        self.ranks.range((attempt, 0)..=(attempt, u32::MAX)).filter_map(|(_, chunks)| {
+            let first =
+                |chunk: &&chunks::Chunk| chunk.header.stream() == Some(Stream::Summary) && chunk.header.first == 0;
+            let (_, record) = chunks::Index::new(chunks.iter().filter(first)).records(0..1).next()?;
+            if let Summary::Start(start) = record { Some(start) } else { None }
+        })
     }
 
     /// Reads the names and the summary of each rank of an attempt.

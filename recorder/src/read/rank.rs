@@ -228,6 +228,11 @@ impl Rank {
         self.end.as_ref().is_some_and(|end| end.gave_up.is_none())
     }
 
+    /// The first word of how its process ended, if that was not well.
+    pub fn exit(&self) -> Option<&Exit> {
+        self.summary.iter().find_map(|record| if let Summary::Exit(exit) = record { Some(exit) } else { None })
+    }
+
     pub(crate) fn summary_end(&self) -> u64 {
         self.stream(Stream::Summary).end()
     }

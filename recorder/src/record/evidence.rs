@@ -35,9 +35,7 @@ impl Ledger {
             Summary::Sighting(sighting) => return self.writer.hold(sighting.op.0..sighting.op.0 + 1, Worth::Wanted),
             Summary::Spike(_) => (now, Worth::Notable),
             Summary::Harm(harm) if harm.kind == HarmKind::Suspected => return,
-            Summary::Harm(harm) => {
-                (harm.origin.unwrap_or(harm.op), self.worth_of_failure(harm.kind != HarmKind::Result))
-            }
+            Summary::Harm(harm) => (harm.origin.unwrap_or(harm.op), self.worth_of_failure(harm.kind.is_certain())),
             Summary::Skip(skip) if skip.streak == Skip::STALLED => (skip.op, self.worth_of_failure(true)),
             Summary::Mismatch { .. } => (now, self.worth_of_failure(true)),
             Summary::Error(raised) => {

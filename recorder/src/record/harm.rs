@@ -5,15 +5,30 @@ use super::sites::{Duty, SiteFacts};
 use super::taint::{Class, Taint};
 use super::{Call, Handle, Host, Ledger, Operand};
 use crate::format::{EventId, Harm, HarmKind, NameId, Phase, Role, Summary, Tensor};
+use crate::semantics::holds_garbage;
 use gradtape_kernels::{DType, Stats};
 use rustc_hash::FxHashSet;
 
+/// A loss that backward began from, until its update is either applied or skipped.
+struct BadLoss {
+    harm: Harm,
+    taint: Taint,
+    /// Its pass has ended with non-finite gradients, so an update that ruins nothing is not this one's.
+    must_ruin: bool,
+}
+
 #[derive(Default)]
 pub(super) struct Harms {
-    /// Kind of harm and the site where it began. A new optimizer clears this, so that each trial can fail anew.
-    causes: FxHashSet<(HarmKind, NameId)>,
+    /// Kind of harm, the site where it began, and for a use the site of that. A new optimizer clears this, so that
+    /// each trial can fail anew.
+    causes: FxHashSet<(HarmKind, NameId, Option<NameId>)>,
     /// Origins of harm to the training itself. All that they go on to poison is old news.
     origins: FxHashSet<EventId>,
+    /// The sites where values began that the program has read, and has not been seen to leave out.
+    read: FxHashSet<NameId>,
+    bad_loss: Option<BadLoss>,
+    /// The model of this trial is ruined.
+    pub has_ruined: bool,
     /// Set by each harm that is worth stopping a run for, for the front end to take.
     pub fresh: bool,
 }
@@ -25,11 +40,24 @@ impl Harms {
 
     pub fn new_trial(&mut self) {
         self.causes.clear();
+        self.has_ruined = false;
+    }
+
+    pub fn awaits_update(&self) -> bool {
+        self.bad_loss.as_ref().is_some_and(|loss| !loss.must_ruin)
+    }
+
+    pub fn update_is_skipped(&mut self) {
+        self.bad_loss = None;
+    }
+
+    pub fn bad_gradients_are_left(&mut self) {
+        self.bad_loss.iter_mut().for_each(|loss| loss.must_ruin = true);
     }
 }
 
 impl Ledger {
-    /// Reports a non-finite `value`, unless its history makes it routine in this place.
+    /// Reports a non-finite `value`, unless its history makes it routine in this place. Returns whether it counts.
     pub(super) fn harm(
         &mut self,
         kind: HarmKind,
@@ -38,7 +66,7 @@ impl Ledger {
         handle: Handle,
         value: &Tensor,
         host: &mut dyn Host,
-    ) {
+    ) -> bool {
         let facts = *self.facts(site);
         let storage = &mut self.storages[handle];
         let mut taint = storage.taint.unwrap_or(Taint::new(Class::Data, op, site));
@@ -48,25 +76,47 @@ impl Ledger {
             (HarmKind::State, Class::Deliberate) => facts.site.phase == Phase::Optimizer,
             (HarmKind::State, _) => !facts.harmless || storage.role == Some(Role::Parameter),
             (HarmKind::Loss, class) => !matches!(class, Class::Excused | Class::Scaled) && !facts.harmless,
-            (HarmKind::Result | HarmKind::Sent | HarmKind::Suspected, class) => class >= Class::Data && !facts.harmless,
+            // Data may have gaps, and be kept or compared with them.
+            (HarmKind::Carried | HarmKind::Saved | HarmKind::Decided, Class::Data) => taint.in_model && !facts.harmless,
+            (_, class) => class >= Class::Data && !facts.harmless,
         };
-        if !is_harm {
-            return;
+        let harm = Harm { kind, op, site, value: value.clone(), origin: Some(taint.origin) };
+        match kind {
+            _ if !is_harm => {}
+            HarmKind::Loss if self.harms.is_reported(&taint) => return false,
+            HarmKind::Loss => _ = self.harms.bad_loss.get_or_insert(BadLoss { harm, taint, must_ruin: false }),
+            HarmKind::State => {
+                taint.class = Class::Computed;
+                storage.taint = Some(taint);
+                self.update_is_applied(host);
+                self.harms.has_ruined = true;
+                self.report(harm, taint, host);
+            }
+            _ => self.report(harm, taint, host),
         }
-        if kind == HarmKind::State {
-            taint.class = Class::Computed;
-            storage.taint = Some(taint);
+        is_harm
+    }
+
+    pub(super) fn update_is_applied(&mut self, host: &mut dyn Host) {
+        if let Some(BadLoss { harm, taint, .. }) = self.harms.bad_loss.take() {
+            self.report(harm, taint, host);
         }
-        let is_old = self.harms.is_reported(&taint);
+    }
+
+    fn report(&mut self, harm: Harm, taint: Taint, host: &mut dyn Host) {
+        let (kind, is_old) = (harm.kind, self.harms.is_reported(&taint));
+        let used_at = Some(harm.site).filter(|_| !kind.is_certain() && kind != HarmKind::Carried);
         // A bad loss is followed by the parameters that it ruins, which is worth knowing. The reverse is not.
-        if (is_old && kind != HarmKind::State) || !self.harms.causes.insert((kind, taint.site)) {
+        if (is_old && kind != HarmKind::State) || !self.harms.causes.insert((kind, taint.site, used_at)) {
             return;
         }
-        if kind != HarmKind::Result {
+        if kind.is_certain() {
             self.harms.origins.insert(taint.origin);
+        } else if kind == HarmKind::Result {
+            self.harms.read.insert(taint.site);
         }
-        self.harms.fresh |= kind != HarmKind::Result || taint.in_model;
-        self.summarise(Summary::Harm(Harm { kind, op, site, value: value.clone(), origin: Some(taint.origin) }));
+        self.harms.fresh |= kind.is_certain() || (taint.in_model && !taint.in_graph);
+        self.summarise(Summary::Harm(harm));
         if !is_old {
             self.keep(Reason::Harm, host);
         }
@@ -74,34 +124,38 @@ impl Ledger {
         self.writer.flush();
     }
 
-    /// Looks at what an op that gives no floats has made of a non-finite input.
+    /// Looks at what an op has made of a non-finite input, where its outputs do not show that.
     pub(super) fn look_at_use(&mut self, call: &Call, facts: &SiteFacts, id: EventId, host: &mut dyn Host) {
-        let tests = || call.op.outputs.first().is_some_and(|output| output.tensor.layout.dtype == DType::Bool);
-        let (Some(input), Some(&handle)) = (call.op.inputs.first(), call.inputs.first()) else { return };
-        let (value, taint) = (&input.tensor, self.storages[handle].taint);
-        let in_model = taint.is_some_and(|taint| taint.in_model);
-        // A model that tests its input for gaps is about to fill them.
-        let is_worth_checking = |taint: Taint| match value.layout.numel() {
-            1 => taint.class >= Class::Data,
-            _ => taint.class == Class::Computed && in_model,
-        };
-        match facts.duty {
-            Duty::ReadsOut if input.stats.is_some_and(|stats| !stats.is_finite()) => {
+        let dtypes = || call.op.outputs.iter().map(|output| output.tensor.layout.dtype);
+        let is_discrete = |dtype: DType| !dtype.is_float();
+        if facts.duty != Duty::ReadsOut && !facts.flow.drops_nan && !dtypes().any(is_discrete) {
+            return;
+        }
+        for (input, &handle) in call.op.inputs.iter().zip(&call.inputs).filter(|(input, _)| input.access.reads()) {
+            let Some(taint) = self.storages[handle].taint.filter(|taint| taint.class >= Class::Data) else { continue };
+            if facts.flow.drops_nan {
+                if self.harms.read.remove(&taint.site) {
+                    self.summarise(Summary::Handled { site: taint.site });
+                }
+                continue;
+            }
+            let value = &input.tensor;
+            let is_lone = value.layout.numel() == 1;
+            if self.harms.is_reported(&taint) || !(is_lone || taint.in_model || taint.class == Class::Computed) {
+                continue;
+            }
+            let Some(stats) = self.non_finite_stats(handle, &value.layout, host) else { continue };
+            let is_test = facts.duty == Duty::Equates && call.inputs.iter().all(|&other| other == handle);
+            // Inside a model, a comparison guards a branch, and the values beside a choice carry the NaN on.
+            let is_final = facts.site.module.is_none() || dtypes().all(|it| is_discrete(it) && it != DType::Bool);
+            if facts.duty == Duty::ReadsOut {
                 self.harm(HarmKind::Result, id, call.op.site, handle, value, host);
+            } else if facts.flow.decides && !is_test && is_final && holds_garbage(&stats) {
+                self.harm(HarmKind::Decided, id, call.op.site, handle, value, host);
             }
-            // A few bad rows may be padding, whose choices nobody reads.
-            Duty::Chooses
-                if in_model
-                    && self
-                        .non_finite_stats(handle, &value.layout, host)
-                        .is_some_and(|stats| stats.nan == value.layout.numel()) =>
-            {
-                self.harm(HarmKind::Result, id, call.op.site, handle, value, host);
+            if facts.duty == Duty::ReadsOut || dtypes().all(|dtype| dtype == DType::Bool) {
+                self.program_looked(id, taint, value);
             }
-            _ if taint.is_some_and(is_worth_checking) && tests() => {
-                self.program_checked(id, handle, value, host);
-            }
-            _ => {}
         }
     }
 

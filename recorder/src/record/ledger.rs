@@ -47,7 +47,7 @@ pub(super) struct Ledger {
 
 impl Ledger {
     pub fn new(mut writer: Writer, options: Options) -> Ledger {
-        let Options { source, world_size, harmless, budgets, runs_on, tells_all } = options;
+        let Options { source, world_size, job, restarts, harmless, budgets, runs_on, tells_all } = options;
         let joins_out_of_place = source == "torch";
         writer.append(&Summary::Start(Start {
             unix_seconds: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
@@ -56,6 +56,9 @@ impl Ledger {
             digest_version: DIGEST_VERSION,
             world_size,
             harmless: harmless.iter().map(Harmless::to_string).collect(),
+            job,
+            restarts,
+            pid: std::process::id(),
         }));
         let space = writer.space();
         Ledger {

@@ -46,6 +46,8 @@ pub struct Options {
     /// `torch` or `engine`.
     pub source: String,
     pub world_size: u32,
+    pub job: String,
+    pub restarts: u32,
     pub harmless: Vec<Harmless>,
     pub budgets: Budgets,
     /// The front end gives the same bits every time, so a replay can run on from a keyframe through later steps.

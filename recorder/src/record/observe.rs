@@ -7,6 +7,7 @@
 use super::taint::Class;
 use super::{Call, Handle, Host, Ledger, Operand, Produced};
 use crate::format::{Access, Arg, Effect, EventId, HarmKind, NameId, OpDef};
+use crate::semantics::holds_garbage;
 use gradtape_kernels::Layout;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -27,15 +28,20 @@ pub enum Route {
     Print,
     /// Its address was taken, probably for one call of a foreign kernel.
     Pointer,
+    /// They are being written to a file.
+    Save,
 }
 
 impl Route {
+    pub const ALL: [Route; 5] = [Route::NumPy, Route::List, Route::Print, Route::Pointer, Route::Save];
+
     pub fn name(self) -> &'static str {
         match self {
             Route::NumPy => "numpy",
             Route::List => "tolist",
             Route::Print => "print",
             Route::Pointer => "data_ptr",
+            Route::Save => "save",
         }
     }
 }
@@ -181,7 +187,11 @@ impl Ledger {
             return;
         };
         // A 0/0 among metrics is routine, as is -Inf among logits. One bad number, or a model's NaN, is not.
-        let is_result = route != Route::Pointer && (operand.layout.numel() == 1 || (taint.in_model && stats.nan > 0));
+        let kind = match route {
+            Route::Pointer => None,
+            Route::Save => holds_garbage(&stats).then_some(HarmKind::Saved),
+            _ => (operand.layout.numel() == 1 || (taint.in_model && holds_garbage(&stats))).then_some(HarmKind::Result),
+        };
         let mut call = Call::default();
         call.begin(self.observation_site(place, OpDef::EXIT));
         call.op.args.extend([Arg::Text(self.text(route.name())), Arg::Tensor]);
@@ -189,8 +199,9 @@ impl Ledger {
         self.name_inputs(&mut call);
         call.op.inputs[0].stats = Some(stats);
         let id = self.after(&mut call, host);
-        if is_result {
-            self.harm(HarmKind::Result, id, call.op.site, handle, &call.op.inputs[0].tensor, host);
+        let value = &call.op.inputs[0].tensor;
+        if kind.is_some_and(|kind| self.harm(kind, id, call.op.site, handle, value, host) && kind == HarmKind::Result) {
+            self.program_looked(id, taint, value);
         }
     }
 }

@@ -12,6 +12,9 @@ impl Ledger {
         if call.grows_graph {
             self.graph_grows(call, host);
         }
+        if self.harms.awaits_update() && self.updates_state(call) {
+            self.update_is_applied(host);
+        }
         let mut updates = false;
         call.picks_from_data_set = self.picks_from_data_set(call);
         for (index, (input, &handle)) in call.op.inputs.iter_mut().zip(&call.inputs).enumerate() {

@@ -2,10 +2,11 @@
 
 use super::keyframes::Reason;
 use super::sites::{Duty, SiteFacts};
-use super::taint::Class;
+use super::taint::{Class, Taint};
 use super::{Call, Handle, Host, Ledger, Operand};
 use crate::format::*;
 use crate::write::Worth;
+use gradtape_kernels::Stats;
 use rustc_hash::FxHashMap;
 
 /// A pass that never ends, such as validation with gradients on, is divided at the next model call after this.
@@ -37,11 +38,14 @@ pub(super) struct OpenPass {
     /// Just past the last op that belongs with the latest backward pass, and the ops up to there.
     tail: (EventId, u64),
     used_gradients: bool,
-    /// The program has found a bad value in the forward pass.
+    /// The program has found a bad value in the forward pass, or has begun backward from one.
     failed_check: bool,
+    /// The first non-finite value in its graph or its backward pass.
+    pub first_bad: Option<(EventId, Tensor)>,
     /// An optimizer that stepped from a gradient hook, before backward was over.
     early_update: Option<u32>,
-    squared_gradients: FxHashMap<usize, f64>,
+    /// By parameter, with their numbers of elements.
+    gradients: FxHashMap<usize, (Stats, u64)>,
     bad_gradient: Option<(EventId, Tensor)>,
     /// A scaler's checks by their first parameter, each with the first bad gradient that it found.
     checks: Vec<(EventId, Option<(EventId, Tensor)>)>,
@@ -53,8 +57,19 @@ impl OpenPass {
     }
 
     fn gradient_norm(&self) -> Option<f64> {
-        let squares = self.squared_gradients.values().copied().reduce(|sum, square| sum + square)?;
+        let squared = |&(stats, count): &(Stats, u64)| match stats.is_finite() {
+            true => stats.rms.powi(2) * count as f64,
+            false => f64::NAN,
+        };
+        let squares = self.gradients.values().map(squared).reduce(|sum, square| sum + square)?;
         Some(squares.sqrt() / self.record.loss_scale.unwrap_or(1.0))
+    }
+
+    /// Whether little or nothing is left of the gradients once their non-finite elements are taken out.
+    fn has_nothing_to_learn(&self) -> bool {
+        let sum = |of: fn(&Stats, u64) -> u64| self.gradients.values().map(|(stats, count)| of(stats, *count)).sum();
+        let sound: u64 = sum(|stats, count| count.saturating_sub(stats.non_finite() + stats.zeros));
+        !self.gradients.is_empty() && sound <= sum(|stats, _| stats.non_finite())
     }
 }
 
@@ -67,6 +82,8 @@ pub(super) struct History {
     gradient_labels: FxHashMap<Option<NameId>, NameId>,
     updates: FxHashMap<Option<u32>, u64>,
     streaks: FxHashMap<Option<EventId>, u32>,
+    /// Since the program's own streak began, it has thrown gradients or a batch away.
+    has_discarded: bool,
 }
 
 impl Ledger {
@@ -91,7 +108,33 @@ impl Ledger {
             self.pass.used_gradients |= self.reads_gradients(call);
             self.forward_begins(self.pass.record.backward && !self.pass.retained_graph, false, host);
         }
+        if call.inputs.iter().any(|&input| self.storages[input].role == Some(Role::Parameter)) {
+            // A program that gives a batch up comes back to the same layer with no backward pass between.
+            let number = self.pass.number;
+            if self.pass.failed_check
+                && !self.pass.record.backward
+                && self.facts(call.op.site).last_pass == Some(number)
+            {
+                self.forward_begins(false, true, host);
+            }
+            self.facts(call.op.site).last_pass = Some(self.pass.number);
+        }
         self.pass.has_graph = true;
+    }
+
+    /// Whether this op is an optimizer's, and writes to the model or to the optimizer's own state.
+    pub(super) fn updates_state(&mut self, call: &Call) -> bool {
+        let mut inputs = call.op.inputs.iter().zip(&call.inputs);
+        inputs.any(|(input, &handle)| input.access.writes() && self.storages[handle].is_state())
+            && self.facts(call.op.site).site.phase == Phase::Optimizer
+    }
+
+    /// A storage is freed or zeroed. If it is a gradient, the update that it was for has been applied or never will be.
+    pub(super) fn loses_values(&mut self, handle: Handle) {
+        if self.storages[handle].role == Some(Role::Gradient) && self.pass.running_backward == 0 {
+            self.harms.update_is_skipped();
+            self.history.has_discarded = true;
+        }
     }
 
     fn forward_begins(&mut self, follows_backward: bool, repeats: bool, host: &mut dyn Host) {
@@ -154,8 +197,10 @@ impl Ledger {
                 infinities.iter().find(|(count, _)| *count > 0).map_or(stats.mean, |found| found.1);
             let only_scaled = self.overflowed_by_scaling(&root, &stats);
             let value = self.tensor(root);
-            if let (false, Some(writer)) = (stats.is_finite() || only_scaled, value.writer) {
-                self.harm(HarmKind::Loss, writer, place, handle, &value, host);
+            if let (false, Some(writer)) = (stats.is_finite() || only_scaled, value.writer)
+                && self.harm(HarmKind::Loss, writer, place, handle, &value, host)
+            {
+                self.fail_check(writer, &value);
             }
         }
         self.pass.record.loss =
@@ -183,8 +228,7 @@ impl Ledger {
         let handle = gradient.storage;
         let Some(stats) = self.stats_of(handle, &gradient.layout, host) else { return };
         if let Some(parameter) = parameter {
-            let squared = if stats.is_finite() { stats.rms.powi(2) * gradient.layout.numel() as f64 } else { f64::NAN };
-            self.pass.squared_gradients.insert(parameter.index(), squared);
+            self.pass.gradients.insert(parameter.index(), (stats, gradient.layout.numel()));
             let id = self.storages[parameter].id;
             self.storages[handle].gradient_of = Some(id);
             self.pass.first_parameter = Some(self.pass.first_parameter.map_or(id, |first| first.min(id)));
@@ -221,6 +265,9 @@ impl Ledger {
             self.pass.early_update.get_or_insert(optimizer);
             return;
         }
+        if self.harms.awaits_update() {
+            self.update_is_applied(host);
+        }
         self.keep_if_due(host);
         let update = self.count_update(Some(optimizer));
         self.end_pass((self.next_event(), self.ops), Some(update), host);
@@ -254,6 +301,9 @@ impl Ledger {
                 }
             }
         }
+        if call.op.inputs.iter().all(|input| input.access == Access::Overwrite) {
+            call.inputs.iter().for_each(|&zeroed| self.loses_values(zeroed));
+        }
         match facts.duty {
             Duty::ScalesLoss => {
                 self.pass.scaled = true;
@@ -269,6 +319,9 @@ impl Ledger {
                     .iter()
                     .find(|input| input.lane.is_some() && input.stats.is_some_and(|stats| !stats.is_finite()));
                 let bad = bad.map(|input| (id, input.tensor.clone()));
+                if bad.is_some() {
+                    self.harms.update_is_skipped();
+                }
                 // One line may check for several optimizers, so a check goes by what it checks.
                 let check = call.inputs.iter().find_map(|&input| self.storages[input].gradient_of).unwrap_or_default();
                 match self.pass.checks.iter_mut().find(|(known, _)| *known == check) {
@@ -298,12 +351,28 @@ impl Ledger {
         let ended = std::mem::replace(&mut self.pass, next);
         let (loss_scale, gradient_norm) = (ended.record.loss_scale, ended.gradient_norm());
         let skipped = ended.checks.iter().any(|(_, bad)| bad.is_some());
+        let (is_wiped_out, has_bad_gradient) = (ended.has_nothing_to_learn(), ended.bad_gradient.is_some());
         for (check, bad) in ended.checks {
-            self.count_skip(Some(check), bad, loss_scale, false, host);
+            self.count_skip(Some(check), bad, loss_scale, host);
         }
-        if ended.record.backward {
-            let is_judged = ended.scaled || update.is_some_and(|update| update.optimizer.is_some());
-            self.count_skip(None, ended.bad_gradient.filter(|_| !is_judged), None, false, host);
+        let is_applied = update.is_some_and(|update| update.optimizer.is_some());
+        let bad = match (is_applied, ended.scaled) {
+            _ if skipped || self.harms.has_ruined => None,
+            (true, _) => ended.bad_gradient.or(ended.first_bad).filter(|_| is_wiped_out),
+            (false, true) => None,
+            (false, false) => ended.bad_gradient,
+        };
+        if has_bad_gradient {
+            self.harms.bad_gradients_are_left();
+        }
+        let waits_with_bad_loss = !is_applied && !ended.scaled && ended.record.loss.is_some_and(|it| !it.is_finite());
+        // The record of a failed check was written at once.
+        if ended.failed_check && bad.is_none() && (!ended.record.backward || waits_with_bad_loss) {
+            self.lengthen_streak(None, host);
+            self.history.has_discarded |= !ended.record.backward;
+        } else if ended.record.backward {
+            self.count_skip(None, bad, None, host);
+            self.history.has_discarded |= is_applied;
         }
         let memory = self.gauges.end_pass();
         self.summarise(Summary::Pass(Pass {
@@ -319,17 +388,23 @@ impl Ledger {
         }));
     }
 
-    /// The program has tested a value of its forward pass that may be non-finite. It may now give the batch up.
-    pub(super) fn program_checked(&mut self, op: EventId, handle: Handle, value: &Tensor, host: &mut dyn Host) {
-        if self.pass.has_graph
-            && !self.pass.failed_check
-            && !self.pass.record.backward
-            && self.pass.running_backward == 0
-            && self.non_finite_stats(handle, &value.layout, host).is_some()
-        {
-            // So that the next call of the model begins a new pass.
-            (self.pass.has_graph, self.pass.failed_check) = (false, true);
-            self.count_skip(None, Some((op, value.clone())), None, true, host);
+    /// The program has tested or read a non-finite value. If that is of its forward pass, it may now give the batch up.
+    pub(super) fn program_looked(&mut self, op: EventId, taint: Taint, value: &Tensor) {
+        let is_of_forward = self.pass.has_graph && !self.pass.record.backward && self.pass.running_backward == 0;
+        let is_loss_or_output = value.layout.numel() == 1 || taint.in_model;
+        if is_of_forward && is_loss_or_output && taint.in_graph && !self.harms.is_reported(&taint) {
+            self.fail_check(op, value);
+        }
+    }
+
+    /// Writes the skip before it is certain, since the program may exit at once.
+    fn fail_check(&mut self, op: EventId, value: &Tensor) {
+        if !std::mem::replace(&mut self.pass.failed_check, true) && !self.harms.has_ruined {
+            let streak = self.history.streaks.get(&None).map_or(1, |streak| streak.saturating_add(1));
+            let (check, value, loss_scale, lost) = (None, value.clone(), None, None);
+            self.summarise(Summary::Skip(Skip { op, check, value, before_backward: true, streak, loss_scale, lost }));
+            self.history.streaks.entry(None).or_default();
+            self.history.has_discarded &= streak > 1;
         }
     }
 
@@ -339,7 +414,6 @@ impl Ledger {
         check: Option<EventId>,
         bad: Option<(EventId, Tensor)>,
         loss_scale: Option<f64>,
-        before_backward: bool,
         host: &mut dyn Host,
     ) {
         let Some((op, value)) = bad else {
@@ -348,22 +422,37 @@ impl Ledger {
                 if streak >= Skip::STALLED {
                     self.hold_from(self.next_event(), Worth::Failure);
                 }
-                self.summarise(Summary::Recovered { check });
+                let accumulated = check.is_none() && !self.history.has_discarded;
+                self.summarise(Summary::Recovered { check, accumulated });
             }
             return;
         };
+        let streak = self.history.streaks.get(&check).map_or(1, |streak| streak.saturating_add(1));
+        self.history.has_discarded &= check.is_some() || streak > 1;
+        self.summarise(Summary::Skip(Skip {
+            op,
+            check,
+            value,
+            before_backward: false,
+            streak,
+            loss_scale,
+            lost: None,
+        }));
+        self.lengthen_streak(check, host);
+        if streak > Skip::STALLED_AT_END {
+            self.cut();
+        }
+    }
+
+    fn lengthen_streak(&mut self, check: Option<EventId>, host: &mut dyn Host) {
         let streak = self.history.streaks.entry(check).or_default();
         *streak = streak.saturating_add(1);
         let streak = *streak;
-        self.summarise(Summary::Skip(Skip { op, check, value, before_backward, streak, loss_scale }));
         // By the time that the run ends, the model may be gone. So each length that can count as a stall is kept.
         match streak {
             2 => self.keep(Reason::NonFiniteAgain, host),
             Skip::STALLED_AT_END | Skip::STALLED => self.keep(Reason::Skips, host),
             _ => {}
-        }
-        if streak > Skip::STALLED_AT_END && !before_backward {
-            self.cut();
         }
         self.harms.fresh |= streak == Skip::STALLED;
     }

@@ -11,8 +11,8 @@ pub(super) enum Duty {
     None,
     Observation,
     ReadsOut,
-    /// It turns scores into a choice, in which no NaN shows.
-    Chooses,
+    /// Between a tensor and itself or a number, it is a way to test for NaN and Inf.
+    Equates,
     Multiplies,
     ScalesLoss,
     ChecksGradients,
@@ -46,6 +46,8 @@ pub(super) struct SiteFacts {
     /// The last window in which one began here, and how many times that has happened.
     pub last_began: u64,
     pub times_began: u32,
+    /// The last pass in which it took a parameter into a graph.
+    pub last_pass: Option<u64>,
 }
 
 fn names_inf(source: &str) -> bool {
@@ -65,7 +67,7 @@ impl Ledger {
                 "local_scalar_dense" | "item" => Duty::ReadsOut,
                 "mul" if site.scaler && site.phase == Phase::Forward => Duty::ScalesLoss,
                 "mul" => Duty::Multiplies,
-                "argmax" | "argmin" => Duty::Chooses,
+                "eq" | "ne" => Duty::Equates,
                 "amp_foreach_non_finite_check_and_unscale" => Duty::ChecksGradients,
                 "amp_update_scale" => Duty::UpdatesScale,
                 _ => Duty::None,

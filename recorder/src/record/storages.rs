@@ -132,6 +132,7 @@ impl Ledger {
 
     pub fn free_storage(&mut self, handle: Handle) {
         self.lose_held(handle);
+        self.loses_values(handle);
         self.emit(&mut Event::Free { storage: self.storages[handle].id });
         let storage = &mut self.storages[handle];
         self.gauges.change(storage.device, std::mem::take(&mut storage.bytes), 0);

@@ -7,9 +7,11 @@ use super::keyframes::Reason;
 use super::sites::{Duty, SiteFacts};
 use super::{Call, Handle, Host, Ledger};
 use crate::format::{Access, Effect, EventId, HarmKind, NameId, Op, Output, Phase, Role, Sighting, Summary};
-use crate::semantics::{Kind, inputs_of};
+use crate::semantics::{Kind, holds_garbage, inputs_of};
 use gradtape_kernels::{Dims, Layout, View};
 
+/// What is computed from a constant table is of the first generation. Only what is computed from itself gets further.
+const GENERATION_OF_STATE: u8 = 2;
 const POSITIONS_KEPT: u64 = 8;
 /// Finding positions on a device means copying the tensor to the host, so it is done for few and modest ones.
 const DEVICE_SEARCHES: u32 = 4;
@@ -36,13 +38,18 @@ pub(super) struct Taint {
     pub class: Class,
     pub origin: EventId,
     pub site: NameId,
-    /// It has been through a module or a loss, so it is more than a statistic on the side.
+    /// It has been through a model or a loss, so it is more than a statistic on the side.
     pub in_model: bool,
+    /// It has been part of an autograd graph, so its batch may yet be skipped.
+    pub in_graph: bool,
+    /// The last window in which it was computed with, and how many windows it had been handed on to by then.
+    window: Option<u64>,
+    generation: u8,
 }
 
 impl Taint {
     pub fn new(class: Class, origin: EventId, site: NameId) -> Taint {
-        Taint { class, origin, site, in_model: false }
+        Taint { class, origin, site, in_model: false, in_graph: false, window: None, generation: 0 }
     }
 }
 
@@ -54,6 +61,8 @@ pub(super) struct Verdict {
     began: bool,
     /// It is state that this op made worse.
     ruined: bool,
+    /// It is no state that has a name, but it goes from step to step as state does.
+    carried: bool,
     pub keep: Option<Reason>,
 }
 
@@ -139,7 +148,7 @@ impl Ledger {
 
     /// Orders taints. One that has been reported wins, so that what it poisons is not reported again.
     pub(super) fn alarm(&self, taint: &Taint) -> impl Ord + use<> {
-        (taint.class, self.harms.is_reported(taint), std::cmp::Reverse(taint.origin))
+        (taint.class, self.harms.is_reported(taint), std::cmp::Reverse(taint.origin), taint.generation)
     }
 
     /// Judges each non-finite output of an op that has run, and completes its record.
@@ -167,13 +176,18 @@ impl Ledger {
                 facts.flow.moves && taint.class == Class::Data && Kind::Nan.count(output.stats.as_ref()) == 0;
             let ruined = storage.is_state() && output.effect == Effect::Written && worse && !loads_mask;
             let outlives = output.effect == Effect::Written && !self.is_from_this_window(call.outputs[index].0);
+            let spoils_old_values = outlives && worse && (taint.in_model || !facts.flow.moves);
+            let carried = (spoils_old_values || taint.generation >= GENERATION_OF_STATE)
+                && storage.role.is_none()
+                && output.tensor.layout.numel() > 1
+                && output.stats.as_ref().is_some_and(holds_garbage);
 
             call.op.outputs[index].deliberate = began && unasked.is_none();
             let on_host = call.op.outputs[index].tensor.device.is_none();
             if let Some(kind) = unasked.filter(|_| on_host || facts.times_began < DEVICE_SEARCHES) {
                 locate(call, index, kind, host);
             }
-            let mut verdict = Verdict { output: index, taint, began: unasked.is_some(), ruined, keep: None };
+            let mut verdict = Verdict { output: index, taint, began: unasked.is_some(), ruined, carried, keep: None };
             verdict.keep = self.note_sighting(&call.op, &verdict, outlives, id);
             verdicts.push(verdict);
         }
@@ -196,7 +210,14 @@ impl Ledger {
             (Some(_), None) if facts.flow.is_loss => here(Class::Computed),
             (_, None) => Taint::new(Class::Deliberate, id, call.op.site),
         };
-        taint.in_model |= facts.site.module.is_some() || facts.flow.is_loss;
+        let takes_state = || call.inputs.iter().any(|&input| self.storages[input].is_state());
+        let is_layer = facts.site.module.is_some() && (output.tensor.layout.numel() > 1 || takes_state());
+        taint.in_model |=
+            is_layer || facts.flow.is_loss || (!facts.flow.moves && takes_state() && call.inputs.len() > 1);
+        taint.in_graph |= call.op.node;
+        if !facts.flow.moves && taint.window.replace(self.window.number).is_some_and(|last| last < self.window.number) {
+            taint.generation = taint.generation.saturating_add(1);
+        }
         let in_backward = facts.site.phase == Phase::Backward && !facts.site.recomputed;
         if in_backward || (facts.site.scaler && taint.origin == id) {
             taint.class =
@@ -235,9 +256,13 @@ impl Ledger {
             let (handle, output) = (call.outputs[verdict.output].0, &call.op.outputs[verdict.output]);
             let taints = self.storages[handle].taint.into_iter().chain([verdict.taint]);
             self.storages[handle].taint = taints.max_by_key(|taint| self.alarm(taint));
-            if verdict.ruined {
-                let value = crate::format::Tensor { writer: Some(id), ..output.tensor.clone() };
-                self.harm(HarmKind::State, id, call.op.site, handle, &value, host);
+            let value = || crate::format::Tensor { writer: Some(id), ..output.tensor.clone() };
+            if verdict.ruined || verdict.carried {
+                let kind = if verdict.ruined { HarmKind::State } else { HarmKind::Carried };
+                self.harm(kind, id, call.op.site, handle, &value(), host);
+            }
+            if verdict.taint.class == Class::Gradient || (verdict.taint.class > Class::Gradient && call.op.node) {
+                self.pass.first_bad.get_or_insert_with(|| (id, value()));
             }
         }
     }

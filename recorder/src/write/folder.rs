@@ -1,4 +1,4 @@
-//! Claiming a place in a trace. Creating a directory is the only lock, so it also works on a shared disk.
+//! Claiming a place in a trace. Creating or moving a directory is the only lock, so it also works on a shared disk.
 
 use super::Launch;
 use std::path::{Path, PathBuf};
@@ -7,6 +7,8 @@ use std::{fs, io};
 const ATTEMPT_PREFIX: &str = "attempt-";
 const LAUNCH_PREFIX: &str = "launch-";
 pub(super) const RANK_PREFIX: &str = "rank-";
+/// Other jobs may begin this many while the ranks of one are starting.
+const MOST_ATTEMPTS_SEARCHED: usize = 1024;
 
 #[derive(Debug, thiserror::Error)]
 pub enum FolderError {
@@ -60,48 +62,83 @@ fn is_empty(attempt: &Path) -> bool {
     fs::read_dir(attempt).is_ok_and(|mut entries| entries.next().is_none())
 }
 
-/// Each process of a launch leaves this in its attempt, before anything else.
-fn marker(attempt: &Path, launch: &Launch) -> Option<PathBuf> {
-    launch.id.map(|id| attempt.join(format!("{LAUNCH_PREFIX}{id:016x}")))
+/// An attempt has this from its first moment, and only processes of that launch join it.
+fn marker(launch: &Launch) -> Option<String> {
+    launch.id.map(|id| format!("{LAUNCH_PREFIX}{id:016x}"))
 }
 
-/// Whether an attempt holds nothing from another launch, and lacks this rank.
-fn has_room(trace: &Path, attempt: u32, launch: &Launch) -> bool {
-    let path = attempt_path(trace, attempt);
-    let names = Vec::from_iter(fs::read_dir(&path).into_iter().flatten().flatten().map(|entry| entry.file_name()));
-    let has = |prefix| names.iter().any(|name| name.to_string_lossy().starts_with(prefix));
-    let is_ours = match marker(&path, launch) {
-        Some(marker) => !(has(LAUNCH_PREFIX) || has(RANK_PREFIX)) || marker.exists(),
-        None => !has(LAUNCH_PREFIX),
+/// The latest attempt that this launch began, if it lacks this rank.
+fn attempt_with_room(trace: &Path, newest: u32, launch: &Launch) -> Option<u32> {
+    let is_ours = |&attempt: &u32| match marker(launch) {
+        Some(marker) => attempt_path(trace, attempt).join(marker).exists(),
+        None => {
+            let entries = fs::read_dir(attempt_path(trace, attempt)).into_iter().flatten().flatten();
+            attempt == newest
+                && entries.into_iter().all(|it| !it.file_name().to_string_lossy().starts_with(LAUNCH_PREFIX))
+        }
     };
-    is_ours && !rank_path(trace, attempt, launch.rank).exists()
+    let own = (0..=newest).rev().take(MOST_ATTEMPTS_SEARCHED).find(is_ours);
+    own.filter(|&attempt| !rank_path(trace, attempt, launch.rank).exists())
+}
+
+/// The attempt that a process would go to now, and whether its launch has begun that.
+fn attempt_for(trace: &Path, launch: &Launch) -> Result<(u32, bool), FolderError> {
+    let Some(newest) = newest_attempt(trace)? else { return Ok((0, false)) };
+    // In this order, so that one which a peer begins meanwhile is not passed over.
+    let next = if is_empty(&attempt_path(trace, newest)) { Some(newest) } else { newest.checked_add(1) };
+    let begun = attempt_with_room(trace, newest, launch).map(|attempt| (attempt, true));
+    begun.or(next.map(|attempt| (attempt, false))).ok_or_else(|| FolderError::Foreign(trace.to_owned()))
 }
 
 /// Gives the number and the folder of an attempt for the processes of a launch to join.
 ///
 /// It is a new one, unless another node of this launch has begun it. If none joins, the trace shows that nothing ran.
 pub fn begin_attempt(trace: &Path, launch: &Launch) -> Result<(u32, PathBuf), FolderError> {
-    let is_shared =
-        |attempt| is_empty(&attempt_path(trace, attempt)) || (launch.id.is_some() && has_room(trace, attempt, launch));
-    let attempt = newest_attempt(trace)?.map_or(0, |newest| newest.saturating_add((!is_shared(newest)).into()));
+    // With no id of its own, a launch would take any attempt that has none for its own.
+    let (attempt, _) = attempt_for(trace, &Launch { id: launch.id.or(Some(0)), ..launch.clone() })?;
     let path = attempt_path(trace, attempt);
     fs::create_dir_all(&path).map_err(failed(trace))?;
     Ok((attempt, path))
 }
 
+/// Makes the attempt, with its marker and this rank, in one move. Returns false if another process was first.
+fn begin_with_rank(trace: &Path, attempt: u32, launch: &Launch) -> io::Result<bool> {
+    let (staged, path) = (trace.join(format!(".{}", Launch::new_job())), attempt_path(trace, attempt));
+    let rank = staged.join(format!("{RANK_PREFIX}{}", launch.rank));
+    let moved = fs::create_dir_all(rank)
+        .and_then(|()| marker(launch).map(|marker| fs::File::create(staged.join(marker))).transpose().map(drop))
+        // Windows moves nothing onto a folder, even an empty one.
+        .and_then(|()| {
+            fs::rename(&staged, &path).or_else(|_| fs::remove_dir(&path).and_then(|()| fs::rename(&staged, &path)))
+        });
+    let _ = fs::remove_dir_all(&staged);
+    match moved {
+        Err(_) if path.exists() && !is_empty(&path) => Ok(false),
+        moved => moved.map(|()| true),
+    }
+}
+
 impl RankFolder {
-    /// Joins the newest attempt if that is of this launch and lacks this rank, and otherwise begins the next.
+    /// One that has been claimed.
+    pub fn of(trace: &Path, attempt: u32, rank: u32) -> RankFolder {
+        RankFolder { path: rank_path(trace, attempt, rank), attempt, rank }
+    }
+
+    /// Joins the latest attempt of this launch if that lacks this rank, and otherwise begins the next.
     pub fn claim(trace: &Path, launch: &Launch) -> Result<RankFolder, FolderError> {
         // The program may change its directory later.
         let trace = &std::path::absolute(trace).map_err(failed(trace))?;
-        for attempt in (newest_attempt(trace)?.unwrap_or(0)..u32::MAX).filter(|&it| has_room(trace, it, launch)) {
-            let (folder, path) = (attempt_path(trace, attempt), rank_path(trace, attempt, launch.rank));
-            fs::create_dir_all(&folder).map_err(failed(trace))?;
-            marker(&folder, launch).map(fs::File::create).transpose().map_err(failed(trace))?;
-            match fs::create_dir(&path) {
-                Ok(()) => return Ok(RankFolder { path, attempt, rank: launch.rank }),
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-                Err(error) => return Err(failed(trace)(error)),
+        for _ in 0..MOST_ATTEMPTS_SEARCHED {
+            let (attempt, is_begun) = attempt_for(trace, launch)?;
+            let path = rank_path(trace, attempt, launch.rank);
+            let claimed = match is_begun {
+                true => {
+                    fs::create_dir(&path).map(|()| true).or_else(|error| path.exists().then_some(false).ok_or(error))
+                }
+                false => begin_with_rank(trace, attempt, launch),
+            };
+            if claimed.map_err(failed(trace))? {
+                return Ok(RankFolder { path, attempt, rank: launch.rank });
             }
         }
         Err(FolderError::Foreign(trace.to_owned()))

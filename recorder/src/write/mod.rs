@@ -13,9 +13,9 @@ mod share;
 
 pub(crate) use folder::attempt_number;
 pub use folder::{FolderError, RankFolder, begin_attempt};
-pub use launch::Launch;
+pub use launch::{Launch, Process};
 pub use pack::Pack;
-pub use postscript::add_postscript;
+pub use postscript::{add_postscript, watch_exit_status};
 pub(crate) use queue::Space;
 pub use queue::Writer;
 pub(crate) use retention::Worth;

@@ -174,8 +174,8 @@ fn remarks(ui: &mut Ui, title: &str, remarks: &[Remark], explorer: &mut Explorer
 
 fn healthy(ui: &mut Ui, diagnosis: &Diagnosis, explorer: &mut Explorer) {
     let coverage = &diagnosis.coverage;
-    let scope = if diagnosis.missing.is_empty() { "Healthy." } else { "Healthy, as far as the trace goes." };
-    headline(ui, scope, palette(ui).good);
+    coverage.unfinished.iter().for_each(|why| _ = ui.label(why));
+    headline(ui, diagnosis.clean_bill(), palette(ui).good);
     let (steps, ops) = (counted(coverage.steps, "step"), counted(coverage.ops, "op"));
     ui.label(format!("No NaN or Inf did harm in {steps} and {ops}."));
     remarks(ui, "Near misses", &diagnosis.near_misses, explorer);

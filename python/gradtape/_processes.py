@@ -1,0 +1,30 @@
+"""Telling a child process that trains from one that only loads data."""
+
+import multiprocessing
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import torch
+
+_LOADERS = ("torch.utils.data.", "torchdata.")
+
+
+def worker() -> tuple[int, int] | None:
+    """This process's number among those that its parent started, and the parent's id."""
+    identity, parent = multiprocessing.current_process()._identity, multiprocessing.parent_process()
+    return (identity[-1] - 1, (parent and parent.pid) or 0) if identity else None
+
+
+def loads_data(process: BaseProcess) -> bool:
+    return str(getattr(getattr(process, "_target", None), "__module__", "")).startswith(_LOADERS)
+
+
+def trains(op: Any, args: tuple[Any, ...]) -> bool:
+    """Whether an op shows that a child has a model or peers."""
+    # A spawned child first imports the main module again, whatever it is for.
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        return False
+    with torch._C.DisableTorchFunction():
+        tensors = (it for it in args if isinstance(it, torch.Tensor))
+        has_model = any(it.requires_grad or isinstance(it, torch.nn.Parameter) for it in tensors)
+    return has_model or "c10d" in op.namespace
