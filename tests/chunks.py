@@ -53,3 +53,9 @@ def rewritten(data, change):
     for chunk in chunks:
         change(*chunk)
     return b"".join(write(*chunk) for chunk in chunks)
+
+
+def unpacked(path):
+    """Every byte of a trace's records, from a folder or a file."""
+    data = pack(path) if Path(path).is_dir() else Path(path).read_bytes()
+    return b"".join(msgpack.packb(record) for _, records in read(data) for record in records)

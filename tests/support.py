@@ -60,9 +60,9 @@ def assert_replays(*args, reproduced=True, substituted=0):
     return answer
 
 
-def assert_report_reproduces():
+def assert_report_reproduces(*flags):
     """From `run.tape` to `bug.tape`, which must give the same diagnosis and fail again with no Python."""
-    made = ask("report")
+    made = ask("report", *flags)
     assert made["reproduced"] and made["bytes"] < 1_000_000, made
     keys = ["verdict", "step", "phase", "op", "module", "line", "mechanism", "cause"]
     whole, cut = ask("diagnose"), ask("diagnose", "bug.tape")
@@ -70,6 +70,14 @@ def assert_report_reproduces():
     replay = ask("replay", "bug.tape", "--python", "none")
     assert (replay["result"], replay["reproduced"], replay["backend"]) == ("identical", True, "engine"), replay
     return made
+
+
+def exported_script(trace="run.tape", *flags):
+    """The last line that it prints when it is run."""
+    done = command("export", trace, "--format", "python", "-o", "repro.py", *flags)
+    assert done.returncode == 0 and "It discloses" in done.stderr, done.stderr
+    assert "gradtape" not in Path("repro.py").read_text().split("import torch")[1]
+    return python("repro.py").stderr.strip().splitlines()[-1]
 
 
 def assert_close_on_engine(*args, reproduced=True):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support import TESTS, ask, assert_close_on_engine, assert_replays, command
+from support import TESTS, ask, assert_close_on_engine, assert_replays, assert_report_reproduces, command
 
 SAMPLE_SIZE = 8
 
@@ -22,7 +22,7 @@ def pytest_generate_tests(metafunc):
     small, real = list(cases_in("nan")), list(cases_in("real"))
     if not metafunc.config.getoption("--full"):
         small, real = random.Random(0).sample(small, SAMPLE_SIZE), real[:1]
-    metafunc.parametrize(("path", "case"), [*small, *real])
+    metafunc.parametrize(("path", "case"), [*small, *real] if metafunc.function is test_case else cases_in("verdicts"))
 
 
 def test_case(path, case):
@@ -48,3 +48,19 @@ def test_case(path, case):
     assert answer["mechanism"] != "unexplained"
     assert assert_replays()["step"] == answer["step"]
     assert_close_on_engine()
+    assert len(answer["failures"]) == 1
+    assert_report_reproduces()
+
+
+def test_verdict(path, case):
+    shutil.copy(path, "train.py")
+    done = command("record", "train.py", *case.get("args", []))
+    assert (done.returncode != 0) == case.get("raises", case["verdict"] == "error"), done.stderr
+    answer = ask("diagnose")
+    assert answer["verdict"] == case["verdict"]
+    assert len(answer["failures"]) == (case["verdict"] != "healthy")
+    assert ("Healthy." if case["verdict"] == "healthy" else answer["harm"]) in done.stderr
+    for key, allowed in [("step", "steps"), ("line", "lines")]:
+        assert allowed not in case or answer[key] in case[allowed]
+    assert not case.get("ops") or answer["op"].split(".")[1] in case["ops"]
+    assert all(words in f"{answer['explanation']} {answer['advice']}" for words in case.get("mentions", []))

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import gradtape
-from support import COMMAND, TESTS, ask, assert_replays, command, python, recorded, script, train
+from support import COMMAND, ask, assert_replays, command, python, recorded, script, train
 
 START_METHODS = ["spawn"] if sys.platform == "win32" else ["fork", "spawn"]
 FAILING = """
@@ -256,9 +256,3 @@ def test_help_has_examples(verb):
     done = command(*verb, "--help")
     assert done.returncode == 0
     assert "Examples:\n  gradtape " in done.stdout
-
-
-@pytest.mark.parametrize(("typed", "size"), [("8g", 8 * 10**9), ("8 GB", 8 * 10**9), ("1.5GiB", 3 << 29)])
-def test_sizes_read_as_people_type_them(typed, size):
-    answer = ask("diagnose", TESTS.parent / "traces/healthy.tape", "--memory-limit", typed)
-    assert answer["memory"]["capacity_bytes"] == size

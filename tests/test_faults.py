@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import gradtape
-from support import TESTS, ask, assert_replays, command, python, script, train
+from support import COMMAND, TESTS, ask, assert_replays, command, python, script, train
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="preloads a library that stands in for the disk")
 ENGINE = ["train", "gcn", "--steps", "20", "--threads", "1", "--json"]
@@ -76,6 +76,7 @@ def test_a_full_disk_costs_one_warning_and_leaves_a_trace_that_opens(disk):
     assert "No space left" in warning
     assert (done.returncode, done.stdout) == (0, command(*ENGINE).stdout)
     assert not ask("info")["complete"]
+    assert command("diagnose").returncode == 2
 
 
 @needs_linux
@@ -107,6 +108,68 @@ def test_a_slow_disk_holds_the_run_up_and_a_full_one_lets_it_go(disk):
     assert ask("info")["bytes"] == 250_000_000
     assert int(watched_kib) - int(plain_kib) < 80_000
     shutil.rmtree("run.tape")
+
+
+LATE_NAN = """
+    import torch
+
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(800):
+        (model(torch.randn(6, 4)).square() - 9 * (step == 700)).sqrt().mean().backward()
+        optimizer.step()
+    print("done")
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="limits the size of files as POSIX does")
+@pytest.mark.parametrize("program", [["record", "train.py"], ["train", "gcn", "--steps", "300", "--record", "run.tape"]])
+def test_a_run_whose_recorder_gave_up_is_not_judged(program):
+    script(LATE_NAN)
+    done = subprocess.run(["sh", "-c", 'ulimit -f 40; exec "$@"', "sh", COMMAND, *program], capture_output=True, text=True)
+    assert done.returncode == 0 and "Healthy" not in done.stderr + done.stdout, done.stderr
+    done = command("diagnose")
+    assert (done.returncode, done.stdout) == (2, "") and "File too large" in done.stderr, done.stderr
+
+
+@needs_linux
+def test_a_trace_leaves_room_on_a_small_disk_and_gives_it_back():
+    script("""
+        import pathlib, time
+        import torch
+        import gradtape
+
+        def trace_bytes():
+            return sum(path.stat().st_size for path in pathlib.Path("run.tape").rglob("*.chunks"))
+
+        model = torch.nn.Linear(200, 200)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(300):
+            gradtape.keep()
+            model(torch.randn(6, 200)).square().mean().backward()
+            optimizer.step()
+        print(trace_bytes())
+        torch.save(torch.zeros(7_000_000), "first.pt")
+        deadline = time.monotonic() + 60
+        while trace_bytes() > 3_000_000 and time.monotonic() < deadline:
+            time.sleep(0.2)
+        torch.save(torch.zeros(2_000_000), "second.pt")
+    """)
+    Path("disk").mkdir()
+    on_disk = 'mount -t tmpfs -o size=40000000 none disk && cd disk && "$0" record ../train.py && "$0" diagnose'
+    done = subprocess.run(["unshare", "--map-root-user", "--mount", "sh", "-c", on_disk, COMMAND], capture_output=True, text=True)
+    assert done.returncode == 0 and "its part of the disk's free space" in done.stderr, done.stderr
+    assert 7_000_000 < int(done.stdout.split()[0]) <= 10_000_000
+
+
+@needs_linux
+def test_a_failure_is_synced_before_the_program_goes_on_and_a_healthy_run_is_not(disk):
+    script(LATE_NAN.replace("800", "4").replace("700", "int(__import__('sys').argv[1])") + "    __import__('os').kill(0, 9)")
+    synced = []
+    for step in (9, 2):
+        done = command("record", "train.py", step, env=disk(DISK_TELLS_OF_SYNCS=1), start_new_session=True)
+        synced.append({Path(line).name.split(".")[0] for line in done.stderr.splitlines() if line.startswith("synced ")})
+    assert synced == [set(), {"events", "keyframes", "summary", "rank-0", "attempt-1", "run"}]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows does not let an open file's folder be removed")

@@ -90,7 +90,37 @@ def test_records_and_fields_of_a_later_release_are_passed_over(packed):
         if header["stream"] == chunks.SUMMARY and "end" in records[-1]:
             records.append({"weather": {"rain": True}})
 
-    assert gradtape.open(save(chunks.rewritten(packed, extend))).diagnose() == gradtape.open().diagnose()
+    answer = gradtape.open(save(chunks.rewritten(packed, extend))).diagnose()
+    assert "1 record of a kind that a later release added (weather)" in answer["notes"].pop()
+    assert answer == gradtape.open().diagnose()
+
+
+@pytest.mark.parametrize(("stream", "kind"), [(chunks.EVENTS, "op"), (chunks.SUMMARY, "harm"), (chunks.NAMES, "frame")])
+def test_a_record_that_cannot_be_decoded_is_reported(packed, stream, kind):
+    def spoil(header, records):
+        if header["stream"] == stream:
+            records[:] = [{kind: 7} if kind in record else record for record in records]
+
+    save(chunks.rewritten(packed, spoil))
+    assert "cannot be decoded" in ask("info", "bug.tape")["missing"][0]
+    done = command("diagnose", "bug.tape")
+    assert done.returncode != 0 and "cannot be decoded" in done.stdout + done.stderr
+
+
+def test_a_replay_that_skipped_ops_is_partial_and_clears_nothing():
+    def forge(header, records):
+        for record in records:
+            if header["stream"] == chunks.NAMES and record.get("op", {}).get("name") == "aten.tanh.default":
+                record["op"]["name"] = "aten.unheard_of.default"
+
+    recorded(train)
+    save(chunks.rewritten(chunks.pack("run.tape"), forge))
+    for backend in ("engine", "torch"):
+        answer = ask("replay", "bug.tape", "--backend", backend)
+        assert answer["result"] == "partial" and answer["skipped"] > answer["ops"] > 0, answer
+        assert command("replay", "bug.tape", "--backend", backend).returncode == 1
+        repeated = command("replay", "bug.tape", "--backend", backend, "--repeat", 2)
+        assert repeated.returncode == 1 and "No fault" not in repeated.stdout and "only in part" in repeated.stdout
 
 
 @pytest.mark.parametrize("verb", ["info", "diagnose", "replay"])

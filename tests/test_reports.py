@@ -2,18 +2,16 @@
 
 import os
 import shutil
-import socket
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-import zstandard
 from safetensors.torch import load_file
 from torch import nn
 
 import gradtape
-from support import TESTS, ask, assert_report_reproduces, command, python, recorded, script, train
+from support import TESTS, ask, assert_report_reproduces, command, exported_script, recorded, train
 
 SECRET = 1234.5678
 
@@ -28,31 +26,15 @@ def zero_distance(model, x, step):
     return distances.sqrt().mean()
 
 
-def all_bytes(path):
-    """The file's chunks, decompressed by another library."""
-    data, found = Path(path).read_bytes(), b""
-    while data:
-        raw, stored = (int.from_bytes(data[at : at + 4], "little") for at in (40, 44))
-        found += zstandard.decompress(data[64 : 64 + stored], raw)
-        data = data[64 + stored :]
-    return found
-
-
-def exported_script(trace="run.tape", *flags):
-    done = command("export", trace, "--format", "python", "-o", "repro.py", *flags)
-    assert done.returncode == 0, done.stderr
-    assert "gradtape" not in Path("repro.py").read_text().split("import torch")[1]
-    return python("repro.py").stderr.strip().splitlines()[-1]
-
-
 def test_one_element_is_kept_with_the_ops_that_feed_it():
     recorded(lambda: train(zero_distance, model=wide_model()))
-    made = assert_report_reproduces()
+    assert assert_report_reproduces()["values"] == "synthetic"
+    made = assert_report_reproduces("--values")
     assert made["bytes"] < 10_000 and made["value_bytes"] < 100 and made["values"] == "recorded", made
     assert made["specimen"][-1] == "aten.div.Tensor(f32[1, 1], f32[1, 1])" and "sqrt" in str(made["specimen"]), made
     assert ask("replay", "bug.tape", "--backend", "torch")["reproduced"]
     assert ask("info", "bug.tape")["steps"] == 5 and len(gradtape.open("bug.tape").steps[1].passes) == 1
-    assert exported_script("bug.tape") == "AssertionError: aten.div.Tensor gave Inf"
+    assert exported_script("bug.tape", "--values") == "AssertionError: aten.div.Tensor gave Inf"
     assert len(Path("repro.py").read_text().splitlines()) < 40
 
 
@@ -63,58 +45,6 @@ def test_full_keeps_the_whole_step():
     assert made["value_bytes"] > 700 * 700 * 4 and made["reproduced"], made
     again = ask("replay", "bug.tape", "--backend", "torch")
     assert [again[key] for key in ("result", "ops", "digest")] == ["identical", whole["ops"], whole["digest"]]
-
-
-def test_no_values_leaves_them_out_and_says_if_the_failure_survives():
-    def overflows(model, x, step):
-        return model(x).sum() + (torch.tensor([1.0, SECRET, 2000.0]).half().float() * 60).half().sum()
-
-    recorded(lambda: train(overflows))
-    real = torch.tensor(SECRET).half().float().mul(60).numpy().tobytes()
-    assert ask("report")["reproduced"] and real in all_bytes("bug.tape")
-    done = command("report", "--no-values")
-    assert "survives synthetic values" in done.stderr and real not in all_bytes("bug.tape"), done.stderr
-    assert ask("replay", "bug.tape")["reproduced"]
-
-
-def test_a_failure_that_needs_its_values_is_not_said_to_survive():
-    def at_a_pole(model, x, step):
-        return model(x).sum() + torch.tensor([-2.5, -1.0, 3.0]).lgamma().sum()
-
-    recorded(lambda: train(at_a_pole))
-    assert ask("report")["reproduced"]
-    done = command("report", "--no-values")
-    assert "does not survive" in done.stderr and "does not show a failure" in done.stdout, done.stderr
-
-
-def test_home_host_and_arguments_are_left_out_and_text_stays_text(tmp_path):
-    folder, host = tmp_path / "home/kim/secret_project one", socket.gethostname()
-    folder.mkdir(parents=True)
-    program = f"""
-        import sys, torch, gradtape
-        gradtape.mark("on {host} from tcp://10.1.2.3:5/x in /Users/kim/data")
-        unrelated_line = torch.ones(3) + 1
-        for _ in range(300):
-            torch.ones(1)
-        loss = torch.zeros(1, requires_grad=True).log().sum()  # ``` </details> \x1b[2J
-        loss.backward()
-    """
-    assert command("record", script(program, folder / "train.py"), "--token=hunter2").returncode == 0
-    done = command("report")
-    told = all_bytes("bug.tape").decode(errors="replace") + done.stdout
-    private = [
-        "kim",
-        "secret_project",
-        "hunter2",
-        "10.1.2.3",
-        "unrelated_line",
-        str(tmp_path),
-        os.path.dirname(os.__file__),
-    ]
-    assert [word for word in private + [f"on {host}"] * (len(host) > 3) if word in told] == []
-    assert "train.py:7" in done.stdout and "\n````text\n" in done.stdout and "\x1b" not in done.stdout
-    assert "It discloses" in done.stderr and "1 mark" in done.stderr
-    assert exported_script() == "AssertionError: aten.log.default gave -Inf"
 
 
 def bad_token(model, x, step):
@@ -159,12 +89,13 @@ def test_a_solvers_error_comes_with_its_matrix():
     with pytest.raises(torch.linalg.LinAlgError):
         recorded(lambda: train(singular, model=wide_model()))
     assert "not positive-definite" in exported_script()
+    assert "not positive-definite" in exported_script("run.tape", "--values")
     assert "aten.linalg_cholesky_ex" in Path("repro.py").read_text()
 
 
 def test_a_sum_that_needs_all_its_terms_gets_made_up_ones():
     recorded(lambda: train(lambda model, x, step: model(x).sum() + (torch.rand(1 << 20) * 0.2).half().sum()))
-    made = assert_report_reproduces()
+    made = assert_report_reproduces("--values")
     assert made["bytes"] < 20_000 and made["values"] == "synthetic" and "too large" in made["notes"][0], made
 
 

@@ -121,6 +121,38 @@ def test_a_leak_is_named_though_most_of_it_was_made_by_ops_that_are_gone():
     assert_report_reproduces()
 
 
+def test_an_earlier_failure_keeps_its_diagnosis_and_loses_its_keyframe_last_and_with_a_warning(capsys):
+    recorded(lambda: train(fails_at(3), model=nn.Sequential(nn.Linear(4, 500), nn.Linear(500, 200), nn.Linear(200, 1))))
+    command("record", script("import ctypes, torch\ntorch.ones(2).sum()\nctypes.string_at(0)"))
+    before = [ask("diagnose", "--attempt", attempt) for attempt in (0, 1)]
+    # There is room for the failure's keyframe, or for this run's first step, and not for both.
+    trace = recorded(lambda: train(model=nn.Sequential(nn.Linear(4, 500), nn.Linear(500, 200))), max_size="800kB")
+    assert (capsys.readouterr().err, trace.info()["replayable_steps"]) == ("", [])
+    recorded(lambda: train(steps=1500), max_size="800kB")
+    assert size() <= 800_000 and not capsys.readouterr().err
+    assert_replays("--attempt", 0)
+
+    recorded(train, max_size="400kB")
+    assert capsys.readouterr().err.count("the keyframes of attempt 0 were deleted") == 1
+    assert size() <= 400_000
+    keys = ("verdict", "op", "line", "explanation", "path")
+    for attempt, was in enumerate(before):
+        assert [ask("diagnose", "--attempt", attempt)[key] for key in keys] == [was[key] for key in keys]
+
+
+def test_a_job_that_is_still_recording_loses_nothing_to_another():
+    def program():
+        train(steps=50)
+        assert command("train", "gcn", "--steps", 30, "--record", "run.tape", "--max-size", SIZE).returncode == 0
+        train(fails_at(1), model=nn.Sequential(nn.Linear(4, 500), nn.Linear(500, 200)))
+
+    with gradtape.record(quiet=True):
+        torch.rand(1 << 16).mul(nn.Parameter(torch.rand(1 << 16))).sum().backward()
+        program()
+    info = ask("info", "--attempt", 0)
+    assert (info["missing"], info["notes"], info["replayable_steps"][0]) == ([], [], 0)
+
+
 def test_the_size_holds_over_attempts_and_an_earlier_failure_stays():
     recorded(lambda: train(fails_at(50), steps=200), max_size=SIZE)
     for _ in range(2):

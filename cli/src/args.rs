@@ -3,10 +3,11 @@
 use clap::builder::styling::{AnsiColor, Styles};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use gradtape_debugger::diagnose::Question;
-use gradtape_engine::raw::parse_size;
+use gradtape_engine::DType;
+use gradtape_engine::raw::{Output, OutputError, parse_size, typed_dtype, typed_path};
 use gradtape_recorder::Harmless;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 pub const DEFAULT_TRACE: &str = "run.tape";
 
@@ -68,7 +69,8 @@ Press ? in the window for its keys.")]
   gradtape replay run.tape --repeat 5 --device cuda:0,cuda:1
   gradtape replay run.tape --import my_package.ops
 
-Exits 0 for a faithful replay, 1 for a difference, and 2 if the step cannot be replayed.")]
+Exits 0 for a faithful replay, 1 for a difference or a partial replay, and 2 if the step cannot be replayed.
+With --dtype it exits 0 if it could tell whether that helps.")]
     Replay(Replay),
     /// Pack one small file that fails the same way on any machine, and print Markdown for an issue
     Report(crate::report::Options),
@@ -121,6 +123,23 @@ pub struct Python {
 }
 
 #[derive(Args)]
+pub struct Force {
+    /// Replace the output file even if gradtape did not write it
+    #[arg(long)]
+    force: bool,
+}
+
+impl Force {
+    /// Call before the work begins, so that a refusal costs none.
+    pub fn output(&self, path: &Path) -> anyhow::Result<Output> {
+        Output::new(path, self.force).map_err(|error| match error {
+            OutputError::Taken(_) => anyhow::anyhow!("{error}, or replace it with --force"),
+            _ => error.into(),
+        })
+    }
+}
+
+#[derive(Args)]
 pub struct Declared {
     /// A line (train.py:41) or module (encoder.attention) whose NaNs and Infs are no harm; may be repeated
     #[arg(long, value_name = "PLACE", value_delimiter = ',')]
@@ -132,7 +151,7 @@ pub struct Record {
     /// The trace to write. One that exists gains an attempt, and is never overwritten
     #[arg(short, long, value_name = "TRACE", default_value = DEFAULT_TRACE)]
     pub output: PathBuf,
-    /// The most that the trace may take. The oldest ops make room for new ones [default: 16GiB]
+    /// The most that the trace may take. The oldest ops make room for new ones [default: 16GiB, or less on a small disk]
     #[arg(long, value_name = "SIZE", value_parser = gradtape_engine::raw::parse_max_size)]
     pub max_size: Option<u64>,
     /// Run out of memory as a device of this size would, such as 16GiB or 500MB
@@ -220,7 +239,8 @@ pub enum Theme {
 }
 
 fn pixels(text: &str) -> Result<[u32; 2], &'static str> {
-    let sides = text.split_once('x').and_then(|(width, height)| Some([width.parse().ok()?, height.parse().ok()?]));
+    let sides =
+        text.split_once(['x', 'X', '×']).and_then(|(width, height)| Some([width.parse().ok()?, height.parse().ok()?]));
     let is_possible = |&[width, height]: &[u32; 2]| (900..=7680).contains(&width) && (560..=4320).contains(&height);
     sides.filter(is_possible).ok_or("give a size from 900x560 to 7680x4320")
 }
@@ -238,16 +258,18 @@ pub struct View {
     #[arg(long, value_name = "N")]
     pub failure: Option<usize>,
     /// What to show in the middle [default: the pane that has the answer]
-    #[arg(long, value_enum)]
+    #[arg(long, value_enum, ignore_case = true)]
     pub pane: Option<Pane>,
     /// Write the window to a PNG file, and open none
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = typed_path())]
     pub screenshot: Option<PathBuf>,
+    #[command(flatten)]
+    pub force: Force,
     /// [default: 1920x1080 for a screenshot]
     #[arg(long, value_name = "WIDTHxHEIGHT", value_parser = pixels)]
     pub size: Option<[u32; 2]>,
     /// [default: the one last chosen, or the system's; dark for a screenshot]
-    #[arg(long, value_enum)]
+    #[arg(long, value_enum, ignore_case = true)]
     pub theme: Option<Theme>,
     #[command(flatten)]
     pub python: Python,
@@ -261,21 +283,6 @@ pub enum Backend {
     Torch,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Wide {
-    F32,
-    F64,
-}
-
-impl From<Wide> for gradtape_engine::DType {
-    fn from(wide: Wide) -> Self {
-        match wide {
-            Wide::F32 => Self::F32,
-            Wide::F64 => Self::F64,
-        }
-    }
-}
-
 #[derive(Args)]
 pub struct Replay {
     #[command(flatten)]
@@ -287,9 +294,9 @@ pub struct Replay {
     #[arg(long, value_name = "N")]
     pub rank: Option<u32>,
     /// What runs the ops [default: engine, unless the step needs an op that only torch has]
-    #[arg(long, value_enum)]
+    #[arg(long, value_enum, ignore_case = true)]
     pub backend: Option<Backend>,
-    /// cpu, cuda:N or opencl:N [default: cpu, or for torch the recorded one if it is here]
+    /// cpu, gpu, cuda:N or opencl:N [default: cpu, or for torch the recorded one if it is here]
     #[arg(long)]
     pub device: Option<String>,
     /// Code or hardware? Replay N times on each device of a list such as cuda:0,cuda:1, and on the CPU, and give a verdict
@@ -299,8 +306,8 @@ pub struct Replay {
     #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with_all = ["step", "repeat", "dtype"])]
     pub memory_limit: Option<u64>,
     /// Run the step in a wider dtype, to see whether the failure goes away and where rounding errors grow
-    #[arg(long, value_enum, conflicts_with = "memory_limit")]
-    pub dtype: Option<Wide>,
+    #[arg(long, value_parser = typed_dtype(&[DType::F32, DType::F64]), ignore_case = true, conflicts_with = "memory_limit")]
+    pub dtype: Option<DType>,
     /// Load a Python module, and let the custom ops that it defines run; may be repeated
     #[arg(long = "import", value_name = "MODULE")]
     pub imports: Vec<String>,
@@ -314,7 +321,7 @@ pub struct Replay {
 pub struct Info {
     #[command(flatten)]
     pub source: Source,
-    /// Check every checksum, however large the trace
+    /// Check every checksum and decode every record, however large the trace
     #[arg(long)]
     pub verify: bool,
 }

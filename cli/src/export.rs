@@ -1,18 +1,17 @@
 //! `gradtape export`.
 
-use crate::args::{DEFAULT_TRACE, Python, Which};
+use crate::args::{DEFAULT_TRACE, Force, Python, Which};
 use crate::render;
-use crate::report::with_backends;
-use anyhow::{Context, Result};
+use crate::report::{Values, with_backends};
+use anyhow::Result;
 use clap::{Args, ValueEnum};
-use gradtape_debugger::Run;
 use gradtape_debugger::export::{self, Excerpt, Selection, memory_viz, perfetto};
 use gradtape_debugger::report;
+use gradtape_debugger::{Output, Run};
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::ops::RangeInclusive;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Format {
@@ -36,11 +35,13 @@ pub struct Options {
     /// A recording's folder, or a packed trace
     #[arg(default_value = DEFAULT_TRACE)]
     trace: PathBuf,
-    #[arg(long, value_enum)]
+    #[arg(long, value_enum, ignore_case = true)]
     format: Format,
     /// The file to write
     #[arg(short, long, value_name = "FILE", value_parser = gradtape_engine::raw::typed_path())]
     output: PathBuf,
+    #[command(flatten)]
+    force: Force,
     /// For a timeline: one step, FIRST-LAST, or all [default: as many as a browser can show, up to the failure or the end]
     #[arg(long, value_parser = steps)]
     steps: Option<RangeInclusive<u64>>,
@@ -56,9 +57,8 @@ pub struct Options {
     /// For safetensors: what the model and the loss were given in the failing pass
     #[arg(long, conflicts_with = "op")]
     batch: bool,
-    /// For python: use synthetic values
-    #[arg(long)]
-    no_values: bool,
+    #[command(flatten)]
+    values: Values,
     /// For python and safetensors: load a Python module, and let the custom ops that it defines run; may be repeated
     #[arg(long = "import", value_name = "MODULE")]
     imports: Vec<String>,
@@ -78,7 +78,8 @@ impl Options {
             ("--rank", self.rank.is_some() && is_script),
             ("--op", self.op.is_some() && !is_tensors),
             ("--batch", self.batch && !is_tensors),
-            ("--no-values", self.no_values && !is_script),
+            ("--values", self.values.values && !replays),
+            ("--no-values", self.values.no_values && !is_script),
             ("--import", !self.imports.is_empty() && !replays),
             ("--failure", self.which.failure.is_some() && !replays),
             ("--harmless", !self.which.declared.harmless.is_empty() && !replays),
@@ -96,42 +97,42 @@ fn steps(text: &str) -> Result<RangeInclusive<u64>, &'static str> {
     }
 }
 
-fn write_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-    let written =
-        File::create(path).map(BufWriter::new).and_then(|mut file| write(&mut file).and_then(|()| file.flush()));
-    written.with_context(|| format!("cannot write {}", path.display()))
-}
+const TIMELINE_DISCLOSES: &str = "It discloses your files' full paths, source lines, module and parameter names, \
+    shapes, marks and error messages, and may give exact statistics. It holds no tensor. To share less, export from a \
+    report.";
 
 /// Returns what to tell the user.
 fn timeline(
     options: &Options,
-    run: &Run,
+    (run, output): (&Run, &Output),
     write: fn(&Excerpt, &mut dyn Write) -> io::Result<()>,
     viewer: &str,
 ) -> Result<String> {
     let excerpt = Excerpt::new(run, options.rank, options.steps.clone())?;
-    write_file(&options.output, |file| write(&excerpt, file))?;
+    output.write(|file| write(&excerpt, file))?;
     let steps = match (excerpt.steps.start(), excerpt.steps.end()) {
         _ if excerpt.is_whole => "the whole run".to_owned(),
         (first, last) if first == last => format!("step {first}"),
         (first, last) => format!("steps {first} to {last}"),
     };
     let others = if excerpt.is_whole || options.steps.is_some() { "" } else { " --steps chooses others." };
-    Ok(format!("Wrote {steps} to {}.{others} Open it at {viewer}", options.output.display()))
+    Ok(format!("Wrote {steps} to {}.{others} Open it at {viewer}\n{TIMELINE_DISCLOSES}", options.output.display()))
 }
 
-fn script(options: &Options, run: &Run, python: OsString) -> Result<String> {
-    let wishes = report::Options { question: options.which.question(), full: false, no_values: options.no_values };
-    let text =
-        with_backends(run, (python, options.imports.clone()), |backends| export::python(run, &wishes, backends))?;
-    write_file(&options.output, |file| file.write_all(text.as_bytes()))?;
+fn script(options: &Options, (run, output): (&Run, &Output), python: OsString) -> Result<String> {
+    let wishes = report::Options { question: options.which.question(), full: false, values: options.values.values };
+    let script =
+        with_backends(run, (python, options.imports.clone()), |all| export::python(run, &wishes, all, output))?;
+    output.write(|file| file.write_all(script.text.as_bytes()))?;
+    let values = if script.has_values { "the real values that those ops read" } else { "none of your values" };
     Ok(format!(
-        "Wrote {}. It needs only PyTorch, and raises an error that shows the failure.",
+        "Wrote {}. It needs only PyTorch, and raises an error that shows the failure.\n\
+         It discloses the diagnosis, a few ops with their source lines and shapes, and {values}.",
         options.output.display()
     ))
 }
 
-fn tensors(options: &Options, run: &Run, python: OsString) -> Result<String> {
+fn tensors(options: &Options, (run, output): (&Run, &Output), python: OsString) -> Result<String> {
     let selection = options.op.map_or(if options.batch { Selection::Batch } else { Selection::Failure }, Selection::Op);
     let question = options.which.question();
     let found = with_backends(run, (python, options.imports.clone()), |backends| {
@@ -139,10 +140,14 @@ fn tensors(options: &Options, run: &Run, python: OsString) -> Result<String> {
         backends.reverse();
         export::safetensors(run, (&question, options.rank), selection, backends)
     })?;
-    write_file(&options.output, |file| file.write_all(&found.file))?;
+    output.write(|file| file.write_all(&found.file))?;
     let contents = found.contents.iter().map(|(name, what)| format!("\n  {name}: {what}"));
     let missing = found.missing.iter().map(|why| format!("\nLeft out {why}"));
-    Ok(format!("Wrote {}:{}", options.output.display(), contents.chain(missing).collect::<String>()))
+    Ok(format!(
+        "Wrote {}. It discloses the real values of:{}",
+        options.output.display(),
+        contents.chain(missing).collect::<String>()
+    ))
 }
 
 pub fn run(options: &Options, python: OsString) -> Result<i32> {
@@ -150,16 +155,13 @@ pub fn run(options: &Options, python: OsString) -> Result<i32> {
         anyhow::bail!("{flag} does not go with this format; see gradtape export --help");
     }
     let run = gradtape_debugger::attempts::open(&options.trace, options.attempt)?;
-    anyhow::ensure!(
-        !run.is_at(&options.output),
-        "{} is the trace itself; choose another output",
-        options.output.display()
-    );
+    run.spare(&options.output)?;
+    let ends = (&run, &options.force.output(&options.output)?);
     let done = match options.format {
-        Format::MemoryViz => timeline(options, &run, memory_viz, "https://pytorch.org/memory_viz")?,
-        Format::Perfetto => timeline(options, &run, perfetto, "https://ui.perfetto.dev")?,
-        Format::Python => script(options, &run, python)?,
-        Format::Safetensors => tensors(options, &run, python)?,
+        Format::MemoryViz => timeline(options, ends, memory_viz, "https://pytorch.org/memory_viz")?,
+        Format::Perfetto => timeline(options, ends, perfetto, "https://ui.perfetto.dev")?,
+        Format::Python => script(options, ends, python)?,
+        Format::Safetensors => tensors(options, ends, python)?,
     };
     let _ = render::exported(&done, &run).write_to(io::stderr());
     Ok(0)

@@ -179,11 +179,14 @@ fn run_replay(options: &args::Replay, python: OsString) -> Result<i32> {
     if let Some(times) = options.repeat {
         return repeat::run(options, &run, request, times, python);
     }
+    if options.device.as_ref().is_some_and(|device| device.contains(',')) {
+        bail!("several devices are compared with --repeat");
+    }
     let bar = progress_bar("Replaying");
     let progress = moving(&bar);
     let replayed = match options.dtype {
         Some(_) if matches!(options.backend, Some(Backend::Torch)) => bail!("--dtype needs the engine backend"),
-        Some(wide) => replay::replay_wider(&run, &request, options.device.clone(), wide.into(), progress),
+        Some(wide) => replay::replay_wider(&run, &request, options.device.clone(), wide, progress),
         None => {
             let (mut backend, note) = backend_for(options, &run, &request, python)?;
             replay(&run, &request, &mut *backend, progress).map(|mut replayed| {
@@ -195,7 +198,7 @@ fn run_replay(options: &args::Replay, python: OsString) -> Result<i32> {
     bar.finish_and_clear();
     let replayed = replayed?;
     answer(options.source.json, &replayed, || render::replay(&replayed))?;
-    Ok(if replayed.is_faithful() { 0 } else { FINDING })
+    Ok(if replayed.succeeded() { 0 } else { FINDING })
 }
 
 fn run_info(options: &args::Info) -> Result<i32> {
@@ -204,6 +207,7 @@ fn run_info(options: &args::Info) -> Result<i32> {
         let bar = progress_bar("Verifying");
         bar.set_length(run.trace.bytes);
         run.verify(|bytes| bar.inc(bytes));
+        run.decode_all();
         bar.finish_and_clear();
     }
     let info = info(&run);

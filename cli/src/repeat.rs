@@ -10,7 +10,7 @@ use std::ffi::OsString;
 pub fn run(options: &Replay, run: &Run, request: Request, times: u32, python: OsString) -> Result<i32> {
     // Only what recorded a trace can be held to its bits.
     let open = |device: Option<&str>| -> Result<Box<dyn Backend>, Error> {
-        let device = device.map(|name| name.trim().to_owned());
+        let device = device.map(str::to_owned);
         Ok(match (options.backend, run.framework()) {
             (Some(Choice::Engine), _) | (None, Framework::Engine) => Box::new(EngineBackend::new(device)?),
             _ => Box::new(TorchBackend::new(python.clone(), options.imports.clone(), device)),
@@ -31,5 +31,6 @@ pub fn run(options: &Replay, run: &Run, request: Request, times: u32, python: Os
     let mut repeated = repeated?;
     repeated.replay.notes.extend(note);
     answer(options.source.json, &repeated, || render::repeated(&repeated))?;
-    Ok(if matches!(repeated.judgement.verdict, Verdict::NoFault | Verdict::Program) { 0 } else { FINDING })
+    let is_sound = matches!(repeated.judgement.verdict, Verdict::NoFault | Verdict::Program);
+    Ok(if is_sound && repeated.replay.is_whole() { 0 } else { FINDING })
 }

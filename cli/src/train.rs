@@ -71,6 +71,8 @@ pub struct Common {
     /// Write the trained weights as safetensors
     #[arg(long, value_name = "FILE", value_parser = gradtape_engine::raw::typed_path())]
     save: Option<PathBuf>,
+    #[command(flatten)]
+    force: crate::args::Force,
     /// Print only JSON, with the loss of each step
     #[arg(long)]
     json: bool,
@@ -181,12 +183,7 @@ impl Trainer<'_> {
 pub fn train(model: &Model) -> Result<Result<i32>> {
     let (common, recipe) = model.parts();
     if let Some(path) = &common.save {
-        let folder = std::path::absolute(path)?.parent().map(ToOwned::to_owned).unwrap_or_default();
-        anyhow::ensure!(
-            folder.is_dir() && !path.is_dir() && !path.to_string_lossy().ends_with(std::path::is_separator),
-            "--save needs a file in a folder that exists, not {}",
-            path.display()
-        );
+        common.force.output(path)?;
     }
     gradtape_models::embed_sources();
     let mut trainer =

@@ -68,7 +68,9 @@ pub fn run(view: &View, own_python: Option<OsString>, python: OsString) -> Resul
         settings: viewer::settings_file(),
     };
     if let Some(file) = &view.screenshot {
-        viewer::screenshot(options, view.size.unwrap_or(PICTURE), file).map_err(Error::msg)?;
+        viewer::screenshot(options, view.size.unwrap_or(PICTURE), &view.force.output(file)?).map_err(Error::msg)?;
+        let shown = "It discloses what the window shows, which may be real values, source lines and paths.";
+        let _ = render::text(&format!("Wrote {}. {shown}", file.display())).write_to(std::io::stderr());
     } else if !viewer::has_display() {
         return Ok(without_window("there is no display to open a window on", view.trace.as_deref()));
     } else if let Err(why) = viewer::open_window(options, view.size.unwrap_or(WINDOW)) {

@@ -22,7 +22,7 @@ fn most_telling(trace: &Trace, attempts: &[u32]) -> Option<Run> {
     let runs = attempts.iter().map(|&attempt| Run::of(trace.clone(), attempt));
     let weight = |run: &Run| match failure_in_brief(run) {
         Some(failure) => (Some(failure.is_first_hand), false, 0),
-        None => (None, run.gave_up().is_some(), run.step_count()),
+        None => (None, run.why_unjudged().is_some(), run.step_count()),
     };
     if attempts.len() == 1 { runs.last() } else { runs.max_by_key(weight) }
 }

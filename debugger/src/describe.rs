@@ -130,7 +130,9 @@ impl Node<'_> {
 
     pub(crate) fn output_facts(&self, index: usize) -> TensorFacts {
         let output = &self.outputs[index];
-        self.tensor_facts(&output.tensor, None, output.stats.map(|stats| StatsFacts::new(&stats, true)))
+        let has_digest =
+            self.id >= self.rank.end_event() || self.rank.report.as_ref().is_none_or(|it| it.digits.is_none());
+        self.tensor_facts(&output.tensor, None, output.stats.map(|stats| StatsFacts::new(&stats, has_digest)))
     }
 
     /// The op in full, for a reader in another language.

@@ -21,6 +21,7 @@ pub mod timeline;
 pub mod words;
 
 pub use framework::Framework;
+pub use gradtape_engine::raw::{Output, OutputError, STAMP};
 pub use node::{Node, Place};
 pub use run::Run;
 
@@ -31,6 +32,8 @@ use gradtape_recorder::read::OpenError;
 pub enum Error {
     #[error(transparent)]
     Open(#[from] OpenError),
+    #[error(transparent)]
+    Output(#[from] OutputError),
     #[error("{0}")]
     Unanswerable(String),
 }

@@ -9,6 +9,8 @@ const MOST_LISTED_PROBLEMS: usize = 12;
 const MOST_LISTED_STRETCHES: usize = 6;
 /// Checking reads every byte, so a larger trace is checked only where it is read, or on request.
 const ALWAYS_VERIFIED_BYTES: u64 = 64 << 20;
+/// Likewise for decoding every event, which takes far longer.
+const ALWAYS_DECODED_EVENTS: u64 = 20_000;
 
 /// One attempt of a trace.
 pub struct Run {
@@ -35,12 +37,24 @@ impl Run {
         if run.trace.bytes <= ALWAYS_VERIFIED_BYTES {
             run.verify(|_| {});
         }
+        if run.ranks.iter().map(|rank| rank.end_event().0).fold(0, u64::saturating_add) <= ALWAYS_DECODED_EVENTS {
+            run.decode_all();
+        }
         run
     }
 
-    /// The step at which a recorder stopped while its program went on, and why.
-    pub(crate) fn gave_up(&self) -> Option<(u64, &str)> {
-        self.ranks.iter().find_map(|rank| Some((rank.steps.completed(), rank.end.as_ref()?.gave_up.as_deref()?)))
+    /// Why finding no failure says nothing of this run: its recorder stopped, or what tells of failures is damaged.
+    pub(crate) fn why_unjudged(&self) -> Option<String> {
+        let stopped = |rank: &Rank| {
+            let (step, reason) = (rank.steps.completed(), rank.end.as_ref()?.gave_up.as_ref()?);
+            Some(format!("nothing was wrong up to step {step}, but there the recording stopped: {reason}"))
+        };
+        let damaged = |rank: &Rank| {
+            let gap = rank.gaps().into_iter().find(|gap| gap.stream == Stream::Summary && !gap.rotated)?;
+            Some(format!("nothing is wrong in what is left of the trace, but {}", describe_gap(rank, &gap)))
+        };
+        let recordings = || self.ranks.iter().filter(|rank| rank.report.is_none());
+        recordings().find_map(stopped).or_else(|| recordings().find_map(damaged))
     }
 
     /// Checks every chunk, reporting the bytes as they are read.
@@ -48,6 +62,11 @@ impl Run {
         if self.damaged.is_none() {
             self.damaged = Some(self.ranks.iter().flat_map(|rank| rank.verify(&mut progress)).collect());
         }
+    }
+
+    /// Decodes every record, so that [`Run::missing`] has those that fail even where no question reads them.
+    pub fn decode_all(&self) {
+        self.ranks.iter().for_each(Rank::decode_all);
     }
 
     pub(crate) fn is_verified(&self) -> bool {
@@ -68,9 +87,16 @@ impl Run {
         self.ranks.first().map_or(Framework::Torch, Framework::of)
     }
 
-    /// Whether writing to `path` would overwrite the trace.
-    pub fn is_at(&self, path: &Path) -> bool {
-        path.canonicalize().is_ok_and(|path| self.trace.path.canonicalize().is_ok_and(|trace| trace == path))
+    /// Refuses an output that is the trace itself, or one of its files.
+    pub fn spare(&self, output: &Path) -> Result<(), Error> {
+        match output.canonicalize().ok().zip(self.trace.path.canonicalize().ok()) {
+            Some((path, trace))
+                if path == trace || path.starts_with(&trace) && path.extension() == Some("chunks".as_ref()) =>
+            {
+                unanswerable(format!("{} is the trace itself; choose another output", output.display()))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Whether it was cut down to one failure.
@@ -111,7 +137,9 @@ impl Run {
     pub(crate) fn notes(&self) -> Vec<String> {
         let records = self.ranks.iter().flat_map(|rank| &rank.summary);
         let texts = records.filter_map(|record| if let Summary::Note { text } = record { Some(text) } else { None });
-        texts.unique().cloned().chain(self.ranks.iter().find_map(describe_rotation)).collect()
+        let of_ranks =
+            [describe_rotation, describe_unknown, describe_rounding].map(|it| self.ranks.iter().find_map(it));
+        texts.unique().cloned().chain(of_ranks.into_iter().flatten()).collect()
     }
 
     /// All that is known to be absent or damaged, in words.
@@ -166,7 +194,18 @@ fn describe_gap(rank: &Rank, gap: &Gap) -> String {
             format!("parts of the summary, which may have held a failure ({})", counted(end - first, "record"))
         }
     };
-    format!("{what} are missing")
+    format!("{what} {}", if gap.undecodable { "are damaged, and cannot be decoded" } else { "are missing" })
+}
+
+fn describe_unknown(rank: &Rank) -> Option<String> {
+    let kinds = rank.unknown_kinds();
+    let (records, names) = (counted(kinds.values().sum(), "record"), series(kinds.keys().take(MOST_LISTED_STRETCHES)));
+    (!kinds.is_empty())
+        .then(|| format!("This leaves out {records} of a kind that a later release added ({names}). Upgrade gradtape."))
+}
+
+fn describe_rounding(rank: &Rank) -> Option<String> {
+    rank.report.as_ref()?.digits.map(|_| crate::report::ROUNDED.to_owned())
 }
 
 fn describe_rotation(rank: &Rank) -> Option<String> {

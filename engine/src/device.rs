@@ -84,9 +84,11 @@ impl Device {
         Device::with_kernels(Box::new(Cpu::new(threads, simd)))
     }
 
-    /// The device of a name: `cpu`, `cuda:N` or `opencl:N`. A GPU is refused unless a self-test gives the CPU's bits.
+    /// The device of a name: `cpu`, `gpu`, `cuda:N` or `opencl:N`, in any case.
+    ///
+    /// A GPU is refused unless a self-test gives the CPU's bits.
     pub fn open(name: &str) -> Result<Device> {
-        if name.trim().eq_ignore_ascii_case("cpu") {
+        if gradtape_gpu::plain_name(name) == "cpu" {
             return Ok(Device::cpu());
         }
         let gpu = gradtape_gpu::open(name).map_err(|cause| crate::error::error!(Device: "{cause}"))?;

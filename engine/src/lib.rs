@@ -36,6 +36,8 @@ mod launch;
 pub mod nn;
 mod ops;
 pub mod optim;
+#[allow(missing_docs)]
+mod output;
 #[doc(hidden)]
 #[allow(missing_docs)]
 pub mod raw;

@@ -2,8 +2,10 @@
 
 pub use crate::allocator::{Allocator, PaperDriver};
 pub use crate::dispatch::{Op, Value};
-pub use crate::record::{embed_source, parse_max_size, parse_share, parse_size, typed_path};
+pub use crate::output::{Output, OutputError, STAMP};
+pub use crate::record::{embed_source, parse_max_size, parse_share, parse_size, typed_dtype, typed_path};
 pub use crate::recorded::Lowered;
+pub use gradtape_gpu::plain_name as plain_device_name;
 
 use crate::context::unobserved;
 use crate::device::Generator;

@@ -1,6 +1,7 @@
 //! Tensors in safetensors files.
 
 use crate::error::{ensure, error};
+use crate::output::{Output, STAMP};
 use crate::{DType, Device, Result, Tensor, shape};
 use gradtape_kernels::Layout;
 use safetensors::Dtype;
@@ -98,30 +99,30 @@ fn header(tensors: &[&(String, Tensor)]) -> Result<Vec<u8>> {
         end = data_offsets.1;
     }
     // Transformers refuses a file that does not name a format.
-    let format = [("format".to_owned(), "pt".to_owned())].into();
-    let mut header = serde_json::to_vec(&Metadata::new(Some(format), infos).map_err(failed)?).map_err(failed)?;
+    let about = [("format", "pt"), ("gradtape", STAMP)].map(|(key, text)| (key.to_owned(), text.to_owned()));
+    // By way of a JSON value, whose keys are sorted, so that the same weights give the same file.
+    let header = serde_json::to_value(Metadata::new(Some(about.into()), infos).map_err(failed)?).map_err(failed)?;
+    let mut header = header.to_string().into_bytes();
     header.resize(header.len().next_multiple_of(8), b' ');
     Ok([&(header.len() as u64).to_le_bytes()[..], &header].concat())
 }
 
-fn write(tensors: &[(String, Tensor)], path: &Path) -> Result<()> {
+fn write(tensors: &[(String, Tensor)], file: &File) -> Result<()> {
     // The widest come first, so that each is aligned.
     let mut ordered: Vec<_> = tensors.iter().collect();
     ordered.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype().size_bytes()));
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let draft = tempfile::Builder::new()
-        .make_in(folder, |path| File::create_new(path))
-        .map_err(|cause| failed(cause.kind()))?;
-    let mut file = BufWriter::new(draft.as_file());
+    let mut file = BufWriter::new(file);
     file.write_all(&header(&ordered)?).map_err(failed)?;
     for (_, tensor) in ordered {
         file.write_all(&tensor.to_bytes()?).map_err(failed)?;
     }
-    file.into_inner().map_err(failed)?.sync_all().map_err(failed)?;
-    draft.persist(path).map(drop).map_err(|cause| failed(cause.error))
+    file.flush().map_err(failed)
 }
 
 /// Writes a safetensors file. One that exists is replaced only when the new one is complete.
 pub fn save_tensors(tensors: &[(String, Tensor)], path: impl AsRef<Path>) -> Result<()> {
-    write(tensors, path.as_ref()).map_err(|error| error.within(path.as_ref().display()))
+    let output = Output::new(path.as_ref(), true).map_err(failed)?;
+    let draft = output.draft().map_err(failed)?;
+    write(tensors, draft.as_file()).map_err(|error| error.within(path.as_ref().display()))?;
+    output.finish(draft).map_err(failed)
 }

@@ -47,8 +47,10 @@ pub fn replay(path: &Path) -> bool {
     let Ok(run) = Run::open(path, None) else { return false };
     let (mut engine, options) = (EngineBackend::new(None).unwrap(), report::Options::default());
     let replayed = replay::replay(&run, &Request::default(), &mut engine, |_, _| {}).is_ok();
-    let _ = export::python(&run, &options, &mut [&mut engine]);
+    let folder = tempfile::tempdir().unwrap();
+    let output = gradtape_debugger::Output::new(&folder.path().join("bug.tape"), false).unwrap();
+    let _ = export::python(&run, &options, &mut [&mut engine], &output);
     let _ = export::safetensors(&run, (&options.question, None), Selection::Failure, &mut [&mut engine]);
-    let _ = report::report(&run, &options, &mut [&mut engine], &tempfile::tempdir().unwrap().path().join("bug.tape"));
+    let _ = report::report(&run, &options, &mut [&mut engine], &output);
     replayed
 }

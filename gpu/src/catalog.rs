@@ -52,14 +52,38 @@ pub fn list(api: Api) -> Result<Vec<Listing>, String> {
     if found.is_empty() { Err("the driver finds no device".to_owned()) } else { Ok(found) }
 }
 
-/// `cuda` alone is `cuda:0`.
+/// A device's name as PyTorch and the engine write it, from any of the ways in which it is typed.
+///
+/// `cuda` is `cuda:0`, and a number alone is a GPU's. `gpu:N` is left for whoever opens it to resolve.
+pub fn plain_name(typed: &str) -> String {
+    let name = typed.trim().trim_start_matches('/').to_lowercase();
+    let kind = name.trim_end_matches(|letter: char| letter.is_ascii_digit());
+    let number = Some(&name[kind.len()..]).filter(|digits| !digits.is_empty()).map_or(Ok(0), str::parse::<u32>);
+    match (kind.trim_end_matches([':', ' ']), number) {
+        ("cpu", Ok(0)) => "cpu".to_owned(),
+        (kind @ ("cuda" | "opencl" | "gpu"), Ok(number)) => format!("{kind}:{number}"),
+        ("", Ok(number)) if kind.is_empty() && !name.is_empty() => format!("gpu:{number}"),
+        _ => name,
+    }
+}
+
+/// CUDA if it has a device, and else OpenCL.
+fn api_of_any_gpu() -> Result<Api, String> {
+    let Err(of_cuda) = list(Api::Cuda) else { return Ok(Api::Cuda) };
+    list(Api::OpenCl).map(|_| Api::OpenCl).map_err(|of_opencl| format!("for CUDA, {of_cuda}; for OpenCL, {of_opencl}"))
+}
+
 fn find(name: &str) -> Result<(Api, usize, Description), OpenError> {
     let missing = |reason| OpenError::Missing { name: name.trim().to_owned(), reason };
-    let (prefix, number) = name.split_once(':').unwrap_or((name, "0"));
-    let api = Api::ALL.into_iter().find(|api| api.prefix().eq_ignore_ascii_case(prefix.trim()));
+    let plain = plain_name(name);
+    let (prefix, number) = plain.split_once(':').unwrap_or_default();
+    let api = match prefix {
+        "gpu" => Some(api_of_any_gpu().map_err(missing)?),
+        _ => Api::ALL.into_iter().find(|api| api.prefix() == prefix),
+    };
     let (api, number) = api
-        .zip(number.trim().parse::<usize>().ok())
-        .ok_or_else(|| missing("a device is cpu, cuda:N or opencl:N".to_owned()))?;
+        .zip(number.parse::<usize>().ok())
+        .ok_or_else(|| missing("a device is cpu, gpu, cuda:N or opencl:N".to_owned()))?;
     let all = list(api).map_err(missing)?;
     let others = || all.iter().map(|other| format!("{} ({})", other.name, other.model)).collect::<Vec<_>>().join(", ");
     all.get(number)
@@ -95,4 +119,15 @@ pub fn open(name: &str) -> Result<Gpu, OpenError> {
 /// The same without the self-test, for tests of the kernels themselves.
 pub fn open_untested(name: &str) -> Result<Gpu, OpenError> {
     start(name, |_| Ok(()))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_device_has_one_name_however_it_is_typed() {
+        let typed = ["CPU", "cpu:0", " Cuda ", "cuda:1", "CUDA1", "gpu", "/GPU:2", "3", "mps", "cpu:1", "cuda:-1", ""];
+        let plain =
+            ["cpu", "cpu", "cuda:0", "cuda:1", "cuda:1", "gpu:0", "gpu:2", "gpu:3", "mps", "cpu:1", "cuda:-1", ""];
+        assert_eq!(typed.map(super::plain_name), plain);
+    }
 }

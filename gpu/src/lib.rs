@@ -21,7 +21,7 @@ mod selftest;
 mod source;
 mod staging;
 
-pub use catalog::{Api, Listing, OpenError, list, open, open_untested};
+pub use catalog::{Api, Listing, OpenError, list, open, open_untested, plain_name};
 pub use cuda::health;
 pub use gpu::Gpu;
 pub use probe::Probe;

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
 
 from gradtape import (
     _collectives,
+    _dispatch_keys,
     _draws,
     _environment,
     _fan_in,
@@ -64,7 +65,10 @@ class Bridge:
     tell = staticmethod(say)
     trains = staticmethod(_processes.trains)
     describe_frame = staticmethod(_frames.describe)
-    callable_for = staticmethod(_schema.callable_for)
+    callable_for = staticmethod(_dispatch_keys.callable_for)
+    can_take_apart = staticmethod(_dispatch_keys.can_take_apart)
+    take_apart = staticmethod(_dispatch_keys.take_apart)
+    autocast_inside = staticmethod(_dispatch_keys.autocast_inside)
     is_plain = staticmethod(_tensors.is_plain)
     sparse_parts = staticmethod(_tensors.sparse_parts)
     describe_meta = staticmethod(_tensors.describe_meta)

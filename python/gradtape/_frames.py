@@ -24,6 +24,7 @@ _MARKS = {
     ("torch.utils.checkpoint", None): "checkpoint",
     ("gradtape._hooks", "closure_of_the_program"): "closure",
     ("gradtape._hooks", None): "plumbing",
+    ("gradtape._dispatch_keys", None): "plumbing",
     ("gradtape._endings", None): "plumbing",
     ("gradtape._recheck", None): "plumbing",
 }

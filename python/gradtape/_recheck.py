@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from gradtape import _schema, _statistics, _tensors
+from gradtape._dispatch_keys import is_composite
 from gradtape._options import say
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ def _results_of(op: Any) -> list[int]:
     """The places of the results that mean something, if the op may run again with no effect on the program."""
     schema = _schema.describe(op)
     writes = any(access in ("update", "overwrite") for access in schema.access)
-    if not schema.name.startswith("aten.") or writes or schema.random:
+    if not schema.name.startswith("aten.") or writes or schema.random or schema.feels_autocast or is_composite(op):
         return []
     return [index for index, kind in enumerate(schema.produces) if kind == "result"]
 

@@ -38,7 +38,8 @@ def record(
         quiet: Print only warnings, and no diagnosis.
         recheck: The share of ops to run twice, comparing the bits, to catch faulty hardware.
         memory_limit: Raise `torch.OutOfMemoryError` as a device of this size would: bytes, or as in `"16GiB"`.
-        max_size: The most that the trace may take, 16 GiB by default. The oldest ops make room for new ones.
+        max_size: The most that the trace may take: by default 16 GiB, or a quarter of the disk's free space if that
+            is less. The oldest ops make room for new ones.
 
     Raises:
         FileExistsError: The path holds something other than a trace. Any other fault only ends the recording, with a

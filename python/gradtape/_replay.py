@@ -1,10 +1,13 @@
 """The child process of the `torch` replay backend. `debugger/src/replay/torch.rs` drives it."""
 
+import contextlib
 import json
 import os
+import signal
 import sys
 import warnings
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, BinaryIO
 
 import torch
 
@@ -128,6 +131,12 @@ class Replayer:
             arguments = {name: self._argument(value, inputs) for name, value in call["arguments"]}
             if generator:
                 _seed(_tensors.device_among([*arguments.values(), *inputs]), generator)
+        except Refusal as reason:
+            return {"refused": str(reason)}
+        except Exception as error:
+            # The op has not run, so this must not pass for the error that it raised in the recording.
+            return {"refused": f"its arguments could not be made again ({error})"}
+        try:
             with torch.set_grad_enabled(call["grad"]):
                 formula = _alternatives.formula_for(call["name"], self._plain)
                 result = formula(arguments) if formula else op._op(**arguments)
@@ -158,8 +167,11 @@ def _seed(device: torch.device, state: bytes) -> None:
 
 def _begin(request: Json, allowed: AllowedOps) -> tuple[Replayer, Json]:
     recorded, device = request["recorded_device"], request["device"]
+    if device is not None and device.startswith("gpu:"):
+        accelerator = torch.accelerator.current_accelerator()
+        device = device.replace("gpu", "cuda" if accelerator is None else accelerator.type)
     if device is not None and not _is_here(device):
-        raise ValueError(f"PyTorch has no device {device} on this machine")
+        raise ValueError(f"PyTorch has no device {request['device']} on this machine")
     device = device or (recorded if _is_here(recorded) else "cpu")
     differences = [
         f"The setting {name} could not be restored." for name in _environment.restore_settings(request["settings"])
@@ -175,15 +187,22 @@ def _begin(request: Json, allowed: AllowedOps) -> tuple[Replayer, Json]:
     }
 
 
-def serve() -> None:
-    # Whatever an imported module prints must not land among the answers.
-    answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    warnings.simplefilter("ignore")
-    allowed = replayer = None
-    while line := sys.stdin.buffer.readline():
+def _requests() -> Iterator[tuple[Json, bytes]]:
+    """Ends when the parent does. A notebook's interrupt stops a replay that is under way, and spares one that waits."""
+    while True:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        line = sys.stdin.buffer.readline()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        if not line.endswith(b"\n"):
+            return
         request = json.loads(line)
-        payload, answer, data = sys.stdin.buffer.read(request["bytes"]), None, b""
+        yield request, sys.stdin.buffer.read(request["bytes"])
+
+
+def _answer(answers: BinaryIO) -> None:
+    allowed = replayer = None
+    for request, payload in _requests():
+        answer, data = None, b""
         if request["do"] == "greet":
             answers.write(b"{}\n")
             answers.flush()
@@ -205,3 +224,12 @@ def serve() -> None:
             reply = {"error": str(error)}
         answers.write(json.dumps(reply).encode() + b"\n" + data)
         answers.flush()
+
+
+def serve() -> None:
+    # Whatever an imported module prints must not land among the answers.
+    channel = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    warnings.simplefilter("ignore")
+    with contextlib.suppress(OSError), os.fdopen(channel, "wb") as answers:
+        _answer(answers)

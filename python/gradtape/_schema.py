@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradtape import _collectives
+from gradtape._dispatch_keys import callable_for, feels_autocast
 
 # Their schemas mark no alias, though they share their input's memory.
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk", "_reshape_alias"}
@@ -66,28 +67,13 @@ class Schema(NamedTuple):
     """With beta=0 it does not read its first argument."""
     collective: bool = False
     """Then `_collectives.describe` gives the access of each call."""
-
-
-def callable_for(op: Any) -> Callable[..., Any]:
-    """The quickest way to run an op as it would have run unwatched."""
-    if type(op) is not torch._ops.OpOverload:
-        return op  # type: ignore[no-any-return]
-    run: Callable[..., Any] = op._op
-    if not (op._opname.startswith("_foreach_") and op._opname.endswith("_")):
-        return run
-
-    # Under any mode these stop bumping versions, which would hide "modified by an inplace operation".
-    def run_and_bump_versions(*args: Any, **kwargs: Any) -> Any:
-        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
-            return run(*args, **kwargs)
-
-    return run_and_bump_versions
+    feels_autocast: bool = False
 
 
 def _is_view(op: Any) -> bool:
     if op._opname in _UNMARKED_VIEWS or torch.Tag.inplace_view in op.tags:
         return True
-    # A composite such as reshape reaches the mode only under inference_mode, and may copy.
+    # A composite such as reshape may copy.
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
     return bool(op.is_view) and not op.has_kernel_for_dispatch_key(composite)
 
@@ -137,4 +123,5 @@ def describe(op: Any) -> Schema:
         dropout_rate=next(rates, None),
         has_beta=name.rstrip("_") in _HAVE_BETA,
         collective=_collectives.is_collective(op),
+        feels_autocast=feels_autocast(op),
     )

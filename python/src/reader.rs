@@ -112,7 +112,8 @@ impl Reader {
         let operand = if is_output { Operand::Output(index) } else { Operand::Input(index) };
         let values = py.detach(|| {
             let (backend, cursor) = &mut *self.replay.lock().unwrap_or_else(PoisonError::into_inner);
-            Cursor::values(cursor, &node, operand, &mut **backend)
+            // The backend may have been interrupted, and then has none of what the cursor counts on.
+            Cursor::values(cursor, &node, operand, &mut **backend).inspect_err(|_| *cursor = None)
         });
         values.map_err(raise)
     }

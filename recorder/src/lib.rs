@@ -5,6 +5,7 @@
 //! - [`mod@write`] compresses and stores records off the training thread.
 //! - [`read`] opens a trace, whole or damaged.
 //! - [`pool`] lays out an allocator's blocks from its steps, for a census and for a diagnosis alike.
+//! - [`secrets`] keeps tokens, keys and passwords out of every record.
 //! - [`semantics`] holds the facts about ops that recording and diagnosis must agree on.
 
 pub mod cuda_errors;
@@ -13,6 +14,7 @@ mod harmless;
 pub mod pool;
 pub mod read;
 pub mod record;
+pub mod secrets;
 pub mod semantics;
 pub mod write;
 

@@ -2,6 +2,7 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -26,4 +27,11 @@ ssize_t write(int file, const void *bytes, size_t count) {
         if (speed) usleep(count * 1000000 / speed);
     }
     return syscall(SYS_write, file, bytes, count);
+}
+
+int fsync(int file) {
+    char link[64], path[4096] = "";
+    snprintf(link, sizeof link, "/proc/self/fd/%d", file);
+    if (setting("DISK_TELLS_OF_SYNCS") && readlink(link, path, sizeof path - 1) > 0) dprintf(2, "synced %s\n", path);
+    return syscall(SYS_fsync, file);
 }

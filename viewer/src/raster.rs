@@ -3,8 +3,8 @@
 use crate::{Options, Viewer, theme};
 use egui::epaint::{ImageData, Primitive, Vertex};
 use egui::{Color32, ColorImage, Pos2, RawInput, Rect, TextureFilter, TextureId, TexturesDelta, pos2, vec2};
+use gradtape_debugger::{Output, STAMP};
 use std::collections::HashMap;
-use std::path::Path;
 use std::time::Duration;
 
 /// Panels and scroll areas take a few frames to find their sizes.
@@ -109,7 +109,7 @@ impl Canvas {
 }
 
 /// Writes a PNG of the window as it stands once all that it shows has been computed.
-pub fn screenshot(options: Options, size: [u32; 2], file: &Path) -> Result<(), String> {
+pub fn screenshot(options: Options, size: [u32; 2], destination: &Output) -> Result<(), String> {
     let (context, mut textures) = (egui::Context::default(), HashMap::new());
     let mut viewer = Viewer::new(Options { settings: None, ..options }).still();
     let whole = Rect::from_min_size(Pos2::ZERO, vec2(size[0] as f32, size[1] as f32));
@@ -142,14 +142,16 @@ pub fn screenshot(options: Options, size: [u32; 2], file: &Path) -> Result<(), S
         }
     }
     let to_bytes = |pixel: &Rgba| [pixel[0], pixel[1], pixel[2]].map(|channel| (channel * 255.0 + 0.5) as u8);
-    let write = || {
-        let mut encoder = png::Encoder::new(std::io::BufWriter::new(std::fs::File::create(file)?), size[0], size[1]);
+    let write = |file: &mut dyn std::io::Write| {
+        let mut encoder = png::Encoder::new(&mut *file, size[0], size[1]);
         encoder.set_color(png::ColorType::Rgb);
         let mut writer = encoder.write_header()?;
         writer.write_image_data(&Vec::from_iter(canvas.pixels.iter().flat_map(to_bytes)))?;
-        writer.finish()
+        writer.finish()?;
+        // After the picture's end, since a text inside it has a checksum that filling in the stamp would break.
+        file.write_all(STAMP.as_bytes())
     };
-    write().map_err(|error: png::EncodingError| format!("cannot write {}: {error}", file.display()))
+    destination.write(write).map_err(|error| error.to_string())
 }
 
 /// Two reels, one of which has gone wrong.

@@ -1,5 +1,6 @@
 //! What is remembered from one run of the viewer to the next.
 
+use gradtape_debugger::Output;
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -32,7 +33,8 @@ impl Settings {
     /// A home that cannot be written, as on many clusters, only means that nothing is remembered.
     pub fn save(&self) {
         if let (Some(file), Ok(text)) = (&self.file, serde_json::to_vec_pretty(self)) {
-            let _ = file.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(file, text));
+            let _ = file.parent().map(fs::create_dir_all);
+            let _ = Output::new(file, true).and_then(|output| output.write(|file| file.write_all(&text)));
         }
     }
 

@@ -98,7 +98,7 @@ pub(super) fn review(page: &mut Page, account: &Account) {
 
 pub(super) fn replay(replay: &Replay, room: &Room) -> Page {
     let mut page = Page::default();
-    let (style, word) = match (room.is_hypothetical, replay.is_faithful()) {
+    let (style, word) = match (room.is_hypothetical, replay.succeeded()) {
         (true, true) if replay.failure.is_some() => (NOTICE, "Fits as far as the recording goes."),
         (true, true) => (GOOD, "Fits."),
         (true, false) if room.refused.is_none() => (BAD, "Is not likely to fit."),

@@ -43,6 +43,7 @@ fn failure(page: &mut Page, replay: &Replay) {
             Some(false) if replay.failure_ran => {
                 (if replay.precision.is_some() { PLAIN } else { BAD }, "did not happen again.")
             }
+            Some(false) if place.op.is_none() => (BAD, "began in nothing that ran here, so this does not show it."),
             Some(false) => (BAD, "is among the ops that did not run."),
             None => (PLAIN, "was raised by no op, so a replay cannot show it."),
         };
@@ -105,18 +106,22 @@ pub fn replay(replay: &Replay) -> Page {
     let (style, word, meaning) = match replay.result {
         Fidelity::Identical => (GOOD, "Identical.", "gave the recorded bits"),
         Fidelity::Close => (NOTICE, "Close.", "gave nearly the recorded values"),
+        Fidelity::Partial => (NOTICE, "Partial.", "showed no difference"),
         Fidelity::Diverged => (BAD, "Diverged.", "did not all give the recorded values"),
     };
     let Replay { step, backend, device, .. } = replay;
     let backend = if *backend == Framework::Engine.name() { "the engine" } else { backend };
     let ops = counted(replay.ops, "op");
-    let ops = if replay.skipped + replay.substituted == 0 {
+    let ops = if replay.is_whole() && replay.substituted == 0 {
         format!("its {ops}")
     } else {
         format!("the {ops} that could run")
     };
     let text = format!(" Step {step} ran again with {backend} on {device}, and {ops} {meaning}.");
     page.line(0, [(style, word), (PLAIN, &text)]);
+    if replay.result == Fidelity::Partial {
+        page.line(0, [(PLAIN, &format!("That does not vouch for the step, since {}.", replay.shortfall()))]);
+    }
     if replay.earlier_ops > 0 {
         let (from, ops) = (replay.from_step, counted(replay.earlier_ops, "op"));
         let text = format!("To get there it ran on from the keyframe of step {from}, and compared {ops} on the way.");

@@ -4,8 +4,8 @@ use super::page::*;
 use bytesize::ByteSize;
 use gradtape_debugger::Run;
 use gradtape_debugger::diagnose::Diagnosis;
-use gradtape_debugger::report::{Report, Values};
-use gradtape_debugger::words::counted;
+use gradtape_debugger::report::{Report, Values, texts};
+use gradtape_debugger::words::as_text;
 use std::path::Path;
 
 /// In a fence that nothing in the text can close.
@@ -27,12 +27,14 @@ fn say(page: &mut Page, text: &str) {
 pub fn issue(report: &Report, diagnosis: &Diagnosis, packed: &Run) -> Page {
     let mut page = Page::default();
     say(&mut page, "### Diagnosis");
-    fenced(&mut page, &super::diagnosis::findings(diagnosis).plain());
+    let mut findings = super::diagnosis::findings(diagnosis);
+    findings.caveats("Note: ", &diagnosis.notes);
+    fenced(&mut page, &findings.plain());
     say(&mut page, "### To reproduce");
     let name = packed.trace.path.file_name().unwrap_or_default().display().to_string();
     let needs = if report.backend == Some("torch") { "PyTorch, but no" } else { "no GPU, Python," };
     let (size, values) =
-        (ByteSize(report.bytes), if report.values == Values::Synthetic { ", on synthetic values" } else { "" });
+        (ByteSize(report.bytes), if report.values == Values::Synthetic { ", on made-up values" } else { "" });
     say(
         &mut page,
         &match report.reproduced {
@@ -63,46 +65,40 @@ pub fn issue(report: &Report, diagnosis: &Diagnosis, packed: &Run) -> Page {
         facts.table(0, all.map(|(name, value)| [(PLAIN, name.to_owned()), (PLAIN, value.clone())]));
     }
     fenced(&mut page, &facts.plain());
+    say(&mut page, "</details>");
+    say(&mut page, "<details><summary>All other text in the file</summary>");
+    for kind in packed.ranks.iter().flat_map(texts) {
+        let so_far = page.plain();
+        let lines = Vec::from_iter(kind.lines.iter().map(|line| as_text(line)).filter(|line| !so_far.contains(line)));
+        if !lines.is_empty() {
+            say(&mut page, &format!("{}:", kind.title));
+            fenced(&mut page, &lines.join("\n"));
+        }
+    }
     page.line(0, [(PLAIN, "</details>")]);
     page
 }
 
-pub fn disclosure(report: &Report, path: &Path, no_values: bool) -> Page {
+pub fn disclosure(report: &Report, path: &Path) -> Page {
     let mut page = Page::blank_line();
-    let proof = match (report.reproduced, no_values && report.values == Values::Synthetic) {
-        (Some(true), _) if report.repeats_only_the_write => {
+    let proof = match report.reproduced {
+        Some(true) if report.repeats_only_the_write => {
             (PLAIN, "A replay of it repeats the write, but has no autograd to refuse it.")
         }
-        (Some(true), true) => (GOOD, "The failure survives synthetic values: a replay of the file fails the same way."),
-        (Some(true), false) => (GOOD, "A replay of it fails the same way."),
-        (Some(false), true) => (NOTICE, "The failure does not survive synthetic values, so a replay will not show it."),
-        (Some(false), false) => (NOTICE, "A replay of it does not show the failure."),
-        (None, _) => (PLAIN, "It has no failing op to replay."),
+        Some(true) if report.values == Values::Synthetic => {
+            (GOOD, "A replay of it fails the same way, on made-up values.")
+        }
+        Some(true) => (GOOD, "A replay of it fails the same way."),
+        Some(false) => (NOTICE, "A replay of it does not show the failure."),
+        None => (PLAIN, "It has no failing op to replay."),
     };
     page.line(0, [(PLAIN, &format!("Wrote {}, {}. ", path.display(), ByteSize(report.bytes))), proof]);
     page.gap();
     page.line(0, [(STRONG, "It discloses")]);
-    let size = ByteSize(report.value_bytes);
-    let values = match report.values {
-        Values::None => "No tensor's values".to_owned(),
-        Values::Synthetic => "No tensor's values, only some that are made up from the statistics".to_owned(),
-        Values::Recorded if report.specimen.is_empty() => format!("{size} of real values: the weights and the batch"),
-        Values::Recorded => {
-            format!("{size} of real values, from weights, activations or data. --no-values replaces them")
-        }
-    };
-    let lines =
-        format!("{} of your source, with file, module and parameter names", counted(report.source_lines, "line"));
-    let ops = format!(
-        "Shapes, arguments and any statistics of {}. Those of a single number give it away",
-        counted(report.ops, "op")
-    );
-    let marks = if report.marks > 0 { format!(", and {}", counted(report.marks, "mark")) } else { String::new() };
-    let history = format!("The history of loss, gradient norm and memory, any error's message{marks}");
-    for item in [&values, &lines, &ops, &history, "Versions, devices and the settings that change results"] {
-        page.paragraph(2, (DIM, "- "), item);
-    }
-    page.paragraph(0, (PLAIN, ""), "Home folders, host names and the command's arguments are left out.");
+    report.disclosures().iter().for_each(|item| page.paragraph(2, (DIM, "- "), item));
+    let rest = "The Markdown shows all of its text. Keys, home folders, machines' names and the command's arguments are \
+        left out.";
+    page.paragraph(0, (PLAIN, ""), rest);
     page.caveats("Note: ", &report.notes);
     page
 }

@@ -238,8 +238,8 @@ pub fn diagnose(run: &Run, question: &Question) -> Result<Diagnosis, Error> {
     // A failed recheck is the one failure of a run that has no other.
     let is_corrupt = found.is_empty() && run.ranks.iter().flat_map(refuted).next().is_some();
     let count = found.len() + usize::from(is_corrupt);
-    if let (0, Some((step, reason))) = (count, run.gave_up()) {
-        return unanswerable(format!("nothing was wrong up to step {step}, but there the recording stopped: {reason}"));
+    if let Some(why) = run.why_unjudged().filter(|_| count == 0) {
+        return unanswerable(why);
     }
     let chosen = match question.failure {
         Some(number) if (1..=count).contains(&number) => (!is_corrupt).then_some(number - 1),

@@ -225,6 +225,13 @@ pub fn diff(a: &Run, b: &Run, tolerance: Option<Tolerance>, mut progress: impl F
     if let Some(empty) = [a, b].into_iter().find(|run| run.op_count() == 0) {
         return unanswerable(empty.why_empty());
     }
+    let is_rounded = |run: &&Run| run.ranks.iter().flat_map(|rank| &rank.report).any(|report| report.digits.is_some());
+    if let Some(report) = [a, b].into_iter().find(is_rounded) {
+        let path = report.trace.path.display();
+        return unanswerable(format!(
+            "{path} is a report with rounded statistics; only one made with --values can be compared"
+        ));
+    }
     let pairs: Vec<_> = a.ranks.iter().filter_map(|rank| Some([rank, b.rank(Some(rank.number)).ok()?])).collect();
     let mut diffs: Vec<_> = pairs.iter().map(|&ranks| diff_ranks(ranks, tolerance, &mut progress)).collect();
     diffs.retain(|diff| diff.agreed > 0 || diff.parting.is_some());

@@ -2,8 +2,8 @@
 
 use super::Excerpt;
 use super::pickle::{Object, dump};
-use crate::Node;
 use crate::memory::{Allocation, Block, Change, Device, Inventory, Kind, Segment, total};
+use crate::{Node, STAMP};
 use gradtape_recorder::format::{AllocatorAction, AllocatorEvent, Event, EventId, NameId, Summary};
 use gradtape_recorder::read::Rank;
 use rustc_hash::FxHashMap;
@@ -265,5 +265,8 @@ pub fn memory_viz(excerpt: &Excerpt, out: &mut dyn Write) -> io::Result<()> {
         segments.extend(own.iter().map(|segment| snapshot.segment(number, segment, &history)));
         traces.push(Object::List(history.entries.iter().map(|entry| snapshot.entry(entry)).collect()));
     }
-    dump(&Object::Dict(vec![("segments", Object::List(segments)), ("device_traces", Object::List(traces))]), out)
+    let parts = [("segments", Object::List(segments)), ("device_traces", Object::List(traces))];
+    dump(&Object::Dict(parts.into()), out)?;
+    // A pickle's readers stop at its end.
+    out.write_all(STAMP.as_bytes())
 }

@@ -8,7 +8,7 @@ mod tensors;
 
 pub use memory_viz::memory_viz;
 pub use perfetto::perfetto;
-pub use python::python;
+pub use python::{Script, python};
 pub use tensors::{Selection, Tensors, one_tensor, safetensors};
 
 use crate::diagnose::{Question, diagnose};

@@ -3,10 +3,10 @@
 //! A trace has the time at which each pass ended, and none for an op. So the events of a pass are spread evenly over it.
 
 use super::Excerpt;
-use crate::Node;
 use crate::describe::label_text;
 use crate::memory::{Change, Inventory};
 use crate::words::{non_finite, number};
+use crate::{Node, STAMP};
 use gradtape_recorder::format::{EventId, HarmKind, Summary};
 use gradtape_recorder::read::Rank;
 use rustc_hash::FxHashSet;
@@ -152,11 +152,19 @@ impl Timeline<'_, '_> {
             let (event, category, name, text) = match record {
                 Summary::Mark { before, text } => (*before, "mark", text.as_str(), ""),
                 Summary::Error(raised) => (raised.before, "error", raised.class.as_str(), raised.message.as_str()),
-                Summary::Harm(harm) if harm.kind == HarmKind::Loss => (harm.op, "harm", "non-finite loss", ""),
-                Summary::Harm(harm) if harm.kind == HarmKind::State => (harm.op, "harm", "non-finite model", ""),
-                Summary::Harm(harm) if harm.kind == HarmKind::Suspected => continue,
                 Summary::Spike(spike) => (spike.before, "spike", "spike", ""),
-                Summary::Harm(harm) => (harm.op, "harm", "non-finite result", ""),
+                Summary::Harm(harm) => {
+                    let name = match harm.kind {
+                        HarmKind::Loss => "non-finite loss",
+                        HarmKind::State => "non-finite model",
+                        HarmKind::Carried => "non-finite value carried on",
+                        HarmKind::Saved => "non-finite value saved",
+                        HarmKind::Decided => "non-finite value in a choice",
+                        HarmKind::Sent | HarmKind::Result => "non-finite result",
+                        HarmKind::Suspected => continue,
+                    };
+                    (harm.op, "harm", name, "")
+                }
                 _ => continue,
             };
             let instant = json!({"name": name, "cat": category, "s": "p", "args": {"message": text}});
@@ -239,5 +247,5 @@ pub fn perfetto(excerpt: &Excerpt, out: &mut dyn Write) -> io::Result<()> {
         }
         timeline.memory(events)?;
     }
-    writeln!(out, "\n]}}")
+    writeln!(out, "\n], \"metadata\": {{\"gradtape\": \"{STAMP}\"}}}}")
 }

@@ -4,7 +4,7 @@ use crate::describe::label_text;
 use crate::diagnose::{Question, diagnose};
 use crate::inspect::Values;
 use crate::replay::{Backend, Cursor, Operand};
-use crate::{Error, Node, Run, unanswerable};
+use crate::{Error, Node, Run, STAMP, unanswerable};
 use gradtape_kernels::{DType, Layout};
 use gradtape_recorder::format::{Effect, EventId, Phase, Tensor};
 use gradtape_recorder::read::Rank;
@@ -109,7 +109,8 @@ pub fn one_tensor(values: &Values) -> Result<Vec<u8>, Error> {
         return unanswerable(format!("safetensors has no {}", layout.dtype));
     };
     let op = place.op.clone().unwrap_or_default();
-    let about = [("op", op), ("step", place.step.to_string()), ("line", place.short_line())];
+    let about =
+        [("op", op), ("step", place.step.to_string()), ("line", place.short_line()), ("gradtape", STAMP.to_owned())];
     let metadata = about.map(|(key, value)| (key.to_owned(), value)).into();
     safetensors::serialize([("tensor", view)], Some(metadata)).map_err(|error| Error::Unanswerable(error.to_string()))
 }
@@ -166,7 +167,9 @@ pub fn safetensors(
         };
         return unanswerable(missing.into_iter().next().unwrap_or(none.to_owned()));
     }
-    let about = [("op".to_owned(), node.def().name.clone()), ("step".to_owned(), node.place().step.to_string())];
+    let about =
+        [("op", node.def().name.clone()), ("step", node.place().step.to_string()), ("gradtape", STAMP.to_owned())];
+    let about = about.map(|(key, value)| (key.to_owned(), value));
     let metadata: HashMap<_, _> = about.into_iter().chain(contents.iter().cloned()).collect();
     let file = safetensors::serialize(views, Some(metadata)).map_err(|error| Error::Unanswerable(error.to_string()))?;
     Ok(Tensors { file, contents, missing })

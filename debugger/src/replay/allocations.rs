@@ -286,6 +286,8 @@ fn conclude(rank: &Rank, trial: &Trial, failed_at: Option<EventId>, first: Event
         earlier_ops: 0,
         substituted: 0,
         skipped: 0,
+        unjudged: 0,
+        is_cut: false,
         digest: format!("{:016x}", trial.digest.digest()),
         failure: failed_at.map(|op| place_of(rank, op)),
         failure_ran: failed_at.is_some(),

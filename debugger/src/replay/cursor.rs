@@ -119,6 +119,11 @@ impl Cursor {
         Ok(())
     }
 
+    /// Once [`Cursor::advance`] has no more ops to run.
+    pub(super) fn has_stopped_early(&self) -> bool {
+        self.next < self.events.end
+    }
+
     /// Runs the next op before `end` that computes anything. Stops for good at an event that the trace lacks.
     pub(super) fn advance<'r>(
         &mut self,
@@ -128,7 +133,13 @@ impl Cursor {
     ) -> Result<Option<(Node<'r>, Fate)>, Error> {
         while self.next < end {
             let id = self.next;
-            let Some(event) = rank.event(id) else { return Ok(None) };
+            let Some(event) = rank.event(id) else {
+                if !rank.is_unknown(id) {
+                    return Ok(None);
+                }
+                self.next.0 += 1;
+                continue;
+            };
             self.load_up_to(rank, id, backend)?;
             self.next.0 += 1;
             if let Event::Free { storage } = *event {

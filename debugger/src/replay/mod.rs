@@ -29,6 +29,7 @@ pub use torch::TorchBackend;
 
 use crate::describe::StatsFacts;
 use crate::diagnose::{Failure, Question, diagnose};
+use crate::words::{counted, series};
 use crate::{Error, Framework, Node, Place, Run, unanswerable};
 use gradtape_kernels::Stats;
 use gradtape_recorder::format::{EventId, Facts, Tensor};
@@ -79,6 +80,8 @@ pub enum Fidelity {
     Identical,
     /// Other bits and nearly the same statistics, in an environment that differs from the recording's.
     Close,
+    /// No op was seen to differ, but some did not run or could not be judged.
+    Partial,
     Diverged,
 }
 
@@ -99,6 +102,11 @@ pub struct Replay {
     pub substituted: u64,
     /// Ops that could not run for want of a value.
     pub skipped: u64,
+    /// Ops that ran, and whose results say nothing either way.
+    pub unjudged: u64,
+    /// The trace has lost some of the step's ops or values, so `skipped` may not count all that did not run.
+    #[serde(skip)]
+    pub is_cut: bool,
     pub digest: String,
     /// Where the failure began, if in this step.
     pub failure: Option<Place>,
@@ -128,10 +136,28 @@ pub struct Difference {
 }
 
 impl Replay {
-    pub fn is_faithful(&self) -> bool {
-        match self.memory.as_ref().filter(|room| room.is_hypothetical) {
-            Some(room) => room.fits(),
-            None => self.result != Fidelity::Diverged && self.reproduced != Some(false),
+    /// Whether every op ran, or had its results from the trace.
+    pub fn is_whole(&self) -> bool {
+        self.skipped == 0 && !self.is_cut
+    }
+
+    /// What a partial replay left open, as in `17 ops could not run`.
+    pub fn shortfall(&self) -> String {
+        let counts = [(self.skipped, "could not run"), (self.unjudged, "could not be judged")];
+        let told = counts
+            .into_iter()
+            .filter(|&(count, _)| count > 0)
+            .map(|(count, what)| format!("{} {what}", counted(count, "op")));
+        series(told.chain(self.is_cut.then(|| "part of it is missing from the trace".to_owned())))
+    }
+
+    /// Whether it showed what it was run to show: that a size fits, what a wider dtype does, or else the recording again.
+    pub fn succeeded(&self) -> bool {
+        match (self.memory.as_ref().filter(|room| room.is_hypothetical), &self.precision) {
+            (Some(room), _) => room.fits(),
+            (_, Some(precision)) if self.failure.is_some() => precision.helps.is_some(),
+            (_, Some(_)) => self.is_whole(),
+            _ => self.result <= Fidelity::Close && self.reproduced != Some(false),
         }
     }
 }
@@ -163,6 +189,18 @@ fn subject<'r>(run: &'r Run, request: &Request) -> Result<(&'r Rank, Option<Fail
     Ok((rank, failure.filter(|failure| failure.rank == rank.number)))
 }
 
+/// Where a failure began, if its witness only shows the value going on from there.
+///
+/// Data, a constant and unwritten memory have no op that could fail again, so there the first op to use them counts.
+/// Code that went unseen, another rank and an op that is lost are guilty themselves, and nothing stands in for them.
+pub(crate) fn cause_before_witness(failure: &Failure) -> Option<EventId> {
+    let is_no_data = matches!(failure.mechanism, "opaque" | "other_rank" | "lost" | "impossible_output");
+    let is_witness = failure.place.op.is_some() && failure.witness?.op == failure.place.event;
+    // With no op, the place is that of the first one that is known to have had the value.
+    (is_no_data && !is_witness)
+        .then(|| if failure.place.op.is_some() { failure.place.event } else { EventId(u64::MAX) })
+}
+
 /// What a replay runs by default.
 pub(crate) fn stretches(run: &Run, question: &Question) -> Result<Vec<Keyframe>, Error> {
     let request = Request { question: question.clone(), ..Request::default() };
@@ -172,7 +210,8 @@ pub(crate) fn stretches(run: &Run, question: &Question) -> Result<Vec<Keyframe>,
 
 fn aim(rank: &Rank, mut failure: Option<Failure>, request: &Request) -> Result<Aim, Error> {
     if let Some(specimen) = rank.specimen().filter(|specimen| request.step.is_none_or(|step| step == specimen.step)) {
-        for witness in failure.iter_mut().flat_map(|failure| &mut failure.witness) {
+        if let Some(Failure { witness: Some(witness), place, .. }) = &mut failure {
+            place.event = if place.event == witness.op { specimen.witness } else { place.event };
             (witness.op, witness.recurs) = (specimen.witness, false);
         }
         return Ok(Aim { step: specimen.step, failure, plan: Plan::of_specimen(rank, specimen) });
@@ -201,6 +240,7 @@ pub fn replay(
     }
     let Aim { step, failure, plan } = aim(rank, failure, request)?;
     let witness = failure.as_ref().and_then(|failure| failure.witness);
+    let cause = failure.as_ref().and_then(cause_before_witness);
     let lead_in = plan.stretches.first().map(|first| first.events.start).filter(|&start| start < plan.first_event);
 
     let replay = Replay {
@@ -215,6 +255,8 @@ pub fn replay(
         earlier_ops: 0,
         substituted: 0,
         skipped: 0,
+        unjudged: 0,
+        is_cut: false,
         digest: String::new(),
         failure: failure.map(|failure| failure.place),
         failure_ran: false,
@@ -224,7 +266,7 @@ pub fn replay(
         precision: None,
         notes: Vec::new(),
     };
-    let mut tally = Tally::new(replay, plan.first_event, witness);
+    let mut tally = Tally::new(replay, plan.first_event, witness, cause);
     let (total, mut done) = (total_length(&plan.stretches), 0u64);
     for stretch in &plan.stretches {
         let (mut cursor, ready) = Cursor::begin(rank, stretch, backend)?;
@@ -235,7 +277,8 @@ pub fn replay(
             tally.count(&node, fate, backend);
         }
         done = done.saturating_add(stretch.events.end.0 - stretch.events.start.0);
-        if rank.lacks_part_of(stretch) {
+        if cursor.has_stopped_early() || rank.lacks_part_of(stretch) {
+            tally.replay.is_cut = true;
             let steps = if lead_in.is_some() { "this step, or of those that lead up to it," } else { "this step" };
             tally.replay.notes.push(format!("Part of {steps} is missing from the trace."));
         }

@@ -18,7 +18,7 @@ const MOST_LISTED: usize = 5;
 #[derive(Debug, Serialize)]
 pub struct Precision {
     pub dtype: &'static str,
-    /// Whether the failure went away. `None` if there was none, or its op did not run.
+    /// Whether the failure went away. `None` if there was none, or too little of the step ran to tell.
     pub helps: Option<bool>,
     /// The op that gives NaN all the same, though the guilty one no longer fails.
     pub moved_to: Option<Place>,
@@ -191,7 +191,8 @@ pub fn replay_wider(
     growth
         .retain(|Growth { place, .. }| listed.insert((place.op.clone(), place.phase, place.file.clone(), place.line)));
     growth.truncate(MOST_LISTED);
-    let helps = fails_again.map(|fails| !fails && moved_to.is_none());
+    // The failure may have moved to an op that did not run.
+    let helps = fails_again.map(|fails| !fails && moved_to.is_none()).filter(|&helps| !helps || replay.is_whole());
     replay.precision = Some(Precision { dtype: dtype.name(), helps, moved_to, growth });
     Ok(replay)
 }

@@ -1,13 +1,13 @@
 //! Comparing what ran with what was recorded.
 
 use super::cursor::Fate;
-use super::tolerance::Drift;
+use super::tolerance::{Drift, Likeness};
 use super::{Backend, Difference, Fidelity, Replay};
 use crate::Node;
 use crate::describe::StatsFacts;
 use crate::diagnose::Witness;
 use crate::words::counted;
-use gradtape_recorder::format::EventId;
+use gradtape_recorder::format::{Effect, EventId, Output};
 use std::collections::BTreeMap;
 use xxhash_rust::xxh3::Xxh3Default;
 
@@ -21,13 +21,15 @@ pub(super) struct Tally {
     digest: Xxh3Default,
     drift: Drift,
     witness: Option<Witness>,
+    /// An earlier op that has yet to run, if the witness is to count.
+    cause: Option<EventId>,
     refusals: BTreeMap<String, u64>,
 }
 
 impl Tally {
-    pub fn new(replay: Replay, first_event: EventId, witness: Option<Witness>) -> Tally {
+    pub fn new(replay: Replay, first_event: EventId, witness: Option<Witness>, cause: Option<EventId>) -> Tally {
         let (digest, drift) = (Xxh3Default::new(), Drift::default());
-        Tally { replay, lenient: false, first_event, digest, drift, witness, refusals: BTreeMap::new() }
+        Tally { replay, lenient: false, first_event, digest, drift, witness, cause, refusals: BTreeMap::new() }
     }
 
     pub fn finish(self) -> Replay {
@@ -36,6 +38,9 @@ impl Tally {
         replay
             .notes
             .extend(refusals.map(|(reason, &count)| format!("{} did not run: {reason}.", counted(count, "op"))));
+        if !replay.is_whole() || replay.unjudged > 0 {
+            replay.result = replay.result.max(Fidelity::Partial);
+        }
         replay.notes.dedup();
         replay
     }
@@ -64,7 +69,9 @@ impl Tally {
         };
         let in_step = node.id >= self.first_event;
         *if in_step { &mut self.replay.ops } else { &mut self.replay.earlier_ops } += 1;
+        self.cause.take_if(|cause| *cause == node.id);
         if let Some(witness) = self.witness
+            && self.cause.is_none()
             && in_step
             && witness.site == node.site
             && (witness.recurs || witness.op == node.id)
@@ -92,7 +99,11 @@ impl Tally {
     fn compare(&mut self, node: &Node, all: &[Option<StatsFacts>], backend: &mut dyn Backend) {
         let replayed: Vec<_> = all.iter().map(|facts| facts.as_ref().map(StatsFacts::to_stats)).collect();
         let is_open = self.lenient && self.replay.result != Fidelity::Diverged;
-        let is_close = self.drift.judge(node, &replayed, is_open.then_some(backend));
+        let likeness = self.drift.judge(node, &replayed, is_open.then_some(backend));
+        let has_values =
+            |it: &&Output| matches!(it.effect, Effect::New | Effect::Written) && it.tensor.layout.numel() > 0;
+        let is_unmeasured = node.outputs.iter().filter(has_values).map(|it| it.stats.is_none()).min() == Some(true);
+        self.replay.unjudged += u64::from(is_unmeasured || likeness.contains(&Likeness::Unknown));
         for (index, output) in node.outputs.iter().enumerate() {
             let Some(recorded) = output.stats else { continue };
             let digest = replayed.get(index).copied().flatten().map(|stats| stats.digest);
@@ -106,7 +117,12 @@ impl Tally {
                     replayed: all.get(index).cloned().flatten(),
                     error: None,
                 };
-                self.differs(if is_close[index] { Fidelity::Close } else { Fidelity::Diverged }, difference);
+                let fidelity = match likeness[index] {
+                    Likeness::Close => Fidelity::Close,
+                    Likeness::Unknown => Fidelity::Partial,
+                    Likeness::Far => Fidelity::Diverged,
+                };
+                self.differs(fidelity, difference);
             }
         }
     }

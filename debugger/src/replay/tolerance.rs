@@ -27,6 +27,15 @@ pub struct Noise {
     pub relative: f64,
 }
 
+/// What can be said of an output with other bits than the recorded ones.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Likeness {
+    Close,
+    /// It is further off, but rounding has changed its inputs by a leap, so it may rightly be.
+    Unknown,
+    Far,
+}
+
 /// How coarsely values were rounded.
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
 struct Grain {
@@ -180,11 +189,17 @@ impl Drift {
         Some(Comparison { recorded, replayed, dtype: output.tensor.layout.dtype, doubt, tells_kinds })
     }
 
-    /// For each output of an op that has just run, whether it is close. Without a backend none is.
-    pub fn judge(&mut self, node: &Node, replayed: &[Option<Stats>], backend: Option<&mut dyn Backend>) -> Vec<bool> {
+    /// For each output of an op that has just run. Without a backend none is close.
+    pub fn judge(
+        &mut self,
+        node: &Node,
+        replayed: &[Option<Stats>],
+        backend: Option<&mut dyn Backend>,
+    ) -> Vec<Likeness> {
         let compare = |(index, output)| self.compare(node, output, replayed.get(index).copied().flatten()?);
         let all: Vec<Option<Comparison>> = node.outputs.iter().enumerate().map(compare).collect();
-        let is_close = backend.map_or_else(|| vec![false; all.len()], |backend| self.closeness(node, &all, backend));
+        let likeness =
+            backend.map_or_else(|| vec![Likeness::Far; all.len()], |backend| self.closeness(node, &all, backend));
         for (output, comparison) in node.outputs.iter().zip(&all) {
             if let Some(comparison) = comparison {
                 let doubt = self.0.entry(output.tensor.storage).or_default();
@@ -193,18 +208,22 @@ impl Drift {
                 self.0.remove(&output.tensor.storage);
             }
         }
-        is_close
+        likeness
     }
 
-    fn closeness(&self, node: &Node, all: &[Option<Comparison>], backend: &mut dyn Backend) -> Vec<bool> {
+    fn closeness(&self, node: &Node, all: &[Option<Comparison>], backend: &mut dyn Backend) -> Vec<Likeness> {
         let noise_on = |tensor| Noise { absolute: self.doubt(tensor).error, relative: 2.0 * epsilon_of(tensor) };
         let (mut spreads, mut slack) = (vec![Gap::default(); all.len()], 1.0);
-        let verdicts = |spreads: &[Gap], slack| -> Vec<Option<bool>> {
-            let is_close = |it: &Comparison, spread| it.doubt.has_jumped || it.is_within(slack, spread);
-            all.iter().zip(spreads).map(|(it, &spread)| Some(is_close(it.as_ref()?, spread))).collect()
+        let verdicts = |spreads: &[Gap], slack| -> Vec<Option<Likeness>> {
+            let likeness = |it: &Comparison, spread| match (it.is_within(slack, spread), it.doubt.has_jumped) {
+                (true, _) => Likeness::Close,
+                (false, true) => Likeness::Unknown,
+                (false, false) => Likeness::Far,
+            };
+            all.iter().zip(spreads).map(|(it, &spread)| Some(likeness(it.as_ref()?, spread))).collect()
         };
         for trial in 0..TRIALS {
-            if !verdicts(&spreads, slack).contains(&Some(false)) {
+            if verdicts(&spreads, slack).into_iter().flatten().all(|verdict| verdict == Likeness::Close) {
                 break;
             }
             let noise: Vec<Noise> = node.inputs.iter().map(|input| noise_on(&input.tensor)).collect();
@@ -218,6 +237,6 @@ impl Drift {
                 }
             }
         }
-        verdicts(&spreads, slack).into_iter().map(|verdict| verdict == Some(true)).collect()
+        verdicts(&spreads, slack).into_iter().map(|verdict| verdict.unwrap_or(Likeness::Far)).collect()
     }
 }

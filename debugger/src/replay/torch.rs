@@ -14,7 +14,9 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 /// The working directory leaves the module path, since a bug report may have been unpacked in it.
+/// Ctrl-C reaches the whole process group, and is for the parent to tell of.
 const PROGRAM: &str = "import sys; sys.path[:] = [entry for entry in sys.path if entry]\n\
+    import signal; signal.signal(signal.SIGINT, signal.SIG_DFL)\n\
     try: import gradtape, torch\n\
     except ImportError as error: sys.exit(print('{\"error\": \"%s has no module %s\"}' % (sys.argv[1], error.name)))\n\
     from gradtape._replay import serve; serve()";
@@ -32,6 +34,7 @@ pub struct TorchBackend {
 impl TorchBackend {
     /// `imports` are modules whose custom ops may run. `device` replaces the one that the run was on.
     pub fn new(python: OsString, imports: Vec<String>, device: Option<String>) -> TorchBackend {
+        let device = device.as_deref().map(gradtape_engine::raw::plain_device_name);
         TorchBackend { python, imports, device, child: None, freed: Vec::new() }
     }
 

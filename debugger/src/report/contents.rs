@@ -1,8 +1,11 @@
 //! Writing the chosen parts of a rank as one file.
 
-use super::privacy::Scrubber;
+use super::privacy::{Scrubber, without_tensors};
 use super::reduce::Reduced;
+use super::rounding::{DIGITS, Rounding, nearest, round_pass};
+use crate::Node;
 use crate::memory::Inventory;
+use crate::node::is_torch;
 use gradtape_recorder::format::*;
 use gradtape_recorder::read::{Keyframe, Rank};
 use gradtape_recorder::write::Pack;
@@ -12,6 +15,7 @@ use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
 use std::io::{self, Write};
 use std::ops::Range;
+use std::sync::Arc;
 
 /// A longer history keeps this many of its latest passes, and as many from all over.
 const PASSES_KEPT: usize = 1000;
@@ -28,7 +32,10 @@ pub(super) struct Contents<'a> {
     pub is_for_memory: bool,
     pub keyframes: &'a [Keyframe],
     pub reduced: Option<&'a Reduced>,
-    pub no_values: bool,
+    /// The op where the failure began.
+    pub guilty: Option<EventId>,
+    /// The run's own numbers may go in.
+    pub has_values: bool,
 }
 
 /// What went into a report, for telling its user.
@@ -46,37 +53,61 @@ fn program_of(command: &str) -> &str {
     first.and_then(|path| path.trim_end_matches('\'').rsplit(['/', '\\']).next()).unwrap_or_default()
 }
 
+fn names_of(tensor: &Tensor) -> impl Iterator<Item = NameId> + use<> {
+    tensor.label.into_iter().chain(tensor.device)
+}
+
 struct Packer<'a, W> {
     rank: &'a Rank,
     contents: &'a Contents<'a>,
     pack: Pack<W>,
-    scrubber: Scrubber,
-    /// Sites, stacks and labels that some record names.
+    scrubber: &'a Scrubber,
+    /// `None` if the run's own numbers may go in.
+    rounding: Option<Rounding>,
+    /// Those that some record names.
     named: FxHashSet<NameId>,
     steps: FxHashSet<u64>,
     written: Written,
 }
 
 impl<W: Write> Packer<'_, W> {
+    fn message(&self, text: &mut String) {
+        if self.rounding.is_some() {
+            *text = without_tensors(text);
+        }
+        self.scrubber.scrub(text);
+    }
+
     fn event(&mut self, id: EventId, mut event: Event) -> io::Result<()> {
-        if let Event::Op(op) = &mut event {
-            let inputs = op.inputs.iter().map(|input| input.tensor.label);
-            self.named
-                .extend(inputs.chain(op.outputs.iter().map(|output| output.tensor.label)).flatten().chain([op.site]));
-            self.named.extend(op.collective.map(|collective| collective.group));
-            op.error.iter_mut().for_each(|error| self.scrubber.scrub(error));
-            if self.contents.no_values || self.contents.is_for_memory {
-                op.inputs.iter_mut().for_each(|input| input.sample = None);
+        match &mut event {
+            Event::Op(op) => {
+                let tensors = op.inputs.iter().map(|input| &input.tensor).chain(op.outputs.iter().map(|it| &it.tensor));
+                self.named.extend(tensors.flat_map(names_of).chain([op.site]));
+                self.named.extend(op.args.iter().filter_map(Arg::name).chain(op.collective.map(|it| it.group)));
+                op.error.iter_mut().for_each(|error| self.message(error));
+                self.written.ops += 1;
             }
-            if self.contents.is_for_memory {
-                op.result = op.result.and(Some(Arg::None));
-                op.inputs.iter_mut().for_each(|input| input.stats = None);
-                op.outputs.iter_mut().for_each(|output| output.stats = None);
+            Event::Storage { device, .. } | Event::Allocator(AllocatorEvent { device, .. }) => {
+                self.named.extend(*device)
             }
-            self.written.ops += 1;
+            Event::Resize { .. } | Event::Free { .. } => {}
         }
         self.steps.insert(self.rank.steps.step_of(id));
         self.pack.add_event(id, event)
+    }
+
+    fn recorded_event(&mut self, id: EventId, event: Arc<Event>) -> io::Result<()> {
+        let Some(node) = Node::new(self.rank, id, Arc::clone(&event)) else { return self.event(id, (*event).clone()) };
+        let (mut op, is_guilty) = ((*node).clone(), self.contents.guilty == Some(id));
+        if self.contents.is_for_memory {
+            op.result = op.result.and(Some(Arg::None));
+            op.inputs.iter_mut().for_each(|input| (input.stats, input.sample) = (None, None));
+            op.outputs.iter_mut().for_each(|output| output.stats = None);
+        } else if is_guilty {
+            op.inputs.iter_mut().enumerate().for_each(|(index, input)| input.stats = node.input_stats(index));
+        }
+        self.rounding.iter_mut().for_each(|rounding| rounding.op(&mut op, &self.rank.names, is_guilty));
+        self.event(id, Event::Op(op))
     }
 
     fn events(&mut self) -> io::Result<()> {
@@ -84,7 +115,7 @@ impl<W: Write> Packer<'_, W> {
         let ranged = contents.ranges.iter().map(|range| rank.events(range.clone())).kmerge_by(|a, b| a.0 < b.0);
         let single = contents.events.iter().filter_map(|&id| Some((id, rank.event(id)?)));
         let mut all = ranged.merge_by(single, |a, b| a.0 < b.0).dedup_by(|a, b| a.0 == b.0);
-        all.try_for_each(|(id, event)| self.event(id, (*event).clone()))
+        all.try_for_each(|(id, event)| self.recorded_event(id, event))
     }
 
     fn keyframe(
@@ -159,7 +190,7 @@ impl<W: Write> Packer<'_, W> {
             if index >= recent || is_near || index == 0 || (numbered.ends_step && index >= latest + stride) {
                 let (end_event, ops_so_far) = (numbered.pass.end_event, numbered.pass.ops_so_far);
                 let ops_so_far = if index + 1 == passes.len() { self.rank.op_count() } else { ops_so_far };
-                self.pack.append(&Summary::Pass(Pass { first_event, ops_so_far, ..numbered.pass.clone() }))?;
+                self.record(Summary::Pass(Pass { first_event, ops_so_far, ..numbered.pass.clone() }))?;
                 (first_event, latest) = (end_event, index);
             }
         }
@@ -167,32 +198,44 @@ impl<W: Write> Packer<'_, W> {
     }
 
     fn record(&mut self, mut record: Summary) -> io::Result<()> {
-        let (scrubber, named) = (&self.scrubber, &mut self.named);
+        let scrubber = self.scrubber;
         match &mut record {
-            Summary::Start(start) => start.harmless.iter_mut().for_each(|place| scrubber.scrub(place)),
+            Summary::Start(start) => {
+                (start.job, start.pid, start.private_names) = Default::default();
+                start.harmless.iter_mut().for_each(|place| scrubber.scrub(place));
+            }
             Summary::Environment(facts) => {
                 // Arguments are where paths, hosts and tokens usually are.
                 facts.entry("command".to_owned()).and_modify(|command| *command = program_of(command).to_owned());
-                facts.retain(|name, _| !name.ends_with(".uuid"));
+                facts.retain(|name, _| !name.ends_with(".uuid") && name != "launch");
                 facts.values_mut().for_each(|value| scrubber.scrub(value));
             }
             Summary::Note { text } => scrubber.scrub(text),
             Summary::Mark { text, .. } => {
-                scrubber.scrub(text);
+                self.message(text);
                 self.written.marks += 1;
             }
             Summary::Error(raised) => {
-                scrubber.scrub(&mut raised.message);
-                named.extend(raised.stack);
+                self.message(&mut raised.message);
+                let devices = [raised.memory.as_ref().map(|it| it.device), raised.device.as_ref().map(|it| it.device)];
+                self.named.extend(devices.into_iter().flatten().flatten().chain(raised.stack));
             }
-            Summary::Harm(Harm { site, value, .. }) => named.extend(value.label.into_iter().chain([*site])),
-            Summary::Skip(skip) => named.extend(skip.value.label),
-            Summary::NearMiss(near) => _ = named.insert(near.site),
+            Summary::Exit(exit) => self.named.extend(exit.stack.into_iter().chain(exit.running)),
+            Summary::Harm(Harm { site, value, .. }) => self.named.extend(names_of(value).chain([*site])),
+            Summary::Skip(skip) => self.named.extend(names_of(&skip.value)),
+            Summary::NearMiss(near) => _ = self.named.insert(near.site),
+            Summary::Pass(pass) => self.named.extend(pass.memory.iter().flat_map(|usage| usage.device)),
             Summary::Census(census) => {
-                named.extend(
-                    census.alive.iter().flat_map(|it| [it.site, it.tensor.as_ref().and_then(|it| it.label)]).flatten(),
-                );
+                self.named.extend(census.alive.iter().flat_map(|alive| [alive.site, alive.device]).flatten());
+                self.named.extend(census.alive.iter().flat_map(|alive| &alive.tensor).flat_map(names_of));
+                self.named.extend(census.allocator.iter().flat_map(|step| step.device));
             }
+            _ => {}
+        }
+        match (&mut self.rounding, &mut record) {
+            (Some(_), Summary::Pass(pass)) => round_pass(pass),
+            (Some(_), Summary::NearMiss(near)) => near.share = nearest(near.share),
+            (Some(rounding), Summary::Mismatch { digest, .. }) => *digest = rounding.digest(*digest),
             _ => {}
         }
         self.pack.append(&record).map(drop)
@@ -227,26 +270,43 @@ impl<W: Write> Packer<'_, W> {
         self.passes()
     }
 
+    /// The frames whose lines a diagnosis can show: the user's innermost, and a library's inside that. Callers' lines
+    /// explain nothing, and are where keys and paths are passed in.
+    fn shown_frames(&self) -> FxHashSet<&Frame> {
+        let names = &self.rank.names;
+        let stacks =
+            self.named.iter().flat_map(|&id| [Vec::from_iter(names.site_frames(id)), names.frames(id).collect()]);
+        fn shown(frames: Vec<&Frame>) -> [Option<&Frame>; 2] {
+            let first = |is_it: fn(&Frame) -> bool| frames.iter().copied().find(|frame| is_it(frame));
+            [first(|frame| !frame.library).or(frames.first().copied()), first(|frame| !is_torch(frame))]
+        }
+        stacks.flat_map(shown).flatten().collect()
+    }
+
     fn names(&mut self) -> io::Result<()> {
         let names = &self.rank.names;
+        let shown = FxHashSet::from_iter(self.shown_frames().into_iter().cloned());
         let mut waiting: Vec<_> = self.named.iter().copied().collect();
         while let Some(id) = waiting.pop() {
             let more = match names.get(id) {
-                Some(Name::Site(site)) => {
-                    [Some(site.op), Some(site.stack), site.module, site.forward].into_iter().flatten().collect()
-                }
+                Some(Name::Site(site)) => [Some(site.op), Some(site.stack), site.module, site.node, site.forward]
+                    .into_iter()
+                    .flatten()
+                    .collect(),
                 Some(Name::Stack(frames)) => frames.clone(),
                 _ => Vec::new(),
             };
             waiting.extend(more.into_iter().filter(|&id| self.named.insert(id)));
         }
-        let kept = names.all().filter(|(id, name)| self.named.contains(id) || matches!(name, Name::Text(_)));
-        for (id, mut name) in kept.map(|(id, name)| (id, name.clone())).sorted_by_key(|(id, _)| *id) {
+        for (id, mut name) in self.named.iter().sorted().filter_map(|&id| Some((id, names.get(id)?.clone()))) {
             match &mut name {
-                Name::Text(text) => self.scrubber.scrub(text),
+                Name::Text(text) => self.message(text),
                 Name::Frame(frame) => {
+                    if !shown.contains(frame) {
+                        frame.source.clear();
+                    }
                     self.scrubber.scrub_frame(frame);
-                    self.written.source_lines += u64::from(!frame.library);
+                    self.written.source_lines += u64::from(!frame.library && !frame.source.is_empty());
                 }
                 _ => {}
             }
@@ -258,19 +318,21 @@ impl<W: Write> Packer<'_, W> {
 
 impl Contents<'_> {
     /// `step` is where the failure began.
-    pub fn write(&self, rank: &Rank, step: u64, file: impl Write) -> io::Result<Written> {
-        let (pack, scrubber) = (Pack::new(file, 0, rank.number)?, Scrubber::new(rank));
+    pub fn write(&self, rank: &Rank, scrubber: &Scrubber, step: u64, file: impl Write) -> io::Result<Written> {
+        let (pack, rounding) = (Pack::new(file, 0, rank.number)?, (!self.has_values).then(Rounding::default));
         let (named, steps, written) = Default::default();
-        let mut packer = Packer { rank, contents: self, pack, scrubber, named, steps, written };
+        let mut packer = Packer { rank, contents: self, pack, scrubber, rounding, named, steps, written };
         packer.events()?;
         packer.recorded_keyframes()?;
         let specimen = self.reduced.map(|reduced| packer.specimen(reduced, step)).transpose()?;
         packer.summary()?;
-        packer.record(Summary::Report(Report { specimen }))?;
+        packer.record(Summary::Report(Report { specimen, digits: (!self.has_values).then_some(DIGITS) }))?;
         packer.names()?;
-        let mut gave_up =
-            rank.end.as_ref().map_or(Some("it was killed, or is still going".to_owned()), |end| end.gave_up.clone());
-        gave_up.iter_mut().for_each(|reason| packer.scrubber.scrub(reason));
+        let mut gave_up = match &rank.end {
+            None if rank.exit().is_none() => Some("it was killed, or is still going".to_owned()),
+            end => end.as_ref().and_then(|end| end.gave_up.clone()),
+        };
+        gave_up.iter_mut().for_each(|reason| scrubber.scrub(reason));
         packer.pack.finish(rank.end_event(), gave_up).map(|_| packer.written)
     }
 }

@@ -1,42 +1,55 @@
 //! One small file that fails as the run did.
 //!
 //! A report is a trace. It has the run's history, the recorded ops that the diagnosis rests on, with no values, and a
-//! *specimen*: the few ops around the cause, shrunk, with the values that they read.
+//! *specimen*: the few ops around the cause, shrunk, with made-up values on which they fail, or if
+//! its author asks, with the real ones.
 
 mod array;
 mod contents;
 mod piece;
 mod privacy;
 mod reduce;
+mod rounding;
 mod shrink;
 mod specimen;
 mod synthetic;
+mod texts;
 mod upstream;
 
 pub(crate) use array::Array;
+pub(crate) use rounding::ROUNDED;
+pub use texts::{Texts, texts};
 
-use crate::diagnose::{Diagnosis, Evidence, Question, Verdict, diagnose};
+use crate::diagnose::{Diagnosis, Evidence, Question, Verdict, Witness, diagnose};
 use crate::replay::{self, Backend, Request, replay};
-use crate::{Error, Run, unanswerable};
+use crate::words::counted;
+use crate::{Error, Output, Run, unanswerable};
+use bytesize::ByteSize;
 use contents::{Contents, Written};
 use gradtape_recorder::format::EventId;
 use gradtape_recorder::read::Rank;
+use privacy::Scrubber;
+use reduce::Reduction;
 use serde::Serialize;
-use std::io::{self, BufWriter};
-use std::path::Path;
+use std::io::BufWriter;
 use tempfile::NamedTempFile;
 
 /// More evidence is added only while the file stays below this.
 const LARGEST_BYTES: u64 = 900_000;
 /// No more events than this could fit, so they are not tried.
 const MOST_EVENTS: u64 = 4 << 20;
+const TOO_LARGE: &str = "The failing op's inputs are too large to keep, or the trace cannot give them, so they are made up from their statistics.";
+pub(crate) const NEEDS_VALUES: &str =
+    "Only the real values make the op fail: no made-up ones did. If you may share them, add --values.";
+const NOT_ALONE: &str = "The failing op could not be made to fail alone, so the file has the diagnosis and no values. --full keeps the whole step.";
 
 #[derive(Debug, Default)]
 pub struct Options {
     pub question: Question,
     /// Keep the whole step, with all its values.
     pub full: bool,
-    pub no_values: bool,
+    /// Keep the real values that the failing ops read, and exact statistics.
+    pub values: bool,
 }
 
 /// Whose values a report holds.
@@ -60,6 +73,10 @@ pub struct Report {
     pub backend: Option<&'static str>,
     pub values: Values,
     pub value_bytes: u64,
+    /// The failure would reproduce with the real values, and does with no made-up ones.
+    pub needs_values: bool,
+    /// Its statistics are rounded, and it has no recorded digest.
+    pub rounded: bool,
     /// The ops that a replay runs, and what they read.
     pub specimen: Vec<String>,
     /// Ops that it describes, by their shapes and statistics.
@@ -70,20 +87,29 @@ pub struct Report {
     pub notes: Vec<String>,
 }
 
-fn cannot_write(path: &Path) -> impl Fn(io::Error) -> Error {
-    move |cause| Error::Unanswerable(format!("cannot write {}: {cause}", path.display()))
-}
-
-/// Only an earlier report is replaced.
-fn check_output(run: &Run, path: &Path) -> Result<(), Error> {
-    if run.is_report() {
-        return unanswerable(format!("{} is a report already", run.trace.path.display()));
+impl Report {
+    /// What its reader learns, a line for each kind of thing.
+    pub fn disclosures(&self) -> Vec<String> {
+        let size = ByteSize(self.value_bytes);
+        let values = match self.values {
+            Values::None => "No tensor's values".to_owned(),
+            Values::Synthetic => "No tensor's values, only some that are made up from the statistics".to_owned(),
+            Values::Recorded if self.specimen.is_empty() => format!("{size} of real values: the weights and the batch"),
+            Values::Recorded => format!("{size} of real values, from weights, activations or data"),
+        };
+        let exactness = match self.rounded {
+            true => "to 2 digits",
+            false => "exactly. Those of a single number give it away",
+        };
+        let marks = if self.marks > 0 { format!(", and {}", counted(self.marks, "mark")) } else { String::new() };
+        vec![
+            values,
+            format!("{} of your source, with file, module and parameter names", counted(self.source_lines, "line")),
+            format!("The shapes and arguments of {}, and their statistics {exactness}", counted(self.ops, "op")),
+            format!("The history of loss, gradient norm and memory, any error's message{marks}"),
+            "Versions, devices and the settings that change results".to_owned(),
+        ]
     }
-    let is_taken = path.metadata().is_ok_and(|found| found.is_dir() || found.len() > 0);
-    if is_taken && !Run::open(path, None).is_ok_and(|old| old.is_report()) {
-        return unanswerable(format!("{} is there already, and is no report; choose another path", path.display()));
-    }
-    Ok(())
 }
 
 /// What to try, the least first.
@@ -110,8 +136,13 @@ fn choices<'a>(rank: &Rank, diagnosis: &Diagnosis, evidence: &Evidence, base: Co
 }
 
 /// How much of a diagnosis another one repeats, from 0 to 3.
-fn likeness(original: &Diagnosis, other: &Diagnosis) -> u32 {
-    let digits = |text: &str| text.matches(|letter: char| letter.is_ascii_digit()).collect::<String>();
+fn likeness(original: &Diagnosis, other: &Diagnosis, is_rounded: bool) -> u32 {
+    let digits = |text: &str| match is_rounded && original.verdict != Verdict::Oom {
+        true => {
+            text.split(' ').filter(|word| word.contains(|letter: char| letter.is_ascii_digit())).count().to_string()
+        }
+        false => text.matches(|letter: char| letter.is_ascii_digit()).collect::<String>(),
+    };
     let (Some(ours), Some(theirs)) = (&original.failure, &other.failure) else {
         return if original.verdict == other.verdict { 3 } else { 0 };
     };
@@ -129,18 +160,18 @@ struct Draft {
     likeness: u32,
 }
 
-fn best_draft(rank: &Rank, diagnosis: &Diagnosis, choices: &[Contents], path: &Path) -> Result<Draft, Error> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let step = diagnosis.failure.as_ref().map_or(0, |failure| failure.place.step);
+fn best_draft(run: &Run, diagnosis: &Diagnosis, choices: &[Contents], output: &Output) -> Result<Draft, Error> {
+    let rank = run.rank(diagnosis.failure.as_ref().map(|failure| failure.rank))?;
+    let (step, scrubber) =
+        (diagnosis.failure.as_ref().map_or(0, |failure| failure.place.step), Scrubber::new(run, rank));
     let mut best: Option<Draft> = None;
     for contents in choices {
-        let mut builder = tempfile::Builder::new();
-        #[cfg(unix)]
-        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-        let mut file = builder.prefix(".gradtape").tempfile_in(folder).map_err(cannot_write(path))?;
-        let written = contents.write(rank, step, BufWriter::new(&mut file)).map_err(cannot_write(path))?;
+        let mut file = output.draft()?;
+        let written =
+            contents.write(rank, &scrubber, step, BufWriter::new(&mut file)).map_err(|it| output.failed(it))?;
         let run = Run::open(file.path(), None)?;
-        let likeness = diagnose(&run, &Question::default()).map_or(0, |own| likeness(diagnosis, &own));
+        let likeness =
+            diagnose(&run, &Question::default()).map_or(0, |own| likeness(diagnosis, &own, !contents.has_values));
         let room = best
             .as_ref()
             .map_or(u64::MAX, |best| if best.run.trace.bytes > LARGEST_BYTES { u64::MAX } else { LARGEST_BYTES });
@@ -158,49 +189,63 @@ fn best_draft(rank: &Rank, diagnosis: &Diagnosis, choices: &[Contents], path: &P
 }
 
 /// Writes a report and proves it by a replay. `backends` are tried in order.
-pub fn report(run: &Run, options: &Options, backends: &mut [&mut dyn Backend], path: &Path) -> Result<Report, Error> {
-    check_output(run, path)?;
+pub fn report(
+    run: &Run,
+    options: &Options,
+    backends: &mut [&mut dyn Backend],
+    output: &Output,
+) -> Result<Report, Error> {
+    if run.is_report() {
+        return unanswerable(format!("{} is a report already", run.trace.path.display()));
+    }
+    run.spare(output.path())?;
+    let (made, draft) = draft(run, options, backends, output)?;
+    output.finish(draft)?;
+    Ok(made)
+}
+
+/// A report that has yet to take its place. The run may be one itself.
+pub(crate) fn draft(
+    run: &Run,
+    options: &Options,
+    backends: &mut [&mut dyn Backend],
+    output: &Output,
+) -> Result<(Report, NamedTempFile), Error> {
     let diagnosis = diagnose(run, &options.question)?;
     let failure = diagnosis.failure.as_ref();
     let rank = run.rank(failure.map(|failure| failure.rank))?;
     let evidence = Evidence::of(run, &options.question, &diagnosis).unwrap_or_default();
-    let (is_oom, mut notes) = (diagnosis.verdict == Verdict::Oom, Vec::new());
+    let (is_oom, has_values) = (diagnosis.verdict == Verdict::Oom, options.values || options.full);
     let witness = failure.and_then(|failure| failure.witness).filter(|_| !is_oom);
-    let reduced = witness
-        .filter(|_| !options.full)
-        .and_then(|witness| reduce::reduce(rank, witness, backends, options.no_values));
+    let reduction = witness.filter(|_| !options.full).map(|witness| {
+        let op = rank.specimen().map_or(witness.op, |specimen| specimen.witness);
+        reduce::reduce(rank, Witness { op, ..witness }, backends, has_values)
+    });
     let keyframes = match options.full && !is_oom {
         true => replay::stretches(run, &options.question)?,
         false => Vec::new(),
     };
-    match &reduced {
-        None if witness.is_some() && !options.full => notes.push(
-            "The failing op could not be made to fail alone, so the file has the diagnosis and no values. --full \
-             keeps the whole step."
-                .to_owned(),
-        ),
-        Some(reduced) if reduced.is_synthetic && !options.no_values => {
-            let text = "The failing op's inputs are too large to keep, or the trace cannot give them, so they are made \
-                        up from their statistics.";
-            notes.push(text.to_owned());
-        }
-        _ => {}
-    }
-    let ranges = keyframes.iter().map(|keyframe| keyframe.events.clone()).collect();
-    let (symptoms, no_values) = (&evidence.symptoms[..], options.no_values);
+    let (reduced, note) = match &reduction {
+        Some(Reduction::Fails(reduced)) => (Some(reduced), (reduced.is_synthetic && has_values).then_some(TOO_LARGE)),
+        Some(Reduction::NeedsValues) => (None, Some(NEEDS_VALUES)),
+        Some(Reduction::Impossible) => (None, Some(NOT_ALONE)),
+        None => (None, None),
+    };
+    let mut notes = Vec::from_iter(note.map(str::to_owned));
     let base = Contents {
-        symptoms,
-        ranges,
+        symptoms: &evidence.symptoms,
+        ranges: keyframes.iter().map(|keyframe| keyframe.events.clone()).collect(),
         keyframes: &keyframes,
-        reduced: reduced.as_ref(),
-        no_values,
+        reduced,
+        guilty: witness.map(|witness| witness.op),
+        has_values,
         ..Contents::default()
     };
     let mut choices = choices(rank, &diagnosis, &evidence, base);
     if options.full && is_oom {
         choices.drain(..choices.len().saturating_sub(1));
     }
-    let Draft { file, written, run: packed, likeness } = best_draft(rank, &diagnosis, &choices, path)?;
+    let Draft { file, written, run: packed, likeness } = best_draft(run, &diagnosis, &choices, output)?;
     if likeness < 2 {
         notes.push("The file is too small to give the same diagnosis as the whole trace.".to_owned());
     }
@@ -209,7 +254,7 @@ pub fn report(run: &Run, options: &Options, backends: &mut [&mut dyn Backend], p
         notes.push("No smaller part of the step fails, which is why the file is this large.".to_owned());
     }
 
-    let prover = reduced.as_ref().map(|reduced| reduced.prover);
+    let prover = reduced.map(|reduced| reduced.prover);
     let can_replay = is_oom || reduced.is_some() || !keyframes.is_empty();
     let (mut reproduced, mut backend) = (witness.map(|_| false), None);
     for candidate in backends.iter_mut().filter(|it| can_replay && prover.is_none_or(|prover| it.framework() == prover))
@@ -220,13 +265,11 @@ pub fn report(run: &Run, options: &Options, backends: &mut [&mut dyn Backend], p
             break;
         }
     }
-    file.as_file().sync_all().map_err(cannot_write(path))?;
-    file.persist(path).map_err(|error| cannot_write(path)(error.error))?;
     let describe = |op: &gradtape_recorder::format::Op| {
         let inputs: Vec<_> = op.inputs.iter().map(|input| input.tensor.layout.to_string()).collect();
         format!("{}({})", rank.names.site_op(op.site).map_or("unknown", |def| &def.name), inputs.join(", "))
     };
-    Ok(Report {
+    let made = Report {
         bytes: packed.trace.bytes,
         verdict: diagnosis.verdict,
         reproduced,
@@ -238,10 +281,13 @@ pub fn report(run: &Run, options: &Options, backends: &mut [&mut dyn Backend], p
             _ => Values::Recorded,
         },
         value_bytes: written.value_bytes,
+        needs_values: matches!(reduction, Some(Reduction::NeedsValues)),
+        rounded: !has_values,
         specimen: reduced.iter().flat_map(|reduced| reduced.specimen.ops()).map(describe).collect(),
         ops: written.ops,
         source_lines: written.source_lines,
         marks: written.marks,
         notes,
-    })
+    };
+    Ok((made, file))
 }

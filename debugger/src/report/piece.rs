@@ -25,7 +25,7 @@ pub(super) struct Piece<'r> {
 }
 
 /// Where the value that begins at a token ends.
-fn end_of_value(tokens: &[Arg], mut at: usize) -> usize {
+pub(super) fn end_of_value(tokens: &[Arg], mut at: usize) -> usize {
     let mut pending = 1u64;
     while let (true, Some(token)) = (pending > 0, tokens.get(at)) {
         pending += match token {

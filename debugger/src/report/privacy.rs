@@ -1,9 +1,12 @@
 //! Leaving out where a run took place, and whose it was.
 
+use crate::Run;
 use gradtape_recorder::format::Frame;
 use gradtape_recorder::read::Rank;
+use gradtape_recorder::secrets::{Context, names_here};
 use itertools::Itertools;
-use regex::Regex;
+use regex::{Captures, Regex};
+use std::sync::LazyLock;
 
 /// A shorter name is too likely to be a word of the program as well.
 const SHORTEST_NAME: usize = 4;
@@ -11,11 +14,65 @@ const COMMON_NAMES: [&str; 6] = ["root", "user", "localhost", "admin", "main", "
 /// Up to and with the user's own folder, on any system.
 const HOME: &str = r#"(?:[A-Za-z]:)?(?:[\\/]+[\w.-]+)*?[\\/]+(?:homes?\d*|Users|users)[\\/]+[^\\/\s"']+(?:(?: [^\\/\s"':]+){1,2}([\\/]))?|/root\b"#;
 const HOST_IN_ADDRESS: &str = r#"(://|\\\\)[^\\/\s"']+"#;
+const DOMAINS: &str = "com|org|net|edu|gov|io|ai|de|uk|fr|cn|ch|local|localdomain|internal|lan|corp|cluster|cloud|svc";
+const KINDS_OF_MACHINE: &str = "node|host|gpu|dgx|worker|server|srv|compute|login|trainer|pod|nid|ip";
+
+/// What is a machine's name by its shape, or by what stands beside it, in the group `it`.
+static MACHINES: LazyLock<Vec<Regex>> = LazyLock::new(|| {
+    let (label, odd) = (r"[A-Za-z][A-Za-z0-9-]*", r"[A-Za-z]+[0-9-][A-Za-z0-9-]*");
+    let patterns = [
+        r"(?:^|[^\w.-])(?<it>\d{1,3}(?:\.\d{1,3}){3})(?:$|[^\w.+-]|\.(?:$|\s))".to_owned(),
+        r"(?i)(?<it>\b(?:[0-9a-f]{1,4}:){4,7}[0-9a-f]{1,4}\b|\b[0-9a-f]{4}(?::[0-9a-f]{1,4})*::[0-9a-f:]+\b)"
+            .to_owned(),
+        r"(?<it>[\w.+-]{2,}@[A-Za-z][\w.-]+\w)".to_owned(),
+        format!(r"\b(?<it>(?:(?:{label}\.){{2,}}|{odd}\.)(?:{DOMAINS}))(?:$|[^\w.(]|\.(?:$|\s))"),
+        // With a port, or with a process as NCCL's messages have it.
+        format!(r"(?:^|[^\w./\\-])(?<it>{odd}):\d{{4,}}\b"),
+        format!(
+            r#"(?i)\b(?:host(?:name)?|node|machine|server|peer|master_addr)["']?[ =:]+["'\[(]?(?<it>{odd}(?:\.{label})*)"#
+        ),
+        format!(
+            r"(?i)(?:^|[^\w./\\-])(?<it>(?:[a-z0-9]+-)*(?:{KINDS_OF_MACHINE})(?:-[a-z0-9]+)*-?[a-z]?\d+(?:-[a-z0-9]+)*)\b"
+        ),
+    ];
+    patterns.iter().map(|pattern| Regex::new(pattern).expect("the tests build every pattern")).collect()
+});
+static PRINTED_TENSOR: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"\b(tensor|array)\([\[\d-][^)]*\)?").expect("the tests build every pattern"));
 
 pub(super) struct Scrubber {
     /// What the paths of all the user's own files begin with, once the rules have been through them.
     project: String,
     rules: Vec<(Regex, &'static str)>,
+}
+
+/// A message without the values that were printed into it.
+pub(super) fn without_tensors(text: &str) -> String {
+    PRINTED_TENSOR.replace_all(text, "$1(...)").into_owned()
+}
+
+fn without_machines(text: &str, context: Context) -> String {
+    // Each twice, since what ends one match may begin the next.
+    MACHINES.iter().flat_map(|pattern| [pattern; 2]).fold(text.to_owned(), |text, pattern| {
+        let replace = |found: &Captures| {
+            let whole = found.get_match();
+            match found.name("it").filter(|it| context.is_prose_at(&text, it.start())) {
+                Some(it) => [&text[whole.start()..it.start()], "...", &text[it.end()..whole.end()]].concat(),
+                None => whole.as_str().to_owned(),
+            }
+        };
+        pattern.replace_all(&text, replace).into_owned()
+    })
+}
+
+/// A cluster's machines differ only in their numbers.
+fn with_any_number(name: &str) -> String {
+    let pieces = name.chars().chunk_by(char::is_ascii_digit);
+    let pattern = |(is_number, piece): (bool, _)| match is_number {
+        true => r"\d+".to_owned(),
+        false => regex::escape(&String::from_iter(piece)),
+    };
+    format!(r"\b{}\b", pieces.into_iter().map(pattern).join(""))
 }
 
 fn folder_of(file: &str) -> &str {
@@ -27,24 +84,26 @@ fn is_absolute(file: &str) -> bool {
 }
 
 impl Scrubber {
-    pub fn new(rank: &Rank) -> Scrubber {
+    pub fn new(run: &Run, rank: &Rank) -> Scrubber {
         let own = rank.names.all_frames().filter(|frame| !frame.library && is_absolute(&frame.file));
         let folders = own.map(|frame| folder_of(&frame.file));
-        let user = ["USER", "USERNAME", "LOGNAME"].map(|name| std::env::var(name).ok());
-        let host = gethostname::gethostname().into_string().ok();
-        let short_host = host.as_ref().and_then(|host| Some(host.split_once('.')?.0.to_owned()));
+        let recorded = run.ranks.iter().flat_map(|rank| rank.start.private_names.clone());
+        let with_short =
+            |name: String| [name.split('.').next().map(str::to_owned), Some(name)].into_iter().rev().flatten();
         let home = std::env::home_dir().and_then(|home| home.into_os_string().into_string().ok());
-        Scrubber::with(folders, home, [host, short_host].into_iter().chain(user).flatten())
+        Scrubber::with(folders, home, recorded.chain(names_here()).flat_map(with_short))
     }
 
-    /// `folders` hold the user's own files. `names` are those of this machine and its user.
+    /// `folders` hold the user's own files. `names` are those of machines and users.
     fn with<'f>(
         folders: impl Iterator<Item = &'f str>,
         home: Option<String>,
         names: impl Iterator<Item = String>,
     ) -> Scrubber {
-        let is_telling = |name: &String| name.len() >= SHORTEST_NAME && !COMMON_NAMES.contains(&name.as_str());
-        let names = names.filter(is_telling).map(|name| format!(r"\b{}\b", regex::escape(&name))).join("|");
+        let is_telling = |name: &String| {
+            name.len() >= SHORTEST_NAME && name.contains(char::is_alphabetic) && !COMMON_NAMES.contains(&name.as_str())
+        };
+        let names = names.filter(is_telling).map(|name| with_any_number(&name)).unique().join("|");
         let home = home.filter(|home| home.len() > 1).map_or(String::new(), |home| regex::escape(&home) + r"\b");
         let rules = [(HOST_IN_ADDRESS, "${1}..."), (&home, "~"), (HOME, "~${1}"), (&names, "...")];
         let compile = |(pattern, new): (&str, &'static str)| Some((Regex::new(pattern).ok()?, new));
@@ -63,8 +122,12 @@ impl Scrubber {
         self.rules.iter().fold(text.to_owned(), |text, (pattern, new)| pattern.replace_all(&text, *new).into_owned())
     }
 
+    fn scrubbed(&self, text: &str, context: Context) -> String {
+        without_machines(&self.by_rules(text).replace(&self.project, ""), context)
+    }
+
     pub fn scrub(&self, text: &mut String) {
-        *text = self.by_rules(text).replace(&self.project, "");
+        *text = self.scrubbed(text, Context::Prose);
     }
 
     /// A library's file from its package on, and the user's from the project's folder on.
@@ -74,7 +137,7 @@ impl Scrubber {
         let own = frame.file.strip_prefix(&self.project).filter(|_| !self.project.is_empty() && !frame.library);
         let bare = is_absolute(&frame.file).then(|| &frame.file[folder_of(&frame.file).len()..]);
         frame.file = inside.or(own).or(bare).unwrap_or(&frame.file).to_owned();
-        self.scrub(&mut frame.source);
+        frame.source = self.scrubbed(&frame.source, Context::Code);
     }
 }
 
@@ -93,12 +156,30 @@ mod tests {
             (r"C:\Users\Kim Lee\x.py", r"~\x.py"),
             ("/Users/kim/x, /root/.cache", "~/x, ~/.cache"),
             ("tcp://10.0.0.1:29500/a on gpu-node-7 by adeline", "tcp://.../a on ... by ..."),
+            ("gpu-node-12 and 192.168.7.21, 10.0.0.2:80, fe80::1ff:fe23", "... and ..., ...:80, ..."),
+            ("mail kim@lab.org at nas.lab.example.edu.", "mail ... at ...."),
+            ("hopper7:4411:4500 [0] NCCL WARN, host: lynx-a", "...:4411:4500 [0] NCCL WARN, host: ..."),
+            ("lost dgx-a100-03 and ip-10-2-3-4", "lost ... and ..."),
+            ("model.net at model.py:1234, 2.10.0, cuda:0", "model.net at model.py:1234, 2.10.0, cuda:0"),
+            ("Linux-5.15.153.1-microsoft", "Linux-5.15.153.1-microsoft"),
             ("loss = (a / b).sqrt()  # ada", "loss = (a / b).sqrt()  # ada"),
         ] {
             let mut text = text.to_owned();
             scrubber.scrub(&mut text);
             assert_eq!(text, expected);
         }
+    }
+
+    #[test]
+    fn code_is_not_taken_for_a_machine_unless_it_is_in_a_string() {
+        let line = "y = self.body.net(node1 @ gpu0, w1@w2)[x1:1024], connect('node17')";
+        assert_eq!(without_machines(line, Context::Code), line.replace("node17", "..."));
+    }
+
+    #[test]
+    fn a_message_loses_the_tensors_in_it() {
+        let message = "invalid values:\ntensor([[0.31, nan],\n [4.2, 7.]], grad_fn=<AddBackward0>) of tensor(x)";
+        assert_eq!(without_tensors(message), "invalid values:\ntensor(...) of tensor(x)");
     }
 
     #[test]

@@ -8,6 +8,7 @@ use crate::describe::device_name;
 use crate::diagnose::Witness;
 use crate::replay::{Backend, Cursor, Operand, check_tensors, stretch_holding};
 use crate::{Error, Framework, Node};
+use gradtape_kernels::Stats;
 use gradtape_recorder::format::Facts;
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::{Kind, inputs_of};
@@ -22,6 +23,14 @@ pub(super) struct Reduced {
     pub prover: Framework,
     pub settings: Facts,
     pub is_synthetic: bool,
+}
+
+pub(super) enum Reduction {
+    Fails(Reduced),
+    /// The op fails alone, but on no made-up values.
+    NeedsValues,
+    /// The op does not fail alone, or cannot be run.
+    Impossible,
 }
 
 /// The op to cut out, and its output that went wrong. Of one that goes wrong in every pass, any that can be replayed.
@@ -73,6 +82,10 @@ fn gist(error: &str) -> impl Iterator<Item = &str> {
     error.split(['[', ']']).step_by(2)
 }
 
+fn without_numbers(error: &str) -> String {
+    error.replace(|letter: char| letter.is_ascii_digit() || letter == '-', "")
+}
+
 impl<'r> Reducer<'r> {
     /// Any error will do until one has been seen, and from then on only that one.
     fn fails(&self, output: usize, seen: Option<&str>, ending: &Ending) -> bool {
@@ -109,10 +122,11 @@ impl<'r> Reducer<'r> {
         shrink::squeeze(bench, piece, most_bytes, &|ending| self.fails(output, None, ending)).map(Some)
     }
 
-    /// `pieces` end with the guilty op. Returns a specimen that has been run, and whether its values are made up.
-    /// Those may not fail.
-    fn reduce(&self, bench: &mut Bench, mut pieces: Vec<Piece<'r>>) -> Result<Option<(Specimen, bool)>, Error> {
-        let Some(mut piece) = pieces.pop().filter(|piece| piece.node.id == self.node.id) else { return Ok(None) };
+    /// `pieces` end with the guilty op.
+    fn reduce(&self, bench: &mut Bench, mut pieces: Vec<Piece<'r>>) -> Result<Reduction, Error> {
+        let Some(mut piece) = pieces.pop().filter(|piece| piece.node.id == self.node.id) else {
+            return Ok(Reduction::Impossible);
+        };
         let lane = self.node.outputs.get(self.output).and_then(|output| output.lane);
         let in_lane =
             |&index: &usize| self.node.inputs[index].lane.is_none_or(|own| lane.is_none_or(|lane| own == lane));
@@ -123,27 +137,52 @@ impl<'r> Reducer<'r> {
         let has_values =
             piece.op.inputs.iter().zip(&piece.values).all(|(it, values)| values.is_some() == it.access.reads());
         if !has_values && !synthetic::make_up(bench, &mut piece, &recorded, &fails)? {
-            return Ok(None);
+            return Ok(Reduction::Impossible);
         }
         let whole =
             piece.values.iter().zip(recorded).map(|(values, stats)| stats.or(values.as_ref().map(Array::stats)));
         let whole: Vec<_> = whole.collect();
-        let Some(mut piece) = self.shrink(bench, piece, output)? else { return Ok(None) };
-        let mut is_synthetic = self.makes_up;
+        let uncut = piece.clone();
+        let Some(mut piece) = self.shrink(bench, piece, output)? else { return Ok(Reduction::Impossible) };
+        let mut is_synthetic = !has_values;
         if has_values && (self.makes_up || piece.bytes() > ROOMY_BYTES) {
-            let mut made_up = piece.clone();
-            if synthetic::make_up(bench, &mut made_up, &whole, &fails)? || self.makes_up {
-                (piece, pieces, is_synthetic) = (made_up, Vec::new(), true);
+            match self.made_up(bench, [piece.clone(), uncut], &whole, output)? {
+                Some(made_up) => (piece, pieces, is_synthetic) = (made_up, Vec::new(), true),
+                None if self.makes_up => return Ok(Reduction::NeedsValues),
+                None => {}
             }
         }
         let mut specimen = Specimen::after(bench.rank);
         upstream::add_with_its_past(bench, &mut specimen, &piece, &mut pieces)?;
-        if fails(&bench.run(&mut specimen)?) {
-            return Ok(Some((specimen, is_synthetic)));
+        if !fails(&bench.run(&mut specimen)?) {
+            specimen = Specimen::after(bench.rank);
+            specimen.add(&piece, &[]);
+            bench.run(&mut specimen)?;
         }
-        let mut alone = Specimen::after(bench.rank);
-        alone.add(&piece, &[]);
-        bench.run(&mut alone).map(|_| Some((alone, is_synthetic)))
+        let (prover, settings) = (bench.backend.framework(), bench.settings.clone());
+        Ok(Reduction::Fails(Reduced { specimen, prover, settings, is_synthetic }))
+    }
+
+    /// The first of these that fails on made-up values. What was cut for the real ones may leave too few.
+    fn made_up(
+        &self,
+        bench: &mut Bench,
+        [cut, uncut]: [Piece<'r>; 2],
+        stats: &[Option<Stats>],
+        output: usize,
+    ) -> Result<Option<Piece<'r>>, Error> {
+        let seen = bench.try_out(&cut)?.and_then(Result::err).map(|error| without_numbers(&error));
+        let fails = |ending: &Ending| {
+            let is_same_error = |error: &String| Some(without_numbers(error)) == seen;
+            self.fails(output, None, ending) && ending.iter().flat_map(|it| it.as_ref().err()).all(is_same_error)
+        };
+        let is_worth_trying = uncut.bytes() > cut.bytes() && uncut.bytes() <= 8 * ROOMY_BYTES;
+        for (mut piece, is_cut) in [(cut, true)].into_iter().chain(is_worth_trying.then_some((uncut, false))) {
+            if synthetic::make_up(bench, &mut piece, stats, &fails)? {
+                return if is_cut { Ok(Some(piece)) } else { self.shrink(bench, piece, output) };
+            }
+        }
+        Ok(None)
     }
 }
 
@@ -153,17 +192,18 @@ pub(super) fn reduce(
     rank: &Rank,
     witness: Witness,
     backends: &mut [&mut dyn Backend],
-    no_values: bool,
-) -> Option<Reduced> {
-    let (node, output) = guilty(rank, &witness)?;
+    keeps_values: bool,
+) -> Reduction {
     // Made-up values come by no replay, so nothing else would hold them to its limit.
-    check_tensors(&node).ok()?;
+    let Some((node, output)) = guilty(rank, &witness).filter(|(node, _)| check_tensors(node).is_ok()) else {
+        return Reduction::Impossible;
+    };
     let settings = stretch_holding(rank, node.id).map(|keyframe| keyframe.settings).unwrap_or_default();
     let tensors = node.inputs.iter().map(|input| &input.tensor).chain(node.outputs.iter().map(|output| &output.tensor));
     let device = tensors.map(|tensor| device_name(rank, tensor)).find(|&name| name != "cpu").unwrap_or("cpu");
-    let mut had_values = false;
+    let (mut had_values, mut outcome) = (false, Reduction::Impossible);
     for source in (0..backends.len()).map(Some).chain([None]) {
-        let reducer = Reducer { witness, node: node.clone(), output, makes_up: no_values || source.is_none() };
+        let reducer = Reducer { witness, node: node.clone(), output, makes_up: !keeps_values || source.is_none() };
         // The check of a solver's status says nothing without the solver.
         let has_past = !reducer.makes_up && (witness.kind.is_some() || node.base_name() == "linalg_check_errors");
         let nodes =
@@ -178,10 +218,12 @@ pub(super) fn reduce(
         for backend in backends.iter_mut().take(source.map_or(usize::MAX, |source| source + 1)) {
             let mut bench = Bench { rank, backend: *backend, settings: &settings, device };
             // A backend may be unable to start, as where there is no Python.
-            if let Ok(Some((specimen, is_synthetic))) = reducer.reduce(&mut bench, pieces.clone()) {
-                return Some(Reduced { specimen, prover: backend.framework(), settings, is_synthetic });
+            match reducer.reduce(&mut bench, pieces.clone()) {
+                Ok(fails @ Reduction::Fails(_)) => return fails,
+                Ok(Reduction::NeedsValues) => outcome = Reduction::NeedsValues,
+                Ok(Reduction::Impossible) | Err(_) => {}
             }
         }
     }
-    None
+    outcome
 }

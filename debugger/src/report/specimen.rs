@@ -60,6 +60,7 @@ impl Specimen {
         for (index, output) in op.outputs.iter_mut().enumerate() {
             let layout = packed(&output.tensor.layout);
             output.bad.clear();
+            output.stats = output.stats.and(Some(Stats::default()));
             output.tensor = match piece.input_behind(index) {
                 Some(input) => op.inputs[input].tensor.clone(),
                 None => self.new_tensor(&output.tensor, layout),

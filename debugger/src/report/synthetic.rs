@@ -1,7 +1,8 @@
-//! Values that are made up from a tensor's recorded statistics, and tell no more than those do.
+//! Values that are made up from a tensor's rounded statistics, and tell no more than those do.
 
 use super::array::Array;
 use super::piece::Piece;
+use super::rounding::{round_numbers, widened};
 use super::specimen::{Bench, Ending};
 use crate::Error;
 use gradtape_kernels::{Layout, Stats};
@@ -29,7 +30,10 @@ fn choices(layout: &Layout, stats: &Stats, seed: u64) -> Vec<Array> {
     });
     let Layout { dtype, shape, .. } = layout;
     let varied = (layout.numel() <= MOST_VARIED).then(|| Array::from_fn(*dtype, shape, |at| ordinary(stats, seed, at)));
-    let finite = (stats.zeros > 0).then_some(0.0).into_iter().chain([stats.mean, stats.max, stats.min]).dedup();
+    // Many functions have a pole at 1 or -1.
+    let poles = [1.0, -1.0].into_iter().filter(|pole| (stats.min..=stats.max).contains(pole));
+    let finite = (stats.zeros > 0).then_some(0.0).into_iter().chain([stats.mean, stats.max, stats.min]).chain(poles);
+    let finite = finite.unique_by(|value| value.to_bits());
     let mut all: Vec<_> = varied.into_iter().chain(finite.map(|value| Array::filled(*dtype, shape, value))).collect();
     all.splice(..0, non_finite.map(|value| Array::filled(*dtype, shape, value)));
     all
@@ -50,11 +54,16 @@ pub(super) fn make_up(
     fails: &dyn Fn(&Ending) -> bool,
 ) -> Result<bool, Error> {
     let unknown = Stats { min: 0.0, max: 1.0, mean: 0.5, rms: 0.6, ..Stats::default() };
-    let options =
-        (0..).zip(piece.op.inputs.iter().zip(stats)).map(|(seed, (input, stats))| match input.access.reads() {
-            true => choices(&input.tensor.layout, &stats.unwrap_or(unknown), seed).into_iter().map(Some).collect(),
+    round_numbers(&mut piece.op, &bench.rank.names);
+    let options = (0..).zip(piece.op.inputs.iter().zip(stats)).map(|(seed, (input, stats))| {
+        let layout = &input.tensor.layout;
+        match input.access.reads() {
+            true => {
+                choices(layout, &widened(stats.unwrap_or(unknown), layout.dtype), seed).into_iter().map(Some).collect()
+            }
             false => vec![None],
-        });
+        }
+    });
     let options: Vec<Vec<Option<Array>>> = options.collect();
     // `picks` recurses once for each input, and the tries run out before they come to later ones.
     let lengths: Vec<_> = options.iter().map(Vec::len).take(MOST_TRIES).collect();
@@ -68,6 +77,5 @@ pub(super) fn make_up(
             return Ok(true);
         }
     }
-    piece.values = values(&[]);
     Ok(false)
 }

@@ -12,6 +12,8 @@ pub fn describe(state: &State) -> Facts {
     if let Some(program) = words.first_mut() {
         *program = Path::new(program).file_name().unwrap_or_default().to_string_lossy().into_owned();
     }
+    // Without its quotes, only the first word of a password would be known for one.
+    words.iter_mut().filter(|word| word.contains(' ')).for_each(|word| *word = format!("'{word}'"));
     let general = [
         ("command", words.join(" ")),
         ("os", format!("{} {}", std::env::consts::OS, std::env::consts::ARCH)),

@@ -1,9 +1,9 @@
 //! The command-line flags that any training program can take.
 
 use crate::error::error;
-use crate::{Device, Result};
+use crate::{DType, Device, Result};
 use bytesize::ByteSize;
-use clap::builder::{OsStringValueParser, RangedU64ValueParser, TypedValueParser};
+use clap::builder::{OsStringValueParser, PossibleValue, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, Parser};
 use gradtape_kernels::Simd;
 use gradtape_recorder::write::LEAST_MAX_BYTES;
@@ -38,7 +38,7 @@ pub struct Flags {
     /// Record the run into this trace. One that exists gains an attempt
     #[arg(long, value_name = "TRACE", env = "GRADTAPE_RECORD", hide_env = true, value_parser = typed_path())]
     pub record: Option<PathBuf>,
-    /// The most that the trace may take. The oldest ops make room for new ones [default: 16GiB]
+    /// The most that the trace may take. The oldest ops make room for new ones [default: 16GiB, or less on a small disk]
     #[arg(long, value_name = "SIZE", env = "GRADTAPE_MAX_SIZE", hide_env = true, value_parser = parse_max_size)]
     pub max_size: Option<u64>,
     /// Room in the trace for batches. Any step replays for as long as they fit [default: 512MiB]
@@ -47,7 +47,7 @@ pub struct Flags {
     /// While recording, run this share of ops twice and compare the bits, to catch faulty hardware
     #[arg(long, value_name = "SHARE", value_parser = super::parse_share, requires = "record", hide_short_help = true)]
     pub recheck: Option<f64>,
-    /// Where to compute: cpu, cuda:N or opencl:N [default: cpu]
+    /// Where to compute: cpu, gpu, cuda:N or opencl:N [default: cpu]
     #[arg(long)]
     pub device: Option<String>,
     /// Fail as a device of this size would, such as 8GiB or 500MB
@@ -72,10 +72,31 @@ pub fn typed_path() -> impl TypedValueParser<Value = PathBuf> {
     })
 }
 
-/// Bytes, or a number with a unit.
+/// Bytes, or a number with a unit. A letter alone is a power of 1024, as it is to Docker and Slurm.
 pub fn parse_size(text: &str) -> Result<u64, String> {
-    let size = text.trim().replace('_', "").parse::<ByteSize>();
-    size.map(|size| size.0).map_err(|_| "expected bytes, or a number with a unit such as 8GiB or 500MB".to_owned())
+    let mut text = text.trim().replace('_', "").to_lowercase();
+    if text.ends_with(['k', 'm', 'g', 't', 'p']) {
+        text += "ib";
+    }
+    let with_exponent = || text.parse::<f64>().ok().filter(|bytes| (0.0..u64::MAX as f64).contains(bytes));
+    let size = text.parse::<ByteSize>().ok().map(|size| size.0).or_else(|| Some(with_exponent()? as u64));
+    size.ok_or_else(|| "expected bytes, or a number with a unit such as 8GiB or 500MB".to_owned())
+}
+
+/// One of these float dtypes, by any of its usual names. The flag needs `ignore_case`.
+pub fn typed_dtype(allowed: &'static [DType]) -> impl TypedValueParser<Value = DType> {
+    let value = |dtype: &DType| {
+        let others: &[_] = match dtype {
+            DType::F64 => &["fp64", "float64", "double", "64", "torch.float64", "torch.double"],
+            DType::F32 => &["fp32", "float32", "float", "32", "torch.float32", "torch.float"],
+            DType::F16 => &["fp16", "float16", "half", "16", "torch.float16", "torch.half"],
+            DType::BF16 => &["bfloat16", "torch.bfloat16"],
+            _ => &[],
+        };
+        PossibleValue::new(dtype.name()).aliases(others)
+    };
+    let named = move |typed: String| allowed.iter().copied().find(|dtype| value(dtype).matches(&typed, true));
+    PossibleValuesParser::new(allowed.iter().map(value)).try_map(move |typed| named(typed).ok_or("it is no dtype"))
 }
 
 /// A size that a trace can keep to.
@@ -97,8 +118,8 @@ impl Flags {
     /// The device that the flags describe, with its recording begun.
     pub fn open(&self) -> Result<Device> {
         let simd = self.simd.as_deref().map_or(Ok(Simd::best()), simd_named)?;
-        let device = match self.device.as_deref().unwrap_or("cpu").trim() {
-            name if name.eq_ignore_ascii_case("cpu") => Device::cpu_with(self.threads, simd),
+        let device = match self.device.as_deref().unwrap_or("cpu") {
+            name if gradtape_gpu::plain_name(name) == "cpu" => Device::cpu_with(self.threads, simd),
             name => Device::open(name)?,
         };
         self.set_up(device)

@@ -11,7 +11,7 @@ mod recheck;
 mod sites;
 mod training;
 
-pub use flags::{Flags, parse_max_size, parse_size, typed_path};
+pub use flags::{Flags, parse_max_size, parse_size, typed_dtype, typed_path};
 pub use ops::{DTYPE_NAMES, GENERATOR_BYTES};
 pub use recheck::parse_share;
 pub use sites::embed_source;
@@ -23,7 +23,7 @@ use crate::{Device, Error, Result, Tensor};
 use gradtape_kernels::{self as kernels, Address, DeviceError, Fault};
 use gradtape_recorder::format::*;
 use gradtape_recorder::record::{Budgets, Call, Handle, Host, OpNumber, Operand, Options, Recording};
-use gradtape_recorder::write::{DEFAULT_MAX_BYTES, FolderError, Launch, RankFolder, Share, Writer, watch_exit_status};
+use gradtape_recorder::write::{FolderError, Launch, RankFolder, Share, Writer, watch_exit_status};
 use host::DeviceMemory;
 use std::panic::{AssertUnwindSafe, Location, catch_unwind};
 use std::path::Path;
@@ -187,9 +187,12 @@ impl State {
             }
             let Recorder { recording, extents, mut unreported, .. } = recorder;
             let kernels = &mut *self.kernels;
-            recording.close(gave_up, &mut DeviceMemory { extents: &extents, kernels, unreported: &mut unreported })
+            let closed =
+                recording.close(gave_up, &mut DeviceMemory { extents: &extents, kernels, unreported: &mut unreported });
+            closed.notices.into_iter().for_each(say);
+            closed.failure
         }));
-        let failure = reason.or(closed.unwrap_or(Err("a bug in gradtape made it panic".to_owned())).err());
+        let failure = reason.or(closed.unwrap_or(Some("a bug in gradtape made it panic".to_owned())));
         failure.map_or(Ok(()), |reason| Err(error!(File: "recording stopped: {reason}")))
     }
 
@@ -222,7 +225,7 @@ impl Device {
         let budgets = Budgets { batches: flags.keep_batches.unwrap_or(usual.batches), ..usual };
         let job = std::env::var(Launch::JOB_VARIABLE).unwrap_or_else(|_| Launch::new_job());
         let options = Options { source, world_size: 1, job, budgets, runs_on: true, tells_all, ..Options::default() };
-        let share = Share { max_bytes: flags.max_size.unwrap_or(DEFAULT_MAX_BYTES), ranks: 1 };
+        let share = Share::new(flags.max_size, 1);
         let mut recording = Recording::new(Writer::within(&folder, share).map_err(|cause| cannot(&cause))?, options);
         panics::watch();
         // Exit functions run last first, and the status is added to a trace that is complete.

@@ -93,7 +93,7 @@ impl Device {
         }
         self.turn(|turn| {
             let operand = turn.operand(tensor);
-            if turn.with_host(|recording, host| recording.hand_out(operand.storage, Route::List, host)) {
+            if turn.with_host(|recording, host| recording.hand_out(&operand, Route::List, host)) {
                 let place = turn.site_of(OpDef::EXIT, &context, line);
                 turn.with_host(|recording, host| recording.exit(place, operand, Route::List, host));
             }

@@ -6,7 +6,7 @@ pub(crate) mod model;
 use crate::settings::{chance, rate, size};
 use crate::text::{Corpus, Vocabulary};
 use crate::{Recipe, Training};
-use clap::{Args, ValueEnum};
+use clap::Args;
 use config::Config;
 use gradtape_engine::nn::Module;
 use gradtape_engine::optim::{AdaHessian, Adam, GradScaler, Optimizer};
@@ -17,18 +17,7 @@ use std::path::PathBuf;
 pub(crate) const SOURCE: (&str, &str) = (file!(), include_str!("mod.rs"));
 
 const FIRST_LOSS_SCALE: f64 = 65536.0;
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Precision {
-    #[value(alias = "fp64", alias = "float64", alias = "double")]
-    F64,
-    #[value(alias = "fp32", alias = "float32", alias = "float")]
-    F32,
-    #[value(alias = "fp16", alias = "float16", alias = "half")]
-    F16,
-    #[value(alias = "bfloat16")]
-    Bf16,
-}
+const DTYPES: &[DType] = &[DType::F64, DType::F32, DType::F16, DType::BF16];
 
 #[derive(Args)]
 #[group(id = "gpt")]
@@ -40,8 +29,8 @@ pub struct Options {
     #[arg(long, value_name = "DIR", value_parser = gradtape_engine::raw::typed_path(), conflicts_with_all = ["width", "layers", "heads", "context"])]
     weights: Option<PathBuf>,
     /// What to compute in. f16 and bf16 use autocast, and f16 a gradient scaler
-    #[arg(long, value_enum, ignore_case = true, default_value = "f32")]
-    dtype: Precision,
+    #[arg(long, value_parser = gradtape_engine::raw::typed_dtype(DTYPES), ignore_case = true, default_value = "f32")]
+    dtype: DType,
     /// Differentiate the gradients, and train with AdaHessian in place of AdamW
     #[arg(long)]
     create_graph: bool,
@@ -109,12 +98,7 @@ impl Recipe for Options {
         }
         let vocabulary = self.weights.as_deref().map_or(Ok(Vocabulary::Bytes), config::read_vocabulary)?;
         let corpus = Corpus::new(self.data.as_deref(), vocabulary, device)?;
-        let (stored, dtype) = match self.dtype {
-            Precision::F64 => (DType::F64, DType::F64),
-            Precision::F32 => (DType::F32, DType::F32),
-            Precision::F16 => (DType::F32, DType::F16),
-            Precision::Bf16 => (DType::F32, DType::BF16),
-        };
+        let (stored, dtype) = (if self.dtype == DType::F64 { DType::F64 } else { DType::F32 }, self.dtype);
         let model = Gpt::new(Module::root(device).with_dtype(stored), &config)?;
         if let Some(folder) = &self.weights {
             config::load_weights(&model.module, folder)?;

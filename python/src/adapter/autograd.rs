@@ -1,6 +1,7 @@
 //! Linking backward ops to forward ops, by the sequence number that autograd gives each node.
 
 use super::State;
+use super::deep_graphs::bound_recursion;
 use gradtape_recorder::format::NameId;
 use gradtape_recorder::record::OpNumber;
 use gradtape_recorder::semantics::base_name;
@@ -118,7 +119,10 @@ impl State {
             ACCUMULATE_GRAD => {
                 Node { name, number: None, forward: None, variable: node.getattr(intern!(py, "variable")).ok() }
             }
-            number => Node { name, number: Some(number), forward: self.maker_of(number, kind, thread), variable: None },
+            number => {
+                bound_recursion(&node, number)?;
+                Node { name, number: Some(number), forward: self.maker_of(number, kind, thread), variable: None }
+            }
         }))
     }
 

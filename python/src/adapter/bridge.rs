@@ -21,6 +21,7 @@ pub(super) struct Bridge {
     pub frame_caller: Accessor,
     pub frame_instruction: Accessor,
     pub is_grad_enabled: Py<PyAny>,
+    pub is_inference_mode: Py<PyAny>,
     pub current_node: Py<PyAny>,
     pub sequence_number: Py<PyAny>,
     /// `aten.add.Tensor` and `aten.add_.Tensor`.
@@ -56,6 +57,7 @@ impl Bridge {
             frame_caller: Accessor::attribute(&frame_type, "f_back")?,
             frame_instruction: Accessor::attribute(&frame_type, "f_lasti")?,
             is_grad_enabled: find("_C.is_grad_enabled")?.unbind(),
+            is_inference_mode: find("_C.is_inference_mode_enabled")?.unbind(),
             current_node: find("_C._current_autograd_node")?.unbind(),
             sequence_number: find("_C._autograd._get_sequence_nr")?.unbind(),
             add: find("ops.aten.add.Tensor")?.unbind(),

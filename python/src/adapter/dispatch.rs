@@ -4,7 +4,7 @@ use super::State;
 use super::arguments::Written;
 use super::autograd::Node;
 use super::schema::Schema;
-use gradtape_recorder::format::{Name, NameId, OpDef, Phase, Role, Site};
+use gradtape_recorder::format::{Arg, Name, NameId, OpDef, Phase, Role, Site};
 use gradtape_recorder::record::Call;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyTuple};
@@ -93,6 +93,11 @@ impl State {
         let access = schema.collective.then(|| self.begin_collective(&mut call, op, args, kwargs)).transpose()?;
         let access = access.as_ref().unwrap_or(&schema.access);
         let written = self.add_arguments(&mut call, &schema, access, args, kwargs)?;
+        // A replay has no autocast, so it takes this op's results from the trace.
+        if schema.feels_autocast && self.bridge.ask(py, "autocast_inside", (op,))?.is_truthy()? {
+            let autocast = self.recording.text("autocast");
+            call.op.args.extend([Arg::Keyword(autocast), Arg::Opaque(autocast)]);
+        }
         if schema.draws(args)
             && let Ok(state) = self.bridge.ask(py, "generator_state", (args, kwargs))?.cast::<PyBytes>()
         {

@@ -8,6 +8,7 @@ mod arguments;
 mod autograd;
 mod bridge;
 mod collectives;
+mod deep_graphs;
 mod dispatch;
 mod dlpack;
 mod draws;

@@ -9,7 +9,7 @@ use super::{State, Threads};
 use gradtape_recorder::Harmless;
 use gradtape_recorder::format::{Exit, Facts, Name, NameId, Quiet, Raised, Role, Summary};
 use gradtape_recorder::record::{Operand, Options, Recording, Route};
-use gradtape_recorder::write::{DEFAULT_MAX_BYTES, FolderError, Launch, Process, RankFolder, Share, Writer};
+use gradtape_recorder::write::{FolderError, Launch, Process, RankFolder, Share, Writer};
 use pyo3::exceptions::{PyFileExistsError, PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
@@ -77,7 +77,7 @@ impl Recorder {
         let harmless = harmless.iter().map(|place| Harmless::parse(place)).collect();
         let (source, Launch { job, restarts, .. }) = ("torch".to_owned(), launch.clone());
         let options = Options { source, world_size, job, restarts, harmless, tells_all, ..Options::default() };
-        let share = Share { max_bytes: max_size.unwrap_or(DEFAULT_MAX_BYTES), ranks: world_size.into() };
+        let share = Share::new(max_size, world_size);
         let mut recording = Recording::new(Writer::within(&folder, share)?, options);
         recording.summarise(Summary::Environment(environment));
         // A process that dies at once must not look like one that was never recorded.
@@ -228,10 +228,10 @@ impl Recorder {
     }
 
     /// The dispatch mode's `__torch_dispatch__`.
-    #[pyo3(signature = (_mode, op, types, args, kwargs=None))]
+    #[pyo3(signature = (mode, op, types, args, kwargs=None))]
     fn dispatch<'py>(
         &self,
-        _mode: &Bound<'py, PyAny>,
+        mode: &Bound<'py, PyAny>,
         op: &Bound<'py, PyAny>,
         types: &Bound<'py, PyAny>,
         args: &Bound<'py, PyTuple>,
@@ -240,6 +240,11 @@ impl Recorder {
         let py = op.py();
         if types.is_truthy()? && self.bridge.ask(py, "unwraps_itself", (op, types))?.is_truthy()? {
             return Ok(py.NotImplemented().into_bound(py));
+        }
+        if self.bridge.is_inference_mode.bind(py).call0()?.is_truthy()?
+            && self.bridge.ask(py, "can_take_apart", (op, args))?.is_truthy()?
+        {
+            return self.bridge.ask(py, "take_apart", (mode, op, args, kwargs));
         }
         if self.dormant.load(Ordering::Relaxed) && self.bridge.ask(py, "trains", (op, args))?.is_truthy()? {
             self.dormant.store(false, Ordering::Relaxed);
@@ -342,7 +347,7 @@ impl Recorder {
             if route != Route::Pointer {
                 state.recording.will_use(operand.storage, &operand.layout, host);
             }
-            if state.recording.hand_out(operand.storage, route, host) {
+            if state.recording.hand_out(&operand, route, host) {
                 let place = state.site_of(py, gradtape_recorder::format::OpDef::EXIT)?;
                 state.recording.exit(place, operand, route, &mut state.memory.host(py, &state.bridge));
             }
@@ -475,7 +480,9 @@ impl Recorder {
             state.notice_device_fault(py)?;
             state.note_caught_error();
             state.recording.summarise(Summary::Environment(environment));
-            Ok(state.recording.close(gave_up, &mut state.memory.host(py, &state.bridge)).err())
+            let closed = state.recording.close(gave_up, &mut state.memory.host(py, &state.bridge));
+            closed.notices.iter().try_for_each(|text| self.bridge.ask(py, "tell", (text,)).map(drop))?;
+            Ok(closed.failure)
         });
         self.ended.store(true, Ordering::Relaxed);
         failure

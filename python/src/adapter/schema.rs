@@ -25,6 +25,7 @@ struct Described {
     dropout_rate: Option<usize>,
     has_beta: bool,
     collective: bool,
+    feels_autocast: bool,
 }
 
 pub(super) struct Schema {
@@ -43,6 +44,7 @@ pub(super) struct Schema {
     pub training_flag: Option<usize>,
     pub has_beta: bool,
     pub collective: bool,
+    pub feels_autocast: bool,
     pub is_beyond_engine: bool,
 }
 
@@ -95,6 +97,7 @@ impl State {
             training_flag,
             has_beta,
             collective: found.collective,
+            feels_autocast: found.feels_autocast,
         });
         self.schemas.insert(address(op), Arc::clone(&schema));
         Ok(schema)

@@ -29,6 +29,16 @@ pub enum Arg {
     Opaque(NameId),
 }
 
+impl Arg {
+    pub fn name(&self) -> Option<NameId> {
+        use Arg::*;
+        match *self {
+            Text(id) | Constant(id) | Device(id) | Sparse(id) | Keyword(id) | Opaque(id) => Some(id),
+            None | Bool(_) | Int(_) | Float(_) | Complex(..) | Generator | Tensor | List(_) => Option::None,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Argument<'a> {
     None,

@@ -26,6 +26,10 @@ pub enum Event {
 
 impl Record for Event {
     const STREAM: Stream = Stream::Events;
+
+    fn may_hold_text(&self) -> bool {
+        matches!(self, Event::Op(Op { error: Some(_), .. }))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -8,6 +8,7 @@ mod memory;
 mod names;
 mod summary;
 mod tensor;
+mod texts;
 
 pub use arguments::{Arg, Argument};
 pub use events::*;
@@ -16,6 +17,8 @@ pub use memory::*;
 pub use names::*;
 pub use summary::*;
 pub use tensor::{EventId, Tensor};
+pub use texts::texts_of;
+pub(crate) use texts::with_texts;
 
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -55,6 +58,11 @@ impl Stream {
 /// A record of one stream. Its id is its position there.
 pub trait Record: Serialize + DeserializeOwned {
     const STREAM: Stream;
+
+    /// False only if nothing in it is free text. That spares the records of every op and pass a search for secrets.
+    fn may_hold_text(&self) -> bool {
+        matches!(Self::STREAM, Stream::Names | Stream::Summary)
+    }
 }
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {

@@ -24,6 +24,11 @@ pub enum Name {
 
 impl Record for Name {
     const STREAM: Stream = Stream::Names;
+
+    /// A group's name may be a hash, which looks like a key and is what tells it from other groups.
+    fn may_hold_text(&self) -> bool {
+        !matches!(self, Name::Stack(_) | Name::Site(_) | Name::Op(_) | Name::Group(_))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

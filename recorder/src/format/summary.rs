@@ -83,6 +83,10 @@ pub enum Summary {
 
 impl Record for Summary {
     const STREAM: Stream = Stream::Summary;
+
+    fn may_hold_text(&self) -> bool {
+        !matches!(self, Summary::Pass(_) | Summary::Skip(_) | Summary::Census(_))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -105,6 +109,9 @@ pub struct Start {
     pub restarts: u32,
     #[serde(skip_serializing_if = "is_default")]
     pub pid: u32,
+    /// Those of the machine, its user and its job's master, so that a report made elsewhere can leave them out.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub private_names: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -368,6 +375,9 @@ pub struct KeyframeStart {
 pub struct Report {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub specimen: Option<Specimen>,
+    /// Set if it holds no value of the run's: its statistics are then bounds, of this many significant digits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub digits: Option<u32>,
 }
 
 /// A few shrunk ops that fail as the run did. They follow the run's own events, and have a keyframe.

@@ -2,6 +2,7 @@
 
 use super::records::Records;
 use super::scan::read_at;
+use super::skipped::Skipped;
 use crate::format::Record;
 use crate::format::chunk::{CODEC_ROTATED, CODEC_ZSTD, Header, MAX_CHUNK_BYTES, checksum};
 use parking_lot::Mutex;
@@ -9,8 +10,8 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 /// No writer comes near this, and it bounds what a forged chunk of one-byte records can make a reader allocate.
 const MOST_RECORDS_IN_CHUNK: u32 = 1 << 20;
@@ -48,9 +49,9 @@ impl Chunk {
         (checksum(&stored) == payload_checksum).then_some(stored)
     }
 
-    fn unpack(&self) -> Option<Records> {
+    fn unpack(&self, skipped: &Arc<OnceLock<Skipped>>) -> Option<Records> {
         let raw = zstd::bulk::decompress(&self.checked_payload()?, self.header.raw_bytes as usize).ok()?;
-        Records::split(raw, self.header.count)
+        Records::split(raw, self.header.count, Arc::clone(skipped))
     }
 }
 
@@ -60,6 +61,7 @@ pub(super) struct Entry {
     copies: Vec<Chunk>,
     /// Every copy has been found to be damaged.
     lost: AtomicBool,
+    skipped: Arc<OnceLock<Skipped>>,
 }
 
 impl Entry {
@@ -70,10 +72,17 @@ impl Entry {
     }
 
     pub fn unpack(&self) -> Option<Records> {
-        self.first_good(Chunk::unpack)
+        self.first_good(|chunk| chunk.unpack(&self.skipped))
     }
 
-    /// A record that this release does not know is `None`, and the rest still read.
+    /// Reads every record, so that those which cannot be decoded are known.
+    pub fn decode_all<R: Record>(&self) {
+        let records = self.unpack().unwrap_or_default();
+        // The first that fails has all the others looked at.
+        (0..records.len()).find(|&index| records.decode::<R>(index).is_none());
+    }
+
+    /// A record that cannot be decoded is `None`, and the rest still read.
     pub fn records<R: Record>(&self) -> Option<Vec<Option<R>>> {
         let records = self.unpack()?;
         Some((0..records.len()).map(|index| records.decode(index)).collect())
@@ -111,7 +120,12 @@ impl Index {
             match entries.last_mut() {
                 Some(last) if last.ids == ids => last.copies.push(chunk.clone()),
                 Some(last) if last.ids.end > ids.start => {}
-                _ => entries.push(Entry { ids, copies: vec![chunk.clone()], lost: AtomicBool::new(false) }),
+                _ => entries.push(Entry {
+                    ids,
+                    copies: vec![chunk.clone()],
+                    lost: AtomicBool::new(false),
+                    skipped: Arc::default(),
+                }),
             }
         }
         Index { entries, rotated }
@@ -139,6 +153,20 @@ impl Index {
             .iter()
             .flat_map(|entry| entry.ids.clone().zip(entry.records().unwrap_or_default()))
             .filter_map(move |(id, record)| Some((id, record.filter(|_| ids.contains(&id))?)))
+    }
+
+    /// The ids that have been read, and could not be decoded. Only a report may leave out a record as nil.
+    pub fn undecodable(&self, is_report: bool) -> impl Iterator<Item = Range<u64>> {
+        let known = self.entries.iter().filter_map(|entry| Some((entry.ids.start, entry.skipped.get()?)));
+        known.flat_map(move |(first, skipped)| {
+            let runs = skipped.damaged.iter().chain(skipped.nil.iter().filter(move |_| !is_report));
+            runs.map(move |run| first.saturating_add(run.start)..first.saturating_add(run.end))
+        })
+    }
+
+    /// The kinds of a later release that have been met, each with a count, chunk by chunk.
+    pub fn unknown_kinds(&self) -> impl Iterator<Item = (&String, &u64)> {
+        self.entries.iter().filter_map(|entry| entry.skipped.get()).flat_map(|skipped| &skipped.unknown)
     }
 
     /// The ids below `end` that no chunk holds, or only one known to be damaged.

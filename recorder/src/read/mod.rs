@@ -2,16 +2,18 @@
 //!
 //! A trace is data from strangers. Nothing here trusts a length, follows a link or opens a path that a record names.
 
+mod archives;
 mod chunks;
 mod rank;
 mod records;
 mod scan;
+mod skipped;
 mod steps;
 
 pub use rank::{Gap, Keyframe, Rank};
 pub use steps::{NumberedPass, Steps};
 
-use crate::format::{Start, Stream, Summary, VERSION};
+use crate::format::{End, Start, Stream, Summary, VERSION};
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -24,6 +26,8 @@ pub enum OpenError {
     Io { path: PathBuf, cause: io::Error },
     #[error("{} is not a gradtape trace", .0.display())]
     NotATrace(PathBuf),
+    #[error("{} is {kind}, and no trace. If it holds one, unpack it first, as with `{tool}`", path.display())]
+    Archive { path: PathBuf, kind: &'static str, tool: &'static str },
     #[error("{} is refused: its summary would unpack to far more than any recording's does", .0.display())]
     Forged(PathBuf),
     #[error(
@@ -44,6 +48,8 @@ pub struct Trace {
     pub unreadable: Vec<String>,
     attempts: BTreeSet<u32>,
     ranks: BTreeMap<(u32, u32), Vec<chunks::Chunk>>,
+    /// Why the writers failed that could not say so in a record.
+    stopped: BTreeMap<(u32, u32), String>,
 }
 
 impl Trace {
@@ -69,6 +75,12 @@ impl Trace {
     /// Reads the names and the summary of each rank of an attempt.
     pub fn ranks(&self, attempt: u32) -> Vec<Rank> {
         let ranks = self.ranks.range((attempt, 0)..=(attempt, u32::MAX));
-        ranks.map(|(&(attempt, rank), chunks)| Rank::load(attempt, rank, chunks)).collect()
+        let load = |(place @ &(attempt, number), chunks): (_, &Vec<_>)| {
+            let mut rank = Rank::load(attempt, number, chunks);
+            let stopped = self.stopped.get(place).map(|reason| End { gave_up: Some(reason.clone()), ..End::default() });
+            rank.end = rank.end.or(stopped);
+            rank
+        };
+        ranks.map(load).collect()
     }
 }

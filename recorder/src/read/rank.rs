@@ -3,9 +3,10 @@
 use super::Steps;
 use super::chunks::{Chunk, Entry, Index};
 use super::records::Records;
+use super::skipped::Reason;
 use crate::format::*;
 use parking_lot::Mutex;
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::mpsc::sync_channel;
 use std::sync::{Arc, OnceLock};
@@ -45,6 +46,8 @@ pub struct Gap {
     pub ids: Range<u64>,
     /// Rotation or a report left them out on purpose.
     pub rotated: bool,
+    /// They are there, and cannot be decoded.
+    pub undecodable: bool,
 }
 
 /// Each event is decoded when it is first asked for.
@@ -83,6 +86,8 @@ pub struct Rank {
     pub report: Option<Report>,
     streams: [Index; 5],
     censuses: Index,
+    /// The records in streams that a later release added.
+    in_unknown_streams: u64,
     /// While someone is watching, the events that are asked for one by one.
     consulted: Mutex<Option<BTreeSet<EventId>>>,
     /// Most recently used first.
@@ -97,6 +102,7 @@ impl Rank {
         let own = chunks.iter().filter(|chunk| Some(chunk.header.run) == run);
         let index = |stream| Index::new(own.clone().filter(|chunk| chunk.header.stream() == Some(stream)));
         let streams = Stream::ALL.map(index);
+        let unknown = own.clone().filter(|chunk| chunk.header.stream().is_none());
         let mut rank = Rank {
             attempt,
             number,
@@ -111,6 +117,7 @@ impl Rank {
             report: None,
             streams: Default::default(),
             censuses: index(Stream::Censuses),
+            in_unknown_streams: unknown.map(|chunk| u64::from(chunk.header.count)).sum(),
             consulted: Mutex::default(),
             cached_events: Mutex::default(),
             cached_blocks: Mutex::default(),
@@ -370,7 +377,31 @@ impl Rank {
         damaged
     }
 
-    /// What is missing. A damaged chunk counts once something has tried to read it.
+    /// Decodes all that is otherwise decoded on demand, but for tensors' values, so that [`Rank::gaps`] has what fails.
+    pub fn decode_all(&self) {
+        self.stream(Stream::Events).overlapping(0..u64::MAX).iter().for_each(Entry::decode_all::<Event>);
+        self.stream(Stream::Keyframes).overlapping(0..u64::MAX).iter().for_each(Entry::decode_all::<KeyframeRecord>);
+        self.censuses.overlapping(0..u64::MAX).iter().for_each(Entry::decode_all::<Census>);
+    }
+
+    /// How many records have been met of each kind that a later release added. They are left out, and are no damage.
+    pub fn unknown_kinds(&self) -> BTreeMap<&str, u64> {
+        let mut kinds = BTreeMap::from_iter((self.in_unknown_streams > 0).then_some(("...", self.in_unknown_streams)));
+        for (kind, count) in self.streams.iter().flat_map(Index::unknown_kinds) {
+            *kinds.entry(kind).or_default() += count;
+        }
+        kinds
+    }
+
+    /// Whether an event is of such a kind.
+    pub fn is_unknown(&self, id: EventId) -> bool {
+        self.stream(Stream::Events).overlapping(id.0..id.0.saturating_add(1)).iter().any(|entry| {
+            let (chunk, index) = (self.event_chunk(entry), (id.0 - entry.ids.start) as usize);
+            index < chunk.records.len() && matches!(chunk.records.try_decode::<Event>(index), Err(Reason::Unknown(_)))
+        })
+    }
+
+    /// What is missing. A damaged chunk or record counts once something has tried to read it.
     pub fn gaps(&self) -> Vec<Gap> {
         let mut gaps = Vec::new();
         for stream in Stream::ALL {
@@ -388,8 +419,12 @@ impl Rank {
             for ids in self.stream(stream).missing(stated.max(in_passes).unwrap_or(0)) {
                 let explained_to =
                     dropped.iter().fold(ids.start, |to, next| if next.start <= to { to.max(next.end) } else { to });
-                gaps.push(Gap { stream, rotated: explained_to >= ids.end, ids });
+                gaps.push(Gap { stream, rotated: explained_to >= ids.end, undecodable: false, ids });
             }
+        }
+        for (stream, index) in Stream::ALL.into_iter().zip(&self.streams).chain([(Stream::Censuses, &self.censuses)]) {
+            let ranges = index.undecodable(self.report.is_some());
+            gaps.extend(ranges.map(|ids| Gap { stream, ids, rotated: false, undecodable: true }));
         }
         gaps
     }

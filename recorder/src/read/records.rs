@@ -1,7 +1,11 @@
 //! A chunk's records, told apart but not decoded, so that reading one costs little.
 
+use super::skipped::{Reason, Skipped};
 use crate::format::Record;
+use crate::secrets::blanked;
+use std::sync::{Arc, OnceLock};
 
+const NIL: u8 = 0xc0;
 const DEEPEST_NESTING: usize = 32;
 /// An item of one byte may take hundreds once it is decoded.
 const LONGEST_LIST: u64 = 1 << 19;
@@ -10,6 +14,8 @@ const LONGEST_LIST: u64 = 1 << 19;
 pub(super) struct Records {
     raw: Vec<u8>,
     ends: Vec<u32>,
+    /// Filled in for the whole chunk when the first record fails to decode. It outlives these bytes.
+    skipped: Arc<OnceLock<Skipped>>,
 }
 
 /// Where the MessagePack value that begins at `at` ends. `None` if any length in it is too great.
@@ -49,14 +55,14 @@ fn value_end(raw: &[u8], mut at: usize) -> Option<usize> {
 
 impl Records {
     /// Finding each end first keeps a record's own lengths from asking for more memory than it has bytes.
-    pub fn split(raw: Vec<u8>, count: u32) -> Option<Records> {
+    pub fn split(raw: Vec<u8>, count: u32, skipped: Arc<OnceLock<Skipped>>) -> Option<Records> {
         let mut at = 0;
         let next = |_| {
             at = value_end(&raw, at)?;
             u32::try_from(at).ok()
         };
         let ends = (0..count).map(next).collect::<Option<_>>()?;
-        Some(Records { raw, ends })
+        Some(Records { raw, ends, skipped })
     }
 
     pub fn len(&self) -> usize {
@@ -72,11 +78,28 @@ impl Records {
         !matches!(self.bytes(index), [0x81, key @ 0xa0..=0xbf, ..] if usize::from(key & 31) != kind.len())
     }
 
-    /// `None` for a record that this release does not know.
-    pub fn decode<R: Record>(&self, index: usize) -> Option<R> {
-        let mut decoder = rmp_serde::Deserializer::from_read_ref(self.bytes(index));
+    pub fn try_decode<R: Record>(&self, index: usize) -> Result<R, Reason<'_>> {
+        let (kind, bytes) = match self.bytes(index) {
+            [NIL] => return Err(Reason::Nil),
+            bytes @ [0x81, key @ 0xa0..=0xbf, rest @ ..] => (rest.get(..usize::from(key & 31)), bytes),
+            bytes @ [0x81, 0xd9, length, rest @ ..] => (rest.get(..usize::from(*length)), bytes),
+            bytes => (None, bytes),
+        };
+        let mut decoder = rmp_serde::Deserializer::from_read_ref(bytes);
         decoder.set_max_depth(DEEPEST_NESTING);
-        R::deserialize(&mut decoder).ok()
+        R::deserialize(&mut decoder).map_err(|error| {
+            let is_unknown = |kind: &&str| error.to_string().starts_with(&format!("unknown variant `{kind}`"));
+            kind.and_then(|kind| str::from_utf8(kind).ok()).filter(is_unknown).map_or(Reason::Damaged, Reason::Unknown)
+        })
+    }
+
+    /// `None` for a record that is left out, of a later release or damaged, and then the chunk's entry knows which.
+    pub fn decode<R: Record>(&self, index: usize) -> Option<R> {
+        let Ok(record) = self.try_decode::<R>(index) else {
+            self.skipped.get_or_init(|| (0..self.len()).map(|index| self.try_decode::<R>(index).err()).collect());
+            return None;
+        };
+        Some(blanked(&record).map_or(record, |blanked| *blanked))
     }
 }
 

@@ -1,10 +1,10 @@
 //! Finding the intact chunk headers in a trace's files.
 
 use super::chunks::{Chunk, Source};
-use super::{OpenError, Trace};
+use super::{OpenError, Trace, archives};
 use crate::format::chunk::{HEADER_BYTES, Header, MAGIC};
 use crate::format::{Stream, VERSION};
-use crate::write::attempt_number;
+use crate::write::{attempt_number, rank_number, why_stopped};
 use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
@@ -65,6 +65,8 @@ impl Scan {
             self.recognised = true;
             self.trace.attempts.insert(number);
             for rank in children(&attempt, fs::FileType::is_dir)? {
+                let stopped = rank.file_name().and_then(rank_number).zip(why_stopped(&rank));
+                self.trace.stopped.extend(stopped.map(|(rank, reason)| ((number, rank), reason)));
                 for file in children(&rank, fs::FileType::is_file)? {
                     if file.extension().is_some_and(|extension| extension == "chunks") {
                         let name = file.strip_prefix(root).unwrap_or(&file).display().to_string();
@@ -153,12 +155,15 @@ pub(super) fn scan(path: &Path) -> Result<Trace, OpenError> {
         unreadable: Vec::new(),
         attempts: Default::default(),
         ranks: Default::default(),
+        stopped: Default::default(),
     };
     let mut scan = Scan { trace, recognised: false, unchecked_version: 0, held: VecDeque::new() };
     let metadata = fs::metadata(path).map_err(failed)?;
     if metadata.is_dir() {
         scan.folder(path).map_err(failed)?;
     } else if metadata.is_file() {
+        let head = File::open(path).and_then(|mut file| read_at(&mut file, 0, archives::HEAD_BYTES));
+        archives::refuse(path, &head.map_err(failed)?)?;
         scan.file(path, &path.file_name().unwrap_or_default().to_string_lossy()).map_err(failed)?;
     }
     let Scan { mut trace, recognised, unchecked_version, .. } = scan;

@@ -67,6 +67,7 @@ impl Ledger {
         let (alive, usual) = (self.storages.count(), self.space.share.segment_events());
         let length = self.next_event().0 - self.censuses.latest.0;
         if length >= (alive * STRETCH).clamp(usual, usual * STRETCH) || self.writer.has_fed_a_segment() {
+            self.check_space();
             self.break_if_too_long();
             let fits = alive <= MOST_ALIVE.min(self.space.share.recent_bytes() / ALIVE_BYTES);
             self.writer.begin_segment(fits.then(|| self.census()).as_ref());

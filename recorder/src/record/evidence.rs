@@ -38,6 +38,7 @@ impl Ledger {
             Summary::Harm(harm) => (harm.origin.unwrap_or(harm.op), self.worth_of_failure(harm.kind.is_certain())),
             Summary::Skip(skip) if skip.streak == Skip::STALLED => (skip.op, self.worth_of_failure(true)),
             Summary::Mismatch { .. } => (now, self.worth_of_failure(true)),
+            Summary::Exit(_) => (now, Worth::Failure),
             Summary::Error(raised) => {
                 let op = raised.op.unwrap_or(now);
                 self.writer.hold(op.0.saturating_sub(EVENTS_BEFORE_AN_ERROR)..op.0 + 1, Worth::Failure);

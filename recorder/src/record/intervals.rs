@@ -1,36 +1,53 @@
-use smallvec::SmallVec;
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-/// A set of byte offsets, as sorted ranges that do not touch.
+/// A set of byte offsets, as ranges that do not touch. Most have one range, which takes no allocation.
 #[derive(Clone, Debug, Default)]
-pub struct Intervals(SmallVec<[Range<u64>; 1]>);
+pub struct Intervals {
+    /// Empty if there are several.
+    only: Range<u64>,
+    /// Their ends by their starts.
+    several: BTreeMap<u64, u64>,
+}
 
 impl Intervals {
     pub fn clear(&mut self) {
-        self.0.clear();
+        *self = Intervals::default();
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.only.is_empty() && self.several.is_empty()
     }
 
     pub fn insert(&mut self, mut range: Range<u64>) {
         if range.is_empty() {
             return;
         }
-        let first = self.0.partition_point(|held| held.end < range.start);
-        let end = self.0.partition_point(|held| held.start <= range.end);
-        for merged in self.0.drain(first..end) {
-            range = range.start.min(merged.start)..range.end.max(merged.end);
+        let only = std::mem::take(&mut self.only);
+        if !only.is_empty() && only.start <= range.end && range.start <= only.end {
+            range = range.start.min(only.start)..range.end.max(only.end);
+        } else if !only.is_empty() {
+            self.several.insert(only.start, only.end);
         }
-        self.0.insert(first, range);
+        while let Some((&start, &end)) =
+            self.several.range(..=range.end).next_back().filter(|(_, end)| **end >= range.start)
+        {
+            self.several.remove(&start);
+            range = range.start.min(start)..range.end.max(end);
+        }
+        match self.several.is_empty() {
+            true => self.only = range,
+            false => _ = self.several.insert(range.start, range.end),
+        }
     }
 
-    /// The lowest stretch of `range` that the set lacks.
+    /// The lowest part of `range` that the set lacks.
     pub fn first_gap(&self, range: Range<u64>) -> Option<Range<u64>> {
-        let mut later = self.0[self.0.partition_point(|held| held.end <= range.start)..].iter().peekable();
-        let start = later.next_if(|held| held.start <= range.start).map_or(range.start, |held| held.end);
-        let end = later.next().map_or(range.end, |held| held.start.min(range.end));
+        let only = Some(&self.only).filter(|only| !only.is_empty());
+        let before = self.several.range(..=range.start).next_back().map(|(_, &end)| end);
+        let start = before.or(only.filter(|it| it.start <= range.start).map(|it| it.end)).unwrap_or(0).max(range.start);
+        let after = self.several.range(start..).next().map(|(&start, _)| start);
+        let end = after.or(only.map(|it| it.start).filter(|&it| it >= start)).unwrap_or(u64::MAX).min(range.end);
         (start < end).then_some(start..end)
     }
 }

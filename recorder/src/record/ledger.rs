@@ -1,9 +1,9 @@
 //! All that is known of the run, as of the last op whose statistics have arrived.
 
-use super::{Host, Options, census, harm, keyframes, passes, signal, sites, spikes, storages, usage};
+use super::{Closed, Host, Options, census, harm, keyframes, passes, signal, sites, spikes, storages, usage};
 use crate::Harmless;
 use crate::format::*;
-use crate::write::{Space, Writer};
+use crate::write::{Space, Worth, Writer};
 use gradtape_kernels::DIGEST_VERSION;
 use rustc_hash::FxHashMap;
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
@@ -59,6 +59,7 @@ impl Ledger {
             job,
             restarts,
             pid: std::process::id(),
+            private_names: crate::secrets::names_here(),
         }));
         let space = writer.space();
         Ledger {
@@ -127,12 +128,18 @@ impl Ledger {
     }
 
     /// Ends the recording. `gave_up` says why, if the program goes on without it.
-    pub fn close(mut self, gave_up: Option<String>, host: &mut dyn Host) -> Result<(), String> {
+    pub fn close(mut self, gave_up: Option<String>, host: &mut dyn Host) -> Closed {
         if gave_up.is_none() {
             self.keep_if_due(host);
         }
         self.end_last_pass(host);
+        if self.may_have_stalled() {
+            self.writer.hold_all_wanted();
+            self.hold_from(self.next_event(), Worth::Failure);
+        }
+        // Only what is on the disk has made room for itself.
+        self.writer.flush();
         self.cut();
-        self.writer.close(gave_up)
+        Closed { notices: self.notices.waiting, failure: self.writer.close(gave_up).err() }
     }
 }

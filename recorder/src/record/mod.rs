@@ -12,6 +12,7 @@ mod call;
 mod census;
 mod collectives;
 mod evidence;
+mod fingerprint;
 mod guard;
 mod harm;
 mod host;
@@ -54,4 +55,11 @@ pub struct Options {
     pub runs_on: bool,
     /// Say at the start that a failure will be replayable, and not only that it will not.
     pub tells_all: bool,
+}
+
+/// What there is left to tell the user when a recording has ended.
+pub struct Closed {
+    pub notices: Vec<String>,
+    /// Why the trace could not be written.
+    pub failure: Option<String>,
 }

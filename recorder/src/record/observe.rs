@@ -1,21 +1,12 @@
 //! What happens to tensors outside ops: they arrive, change unseen, and leave.
-//!
-//! Digesting every input of every op would double the cost of recording. So a storage is checked against a few
-//! samples at each read, in full where others are known to hold its address, and in full whenever an op goes
-//! non-finite on inputs that were thought sound.
 
 use super::taint::Class;
 use super::{Call, Handle, Host, Ledger, Operand, Produced};
 use crate::format::{Access, Arg, Effect, EventId, HarmKind, NameId, OpDef};
 use crate::semantics::holds_garbage;
 use gradtape_kernels::Layout;
-use xxhash_rust::xxh3::xxh3_64;
+use std::ops::Range;
 
-const SAMPLES: usize = 16;
-const SAMPLE_BYTES: usize = 64;
-const ALWAYS_WHOLE_BYTES: usize = 2 << 10;
-const SHARED_WHOLE_BYTES: usize = 1 << 20;
-const HANDED_OUT_WHOLE_BYTES: usize = 64 << 20;
 /// Measuring more than this would read all of a memory-mapped data set.
 const LARGEST_OBSERVED_BYTES: u64 = 256 << 20;
 
@@ -46,55 +37,14 @@ impl Route {
     }
 }
 
-#[derive(Default)]
-pub(super) struct Fingerprint {
-    /// `None` where the memory cannot be read cheaply.
-    hash: Option<u64>,
-    shared: bool,
-    /// Since the last read.
-    handed_out: bool,
-    /// A collective may be writing to it.
-    in_flight: bool,
-}
-
-impl Fingerprint {
-    fn of(&self, bytes: &[u8]) -> u64 {
-        let whole = match (self.handed_out, self.shared) {
-            (true, _) => HANDED_OUT_WHOLE_BYTES,
-            (_, true) => SHARED_WHOLE_BYTES,
-            _ => ALWAYS_WHOLE_BYTES,
-        };
-        if bytes.len() <= whole {
-            return xxh3_64(bytes);
-        }
-        let mut samples = [[0; SAMPLE_BYTES]; SAMPLES];
-        for (index, sample) in samples.iter_mut().enumerate() {
-            sample.copy_from_slice(&bytes[(bytes.len() - SAMPLE_BYTES) * index / (SAMPLES - 1)..][..SAMPLE_BYTES]);
-        }
-        xxh3_64(samples.as_flattened())
-    }
-}
-
 impl Ledger {
     /// Says that something outside the framework owns this storage's memory, and may write to it at any time.
     pub fn storage_is_shared(&mut self, handle: Handle) {
-        let fingerprint = &mut self.storages[handle].fingerprint;
-        (fingerprint.shared, fingerprint.hash) = (true, None);
+        self.storages[handle].fingerprint.share();
     }
 
     pub(super) fn set_in_flight(&mut self, handle: Handle, in_flight: bool) {
-        let fingerprint = &mut self.storages[handle].fingerprint;
-        (fingerprint.in_flight, fingerprint.hash) = (in_flight, None);
-    }
-
-    pub(super) fn take_fingerprint(&mut self, handle: Handle, host: &mut dyn Host) {
-        let fingerprint = &mut self.storages[handle].fingerprint;
-        fingerprint.hash = host.bytes(handle).filter(|_| !fingerprint.in_flight).map(|bytes| fingerprint.of(bytes));
-    }
-
-    fn changed_unseen(&self, handle: Handle, host: &mut dyn Host) -> bool {
-        let fingerprint = &self.storages[handle].fingerprint;
-        fingerprint.hash.is_some_and(|hash| host.bytes(handle).is_some_and(|bytes| fingerprint.of(bytes) != hash))
+        self.storages[handle].fingerprint.set_in_flight(in_flight);
     }
 
     /// Makes the trace account for what a view holds, before an op at `place` uses it.
@@ -106,7 +56,7 @@ impl Ledger {
         reads: bool,
         host: &mut dyn Host,
     ) {
-        let storage = &self.storages[handle];
+        let storage = &mut self.storages[handle];
         if storage.writer.is_none() {
             self.observe(place, OpDef::ARRIVAL, handle, layout.clone(), host);
             return;
@@ -114,22 +64,28 @@ impl Ledger {
         if !reads {
             return;
         }
-        let handed_out = storage.fingerprint.handed_out;
         // Fresh memory may already hold just what a foreign kernel then writes, left from its previous call.
-        let handed_out_blank = handed_out && storage.measured_parts.as_ref().is_some_and(|parts| parts.is_empty());
-        if handed_out_blank || self.changed_unseen(handle, host) {
-            self.observe_unseen_write(place, handle, layout, host);
-        }
-        if handed_out {
-            self.storages[handle].fingerprint.handed_out = false;
-            self.take_fingerprint(handle, host);
+        let is_blank =
+            storage.fingerprint.take_handed_out() && storage.measured_parts.as_ref().is_some_and(|it| it.is_empty());
+        let changed = storage.fingerprint.check(host.bytes(handle), layout);
+        if let Some(span) = is_blank.then_some(0..storage.bytes).or(changed) {
+            self.observe_unseen_write(place, handle, layout, span, host);
         }
     }
 
-    pub(super) fn observe_unseen_write(&mut self, place: NameId, handle: Handle, seen: &Layout, host: &mut dyn Host) {
-        let storage = &self.storages[handle];
-        let whole = Layout::contiguous(seen.dtype, &[storage.bytes / seen.dtype.size_bytes() as u64]);
-        let layout = if storage.is_covered_by(seen) { seen.clone() } else { whole };
+    /// `span` is the bytes that may have been written.
+    pub(super) fn observe_unseen_write(
+        &mut self,
+        place: NameId,
+        handle: Handle,
+        seen: &Layout,
+        span: Range<u64>,
+        host: &mut dyn Host,
+    ) {
+        let size = seen.dtype.size_bytes() as u64;
+        let flat =
+            Layout { offset: span.start / size, ..Layout::contiguous(seen.dtype, &[(span.end - span.start) / size]) };
+        let layout = if seen.span() == span && seen.is_dense() { seen.clone() } else { flat };
         self.lose_held(handle);
         self.observe(place, OpDef::OPAQUE, handle, layout, host);
     }
@@ -157,16 +113,10 @@ impl Ledger {
     }
 
     /// Notes that a storage's values are leaving. Returns whether [`Ledger::exit`] could have anything to record.
-    pub fn hand_out(&mut self, handle: Handle, route: Route, host: &mut dyn Host) -> bool {
-        // A change that is already there must still show at the next read.
-        if matches!(route, Route::NumPy | Route::Pointer)
-            && !self.storages[handle].fingerprint.handed_out
-            && !self.changed_unseen(handle, host)
-        {
-            let fingerprint = &mut self.storages[handle].fingerprint;
-            fingerprint.handed_out = true;
-            fingerprint.shared |= route == Route::NumPy;
-            self.take_fingerprint(handle, host);
+    pub fn hand_out(&mut self, view: &Operand, route: Route, host: &mut dyn Host) -> bool {
+        let handle = view.storage;
+        if matches!(route, Route::NumPy | Route::Pointer) {
+            self.storages[handle].fingerprint.hand_out(host.bytes(handle), &view.layout, route == Route::NumPy);
         }
         self.is_worth_following(handle)
     }

@@ -3,6 +3,7 @@
 use super::sites::{Duty, Singular, SiteFacts};
 use super::{Call, Host, Ledger, Produced};
 use crate::format::{Access, Arg, Effect, Event, EventId};
+use rustc_hash::FxHashSet;
 
 impl Ledger {
     /// Call with the inputs added, just before the op runs.
@@ -99,10 +100,11 @@ impl Ledger {
 
     /// Gives exact statistics to the inputs that the op left intact, and last known ones to those that it updated.
     fn measure_inputs(&mut self, call: &mut Call, host: &mut dyn Host) {
+        let written = call.inputs.iter().zip(&call.op.inputs).filter(|(_, input)| input.access.writes());
+        let written = FxHashSet::from_iter(written.map(|(handle, _)| handle.index()));
         for index in 0..call.inputs.len() {
             let handle = call.inputs[index];
-            let mut others = call.inputs.iter().zip(&call.op.inputs);
-            let overwritten = others.any(|(&other, input)| other == handle && input.access.writes());
+            let overwritten = written.contains(&handle.index());
             let input = &mut call.op.inputs[index];
             let layout = &input.tensor.layout;
             let storage = &mut self.storages[handle];
@@ -121,7 +123,7 @@ impl Ledger {
             }
             input.stats = self.stats_of(handle, layout, host).or(known);
             if thought_finite && input.stats.is_some_and(|stats| !stats.is_finite()) {
-                self.observe_unseen_write(call.op.site, handle, layout, host);
+                self.observe_unseen_write(call.op.site, handle, layout, 0..self.storages[handle].bytes, host);
                 self.will_read(handle, layout.span(), host);
                 input.tensor.writer = self.storages[handle].writer;
             }
@@ -147,7 +149,7 @@ impl Ledger {
             } else if let Some(parts) = storage.measured_parts.as_mut().filter(|_| layout.is_dense()) {
                 parts.insert(layout.span());
             }
-            self.take_fingerprint(handle, host);
+            storage.fingerprint.written(host.bytes(handle), layout);
         }
     }
 }

@@ -7,7 +7,7 @@ use super::{Call, Handle, Host, Ledger, Operand};
 use crate::format::*;
 use crate::write::Worth;
 use gradtape_kernels::Stats;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 /// A pass that never ends, such as validation with gradients on, is divided at the next model call after this.
 const MOST_OPS_IN_PASS: u64 = 1 << 20;
@@ -26,7 +26,7 @@ pub(super) struct OpenPass {
     record: Pass,
     ops_before: u64,
     /// Modules that the program has called directly.
-    models: Vec<usize>,
+    models: FxHashSet<usize>,
     has_graph: bool,
     /// What the latest backward pass left alive, which tells whether more of this pass is to come.
     retained_graph: bool,
@@ -84,6 +84,7 @@ pub(super) struct History {
     streaks: FxHashMap<Option<EventId>, u32>,
     /// Since the program's own streak began, it has thrown gradients or a batch away.
     has_discarded: bool,
+    skips: u64,
 }
 
 impl Ledger {
@@ -97,9 +98,7 @@ impl Ledger {
         if self.pass.number == 0 && self.pass.models.is_empty() && self.window.broken {
             self.cut();
         }
-        if !self.pass.models.contains(&model) {
-            self.pass.models.push(model);
-        }
+        self.pass.models.insert(model);
     }
 
     /// The next op, outside backward and outside any optimizer, adds to an autograd graph.
@@ -336,6 +335,12 @@ impl Ledger {
         }
     }
 
+    /// Whether a diagnosis may find that skipped batches kept the run from learning.
+    pub(super) fn may_have_stalled(&self) -> bool {
+        let History { streaks, skips, .. } = &self.history;
+        !streaks.is_empty() || (*skips >= Skip::STALLED_AT_END.into() && skips * 4 > self.pass.number)
+    }
+
     pub(super) fn end_last_pass(&mut self, host: &mut dyn Host) {
         if let Some(update) = self.manual_update() {
             self.end_pass(self.pass.tail, Some(update), host);
@@ -445,6 +450,7 @@ impl Ledger {
     }
 
     fn lengthen_streak(&mut self, check: Option<EventId>, host: &mut dyn Host) {
+        self.history.skips += 1;
         let streak = self.history.streaks.entry(check).or_default();
         *streak = streak.saturating_add(1);
         let streak = *streak;

@@ -3,7 +3,7 @@
 use super::backlog::{Backlog, Glimpse, Past, Present};
 use super::collectives::InFlight;
 use super::keyframes::Reason;
-use super::{Call, Handle, Host, Ledger, OpNumber, Operand, Options, Route};
+use super::{Call, Closed, Handle, Host, Ledger, OpNumber, Operand, Options, Route};
 use crate::format::*;
 use crate::write::Writer;
 use gradtape_kernels::Layout;
@@ -219,7 +219,7 @@ impl Recording {
     }
 
     /// Ends the recording. `gave_up` says why, if the program goes on without it.
-    pub fn close(mut self, gave_up: Option<String>, host: &mut dyn Host) -> Result<(), String> {
+    pub fn close(mut self, gave_up: Option<String>, host: &mut dyn Host) -> Closed {
         self.catch_up(host);
         self.ledger.close(gave_up, host)
     }
@@ -411,16 +411,18 @@ impl Recording {
     }
 
     /// Notes that a storage's values are leaving. Returns whether [`Recording::exit`] could have anything to record.
-    pub fn hand_out(&mut self, handle: Handle, route: Route, host: &mut dyn Host) -> bool {
+    pub fn hand_out(&mut self, view: &Operand, route: Route, host: &mut dyn Host) -> bool {
+        let handle = view.storage;
         self.collect(host);
         if route == Route::Pointer {
             // A foreign kernel is about to write to it, for all that we know.
             self.present.forget(handle);
         }
         if self.backlog.is_empty() {
-            return self.ledger.hand_out(handle, route, host);
+            return self.ledger.hand_out(view, route, host);
         }
-        self.defer(self.present.moment(), host, move |ledger, past| _ = ledger.hand_out(handle, route, past));
+        let view = view.clone();
+        self.defer(self.present.moment(), host, move |ledger, past| _ = ledger.hand_out(&view, route, past));
         true
     }
 

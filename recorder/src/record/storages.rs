@@ -1,8 +1,8 @@
 //! What the recorder knows of each live storage.
 
+use super::fingerprint::Fingerprint;
 use super::intervals::Intervals;
 use super::keyframes::Presence;
-use super::observe::Fingerprint;
 use super::taint::Taint;
 use super::{Host, Ledger};
 use crate::format::{Event, EventId, NameId, Role};

@@ -1,26 +1,40 @@
-//! What the earlier attempts of a trace have on the disk, which counts towards its size and is the first to go.
+//! What the earlier attempts of a trace have on the disk, which counts towards its size.
+//!
+//! What their diagnoses rest on is never deleted. A failure's values go after all ordinary ops, and the rest goes first.
 
+use super::postscript::POSTSCRIPT;
+use super::status::Status;
 use super::{RankFolder, Worth, attempt_number};
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+const FAILURE: &str = "failure";
+const KEPT: &str = "kept";
 /// An empty file with a segment's name and one of these extensions says what the segment is worth to later attempts.
-pub(super) const MARKS: [(&str, Worth); 2] = [("failure", Worth::Wanted), ("kept", Worth::Notable)];
+pub(super) const MARKS: [&str; 2] = [FAILURE, KEPT];
 /// A rank's last segments of events show how it ended.
 const LAST_SEGMENTS: usize = 2;
 
+/// Segments that are deleted together, with their sizes.
+pub(super) struct Group {
+    pub attempt: u32,
+    pub worth: Worth,
+    pub segments: Vec<(PathBuf, u64)>,
+}
+
 #[derive(Default)]
 pub(super) struct Earlier {
-    /// With their sizes. Among those of equal worth, in the order in which they go.
-    pub segments: Vec<(PathBuf, u64, Worth)>,
+    /// Among those of equal worth, in the order in which they go.
+    pub groups: Vec<Group>,
     pub lasting_bytes: u64,
 }
 
 pub(super) fn mark_for(worth: Worth) -> Option<&'static str> {
     match worth {
         Worth::Routine | Worth::Notable => None,
-        Worth::Wanted | Worth::Recent => Some(MARKS[1].0),
-        Worth::Failure | Worth::FirstFailure => Some(MARKS[0].0),
+        Worth::Wanted | Worth::Recent => Some(KEPT),
+        Worth::EarlierFailure | Worth::Failure | Worth::FirstFailure => Some(FAILURE),
     }
 }
 
@@ -29,43 +43,56 @@ pub(super) fn entries(folder: &Path, wanted: fn(&fs::FileType) -> bool) -> impl 
     fs::read_dir(folder).into_iter().flatten().flatten().filter(move |it| it.file_type().is_ok_and(|it| wanted(&it)))
 }
 
-/// Whether a file is a segment of events, and its number, if it is a segment.
-fn segment(path: &Path) -> Option<(bool, u32)> {
+/// Whether a file is a segment of events, if it is a segment.
+fn holds_events(path: &Path) -> Option<bool> {
     let (stem, number) = path.file_name()?.to_str()?.strip_suffix(".chunks")?.split_once('.')?;
-    ["events", "keyframes"].contains(&stem).then_some((stem == "events", number.parse().ok()?))
+    (["events", "keyframes"].contains(&stem) && number.parse::<u32>().is_ok()).then_some(stem == "events")
 }
 
 impl Earlier {
-    pub fn than(own: &RankFolder) -> Earlier {
-        let (mut earlier, mut found) = (Earlier::default(), Vec::new());
-        for folder in entries(own.trace(), fs::FileType::is_dir) {
-            let Some(attempt) = attempt_number(&folder.file_name()).filter(|&it| it < own.attempt) else { continue };
-            for rank in entries(&folder.path(), fs::FileType::is_dir) {
-                let sized = |file: fs::DirEntry| Some((file.path(), file.metadata().ok()?.len()));
-                let files: std::collections::BTreeMap<_, _> =
-                    entries(&rank.path(), fs::FileType::is_file).filter_map(sized).collect();
-                let mut later_events = 0;
-                for (path, &bytes) in files.iter().rev() {
-                    let Some((is_events, number)) = segment(path) else {
-                        earlier.lasting_bytes += bytes;
-                        continue;
-                    };
-                    later_events += usize::from(is_events);
-                    let unmarked =
-                        if is_events && later_events <= LAST_SEGMENTS { Worth::Notable } else { Worth::Routine };
-                    let mark = MARKS.iter().find(|(mark, _)| files.contains_key(&path.with_extension(mark)));
-                    let worth = mark.map_or(unmarked, |&(_, worth)| worth);
-                    // Of failures, the first is the last to go, and values go before the ops that explain it.
-                    let order = match worth {
-                        Worth::Wanted => (u32::from(is_events), u32::MAX - attempt, number),
-                        _ => (attempt, u32::from(is_events), number),
-                    };
-                    found.push((order, path.clone(), bytes, worth));
-                }
+    fn add_rank(&mut self, attempt: u32, rank: &Path) {
+        // Another job's, which keeps to a size of its own.
+        let status @ (Status::Broken | Status::Closed) = Status::of(rank) else { return };
+        let sized = |file: fs::DirEntry| Some((file.path(), file.metadata().ok()?.len()));
+        let files = BTreeMap::from_iter(entries(rank, fs::FileType::is_file).filter_map(sized));
+        let may_have_failed = status == Status::Broken
+            || files.keys().any(|path| path.ends_with(POSTSCRIPT) || path.extension() == Some(FAILURE.as_ref()));
+        let mut later_events = files.keys().filter(|path| holds_events(path) == Some(true)).count();
+        let mut of_failures = Vec::new();
+        for (path, &bytes) in &files {
+            let Some(is_events) = holds_events(path) else {
+                self.lasting_bytes += bytes;
+                continue;
+            };
+            later_events -= usize::from(is_events);
+            let mark = MARKS.into_iter().find(|mark| files.contains_key(&path.with_extension(mark)));
+            let is_telling = mark.is_some() || (is_events && later_events < LAST_SEGMENTS);
+            if is_events && is_telling && may_have_failed {
+                self.lasting_bytes += bytes;
+            } else if mark == Some(FAILURE) {
+                of_failures.push((path.clone(), bytes));
+            } else {
+                let worth = if is_telling { Worth::Notable } else { Worth::Routine };
+                self.groups.push(Group { attempt, worth, segments: vec![(path.clone(), bytes)] });
             }
         }
-        found.sort();
-        earlier.segments = found.into_iter().map(|(_, path, bytes, worth)| (path, bytes, worth)).collect();
+        if !of_failures.is_empty() {
+            self.groups.push(Group { attempt, worth: Worth::EarlierFailure, segments: of_failures });
+        }
+    }
+
+    pub fn than(own: &RankFolder) -> Earlier {
+        let mut earlier = Earlier::default();
+        for folder in entries(own.trace(), fs::FileType::is_dir) {
+            let Some(attempt) = attempt_number(&folder.file_name()).filter(|&it| it < own.attempt) else { continue };
+            entries(&folder.path(), fs::FileType::is_dir).for_each(|rank| earlier.add_rank(attempt, &rank.path()));
+        }
+        // The first failure is the last to go. Otherwise old goes before new, and values before their ops.
+        earlier.groups.sort_by_cached_key(|group| {
+            let age = if group.worth == Worth::EarlierFailure { u32::MAX - group.attempt } else { group.attempt };
+            let (path, _) = &group.segments[0];
+            (age, holds_events(path), path.file_name().map(ToOwned::to_owned), path.clone())
+        });
         earlier
     }
 }

@@ -20,6 +20,9 @@ pub(super) const RECORD_LEVEL: i32 = 2;
 /// Wide enough for a step to match the one before it anywhere in a chunk.
 const RECORD_WINDOW_LOG: u32 = 22;
 
+/// The rank's, the attempt's and the trace's.
+const FOLDERS_ABOVE: usize = 3;
+
 /// Whole records of one stream, not yet compressed.
 pub(super) struct RawChunk {
     pub stream: Stream,
@@ -98,6 +101,11 @@ fn unless_absent<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
+/// Not every disk can, nor can Windows for a folder, and the data is there all the same.
+pub(super) fn sync(path: &Path) {
+    let _ = File::options().read(true).append(path.is_file()).open(path).and_then(|file| file.sync_all());
+}
+
 /// For each stream that only a segment has, a header that says that its records there are gone.
 fn tombstones(segment: &mut File) -> io::Result<Vec<u8>> {
     let (mut headers, mut bytes) = (Vec::<Header>::new(), [0; HEADER_BYTES]);
@@ -156,6 +164,11 @@ impl Files {
         unless_absent(fs::metadata(&self.summary_path))?.map(drop).ok_or_else(|| io::Error::other("it has vanished"))
     }
 
+    /// The summary, and the folders through which it and the segments are found.
+    pub fn sync_summary(&self) {
+        self.summary_path.ancestors().take(FOLDERS_ABOVE + 1).for_each(sync);
+    }
+
     fn bury(&self, segment: &Path) -> io::Result<u64> {
         let (headers, beside) = (tombstones(&mut File::open(segment)?)?, segment.with_file_name(&self.tombstones_name));
         File::options().append(true).create(true).open(beside)?.write_all(&headers)?;
@@ -172,7 +185,7 @@ impl Files {
             // An open file would keep its space.
             self.segments.iter_mut().for_each(|latest| _ = latest.0.take_if(|(open, _)| open == path));
             written += self.bury(path).unwrap_or(0);
-            self.undeleted.extend(MARKS.map(|(mark, _)| path.with_extension(mark)).into_iter().chain([path.clone()]));
+            self.undeleted.extend(MARKS.map(|mark| path.with_extension(mark)).into_iter().chain([path.clone()]));
         }
         if !chores.to_delete.is_empty() {
             self.undeleted.retain(|path| unless_absent(fs::remove_file(path)).is_err());

@@ -6,7 +6,7 @@ use std::{fs, io};
 
 const ATTEMPT_PREFIX: &str = "attempt-";
 const LAUNCH_PREFIX: &str = "launch-";
-pub(super) const RANK_PREFIX: &str = "rank-";
+const RANK_PREFIX: &str = "rank-";
 /// Other jobs may begin this many while the ranks of one are starting.
 const MOST_ATTEMPTS_SEARCHED: usize = 1024;
 
@@ -30,6 +30,10 @@ pub struct RankFolder {
 
 pub(crate) fn attempt_number(folder_name: &std::ffi::OsStr) -> Option<u32> {
     folder_name.to_str()?.strip_prefix(ATTEMPT_PREFIX)?.parse().ok()
+}
+
+pub(crate) fn rank_number(folder_name: &std::ffi::OsStr) -> Option<u32> {
+    folder_name.to_str()?.strip_prefix(RANK_PREFIX)?.parse().ok()
 }
 
 fn attempt_path(trace: &Path, attempt: u32) -> PathBuf {

@@ -9,9 +9,12 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 
+pub(super) const POSTSCRIPT: &str = "summary.postscript.chunks";
+
 /// It goes in a file of its own, since the others may end in half a chunk. A rank can have only one.
 pub fn add_postscript(trace: &Path, rank: &Rank, record: &Summary) -> io::Result<()> {
-    let raw = rmp_serde::to_vec_named(record).map_err(io::Error::other)?;
+    let raw = rmp_serde::to_vec_named(crate::secrets::blanked(record).as_deref().unwrap_or(record))
+        .map_err(io::Error::other)?;
     let payload = zstd::bulk::compress(&raw, 0)?;
     let header = Header {
         version: VERSION,
@@ -26,7 +29,7 @@ pub fn add_postscript(trace: &Path, rank: &Rank, record: &Summary) -> io::Result
         stored_bytes: payload.len() as u32,
         payload_checksum: checksum(&payload),
     };
-    let path = rank_path(trace, rank.attempt, rank.number).join("summary.postscript.chunks");
+    let path = rank_path(trace, rank.attempt, rank.number).join(POSTSCRIPT);
     File::create_new(path)?.write_all(&[&header.encode()[..], &payload].concat())
 }
 

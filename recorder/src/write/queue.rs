@@ -1,10 +1,9 @@
 //! The bounded queue between the thread that records and the thread that writes.
 
-use super::earlier::{Earlier, entries};
-use super::files::{Encoder, Files, RECORD_LEVEL, RawChunk};
-use super::folder::RANK_PREFIX;
-use super::merge::merged;
+use super::disk::Disk;
+use super::files::RawChunk;
 use super::retention::{Kind, Retention, SegmentId};
+use super::status::StatusFile;
 use super::{RankFolder, Share, Worth};
 use crate::format::{Census, End, Record, Stream, Summary};
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -13,20 +12,14 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant, SystemTime};
-use std::{fs, io, thread};
+use std::time::Duration;
+use std::{io, thread};
 
 pub(super) const CHUNK_BYTES: usize = 4 << 20;
 const QUEUE_BYTES: usize = 24 << 20;
-/// The longest that a record waits in memory, and so about the most that a kill can lose.
-const FLUSH_PERIOD: Duration = Duration::from_millis(500);
 /// A disk that takes nothing for this long ends the recording, so that it cannot hang the run.
 const DISK_PATIENCE_SECONDS: u32 = 60;
-/// Merging reads a segment whole. A larger one is of a run that is fast enough to fill its chunks.
-const MOST_MERGED_BYTES: u64 = 32 << 20;
 const SPARE_BUFFERS: usize = 2;
-/// Touching this file in a trace's folder asks every rank to keep a step.
-const REQUEST_FILE: &str = "keep";
 
 /// How full a rank's share of the trace is.
 #[derive(Clone, Copy, Debug, Default)]
@@ -34,28 +27,46 @@ pub struct Space {
     pub share: Share,
     /// The most that a new keyframe can have.
     pub keyframe_bytes: u64,
+    /// The most that one can have and take nothing from the failures of earlier attempts.
+    pub spare_bytes: u64,
     /// What is never deleted has left too little for the latest ops.
     pub is_overfull: bool,
 }
 
-fn kind_of(stream: Stream) -> Kind {
+pub(super) fn kind_of(stream: Stream) -> Kind {
     if matches!(stream, Stream::Keyframes | Stream::Blocks) { Kind::Values } else { Kind::Events }
 }
 
-struct State {
+pub(super) struct State {
     /// One for each stream. They live here, and not with the producer, so that the timer can seal them.
     open: [RawChunk; 5],
-    sealed: VecDeque<(RawChunk, SegmentId)>,
+    pub sealed: VecDeque<(RawChunk, SegmentId)>,
     /// Counts a chunk until it is on the disk.
-    unwritten_bytes: usize,
+    pub unwritten_bytes: usize,
     spare: Vec<Vec<u8>>,
-    closing: bool,
-    retention: Retention,
-    /// As of the latest chunk on the disk.
+    pub closing: bool,
+    /// The rank's last record has been appended.
+    pub has_end: bool,
+    pub retention: Retention,
+    /// Both are as of the latest chunk on the disk.
     lasting_bytes: u64,
+    earlier_failure_bytes: u64,
 }
 
 impl State {
+    pub fn count_lasting(&mut self) {
+        self.lasting_bytes = self.retention.lasting_bytes();
+        self.earlier_failure_bytes = self.retention.earlier_failure_bytes();
+    }
+
+    pub fn chunk_is_written(&mut self, mut chunk: RawChunk) {
+        self.unwritten_bytes -= chunk.bytes.len();
+        if chunk.bytes.capacity() >= CHUNK_BYTES / 4 && self.spare.len() < SPARE_BUFFERS {
+            chunk.bytes.clear();
+            self.spare.push(chunk.bytes);
+        }
+    }
+
     fn enqueue(&mut self, chunk: RawChunk) {
         self.unwritten_bytes += chunk.bytes.len();
         let segment = self.retention.assign(kind_of(chunk.stream));
@@ -63,7 +74,7 @@ impl State {
     }
 
     /// Seals a stream's chunk, and before it those that its records may name.
-    fn seal_through(&mut self, last: Stream) {
+    pub fn seal_through(&mut self, last: Stream) {
         for stream in Stream::ALL.into_iter().filter(|&stream| stream <= last) {
             let open = &mut self.open[stream as usize];
             if open.count > 0 {
@@ -77,126 +88,15 @@ impl State {
     }
 }
 
-struct Shared {
-    state: Mutex<State>,
-    work: Condvar,
-    progress: Condvar,
-    failure: OnceLock<String>,
-    is_asked_to_keep: AtomicBool,
-}
-
-/// What only the writing thread has.
-struct Disk {
-    folder: RankFolder,
-    encoder: Encoder,
-    files: Files,
-    /// Nobody has said how many ranks there are, so their folders are counted.
-    counts_ranks: bool,
-    latest_request: Option<SystemTime>,
-    /// The segment of events that was last written to.
-    latest_events: Option<SegmentId>,
-}
-
-impl Disk {
-    fn request(folder: &RankFolder) -> Option<SystemTime> {
-        fs::metadata(folder.trace().join(REQUEST_FILE)).and_then(|file| file.modified()).ok()
-    }
-
-    /// Finds what others have done in the trace's folder.
-    fn look_around(&mut self, shared: &Shared) {
-        let request = Disk::request(&self.folder);
-        if std::mem::replace(&mut self.latest_request, request) != request && request.is_some() {
-            shared.is_asked_to_keep.store(true, Ordering::Relaxed);
-        }
-        if let Some(attempt) = self.folder.path.parent().filter(|_| self.counts_ranks) {
-            let ranks = entries(attempt, fs::FileType::is_dir)
-                .filter(|it| it.file_name().to_string_lossy().starts_with(RANK_PREFIX))
-                .count() as u64;
-            shared.state.lock().retention.share.ranks = ranks.max(1);
-        }
-    }
-
-    /// Only ever a rank's newest file of events is replaced, so that is the one that readers keep open.
-    fn finish_events(&mut self, shared: &Shared) -> io::Result<()> {
-        self.files.close_events();
-        let found = self.latest_events.take().and_then(|id| Some((id, shared.state.lock().retention.file(id)?)));
-        let Some((segment, (path, bytes))) = found.filter(|(_, (_, bytes))| *bytes <= MOST_MERGED_BYTES) else {
-            return Ok(());
-        };
-        // A later attempt may have deleted it.
-        let Some(smaller) = merged(&fs::read(&path).unwrap_or_default(), &mut self.encoder)? else { return Ok(()) };
-        let chores = shared.state.lock().retention.begin_replacing(segment, smaller.len() as u64);
-        let tombstone_bytes = self.files.do_chores(chores)?;
-        let temporary = path.with_extension("merging");
-        let replaced = fs::write(&temporary, &smaller).and_then(|()| fs::rename(&temporary, &path));
-        // The segment is still good as it is. Windows may refuse to replace a file that is open.
-        let freed =
-            replaced.map_or_else(|_| fs::remove_file(&temporary).map_or(0, |()| smaller.len() as u64), |()| bytes);
-        let retention = &mut shared.state.lock().retention;
-        retention.add_lasting(tombstone_bytes);
-        retention.end_replacing(segment, freed);
-        Ok(())
-    }
-
-    /// Makes room first, so that the trace is within its size at every moment.
-    fn write(&mut self, chunk: &RawChunk, segment: SegmentId, shared: &Shared) -> io::Result<()> {
-        if kind_of(chunk.stream) == Kind::Events && self.latest_events != Some(segment) {
-            self.finish_events(shared)?;
-            self.latest_events = Some(segment);
-        }
-        let (header, payload) = self.encoder.encode(chunk)?;
-        let (parts, bytes) = ([&header[..], payload], (header.len() + payload.len()) as u64);
-        // Everything else leans on these two, so they have a second copy among the events.
-        let lasts = matches!(chunk.stream, Stream::Names | Stream::Summary);
-        let (path, chores) = {
-            let retention = &mut shared.state.lock().retention;
-            retention.add_lasting(if lasts { bytes } else { 0 });
-            (retention.add_chunk(segment, bytes), retention.make_room())
-        };
-        let tombstone_bytes = self.files.do_chores(chores)?;
-        if lasts {
-            self.files.append_to_summary(parts)?;
-        }
-        self.files.append_to_segment(kind_of(chunk.stream), &path, parts)?;
-        let state = &mut *shared.state.lock();
-        state.retention.add_lasting(tombstone_bytes);
-        state.retention.chunk_is_written(segment);
-        state.lasting_bytes = state.retention.lasting_bytes();
-        Ok(())
-    }
+pub(super) struct Shared {
+    pub state: Mutex<State>,
+    pub work: Condvar,
+    pub progress: Condvar,
+    pub failure: OnceLock<String>,
+    pub is_asked_to_keep: AtomicBool,
 }
 
 impl Shared {
-    fn write_until_closed(&self, disk: &mut Disk) -> io::Result<()> {
-        let earlier = Earlier::than(&disk.folder);
-        let mut state = self.state.lock();
-        state.retention.inherit(earlier);
-        let mut next_flush = Instant::now() + FLUSH_PERIOD;
-        loop {
-            if Instant::now() >= next_flush {
-                next_flush = Instant::now() + FLUSH_PERIOD;
-                MutexGuard::unlocked(&mut state, || disk.look_around(self));
-                state.seal_through(Stream::Summary);
-            }
-            if let Some((mut chunk, segment)) = state.sealed.pop_front() {
-                MutexGuard::unlocked(&mut state, || disk.write(&chunk, segment, self))?;
-                state.unwritten_bytes -= chunk.bytes.len();
-                if chunk.bytes.capacity() >= CHUNK_BYTES / 4 && state.spare.len() < SPARE_BUFFERS {
-                    chunk.bytes.clear();
-                    state.spare.push(chunk.bytes);
-                }
-                self.progress.notify_all();
-            } else if state.closing {
-                MutexGuard::unlocked(&mut state, || disk.finish_events(self))?;
-                state.unwritten_bytes = 0;
-                self.progress.notify_all();
-                return Ok(());
-            } else {
-                self.work.wait_until(&mut state, next_flush);
-            }
-        }
-    }
-
     /// Seals the streams up to `last`, and waits until no more than `allowed` bytes are left to write.
     fn drain(&self, state: &mut MutexGuard<'_, State>, last: Stream, allowed: usize) {
         state.seal_through(last);
@@ -227,15 +127,7 @@ impl Writer {
     }
 
     pub fn within(folder: &RankFolder, share: Share) -> io::Result<Writer> {
-        let mut disk = Disk {
-            folder: folder.clone(),
-            encoder: Encoder::new(folder.attempt, folder.rank, RECORD_LEVEL)?,
-            files: Files::new(folder),
-            counts_ranks: share.ranks <= 1,
-            latest_request: Disk::request(folder),
-            latest_events: None,
-        };
-        let share = Share { ranks: share.ranks.max(1), ..share };
+        let (disk, status) = (Disk::new(folder, share.ranks == 1)?, StatusFile::create(&folder.path)?);
         let shared = Arc::new(Shared {
             state: Mutex::new(State {
                 open: Stream::ALL.map(|stream| RawChunk { stream, first: 0, count: 0, bytes: Vec::new() }),
@@ -243,22 +135,20 @@ impl Writer {
                 unwritten_bytes: 0,
                 spare: Vec::new(),
                 closing: false,
+                has_end: false,
                 retention: Retention::new(folder.path.clone(), share),
                 lasting_bytes: 0,
+                earlier_failure_bytes: 0,
             }),
             work: Condvar::new(),
             progress: Condvar::new(),
             failure: OnceLock::new(),
             is_asked_to_keep: AtomicBool::new(false),
         });
-        let (theirs, path) = (Arc::clone(&shared), folder.path.clone());
-        thread::Builder::new().name("gradtape-writer".into()).spawn(move || {
-            if let Err(error) = theirs.write_until_closed(&mut disk) {
-                let _state = theirs.state.lock();
-                theirs.failure.get_or_init(|| format!("cannot write to {}: {error}", path.display()));
-                theirs.progress.notify_all();
-            }
-        })?;
+        disk.survey(&shared);
+        shared.state.lock().count_lasting();
+        let theirs = Arc::clone(&shared);
+        thread::Builder::new().name("gradtape-writer".into()).spawn(move || disk.serve(&theirs, status))?;
         Ok(Writer { shared, counts: [0; 5], has_fed_a_segment: false })
     }
 
@@ -268,7 +158,7 @@ impl Writer {
     }
 
     pub fn append<R: Record>(&mut self, record: &R) -> u64 {
-        self.append_to(R::STREAM, record)
+        self.append_to(R::STREAM, crate::secrets::blanked(record).as_deref().unwrap_or(record))
     }
 
     pub fn append_block(&mut self, bytes: &[u8]) -> u64 {
@@ -317,6 +207,7 @@ impl Writer {
     /// Marks the rank as closed. Returns why that, or something before it, could not be written.
     pub fn close(mut self, gave_up: Option<String>) -> Result<(), String> {
         self.append(&Summary::End(End::new(gave_up, |stream| self.next_id(stream))));
+        self.shared.state.lock().has_end = true;
         self.flush();
         self.failure().map_or(Ok(()), |failure| Err(failure.to_owned()))
     }
@@ -361,15 +252,26 @@ impl Writer {
         state.retention.hold_keyframe(events.end.saturating_sub(1), worth);
         state.retention.hold_events(events, worth);
         if worth == Worth::FirstFailure {
-            state.lasting_bytes = state.retention.lasting_bytes();
+            state.count_lasting();
         }
     }
 
+    /// The run has turned out to fail by something that was only kept in case it would.
+    pub(crate) fn hold_all_wanted(&self) {
+        self.shared.state.lock().retention.hold_all_wanted();
+    }
+
+    /// The earlier attempts whose failures have lost their values since this was last asked.
+    pub(crate) fn take_unreplayable(&self) -> Vec<u32> {
+        std::mem::take(&mut self.shared.state.lock().retention.unreplayable)
+    }
+
     pub(crate) fn space(&self) -> Space {
-        let State { retention, lasting_bytes, .. } = &*self.shared.state.lock();
+        let State { retention, lasting_bytes, earlier_failure_bytes, .. } = &*self.shared.state.lock();
         let share = retention.share;
         let is_overfull = retention.is_overfull() && *lasting_bytes > share.bytes() - share.recent_bytes();
-        Space { share, keyframe_bytes: share.keyframe_bytes().saturating_sub(*lasting_bytes), is_overfull }
+        let keyframe_bytes = share.keyframe_bytes().saturating_sub(*lasting_bytes);
+        Space { share, keyframe_bytes, spare_bytes: keyframe_bytes.saturating_sub(*earlier_failure_bytes), is_overfull }
     }
 
     /// Whether the trace's `keep` file has been touched since this was last asked.

@@ -6,7 +6,7 @@
 //! segments of frozen weights, and none is left with half of its values.
 
 use super::Share;
-use super::earlier::Earlier;
+use super::earlier::{Earlier, Group};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::PathBuf;
@@ -25,6 +25,8 @@ pub enum Worth {
     Wanted,
     /// What routine ops count as while they are among the latest.
     Recent,
+    /// The values of an earlier attempt's failures.
+    EarlierFailure,
     Failure,
     /// Never dropped.
     FirstFailure,
@@ -48,6 +50,7 @@ struct Segment {
     /// Each chunk on its way there counts as one too.
     claims: u32,
     unwritten_chunks: u32,
+    is_synced: bool,
     /// The most that any claim on it has been worth.
     worth: Worth,
 }
@@ -62,6 +65,8 @@ struct Claim {
     value_bytes: u64,
     /// Of the older segments that it has taken for some of their blocks, the bytes that it has not used.
     unused_bytes: u64,
+    /// The attempt that it belongs to, if that is an earlier one.
+    attempt: Option<u32>,
 }
 
 /// The segments of one kind.
@@ -101,6 +106,8 @@ pub(super) struct Retention {
     own_lasting_bytes: u64,
     earlier_lasting_bytes: u64,
     chores: Chores,
+    /// Earlier attempts whose failures have lost their values, for the user to be told.
+    pub unreplayable: Vec<u32>,
 }
 
 impl Retention {
@@ -113,10 +120,13 @@ impl Retention {
 
     pub fn inherit(&mut self, earlier: Earlier) {
         (self.earlier_bytes, self.earlier_lasting_bytes) = (earlier.lasting_bytes, earlier.lasting_bytes);
-        for (number, (path, bytes, worth)) in (0..).zip(earlier.segments) {
-            self.earlier_bytes += bytes;
-            let id = self.add_segment(Segment { path, bytes, is_earlier: true, claims: 1, ..Segment::default() });
-            self.claims.insert(number, Claim { worth, segments: [id].into(), ..Claim::default() });
+        for (number, Group { attempt, worth, segments }) in (0..).zip(earlier.groups) {
+            let add = |(path, bytes)| {
+                self.earlier_bytes += bytes;
+                self.add_segment(Segment { path, bytes, is_earlier: true, claims: 1, ..Segment::default() })
+            };
+            let segments = segments.into_iter().map(add).collect();
+            self.claims.insert(number, Claim { worth, segments, attempt: Some(attempt), ..Claim::default() });
         }
     }
 
@@ -244,14 +254,26 @@ impl Retention {
         claim.and_then(|claim| claim.keyframe.as_mut()).into_iter().for_each(|events| events.end = end_event);
     }
 
-    /// Raises the worth of the keyframe that has this event.
-    pub fn hold_keyframe(&mut self, event: u64, worth: Worth) {
-        let mut latest_first = self.claims.iter_mut().rev();
-        let found = latest_first.find(|(_, claim)| claim.keyframe.as_ref().is_some_and(|it| it.contains(&event)));
-        if let Some((&number, claim)) = found.filter(|(_, claim)| claim.worth < worth) {
+    fn raise(&mut self, number: u64, worth: Worth) {
+        if let Some(claim) = self.claims.get_mut(&number).filter(|claim| claim.worth < worth) {
             claim.worth = worth;
             claim.segments.clone().into_iter().for_each(|segment| self.take(number, segment));
         }
+    }
+
+    /// Raises the worth of the keyframe that has this event.
+    pub fn hold_keyframe(&mut self, event: u64, worth: Worth) {
+        let found =
+            self.claims.iter().rfind(|(_, claim)| claim.keyframe.as_ref().is_some_and(|it| it.contains(&event)));
+        found.map(|(&number, _)| number).into_iter().for_each(|number| self.raise(number, worth));
+    }
+
+    /// Makes a failure's of all that may explain one.
+    pub fn hold_all_wanted(&mut self) {
+        let wanted = self.claims.range(FIRST_OWN_CLAIM..).filter(|(_, claim)| claim.worth == Worth::Wanted);
+        Vec::from_iter(wanted.map(|(&number, _)| number))
+            .into_iter()
+            .for_each(|number| self.raise(number, Worth::Failure));
     }
 
     /// Claims as many of these events as is fair, from the last one back.
@@ -285,7 +307,7 @@ impl Retention {
     /// Counts a chunk that is about to be written, and gives its file.
     pub fn add_chunk(&mut self, id: SegmentId, bytes: u64) -> PathBuf {
         let segment = self.segments.entry(id).or_default();
-        segment.bytes += bytes;
+        (segment.bytes, segment.is_synced) = (segment.bytes + bytes, false);
         self.own_bytes += bytes;
         segment.path.clone()
     }
@@ -311,6 +333,24 @@ impl Retention {
         self.segments.entry(id).and_modify(|segment| segment.bytes -= freed_bytes);
         self.own_bytes -= freed_bytes;
         self.release(id);
+    }
+
+    /// The files of failures that have changed since this was last asked.
+    pub fn take_unsynced(&mut self) -> Vec<PathBuf> {
+        let of_failures = self.segments.values_mut().filter(|it| it.worth >= Worth::Failure && it.bytes > 0);
+        of_failures.filter_map(|it| (!std::mem::replace(&mut it.is_synced, true)).then(|| it.path.clone())).collect()
+    }
+
+    /// Takes each other rank to have written as much as this one.
+    pub fn disk_has_free(&mut self, bytes: u64) {
+        let trace_bytes = self.own_bytes.saturating_mul(self.share.ranks).saturating_add(self.earlier_bytes);
+        self.share.room_bytes = bytes.saturating_add(trace_bytes);
+    }
+
+    /// This rank's part of what only a failure of its own, or the latest ops, may take the place of.
+    pub fn earlier_failure_bytes(&self) -> u64 {
+        let claims = self.claims.range(..FIRST_OWN_CLAIM).filter(|(_, claim)| claim.worth == Worth::EarlierFailure);
+        self.bytes_of(claims.flat_map(|(_, claim)| &claim.segments)) / self.share.ranks
     }
 
     /// Counts bytes that are never deleted.
@@ -368,6 +408,7 @@ impl Retention {
                 && self.can_go(number)
                 && let Some(claim) = self.claims.remove(&number)
             {
+                self.unreplayable.extend(claim.attempt.filter(|_| claim.worth == Worth::EarlierFailure));
                 claim.segments.into_iter().for_each(|segment| self.release(segment));
             }
         }

@@ -1,9 +1,13 @@
 //! How a trace's size is divided: among ranks, and within a rank among the things that it keeps.
 
 /// Enough for the failure of a model with two billion `f32` parameters, or for days of ops.
-pub const DEFAULT_MAX_BYTES: u64 = 16 << 30;
+const DEFAULT_MAX_BYTES: u64 = 16 << 30;
 /// Less would not hold the names of a program's lines.
 pub const LEAST_MAX_BYTES: u64 = 100_000;
+/// By default the program keeps three quarters of the disk's room, for its checkpoints.
+const ROOM_TO_A_DEFAULT_TRACE: u64 = 4;
+/// Even a size that was asked for leaves this much, or half of the room if that is less.
+const RESERVED_BYTES: u64 = 4 << 30;
 
 /// About what an event takes, since an op comes with two others.
 const EVENT_BYTES: u64 = 10;
@@ -11,19 +15,40 @@ const EVENT_BYTES: u64 = 10;
 /// One rank's part of the size of a trace.
 #[derive(Clone, Copy, Debug)]
 pub struct Share {
-    pub max_bytes: u64,
+    asked_bytes: Option<u64>,
+    /// What the disk would have free with no trace on it.
+    pub(super) room_bytes: u64,
     pub ranks: u64,
 }
 
 impl Default for Share {
     fn default() -> Share {
-        Share { max_bytes: DEFAULT_MAX_BYTES, ranks: 1 }
+        Share::new(None, 1)
     }
 }
 
 impl Share {
+    /// With one rank, their folders are counted, since a launcher may not say how many there are.
+    pub fn new(asked_bytes: Option<u64>, ranks: u32) -> Share {
+        Share { asked_bytes, room_bytes: u64::MAX, ranks: ranks.max(1).into() }
+    }
+
+    /// Of the whole trace.
+    pub(crate) fn max_bytes(self) -> u64 {
+        let room = self.room_bytes;
+        let bound = match self.asked_bytes {
+            Some(asked) => asked.min(room - RESERVED_BYTES.min(room / 2)),
+            None => DEFAULT_MAX_BYTES.min(room / ROOM_TO_A_DEFAULT_TRACE),
+        };
+        bound.max(LEAST_MAX_BYTES)
+    }
+
+    pub(crate) fn is_limited_by_disk(self) -> bool {
+        self.max_bytes() < self.asked_bytes.unwrap_or(DEFAULT_MAX_BYTES)
+    }
+
     pub fn bytes(self) -> u64 {
-        self.max_bytes / self.ranks
+        self.max_bytes() / self.ranks
     }
 
     /// A little is left for the records of what was deleted.
@@ -67,5 +92,19 @@ impl Share {
     /// A question about memory reads from the start of a segment, so even a large trace has short ones.
     pub(crate) fn segment_events(self) -> u64 {
         (self.segment_bytes() / EVENT_BYTES).min(1 << 18)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_size_follows_the_room_on_the_disk() {
+        let gib = |asked: Option<u64>, room: u64| {
+            Share { room_bytes: room << 30, ..Share::new(asked.map(|asked| asked << 30), 1) }.max_bytes() >> 30
+        };
+        assert_eq!([gib(None, 1000), gib(None, 20), gib(None, 0)], [16, 5, 0]);
+        assert_eq!([gib(Some(50), 60), gib(Some(50), 30), gib(Some(50), 4)], [50, 26, 2]);
     }
 }

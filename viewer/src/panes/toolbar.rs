@@ -30,6 +30,7 @@ fn identity(ui: &mut Ui, session: &mut Session) {
     ui.allocate_ui(vec2(200.0, 20.0), |ui| ui.add(name).on_hover_text(run.trace.path.display().to_string()));
     if let Some(Ok(diagnosis)) = session.answer.as_deref() {
         let (word, colour) = match diagnosis.verdict {
+            Verdict::Healthy if diagnosis.coverage.unfinished.is_some() => ("No failure so far", colours.warning),
             Verdict::Healthy => ("Healthy", colours.good),
             Verdict::Nonfinite => ("Non-finite", colours.bad),
             Verdict::Oom => ("Out of memory", colours.bad),

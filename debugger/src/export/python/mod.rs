@@ -6,9 +6,9 @@ use crate::describe::device_name;
 use crate::diagnose::{Failure, Question, Verdict, diagnose};
 use crate::memory::{Inventory, Refusal};
 use crate::replay::{Backend, stretch_holding};
-use crate::report::{Array, Options, report};
-use crate::{Error, Node, Run, unanswerable};
-use gradtape_recorder::format::{EventId, KeyframeRecord, Specimen, Summary, Tensor};
+use crate::report::{Array, NEEDS_VALUES, Options, draft};
+use crate::{Error, Node, Output, Run, unanswerable};
+use gradtape_recorder::format::{EventId, KeyframeRecord, Report, Specimen, Summary, Tensor};
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::Kind;
 use itertools::Itertools;
@@ -138,14 +138,30 @@ fn from_report(run: &Run) -> Result<String, Error> {
     Ok(source.finish(&heading, tensors.max().unwrap_or("cpu")))
 }
 
-/// A recording is first cut down as for a report, on these backends.
-pub fn python(run: &Run, options: &Options, backends: &mut [&mut dyn Backend]) -> Result<String, Error> {
-    if run.is_report() {
-        return from_report(run);
+pub struct Script {
+    pub text: String,
+    /// Some of the run's own values are in it.
+    pub has_values: bool,
+}
+
+fn script(report: &Run) -> Result<Script, Error> {
+    let has_values = report.ranks.iter().filter_map(Rank::specimen).any(|specimen| !specimen.synthetic);
+    Ok(Script { text: from_report(report)?, has_values })
+}
+
+/// The run is first cut down as for a report, on these backends, unless it is such a report already.
+pub fn python(
+    run: &Run,
+    options: &Options,
+    backends: &mut [&mut dyn Backend],
+    output: &Output,
+) -> Result<Script, Error> {
+    let is_fit = |report: &Report| report.digits.is_some() || (options.values && report.specimen.is_some());
+    if run.ranks.iter().flat_map(|rank| &rank.report).any(is_fit) {
+        return script(run);
     }
-    let folder =
-        tempfile::tempdir().map_err(|cause| Error::Unanswerable(format!("cannot make a temporary file: {cause}")))?;
-    let path = folder.path().join("report.tape");
-    report(run, options, backends, &path)?;
-    from_report(&Run::open(&path, None)?)
+    match draft(run, options, backends, output)? {
+        (made, _) if made.needs_values => unanswerable(NEEDS_VALUES),
+        (_, file) => script(&Run::open(file.path(), None)?),
+    }
 }

@@ -2,7 +2,7 @@
 
 use crate::node::is_torch;
 use crate::report::Array;
-use crate::{Error, Node, Place, unanswerable};
+use crate::{Error, Node, Place, STAMP, unanswerable};
 use base64::Engine;
 use gradtape_kernels::{DType, Layout};
 use gradtape_recorder::format::{Argument, Effect, EventId, Phase, Tensor};
@@ -257,7 +257,7 @@ impl Source {
         let uses = |word: &str| code.split(|letter: char| !letter.is_alphanumeric() && letter != '_').contains(&word);
         let mut heading = heading.iter().flat_map(|text| textwrap::wrap(text, LINE_LETTERS)).map(|line| comment(&line));
         let constants = ["inf", "nan"].into_iter().filter(|name| uses(name)).join(", ");
-        let mut text = heading.join("\n") + "\n\n";
+        let mut text = format!("{}\n# {STAMP}\n\n", heading.join("\n"));
         text += if uses("unpack") { "import base64\n" } else { "" };
         text += &if constants.is_empty() { String::new() } else { format!("from math import {constants}\n") };
         text += if uses("unpack") || !constants.is_empty() { "\nimport torch\n\n" } else { "import torch\n\n" };

@@ -218,7 +218,7 @@ impl Case<'_> {
         if first.reproduced.is_some() {
             let why = match first.failure_ran {
                 true => "The environment differs from the recording's, so repeat this where the run was recorded.",
-                false => "The op where it began could not be replayed.",
+                false => "What made the bad value could not be replayed.",
             };
             return judged(Verdict::Undetermined, self.failure.clone(), self.tallies().chain([why.to_owned()]));
         }
@@ -232,6 +232,16 @@ impl Case<'_> {
                 trial.replay.first_difference.as_ref().map(|it| it.place.clone()),
                 [text],
             );
+        }
+        let mut replays = self.by_device.iter().flatten().map(|trial| &trial.replay);
+        if let Some(replay) = replays.find(|replay| replay.result == Fidelity::Partial) {
+            let text = format!(
+                "On {}, step {} ran only in part: {}. A fault may lie in the rest.",
+                replay.device,
+                replay.step,
+                replay.shortfall()
+            );
+            return judged(Verdict::Undetermined, None, [text]);
         }
         let searched = self.search.iter().filter(|search| search.ops > 0).map(|search| {
             format!(

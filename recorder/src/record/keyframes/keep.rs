@@ -83,13 +83,17 @@ impl Kept {
 }
 
 impl Ledger {
+    fn room_for(&self, reason: Reason) -> u64 {
+        if reason.worth() < Worth::Wanted { self.space.spare_bytes } else { self.space.keyframe_bytes }
+    }
+
     fn is_worth_keeping(&self, reason: Reason) -> bool {
         let Ledger { window, kept, started, .. } = self;
         let (budgets, forecast) = (&window.budgets, window.bytes.max(window.previous_bytes));
         let (share, time_allowed) =
             (self.space.share, REPEATS_GRACE + started.elapsed().mul_f64(REPEATS_SHARE_OF_TIME));
         match reason {
-            _ if window.bytes > self.space.keyframe_bytes => false,
+            _ if window.bytes > self.room_for(reason) => false,
             Reason::FirstStep => window.bytes <= self.first_step_bytes(),
             Reason::Spike => kept.spike_count < SPIKES_ALWAYS_KEPT || kept.spikes.time <= time_allowed,
             Reason::NonFiniteAgain => {
@@ -112,7 +116,7 @@ impl Ledger {
     }
 
     pub(in crate::record) fn first_step_bytes(&self) -> u64 {
-        self.window.budgets.first_step.min(self.space.keyframe_bytes)
+        self.window.budgets.first_step.min(self.space.spare_bytes)
     }
 
     /// Writes the window as a keyframe, if it is whole and affordable. It stays open until the next cut.

@@ -3,6 +3,7 @@
 use crate::format::Summary;
 use crate::record::Ledger;
 use bytesize::ByteSize;
+use std::collections::BTreeSet;
 
 #[derive(Default)]
 pub struct Notices {
@@ -13,6 +14,8 @@ pub struct Notices {
     has_forecast: bool,
     is_overfull: bool,
     has_refused: bool,
+    /// The earlier attempts that have lost their keyframes.
+    unreplayable: BTreeSet<u32>,
 }
 
 impl Notices {
@@ -38,12 +41,19 @@ impl Ledger {
 
     /// A round size with room for a keyframe on each rank, in the form that `--max-size` takes.
     fn size_for(&self, keyframe_bytes: u64) -> String {
-        let bytes = keyframe_bytes.saturating_mul(2 * self.space.share.ranks).max(self.space.share.max_bytes * 2);
+        let bytes = keyframe_bytes
+            .saturating_mul(2 * self.space.share.ranks)
+            .max(self.space.share.max_bytes().saturating_mul(2));
         if bytes > 1 << 30 {
             format!("{}GiB", bytes.div_ceil(1 << 30))
         } else {
             format!("{}MiB", bytes.div_ceil(1 << 20))
         }
+    }
+
+    fn size_in_words(&self) -> String {
+        let why = if self.space.share.is_limited_by_disk() { " (its part of the disk's free space)" } else { "" };
+        format!("{}{why}", ByteSize(self.space.share.max_bytes()))
     }
 
     /// Call at the end of a pass, when the window has all that a failure in it would need.
@@ -55,9 +65,10 @@ impl Ledger {
         let (needed, share) = (self.needed_bytes(), self.space.share);
         let mut need = format!("It needs about {}", ByteSize(needed));
         need.extend((share.ranks > 1).then(|| format!(" on each of {} ranks", share.ranks)));
-        let size = ByteSize(share.max_bytes);
+        let size = self.size_in_words();
         if needed > self.space.keyframe_bytes {
-            let advice = format!("To replay it whole, pass --max-size {}.", self.size_for(needed));
+            let elsewhere = if share.is_limited_by_disk() { " on a disk with room for that" } else { "" };
+            let advice = format!("To replay it whole, pass --max-size {}{elsewhere}.", self.size_for(needed));
             self.warn(format!(
                 "A failing step of this model will not be replayable within {size}, but for its guilty op. {need}. {advice}"
             ));
@@ -81,12 +92,23 @@ impl Ledger {
         }
     }
 
-    pub(super) fn tell_if_overfull(&mut self) {
+    /// Finds how much room the trace has now, and tells the user what a want of it has cost.
+    pub(in crate::record) fn check_space(&mut self) {
+        self.space = self.writer.space();
+        for attempt in self.writer.take_unreplayable() {
+            if self.notices.unreplayable.insert(attempt) {
+                self.warn(format!(
+                    "To keep the trace within {}, the keyframes of attempt {attempt} were deleted. Its diagnosis stays, \
+                     but its failure no longer replays.",
+                    self.size_in_words()
+                ));
+            }
+        }
         if self.space.is_overfull && !std::mem::replace(&mut self.notices.is_overfull, true) {
             self.warn(format!(
-                "The trace is outgrowing its --max-size of {}, since the summary of each step and the first failure are \
-                 never deleted. From here it grows by the summary alone.",
-                ByteSize(self.space.share.max_bytes)
+                "The trace is outgrowing its --max-size of {}, since the summary of each step, the first failure and the \
+                 diagnoses of earlier attempts are never deleted. From here it grows by the summary alone.",
+                self.size_in_words()
             ));
         }
     }

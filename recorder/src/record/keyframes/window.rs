@@ -10,6 +10,8 @@ use std::ops::Range;
 /// Below this, copying a long-lived tensor is cheaper than the risk of losing it.
 pub const SMALL_BYTES: u64 = 1 << 20;
 
+const MOST_PIECES_SEARCHED: usize = 64;
+
 pub(super) enum Content {
     Held(Handle),
     /// Where it starts in [`Window::copies`].
@@ -137,6 +139,8 @@ impl Ledger {
             return;
         }
         let held = std::mem::take(&mut self.presence(handle).held);
+        // Rows that were read one by one may be written so too, and each write would look through them all.
+        let span = if held.len() > MOST_PIECES_SEARCHED { 0..u64::MAX } else { span };
         let (window, storage) = (&mut self.window, &mut self.storages[handle]);
         let is_update = matches!(storage.role, Some(Role::Parameter | Role::OptimizerState | Role::Gradient));
         let too_dear = is_update && window.parameter_bytes > window.budgets.undo;
@@ -171,8 +175,7 @@ impl Ledger {
     pub(in crate::record) fn cut(&mut self) {
         self.end_keyframe();
         let next = self.next_event();
-        self.space = self.writer.space();
-        self.tell_if_overfull();
+        self.check_space();
         let window = &mut self.window;
         (window.limit, window.previous_events) = (self.space.keyframe_bytes, next.0 - window.first_event.0);
         self.horizon = std::mem::replace(&mut window.first_event, next);
