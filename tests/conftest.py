@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from engine.driver import Engine
+from observations import warmed
+from support import shared_warm_python
 
 
 def pytest_addoption(parser):
@@ -19,3 +21,17 @@ def fresh_start(tmp_path, monkeypatch):
 def engine():
     with Engine() as engine:
         yield engine
+
+
+@pytest.fixture
+def warm(monkeypatch):
+    """The command records and replays in forks of a process that has imported PyTorch. Gives that Python."""
+    monkeypatch.setenv("GRADTAPE_PYTHON", shared_warm_python())
+    return shared_warm_python()
+
+
+@pytest.fixture(scope="session")
+def build():
+    """This build as the net sees it."""
+    with warmed() as build:
+        yield build

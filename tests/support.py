@@ -1,7 +1,11 @@
 """What the tests share: recording a function, running the command, and a small training loop."""
 
+import atexit
+import contextlib
+import functools
 import inspect
 import json
+import os
 import subprocess
 import sys
 import sysconfig
@@ -12,9 +16,18 @@ import torch
 from torch import nn
 
 import gradtape
+from warm import warm_python
 
 COMMAND = str(Path(sysconfig.get_path("scripts"), "gradtape"))
 TESTS = Path(__file__).parent
+_UNPATCHED_VARIABLES = dict(os.environ)
+
+
+@functools.cache
+def shared_warm_python():
+    servers = contextlib.ExitStack()
+    atexit.register(servers.close)
+    return servers.enter_context(warm_python(variables=_UNPATCHED_VARIABLES))
 
 
 def command(*args, **options):
@@ -54,7 +67,7 @@ def line_of(function, marker="# here"):
 
 
 def assert_replays(*args, reproduced=True, substituted=0):
-    answer = ask("replay", "run.tape", "--backend", "torch", *args)
+    answer = ask("replay", "run.tape", "--backend", "torch", "--python", shared_warm_python(), *args)
     assert (answer["result"], answer["reproduced"]) == ("identical", reproduced), answer
     assert (answer["substituted"], answer["skipped"]) == (substituted, 0), answer
     return answer

@@ -78,7 +78,9 @@ crash(train().weight.detach())"""
 
 @pytest.mark.parametrize("way", ["sys.exit(3)", "os._exit(3)", "raise SystemExit(3)"])
 def test_an_exit_status_is_an_error(way):
-    done = run_by_variable(f"train()\n{way}") if sys.platform == "linux" else command("record", program(f"train()\n{way}"))
+    done = (
+        run_by_variable(f"train()\n{way}") if sys.platform == "linux" else command("record", program(f"train()\n{way}"))
+    )
     assert done.returncode == 3
     assert "The program exited with status 3 at step 3." in done.stderr
     answer = ask("diagnose")

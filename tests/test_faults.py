@@ -123,10 +123,14 @@ LATE_NAN = """
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="limits the size of files as POSIX does")
-@pytest.mark.parametrize("program", [["record", "train.py"], ["train", "gcn", "--steps", "300", "--record", "run.tape"]])
+@pytest.mark.parametrize(
+    "program", [["record", "train.py"], ["train", "gcn", "--steps", "300", "--record", "run.tape"]]
+)
 def test_a_run_whose_recorder_gave_up_is_not_judged(program):
     script(LATE_NAN)
-    done = subprocess.run(["sh", "-c", 'ulimit -f 40; exec "$@"', "sh", COMMAND, *program], capture_output=True, text=True)
+    done = subprocess.run(
+        ["sh", "-c", 'ulimit -f 40; exec "$@"', "sh", COMMAND, *program], capture_output=True, text=True
+    )
     assert done.returncode == 0 and "Healthy" not in done.stderr + done.stdout, done.stderr
     done = command("diagnose")
     assert (done.returncode, done.stdout) == (2, "") and "File too large" in done.stderr, done.stderr
@@ -157,18 +161,25 @@ def test_a_trace_leaves_room_on_a_small_disk_and_gives_it_back():
     """)
     Path("disk").mkdir()
     on_disk = 'mount -t tmpfs -o size=40000000 none disk && cd disk && "$0" record ../train.py && "$0" diagnose'
-    done = subprocess.run(["unshare", "--map-root-user", "--mount", "sh", "-c", on_disk, COMMAND], capture_output=True, text=True)
+    done = subprocess.run(
+        ["unshare", "--map-root-user", "--mount", "sh", "-c", on_disk, COMMAND], capture_output=True, text=True
+    )
     assert done.returncode == 0 and "its part of the disk's free space" in done.stderr, done.stderr
     assert 7_000_000 < int(done.stdout.split()[0]) <= 10_000_000
 
 
 @needs_linux
 def test_a_failure_is_synced_before_the_program_goes_on_and_a_healthy_run_is_not(disk):
-    script(LATE_NAN.replace("800", "4").replace("700", "int(__import__('sys').argv[1])") + "    __import__('os').kill(0, 9)")
+    script(
+        LATE_NAN.replace("800", "4").replace("700", "int(__import__('sys').argv[1])")
+        + "    __import__('os').kill(0, 9)"
+    )
     synced = []
     for step in (9, 2):
         done = command("record", "train.py", step, env=disk(DISK_TELLS_OF_SYNCS=1), start_new_session=True)
-        synced.append({Path(line).name.split(".")[0] for line in done.stderr.splitlines() if line.startswith("synced ")})
+        synced.append(
+            {Path(line).name.split(".")[0] for line in done.stderr.splitlines() if line.startswith("synced ")}
+        )
     assert synced == [set(), {"events", "keyframes", "summary", "rank-0", "attempt-1", "run"}]
 
 

@@ -14,7 +14,9 @@ import gradtape
 from support import ask, command, recorded, script
 
 GROUPS, SAMPLES_OF_EACH = 4, 3
-SETTINGS = list(itertools.product([True, False], [False, True], [torch.enable_grad, torch.no_grad, torch.inference_mode]))
+SETTINGS = list(
+    itertools.product([True, False], [False, True], [torch.enable_grad, torch.no_grad, torch.inference_mode])
+)
 
 
 def pytest_generate_tests(metafunc):

@@ -77,7 +77,11 @@ def test_a_failure_that_needs_its_values_says_so():
 
 def test_a_tensor_that_an_error_printed_is_left_out():
     with pytest.raises(ValueError, match="1234"):
-        recorded(lambda: torch.distributions.Normal(torch.tensor([SECRET, 1.0]) * torch.tensor([1, torch.inf]) * torch.tensor([1, 0]), 1))
+        recorded(
+            lambda: torch.distributions.Normal(
+                torch.tensor([SECRET, 1.0]) * torch.tensor([1, torch.inf]) * torch.tensor([1, 0]), 1
+            )
+        )
     done = command("report")
     assert b"1234" not in chunks.unpacked("bug.tape").replace(b"SECRET", b"") and "tensor(...)" in done.stdout
 
@@ -134,7 +138,11 @@ def test_secrets_reach_no_trace_report_or_export():
         main(api_key="{keys[0]}")
     """)
     done = command("record", "train.py", "--password", keys[5][:12], f"--hub={keys[1]}")
-    shown = [done.stderr.partition("OSError: 401")[2].partition("\n")[2], command("info").stdout, command("report").stdout]
+    shown = [
+        done.stderr.partition("OSError: 401")[2].partition("\n")[2],
+        command("info").stdout,
+        command("report").stdout,
+    ]
     found = chunks.unpacked("run.tape") + chunks.unpacked("bug.tape") + "".join(shown).encode()
     for kind in ("perfetto", "memory-viz"):
         assert "It discloses" in command("export", "--format", kind, "-o", kind).stderr

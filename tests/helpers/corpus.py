@@ -1,0 +1,52 @@
+"""The runs with known answers in `tests/cases`, and the engine's models, each as a way to record it."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+CASES = Path(__file__).resolve().parent.parent / "cases"
+_SMALL_GPT = "gpt --width 16 --layers 1 --batch 2 --length 16"
+_MODELS = {
+    "gpt": f"{_SMALL_GPT} --dropout 0.1 --steps 4",
+    "gpt_f16": f"{_SMALL_GPT} --dtype f16 --steps 8",
+    "gpt_nan": f"{_SMALL_GPT} --dtype f16 --create-graph",
+    "gpt_index": f"{_SMALL_GPT} --context 12",
+    "lstm": "lstm --width 8 --layers 1 --batch 4 --length 4 --steps 4",
+    "gru": "gru --width 8 --layers 1 --batch 4 --length 4 --steps 4",
+    "gcn": "gcn --members 100 --steps 4",
+    "gcn_peak": "gcn --learn-edges --members 16 --edges 64 --width 192 --memory-limit 48MiB",
+    "vae": "vae --length 6 --width 16 --steps 4",
+    "vae_leak": "vae --keep-loss --length 6 --width 16 --batch 512 --memory-limit 12MiB",
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    """As in `nan/ok_causal_mask`."""
+    command: tuple[str, ...]
+    """The arguments of `gradtape` that write `run.tape`, once `script` is in the folder as `train.py`."""
+    script: Path | None = None
+    expected: dict[str, Any] = field(default_factory=dict)
+
+    def put_in(self, folder: Path) -> None:
+        if self.script:
+            (folder / "train.py").write_bytes(self.script.read_bytes())
+
+
+def cases_in(*folders: str) -> list[Case]:
+    cases = []
+    for folder in folders:
+        for name, facts in json.loads((CASES / folder / "expected.json").read_text()).items():
+            limit = ["--memory-limit", str(facts["memory_limit"])] if "memory_limit" in facts else []
+            command = "record", *limit, "train.py", *facts.get("args", [])
+            cases.append(Case(f"{folder}/{name}", command, CASES / folder / f"{facts.get('script', name)}.py", facts))
+    return cases
+
+
+def corpus(*, large: bool = False) -> list[Case]:
+    """`large` adds the pretrained models, which need a download and take longer than all the rest."""
+    folders = sorted(path.parent.name for path in CASES.glob("*/expected.json"))
+    models = [Case(f"engine/{name}", ("train", *it.split(), "--record", "run.tape")) for name, it in _MODELS.items()]
+    return cases_in(*(folder for folder in folders if large or folder != "real")) + models
