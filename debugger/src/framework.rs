@@ -1,3 +1,4 @@
+use gradtape_ops::{Traits, aten};
 use gradtape_recorder::format::EventId;
 use gradtape_recorder::read::Rank;
 use std::fmt;
@@ -22,6 +23,13 @@ impl Framework {
 
     fn named(name: &str) -> Framework {
         if name == Framework::Engine.name() { Framework::Engine } else { Framework::Torch }
+    }
+
+    /// The row of one of its ops.
+    pub(crate) fn traits(self, op: &str) -> &'static Traits {
+        match self {
+            Framework::Torch | Framework::Engine => aten::traits(op),
+        }
     }
 
     /// As a trace's `source` and `--backend` have it.

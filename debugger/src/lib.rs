@@ -41,3 +41,7 @@ pub enum Error {
 fn unanswerable<T>(reason: impl Into<String>) -> Result<T, Error> {
     Err(Error::Unanswerable(reason.into()))
 }
+
+fn listed(names: &str, name: &str) -> bool {
+    names.split_ascii_whitespace().any(|listed| listed == name)
+}

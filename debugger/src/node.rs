@@ -1,7 +1,9 @@
+use crate::Framework;
 use gradtape_kernels::Layout;
+use gradtape_ops::{Traits, aten::base_name};
 use gradtape_recorder::format::*;
 use gradtape_recorder::read::Rank;
-use gradtape_recorder::semantics::{Flow, base_name};
+use gradtape_recorder::semantics::{self, Flow};
 use serde::Serialize;
 use std::ops::{Deref, Range};
 use std::sync::{Arc, LazyLock};
@@ -50,6 +52,16 @@ pub struct Place {
 /// Whether a frame lies inside PyTorch itself.
 pub(crate) fn is_torch(frame: &Frame) -> bool {
     frame.library && frame.file.split(['/', '\\']).any(|part| part == "torch")
+}
+
+/// The row of a site's op.
+pub(crate) fn traits_at(rank: &Rank, site: NameId) -> &'static Traits {
+    rank.names.site_op(site).map_or(&Traits::CUSTOM, |def| Framework::of(rank).traits(&def.name))
+}
+
+/// Whether a site may be autograd adding up two gradients of one tensor.
+pub(crate) fn joins_gradients(rank: &Rank, site: NameId) -> bool {
+    rank.names.site(site).is_some_and(|facts| semantics::joins_gradients(&rank.names, facts, traits_at(rank, site)))
 }
 
 /// Whether one view of a storage is known to have every element of another.
@@ -120,8 +132,12 @@ impl<'r> Node<'r> {
         base_name(&self.def().name)
     }
 
+    pub fn traits(&self) -> &'static Traits {
+        traits_at(self.rank, self.site)
+    }
+
     pub(crate) fn flow(&self) -> Flow {
-        Flow::of(self.def())
+        Flow::of(self.def(), self.traits())
     }
 
     pub fn place(&self) -> Place {

@@ -8,12 +8,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from gradtape._traits import traits
+
 _EAGER, _FUNCTIONAL = "c10d", "_c10d_functional"
 _GROUP_PARAMETERS = {"process_group", "group_name"}
-# These only hand back what a collective has made.
-_WAITS = {"wait_tensor", "wait_tensors", "_wrap_tensor_autograd"}
-_RECEIVES = {"recv_", "recv_any_source_", "irecv"}
-_SENDS = {"send", "isend"}
 
 
 class Group(NamedTuple):
@@ -29,10 +27,6 @@ _groups: "weakref.WeakKeyDictionary[Any, Group]" = weakref.WeakKeyDictionary()
 def is_collective(op: Any) -> bool:
     names = (parameter.name for parameter in op._schema.arguments)
     return op.namespace in (_EAGER, _FUNCTIONAL) and not _GROUP_PARAMETERS.isdisjoint(names)
-
-
-def is_wait(op: Any) -> bool:
-    return bool(op.namespace == _FUNCTIONAL and op._opname in _WAITS)
 
 
 def place_in_world() -> tuple[int, int] | None:
@@ -58,27 +52,25 @@ def _channel(name: str, sender: int, receiver: int) -> Group:
     return Group(f"{name}: {sender} to {receiver}", (sender, receiver))
 
 
-def _group_of(name: str, given: dict[str, Any], process_group: Any) -> Group:
+def _group_of(kind: str | None, given: dict[str, Any], process_group: Any) -> Group:
     group = _members(process_group)
-    if name not in _SENDS | _RECEIVES:
-        return _UNKNOWN if name == "batch_p2p_ops" else group
+    if kind not in ("Send", "Receive"):
+        return _UNKNOWN if kind == "Batch" else group
     own = process_group.rank()
-    sender, receiver = (own, given["dst"]) if name in _SENDS else (given["src"], own)
+    sender, receiver = (own, given["dst"]) if kind == "Send" else (given["src"], own)
     return _channel(group.name, group.ranks[sender], group.ranks[receiver])
 
 
 def _access(op: Any, parameter: Any, is_root: bool) -> str:
-    name = op._opname
+    kind = traits(op).collective
     is_written = parameter.alias_info is not None and parameter.alias_info.is_write
-    if "barrier" in name:
+    if kind == "Barrier":
         return "ignore"
-    if name in _RECEIVES or parameter.name.startswith("out"):
-        return "ignore" if name.startswith("gather") and not is_root else "overwrite"
-    if name == "broadcast_":
-        return "read" if is_root else "overwrite"
-    if name == "broadcast" and not is_root:
-        return "ignore"
-    return "update" if is_written or (parameter.name == "tensors" and name != "send") else "read"
+    if kind == "Receive" or parameter.name.startswith("out"):
+        return "ignore" if kind == "Gather" and not is_root else "overwrite"
+    if kind == "Broadcast":
+        return "read" if is_root else "overwrite" if traits(op).in_place else "ignore"
+    return "update" if is_written or (parameter.name == "tensors" and kind != "Send") else "read"
 
 
 def describe(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> tuple[Group, list[str]]:
@@ -90,5 +82,5 @@ def describe(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> t
     with contextlib.suppress(AttributeError, LookupError, RuntimeError, TypeError, ValueError):
         process_group = _process_group(given.get("process_group", given.get("group_name")))
         is_root = given.get("root_rank", given.get("src")) == process_group.rank()
-        group = _group_of(op._opname, given, process_group)
+        group = _group_of(traits(op).collective, given, process_group)
     return group, [_access(op, parameter, is_root) for parameter in parameters]

@@ -14,10 +14,10 @@ from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 from torch.utils._pytree import tree_leaves
 
+from gradtape._traits import traits
+
 _AUTOCAST = [key for name, key in DispatchKey.__members__.items() if name.startswith("Autocast") and name != "Autocast"]
 _BACKENDS = DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.MPS, DispatchKey.XPU
-# Their kernels call products that autocast would see.
-_CALLING_PRODUCTS = {"_transformer_encoder_layer_fwd", "_native_multi_head_attention"}
 _OWN_NAMESPACES = {"aten", "prim", "profiler", "c10d", "_c10d_functional", "fsdp"}
 
 
@@ -59,7 +59,7 @@ def feels_autocast(op: Any) -> bool:
     """Whether autocast acts inside its kernel, as it does inside any custom op that is written in Python."""
     if type(op) is not torch._ops.OpOverload or not torch._C._dispatch_has_kernel(op.name()):
         return False
-    return op._opname in _CALLING_PRODUCTS or op.namespace not in _OWN_NAMESPACES
+    return traits(op).product == "Layer" or op.namespace not in _OWN_NAMESPACES
 
 
 def autocast_inside(op: Any) -> list[DispatchKey]:
@@ -92,6 +92,6 @@ def callable_for(op: Any) -> Callable[..., Any]:
         with torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False):
             return run(*args, **kwargs)
 
-    if op._opname.startswith("_foreach_") and op._opname.endswith("_"):
+    if traits(op).lists == "Foreach" and traits(op).in_place:
         return run_and_bump_versions
     return run_under_autocast if feels_autocast(op) else run

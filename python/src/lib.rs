@@ -41,6 +41,18 @@ mod _native {
         py.detach(|| gradtape_gpu::health(uuid))
     }
 
+    /// An op's row in the table, as JSON.
+    #[pyfunction]
+    fn op_traits(name: &str) -> String {
+        serde_json::json!(gradtape_ops::aten::traits(name)).to_string()
+    }
+
+    /// The names of the table's rows.
+    #[pyfunction]
+    fn op_rows() -> Vec<&'static str> {
+        gradtape_ops::rows().map(|(name, _)| name).collect()
+    }
+
     #[pyfunction]
     fn new_job() -> String {
         gradtape_recorder::write::Launch::new_job()

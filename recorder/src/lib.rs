@@ -6,7 +6,7 @@
 //! - [`read`] opens a trace, whole or damaged.
 //! - [`pool`] lays out an allocator's blocks from its steps, for a census and for a diagnosis alike.
 //! - [`secrets`] keeps tokens, keys and passwords out of every record.
-//! - [`semantics`] holds the facts about ops that recording and diagnosis must agree on.
+//! - [`semantics`] says how non-finite values pass through an op, on which recording and diagnosis must agree.
 
 pub mod cuda_errors;
 pub mod format;

@@ -1,7 +1,8 @@
 //! How non-finite values travel through ops. The recorder follows them forwards, and diagnosis backwards.
 
-use crate::format::{Arg, Input, Op, OpDef, Output};
+use crate::format::{Arg, Input, Names, Op, OpDef, Output, Phase, Site};
 use gradtape_kernels::{Layout, Stats};
+use gradtape_ops::{Signs, Special, Traits};
 
 /// Kept apart, since an overflow can pass through an op that also adds a mask of the other sign.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -48,78 +49,30 @@ impl Kind {
     }
 }
 
-/// `add` for `aten.add.Tensor`, `aten.add_.Tensor` and `aten._foreach_add_.List` alike.
-pub fn base_name(full: &str) -> &str {
-    let name = full.split('.').nth(1).unwrap_or(full);
-    name.strip_prefix("_foreach_").unwrap_or(name).trim_matches('_')
-}
-
-/// Whether a list of words holds a name. Tables of ops read best this way.
-pub fn listed(names: &str, name: &str) -> bool {
-    names.split_ascii_whitespace().any(|listed| listed == name)
-}
-
-/// Ops that pick some of their input's elements.
-const SELECTING: &str = "index unsafe_index index_select gather take embedding masked_select nll_loss_forward \
-    nll_loss2d_forward";
-/// Ops that copy or fill, and compute nothing. A cast counts, though it can overflow.
-const MOVING: &str = "clone copy to_copy to contiguous reshape cat stack repeat repeat_interleave flip roll tril triu \
-    index unsafe_index index_select gather take embedding masked_select masked_scatter masked_fill index_put \
-    index_put_impl unsafe_index_put index_copy index_fill scatter slice_scatter select_scatter diagonal_scatter \
-    constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d where diag_embed sort topk \
-    full full_like new_full fill scalar_tensor lift_fresh_copy slice_backward select_backward \
-    all_gather_copy_in all_gather_copy_out split_with_sizes_copy chunk_cat chunk_cat_mixed_dtype";
-const SIGN_KEEPING: &str = "sum mean cumsum index_add scatter_add max min amax amin maximum minimum clamp clamp_min \
-    clamp_max logsumexp logcumsumexp logaddexp log_softmax";
-/// The first input is added to a product of the others.
-const ADDING_TO_PRODUCT: &str = "addmm baddbmm addbmm addmv addr addcmul addcdiv";
-const NAN_DROPPING: &str = "nansum nanmean nan_to_num";
-const DECIDING: &str = "argmax argmin max min topk sort argsort kthvalue median mode bucketize searchsorted \
-    gt ge lt le eq ne greater greater_equal less less_equal to to_copy copy type_as";
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Signs {
-    #[default]
-    MayFlip,
-    Kept,
-    KeptForFirstInput,
-    /// Kept unless the op has a negative `alpha`.
-    KeptUnlessScaled,
-}
-
-/// What an op's name tells about non-finite values. An unknown op may pass on anything.
-#[derive(Clone, Copy, Debug, Default)]
+/// An op's row, with what its definition adds. An unknown op may pass on anything.
+#[derive(Clone, Copy, Debug)]
 pub struct Flow {
-    pub moves: bool,
-    pub selects: bool,
-    /// A loss has no use for an infinity, however deliberate it was.
-    pub is_loss: bool,
-    pub drops_nan: bool,
-    /// Where it gives integers or flags, those look sound whatever it was given.
-    pub decides: bool,
+    traits: &'static Traits,
     pointwise: bool,
-    signs: Signs,
+}
+
+impl Default for Flow {
+    fn default() -> Flow {
+        Flow { traits: &Traits::CUSTOM, pointwise: false }
+    }
+}
+
+impl std::ops::Deref for Flow {
+    type Target = Traits;
+
+    fn deref(&self) -> &Traits {
+        self.traits
+    }
 }
 
 impl Flow {
-    pub fn of(def: &OpDef) -> Flow {
-        let name = base_name(&def.name);
-        let moves = listed(MOVING, name);
-        let signs = match name {
-            "add" => Signs::KeptUnlessScaled,
-            _ if moves || listed(SIGN_KEEPING, name) => Signs::Kept,
-            _ if listed(ADDING_TO_PRODUCT, name) => Signs::KeptForFirstInput,
-            _ => Signs::MayFlip,
-        };
-        Flow {
-            moves,
-            selects: listed(SELECTING, name),
-            is_loss: name.contains("loss") || name.contains("cross_entropy"),
-            pointwise: def.pointwise,
-            drops_nan: listed(NAN_DROPPING, name),
-            decides: listed(DECIDING, name),
-            signs,
-        }
+    pub fn of(def: &OpDef, traits: &'static Traits) -> Flow {
+        Flow { traits, pointwise: def.pointwise }
     }
 
     /// Whether `from` in an input (`None` for a scalar argument) can come out as `to` without anything going wrong.
@@ -168,6 +121,13 @@ impl Flow {
             _ => false,
         })
     }
+}
+
+/// Whether a site, whose op has these traits, may be autograd adding up two gradients of one tensor.
+pub fn joins_gradients(names: &Names, site: &Site, traits: &Traits) -> bool {
+    traits.is(Special::Accumulate)
+        && site.phase == Phase::Backward
+        && names.stack(site.stack).is_none_or(<[_]>::is_empty)
 }
 
 /// Whether a tensor holds what no program has a use for. -Inf is how a probability of 0 is written.
@@ -226,7 +186,10 @@ mod tests {
             deliberate: false,
             bad: vec![],
         };
-        let flow = Flow::of(&OpDef { name: name.into(), pointwise: true, ..OpDef::default() });
+        let flow = Flow::of(
+            &OpDef { name: name.into(), pointwise: true, ..OpDef::default() },
+            gradtape_ops::aten::traits(name),
+        );
         Kind::ALL.into_iter().filter(|&kind| flow.begins(&op, &output, kind)).collect()
     }
 

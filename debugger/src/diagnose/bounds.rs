@@ -3,10 +3,11 @@
 //! The bounds are loose on purpose. A wrong bit in an exponent is off by up to 2^128, and a false alarm would send
 //! someone after sound hardware.
 
+use crate::listed;
 use crate::{Framework, Node};
 use gradtape_kernels::Stats;
 use gradtape_recorder::format::{Arg, Argument, Output};
-use gradtape_recorder::semantics::{inputs_of, listed};
+use gradtape_recorder::semantics::inputs_of;
 
 /// Room for rounding, and for the constants of a formula.
 const MARGIN: f64 = 16.0;

@@ -312,7 +312,7 @@ impl Case<'_> {
 pub(super) fn derivative_of(node: &Node) -> Option<String> {
     let (names, site) = (&node.rank.names, node.site_facts());
     let forward = names.site_op(site.forward?).filter(|def| !def.is_observation() && !site.recomputed)?;
-    let forward = gradtape_recorder::semantics::base_name(&forward.name);
+    let forward = gradtape_ops::aten::base_name(&forward.name);
     // A custom function's node is credited to its first op, which says nothing of it.
     let is_custom = names.stack(site.stack).is_some_and(|frames| !frames.is_empty());
     let custom = site.node.and_then(|node| names.text(node)?.strip_suffix("Backward")).filter(|_| is_custom);

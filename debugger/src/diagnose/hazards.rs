@@ -1,6 +1,6 @@
 //! The table of facts about ops: how each can go non-finite, and what helps.
 
-use gradtape_recorder::semantics::listed;
+use crate::listed;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Hazard {

@@ -10,9 +10,10 @@ use crate::memory::{self, Account, Cause as Shortage, Refusal};
 use crate::node::is_torch;
 use crate::words::{counted, grouped, non_finite, number};
 use crate::{Framework, Node, Place, Run};
+use gradtape_ops::aten::base_name;
 use gradtape_recorder::format::*;
 use gradtape_recorder::read::Rank;
-use gradtape_recorder::semantics::{base_name, inputs_of};
+use gradtape_recorder::semantics::inputs_of;
 
 pub(super) const MOST_INPUTS_SHOWN: usize = 8;
 

@@ -3,12 +3,13 @@
 //! This needs no values. It follows the box of elements that the bad one depends on through each op's layouts, for
 //! the ops whose structure is known. Only a lookup by index needs the indices, and so a keyframe.
 
+use crate::listed;
 use crate::replay::stored_element;
 use crate::{Node, Place};
 use gradtape_kernels::{Dims, Layout};
 use gradtape_recorder::format::{Argument, EventId, Phase};
 use gradtape_recorder::read::Rank;
-use gradtape_recorder::semantics::{inputs_of, listed};
+use gradtape_recorder::semantics::inputs_of;
 use itertools::Itertools;
 use serde::Serialize;
 

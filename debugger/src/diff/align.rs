@@ -1,9 +1,9 @@
 //! Pairing the ops of one step of two runs, whose sequences may differ.
 
 use crate::Node;
+use crate::listed;
 use gradtape_recorder::format::Phase;
 use gradtape_recorder::read::Rank;
-use gradtape_recorder::semantics::listed;
 use rustc_hash::{FxBuildHasher, FxHashSet};
 use similar::{Algorithm, DiffOp, capture_diff_slices};
 use std::collections::VecDeque;

@@ -2,10 +2,11 @@
 
 use super::Device;
 use crate::Place;
+use crate::listed;
 use gradtape_kernels::Layout;
+use gradtape_ops::aten::base_name;
 use gradtape_recorder::format::{EventId, Frame, NameId, Names, Phase, Role};
 use gradtape_recorder::read::Rank;
-use gradtape_recorder::semantics::{base_name, listed};
 use serde::Serialize;
 
 /// What memory is for.

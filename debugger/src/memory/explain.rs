@@ -137,8 +137,7 @@ fn fragmentation_words(pieces: &Fragmentation, history: &History) -> Words {
 }
 
 fn caveats(history: &History, raised: &Raised, request: &Life) -> impl Iterator<Item = &'static str> {
-    let names = &history.rank.names;
-    let joins = request.site.and_then(|site| names.site(site)).is_some_and(|site| names.joins_gradients(site));
+    let joins = request.site.is_some_and(|site| crate::node::joins_gradients(history.rank, site));
     [
         (raised.caught, "The program caught the error and went on."),
         (!history.is_whole, "Some events are missing from the trace, so these figures may be off."),

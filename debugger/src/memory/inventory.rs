@@ -303,8 +303,9 @@ impl<'r> Inventory<'r> {
             self.latest_backward = Some(node.id);
         }
         self.latest_op = Some((node.id, node.site));
-        let joins_gradients =
-            names.joins_gradients(&site) && !node.grad && Framework::of(self.rank) == Framework::Torch;
+        let joins_gradients = crate::node::joins_gradients(self.rank, node.site)
+            && !node.grad
+            && Framework::of(self.rank) == Framework::Torch;
         self.wait = if joins_gradients { Wait::Frees } else { Wait::TheirBlocks };
         visit(self, node.id, Change::Op(node));
     }

@@ -150,7 +150,7 @@ impl Trial {
             Change::Op(node) if node.def().is_observation() => self.refusable = None,
             Change::Op(node) => {
                 self.ops += u64::from(self.refused().is_none());
-                self.refusable = (!node.rank.names.joins_gradients(&node.site_facts())).then_some(node.id);
+                self.refusable = (!crate::node::joins_gradients(node.rank, node.site)).then_some(node.id);
             }
             Change::Allocated(new) if new.device == self.device && new.bytes > 0 => {
                 if !self.has_blocks {

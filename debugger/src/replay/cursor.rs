@@ -55,15 +55,8 @@ pub(super) fn computes(node: &Node) -> bool {
 
 /// Whether it used its generator. Attention and RNNs count as random ops even with no dropout.
 pub(crate) fn draws(node: &Node) -> bool {
-    let is_off = |(name, argument): &(&str, Argument)| match *name {
-        "dropout" | "dropout_p" => argument.as_number() == Some(0.0),
-        name => matches!(name, "train" | "training") && *argument == Argument::Bool(false),
-    };
-    let is_off_by_default =
-        |name: &String| ["dropout_p", "training"].contains(&&**name) && node.argument(name).is_none();
-    node.def().random
-        && !node.named_arguments().iter().any(is_off)
-        && !node.def().parameters.iter().any(is_off_by_default)
+    let is_on = |argument: Argument| argument != Argument::Bool(false) && argument.as_number() != Some(0.0);
+    node.def().random && node.traits().draws(|parameter| node.argument(parameter).is_some_and(is_on))
 }
 
 impl Cursor {
@@ -173,8 +166,8 @@ impl Cursor {
         }
         let is_own = recorded == backend.framework();
         // An op that raised drew nothing, and dropout needs no generator once its mask is there.
-        let has_mask =
-            node.def().name == OpDef::DROPOUT && node.outputs.get(1).is_some_and(|mask| self.has(&mask.tensor));
+        let has_mask = node.traits().is(gradtape_ops::Special::Dropout)
+            && node.outputs.get(1).is_some_and(|mask| self.has(&mask.tensor));
         let is_foreign_draw = !is_own && draws(node) && node.error.is_none() && !has_mask;
         let outcome = if node.def().name == OpDef::OPAQUE {
             Outcome::Refused("code that gradtape cannot see wrote to a tensor".to_owned())

@@ -8,7 +8,7 @@ use crate::{Error, Framework, Node, unanswerable};
 use gradtape_engine::raw::{self, Value};
 use gradtape_engine::{Device, ErrorKind, Flags, Tensor as Live};
 use gradtape_kernels::{DType, KERNELS_VERSION, Layout, Stats};
-use gradtape_recorder::format::{Access, Argument, Effect, EventId, Facts, Input, OpDef, Output, Tensor};
+use gradtape_recorder::format::{Access, Argument, Effect, EventId, Facts, Input, Output, Tensor};
 use gradtape_recorder::read::Rank;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -108,7 +108,8 @@ impl EngineBackend {
             |input: &Live| if promotes { input.to_dtype(DType::F64).map(Value::from) } else { Ok(input.into()) };
         let values = inputs.iter().map(value).collect::<Result<Vec<_>, _>>()?;
         let mut lowered = lower(node, &values, &|dtype| self.storages.held_as(dtype)).map_err(Stop::Refused)?;
-        let mask = node.outputs.get(1).filter(|_| node.def().name == OpDef::DROPOUT && generator.is_empty());
+        let mask =
+            node.outputs.get(1).filter(|_| node.traits().is(gradtape_ops::Special::Dropout) && generator.is_empty());
         let mask = mask.filter(|_| super::cursor::draws(node)).map(|mask| self.storages.view(node.rank, &mask.tensor));
         let mask = mask.transpose()?;
         if let (Some(mask), Some(input)) = (&mask, inputs.first()) {

@@ -42,6 +42,8 @@ pub enum Precision {
 #[derive(Clone)]
 pub struct Op {
     name: String,
+    /// It treats the tensors of its lists one by one.
+    pub(crate) is_per_tensor: bool,
     pub parameters: Vec<Parameter>,
     pub(crate) forward: Forward,
     pub(crate) rules: Vec<Rule>,
@@ -96,10 +98,11 @@ impl Op {
 
     fn boxed(schema: &'static str, forward: Forward) -> Op {
         let (name, parameters) = parse_schema(schema);
-        let words = gradtape_recorder::semantics::base_name(&name).split('_').filter(|word| !word.is_empty());
+        let words = gradtape_ops::aten::base_name(&name).split('_').filter(|word| !word.is_empty());
         let title: String = words.map(|word| word[..1].to_uppercase() + &word[1..]).collect();
         Op {
             node_name: intern_text(title + "Backward0").0,
+            is_per_tensor: gradtape_ops::aten::traits(&name).is_per_tensor(),
             name,
             parameters,
             forward,

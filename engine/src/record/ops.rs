@@ -46,8 +46,7 @@ fn push_tokens(recording: &mut Recording, value: &Value, tokens: &mut Vec<Arg>) 
 
 /// The place of a tensor in its list, for an op that treats the tensors of its lists one by one.
 fn lane(args: &Args, value: &Value, index: usize) -> Option<u32> {
-    let has_lanes = ["aten._fused_", "aten._amp_foreach_"].iter().any(|prefix| args.op.name().starts_with(prefix));
-    (matches!(value, Value::List(_)) && has_lanes).then_some(index as u32)
+    (matches!(value, Value::List(_)) && args.op.is_per_tensor).then_some(index as u32)
 }
 
 impl Turn<'_> {

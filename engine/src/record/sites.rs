@@ -71,8 +71,9 @@ impl Recorder {
 
     pub fn new_site(&mut self, op: OpDef, context: &Context, line: Line) -> NameId {
         let module = context.place.and_then(|place| place.0.module);
+        let traits = gradtape_ops::aten::traits(&op.name);
         let site = Site {
-            op: self.recording.intern(Name::Op(op)),
+            op: self.recording.define_op(op, traits),
             phase: context.phase,
             stack: self.stack(context, line),
             module: module.map(|(path, class)| {

@@ -4,7 +4,6 @@ use super::State;
 use super::deep_graphs::bound_recursion;
 use gradtape_recorder::format::NameId;
 use gradtape_recorder::record::OpNumber;
-use gradtape_recorder::semantics::base_name;
 use pyo3::intern;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
@@ -131,10 +130,8 @@ impl State {
         let Autograd { threads, caller, .. } = &self.autograd;
         let candidates = threads.values().filter_map(|maker| Some((maker.number, maker.link(number)?)));
         let likelihood = |&(maker, (op, site)): &(u32, Link)| {
-            let letters = |name: &str| name.replace('_', "").to_lowercase();
-            let made = self.recording.names().site_op(site).map(|def| letters(base_name(&def.name)));
-            let is_namesake = made
-                .is_some_and(|made| letters(node).strip_prefix(&made).is_some_and(|rest| rest.starts_with("backward")));
+            let made = self.recording.names().site_op(site);
+            let is_namesake = made.is_some_and(|def| gradtape_ops::aten::is_node_of(node, &def.name));
             (is_namesake, maker == thread, Some(maker) == caller.map(|(caller, _)| caller), op)
         };
         candidates.max_by(|a, b| likelihood(a).cmp(&likelihood(b))).map(|(_, link)| link)

@@ -98,7 +98,7 @@ impl State {
             let autocast = self.recording.text("autocast");
             call.op.args.extend([Arg::Keyword(autocast), Arg::Opaque(autocast)]);
         }
-        if schema.draws(args)
+        if schema.draws(args, kwargs)
             && let Ok(state) = self.bridge.ask(py, "generator_state", (args, kwargs))?.cast::<PyBytes>()
         {
             call.generator.extend_from_slice(state.as_bytes());

@@ -76,7 +76,16 @@ impl Recorder {
         let tells_all = tells_all && launch.rank == 0;
         let harmless = harmless.iter().map(|place| Harmless::parse(place)).collect();
         let (source, Launch { job, restarts, .. }) = ("torch".to_owned(), launch.clone());
-        let options = Options { source, world_size, job, restarts, harmless, tells_all, ..Options::default() };
+        let options = Options {
+            source,
+            world_size,
+            job,
+            restarts,
+            harmless,
+            tells_all,
+            joins_out_of_place: true,
+            ..Options::default()
+        };
         let share = Share::new(max_size, world_size);
         let mut recording = Recording::new(Writer::within(&folder, share)?, options);
         recording.summarise(Summary::Environment(environment));

@@ -2,10 +2,11 @@
 
 use super::{State, address};
 use gradtape_debugger::replay::EngineBackend;
-use gradtape_recorder::format::{Access, Name, NameId, OpDef};
+use gradtape_ops::{Traits, aten};
+use gradtape_recorder::format::{Access, NameId, OpDef};
 use gradtape_recorder::record::Produced;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyDict, PyTuple};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
@@ -22,7 +23,6 @@ struct Described {
     random: bool,
     lanes: bool,
     training_flag: Option<usize>,
-    dropout_rate: Option<usize>,
     has_beta: bool,
     collective: bool,
     feels_autocast: bool,
@@ -39,7 +39,7 @@ pub(super) struct Schema {
     /// For each result.
     pub produces: Vec<Produced>,
     random: bool,
-    dropout_rate: Option<usize>,
+    traits: &'static Traits,
     pub lanes: bool,
     pub training_flag: Option<usize>,
     pub has_beta: bool,
@@ -50,10 +50,13 @@ pub(super) struct Schema {
 
 impl Schema {
     /// Whether this call may use its generator.
-    pub fn draws(&self, args: &Bound<'_, PyTuple>) -> bool {
-        // A rate that is left out is 0.
-        let drops = |at| args.get_item(at).is_ok_and(|rate| rate.is_truthy().unwrap_or(true));
-        self.random && self.dropout_rate.is_none_or(drops)
+    pub fn draws(&self, args: &Bound<'_, PyTuple>, kwargs: Option<&Bound<'_, PyDict>>) -> bool {
+        let given = |name: &str| {
+            let at = self.keywords.iter().position(|(known, _)| known == name)?;
+            if at < args.len() { args.get_item(at).ok() } else { kwargs?.get_item(name).ok()? }
+        };
+        let is_on = |value: Bound<'_, PyAny>| value.is_none() || value.is_truthy().unwrap_or(true);
+        self.random && self.traits.draws(|name| given(name).is_some_and(is_on))
     }
 }
 
@@ -83,16 +86,17 @@ impl State {
             "view" => Produced::View,
             _ => Produced::Result,
         });
+        let traits = aten::traits(&name);
         let schema = Arc::new(Schema {
             _op: op.clone().unbind(),
             call,
             is_beyond_engine: !EngineBackend::may_have(&name),
             keywords: parameters.iter().map(|name| (name.clone(), self.recording.text(name))).collect(),
-            id: found.recorded.then(|| self.recording.intern(Name::Op(OpDef { name, parameters, pointwise, random }))),
+            id: found.recorded.then(|| self.recording.define_op(OpDef { name, parameters, pointwise, random }, traits)),
             access: access.collect(),
             produces: produces.collect(),
             random,
-            dropout_rate: found.dropout_rate,
+            traits,
             lanes,
             training_flag,
             has_beta,

@@ -95,10 +95,9 @@ impl State {
         }
         let is_meta = request.largest.as_ref().is_some_and(|(.., is_meta)| *is_meta);
         let device = is_meta.then(|| self.recording.text("meta"));
-        let (live, names) = (self.recording.live_bytes(device), self.recording.names());
+        let live = self.recording.live_bytes(device);
         // Unrecorded, autograd may add two gradients in place. If their sum stays, the next op finds it.
-        let is_excused = || names.site(site).is_some_and(|site| names.joins_gradients(site));
-        if request.bytes == 0 || live.saturating_add(request.bytes) <= limit || is_excused() {
+        if request.bytes == 0 || live.saturating_add(request.bytes) <= limit || self.recording.joins_gradients(site) {
             return Ok(None);
         }
         *result = Err(PyErr::from_value(self.bridge.ask(py, "limit_error", (request.bytes, live, limit))?));

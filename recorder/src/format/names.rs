@@ -73,8 +73,6 @@ impl OpDef {
     pub const EXIT: &str = "gradtape.exit";
     /// A collective's result is about to be used. Its output is that result.
     pub const RECEIVED: &str = "gradtape.received";
-    /// The one op that both draws and computes. Its second output is what it drew.
-    pub const DROPOUT: &str = "aten.native_dropout.default";
 
     /// Whether this stands for something that the recorder observed, and is no op of the program.
     pub fn is_observation(&self) -> bool {
@@ -230,13 +228,6 @@ impl Names {
 
     pub fn site_module(&self, site: NameId) -> Option<&Module> {
         self.module(self.lineage(site).find_map(|site| site.module)?)
-    }
-
-    /// Whether this may be autograd adding up two gradients of one tensor.
-    pub fn joins_gradients(&self, site: &Site) -> bool {
-        site.phase == Phase::Backward
-            && self.stack(site.stack).is_none_or(<[_]>::is_empty)
-            && self.op(site.op).is_some_and(|def| def.name == "aten.add.Tensor")
     }
 
     pub fn site_op(&self, site: NameId) -> Option<&OpDef> {

@@ -5,8 +5,8 @@
 
 use super::taint::Class;
 use super::{Call, Handle, Host, Ledger, Operand, Produced};
-use crate::format::{Access, Collective, Effect, NameId, Names, OpDef};
-use crate::semantics::base_name;
+use crate::format::{Access, Collective, Effect, NameId, OpDef};
+use gradtape_ops::{Special, Traits};
 use rustc_hash::FxHashMap;
 
 /// A view that a collective will fill.
@@ -42,9 +42,9 @@ impl InFlight {
     }
 
     /// Takes note of what a collective that has returned will fill, and gives those storages.
-    pub fn add(&mut self, call: &mut Call, collective: Collective, names: &Names) -> Vec<Handle> {
+    pub fn add(&mut self, call: &mut Call, collective: Collective, traits: &Traits) -> Vec<Handle> {
         let site = call.op.site;
-        let may_come_by_copy = names.site_op(site).is_some_and(|def| def.name.contains("reduce_scatter"));
+        let may_come_by_copy = traits.collective == Some(gradtape_ops::Collective::ReduceScatter);
         let mut filled = Vec::new();
         for (output, (handle, produced)) in call.op.outputs.iter().zip(&mut call.outputs) {
             let is_filled = *produced == Produced::Written || !call.inputs.contains(handle);
@@ -61,12 +61,12 @@ impl InFlight {
 
     /// If this op is the backend delivering a result, makes it one that does nothing, since the collective accounts
     /// for what it writes.
-    pub fn absorb_delivery(&mut self, call: &mut Call, names: &Names) {
+    pub fn absorb_delivery(&mut self, call: &mut Call, traits: &Traits) {
         let Some((target, handle)) = call.op.inputs.first().zip(call.inputs.first()) else { return };
         let mut views = self.views.get_mut(&handle.index()).into_iter().flatten();
         if let Some(view) = views.find(|view| view.may_come_by_copy && view.operand.layout == target.tensor.layout)
             && target.access == Access::Overwrite
-            && names.site_op(call.op.site).is_some_and(|def| base_name(&def.name) == "copy")
+            && traits.is(Special::Assign)
         {
             (view.may_come_by_copy, call.is_delivery) = (false, true);
             call.op.inputs.iter_mut().for_each(|input| input.access = Access::Ignore);

@@ -4,7 +4,6 @@
 //! cost too much. So operands are copied only if the op's inputs say that it may go non-finite.
 
 use super::keyframes::size;
-use super::sites::Singular;
 use super::taint::Class;
 use super::{Call, Host, Ledger};
 use crate::format::{Access, Arg, Phase};
@@ -45,13 +44,9 @@ impl Ledger {
                 return true;
             }
             storage.latest.as_ref().filter(|(layout, _)| layout.dtype.is_float()).is_some_and(|(layout, stats)| {
-                let at_singularity = match facts.singular {
-                    Singular::Nowhere => false,
-                    // A numerator with zeros is routine, and only a divisor is never negative besides.
-                    Singular::ZeroDivisor => input.access == Access::Read && stats.min == 0.0 && stats.zeros > 0,
-                    Singular::Negative => stats.min < 0.0,
-                    Singular::NotPositive => stats.min <= 0.0,
-                };
+                let is_first = input.access != Access::Read;
+                let at_singularity =
+                    facts.flow.hazard.is_some_and(|it| it.may_strike(is_first, stats.min, stats.max, stats.zeros > 0));
                 let reach = stats.peak() * stats.peak().max(factor);
                 at_singularity || !factor.is_finite() || reach >= layout.dtype.largest() / MARGIN
             })

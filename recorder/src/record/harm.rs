@@ -1,12 +1,13 @@
 //! Deciding, as it happens, that a non-finite value has reached something that matters.
 
 use super::keyframes::Reason;
-use super::sites::{Duty, SiteFacts};
+use super::sites::SiteFacts;
 use super::taint::{Class, Taint};
 use super::{Call, Handle, Host, Ledger, Operand};
 use crate::format::{EventId, Harm, HarmKind, NameId, Phase, Role, Summary, Tensor};
 use crate::semantics::holds_garbage;
 use gradtape_kernels::{DType, Stats};
+use gradtape_ops::{Decision, Special};
 use rustc_hash::FxHashSet;
 
 /// A loss that backward began from, until its update is either applied or skipped.
@@ -128,7 +129,7 @@ impl Ledger {
     pub(super) fn look_at_use(&mut self, call: &Call, facts: &SiteFacts, id: EventId, host: &mut dyn Host) {
         let dtypes = || call.op.outputs.iter().map(|output| output.tensor.layout.dtype);
         let is_discrete = |dtype: DType| !dtype.is_float();
-        if facts.duty != Duty::ReadsOut && !facts.flow.drops_nan && !dtypes().any(is_discrete) {
+        if !facts.flow.is(Special::Item) && !facts.flow.drops_nan && !dtypes().any(is_discrete) {
             return;
         }
         for (input, &handle) in call.op.inputs.iter().zip(&call.inputs).filter(|(input, _)| input.access.reads()) {
@@ -145,15 +146,16 @@ impl Ledger {
                 continue;
             }
             let Some(stats) = self.non_finite_stats(handle, &value.layout, host) else { continue };
-            let is_test = facts.duty == Duty::Equates && call.inputs.iter().all(|&other| other == handle);
+            let is_test =
+                facts.flow.decides == Some(Decision::Equality) && call.inputs.iter().all(|&other| other == handle);
             // Inside a model, a comparison guards a branch, and the values beside a choice carry the NaN on.
             let is_final = facts.site.module.is_none() || dtypes().all(|it| is_discrete(it) && it != DType::Bool);
-            if facts.duty == Duty::ReadsOut {
+            if facts.flow.is(Special::Item) {
                 self.harm(HarmKind::Result, id, call.op.site, handle, value, host);
-            } else if facts.flow.decides && !is_test && is_final && holds_garbage(&stats) {
+            } else if facts.flow.decides.is_some() && !is_test && is_final && holds_garbage(&stats) {
                 self.harm(HarmKind::Decided, id, call.op.site, handle, value, host);
             }
-            if facts.duty == Duty::ReadsOut || dtypes().all(|dtype| dtype == DType::Bool) {
+            if facts.flow.is(Special::Item) || dtypes().all(|dtype| dtype == DType::Bool) {
                 self.program_looked(id, taint, value);
             }
         }
@@ -165,7 +167,9 @@ impl Ledger {
         let last_step =
             storage.taint.filter(|taint| Some(taint.origin) == storage.writer && loss.layout.dtype == DType::F16);
         stats.pos_inf + stats.neg_inf > 0
-            && last_step.is_some_and(|taint| self.facts(taint.site).duty == Duty::Multiplies)
+            && last_step
+                .map(|taint| self.facts(taint.site))
+                .is_some_and(|it| it.flow.is(Special::Multiply) && !it.site.scaler)
     }
 
     /// Labels a tensor that has taken the place of some state, and checks that it is not ruined from the start.

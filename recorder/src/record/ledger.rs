@@ -22,6 +22,8 @@ pub(super) struct Ledger {
     pub started: Instant,
     pub names: Names,
     pub name_ids: FxHashMap<Name, NameId>,
+    /// By the id of an op's definition.
+    pub traits: FxHashMap<NameId, &'static gradtape_ops::Traits>,
     pub sites: FxHashMap<NameId, sites::SiteFacts>,
     pub storages: storages::Storages,
     pub gauges: usage::Gauges,
@@ -47,8 +49,8 @@ pub(super) struct Ledger {
 
 impl Ledger {
     pub fn new(mut writer: Writer, options: Options) -> Ledger {
-        let Options { source, world_size, job, restarts, harmless, budgets, runs_on, tells_all } = options;
-        let joins_out_of_place = source == "torch";
+        let Options { source, world_size, job, restarts, harmless, budgets, runs_on, joins_out_of_place, tells_all } =
+            options;
         writer.append(&Summary::Start(Start {
             unix_seconds: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
             gradtape: env!("CARGO_PKG_VERSION").to_owned(),
@@ -74,6 +76,7 @@ impl Ledger {
             started: Instant::now(),
             names: Names::default(),
             name_ids: FxHashMap::default(),
+            traits: FxHashMap::default(),
             sites: FxHashMap::default(),
             storages: storages::Storages::default(),
             gauges: usage::Gauges::default(),

@@ -44,7 +44,7 @@ use ledger::Ledger;
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    /// `torch` or `engine`.
+    /// The name of the front end.
     pub source: String,
     pub world_size: u32,
     pub job: String,
@@ -53,6 +53,8 @@ pub struct Options {
     pub budgets: Budgets,
     /// The front end gives the same bits every time, so a replay can run on from a keyframe through later steps.
     pub runs_on: bool,
+    /// Being recorded may keep the front end from adding gradients in place.
+    pub joins_out_of_place: bool,
     /// Say at the start that a failure will be replayable, and not only that it will not.
     pub tells_all: bool,
 }

@@ -1,6 +1,6 @@
 //! Values that are still finite, but only just.
 
-use super::sites::{Duty, SiteFacts};
+use super::sites::SiteFacts;
 use super::{Call, Ledger};
 use crate::format::{Arg, EventId, NearMiss, NearMissKind, Output, Phase, Summary};
 use crate::semantics::inputs_of;
@@ -23,7 +23,7 @@ impl Ledger {
             let in_backward = facts.site.phase == Phase::Backward;
             let found = if stats.peak() >= dtype.largest() * CLOSE_TO_OVERFLOW {
                 // A scaler keeps gradients near the top of the range on purpose.
-                let routine = (in_backward && self.pass.scaled) || facts.duty == Duty::Observation;
+                let routine = (in_backward && self.pass.scaled) || facts.is_observation;
                 (!routine && self.grew_here(call, output))
                     .then(|| (NearMissKind::Overflow, stats.peak() / dtype.largest()))
             } else if in_backward && stats.rms < dtype.smallest_normal() && stats.zeros > 0 {

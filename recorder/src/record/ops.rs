@@ -1,6 +1,6 @@
 //! The hot path: what happens before and after each op.
 
-use super::sites::{Duty, Singular, SiteFacts};
+use super::sites::SiteFacts;
 use super::{Call, Host, Ledger, Produced};
 use crate::format::{Access, Arg, Effect, Event, EventId};
 use rustc_hash::FxHashSet;
@@ -33,7 +33,7 @@ impl Ledger {
                 input.stats = input.access.reads().then(|| self.non_finite_stats(handle, layout, host)).flatten();
             } else if input.access == Access::Update {
                 // Afterwards it is too late to see what an op was given, and only that tells a log of -1 from a bug.
-                if self.facts(call.op.site).singular != Singular::Nowhere {
+                if self.facts(call.op.site).flow.hazard.is_some_and(gradtape_ops::Hazard::is_singularity) {
                     self.stats_of(handle, layout, host);
                 }
                 input.stats = self.non_finite_stats(handle, layout, host);
@@ -76,7 +76,7 @@ impl Ledger {
         let verdicts = if non_finite { self.judge(call, id, host) } else { Vec::new() };
         self.look_for_near_misses(call, &facts, id);
         let mut news = None;
-        if facts.duty != Duty::Observation {
+        if !facts.is_observation {
             self.ops += 1;
             news = self.account_for_replay(call, &facts, &verdicts, id, host);
         }

@@ -1,12 +1,13 @@
 //! Dividing the run into passes, and following gradients from backward to their update.
 
 use super::keyframes::Reason;
-use super::sites::{Duty, SiteFacts};
+use super::sites::SiteFacts;
 use super::taint::{Class, Taint};
 use super::{Call, Handle, Host, Ledger, Operand};
 use crate::format::*;
 use crate::write::Worth;
 use gradtape_kernels::Stats;
+use gradtape_ops::Special;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// A pass that never ends, such as validation with gradients on, is divided at the next model call after this.
@@ -303,15 +304,15 @@ impl Ledger {
         if call.op.inputs.iter().all(|input| input.access == Access::Overwrite) {
             call.inputs.iter().for_each(|&zeroed| self.loses_values(zeroed));
         }
-        match facts.duty {
-            Duty::ScalesLoss => {
+        match facts.flow.special {
+            Some(Special::Multiply) if facts.site.scaler && facts.site.phase == Phase::Forward => {
                 self.pass.scaled = true;
                 if let (Some(scale), Some(&handle)) = (call.op.inputs.get(1), call.inputs.get(1)) {
                     self.pass.record.loss_scale =
                         self.stats_of(handle, &scale.tensor.layout, host).map(|stats| stats.mean);
                 }
             }
-            Duty::ChecksGradients => {
+            Some(Special::CheckGradients) => {
                 let bad = call
                     .op
                     .inputs
@@ -328,7 +329,7 @@ impl Ledger {
                     None => self.pass.checks.push((check, bad)),
                 }
             }
-            Duty::UpdatesScale if self.pass.checks.iter().any(|(_, bad)| bad.is_some()) => {
+            Some(Special::UpdateScale) if self.pass.checks.iter().any(|(_, bad)| bad.is_some()) => {
                 self.end_pass((self.next_event(), self.ops), None, host);
             }
             _ => {}

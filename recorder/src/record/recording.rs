@@ -139,6 +139,18 @@ impl Recording {
         self.ledger.intern(name)
     }
 
+    /// The id of an op of the front end's. One that is only interned counts as a custom op.
+    pub fn define_op(&mut self, def: OpDef, traits: &'static gradtape_ops::Traits) -> NameId {
+        let id = self.ledger.intern(Name::Op(def));
+        self.ledger.traits.insert(id, traits);
+        id
+    }
+
+    /// Whether a site may be autograd adding up two gradients of one tensor.
+    pub fn joins_gradients(&mut self, site: NameId) -> bool {
+        self.ledger.facts(site).joins_gradients
+    }
+
     pub fn text(&mut self, text: &str) -> NameId {
         self.ledger.text(text)
     }
@@ -348,7 +360,7 @@ impl Recording {
     pub fn before(&mut self, call: &mut Call, host: &mut dyn Host) {
         self.collect(host);
         if !self.in_flight.is_empty() {
-            self.in_flight.absorb_delivery(call, &self.ledger.names);
+            self.in_flight.absorb_delivery(call, &self.ledger.facts(call.op.site).flow);
             for (input, &handle) in call.op.inputs.iter().zip(&call.inputs) {
                 if input.access != Access::Ignore {
                     self.will_use(handle, &input.tensor.layout, host);
@@ -372,7 +384,7 @@ impl Recording {
     /// Call with the outputs added, or with `call.op.error` set. Afterwards the call is good only for reuse.
     pub fn after(&mut self, call: &mut Call, host: &mut dyn Host) -> OpNumber {
         if let Some(collective) = call.op.collective {
-            for handle in self.in_flight.add(call, collective, &self.ledger.names) {
+            for handle in self.in_flight.add(call, collective, &self.ledger.facts(call.op.site).flow) {
                 self.in_turn(move |ledger| ledger.set_in_flight(handle, true));
             }
         }

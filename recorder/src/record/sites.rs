@@ -1,43 +1,17 @@
 //! What follows from a site alone, worked out once.
 
 use super::Ledger;
-use crate::format::{Name, NameId, OpDef, Phase, Site};
-use crate::semantics::{Flow, base_name, listed};
-
-/// Ops that the recorder does more with than record.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Duty {
-    #[default]
-    None,
-    Observation,
-    ReadsOut,
-    /// Between a tensor and itself or a number, it is a way to test for NaN and Inf.
-    Equates,
-    Multiplies,
-    ScalesLoss,
-    ChecksGradients,
-    UpdatesScale,
-}
-
-/// Where an op stops being finite, beyond plain overflow.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Singular {
-    #[default]
-    Nowhere,
-    ZeroDivisor,
-    Negative,
-    NotPositive,
-}
+use crate::format::{Name, NameId, OpDef, Site};
+use crate::semantics::{Flow, joins_gradients};
+use gradtape_ops::Traits;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct SiteFacts {
     pub site: Site,
     pub flow: Flow,
-    pub duty: Duty,
-    pub singular: Singular,
-    /// A trace cannot count on being able to run it.
-    pub custom: bool,
-    pub is_log: bool,
+    pub is_observation: bool,
+    /// It may be autograd adding up two gradients of one tensor.
+    pub joins_gradients: bool,
     pub harmless: bool,
     /// Its line has a list that spells out an infinity.
     pub names_inf: bool,
@@ -61,30 +35,12 @@ impl Ledger {
             let (Some(&site), Some(def)) = (self.names.site(id), self.names.site_op(id)) else {
                 return SiteFacts::default();
             };
-            let name = base_name(&def.name);
-            let duty = match name {
-                _ if def.is_observation() => Duty::Observation,
-                "local_scalar_dense" | "item" => Duty::ReadsOut,
-                "mul" if site.scaler && site.phase == Phase::Forward => Duty::ScalesLoss,
-                "mul" => Duty::Multiplies,
-                "eq" | "ne" => Duty::Equates,
-                "amp_foreach_non_finite_check_and_unscale" => Duty::ChecksGradients,
-                "amp_update_scale" => Duty::UpdatesScale,
-                _ => Duty::None,
-            };
-            let singular = match name {
-                "div" | "addcdiv" => Singular::ZeroDivisor,
-                _ if listed("sqrt pow log1p acos asin acosh atanh logit", name) => Singular::Negative,
-                _ if listed("log log2 log10 rsqrt reciprocal", name) => Singular::NotPositive,
-                _ => Singular::Nowhere,
-            };
+            let traits = self.traits.get(&site.op).copied().unwrap_or(&Traits::CUSTOM);
             SiteFacts {
                 site,
-                flow: Flow::of(def),
-                duty,
-                singular,
-                custom: !def.name.starts_with("aten."),
-                is_log: name == "log",
+                flow: Flow::of(def, traits),
+                is_observation: def.is_observation(),
+                joins_gradients: joins_gradients(&self.names, &site, traits),
                 harmless: self.harmless.iter().any(|place| place.covers(&self.names, id)),
                 names_inf: self.names.site_frames(id).next().is_some_and(|frame| names_inf(&frame.source)),
                 ..SiteFacts::default()

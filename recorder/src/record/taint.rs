@@ -4,11 +4,12 @@
 //! walks the recorded ops and has the last word on the cause.
 
 use super::keyframes::Reason;
-use super::sites::{Duty, SiteFacts};
+use super::sites::SiteFacts;
 use super::{Call, Handle, Host, Ledger};
 use crate::format::{Access, Effect, EventId, HarmKind, NameId, Op, Output, Phase, Role, Sighting, Summary};
 use crate::semantics::{Kind, holds_garbage, inputs_of};
 use gradtape_kernels::{Dims, Layout, View};
+use gradtape_ops::Special;
 
 /// What is computed from a constant table is of the first generation. Only what is computed from itself gets further.
 const GENERATION_OF_STATE: u8 = 2;
@@ -80,7 +81,7 @@ fn is_deliberate(
     if op.collective.is_some() {
         return false;
     }
-    if facts.duty == Duty::Observation {
+    if facts.is_observation {
         let is_mask = stats.peak() == 0.0;
         let is_literal = facts.names_inf || matches!(role, Some(Role::Parameter | Role::Buffer));
         let is_placeholder = stats.nan == output.tensor.layout.numel() && stats.nan == 1;
@@ -90,8 +91,10 @@ fn is_deliberate(
     let is_indicator = |(_, input): (usize, &crate::format::Input)| {
         input.stats.is_some_and(|stats| stats.min == 0.0 && stats.max == 1.0 && stats.is_finite())
     };
-    let is_log_mask =
-        facts.is_log && !inputs_computed && stats.peak() == 0.0 && inputs_of(op, output).all(is_indicator);
+    let is_log_mask = facts.flow.is(Special::Log)
+        && !inputs_computed
+        && stats.peak() == 0.0
+        && inputs_of(op, output).all(is_indicator);
     (facts.flow.is_given(op, kind) && (kind.is_inf() || facts.flow.moves)) || (is_log_mask && kind == Kind::NegInf)
 }
 
@@ -202,7 +205,7 @@ impl Ledger {
             // An accidental Inf that turns into a NaN is still the cause.
             (Some(taint), Some(Kind::Nan)) if taint.class > Class::Deliberate => taint,
             (Some(taint), Some(_)) if self.harms.is_reported(&taint) => taint,
-            (_, Some(_)) if facts.duty == Duty::Observation => here(Class::Data),
+            (_, Some(_)) if facts.is_observation => here(Class::Data),
             (_, Some(_)) => here(Class::Computed),
             (Some(taint), None) if taint.class > Class::Deliberate => taint,
             // A placeholder stops being one when it is computed with.

@@ -42,9 +42,8 @@ pub(super) struct Addresses {
 impl Ledger {
     /// Call after each op. Two gradients that autograd would have added in place make no peak.
     pub(super) fn note_peak(&mut self, site: NameId) {
-        let joins =
-            || self.names.site(site).is_some_and(|site| self.joins_out_of_place && self.names.joins_gradients(site));
-        if self.gauges.0.iter().any(|usage| usage.end_bytes > usage.peak_bytes) && !joins() {
+        let has_grown = self.gauges.0.iter().any(|usage| usage.end_bytes > usage.peak_bytes);
+        if has_grown && !(self.joins_out_of_place && self.facts(site).joins_gradients) {
             self.gauges.0.iter_mut().for_each(|usage| usage.peak_bytes = usage.peak_bytes.max(usage.end_bytes));
         }
     }

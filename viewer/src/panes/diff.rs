@@ -61,7 +61,8 @@ impl Side {
         let (answer, colours) = (self.answer(pool), palette(ui));
         let Some(Ok(diagnosis)) = answer.as_deref() else { return };
         let failure = diagnosis.failure.as_ref();
-        let (words, colour) = failure.map_or((diagnosis.clean_bill(), colours.good), |failure| (&failure.harm, colours.bad));
+        let (words, colour) =
+            failure.map_or((diagnosis.clean_bill(), colours.good), |failure| (&failure.harm, colours.bad));
         card(ui, None, |ui| {
             ui.label(RichText::new(format!("{name}: {words}")).font(strong(12.5)).color(colour));
             let Some(failure) = failure else { return };

@@ -6,11 +6,11 @@
 
 use super::{Mistake, hop, numbers_in, op_at};
 use crate::describe::label_text;
+use crate::listed;
 use crate::words::counted;
 use crate::{Framework, Node};
 use gradtape_recorder::format::{Effect, EventId, Phase, Raised, Tensor};
 use gradtape_recorder::read::Rank;
-use gradtape_recorder::semantics::listed;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 const WORDS: &str = "modified by an inplace operation";

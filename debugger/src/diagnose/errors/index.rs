@@ -3,11 +3,12 @@
 use super::{LONGEST_TRAIL, Mistake, brings_data, hop, numbers_in, op_at, origin};
 use crate::Node;
 use crate::diagnose::Hop;
+use crate::listed;
 use crate::words::number;
 use gradtape_kernels::Stats;
 use gradtape_recorder::format::{Arg, Argument, EventId, Raised, Tensor};
 use gradtape_recorder::read::Rank;
-use gradtape_recorder::semantics::{inputs_of, listed};
+use gradtape_recorder::semantics::inputs_of;
 
 const MECHANISM: &str = "index_out_of_range";
 const MOST_EVENTS_SINCE_CHECK: u64 = 16;

@@ -3,10 +3,10 @@
 use super::{LONGEST_TRAIL, Mistake, brings_data, hop, made_by, op_at};
 use crate::Node;
 use crate::describe::label_text;
+use crate::listed;
 use gradtape_kernels::Layout;
 use gradtape_recorder::format::{EventId, NameId, Phase, Raised, Tensor};
 use gradtape_recorder::read::Rank;
-use gradtape_recorder::semantics::listed;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 

@@ -4,8 +4,9 @@
 
 use super::size;
 use super::store::{Need, Source};
-use crate::format::{EventId, Op, OpDef};
+use crate::format::{EventId, Op};
 use crate::record::{Call, Host, Ledger};
+use gradtape_ops::Special;
 
 /// Draws up to this size are copied. Among them are the indices that tell which rows a batch had.
 pub const DRAW_BYTES: u64 = 256 << 10;
@@ -30,7 +31,7 @@ impl Ledger {
             return;
         }
         // Dropout is given its mask before it runs.
-        let is_dropout = self.names.site_op(call.op.site).is_some_and(|def| def.name == OpDef::DROPOUT);
+        let is_dropout = self.facts(call.op.site).flow.is(Special::Dropout);
         let (output, before) = if is_dropout { (1, id) } else { (0, EventId(id.0 + 1)) };
         let Some(drawn) = call.op.outputs.get(output).filter(|_| is_dropout || call.gives_a_draw()) else { return };
         let (handle, layout) = (call.outputs[output].0, &drawn.tensor.layout);

@@ -120,7 +120,7 @@ impl Ledger {
                 self.capture_bytes(Need::generator(id, &call.generator), &call.generator, host);
             }
         }
-        let is_foreign = facts.custom || call.op.args.iter().any(|arg| matches!(arg, Arg::Opaque(_)));
+        let is_foreign = facts.flow.custom || call.op.args.iter().any(|arg| matches!(arg, Arg::Opaque(_)));
         let replays = !is_foreign && !call.picks_from_data_set;
         let window = self.window.number;
         for (output, &(handle, produced)) in call.op.outputs.iter().zip(&call.outputs) {

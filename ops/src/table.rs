@@ -1,0 +1,347 @@
+//! The table. An op's name stands in it once, and ops that are alike in every column share a row.
+//!
+//! Rows go by ATen's names, as the engine's ops do, and stand for every overload and for the in-place and `foreach`
+//! forms. `tests/test_op_table.py` checks them against what PyTorch's ops do.
+
+use crate::Derivative::*;
+use crate::Remedy::*;
+use crate::columns::*;
+use crate::{Hazard, Traits};
+
+const INF: f64 = f64::INFINITY;
+
+const fn divides(numerator: Option<&'static str>, divisor: &'static str) -> Hazard {
+    Hazard::Divides { numerator, divisor }
+}
+
+const fn domain(parameter: &'static str, low: f64, high: f64, poles: &'static [f64]) -> Hazard {
+    Hazard::Domain { parameter, low, high, poles }
+}
+
+const fn index(positions: &'static str, table: &'static str, along: Along) -> Indexing {
+    Indexing { positions, table, along, wraps: false }
+}
+
+const fn wrapping(positions: &'static str, along: Along) -> Indexing {
+    Indexing { wraps: true, ..index(positions, "self", along) }
+}
+
+const OP: Traits = Traits::UNKNOWN;
+const MOVE: Traits = OP.moves().signs(Signs::Kept).bound(Bound::Input);
+const SHUFFLE: Traits = MOVE.saves(Saves::Nothing);
+const SELECT: Traits = MOVE.selects();
+const CAST: Traits = SHUFFLE.copies().pointwise().decides(Decision::Cast);
+const CONSTANT: Traits = OP.bound(Bound::One);
+const RANDOM: Traits = OP.random(&[]);
+const LINEAR: Traits = OP.bound(Bound::Linear);
+const ARITHMETIC: Traits = LINEAR.syntax(Syntax::Operator);
+const ADD: Traits =
+    ARITHMETIC.signs(Signs::KeptUnlessScaled).floor(Floor::Shifted).takes_epsilon().saves(Saves::Nothing);
+const QUOTIENT: Traits = OP.fails(divides(Some("self"), "other"), ClampDivisor);
+const LOG: Traits = OP.fails(domain("self", 0.0, INF, &[0.0]), ClampBeforeLog).derivative(DividesByInput);
+const EXPONENTIAL: Traits = OP.fails(Hazard::Exponential, StayInLogSpace);
+const LOG_SUM: Traits = OP.signs(Signs::Kept).derivative(SubtractsResult);
+const CLAMP: Traits = OP.signs(Signs::Kept).bound(Bound::Input);
+const REDUCTION: Traits = OP.rows(Rows::Reduced);
+const SUM: Traits = LINEAR.signs(Signs::Kept).saves(Saves::Nothing);
+const AVERAGE: Traits = OP.fails(Hazard::Averages, SkipEmptyTerm);
+const VARIANCE: Traits = OP.fails(Hazard::AveragesDeviations, SkipEmptyTerm);
+const CHOICE: Traits = OP.decides(Decision::Choice);
+const PRODUCT: Traits = OP.fails(Hazard::Product, FillMask);
+const MATRIX: Traits = OP.product(Product::Matrix);
+const MATMUL: Traits = PRODUCT.product(Product::Matrix).bound(Bound::Linear).rows(Rows::Matrices);
+const ADD_TO_PRODUCT: Traits = OP.signs(Signs::KeptForFirstInput).first(FirstArgument::ScaledByBeta);
+const CONVOLUTION: Traits = OP.product(Product::Convolution);
+const SOFTMAX: Traits = OP.fails(Hazard::Softmax, UnmaskOnePosition);
+const ATTENTION_KERNEL: Traits = OP.product(Product::Attention).random(&["dropout_p"]);
+const ATTENTION: Traits = ATTENTION_KERNEL.fails(Hazard::Softmax, UnmaskOnePosition);
+const RNN: Traits = OP.product(Product::Recurrent);
+const NORM: Traits = OP.fails(Hazard::Normalises, RaiseEpsilon);
+const RUNNING: &[&str] = &["running_mean", "running_var"];
+const LOSS: Traits = OP.is_loss();
+const MEAN_LOSS: Traits = AVERAGE.is_loss();
+const CLASS_LOSS: Traits = LOSS.fails(Hazard::AveragesTargets, DropSamplesWithoutTarget);
+const SOLVER: Traits = OP.fails(Hazard::Solves, AddToDiagonal);
+const ALONG_DIM: Indexing = index("index", "self", Along::Dim);
+const ALONG_EACH: Indexing = wrapping("indices", Along::Each);
+const CLASSES: Indexing = index("target", "self", Along::Classes);
+const TABLE_ROWS: Indexing = index("indices", "weight", Along::Rows);
+
+macro_rules! table {
+    ($($($name:ident)|+ = $row:expr;)*) => {
+        static TABLE: &[(&[&str], Traits)] = &[$((&[$(stringify!($name)),+], $row)),*];
+    };
+}
+
+/// Each op's name, with its row.
+pub fn rows() -> impl Iterator<Item = (&'static str, &'static Traits)> {
+    TABLE.iter().flat_map(|(names, row)| names.iter().map(move |&name| (name, row)))
+}
+
+table! {
+    // Making tensors
+    empty | empty_strided | empty_permuted = OP.results(Results::Unwritten);
+    empty_like | new_empty | new_empty_strided = OP.results(Results::Unwritten).first(FirstArgument::ShapeOnly);
+    ones = CONSTANT;
+    zeros = CONSTANT.makes_state();
+    new_ones | new_zeros = CONSTANT.first(FirstArgument::ShapeOnly);
+    ones_like = CONSTANT.first(FirstArgument::ShapeOnly).special(Special::SeedGradient);
+    zeros_like = CONSTANT.first(FirstArgument::ShapeOnly).makes_state();
+    zero = CONSTANT.first(FirstArgument::Overwritten).saves(Saves::Nothing).syntax(Syntax::Assignment);
+    full | scalar_tensor = MOVE;
+    new_full = MOVE.first(FirstArgument::ShapeOnly);
+    full_like = MOVE.first(FirstArgument::ShapeOnly).makes_state();
+    fill = SHUFFLE.first(FirstArgument::Overwritten).syntax(Syntax::Assignment);
+    lift_fresh | set = OP.special(Special::Import);
+    lift_fresh_copy = MOVE.copies().special(Special::Import);
+
+    // Random numbers
+    rand | randn | randint | randperm | multinomial | poisson | binomial | standard_gamma | sample_dirichlet = RANDOM;
+    rand_like | randn_like | randint_like = RANDOM.first(FirstArgument::ShapeOnly);
+    bernoulli | cauchy | exponential | geometric | log_normal | normal | random | uniform
+        = RANDOM.first(FirstArgument::Overwritten);
+    native_dropout
+        = OP.random(&["train"]).special(Special::Dropout).bound(Bound::Dropout).rows(Rows::Elementwise).saves(Saves::Nothing);
+    rrelu_with_noise | rrelu_with_noise_functional = OP.random(&["training"]);
+
+    // Views, and questions about a tensor
+    unsafe_view | unsafe_split | unsafe_split_with_sizes | unsafe_chunk | reshape_alias = OP.results(Results::Views);
+    is_same_size | is_pinned = OP.first(FirstArgument::ShapeOnly);
+    local_scalar_dense | item = OP.special(Special::Item).saves(Saves::Nothing);
+
+    // Moving values
+    clone = SHUFFLE.copies().makes_state().rows(Rows::Elementwise);
+    copy = CAST.special(Special::Assign).first(FirstArgument::Overwritten).syntax(Syntax::Assignment);
+    to_copy = CAST;
+    to | type_as = MOVE.decides(Decision::Cast);
+    contiguous | reshape | repeat_interleave | diag_embed | masked_scatter | split_with_sizes_copy | chunk_cat = MOVE;
+    slice_scatter | select_scatter | diagonal_scatter | slice_backward | select_backward = MOVE;
+    repeat | roll | tril | triu | where = SHUFFLE;
+    cat = SHUFFLE.rows(Rows::Concatenated);
+    stack = SHUFFLE.rows(Rows::Stacked);
+    flip = SHUFFLE.rows(Rows::AlongDim);
+    masked_fill = SHUFFLE.rows(Rows::Elementwise);
+    constant_pad_nd = SHUFFLE.rows(Rows::PerSample);
+    reflection_pad1d | reflection_pad2d = MOVE.rows(Rows::PerSample);
+    replication_pad1d | replication_pad2d = MOVE;
+
+    // Indexing
+    index = SELECT.indexing(ALONG_EACH).rows(Rows::Picked).saves(Saves::Nothing);
+    unsafe_index = SELECT.indexing(ALONG_EACH);
+    index_select = SELECT.indexing(ALONG_DIM).rows(Rows::Picked).saves(Saves::Nothing);
+    gather = SELECT.indexing(ALONG_DIM);
+    take = SELECT.indexing(wrapping("index", Along::Flat));
+    masked_select = SELECT;
+    embedding = SELECT.indexing(TABLE_ROWS).rows(Rows::Embedded).saves(Saves::Nothing);
+    embedding_bag | embedding_bag_forward_only = OP.indexing(TABLE_ROWS).scratch(&[1, 2, 3]);
+    embedding_renorm = OP.indexing(wrapping("indices", Along::Rows));
+    index_put = SHUFFLE.indexing(ALONG_EACH).syntax(Syntax::Assignment);
+    index_put_impl | unsafe_index_put = MOVE.indexing(ALONG_EACH);
+    index_copy = MOVE.indexing(ALONG_DIM);
+    index_fill = MOVE.indexing(wrapping("index", Along::Dim));
+    index_add = LINEAR.signs(Signs::Kept).indexing(ALONG_DIM);
+    index_reduce = OP.indexing(ALONG_DIM);
+    scatter = SHUFFLE.indexing(ALONG_DIM);
+    scatter_add = SUM.indexing(ALONG_DIM);
+    scatter_reduce = OP.indexing(ALONG_DIM).saves(Saves::Both);
+    put = OP.indexing(wrapping("index", Along::Flat));
+
+    // Arithmetic
+    add = ADD;
+    add_tensors = ADD.special(Special::Accumulate);
+    sub = ARITHMETIC.saves(Saves::Nothing);
+    rsub = LINEAR.saves(Saves::Nothing);
+    neg = OP.bound(Bound::Input).saves(Saves::Nothing);
+    abs = OP.bound(Bound::Input).floor(Floor::Zero);
+    sign | sgn = OP.bound(Bound::One);
+    lerp = LINEAR;
+    mul = ARITHMETIC.fails(Hazard::Product, FillMask).special(Special::Multiply);
+    addcmul = PRODUCT.bound(Bound::Linear).signs(Signs::KeptForFirstInput);
+    div = QUOTIENT.bound(Bound::Quotient("other")).derivative(DividesByDivisor).syntax(Syntax::Operator);
+    true_divide | floor_divide | remainder | fmod = QUOTIENT;
+    addcdiv = OP.fails(divides(Some("tensor1"), "tensor2"), AddToDivisor).bound(Bound::Quotient("tensor2"))
+        .signs(Signs::KeptForFirstInput);
+    reciprocal = OP.fails(divides(None, "self"), ClampBeforeReciprocal).bound(Bound::Quotient("self"))
+        .derivative(DividesByDivisor).saves(Saves::Result);
+    clamp | clamp_min = CLAMP.takes_epsilon();
+    clamp_max | maximum | minimum = CLAMP;
+    nan_to_num = OP.drops_nan();
+
+    // Powers, logarithms and other functions
+    pow = OP.fails(Hazard::Power, ClampBase).derivative(LowersExponent).floor(Floor::Square).saves(Saves::Both);
+    sqrt = OP.fails(domain("self", 0.0, INF, &[]), ClampBeforeRoot).derivative(DividesByResult).saves(Saves::Result);
+    rsqrt = OP.fails(domain("self", 0.0, INF, &[0.0]), AddBeforeRoot).derivative(CubesResult).saves(Saves::Result);
+    exp = EXPONENTIAL.floor(Floor::Zero).saves(Saves::Result);
+    exp2 | expm1 = EXPONENTIAL.saves(Saves::Result);
+    sinh | cosh = EXPONENTIAL;
+    log = LOG.special(Special::Log);
+    log2 | log10 = LOG;
+    log1p = OP.fails(domain("self", -1.0, INF, &[-1.0]), ClampAboveMinusOne);
+    xlogy = OP.fails(domain("other", 0.0, INF, &[0.0]), ClampLogArgument).derivative(DividesByInput);
+    logaddexp = LOG_SUM;
+    logit | special_ndtri = OP.fails(domain("self", 0.0, 1.0, &[0.0, 1.0]), ClampProbability);
+    lgamma | digamma | polygamma = OP.fails(domain("self", -INF, INF, &[0.0]), KeepPositive);
+    sin | cos | erf = OP.bound(Bound::One);
+    tan = OP.saves(Saves::Result);
+    acos | asin = OP.fails(domain("self", -1.0, 1.0, &[]), ClampCosine).derivative(InfiniteAtOne);
+    acosh = OP.fails(domain("self", 1.0, INF, &[]), ClampAboveOne).derivative(InfiniteAtOne);
+    atanh = OP.fails(domain("self", -1.0, 1.0, &[-1.0, 1.0]), ClampInsideOne).derivative(InfiniteAtOne);
+    erfinv = OP.fails(domain("self", -1.0, 1.0, &[-1.0, 1.0]), ClampInsideOne).saves(Saves::Both);
+    atan2 | angle = OP.derivative(DividesByRadius);
+    hypot = OP.derivative(DividesByRadius).saves(Saves::Both);
+
+    // Activations
+    relu = OP.bound(Bound::Input).floor(Floor::Zero).saves(Saves::Result);
+    tanh = OP.bound(Bound::One).saves(Saves::Result);
+    sigmoid = OP.bound(Bound::One).floor(Floor::Zero).saves(Saves::Result);
+    hardsigmoid = OP.bound(Bound::One);
+    gelu = OP.bound(Bound::Input).rows(Rows::Elementwise);
+    silu | hardtanh | threshold_backward = OP.bound(Bound::Input);
+    softplus = OP.rows(Rows::Elementwise);
+    leaky_relu = LINEAR.saves(Saves::Both);
+    elu | celu = OP.saves(Saves::Both);
+    log_sigmoid_forward = OP.scratch(&[1]);
+    softmax | safe_softmax = SOFTMAX.bound(Bound::One).floor(Floor::Zero).rows(Rows::AlongDim).saves(Saves::Result);
+    log_softmax = SOFTMAX.bound(Bound::Input).signs(Signs::Kept).rows(Rows::AlongDim).saves(Saves::Result);
+    masked_softmax = SOFTMAX;
+    gelu_backward | silu_backward | native_dropout_backward | embedding_dense_backward = LINEAR;
+    tanh_backward | sigmoid_backward = OP.bound(Bound::Quadratic);
+    softmax_backward_data = OP.bound(Bound::Quadratic).rows(Rows::AlongDim);
+    log_softmax_backward_data = OP.bound(Bound::LinearGivenLogs).rows(Rows::AlongDim);
+
+    // Reductions and scans
+    sum = SUM.rows(Rows::Reduced);
+    mean = SUM.rows(Rows::Reduced).fails(Hazard::Averages, SkipEmptyTerm);
+    nansum = REDUCTION.drops_nan();
+    nanmean = OP.fails(Hazard::AveragesNumbers, SkipEmptyTerm).drops_nan();
+    var | var_mean = VARIANCE.rows(Rows::Reduced);
+    std = VARIANCE.rows(Rows::Reduced).derivative(DividesByDeviation).saves(Saves::Both);
+    std_mean = VARIANCE.derivative(DividesByDeviation);
+    prod = REDUCTION.derivative(DividesByFactors).saves(Saves::Both);
+    amax | amin = CLAMP.rows(Rows::Reduced).saves(Saves::Both);
+    logsumexp = LOG_SUM.rows(Rows::Reduced).saves(Saves::Both);
+    linalg_vector_norm = REDUCTION.bound(Bound::Norm).floor(Floor::Zero).derivative(DividesByNorm).saves(Saves::Both);
+    norm | cdist_forward | euclidean_dist = OP.derivative(DividesByNorm).saves(Saves::Both);
+    dist | pdist_forward = OP.derivative(DividesByNorm);
+    cumsum = SUM.rows(Rows::AlongDim);
+    cumprod = OP.rows(Rows::AlongDim).derivative(DividesByFactors).saves(Saves::Both);
+    logcumsumexp = LOG_SUM.saves(Saves::Both);
+
+    // Comparing and choosing
+    eq | ne = OP.decides(Decision::Equality).saves(Saves::Nothing);
+    gt | ge | lt | le | greater | greater_equal | less | less_equal = OP.decides(Decision::Order).saves(Saves::Nothing);
+    isnan = OP.saves(Saves::Nothing);
+    argmax | argmin = CHOICE.saves(Saves::Nothing);
+    max | min = CHOICE.signs(Signs::Kept).rows(Rows::Reduced).saves(Saves::Both);
+    sort | topk = MOVE.decides(Decision::Choice);
+    median = AVERAGE.decides(Decision::Choice).saves(Saves::Both);
+    argsort | kthvalue | mode | bucketize | searchsorted = CHOICE;
+
+    // Matrix products and solvers
+    mm | bmm = MATMUL;
+    addmm | baddbmm = MATMUL.signs(Signs::KeptForFirstInput).first(FirstArgument::ScaledByBeta);
+    addbmm = ADD_TO_PRODUCT.product(Product::Matrix);
+    addmv | addr = ADD_TO_PRODUCT;
+    mv | dot = PRODUCT.bound(Bound::Linear);
+    linear | matmul = PRODUCT.product(Product::Matrix);
+    sparse_addmm | sparse_sampled_addmm = MATRIX.first(FirstArgument::ScaledByBeta);
+    addmm_activation | grouped_mm | scaled_mm | scaled_mm_v2 | scaled_addmm | scaled_grouped_mm | scaled_grouped_mm_v2
+        | weight_int4pack_mm | weight_int8pack_mm | trilinear | hspmm | sspaddmm | sparse_sparse_matmul
+        | sparse_mm_reduce_impl | sparse_mm_reduce_impl_backward | cslt_sparse_mm | sparse_semi_structured_mm
+        | sparse_semi_structured_addmm = MATRIX;
+    linalg_inv_ex | linalg_cholesky_ex = SOLVER.saves(Saves::Result);
+    linalg_solve_ex = SOLVER.saves(Saves::Both);
+    linalg_solve_triangular | triangular_solve | cholesky_solve | cholesky_inverse | linalg_slogdet | linalg_lu_solve
+        = SOLVER;
+    linalg_eigh | linalg_eig | linalg_svd = OP.derivative(DividesByEigengaps);
+    linalg_check_errors = OP.special(Special::CheckSolver);
+
+    // Convolution and pooling
+    convolution = PRODUCT.product(Product::Convolution).bound(Bound::Linear).rows(Rows::PerSample);
+    convolution_backward = CONVOLUTION.bound(Bound::Linear);
+    conv_tbc | conv_depthwise2d | conv_depthwise3d | convolution_overrideable | convolution_backward_overrideable
+        | cudnn_convolution | cudnn_convolution_transpose | cudnn_convolution_relu | cudnn_convolution_add_relu
+        | miopen_convolution | miopen_convolution_transpose | miopen_convolution_relu | miopen_convolution_add_relu
+        | miopen_depthwise_convolution | mps_convolution | mps_convolution_backward | mps_convolution_transpose
+        | mps_convolution_transpose_backward | slow_conv2d_forward | slow_conv2d_backward | slow_conv3d_forward
+        | slow_conv_dilated2d | slow_conv_dilated3d | slow_conv_transpose2d | slow_conv_transpose3d = CONVOLUTION;
+    max_pool2d_with_indices = OP.bound(Bound::Input).rows(Rows::PerSample);
+    avg_pool2d = LINEAR.rows(Rows::PerSample);
+    max_pool3d_with_indices | adaptive_avg_pool2d | upsample_nearest2d | upsample_bilinear2d = OP.rows(Rows::PerSample);
+
+    // Attention and recurrent layers
+    scaled_dot_product_attention = ATTENTION;
+    scaled_dot_product_flash_attention | scaled_dot_product_flash_attention_for_cpu
+        | scaled_dot_product_efficient_attention | scaled_dot_product_cudnn_attention
+        = ATTENTION.rows(Rows::PerSample).saves(Saves::Both);
+    scaled_dot_product_flash_attention_backward | scaled_dot_product_flash_attention_for_cpu_backward
+        | scaled_dot_product_efficient_attention_backward | scaled_dot_product_cudnn_attention_backward
+        | scaled_dot_product_fused_attention_overrideable | scaled_dot_product_fused_attention_overrideable_backward
+        | scaled_dot_product_attention_math | scaled_dot_product_attention_math_for_mps | triton_scaled_dot_attention
+        | flash_attention_forward | flash_attention_backward | flash_attention_forward_no_dropout_inplace
+        | efficient_attention_forward | efficient_attention_backward | cudnn_attention_forward
+        | cudnn_attention_backward | cudnn_attention_forward_no_dropout_inplace = ATTENTION_KERNEL;
+    fused_sdp_choice = OP.random(&["dropout_p"]);
+    native_multi_head_attention | transformer_encoder_layer_fwd = SOFTMAX.product(Product::Layer);
+    mkldnn_rnn_layer = RNN.scratch(&[3]).saves(Saves::Both);
+    cudnn_rnn | miopen_rnn = RNN.random(&["dropout", "train"]).scratch(&[3]).saves(Saves::Both);
+    lstm_mps = RNN.random(&["dropout", "train"]);
+    mkldnn_rnn_layer_backward | cudnn_rnn_backward | miopen_rnn_backward = RNN;
+    cudnn_init_dropout_state = OP.random(&["dropout", "train"]).scratch(&[0]);
+    thnn_fused_lstm_cell = OP.scratch(&[2]);
+    thnn_fused_gru_cell = OP.scratch(&[1]);
+
+    // Normalisation
+    native_layer_norm | fused_rms_norm = NORM.rows(Rows::AlongDim);
+    native_group_norm = NORM.rows(Rows::PerSample);
+    native_batch_norm = NORM.rows(Rows::PerChannel).updates(RUNNING);
+    cudnn_batch_norm = OP.updates(RUNNING).scratch(&[3]);
+    batch_norm | batch_norm_impl_index | miopen_batch_norm | batch_norm_update_stats | batch_norm_gather_stats
+        | batch_norm_gather_stats_with_counts = OP.updates(RUNNING);
+    batch_norm_with_update | batch_norm_no_update = OP.scratch(&[3]);
+    weight_norm_interface = OP.fails(Hazard::Normalises, InitialiseRows);
+
+    // Losses
+    mse_loss = MEAN_LOSS.rows(Rows::Elementwise);
+    l1_loss | smooth_l1_loss | huber_loss | binary_cross_entropy | binary_cross_entropy_with_logits = MEAN_LOSS;
+    nll_loss_forward | nll_loss2d_forward = CLASS_LOSS.selects().indexing(CLASSES);
+    cross_entropy_loss = CLASS_LOSS;
+    multi_margin_loss = LOSS.indexing(CLASSES);
+    kl_div = OP.fails(domain("target", 0.0, INF, &[]), GiveProbabilities);
+    ctc_loss = LOSS.fails(Hazard::Aligns, DropLongTargets).scratch(&[1]);
+    cudnn_ctc_loss | miopen_ctc_loss = LOSS.fails(Hazard::Aligns, DropLongTargets);
+    soft_margin_loss | multilabel_margin_loss_forward = LOSS;
+    nll_loss_backward = LOSS.bound(Bound::Quotient("total_weight"));
+    mse_loss_backward | smooth_l1_loss_backward | huber_loss_backward | binary_cross_entropy_backward
+        | nll_loss2d_backward | multi_margin_loss_backward | multilabel_margin_loss_backward | soft_margin_loss_backward
+        | ctc_loss_backward = LOSS;
+
+    // Optimizers and gradient scalers
+    fused_adam | fused_adamw = NORM.lists(Lists::Fused);
+    fused_sgd | fused_adagrad = OP.lists(Lists::Fused);
+    amp_foreach_non_finite_check_and_unscale = OP.lists(Lists::Fused).special(Special::CheckGradients);
+    amp_update_scale = OP.special(Special::UpdateScale);
+
+    // Between ranks
+    send = Traits::CUSTOM.collective(Collective::Send);
+    receive = Traits::CUSTOM.collective(Collective::Receive);
+    batch_of_messages = Traits::CUSTOM.collective(Collective::Batch);
+    broadcast = Traits::CUSTOM.collective(Collective::Broadcast);
+    gather_to_root = Traits::CUSTOM.collective(Collective::Gather);
+    reduce_scatter = Traits::CUSTOM.collective(Collective::ReduceScatter);
+    barrier = Traits::CUSTOM.collective(Collective::Barrier);
+    wait = Traits::CUSTOM.results(Results::Views);
+    copy_shards = MOVE.custom();
+    copy_shards_in = MOVE.custom().results(Results::SliceAndWhole);
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_op_has_two_rows() {
+        let mut seen = std::collections::BTreeSet::new();
+        for (name, _) in super::rows() {
+            assert!(seen.insert(name), "{name}");
+        }
+    }
+}
