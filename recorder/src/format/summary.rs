@@ -299,7 +299,7 @@ pub struct Exit {
 impl Exit {
     /// Also by the status with which a shell, or Windows, tells of one.
     pub fn signal(&self) -> Option<&str> {
-        self.signal.as_deref().or(match self.code? as u32 {
+        self.signal.as_deref().or_else(|| match self.code? as u32 {
             129 => Some("SIGHUP"),
             130 | 0xC000_013A => Some("SIGINT"),
             132 | 0xC000_001D => Some("SIGILL"),
