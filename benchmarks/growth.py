@@ -132,7 +132,9 @@ def main() -> None:
     torch.set_num_threads(1)
     print(f"{'program':44}{'size':>8}{'plain':>8}{'recorded':>10}")
     for name, (prepare, size) in PROGRAMS.items():
-        small, large = ([min(seconds(prepare, n, way) for _ in range(2)) for way in (False, True)] for n in (size, size * 10))
+        small, large = (
+            [min(seconds(prepare, n, way) for _ in range(2)) for way in (False, True)] for n in (size, size * 10)
+        )
         plain, recorded = (big / little / 10 for little, big in zip(small, large, strict=True))
         print(f"{name:44}{size:8}{plain:8.1f}{recorded:10.1f}", flush=True)
 

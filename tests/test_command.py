@@ -153,7 +153,7 @@ def test_a_running_or_terminated_run_reads_and_replays():
         finally:
             run.send_signal(signal.SIGTERM)
         assert run.wait(120) == 128 + signal.SIGTERM
-        assert "Incomplete: the recording has no end" in run.stderr.read()
+        assert "The run was stopped by SIGTERM" in run.stderr.read()
     assert not ask("info")["complete"]
     assert_replays()
 

@@ -48,7 +48,10 @@ def test_devices_and_dtypes_read_as_people_type_them(failed):
     assert '"reproduced": true' in done.stdout or "for CUDA" in done.stderr, done.stderr
     for dtype in ("fp32", "float32", "F32"):
         done = command("replay", "--dtype", dtype)
-        assert done.returncode == 0 and "In f32" in done.stdout, done.stderr
+        assert "computes nothing narrower than f32" in done.stderr, done.stderr
+    for dtype in ("fp64", "double", "F64"):
+        done = command("replay", "--dtype", dtype)
+        assert done.returncode == 0 and "In f64" in done.stdout, done.stderr
 
 
 @pytest.mark.parametrize(
@@ -71,7 +74,7 @@ def test_the_replay_process_of_a_notebook_outlasts_an_interrupt_and_ends_quietly
         import os, signal, gradtape
 
         signal.signal(signal.SIGINT, lambda *_: None)
-        first, second, *_ = (op for op in gradtape.open().steps[2].ops() if "addmm" in op.name)
+        first, second, *_ = (op for op in gradtape.open().steps[2].ops() if op.name == "aten.addmm.default")
         first.outputs[0].values()
         os.killpg(0, signal.SIGINT)
         print(list(second.outputs[0].values().shape))

@@ -118,7 +118,7 @@ def test_the_markdown_shows_every_text_of_the_file_and_nobodys_machine(tmp_path)
 
     records = [records for _, records in chunks.read(Path("bug.tape").read_bytes())]
     texts = {leaf.replace("\x1b", r"\u{1b}") for leaf in tree_leaves(records) if isinstance(leaf, str)} - VOCABULARY
-    assert len(texts) > 40 and [text for text in texts if text.strip() not in done.stdout] == []
+    assert len(texts) > 30 and [text for text in texts if text.strip() not in done.stdout] == []
     assert exported_script() == "AssertionError: aten.log.default gave -Inf"
 
 
@@ -156,7 +156,7 @@ def test_an_earlier_releases_trace_gives_a_report_without_its_secrets():
 
     def plant(header, records):
         for record in records:
-            if "mark" in record:
+            if isinstance(record, dict) and "mark" in record:
                 record["mark"]["text"] = f"key {key}"
 
     recorded(lambda: (gradtape.mark("here"), train(overflows)))

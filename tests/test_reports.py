@@ -116,8 +116,7 @@ def test_a_long_history_is_thinned_and_keeps_its_steps():
         weight = nn.Parameter(torch.ones(1))
         optimizer = torch.optim.SGD([weight], lr=0.0)
         for step in range(4000):
-            (weight * (step != 1500)).log().backward()
-            weight.grad.zero_()
+            (weight + torch.tensor(float(step != 1500)).log()).backward()
             optimizer.step()
 
     recorded(program)

@@ -92,7 +92,7 @@ HANDLED = {
     "metric module": lambda y: print(Precision()(y).tolist(), Precision()(y)[3].item()),
     "rare class": lambda y: print(y[y > 99].mean().item()),
     "missing labels": lambda y: np.nanmean((y - with_one_bad_row()[:, :3]).abs().numpy()),
-    "compared with missing labels": lambda y: ((y - with_one_bad_row()[:, :3]).abs() < 1).sum().item(),
+    "compared with missing labels": lambda y: ((y - torch.tensor([1.0, math.nan, 2.0])).abs() < 1).sum().item(),
     "nanmean of losses": leave_out_a_class,
     "saved data": lambda y: torch.save(torch.tensor([1.0, math.nan]) * 2, "data.pt"),
     "saved mask": lambda y: torch.save(y.masked_fill(y < 0, -math.inf), "y.pt"),

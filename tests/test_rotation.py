@@ -190,7 +190,7 @@ def test_ranks_share_the_size():
 
 def test_the_summary_is_never_deleted_and_the_user_is_told(capsys):
     def loss(model, x, step):
-        gradtape.mark(torch.randint(256, (500,), dtype=torch.uint8).numpy().tobytes().hex())
+        gradtape.mark(str(torch.randint(256, (500,)).tolist()))
         return fails_at(350)(model, x, step)
 
     trace = recorded(lambda: train(loss, steps=351), max_size=SIZE)

@@ -44,7 +44,7 @@ def test_a_nan_from_an_extension_is_not_blamed_on_unwritten_memory_or_the_next_o
     answer = diagnosed(lambda: train(loss))
     assert (answer["step"], answer["op"], answer["mechanism"]) == (2, None, "opaque")
     assert answer["elements"] == [[0, 100]]
-    assert_replays(substituted=1)
+    assert_replays(reproduced=False, substituted=1)
 
 
 def test_one_element_changed_through_numpy_or_a_pointer_is_seen():

@@ -119,6 +119,10 @@ impl Run {
 
     pub(crate) fn why_empty(&self) -> String {
         let path = self.trace.path.display();
+        let gave_up = self.ranks.iter().find_map(|rank| rank.end.as_ref()?.gave_up.as_ref());
+        if let Some(reason) = gave_up.or(self.trace.why_stopped(self.attempt)) {
+            return format!("{path} holds no op, since the recording stopped: {reason}");
+        }
         match self.trace.unreadable.first() {
             Some(damage) => format!("no op of {path} is intact: {damage}"),
             None if self.framework() == Framework::Engine => {

@@ -246,9 +246,10 @@ table! {
     linear | matmul = PRODUCT.product(Product::Matrix);
     sparse_addmm | sparse_sampled_addmm = MATRIX.first(FirstArgument::ScaledByBeta);
     addmm_activation | grouped_mm | scaled_mm | scaled_mm_v2 | scaled_addmm | scaled_grouped_mm | scaled_grouped_mm_v2
-        | weight_int4pack_mm | weight_int8pack_mm | trilinear | hspmm | sspaddmm | sparse_sparse_matmul
+        | weight_int4pack_mm | weight_int8pack_mm | hspmm | sspaddmm | sparse_sparse_matmul
         | sparse_mm_reduce_impl | sparse_mm_reduce_impl_backward | cslt_sparse_mm | sparse_semi_structured_mm
         | sparse_semi_structured_addmm = MATRIX;
+    trilinear = MATRIX.product(Product::Layer);
     linalg_inv_ex | linalg_cholesky_ex = SOLVER.saves(Saves::Result);
     linalg_solve_ex = SOLVER.saves(Saves::Both);
     linalg_solve_triangular | triangular_solve | cholesky_solve | cholesky_inverse | linalg_slogdet | linalg_lu_solve

@@ -31,9 +31,10 @@ def is_composite(op: Any) -> bool:
 
 
 @functools.cache
-def _own_autocast(op: Any) -> list[DispatchKey]:
-    """The kinds of autocast that have cast the op's arguments already, and are off inside it."""
-    return [key for key in _AUTOCAST if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)]
+def _already_applied(op: Any) -> list[DispatchKey]:
+    """The keys that have cast the op's arguments already, or will mark its results as views. They are off inside it."""
+    keys = [*_AUTOCAST, DispatchKey.ADInplaceOrView]
+    return [key for key in keys if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)]
 
 
 def can_take_apart(op: Any, args: tuple[Any, ...]) -> bool:
@@ -48,7 +49,7 @@ def can_take_apart(op: Any, args: tuple[Any, ...]) -> bool:
 def take_apart(mode: TorchDispatchMode, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
     """Runs a composite op so that the mode sees its parts, as it does outside `inference_mode`."""
     with torch._C._RestorePythonTLSSnapshot(), contextlib.ExitStack() as undo:
-        for key in _own_autocast(op):
+        for key in _already_applied(op):
             undo.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, True))
         _push_mode(mode)
         undo.callback(_pop_mode)
@@ -65,7 +66,7 @@ def feels_autocast(op: Any) -> bool:
 def autocast_inside(op: Any) -> list[DispatchKey]:
     with torch._C._RestorePythonTLSSnapshot():
         were_on = [key for key in _AUTOCAST if not torch._C._dispatch_tls_is_dispatch_key_excluded(key)]
-    return [key for key in were_on if key not in _own_autocast(op)]
+    return [key for key in were_on if key not in _already_applied(op)]
 
 
 @contextlib.contextmanager

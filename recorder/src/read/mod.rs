@@ -72,6 +72,11 @@ impl Trace {
         })
     }
 
+    /// Why a writer of an attempt failed, though it may have left no record.
+    pub fn why_stopped(&self, attempt: u32) -> Option<&String> {
+        self.stopped.range((attempt, 0)..=(attempt, u32::MAX)).map(|(_, reason)| reason).next()
+    }
+
     /// Reads the names and the summary of each rank of an attempt.
     pub fn ranks(&self, attempt: u32) -> Vec<Rank> {
         let ranks = self.ranks.range((attempt, 0)..=(attempt, u32::MAX));

@@ -108,15 +108,13 @@ impl Ledger {
             self.pass.used_gradients |= self.reads_gradients(call);
             self.forward_begins(self.pass.record.backward && !self.pass.retained_graph, false, host);
         }
-        if call.inputs.iter().any(|&input| self.storages[input].role == Some(Role::Parameter)) {
-            // A program that gives a batch up comes back to the same layer with no backward pass between.
-            let number = self.pass.number;
-            if self.pass.failed_check
-                && !self.pass.record.backward
-                && self.facts(call.op.site).last_pass == Some(number)
-            {
-                self.forward_begins(false, true, host);
-            }
+        // A program that gives a batch up comes back to the same layer with no backward pass between.
+        let number = self.pass.number;
+        if self.pass.failed_check && !self.pass.record.backward && self.facts(call.op.site).last_pass == Some(number) {
+            self.forward_begins(false, true, host);
+        }
+        // A bare tensor is known as a parameter only once it has had a gradient.
+        if !self.pass.has_graph || call.inputs.iter().any(|&input| self.storages[input].role == Some(Role::Parameter)) {
             self.facts(call.op.site).last_pass = Some(self.pass.number);
         }
         self.pass.has_graph = true;

@@ -13,6 +13,8 @@ use std::path::PathBuf;
 
 /// The claims of earlier attempts are numbered below this, and so count as older.
 const FIRST_OWN_CLAIM: u64 = 1 << 32;
+/// A keyframe shares no segment with more values than this, so that those can go while it stays.
+const MOST_SHARED_BYTES: u64 = 256 << 10;
 
 /// Least first. Among equals, the oldest goes first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -244,6 +246,9 @@ impl Retention {
     pub fn begin_keyframe(&mut self, first_event: u64, worth: Worth) {
         let claim = self.add_claim(Claim { worth, keyframe: Some(first_event..u64::MAX), ..Claim::default() });
         self.keyframe = Some(claim);
+        if self.latest_value_bytes > MOST_SHARED_BYTES {
+            self.latest_value_bytes = self.latest_value_bytes.max(self.share.segment_bytes());
+        }
         Vec::from_iter(self.holding(Kind::Events, first_event..u64::MAX))
             .into_iter()
             .for_each(|segment| self.take(claim, segment));
