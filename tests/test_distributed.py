@@ -69,7 +69,8 @@ def train(rank, wrapper="ddp", bad_rank=None, before_step=lambda rank, step: Non
 
 def assert_replays_alone(backend, *args, reproduced=True):
     answer = ask("replay", "run.tape", "--backend", backend, *args)
-    assert answer["result"] == "identical" or (backend, answer["result"]) == ("engine", "close"), answer
+    results = ["partial"] if answer["skipped"] else ["identical", *["close"] * (backend == "engine")]
+    assert answer["result"] in results, answer
     assert answer["reproduced"] == reproduced, answer
     # FSDP gathers weights for backward that it may not read, so the results of those copies are in no keyframe.
     left_out = [note for note in answer["notes"] if "did not run" in note and "other ranks" not in note]
@@ -131,6 +132,7 @@ def test_a_trace_without_the_guilty_rank_says_which_it_lacks_until_that_is_copie
 def pipeline(rank):
     """Only the last stage has a loss."""
     layer = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(layer.parameters())
     for step in range(3):
         hidden = torch.rand(6, 4)
         if rank > 0:
@@ -142,6 +144,7 @@ def pipeline(rank):
             dist.send(hidden.detach(), rank + 1)
         else:
             hidden.sum().backward()
+            optimizer.step()
 
 
 def test_a_nan_is_followed_through_a_pipeline_to_a_rank_that_it_did_not_harm():
@@ -288,7 +291,8 @@ def dies_while_the_other_computes(rank):
     dist.all_reduce(total := torch.ones(1))
     total.exp()
     if rank == 1:
-        os._exit(9)
+        time.sleep(1)
+        os.kill(os.getpid(), signal.SIGKILL)
     time.sleep(900)
 
 

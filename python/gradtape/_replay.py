@@ -188,24 +188,26 @@ def _begin(request: Json, allowed: AllowedOps) -> tuple[Replayer, Json]:
 
 
 def _requests() -> Iterator[tuple[Json, bytes]]:
-    """Ends when the parent does. A notebook's interrupt stops a replay that is under way, and spares one that waits."""
-    while True:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        line = sys.stdin.buffer.readline()
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        if not line.endswith(b"\n"):
-            return
+    """Ends when the parent does."""
+    while (line := sys.stdin.buffer.readline()).endswith(b"\n"):
         request = json.loads(line)
         yield request, sys.stdin.buffer.read(request["bytes"])
+
+
+def _send(answers: BinaryIO, reply: Json, data: bytes = b"") -> None:
+    # A notebook's interrupt stops a replay that is under way, and spares one that waits.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    answers.write(json.dumps(reply).encode() + b"\n" + data)
+    answers.flush()
 
 
 def _answer(answers: BinaryIO) -> None:
     allowed = replayer = None
     for request, payload in _requests():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
         answer, data = None, b""
         if request["do"] == "greet":
-            answers.write(b"{}\n")
-            answers.flush()
+            _send(answers, {})
             continue
         try:
             if request["do"] == "begin" or replayer is None:
@@ -222,8 +224,7 @@ def _answer(answers: BinaryIO) -> None:
             reply: Json = {"answer": answer, "bytes": len(data)}
         except Exception as error:
             reply = {"error": str(error)}
-        answers.write(json.dumps(reply).encode() + b"\n" + data)
-        answers.flush()
+        _send(answers, reply, data)
 
 
 def serve() -> None:

@@ -236,15 +236,18 @@ fn describe_absence(number_of_rank: u32, tail: Option<&Tail>, waiter: &Tail, col
         let what = format!("was stopped by SIGTERM at step {step}");
         return said(place, "dead_rank", &what, last_op, "find out what sent the signal");
     }
-    if !tail.is_cut() {
-        let advice = "give all ranks the same number of batches, or use DistributedDataParallel.join";
-        let status = tail.rank.exit().and_then(|exit| exit.code).map(|code| format!(" with status {code}"));
-        let text = format!("Its program ended{} while the others went on. {last_op}", status.unwrap_or_default());
-        return said(place, "rank_left", &format!("left at step {step}"), text, advice);
-    }
-    let text = match tail.rank.exit().and_then(Exit::signal) {
-        Some(signal) => format!("It died of {}. {last_op}", super::exits::crash_name(signal)),
-        None => format!("Its trace stops with no error, as after a kill, and may lack its last half second. {last_op}"),
+    let (signal, status) = tail.rank.exit().map(|exit| (exit.signal(), exit.code)).unwrap_or_default();
+    let text = match (signal, status) {
+        (Some(signal), _) => format!("It died of {}. {last_op}", super::exits::crash_name(signal)),
+        (_, Some(status @ (..0 | 1..))) => format!("It exited with status {status}. {last_op}"),
+        _ if tail.is_cut() => {
+            format!("Its trace stops with no error, as after a kill, and may lack its last half second. {last_op}")
+        }
+        _ => {
+            let advice = "give all ranks the same number of batches, or use DistributedDataParallel.join";
+            let text = format!("Its program ended while the others went on. {last_op}");
+            return said(place, "rank_left", &format!("left at step {step}"), text, advice);
+        }
     };
     let advice = "read that rank's own output, and its machine's log for a kill for want of memory";
     let what = format!("died at step {}", place.step);
