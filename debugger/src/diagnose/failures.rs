@@ -148,6 +148,19 @@ impl<'r> Finder<'r> {
         }
     }
 
+    /// Each skipped batch may go wrong at another layer. The failure of the first is the failure of them all.
+    fn stall(&mut self, cause: Cause, stall: Symptom<'r>) {
+        let step = |symptom: Symptom| self.rank.steps.step_of(symptom.event());
+        let is_new = !(0..self.found.len()).any(|index| self.continues(index, &cause, stall));
+        match self.found.iter_mut().find(|it| is_new && it.cause.is_some() && step(it.symptom) == step(stall)) {
+            Some(first) => {
+                first.gravity = first.gravity.max(Gravity::Harmful);
+                first.later.push(stall);
+            }
+            None => self.add(Some(cause), Gravity::Harmful, stall),
+        }
+    }
+
     /// An error may be recorded as caught, and again if it turns out to end the program.
     fn error(&mut self, raised: &'r Raised) {
         let has_same_source = |earlier: &Raised| match raised.op {
@@ -286,7 +299,7 @@ fn find_on<'r>(rank: &'r Rank, harmless: &[Harmless]) -> Vec<Found<'r>> {
     // A stall may belong to any trial.
     finder.trial = 0;
     for (cause, stall) in (Judge { rank, walker: &finder.walker, lineage: &finder.lineage }).stalls() {
-        finder.add(Some(cause), Gravity::Harmful, Symptom::Stall(stall));
+        finder.stall(cause, Symptom::Stall(stall));
     }
     let is_latest = |harm: &Harm| finder.found.iter().all(|found| found.symptom.event() < harm.op);
     if let Some(harm) = suspected.filter(|harm| finder.was_cut_short(harm.op) && is_latest(harm)) {
