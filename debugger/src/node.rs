@@ -61,7 +61,8 @@ pub(crate) fn traits_at(rank: &Rank, site: NameId) -> &'static Traits {
 
 /// Whether a site may be autograd adding up two gradients of one tensor.
 pub(crate) fn joins_gradients(rank: &Rank, site: NameId) -> bool {
-    rank.names.site(site).is_some_and(|facts| semantics::joins_gradients(&rank.names, facts, traits_at(rank, site)))
+    let backward = rank.names.site(site).filter(|facts| facts.phase == Phase::Backward);
+    backward.is_some_and(|facts| semantics::joins_gradients(&rank.names, facts, traits_at(rank, site)))
 }
 
 /// Whether one view of a storage is known to have every element of another.
@@ -117,6 +118,53 @@ impl<'r> Node<'r> {
 
     pub fn all_in(rank: &'r Rank, events: Range<EventId>) -> impl DoubleEndedIterator<Item = Node<'r>> {
         rank.ops(events).filter_map(move |(id, event)| Node::new(rank, id, event))
+    }
+
+    /// The ops among the `reach` events before `end`.
+    pub(crate) fn before(rank: &'r Rank, end: EventId, reach: u64) -> impl DoubleEndedIterator<Item = Node<'r>> {
+        Node::all_in(rank, EventId(end.0.saturating_sub(reach))..end)
+    }
+
+    pub(crate) fn phase(&self) -> Phase {
+        self.site_facts().phase
+    }
+
+    /// Whether it is part of a derivative that the framework has built in, and of no custom function.
+    pub(crate) fn is_built_in_backward(&self) -> bool {
+        self.phase() == Phase::Backward && self.rank.names.frames(self.site_facts().stack).next().is_none()
+    }
+
+    /// The autograd node that ran it, as in `SqrtBackward0`.
+    pub(crate) fn autograd_node(&self) -> Option<&'r str> {
+        self.rank.names.text(self.site_facts().node?)
+    }
+
+    /// Whether it used its generator. Attention and RNNs count as random ops even with no dropout.
+    pub(crate) fn draws(&self) -> bool {
+        let is_on = |argument: Argument| argument != Argument::Bool(false) && argument.as_number() != Some(0.0);
+        self.def().random && self.traits().draws(|parameter| self.argument(parameter).is_some_and(is_on))
+    }
+
+    pub(crate) fn number(&self, parameter: &str) -> Option<f64> {
+        self.argument(parameter)?.as_number()
+    }
+
+    /// Its inputs' tensors, and then its outputs'.
+    pub(crate) fn tensors(&self) -> impl DoubleEndedIterator<Item = &Tensor> {
+        self.inputs.iter().map(|input| &input.tensor).chain(self.outputs.iter().map(|output| &output.tensor))
+    }
+
+    /// The outputs that are no views.
+    pub(crate) fn writes(&self) -> impl Iterator<Item = &Output> {
+        self.outputs.iter().filter(|output| output.effect != Effect::Alias)
+    }
+
+    /// The inputs that an output depends on, or all of them if there is no such output, as for an op that raised.
+    pub(crate) fn inputs_behind(&self, output: usize) -> Vec<usize> {
+        match self.outputs.get(output) {
+            Some(output) => semantics::inputs_of(self, output).map(|(index, _)| index).collect(),
+            None => (0..self.inputs.len()).collect(),
+        }
     }
 
     pub(crate) fn site_facts(&self) -> Site {

@@ -32,7 +32,9 @@ impl<'a> Name<'a> {
         let (family, overload) = rest.split_once('.').unwrap_or((rest, ""));
         let plain = family.strip_prefix("_foreach_");
         let base = plain.unwrap_or(family).trim_matches('_');
-        Name { namespace, base, overload, in_place: family.ends_with('_'), foreach: plain.is_some() }
+        // Of Python's operators, `__iand__` works in place and `__and__` does not.
+        let in_place = family.strip_prefix("__").map_or(family.ends_with('_'), |operator| operator.starts_with('i'));
+        Name { namespace, base, overload, in_place, foreach: plain.is_some() }
     }
 
     /// `None` for an op that is not PyTorch's own, or needs no row.
@@ -85,12 +87,28 @@ pub fn short_name(name: &str) -> &str {
     name.strip_prefix("aten.").unwrap_or(name)
 }
 
+/// The packet and the overload by which `torch.ops.aten` has an op.
+pub fn packet_and_overload(name: &str) -> Option<(&str, &str)> {
+    name.strip_prefix("aten.")?.split_once('.')
+}
+
 /// Whether an autograd node, such as `LogSoftmaxBackward0`, is named after an op.
 pub fn is_node_of(node: &str, op: &str) -> bool {
     fn letters(name: &str) -> impl Iterator<Item = char> {
         name.chars().filter(char::is_ascii_alphanumeric).map(|letter| letter.to_ascii_lowercase())
     }
-    letters(node.split("Backward").next().unwrap_or(node)).eq(letters(base_name(op)))
+    let (node, op) = (node.split("Backward").next().unwrap_or(node), base_name(op));
+    [op, op.trim_end_matches("_forward")].into_iter().any(|op| letters(node).eq(letters(op)))
+}
+
+/// The class of a custom function, from the name of its autograd node.
+pub fn function_of_node(node: &str) -> Option<&str> {
+    node.strip_suffix("Backward")
+}
+
+/// Whether an autograd node adds to a parameter's gradient.
+pub fn is_accumulator(node: &str) -> bool {
+    node.ends_with("AccumulateGrad")
 }
 
 /// The row of the op that an autograd node is named after.
@@ -111,6 +129,11 @@ mod tests {
     }
 
     #[test]
+    fn an_operator_works_in_place_only_in_its_augmented_form() {
+        assert_eq!(["aten.__iand__.Tensor", "aten.__and__.Tensor"].map(|name| traits(name).in_place), [true, false]);
+    }
+
+    #[test]
     fn a_custom_op_is_not_judged_by_its_name() {
         assert_eq!(*traits("mine.mse_loss.default"), Traits::CUSTOM);
         assert_eq!(*traits("aten.not_in_the_table.default"), Traits::UNKNOWN);
@@ -128,5 +151,6 @@ mod tests {
         assert!(is_node_of("LogSoftmaxBackward0", "aten._log_softmax.default"));
         assert!(!is_node_of("LogSoftmaxBackward0", "aten.log.default"));
         assert_eq!(traits_of_node("ReluBackward0").saves, Saves::Result);
+        assert_eq!(traits_of_node("CdistBackward0"), traits("aten._cdist_forward.default"));
     }
 }

@@ -123,7 +123,7 @@ pub enum Product {
 
 /// Which elements of its inputs an element of the result depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub enum Rows {
+pub enum Dependence {
     Elementwise,
     /// Its last two inputs are multiplied as matrices.
     Matrices,

@@ -42,14 +42,14 @@ const LOG: Traits = OP.fails(domain("self", 0.0, INF, &[0.0]), ClampBeforeLog).d
 const EXPONENTIAL: Traits = OP.fails(Hazard::Exponential, StayInLogSpace);
 const LOG_SUM: Traits = OP.signs(Signs::Kept).derivative(SubtractsResult);
 const CLAMP: Traits = OP.signs(Signs::Kept).bound(Bound::Input);
-const REDUCTION: Traits = OP.rows(Rows::Reduced);
+const REDUCTION: Traits = OP.rows(Dependence::Reduced);
 const SUM: Traits = LINEAR.signs(Signs::Kept).saves(Saves::Nothing);
 const AVERAGE: Traits = OP.fails(Hazard::Averages, SkipEmptyTerm);
 const VARIANCE: Traits = OP.fails(Hazard::AveragesDeviations, SkipEmptyTerm);
 const CHOICE: Traits = OP.decides(Decision::Choice);
 const PRODUCT: Traits = OP.fails(Hazard::Product, FillMask);
 const MATRIX: Traits = OP.product(Product::Matrix);
-const MATMUL: Traits = PRODUCT.product(Product::Matrix).bound(Bound::Linear).rows(Rows::Matrices);
+const MATMUL: Traits = PRODUCT.product(Product::Matrix).bound(Bound::Linear).rows(Dependence::Matrices);
 const ADD_TO_PRODUCT: Traits = OP.signs(Signs::KeptForFirstInput).first(FirstArgument::ScaledByBeta);
 const CONVOLUTION: Traits = OP.product(Product::Convolution);
 const SOFTMAX: Traits = OP.fails(Hazard::Softmax, UnmaskOnePosition);
@@ -101,7 +101,7 @@ table! {
     bernoulli | cauchy | exponential | geometric | log_normal | normal | random | uniform
         = RANDOM.first(FirstArgument::Overwritten);
     native_dropout
-        = OP.random(&["train"]).special(Special::Dropout).bound(Bound::Dropout).rows(Rows::Elementwise).saves(Saves::Nothing);
+        = OP.random(&["train"]).special(Special::Dropout).bound(Bound::Dropout).rows(Dependence::Elementwise).saves(Saves::Nothing);
     rrelu_with_noise | rrelu_with_noise_functional = OP.random(&["training"]);
 
     // Views, and questions about a tensor
@@ -110,29 +110,29 @@ table! {
     local_scalar_dense | item = OP.special(Special::Item).saves(Saves::Nothing);
 
     // Moving values
-    clone = SHUFFLE.copies().makes_state().rows(Rows::Elementwise);
+    clone = SHUFFLE.copies().makes_state().rows(Dependence::Elementwise);
     copy = CAST.special(Special::Assign).first(FirstArgument::Overwritten).syntax(Syntax::Assignment);
     to_copy = CAST;
     to | type_as = MOVE.decides(Decision::Cast);
     contiguous | reshape | repeat_interleave | diag_embed | masked_scatter | split_with_sizes_copy | chunk_cat = MOVE;
     slice_scatter | select_scatter | diagonal_scatter | slice_backward | select_backward = MOVE;
     repeat | roll | tril | triu | where = SHUFFLE;
-    cat = SHUFFLE.rows(Rows::Concatenated);
-    stack = SHUFFLE.rows(Rows::Stacked);
-    flip = SHUFFLE.rows(Rows::AlongDim);
-    masked_fill = SHUFFLE.rows(Rows::Elementwise);
-    constant_pad_nd = SHUFFLE.rows(Rows::PerSample);
-    reflection_pad1d | reflection_pad2d = MOVE.rows(Rows::PerSample);
+    cat = SHUFFLE.rows(Dependence::Concatenated);
+    stack = SHUFFLE.rows(Dependence::Stacked);
+    flip = SHUFFLE.rows(Dependence::AlongDim);
+    masked_fill = SHUFFLE.rows(Dependence::Elementwise);
+    constant_pad_nd = SHUFFLE.rows(Dependence::PerSample);
+    reflection_pad1d | reflection_pad2d = MOVE.rows(Dependence::PerSample);
     replication_pad1d | replication_pad2d = MOVE;
 
     // Indexing
-    index = SELECT.indexing(ALONG_EACH).rows(Rows::Picked).saves(Saves::Nothing);
+    index = SELECT.indexing(ALONG_EACH).rows(Dependence::Picked).saves(Saves::Nothing);
     unsafe_index = SELECT.indexing(ALONG_EACH);
-    index_select = SELECT.indexing(ALONG_DIM).rows(Rows::Picked).saves(Saves::Nothing);
+    index_select = SELECT.indexing(ALONG_DIM).rows(Dependence::Picked).saves(Saves::Nothing);
     gather = SELECT.indexing(ALONG_DIM);
     take = SELECT.indexing(wrapping("index", Along::Flat));
     masked_select = SELECT;
-    embedding = SELECT.indexing(TABLE_ROWS).rows(Rows::Embedded).saves(Saves::Nothing);
+    embedding = SELECT.indexing(TABLE_ROWS).rows(Dependence::Embedded).saves(Saves::Nothing);
     embedding_bag | embedding_bag_forward_only = OP.indexing(TABLE_ROWS).scratch(&[1, 2, 3]);
     embedding_renorm = OP.indexing(wrapping("indices", Along::Rows));
     index_put = SHUFFLE.indexing(ALONG_EACH).syntax(Syntax::Assignment);
@@ -195,36 +195,36 @@ table! {
     tanh = OP.bound(Bound::One).saves(Saves::Result);
     sigmoid = OP.bound(Bound::One).floor(Floor::Zero).saves(Saves::Result);
     hardsigmoid = OP.bound(Bound::One);
-    gelu = OP.bound(Bound::Input).rows(Rows::Elementwise);
+    gelu = OP.bound(Bound::Input).rows(Dependence::Elementwise);
     silu | hardtanh | threshold_backward = OP.bound(Bound::Input);
-    softplus = OP.rows(Rows::Elementwise);
+    softplus = OP.rows(Dependence::Elementwise);
     leaky_relu = LINEAR.saves(Saves::Both);
     elu | celu = OP.saves(Saves::Both);
     log_sigmoid_forward = OP.scratch(&[1]);
-    softmax | safe_softmax = SOFTMAX.bound(Bound::One).floor(Floor::Zero).rows(Rows::AlongDim).saves(Saves::Result);
-    log_softmax = SOFTMAX.bound(Bound::Input).signs(Signs::Kept).rows(Rows::AlongDim).saves(Saves::Result);
+    softmax | safe_softmax = SOFTMAX.bound(Bound::One).floor(Floor::Zero).rows(Dependence::AlongDim).saves(Saves::Result);
+    log_softmax = SOFTMAX.bound(Bound::Input).signs(Signs::Kept).rows(Dependence::AlongDim).saves(Saves::Result);
     masked_softmax = SOFTMAX;
     gelu_backward | silu_backward | native_dropout_backward | embedding_dense_backward = LINEAR;
     tanh_backward | sigmoid_backward = OP.bound(Bound::Quadratic);
-    softmax_backward_data = OP.bound(Bound::Quadratic).rows(Rows::AlongDim);
-    log_softmax_backward_data = OP.bound(Bound::LinearGivenLogs).rows(Rows::AlongDim);
+    softmax_backward_data = OP.bound(Bound::Quadratic).rows(Dependence::AlongDim);
+    log_softmax_backward_data = OP.bound(Bound::LinearGivenLogs).rows(Dependence::AlongDim);
 
     // Reductions and scans
-    sum = SUM.rows(Rows::Reduced);
-    mean = SUM.rows(Rows::Reduced).fails(Hazard::Averages, SkipEmptyTerm);
+    sum = SUM.rows(Dependence::Reduced);
+    mean = SUM.rows(Dependence::Reduced).fails(Hazard::Averages, SkipEmptyTerm);
     nansum = REDUCTION.drops_nan();
     nanmean = OP.fails(Hazard::AveragesNumbers, SkipEmptyTerm).drops_nan();
-    var | var_mean = VARIANCE.rows(Rows::Reduced);
-    std = VARIANCE.rows(Rows::Reduced).derivative(DividesByDeviation).saves(Saves::Both);
+    var | var_mean = VARIANCE.rows(Dependence::Reduced);
+    std = VARIANCE.rows(Dependence::Reduced).derivative(DividesByDeviation).saves(Saves::Both);
     std_mean = VARIANCE.derivative(DividesByDeviation);
     prod = REDUCTION.derivative(DividesByFactors).saves(Saves::Both);
-    amax | amin = CLAMP.rows(Rows::Reduced).saves(Saves::Both);
-    logsumexp = LOG_SUM.rows(Rows::Reduced).saves(Saves::Both);
+    amax | amin = CLAMP.rows(Dependence::Reduced).saves(Saves::Both);
+    logsumexp = LOG_SUM.rows(Dependence::Reduced).saves(Saves::Both);
     linalg_vector_norm = REDUCTION.bound(Bound::Norm).floor(Floor::Zero).derivative(DividesByNorm).saves(Saves::Both);
     norm | cdist_forward | euclidean_dist = OP.derivative(DividesByNorm).saves(Saves::Both);
     dist | pdist_forward = OP.derivative(DividesByNorm);
-    cumsum = SUM.rows(Rows::AlongDim);
-    cumprod = OP.rows(Rows::AlongDim).derivative(DividesByFactors).saves(Saves::Both);
+    cumsum = SUM.rows(Dependence::AlongDim);
+    cumprod = OP.rows(Dependence::AlongDim).derivative(DividesByFactors).saves(Saves::Both);
     logcumsumexp = LOG_SUM.saves(Saves::Both);
 
     // Comparing and choosing
@@ -232,7 +232,7 @@ table! {
     gt | ge | lt | le | greater | greater_equal | less | less_equal = OP.decides(Decision::Order).saves(Saves::Nothing);
     isnan = OP.saves(Saves::Nothing);
     argmax | argmin = CHOICE.saves(Saves::Nothing);
-    max | min = CHOICE.signs(Signs::Kept).rows(Rows::Reduced).saves(Saves::Both);
+    max | min = CHOICE.signs(Signs::Kept).rows(Dependence::Reduced).saves(Saves::Both);
     sort | topk = MOVE.decides(Decision::Choice);
     median = AVERAGE.decides(Decision::Choice).saves(Saves::Both);
     argsort | kthvalue | mode | bucketize | searchsorted = CHOICE;
@@ -258,7 +258,7 @@ table! {
     linalg_check_errors = OP.special(Special::CheckSolver);
 
     // Convolution and pooling
-    convolution = PRODUCT.product(Product::Convolution).bound(Bound::Linear).rows(Rows::PerSample);
+    convolution = PRODUCT.product(Product::Convolution).bound(Bound::Linear).rows(Dependence::PerSample);
     convolution_backward = CONVOLUTION.bound(Bound::Linear);
     conv_tbc | conv_depthwise2d | conv_depthwise3d | convolution_overrideable | convolution_backward_overrideable
         | cudnn_convolution | cudnn_convolution_transpose | cudnn_convolution_relu | cudnn_convolution_add_relu
@@ -266,15 +266,15 @@ table! {
         | miopen_depthwise_convolution | mps_convolution | mps_convolution_backward | mps_convolution_transpose
         | mps_convolution_transpose_backward | slow_conv2d_forward | slow_conv2d_backward | slow_conv3d_forward
         | slow_conv_dilated2d | slow_conv_dilated3d | slow_conv_transpose2d | slow_conv_transpose3d = CONVOLUTION;
-    max_pool2d_with_indices = OP.bound(Bound::Input).rows(Rows::PerSample);
-    avg_pool2d = LINEAR.rows(Rows::PerSample);
-    max_pool3d_with_indices | adaptive_avg_pool2d | upsample_nearest2d | upsample_bilinear2d = OP.rows(Rows::PerSample);
+    max_pool2d_with_indices = OP.bound(Bound::Input).rows(Dependence::PerSample);
+    avg_pool2d = LINEAR.rows(Dependence::PerSample);
+    max_pool3d_with_indices | adaptive_avg_pool2d | upsample_nearest2d | upsample_bilinear2d = OP.rows(Dependence::PerSample);
 
     // Attention and recurrent layers
     scaled_dot_product_attention = ATTENTION;
     scaled_dot_product_flash_attention | scaled_dot_product_flash_attention_for_cpu
         | scaled_dot_product_efficient_attention | scaled_dot_product_cudnn_attention
-        = ATTENTION.rows(Rows::PerSample).saves(Saves::Both);
+        = ATTENTION.rows(Dependence::PerSample).saves(Saves::Both);
     scaled_dot_product_flash_attention_backward | scaled_dot_product_flash_attention_for_cpu_backward
         | scaled_dot_product_efficient_attention_backward | scaled_dot_product_cudnn_attention_backward
         | scaled_dot_product_fused_attention_overrideable | scaled_dot_product_fused_attention_overrideable_backward
@@ -293,9 +293,9 @@ table! {
     thnn_fused_gru_cell = OP.scratch(&[1]);
 
     // Normalisation
-    native_layer_norm | fused_rms_norm = NORM.rows(Rows::AlongDim);
-    native_group_norm = NORM.rows(Rows::PerSample);
-    native_batch_norm = NORM.rows(Rows::PerChannel).updates(RUNNING);
+    native_layer_norm | fused_rms_norm = NORM.rows(Dependence::AlongDim);
+    native_group_norm = NORM.rows(Dependence::PerSample);
+    native_batch_norm = NORM.rows(Dependence::PerChannel).updates(RUNNING);
     cudnn_batch_norm = OP.updates(RUNNING).scratch(&[3]);
     batch_norm | batch_norm_impl_index | miopen_batch_norm | batch_norm_update_stats | batch_norm_gather_stats
         | batch_norm_gather_stats_with_counts = OP.updates(RUNNING);
@@ -303,7 +303,7 @@ table! {
     weight_norm_interface = OP.fails(Hazard::Normalises, InitialiseRows);
 
     // Losses
-    mse_loss = MEAN_LOSS.rows(Rows::Elementwise);
+    mse_loss = MEAN_LOSS.rows(Dependence::Elementwise);
     l1_loss | smooth_l1_loss | huber_loss | binary_cross_entropy | binary_cross_entropy_with_logits = MEAN_LOSS;
     nll_loss_forward | nll_loss2d_forward = CLASS_LOSS.selects().indexing(CLASSES);
     cross_entropy_loss = CLASS_LOSS;

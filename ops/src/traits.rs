@@ -76,7 +76,7 @@ columns! {
         floor: Floor,
         /// It sums products, which a GPU may round to TF32.
         product: Product,
-        rows: Rows,
+        rows: Dependence,
         indexing: Indexing,
         collective: Collective,
     }

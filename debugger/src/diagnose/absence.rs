@@ -7,6 +7,7 @@ use super::Failure;
 use super::failures::{Found, Gravity, Symptom};
 use crate::words::{number, ranks};
 use crate::{Node, Place, Run};
+use gradtape_ops::Collective;
 use gradtape_recorder::format::{Effect, EventId, Exit, Group, Quiet, Raised, Summary};
 use gradtape_recorder::read::Rank;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -172,7 +173,7 @@ impl<'r> RollCall<'r> {
     fn missing_from(&mut self, collective: &Node<'r>) -> &[u32] {
         let (Some((group, number)), name) = (collective.group(), collective.def().name.as_str()) else { return &[] };
         // A send matches a receive.
-        let is_message = ["send", "recv"].iter().any(|word| name.contains(word));
+        let is_message = matches!(collective.traits().collective, Some(Collective::Send | Collective::Receive));
         let is_missing = |rank: &&Rank| {
             let gave_up = rank.end.as_ref().is_some_and(|end| end.gave_up.is_some());
             let differs = |other: Node| other.def().name != name && !is_message;

@@ -3,30 +3,14 @@
 //! The bounds are loose on purpose. A wrong bit in an exponent is off by up to 2^128, and a false alarm would send
 //! someone after sound hardware.
 
-use crate::listed;
 use crate::{Framework, Node};
 use gradtape_kernels::Stats;
+use gradtape_ops::{Bound, Floor};
 use gradtape_recorder::format::{Arg, Argument, Output};
 use gradtape_recorder::semantics::inputs_of;
 
 /// Room for rounding, and for the constants of a formula.
 const MARGIN: f64 = 16.0;
-
-const WITHIN_ONE: &str = "tanh sigmoid sin cos erf softmax safe_softmax hardsigmoid sign sgn ones ones_like new_ones \
-    zeros zeros_like new_zeros zero";
-/// No result is much larger than the largest input or number that they are given. Ops that only move values count too.
-const NOT_GROWING: &str = "relu gelu silu abs neg clamp clamp_min clamp_max maximum minimum amax amin hardtanh \
-    log_softmax threshold_backward max_pool2d_with_indices";
-/// Sums of products, with each input at most once in a product.
-const MULTILINEAR: &str = "add sub rsub mul div addcmul addcdiv lerp reciprocal sum mean cumsum mm addmm bmm baddbmm mv \
-    dot convolution convolution_backward embedding_dense_backward nll_loss_backward native_dropout_backward index_add \
-    scatter_add avg_pool2d leaky_relu gelu_backward silu_backward";
-/// Likewise, at most twice.
-const QUADRATIC: &str = "tanh_backward sigmoid_backward softmax_backward_data";
-const NEVER_NEGATIVE: &str = "abs exp relu sigmoid softmax safe_softmax linalg_vector_norm";
-/// Arguments that an op divides by.
-const DIVISORS: [(&str, &str); 4] =
-    [("div", "other"), ("addcdiv", "tensor2"), ("reciprocal", "self"), ("nll_loss_backward", "total_weight")];
 
 /// The least and the greatest value that an input can hold, if it is known to be finite.
 fn range_of(node: &Node, input: usize) -> Option<(f64, f64)> {
@@ -54,13 +38,10 @@ pub(super) fn largest_input<'r>(node: &Node<'r>, output: usize) -> Option<(Node<
 }
 
 /// How much a division can magnify. `None` if the divisor may be 0.
-fn magnification(node: &Node) -> Option<f64> {
-    let (least, greatest) = match DIVISORS.iter().find(|(op, _)| *op == node.base_name()) {
-        None => return Some(1.0),
-        Some((_, divisor)) => match node.argument(divisor)? {
-            Argument::Tensor(input) => range_of(node, input)?,
-            number => (number.as_number()?, number.as_number()?),
-        },
+fn magnification(node: &Node, divisor: &str) -> Option<f64> {
+    let (least, greatest) = match node.argument(divisor)? {
+        Argument::Tensor(input) => range_of(node, input)?,
+        number => (number.as_number()?, number.as_number()?),
     };
     (least > 0.0 || greatest < 0.0).then(|| (1.0 / least.abs().min(greatest.abs())).max(1.0))
 }
@@ -68,10 +49,8 @@ fn magnification(node: &Node) -> Option<f64> {
 /// `None` if the op has no bound, or its inputs are not all known to be finite.
 pub(super) fn ceiling(node: &Node, output: &Output) -> Option<f64> {
     let is_plain = |arg: &Arg| !matches!(arg, Arg::Sparse(_) | Arg::Complex(..) | Arg::Opaque(_));
-    if !node.def().name.starts_with("aten.")
-        || !output.tensor.layout.dtype.is_float()
-        || !node.args.iter().all(is_plain)
-    {
+    let bound = node.traits().bound.filter(|_| !node.traits().custom)?;
+    if !output.tensor.layout.dtype.is_float() || !node.args.iter().all(is_plain) {
         return None;
     }
     let inputs = || inputs_of(node, output);
@@ -83,21 +62,20 @@ pub(super) fn ceiling(node: &Node, output: &Output) -> Option<f64> {
     });
     let factors: Vec<f64> = peaks.chain(numbers).map(|factor| Some(factor?.max(1.0))).collect::<Option<_>>()?;
     let terms = inputs().map(|(_, input)| input.tensor.layout.numel() as f64).sum::<f64>().max(1.0);
-    let (name, largest) = (node.base_name(), factors.iter().copied().fold(1.0, f64::max));
+    let largest = factors.iter().copied().fold(1.0, f64::max);
     let product = factors.iter().product::<f64>() * if node.def().pointwise { 1.0 } else { terms };
     let accumulates = node.argument("accumulate") == Some(Argument::Bool(true)) || node.argument("reduce").is_some();
-    let bound = match name {
+    let bound = match bound {
         // A softmax may first round its input to a narrower dtype.
-        _ if listed(WITHIN_ONE, name) => (largest < output.tensor.layout.dtype.largest()).then_some(1.0)?,
-        _ if listed(NOT_GROWING, name) || (node.flow().moves && !accumulates) => largest + terms.ln(),
-        _ if listed(MULTILINEAR, name) => product * magnification(node)?,
+        Bound::One if largest < output.tensor.layout.dtype.largest() => 1.0,
+        Bound::Input if !accumulates => largest + terms.ln(),
+        Bound::Linear => product,
+        Bound::Quotient(divisor) => product * magnification(node, divisor)?,
         // The exponential of a log-softmax's result is at most 1.
-        "log_softmax_backward_data" if range_of(node, 1)?.1 <= 0.0 => product,
-        _ if listed(QUADRATIC, name) => product * largest,
-        "linalg_vector_norm" if node.argument("ord").is_none_or(|ord| ord.as_number() == Some(2.0)) => {
-            product * largest
-        }
-        "native_dropout" => largest / (1.0 - node.argument("p")?.as_number().filter(|&p| p < 1.0)?),
+        Bound::LinearGivenLogs if range_of(node, 1)?.1 <= 0.0 => product,
+        Bound::Quadratic => product * largest,
+        Bound::Norm if node.argument("ord").is_none_or(|ord| ord.as_number() == Some(2.0)) => product * largest,
+        Bound::Dropout => largest / (1.0 - node.number("p").filter(|&p| p < 1.0)?),
         _ => return None,
     };
     Some(MARGIN * bound)
@@ -105,15 +83,11 @@ pub(super) fn ceiling(node: &Node, output: &Output) -> Option<f64> {
 
 /// The least value that an op can give, for the few ops whose results others count on to be positive.
 pub(super) fn floor(node: &Node, output: &Output) -> Option<f64> {
-    if !node.def().name.starts_with("aten.") || !output.tensor.layout.dtype.is_float() {
-        return None;
-    }
-    let number = |name| node.argument(name)?.as_number();
-    match node.base_name() {
-        name if listed(NEVER_NEGATIVE, name) => Some(0.0),
-        "pow" if number("exponent") == Some(2.0) => Some(0.0),
-        "add" if node.argument("alpha").is_none() => {
-            let (added, (least, _)) = (number("other")?, range_of(node, node.argument("self")?.as_input()?)?);
+    match node.traits().floor.filter(|_| output.tensor.layout.dtype.is_float())? {
+        Floor::Zero => Some(0.0),
+        Floor::Square if node.number("exponent") == Some(2.0) => Some(0.0),
+        Floor::Shifted if node.argument("alpha").is_none() => {
+            let (added, (least, _)) = (node.number("other")?, range_of(node, node.argument("self")?.as_input()?)?);
             // Room for rounding, in the narrowest dtype too.
             Some(least + added - (least.abs() + added.abs()) / 4.0 - output.tensor.layout.dtype.smallest_normal())
         }

@@ -331,7 +331,7 @@ pub(super) fn explain(node: &Node, origin: &Origin) -> Explanation {
         Birth::FromMask(mask) => {
             case.of_mask(&Node::get(node.rank, mask).map(|mask| mask.place()).unwrap_or_default().short_line())
         }
-        Birth::Constant if node.site_facts().phase == Phase::Optimizer => {
+        Birth::Constant if node.phase() == Phase::Optimizer => {
             let text = format!(
                 "The optimizer was given this {kind} as a Python number, so its learning rate or another setting \
                  is not finite."

@@ -3,6 +3,7 @@
 use super::walk::Value;
 use crate::Node;
 use crate::node::covers;
+use gradtape_ops::Results;
 use gradtape_recorder::format::{Effect, Tensor};
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::inputs_of;
@@ -22,7 +23,7 @@ fn source<'r>(reader: &Node<'r>, tensor: &Tensor) -> Option<Source<'r>> {
         match output.stats {
             Some(stats) if stats.peak() >= HUGE => return Some(Source::Huge(writer, index)),
             Some(_) if covers(&output.tensor.layout, &tensor.layout) => return None,
-            None if output.effect == Effect::Unset && writer.base_name().contains("empty") => {
+            None if output.effect == Effect::Unset && writer.traits().results == Results::Unwritten => {
                 return Some(Source::Unwritten(writer, index));
             }
             _ => {}

@@ -56,7 +56,7 @@ impl<'r> Lineage<'r> {
             }
             let read = node.inputs.iter().filter(|input| input.access.reads()).map(|input| &input.tensor);
             let floats = read.filter(|tensor| tensor.layout.dtype.is_float() && tensor.label.is_none());
-            if node.site_facts().phase == Phase::Forward {
+            if node.phase() == Phase::Forward {
                 waiting.extend(floats.filter_map(|tensor| tensor.writer).filter(|&writer| writer < id));
             }
         }

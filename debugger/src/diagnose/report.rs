@@ -88,11 +88,7 @@ fn label_of(rank: &Rank, tensor: &Tensor) -> Option<String> {
 
 /// Whether the path enters an update as a gradient.
 fn through_gradient(rank: &Rank, cause: &Cause) -> bool {
-    cause
-        .path
-        .iter()
-        .filter_map(|(value, _)| Node::get(rank, value.op))
-        .any(|node| node.site_facts().phase == Phase::Backward)
+    cause.path.iter().filter_map(|(value, _)| Node::get(rank, value.op)).any(|node| node.phase() == Phase::Backward)
 }
 
 /// The name of the gradient that carried the value into an update.

@@ -3,10 +3,10 @@
 //! This needs no values. It follows the box of elements that the bad one depends on through each op's layouts, for
 //! the ops whose structure is known. Only a lookup by index needs the indices, and so a keyframe.
 
-use crate::listed;
 use crate::replay::stored_element;
 use crate::{Node, Place};
 use gradtape_kernels::{Dims, Layout};
+use gradtape_ops::{Along, Dependence};
 use gradtape_recorder::format::{Argument, EventId, Phase};
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::inputs_of;
@@ -15,16 +15,6 @@ use serde::Serialize;
 
 const MOST_OPS_TRIED: u32 = 4000;
 const DEEPEST: u32 = 1000;
-/// Each sample of a batch is computed alone, and lies along the first dimension.
-const PER_SAMPLE: &str = "convolution native_group_norm max_pool2d_with_indices max_pool3d_with_indices avg_pool2d \
-    adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d constant_pad_nd reflection_pad1d reflection_pad2d \
-    scaled_dot_product_flash_attention_for_cpu scaled_dot_product_flash_attention \
-    scaled_dot_product_efficient_attention";
-/// They keep the shape and mix along `dim`, or else along the last dimension.
-const ALONG_ONE_DIMENSION: &str = "softmax log_softmax safe_softmax softmax_backward_data log_softmax_backward_data \
-    cumsum cumprod native_layer_norm fused_rms_norm flip";
-const ELEMENTWISE: &str = "clone masked_fill mse_loss native_dropout gelu softplus";
-const REDUCING: &str = "sum mean amax amin max min logsumexp linalg_vector_norm var std var_mean prod nansum";
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Rows {
@@ -96,36 +86,38 @@ fn dimensions(node: &Node, rank: usize) -> Option<Vec<usize>> {
 /// The part of an input that a region of an output depends on.
 fn dependency(node: &Node, output: &Layout, region: &Region, input: usize) -> Option<Region> {
     let shape = node.inputs[input].tensor.layout.shape.as_slice();
-    let (name, rank, out_rank) = (node.base_name(), shape.len(), output.shape.len());
-    Some(match name {
-        _ if node.def().pointwise || node.outputs[0].lane.is_some() || listed(ELEMENTWISE, name) => {
+    let (rank, out_rank) = (shape.len(), output.shape.len());
+    let is_pointwise = node.def().pointwise || node.outputs[0].lane.is_some();
+    Some(match if is_pointwise { Dependence::Elementwise } else { node.traits().rows? } {
+        Dependence::Elementwise => {
             let skipped = out_rank.checked_sub(rank)?;
             region.project(shape, |at| (shape[at] == output.shape[at + skipped]).then_some(at + skipped))
         }
-        "mm" | "bmm" | "addmm" | "baddbmm" if rank == out_rank && input + 2 >= node.inputs.len() => {
+        Dependence::Matrices if rank == out_rank && input + 2 >= node.inputs.len() => {
             let summed = if input + 2 == node.inputs.len() { rank.checked_sub(1)? } else { rank.checked_sub(2)? };
             region.project(shape, |at| (at != summed).then_some(at))
         }
-        "native_batch_norm" if input == 0 && out_rank == 1 => region.project(shape, |at| (at == 1).then_some(0)),
-        "embedding" if input == 1 => region.project(shape, Some),
-        "cat" | "stack" => {
+        Dependence::PerChannel if input == 0 && out_rank == 1 => region.project(shape, |at| (at == 1).then_some(0)),
+        Dependence::Embedded if input == 1 => region.project(shape, Some),
+        joined @ (Dependence::Concatenated | Dependence::Stacked) => {
+            let is_stack = joined == Dependence::Stacked;
             let along = dimensions(node, out_rank).map_or(Some(0), |given| given.first().copied())?;
             let size = |index: usize| {
-                if name == "cat" { node.inputs[index].tensor.layout.shape.get(along).copied().unwrap_or(0) } else { 1 }
+                if is_stack { 1 } else { node.inputs[index].tensor.layout.shape.get(along).copied().unwrap_or(0) }
             };
             let start = (0..input).map(size).fold(0, u64::saturating_add);
             let mut own = region.clone();
             let (first, last) = *own.0.get(along)?;
             own.0[along] = (first.saturating_sub(start), last.checked_sub(start)?.min(size(input).checked_sub(1)?));
             (own.0[along].0 <= own.0[along].1).then_some(())?;
-            own.project(shape, |at| Some(if name == "stack" && at >= along { at + 1 } else { at }))
+            own.project(shape, |at| Some(if is_stack && at >= along { at + 1 } else { at }))
         }
-        _ if listed(PER_SAMPLE, name) && input == 0 => region.project(shape, |at| (at == 0).then_some(0)),
-        _ if listed(ALONG_ONE_DIMENSION, name) && shape == output.shape.as_slice() => {
+        Dependence::PerSample if input == 0 => region.project(shape, |at| (at == 0).then_some(0)),
+        Dependence::AlongDim if shape == output.shape.as_slice() => {
             let mixed = dimensions(node, rank).unwrap_or(vec![rank.checked_sub(1)?]);
             region.project(shape, |at| (!mixed.contains(&at)).then_some(at))
         }
-        _ if listed(REDUCING, name) => {
+        Dependence::Reduced => {
             let reduced = dimensions(node, rank)?;
             let dropped_before = |at: usize| {
                 if rank == out_rank { 0 } else { (0..at).filter(|before| reduced.contains(before)).count() }
@@ -138,9 +130,9 @@ fn dependency(node: &Node, output: &Layout, region: &Region, input: usize) -> Op
 
 /// For `data[rows]`, the part of `data` behind a region, if a keyframe has the row numbers.
 fn looked_up(node: &Node, region: &Region) -> Option<Region> {
-    let by_rows = match (node.base_name(), node.argument("indices")) {
-        ("index", Some(Argument::List(items))) => items.len() == 1,
-        ("index_select", _) => dimensions(node, 1 << 16)? == [0],
+    let by_rows = match (node.traits().indexing?.along, node.argument("indices")) {
+        (Along::Each, Some(Argument::List(items))) => items.len() == 1,
+        (Along::Dim, _) => dimensions(node, 1 << 16)? == [0],
         _ => false,
     };
     let [data, rows] = node.inputs.as_slice() else { return None };
@@ -177,7 +169,7 @@ impl Search {
             tensor: layout.to_string(),
             place: node.place(),
         };
-        if matches!(node.base_name(), "index" | "index_select") {
+        if node.traits().rows == Some(Dependence::Picked) {
             let source = looked_up(node, region).and_then(|region| self.through_input(node, 0, &region, depth));
             return Some(source.map_or_else(here, |source| Rows {
                 batch_row: region.single(0).filter(|_| layout.shape[0] > 1),
@@ -218,7 +210,7 @@ impl Search {
             let batch_row = found.single(0).zip(first_row).and_then(|(row, first)| row.checked_sub(first));
             let rows =
                 Rows { batch_row, index: found.text(&whole.shape), tensor: whole.to_string(), place: maker.place() };
-            return (maker.site_facts().phase == Phase::Forward && maker.site_facts().module.is_none()).then_some(rows);
+            return (maker.phase() == Phase::Forward && maker.site_facts().module.is_none()).then_some(rows);
         }
         let (region, (writer, output)) =
             node.writers_of(tensor).take(DEEPEST as usize).find_map(|found| Some((in_view(&found)?, found)))?;
@@ -235,7 +227,7 @@ pub(super) fn behind(node: &Node, output: usize, element: &[u64], culprit: Optio
 /// Where a value that began in one sample went when the samples were stacked. `trail` is its path from op to op.
 pub(super) fn place_in_batch(rank: &Rank, trail: &[EventId]) -> Option<u64> {
     let nodes = trail.iter().map_while(|&op| Node::get(rank, op)).take_while(|node| node.site_facts().module.is_none());
-    let (before, stack) = nodes.tuple_windows().find(|(_, node)| node.base_name() == "stack")?;
+    let (before, stack) = nodes.tuple_windows().find(|(_, node)| node.traits().rows == Some(Dependence::Stacked))?;
     let along_first = dimensions(&stack, stack.outputs.first()?.tensor.layout.shape.len()).is_none_or(|it| it == [0]);
     let row = stack.inputs.iter().position(|input| input.tensor.writer == Some(before.id))?;
     along_first.then_some(row as u64)

@@ -4,6 +4,7 @@ use crate::replay::{stored_element, stretch_holding};
 use crate::words::{number, series};
 use crate::{Node, Place, Run};
 use gradtape_kernels::Layout;
+use gradtape_ops::Dependence;
 use gradtape_recorder::format::{self, EventId, Leap, NameId, Phase, Summary, Tensor};
 use gradtape_recorder::read::Rank;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -61,7 +62,7 @@ type Role = (NameId, u32, usize);
 
 fn sizes(rank: &Rank, events: Range<EventId>) -> impl Iterator<Item = (Node<'_>, Role, f64)> {
     let mut calls: FxHashMap<NameId, u32> = FxHashMap::default();
-    Node::all_in(rank, events).filter(|node| node.site_facts().phase != Phase::Optimizer).flat_map(move |node| {
+    Node::all_in(rank, events).filter(|node| node.phase() != Phase::Optimizer).flat_map(move |node| {
         let call = *calls.entry(node.site).and_modify(|calls| *calls += 1).or_default();
         let measured = node.outputs.iter().enumerate().filter(|(_, output)| output.tensor.layout.dtype.is_float());
         let measured =
@@ -90,14 +91,14 @@ fn growths<'r>(rank: &'r Rank, events: Range<EventId>, spiking: &[EventId]) -> V
 }
 
 fn beginning<'g, 'r>(growths: &'g [(Node<'r>, f64)]) -> Option<&'g (Node<'r>, f64)> {
-    let in_graph = || growths.iter().filter(|(node, _)| node.node || node.site_facts().phase == Phase::Backward);
+    let in_graph = || growths.iter().filter(|(node, _)| node.node || node.phase() == Phase::Backward);
     let first = in_graph().find(|(_, growth)| *growth >= CLEAR_GROWTH);
     first.or_else(|| in_graph().max_by(|a, b| a.1.total_cmp(&b.1)))
 }
 
 /// For `data[indices]`, if a keyframe has those.
 fn picked_rows(maker: &Node) -> Option<String> {
-    let indices = &maker.inputs.get(1).filter(|_| matches!(maker.base_name(), "index" | "index_select"))?.tensor;
+    let indices = &maker.inputs.get(1).filter(|_| maker.traits().rows == Some(Dependence::Picked))?.tensor;
     let count = indices.layout.numel();
     let first = (0..count.min(MOST_ROWS)).map(|at| Some(stored_element(maker, indices, at)?.to_string()));
     let more = (count > MOST_ROWS).then(|| Some(format!("{} more", count - MOST_ROWS)));
@@ -132,7 +133,7 @@ fn as_batch(reader: &Node, tensor: &Tensor, first: EventId, growths: &[(Node, f6
 fn batch(rank: &Rank, events: Range<EventId>, growths: &[(Node, f64)]) -> Vec<BatchTensor> {
     let (mut seen, mut batch) = (FxHashSet::default(), Vec::new());
     let in_graph = Node::all_in(rank, events.clone()).filter(|node| node.node);
-    for node in in_graph.filter(|node| node.site_facts().phase == Phase::Forward) {
+    for node in in_graph.filter(|node| node.phase() == Phase::Forward) {
         let read = node.inputs.iter().filter(|input| input.access.reads()).map(|input| &input.tensor);
         let fresh = read.filter(|it| it.label.is_none() && it.layout.numel() > 1 && seen.insert(it.storage));
         batch.extend(fresh.filter_map(|tensor| as_batch(&node, tensor, events.start, growths)));

@@ -23,7 +23,7 @@ pub(super) struct Judge {
 
 /// What a gradient scaler has multiplied an op's results by.
 fn loss_scale(node: &Node) -> f64 {
-    let pass = node.rank.steps.pass_of(node.id).filter(|_| node.site_facts().phase == Phase::Backward);
+    let pass = node.rank.steps.pass_of(node.id).filter(|_| node.phase() == Phase::Backward);
     pass.and_then(|numbered| numbered.pass.loss_scale).filter(|&scale| scale > 0.0).unwrap_or(1.0)
 }
 

@@ -1,7 +1,6 @@
 //! Pairing the ops of one step of two runs, whose sequences may differ.
 
 use crate::Node;
-use crate::listed;
 use gradtape_recorder::format::Phase;
 use gradtape_recorder::read::Rank;
 use rustc_hash::{FxBuildHasher, FxHashSet};
@@ -25,7 +24,7 @@ pub(super) fn has_result(node: &Node) -> bool {
 }
 
 pub(super) fn is_copy(node: &Node) -> bool {
-    listed("clone copy to_copy lift_fresh_copy", node.base_name())
+    node.traits().copies
 }
 
 /// It works on lists of tensors, one by one.
@@ -35,8 +34,8 @@ pub(super) fn has_lanes(node: &Node) -> bool {
 
 /// Whether two ops belong to one derivative.
 pub(super) fn share_formula(a: &Node, b: &Node) -> bool {
-    let facts = |node: &Node| (node.site_facts().phase, node.site_facts().node, node.forward);
-    a.site_facts().phase == Phase::Backward && facts(a) == facts(b)
+    let facts = |node: &Node| (node.phase(), node.site_facts().node, node.forward);
+    a.phase() == Phase::Backward && facts(a) == facts(b)
 }
 
 /// The names of a derivative's ops. Casts and copies are no part of a formula.
@@ -51,7 +50,7 @@ fn keys(ops: &[Node]) -> [Vec<u64>; 2] {
         // Ops of different formulas have nothing to do with each other, whatever their names.
         let formula = FxBuildHasher.hash_one(formula(derivative));
         for node in derivative {
-            let (names, phase) = (&node.rank.names, node.site_facts().phase);
+            let (names, phase) = (&node.rank.names, node.phase());
             let module = names.site_module(node.site).map(|module| &module.path);
             let made = node.outputs.first().map(|output| &output.tensor.layout);
             let copied = made.filter(|_| is_copy(node)).map(|layout| (layout.dtype.name(), layout.shape.as_slice()));

@@ -138,7 +138,7 @@ fn incoming<'o, 'r>(ops: &'o [Node<'r>]) -> Vec<(&'o Node<'r>, usize)> {
     for (node, input) in ops.iter().flat_map(|node| (0..node.inputs.len()).map(move |input| (node, input))) {
         let tensor = &node.inputs[input].tensor;
         let writer = node.writers_of(tensor).next().filter(|(writer, _)| writer.id < ops[0].id);
-        if writer.is_some_and(|(writer, _)| writer.site_facts().phase == Phase::Backward)
+        if writer.is_some_and(|(writer, _)| writer.phase() == Phase::Backward)
             && found.iter().all(|(known, at)| known.inputs[*at].tensor.storage != tensor.storage)
         {
             found.push((node, input));
@@ -202,11 +202,8 @@ fn by_copies<'r>(judge: &Judge, pair: &[Written<'r>; 2]) -> Option<Lead<'r>> {
 }
 
 fn by_inputs<'r>(judge: &Judge, pair: &[Written<'r>; 2]) -> Option<Lead<'r>> {
-    let [a, b] = pair.each_ref().map(|(node, output)| match node.outputs.get(*output) {
-        Some(output) => inputs_of(node, output).map(|(input, _)| (node, input)).collect::<Vec<_>>(),
-        None => (0..node.inputs.len()).map(|input| (node, input)).collect(),
-    });
-    let inputs = || a.iter().zip(&b).map(|(&a, &b)| [a, b]);
+    let [a, b] = pair.each_ref().map(|(node, output)| node.inputs_behind(*output));
+    let inputs = || a.iter().zip(&b).map(|(&a, &b)| [(&pair[0].0, a), (&pair[1].0, b)]);
     if let Some(earlier) = inputs().find_map(|inputs| differing_writes(judge, inputs)) {
         return Some(Lead::Earlier(earlier));
     }
@@ -250,7 +247,7 @@ fn by_the_op<'r>(judge: &Judge, pair: &[Written<'r>; 2]) -> Lead<'r> {
             let what = label.map(|label| format!(", as {label}")).unwrap_or_default();
             here(Kind::Input, pair, format!("Different data came in here{what}."))
         }
-        None if a.def().random => here(
+        None if a.draws() => here(
             Kind::Random,
             pair,
             "It drew different random numbers: the seeds or the kinds of device differ, or one run drew more before.",

@@ -233,7 +233,7 @@ pub fn memory_viz(excerpt: &Excerpt, out: &mut dyn Write) -> io::Result<()> {
             |inventory, event, change| match change {
                 Change::Allocated(new) => devices.entry(new.device).or_default().allocated(new),
                 Change::Freed(old) => {
-                    snapshot.kinds.insert(old.id, old.kind(&rank.names));
+                    snapshot.kinds.insert(old.id, old.kind(rank));
                     let histories = devices.entry(old.device).or_default();
                     histories
                         .addresses
@@ -253,7 +253,7 @@ pub fn memory_viz(excerpt: &Excerpt, out: &mut dyn Write) -> io::Result<()> {
             devices.entry(fault.device).or_default().of_storages.entries.push(entry);
         }
     }
-    snapshot.kinds.extend(inventory.live().map(|allocation| (allocation.id, allocation.kind(&rank.names))));
+    snapshot.kinds.extend(inventory.live().map(|allocation| (allocation.id, allocation.kind(rank))));
 
     let (mut traces, mut segments) = (Vec::new(), Vec::new());
     for (number, device) in numbered(rank, devices.keys().copied()).into_iter().enumerate() {

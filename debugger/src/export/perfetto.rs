@@ -92,7 +92,7 @@ fn scopes(node: &Node) -> Vec<String> {
     let path = node.rank.names.site_module(node.site).map_or("", |module| &module.path);
     let ends = path.match_indices('.').map(|(at, _)| at).chain((!path.is_empty()).then_some(path.len()));
     let modules = ends.take(DEEPEST_MODULE).map(|end| path[..end].to_owned());
-    [node.site_facts().phase.name().to_owned()].into_iter().chain(modules).collect()
+    [node.phase().name().to_owned()].into_iter().chain(modules).collect()
 }
 
 impl Timeline<'_, '_> {

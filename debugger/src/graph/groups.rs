@@ -91,7 +91,7 @@ impl<'s> Nester<'s> {
             let site = sheet.site(row);
             let inherited = if latest.0 == site.phase { latest.1 } else { "" };
             let path = match site.phase {
-                Phase::Optimizer if !site.name.contains("foreach") && !site.name.contains("fused") => {
+                Phase::Optimizer if !site.flow.is_per_tensor() => {
                     let label = sheet.row(row).label.and_then(|label| names.label(label));
                     label.and_then(|label| label.name.rsplit(' ').next()).unwrap_or(inherited)
                 }

@@ -50,7 +50,7 @@ pub struct SiteText {
     pub inner_line: Arc<str>,
     /// Autograd's own work, which has no forward op to give it a module.
     pub(super) is_homeless: bool,
-    flow: Flow,
+    pub(super) flow: Flow,
 }
 
 #[derive(Debug)]
@@ -98,11 +98,10 @@ pub struct Sheet {
     reads: Vec<Read>,
 }
 
-/// `addmm` for `aten.addmm.default`. Another namespace than ATen's stays.
+/// `addmm` for `aten.addmm.default`. Another namespace than ATen's and our own stays.
 pub fn short_name(full: &str) -> &str {
-    let without_overload = full.rsplit_once('.').map(|(name, _)| name).filter(|name| name.contains('.'));
-    let name = without_overload.unwrap_or(full);
-    name.strip_prefix("aten.").or(name.strip_prefix("gradtape.")).unwrap_or(name)
+    let name = gradtape_ops::aten::short_name(full);
+    name.strip_prefix("gradtape.").unwrap_or(name)
 }
 
 fn size_of(tensor: &Tensor) -> u64 {

@@ -2,10 +2,9 @@
 
 use super::Device;
 use crate::Place;
-use crate::listed;
+use crate::node::traits_at;
 use gradtape_kernels::Layout;
-use gradtape_ops::aten::base_name;
-use gradtape_recorder::format::{EventId, Frame, NameId, Names, Phase, Role};
+use gradtape_recorder::format::{EventId, Frame, NameId, Phase, Role};
 use gradtape_recorder::read::Rank;
 use serde::Serialize;
 
@@ -79,7 +78,8 @@ impl Allocation {
     }
 
     /// By what has been seen of it so far, so it is surest once it has been freed.
-    pub fn kind(&self, names: &Names) -> Kind {
+    pub fn kind(&self, rank: &Rank) -> Kind {
+        let names = &rank.names;
         match self.label.and_then(|label| names.label(label)).map(|label| label.role) {
             Some(Role::Parameter | Role::Buffer) => return Kind::Parameter,
             Some(Role::Gradient) => return Kind::Gradient,
@@ -89,10 +89,9 @@ impl Allocation {
             _ => {}
         }
         let Some((id, site)) = self.site.and_then(|id| Some((id, names.site(id)?))) else { return Kind::Data };
-        let op = names.op(site.op).map_or("", |def| base_name(&def.name));
         // State and weights get their labels only at their first use, and may run out of memory before it.
         match site.phase {
-            Phase::Optimizer if listed("zeros zeros_like full_like clone", op) => Kind::OptimizerState,
+            Phase::Optimizer if traits_at(rank, id).makes_state => Kind::OptimizerState,
             Phase::Backward if site.recomputed => Kind::Activation,
             Phase::Optimizer | Phase::Backward => Kind::Temporary,
             Phase::Forward if site.module.is_none() && names.site_frames(id).any(builds_module) => Kind::Parameter,
@@ -106,5 +105,5 @@ impl Allocation {
 fn builds_module(frame: &Frame) -> bool {
     let in_layers = frame.file.contains("torch/nn/") || frame.file.contains("torch\\nn\\");
     let function = frame.function.rsplit('.').next().unwrap_or_default();
-    in_layers && listed("__init__ __deepcopy__ _apply", function)
+    in_layers && matches!(function, "__init__" | "__deepcopy__" | "_apply")
 }

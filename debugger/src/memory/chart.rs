@@ -118,7 +118,7 @@ fn sample(
     let mut samplers: BTreeMap<Device, Sampler> = inventory.devices().map(|it| (it, Sampler::default())).collect();
     let before = |events: &Range<EventId>| EventId(events.start.0.saturating_sub(1));
     let mut count = |sampler: &mut Sampler, allocation: &Allocation| {
-        let kind = allocation.kind(&rank.names);
+        let kind = allocation.kind(rank);
         sampler.count(allocation, kind);
         ended(allocation.id, kind);
     };

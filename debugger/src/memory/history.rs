@@ -178,7 +178,7 @@ impl<'r> History<'r> {
         let names = &self.rank.names;
         let is_lone_result =
             |site| names.site_module(site).is_some() && self.piles.get(&site).is_none_or(|pile| pile.count <= 2);
-        let kind = match allocation.kind(names) {
+        let kind = match allocation.kind(self.rank) {
             // The pass that is under way has had no time to free it.
             Kind::Data if allocation.born >= self.last_pass && allocation.site.is_some_and(is_lone_result) => {
                 Kind::Temporary
@@ -217,7 +217,7 @@ impl<'r> History<'r> {
     }
 
     fn op(&mut self, node: &Node, inventory: &Inventory) {
-        let phase = node.site_facts().phase;
+        let phase = node.phase();
         self.in_function = phase == Phase::Forward && !node.grad && (node.node || self.in_function);
         let written = || node.outputs.iter().filter(|output| output.effect != Effect::Alias);
         let builds_graph = (node.node || self.in_function) && written().next().is_some();

@@ -2,6 +2,7 @@
 
 use super::{Allocation, Device, Segment};
 use crate::{Framework, Node};
+use gradtape_ops::aten;
 use gradtape_recorder::format::*;
 use gradtape_recorder::pool::Pool;
 use gradtape_recorder::read::Rank;
@@ -280,10 +281,8 @@ impl<'r> Inventory<'r> {
     }
 
     fn op(&mut self, node: &Node, visit: &mut Visitor<'_, 'r>) {
-        let (names, site) = (&self.rank.names, node.site_facts());
-        let node_name = site.node.and_then(|name| names.text(name));
-        let is_built_in = site.phase == Phase::Backward && names.stack(site.stack).is_none_or(<[_]>::is_empty);
-        let accumulates = is_built_in && node_name.is_some_and(|name| name.ends_with("AccumulateGrad"));
+        let site = node.site_facts();
+        let accumulates = node.is_built_in_backward() && node.autograd_node().is_some_and(aten::is_accumulator);
         let inputs = node.inputs.iter().map(|input| (&input.tensor, false));
         for (tensor, is_output) in node.outputs.iter().map(|output| (&output.tensor, true)).chain(inputs) {
             let Some(allocation) = self.known.get_mut(&tensor.storage) else { continue };

@@ -88,7 +88,7 @@ impl StepMemory {
         inventory.advance(blocks.last().map_or(next, |(id, _)| EventId(id.0 + 1)), |_, _, _| {});
 
         let names = &rank.names;
-        let kind = |it: &Allocation| self.kinds.get(&it.id).copied().unwrap_or_else(|| it.kind(names));
+        let kind = |it: &Allocation| self.kinds.get(&it.id).copied().unwrap_or_else(|| it.kind(rank));
         let here = inventory.live().filter(|alive| alive.device == device && alive.bytes > 0);
         let mut alive: Vec<_> = here.map(|alive| (alive, kind(alive))).collect();
         alive.sort_by_key(|(alive, _)| (Reverse(alive.bytes), alive.id));

@@ -33,8 +33,7 @@ fn value_of(argument: &Argument, inputs: &[Value], widen: Widen) -> Result<Value
 
 /// The parameters that only say where results go, as `out` does.
 pub(super) fn out_arguments<'n>(node: &'n Node) -> Vec<&'n str> {
-    let works_in_place = node.def().name.contains("_.");
-    if works_in_place || node.inputs.iter().all(|input| input.access != Access::Overwrite) {
+    if node.traits().in_place || node.inputs.iter().all(|input| input.access != Access::Overwrite) {
         return Vec::new();
     }
     let is_out = |argument: &Argument| {

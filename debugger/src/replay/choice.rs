@@ -1,7 +1,7 @@
 //! Which backend replays a step when none is named.
 
 use super::arguments::lack;
-use super::cursor::{computes, draws};
+use super::cursor::computes;
 use super::{Aim, Request, aim, subject};
 use crate::{Error, Framework, Node, Run};
 use gradtape_recorder::format::{Effect, EventId, KeyframeRecord, Output};
@@ -29,9 +29,9 @@ pub fn needs_torch(run: &Run, request: &Request, has_imports: bool) -> Result<Op
                 let has_value = moments.iter().any(|&before| stored.contains(&(output.tensor.storage, before)));
                 output.effect != Effect::Alias && has_value
             };
-            if node.def().is_observation() || !(has_imports || name.starts_with("aten.")) {
+            if node.def().is_observation() || (node.traits().custom && !has_imports) {
                 None
-            } else if draws(&node) && node.error.is_none() {
+            } else if node.draws() && node.error.is_none() {
                 (!node.outputs.iter().any(is_stored)).then(|| format!("the trace lacks the numbers that {name} drew"))
             } else {
                 lack(&node)

@@ -5,6 +5,7 @@ use super::{Backend, Outcome, Ready};
 use crate::describe::{StatsFacts, device_name};
 use crate::{Error, Framework, Node, unanswerable};
 use gradtape_kernels::{Layout, View};
+use gradtape_ops::Special;
 use gradtape_recorder::format::*;
 use gradtape_recorder::read::{Keyframe, Rank};
 use gradtape_recorder::record::Intervals;
@@ -51,12 +52,6 @@ pub(super) fn computes(node: &Node) -> bool {
     let is_refusal =
         |record: &Summary| matches!(record, Summary::Error(it) if it.op == Some(node.id) && it.memory.is_some());
     (writes || (node.error.is_some() && !node.rank.summary.iter().any(is_refusal))) && node.def().name != OpDef::ARRIVAL
-}
-
-/// Whether it used its generator. Attention and RNNs count as random ops even with no dropout.
-pub(crate) fn draws(node: &Node) -> bool {
-    let is_on = |argument: Argument| argument != Argument::Bool(false) && argument.as_number() != Some(0.0);
-    node.def().random && node.traits().draws(|parameter| node.argument(parameter).is_some_and(is_on))
 }
 
 impl Cursor {
@@ -166,14 +161,14 @@ impl Cursor {
         }
         let is_own = recorded == backend.framework();
         // An op that raised drew nothing, and dropout needs no generator once its mask is there.
-        let has_mask = node.traits().is(gradtape_ops::Special::Dropout)
-            && node.outputs.get(1).is_some_and(|mask| self.has(&mask.tensor));
-        let is_foreign_draw = !is_own && draws(node) && node.error.is_none() && !has_mask;
+        let has_mask =
+            node.traits().is(Special::Dropout) && node.outputs.get(1).is_some_and(|mask| self.has(&mask.tensor));
+        let is_foreign_draw = !is_own && node.draws() && node.error.is_none() && !has_mask;
         let outcome = if node.def().name == OpDef::OPAQUE {
             Outcome::Refused("code that gradtape cannot see wrote to a tensor".to_owned())
         } else if is_foreign_draw {
             Outcome::Refused(format!("only {recorded} can draw the same random numbers"))
-        } else if node.inputs.iter().any(lacks) || (is_own && draws(node) && generator.is_empty()) {
+        } else if node.inputs.iter().any(lacks) || (is_own && node.draws() && generator.is_empty()) {
             Outcome::Refused("an input is not in the trace".to_owned())
         } else {
             super::limit::check_tensors(node)?;

@@ -8,6 +8,7 @@ use crate::{Error, Framework, Node, unanswerable};
 use gradtape_engine::raw::{self, Value};
 use gradtape_engine::{Device, ErrorKind, Flags, Tensor as Live};
 use gradtape_kernels::{DType, KERNELS_VERSION, Layout, Stats};
+use gradtape_ops::Special;
 use gradtape_recorder::format::{Access, Argument, Effect, EventId, Facts, Input, Output, Tensor};
 use gradtape_recorder::read::Rank;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -108,12 +109,11 @@ impl EngineBackend {
             |input: &Live| if promotes { input.to_dtype(DType::F64).map(Value::from) } else { Ok(input.into()) };
         let values = inputs.iter().map(value).collect::<Result<Vec<_>, _>>()?;
         let mut lowered = lower(node, &values, &|dtype| self.storages.held_as(dtype)).map_err(Stop::Refused)?;
-        let mask =
-            node.outputs.get(1).filter(|_| node.traits().is(gradtape_ops::Special::Dropout) && generator.is_empty());
-        let mask = mask.filter(|_| super::cursor::draws(node)).map(|mask| self.storages.view(node.rank, &mask.tensor));
+        let mask = node.outputs.get(1).filter(|_| node.traits().is(Special::Dropout) && generator.is_empty());
+        let mask = mask.filter(|_| node.draws()).map(|mask| self.storages.view(node.rank, &mask.tensor));
         let mask = mask.transpose()?;
         if let (Some(mask), Some(input)) = (&mask, inputs.first()) {
-            let kept = 1.0 - node.argument("p").and_then(|chance| chance.as_number()).unwrap_or(0.0);
+            let kept = 1.0 - node.number("p").unwrap_or(0.0);
             let scale = if kept == 0.0 { 0.0 } else { 1.0 / kept };
             let named = vec![("grad_output", input.into()), ("mask", mask.into()), ("scale", scale.into())];
             lowered = raw::Lowered::new("aten.native_dropout_backward.default", named).map_err(refused)?;

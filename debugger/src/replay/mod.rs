@@ -16,8 +16,8 @@ mod torch;
 
 pub use allocations::Room;
 pub use choice::needs_torch;
+pub(crate) use cursor::stored_element;
 pub use cursor::{Cursor, Operand};
-pub(crate) use cursor::{draws, stored_element};
 pub use engine::EngineBackend;
 pub(crate) use limit::check_tensors;
 pub use plan::replayable_steps;

@@ -45,11 +45,11 @@ struct Grain {
 }
 
 impl Grain {
-    fn of(tensor: &Tensor, is_product_on_gpu: bool) -> Grain {
+    fn of(tensor: &Tensor, may_use_tf32: bool) -> Grain {
         let (bits, tolerance) = match tensor.layout.dtype {
             DType::F64 | DType::C128 => (52, 1e-9),
             // TF32 has the precision of f16.
-            DType::F32 | DType::C64 if !is_product_on_gpu => (23, 1e-4),
+            DType::F32 | DType::C64 if !may_use_tf32 => (23, 1e-4),
             DType::F16 | DType::C32 | DType::F32 | DType::C64 => (10, 5e-3),
             dtype if dtype.is_float() => (7, 2e-2),
             _ => return Grain::default(),
@@ -174,11 +174,8 @@ impl Drift {
 
     fn compare(&self, node: &Node, output: &Output, replayed: Stats) -> Option<Comparison> {
         let recorded = output.stats.filter(|recorded| recorded.digest != replayed.digest)?;
-        let is_product = ["mm", "conv", "attention", "rnn"].iter().any(|part| node.base_name().contains(part));
-        let own = Doubt {
-            grain: Grain::of(&output.tensor, is_product && output.tensor.device.is_some()),
-            ..Doubt::default()
-        };
+        let may_use_tf32 = node.traits().product.is_some() && output.tensor.device.is_some();
+        let own = Doubt { grain: Grain::of(&output.tensor, may_use_tf32), ..Doubt::default() };
         let inputs = || inputs_of(node, output).map(|(_, input)| input);
         let doubt = inputs().fold(own, |doubt, input| doubt.with(self.doubt(&input.tensor)));
         // An index that is computed from floats, as by argmax, is as doubtful as they are.

@@ -9,6 +9,7 @@ use crate::diagnose::Witness;
 use crate::replay::{Backend, Cursor, Operand, check_tensors, stretch_holding};
 use crate::{Error, Framework, Node};
 use gradtape_kernels::Stats;
+use gradtape_ops::Special;
 use gradtape_recorder::format::Facts;
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::{Kind, inputs_of};
@@ -199,13 +200,12 @@ pub(super) fn reduce(
         return Reduction::Impossible;
     };
     let settings = stretch_holding(rank, node.id).map(|keyframe| keyframe.settings).unwrap_or_default();
-    let tensors = node.inputs.iter().map(|input| &input.tensor).chain(node.outputs.iter().map(|output| &output.tensor));
-    let device = tensors.map(|tensor| device_name(rank, tensor)).find(|&name| name != "cpu").unwrap_or("cpu");
+    let device = node.tensors().map(|tensor| device_name(rank, tensor)).find(|&name| name != "cpu").unwrap_or("cpu");
     let (mut had_values, mut outcome) = (false, Reduction::Impossible);
     for source in (0..backends.len()).map(Some).chain([None]) {
         let reducer = Reducer { witness, node: node.clone(), output, makes_up: !keeps_values || source.is_none() };
         // The check of a solver's status says nothing without the solver.
-        let has_past = !reducer.makes_up && (witness.kind.is_some() || node.base_name() == "linalg_check_errors");
+        let has_past = !reducer.makes_up && (witness.kind.is_some() || node.traits().is(Special::CheckSolver));
         let nodes =
             [node.clone()].into_iter().chain(has_past.then(|| upstream::nearest(&node, output)).into_iter().flatten());
         let pieces = match source {

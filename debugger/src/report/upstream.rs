@@ -4,7 +4,6 @@ use super::array::packed;
 use super::piece::Piece;
 use super::shrink::restrict;
 use super::specimen::{Bench, Specimen};
-use crate::replay::draws;
 use crate::{Error, Node};
 use gradtape_kernels::{Dims, Layout};
 use gradtape_recorder::format::{Effect, Tensor};
@@ -25,18 +24,15 @@ pub(super) fn nearest<'r>(guilty: &Node<'r>, output: usize) -> Vec<Node<'r>> {
         let read = node.outputs.get(output).into_iter().flat_map(|output| inputs_of(node, output));
         let bytes = read.map(|(_, input)| input.tensor.layout.numel().saturating_mul(8)).fold(0, u64::saturating_add);
         Some(node.id) >= first_event
-            && node.def().name.starts_with("aten.")
-            && !draws(node)
+            && !node.traits().custom
+            && !node.draws()
             && node.outputs[output].effect != Effect::Unset
             && bytes <= MOST_FETCHED_BYTES
     };
     let (mut found, mut next) = (vec![(guilty.clone(), output)], 0);
     while let Some((node, output)) = found.get(next).cloned().filter(|_| found.len() <= MOST_OPS) {
-        let read: Vec<_> = match node.outputs.get(output) {
-            Some(output) => inputs_of(&node, output).collect(),
-            None => node.inputs.iter().enumerate().collect(),
-        };
-        for (writer, output) in read.into_iter().filter_map(|(_, input)| node.writers_of(&input.tensor).next()) {
+        let read = node.inputs_behind(output).into_iter().map(|input| &node.inputs[input].tensor);
+        for (writer, output) in read.filter_map(|tensor| node.writers_of(tensor).next()) {
             if is_fit(&writer, output) && found.iter().all(|(known, _)| known.id != writer.id) {
                 found.push((writer, output));
             }

@@ -89,10 +89,10 @@ fn saved<'n>(node: &'n Node) -> impl Iterator<Item = (&'n Tensor, bool)> {
 
 fn find<'r>(rank: &'r Rank, complaint: &Complaint, before: EventId) -> Option<Suspect<'r>> {
     let recent = || Node::all_in(rank, EventId(before.0.saturating_sub(MOST_EVENTS_SINCE_SAVED))..before).rev();
-    let mut this_backward = recent().take_while(|node| node.site_facts().phase == Phase::Backward);
+    let mut this_backward = recent().take_while(|node| node.phase() == Phase::Backward);
     let reached = this_backward.find_map(|node| node.forward).unwrap_or(before);
     // Backward begins by making a 1 like the loss, unless it was given a gradient.
-    let seed = recent().find(|node| node.site_facts().phase != Phase::Backward);
+    let seed = recent().find(|node| node.phase() != Phase::Backward);
     let loss = seed.filter(|seed| seed.base_name() == "ones_like").and_then(|seed| seed.inputs.first().cloned());
     let mut behind_loss: FxHashSet<EventId> = loss.iter().map(|loss| loss.tensor.storage).collect();
     let mut writes: FxHashMap<EventId, Vec<EventId>> = FxHashMap::default();
@@ -100,11 +100,11 @@ fn find<'r>(rank: &'r Rank, complaint: &Complaint, before: EventId) -> Option<Su
     for node in recent() {
         let led_to_loss =
             loss.is_none() || node.outputs.iter().any(|output| behind_loss.contains(&output.tensor.storage));
-        if led_to_loss && node.site_facts().phase != Phase::Optimizer {
+        if led_to_loss && node.phase() != Phase::Optimizer {
             behind_loss.extend(node.inputs.iter().map(|input| input.tensor.storage));
         }
         // A custom function's backward may run ops before it looks at what it saved.
-        let may_be_next = node.id < reached || (!node.grad && node.site_facts().phase == Phase::Forward);
+        let may_be_next = node.id < reached || (!node.grad && node.phase() == Phase::Forward);
         for (tensor, is_result) in saved(&node).filter(|_| may_be_next) {
             let Some(since) = writes.get(&tensor.storage).filter(|_| *tensor.layout.shape == *complaint.shape) else {
                 continue;
@@ -136,7 +136,7 @@ fn find<'r>(rank: &'r Rank, complaint: &Complaint, before: EventId) -> Option<Su
 
 fn advice(write: &Node) -> &'static str {
     match write.base_name() {
-        _ if write.site_facts().phase == Phase::Optimizer => {
+        _ if write.phase() == Phase::Optimizer => {
             "run every backward pass before the optimizer's step, or detach what is carried over from before it"
         }
         "add" | "sub" | "mul" | "div" => "compute a new tensor, as x = x + y does and x += y does not",

@@ -155,7 +155,7 @@ pub(super) fn explain<'r>(rank: &'r Rank, raised: &Raised) -> Option<Mistake<'r>
     } else {
         // The check ran before any op, so its operands are unknown.
         let (node, new, old, step) = history.0.iter().find_map(|(node, like)| {
-            let like = like.as_ref().filter(|_| node.site_facts().phase == Phase::Forward)?;
+            let like = like.as_ref().filter(|_| node.phase() == Phase::Forward)?;
             let mut pairs = node.outputs.iter().zip(&like.outputs).map(|(a, b)| (&a.tensor.layout, &b.tensor.layout));
             pairs.find(|(new, old)| aspect.differs(new, old)).map(|(new, old)| (node, new, old, like.place().step))
         })?;

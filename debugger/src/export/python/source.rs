@@ -5,6 +5,7 @@ use crate::report::Array;
 use crate::{Error, Node, Place, STAMP, unanswerable};
 use base64::Engine;
 use gradtape_kernels::{DType, Layout};
+use gradtape_ops::aten;
 use gradtape_recorder::format::{Argument, Effect, EventId, Phase, Tensor};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
@@ -179,7 +180,7 @@ impl Source {
     /// A comment with the line that ran an op: a library's if it has one, unless that is PyTorch itself.
     fn place(&mut self, node: &Node) {
         let frame = node.rank.names.site_frames(node.site).find(|frame| !is_torch(frame));
-        let (place, phase) = (Place::at(node.rank, node.id, frame), node.site_facts().phase);
+        let (place, phase) = (Place::at(node.rank, node.id, frame), node.phase());
         let phase = if phase == Phase::Forward { String::new() } else { format!(", {}", phase.name()) };
         let text = format!("{}{phase}: {}", place.short_line(), place.source.as_deref().unwrap_or_default().trim());
         if text != self.latest_place {
@@ -190,7 +191,7 @@ impl Source {
 
     /// Writes an op, after the inputs that have no variable yet. Returns the variables of its outputs.
     pub fn call(&mut self, node: &Node, leaf: impl Fn(&Tensor) -> String) -> Result<Vec<String>, Error> {
-        let Some(("aten", name, overload)) = node.def().name.split('.').collect_tuple() else {
+        let Some((name, overload)) = aten::packet_and_overload(&node.def().name) else {
             return unanswerable(format!(
                 "{} is no op of PyTorch's own, so a script cannot stand alone",
                 node.def().name

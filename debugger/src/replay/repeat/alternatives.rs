@@ -2,14 +2,15 @@
 
 use super::CPU;
 use super::watch::Sighting;
+use gradtape_ops::Product;
 use gradtape_recorder::format::Facts;
 
 pub(super) struct Alternative {
     pub name: &'static str,
     /// What does the same in the user's program.
     pub switch: &'static str,
-    /// Parts of the names of the ops that it changes.
-    ops: &'static [&'static str],
+    /// The ops that it changes.
+    ops: &'static [Product],
     /// Given the recorded settings, and whether the device is the CPU.
     is_other: fn(&Facts, bool) -> bool,
     /// The ends of the settings' names, and their new values.
@@ -18,7 +19,7 @@ pub(super) struct Alternative {
     plain: &'static str,
 }
 
-const PRODUCTS: &[&str] = &["mm", "conv", "rnn"];
+const PRODUCTS: &[Product] = &[Product::Matrix, Product::Convolution, Product::Recurrent];
 
 fn is_on(settings: &Facts, name: &str) -> bool {
     settings.get(name).is_none_or(|value| value == "True")
@@ -28,7 +29,7 @@ static ALTERNATIVES: [Alternative; 4] = [
     Alternative {
         name: "the math attention back end",
         switch: "with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):",
-        ops: &["scaled_dot_product"],
+        ops: &[Product::Attention],
         is_other: |_, _| true,
         settings: &[],
         plain: "attention",
@@ -47,7 +48,7 @@ static ALTERNATIVES: [Alternative; 4] = [
     Alternative {
         name: "cuDNN off",
         switch: "torch.backends.cudnn.enabled = False",
-        ops: &["conv"],
+        ops: &[Product::Convolution],
         is_other: |settings, is_cpu| !is_cpu && is_on(settings, "cudnn.enabled"),
         settings: &[("cudnn.enabled", "False")],
         plain: "",
@@ -78,7 +79,7 @@ impl Alternative {
 /// Those that can change a replay like this one.
 pub(super) fn applying_to(seen: &Sighting) -> impl Iterator<Item = &'static Alternative> {
     ALTERNATIVES.iter().filter(|alternative| {
-        let has_op = seen.op_names.iter().any(|name| alternative.ops.iter().any(|part| name.contains(part)));
+        let has_op = alternative.ops.iter().any(|product| seen.products.contains(product));
         has_op && (alternative.is_other)(&seen.settings, seen.device == CPU)
     })
 }

@@ -5,6 +5,7 @@ use crate::describe::StatsFacts;
 use crate::replay::{Backend, Cursor, Noise, Outcome, Ready};
 use crate::{Error, Framework, Node};
 use gradtape_kernels::Stats;
+use gradtape_ops::Product;
 use gradtape_recorder::format::{EventId, Facts, Tensor};
 use gradtape_recorder::read::Rank;
 use std::collections::{BTreeMap, BTreeSet};
@@ -38,7 +39,7 @@ pub(super) struct Sighting {
     pub settings: Facts,
     /// Something differs from the recording's environment, so other bits prove nothing.
     pub is_elsewhere: bool,
-    pub op_names: BTreeSet<String>,
+    pub products: BTreeSet<Product>,
     pub ops: u64,
     /// The first ops with other results than the recorded ones.
     pub deviations: BTreeMap<EventId, Results>,
@@ -86,9 +87,7 @@ impl Backend for Watch<'_> {
         let seen = &mut self.seen;
         seen.ops += 1;
         seen.is_elsewhere |= Framework::of(node.rank) != self.backend.framework();
-        if !seen.op_names.contains(node.base_name()) {
-            seen.op_names.insert(node.base_name().to_owned());
-        }
+        seen.products.extend(node.traits().product);
         let is_meant = node.outputs.iter().any(|output| output.deliberate);
         let is_bad = |stats: &Stats| !is_meant && (stats.nan > 0 || stats.pos_inf > 0);
         seen.went_wrong |= results.0.as_ref().is_none_or(|all| all.iter().any(is_bad));
