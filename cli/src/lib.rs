@@ -22,7 +22,7 @@ pub use gradtape_engine::raw::{parse_max_size, parse_size};
 use anyhow::{Result, bail};
 use args::{Backend, Cli, Command};
 use clap::{CommandFactory, Parser};
-use gradtape_debugger::diagnose::{Diagnosis, Question, Verdict, diagnose};
+use gradtape_debugger::diagnose::{Diagnosis, Question, Verdict, diagnose, replay_request};
 use gradtape_debugger::replay::{self, EngineBackend, Request, TorchBackend, replay};
 use gradtape_debugger::{Run, attempts, info::info};
 use gradtape_recorder::format::Start;
@@ -170,12 +170,8 @@ fn backend_for(
 
 fn run_replay(options: &args::Replay, python: OsString) -> Result<i32> {
     let run = attempts::open(&options.source.trace, options.source.attempt)?;
-    let request = Request {
-        step: options.step,
-        rank: options.rank,
-        question: options.which.question(),
-        memory_limit: options.memory_limit,
-    };
+    let request = replay_request(&run, &options.which.question())?;
+    let request = Request { step: options.step, rank: options.rank, memory_limit: options.memory_limit, ..request };
     if let Some(times) = options.repeat {
         return repeat::run(options, &run, request, times, python);
     }

@@ -2,6 +2,13 @@
 //!
 //! This crate is internal to gradtape, and has no stable interface.
 
+/// The records of one kind in a rank's summary, as in `records!(rank, Summary::Spike)`.
+macro_rules! records {
+    ($rank:expr, $kind:path) => {
+        $rank.summary.iter().filter_map(|record| if let $kind(it) = record { Some(it) } else { None })
+    };
+}
+
 pub mod attempts;
 mod collectives;
 pub mod describe;
@@ -14,6 +21,7 @@ pub mod info;
 pub mod inspect;
 pub mod memory;
 mod node;
+mod recheck;
 pub mod replay;
 pub mod report;
 mod run;
@@ -40,8 +48,4 @@ pub enum Error {
 
 fn unanswerable<T>(reason: impl Into<String>) -> Result<T, Error> {
     Err(Error::Unanswerable(reason.into()))
-}
-
-fn listed(names: &str, name: &str) -> bool {
-    names.split_ascii_whitespace().any(|listed| listed == name)
 }

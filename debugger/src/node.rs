@@ -96,6 +96,22 @@ impl Place {
         }
     }
 
+    /// That of an op, or with no line if the event is none.
+    pub(crate) fn of_event(rank: &Rank, event: EventId) -> Place {
+        Node::get(rank, event).map_or_else(|| Place::at(rank, event, None), |node| node.place())
+    }
+
+    /// At the user's innermost frame, or else at the innermost of all.
+    pub(crate) fn in_stack(rank: &Rank, event: EventId, stack: Option<NameId>) -> Place {
+        let frames = || stack.into_iter().flat_map(|stack| rank.names.frames(stack));
+        Place::at(rank, event, frames().find(|frame| !frame.library).or_else(|| frames().next()))
+    }
+
+    /// `aten.cat.default at train.py:12`.
+    pub(crate) fn op_at(&self) -> String {
+        format!("{} at {}", self.op.as_deref().unwrap_or("code that gradtape cannot see"), self.short_line())
+    }
+
     /// `train.py:41`, whichever system wrote the path. A `mod.rs` keeps its folder, which is its real name.
     pub fn short_line(&self) -> String {
         let (Some(file), Some(line)) = (&self.file, self.line) else { return "an unknown line".to_owned() };
@@ -123,6 +139,10 @@ impl<'r> Node<'r> {
     /// The ops among the `reach` events before `end`.
     pub(crate) fn before(rank: &'r Rank, end: EventId, reach: u64) -> impl DoubleEndedIterator<Item = Node<'r>> {
         Node::all_in(rank, EventId(end.0.saturating_sub(reach))..end)
+    }
+
+    pub(crate) fn step(&self) -> u64 {
+        self.rank.steps.step_of(self.id)
     }
 
     pub(crate) fn phase(&self) -> Phase {

@@ -209,7 +209,10 @@ fn describe_unknown(rank: &Rank) -> Option<String> {
 }
 
 fn describe_rounding(rank: &Rank) -> Option<String> {
-    rank.report.as_ref()?.digits.map(|_| crate::report::ROUNDED.to_owned())
+    let digits = rank.report.as_ref()?.digits?;
+    Some(format!(
+        "This report gives the run's numbers to {digits} digits, and rounds each tensor's range outwards. The run's own differ."
+    ))
 }
 
 fn describe_rotation(rank: &Rank) -> Option<String> {

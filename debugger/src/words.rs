@@ -86,6 +86,10 @@ pub(crate) fn ranks(numbers: &[u32]) -> String {
     format!("rank{} {}", if numbers.len() == 1 { "" } else { "s" }, ranges(&wide))
 }
 
+pub(crate) fn capitalised(text: &str) -> String {
+    text.chars().take(1).flat_map(char::to_uppercase).chain(text.chars().skip(1)).collect()
+}
+
 /// `2 NaN and 1 Inf`.
 pub fn non_finite(stats: &Stats) -> String {
     series(Kind::among(Some(stats)).map(|kind| format!("{} {}", grouped(kind.count(Some(stats))), kind.name())))

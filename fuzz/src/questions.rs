@@ -1,12 +1,12 @@
 //! All that the commands and the viewer ask of a trace. Any answer or error will do.
 
-use gradtape_debugger::diagnose::{Question, diagnose};
+use gradtape_debugger::diagnose::{Question, diagnose, replay_request};
 use gradtape_debugger::diff::{Tolerance, diff};
 use gradtape_debugger::export::{self, Excerpt, Selection};
 use gradtape_debugger::graph::{Scene, Sheet, View};
 use gradtape_debugger::inspect::Detail;
 use gradtape_debugger::memory::{Chart, StepMemory};
-use gradtape_debugger::replay::{self, EngineBackend, Request};
+use gradtape_debugger::replay::{self, EngineBackend};
 use gradtape_debugger::{Run, info::info, report, timeline};
 use gradtape_recorder::format::EventId;
 use std::io::sink;
@@ -46,7 +46,8 @@ pub fn read(path: &Path) -> bool {
 pub fn replay(path: &Path) -> bool {
     let Ok(run) = Run::open(path, None) else { return false };
     let (mut engine, options) = (EngineBackend::new(None).unwrap(), report::Options::default());
-    let replayed = replay::replay(&run, &Request::default(), &mut engine, |_, _| {}).is_ok();
+    let request = replay_request(&run, &options.question);
+    let replayed = request.and_then(|request| replay::replay(&run, &request, &mut engine, |_, _| {})).is_ok();
     let folder = tempfile::tempdir().unwrap();
     let output = gradtape_debugger::Output::new(&folder.path().join("bug.tape"), false).unwrap();
     let _ = export::python(&run, &options, &mut [&mut engine], &output);

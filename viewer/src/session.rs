@@ -90,7 +90,7 @@ impl Session {
             Some(failure) => {
                 let flag = match failure.cause {
                     Some(_) => "refused",
-                    None if failure.is_absence() => "last seen",
+                    None if failure.is_absence => "last seen",
                     None => "cause",
                 };
                 explorer.show_failure(failure.rank, &failure.place, flag, failure.trail.clone());

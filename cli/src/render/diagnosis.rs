@@ -76,7 +76,7 @@ fn evidence(page: &mut Page, failure: &Failure) {
             format!("{sample}{} of the {} made at {}", source.index, source.tensor, source.place.short_line()),
         ));
     }
-    if failure.mechanism == "divergence" {
+    if failure.has_diverged {
         let points: Vec<_> =
             failure.trend.iter().map(|point| format!("{}: {}", point.step, number(point.peak))).collect();
         rows.push(row("Peak by step", points.join(",  ")));
@@ -175,7 +175,7 @@ fn next_steps(page: &mut Page, diagnosis: &Diagnosis, failure: &Failure, run: &R
     if diagnosis.verdict == Verdict::Oom {
         let command = format!("gradtape replay {trace}{which} --memory-limit SIZE");
         commands.push((command, "see whether another device would do".to_owned()));
-    } else if !failure.is_absence()
+    } else if !failure.is_absence
         && run.rank(Some(failure.rank)).is_ok_and(|rank| replayable_steps(rank).contains(&failure.place.step))
     {
         commands.push((
@@ -184,7 +184,7 @@ fn next_steps(page: &mut Page, diagnosis: &Diagnosis, failure: &Failure, run: &R
         ));
     }
     // A report has one rank, so it cannot show that one is missing.
-    if !run.is_report() && !failure.is_absence() {
+    if !run.is_report() && !failure.is_absence {
         commands
             .push((format!("gradtape report {trace}{which} -o bug.tape"), "one file that reproduces it".to_owned()));
     }

@@ -1,8 +1,9 @@
 //! The records that one failure's diagnosis rests on.
 
-use super::failures::{self, Symptom};
-use super::skips::Stall;
-use super::{Diagnosis, Question, Verdict, refuted, report};
+use super::search::incident::{Symptom, Verdict};
+use super::search::{self, skips::Stall};
+use super::{Diagnosis, Question, summary};
+use crate::recheck::failed_rechecks;
 use crate::{Node, Run};
 use gradtape_recorder::format::{EventId, Harm, HarmKind, Skip, Summary};
 use std::collections::BTreeSet;
@@ -25,16 +26,18 @@ impl Evidence {
         let failure = diagnosis.failure.as_ref()?;
         let rank = run.rank(Some(failure.rank)).ok()?;
         if diagnosis.verdict == Verdict::Corrupt {
-            let core: BTreeSet<_> = refuted(rank).map(|(node, ..)| node.id).collect();
+            let core: BTreeSet<_> = failed_rechecks(rank).map(|failed| failed.node.id).collect();
             let symptoms = rank.summary.iter().filter(|record| matches!(record, Summary::Mismatch { .. })).cloned();
             return Some(Evidence { symptoms: symptoms.collect(), searched: core.clone(), core });
         }
         let mut all = Vec::new();
-        let searched = rank.consulted_by(|| all = failures::find(run, &question.harmless));
-        let found = all.get(diagnosis.failures.iter().position(|listed| listed.shown)?)?;
-        let mut core = rank.consulted_by(|| drop(report::failure(run, found)));
+        let searched = rank.consulted_by(|| all = search::incidents(run, &question.harmless));
+        let incident = all.get(diagnosis.failures.iter().position(|listed| listed.shown)?)?;
+        // A shortage rests on whole ranges of events, which the report chooses.
+        let explain = || drop((diagnosis.verdict != Verdict::Oom).then(|| summary::failure(run, incident)));
+        let mut core = rank.consulted_by(explain);
         let mut symptoms = Vec::new();
-        for &symptom in [&found.symptom].into_iter().chain(&found.later) {
+        for &symptom in [&incident.symptom].into_iter().chain(&incident.later) {
             core.insert(symptom.event());
             match symptom {
                 Symptom::Harm(harm) => {
@@ -50,15 +53,10 @@ impl Evidence {
                     let sent = Node::get(rank, op)?;
                     let value = sent.inputs.get(input)?.tensor.clone();
                     core.extend(value.writer);
-                    symptoms.push(Summary::Harm(Harm {
-                        kind: HarmKind::Sent,
-                        op,
-                        site: sent.site,
-                        value,
-                        origin: None,
-                    }));
+                    let harm = Harm { kind: HarmKind::Sent, op, site: sent.site, value, origin: None };
+                    symptoms.push(Summary::Harm(harm));
                 }
-                Symptom::Waits(_) => return None,
+                Symptom::Waits(_) | Symptom::Recheck(_) => return None,
                 Symptom::Error(raised) => {
                     core.extend((raised.before.0.saturating_sub(EVENTS_BEFORE_AN_ERROR)..raised.before.0).map(EventId));
                     symptoms.push(Summary::Error(raised.clone()));

@@ -1,53 +1,34 @@
 //! From the harm that a run came to, back to its cause.
+//!
+//! `search` finds a run's incidents, with `origin` to follow a non-finite value back. The first rule in `findings` that
+//! fits an incident gives its typed facts. Only then does [`summary`] have them put into words.
 
-mod absence;
-mod bounds;
-mod corruption;
-mod device_errors;
-mod dialect;
-mod errors;
 mod evidence;
-mod exceptions;
-mod exits;
-mod explain;
-mod failures;
-mod garbage;
-mod hazards;
-mod lineage;
+mod failure;
+mod findings;
+mod origin;
 mod remarks;
-mod report;
-mod rows;
-mod skips;
+mod search;
 mod spikes;
-mod spread;
-mod trend;
-mod walk;
+mod summary;
+mod terms;
 
-pub use absence::Waiting;
-pub(crate) use corruption::refuted;
 pub(crate) use evidence::Evidence;
+pub use failure::{Failure, Hop};
+pub use origin::trend::TrendPoint;
 pub use remarks::Remark;
+pub use search::incident::{Verdict, Waiting};
 pub use spikes::{BatchTensor, Spike};
-pub use trend::TrendPoint;
 
-use crate::describe::TensorFacts;
-use crate::memory::{self, Account, Cause, Holder};
+use crate::memory::{self, Account};
+use crate::replay::{Request, Target};
+use crate::words::grouped;
 use crate::{Error, Place, Run, unanswerable};
 use gradtape_recorder::Harmless;
-use gradtape_recorder::format::{EventId, NameId, Raised};
-use gradtape_recorder::semantics::Kind;
+use gradtape_recorder::format::{Exit, Summary};
+use gradtape_recorder::read::Rank;
+use search::incident::{Incident, Severity, Symptom};
 use serde::Serialize;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Verdict {
-    Healthy,
-    Nonfinite,
-    Oom,
-    Error,
-    /// An op gave another result when the recording ran it again.
-    Corrupt,
-}
 
 #[derive(Clone, Debug, Default)]
 pub struct Question {
@@ -114,27 +95,6 @@ pub struct FailedAttempt {
     pub(crate) is_first_hand: bool,
 }
 
-/// The run's gravest failure in brief, for much less than a diagnosis costs.
-pub(crate) fn failure_in_brief(run: &Run) -> Option<FailedAttempt> {
-    let found = failures::find(run, &[]);
-    let Some(gravest) = found.iter().min_by_key(|found| std::cmp::Reverse(found.gravity)) else {
-        let harm = "An op gave two results for the same inputs.".to_owned();
-        let corrupt = FailedAttempt { attempt: run.attempt, verdict: Verdict::Corrupt, harm, is_first_hand: true };
-        return run.ranks.iter().flat_map(refuted).next().map(|_| corrupt);
-    };
-    let is_first_hand = match gravest.symptom {
-        failures::Symptom::Error(raised) => raised.op.is_some() || gravest.cause.is_some(),
-        failures::Symptom::Exit(exit) => exit.signal.is_some(),
-        _ => true,
-    };
-    Some(FailedAttempt {
-        attempt: run.attempt,
-        verdict: gravest.verdict(),
-        harm: report::summary(gravest).1,
-        is_first_hand,
-    })
-}
-
 #[derive(Debug, Serialize)]
 pub struct Listed {
     pub number: usize,
@@ -147,146 +107,110 @@ pub struct Listed {
     pub harm: String,
 }
 
-#[derive(Debug, Default, Serialize)]
-pub struct Failure {
-    /// Where it began.
-    #[serde(flatten)]
-    pub place: Place,
-    pub rank: u32,
-    /// What went wrong in the end, in a sentence.
-    pub harm: String,
-    pub mechanism: &'static str,
-    pub explanation: String,
-    pub advice: Option<String>,
-    /// The path includes a link that is inferred, and was not seen.
-    pub guess: bool,
-    /// Counting from 0, in a step with several backward passes.
-    pub micro_batch: Option<u32>,
-    /// The optimizer's own count, where a resume makes it differ.
-    pub trainer_step: Option<u64>,
-    /// The innermost frame in a library other than PyTorch, if one lies inside the user's line.
-    pub library: Option<Place>,
-    /// The forward op that the guilty one differentiates.
-    pub derivative_of: Option<String>,
-    pub output: Option<TensorFacts>,
-    pub inputs: Vec<TensorFacts>,
-    /// Coordinates in the output of the first few bad elements.
-    pub elements: Vec<Vec<u64>>,
-    /// The input data behind the first of them.
-    pub rows: Option<rows::Rows>,
-    /// From the cause to the harm, one entry for each line and module.
-    pub path: Vec<Hop>,
-    /// Every op on that path.
-    #[serde(skip)]
-    pub trail: Vec<EventId>,
-    /// The largest magnitude that this op gave in earlier steps.
-    pub trend: Vec<TrendPoint>,
-    /// The other ranks that the value harmed.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub spread_to: Vec<u32>,
-    /// The collective in which other ranks waited for this one.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub waiting: Option<Waiting>,
-    /// Why memory ran out, and the lines that held it, the one to change first.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub cause: Option<Cause>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub holders: Option<Vec<Holder>>,
-    /// The error, if it was for want of memory.
-    #[serde(skip)]
-    pub(crate) shortage: Option<Raised>,
-    #[serde(skip)]
-    pub(crate) witness: Option<Witness>,
+/// The place of the first among the most severe.
+fn worst(incidents: &[Incident]) -> Option<usize> {
+    (0..incidents.len()).rev().max_by_key(|&index| incidents[index].severity)
 }
 
-impl Failure {
-    /// Whether a rank failed only by not being there, so that no op is at fault.
-    pub fn is_absence(&self) -> bool {
-        absence::MECHANISMS.contains(&self.mechanism)
+/// The run's worst failure in brief, for much less than a diagnosis costs.
+pub(crate) fn failure_in_brief(run: &Run) -> Option<FailedAttempt> {
+    let incidents = search::incidents(run, &[]);
+    let incident = &incidents[worst(&incidents)?];
+    let is_first_hand = match incident.symptom {
+        Symptom::Error(raised) => raised.op.is_some() || incident.cause.is_some(),
+        Symptom::Exit(exit) => exit.signal.is_some(),
+        _ => true,
+    };
+    let harm = summary::headline(run, incident);
+    Some(FailedAttempt { attempt: run.attempt, verdict: incident.verdict(), harm, is_first_hand })
+}
+
+/// Why the trace does not show the whole run, in a sentence.
+fn unfinished(run: &Run) -> Option<String> {
+    let step = grouped(run.step_count());
+    fn stop(rank: &Rank) -> Option<&str> {
+        let is_terminated = || rank.summary.iter().any(|record| matches!(record, Summary::Terminated { .. }));
+        rank.exit().filter(|exit| exit.is_stop()).and_then(Exit::signal).or(is_terminated().then_some("SIGTERM"))
     }
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct Hop {
-    #[serde(flatten)]
-    pub place: Place,
-    /// What it left, as in `2 NaN`.
-    pub holds: String,
-    /// The link from the previous hop is inferred.
-    pub guess: bool,
-}
-
-/// The op that a replay must see go wrong again.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Witness {
-    pub op: EventId,
-    /// It goes wrong in every pass of its step, so any op of its site will do.
-    pub recurs: bool,
-    pub site: NameId,
-    /// `None` if it raised.
-    pub kind: Option<Kind>,
-    /// It raised nothing itself, but overwrote what this op had saved for backward.
-    pub saved_by: Option<EventId>,
+    let expected = run.ranks.iter().map(|rank| rank.start.world_size as usize).max().unwrap_or(0);
+    match run.ranks.iter().find_map(stop) {
+        _ if run.is_report() => None,
+        Some("SIGINT") => Some(format!("The run was stopped by Ctrl-C at step {step}.")),
+        Some(signal) => Some(format!("The run was stopped by {signal} at step {step}.")),
+        None if run.ranks.iter().any(|rank| rank.end.is_none() && rank.exit().is_none()) => {
+            Some(format!("The run is still going, or was killed: its trace reaches step {step}."))
+        }
+        None if expected > run.ranks.len() => {
+            Some(format!("The trace has only {} of the run's {expected} ranks.", run.ranks.len()))
+        }
+        None => None,
+    }
 }
 
 pub fn diagnose(run: &Run, question: &Question) -> Result<Diagnosis, Error> {
-    let ops = run.op_count();
-    let found = failures::find(run, &question.harmless);
-    if ops == 0 {
+    if run.op_count() == 0 {
         return unanswerable(run.why_empty());
     }
-    // A failed recheck is the one failure of a run that has no other.
-    let is_corrupt = found.is_empty() && run.ranks.iter().flat_map(refuted).next().is_some();
-    let count = found.len() + usize::from(is_corrupt);
+    let incidents = search::incidents(run, &question.harmless);
+    let count = incidents.len();
     if let Some(why) = run.why_unjudged().filter(|_| count == 0) {
         return unanswerable(why);
     }
     let chosen = match question.failure {
-        Some(number) if (1..=count).contains(&number) => (!is_corrupt).then_some(number - 1),
+        Some(number) if (1..=count).contains(&number) => Some(number - 1),
         Some(number) => return unanswerable(format!("there is no failure {number}: the run has {count}")),
-        None => (0..found.len()).min_by_key(|&index| std::cmp::Reverse(found[index].gravity)),
+        None => worst(&incidents),
     };
-    let listed = found.iter().enumerate().map(|(index, found)| {
-        let (place, harm) = report::summary(found);
-        Listed {
-            number: index + 1,
-            shown: chosen == Some(index),
-            verdict: found.verdict(),
-            rank: found.guilty_rank(),
-            place,
-            harm,
-        }
-    });
-    let passes = run.ranks.iter().take(1).flat_map(|rank| rank.steps.passes());
-    let mut failure = chosen.map(|index| report::failure(run, &found[index]));
-    let memory = match chosen.zip(failure.as_mut()) {
-        Some((index, failure)) => report::describe_shortage(failure, &found[index]),
+    let verdict = chosen.map_or(Verdict::Healthy, |index| incidents[index].verdict());
+    let mut failure = chosen.map(|index| summary::failure(run, &incidents[index]));
+    let memory = match &mut failure {
+        Some(failure) => failure.memory.take(),
         None => memory::review(&run.ranks, question.memory_limit),
     };
-    chosen.iter().zip(&mut failure).for_each(|(&index, failure)| absence::describe(failure, &found[index]));
+    let listed = incidents.iter().enumerate().map(|(index, incident)| Listed {
+        number: index + 1,
+        shown: chosen == Some(index),
+        verdict: incident.verdict(),
+        rank: incident.guilty_rank(),
+        place: summary::place(run, incident),
+        harm: summary::headline(run, incident),
+    });
+    let passes = run.ranks.iter().take(1).flat_map(|rank| rank.steps.passes());
     let (spikes, spike_count) = spikes::spikes(run);
-    let mut diagnosis = Diagnosis {
-        verdict: chosen.map_or(Verdict::Healthy, |index| found[index].verdict()),
+    let is_unharmed = matches!(verdict, Verdict::Healthy | Verdict::Corrupt);
+    let mut notes = Vec::from_iter(findings::recheck::note(run).filter(|_| !is_unharmed));
+    notes.extend(run.notes().into_iter().chain(remarks::unused_declarations(run, &question.harmless)));
+    Ok(Diagnosis {
+        verdict,
         failure,
         memory,
         failures: listed.collect(),
         spikes,
         spike_count,
         near_misses: remarks::near_misses(run),
-        harmless: if found.is_empty() { remarks::harmless(run) } else { Vec::new() },
+        harmless: if is_unharmed { remarks::harmless(run) } else { Vec::new() },
         coverage: Coverage {
             attempt: run.attempt,
             ranks: run.ranks.len(),
             steps: run.step_count(),
-            ops,
+            ops: run.op_count(),
             skipped_updates: passes.filter(|numbered| numbered.pass.skipped).count() as u64,
             complete: run.is_complete(),
-            unfinished: exits::unfinished(run).filter(|_| found.iter().all(|it| it.gravity < failures::Gravity::Fatal)),
+            unfinished: unfinished(run).filter(|_| incidents.iter().all(|it| it.severity < Severity::Fatal)),
         },
         failed_attempts: Vec::new(),
-        notes: run.notes().into_iter().chain(remarks::unused_declarations(run, &question.harmless)).collect(),
+        notes,
         missing: run.missing(),
+    })
+}
+
+/// A request to replay the failure that a question is about. A run with none, or with no verdict, can still be replayed.
+pub fn replay_request(run: &Run, question: &Question) -> Result<Request, Error> {
+    let is_named = question.failure.is_some();
+    let failure = match diagnose(run, question) {
+        Err(error) if is_named || run.op_count() == 0 => return Err(error),
+        diagnosis => diagnosis.ok().and_then(|diagnosis| diagnosis.failure),
     };
-    corruption::add_rechecks(&mut diagnosis, run);
-    Ok(diagnosis)
+    let target = |Failure { rank, place, witness, shortage, .. }| Target { rank, place, witness, shortage, is_named };
+    Ok(Request { target: failure.map(target), ..Request::default() })
 }

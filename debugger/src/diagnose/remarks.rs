@@ -1,8 +1,8 @@
 //! What is worth knowing of a run besides its failures.
 
-use super::lineage::Lineage;
-use super::skips::{Judge, Streak, streaks};
-use super::walk::Walker;
+use super::origin::walk::Walker;
+use super::search::lineage::Lineage;
+use super::search::skips::{Judge, Streak, streaks};
 use crate::words::{counted, non_finite, number};
 use crate::{Node, Place, Run};
 use gradtape_kernels::DType;
@@ -49,10 +49,8 @@ fn describe(miss: &NearMiss) -> Option<(&'static str, String)> {
 
 /// The closest calls of each kind.
 pub(super) fn near_misses(run: &Run) -> Vec<Remark> {
-    let mut misses: Vec<_> = (run.ranks.iter())
-        .flat_map(|rank| rank.summary.iter().map(move |record| (rank, record)))
-        .filter_map(|(rank, record)| if let Summary::NearMiss(miss) = record { Some((rank, miss)) } else { None })
-        .collect();
+    let of_ranks = run.ranks.iter().flat_map(|rank| records!(rank, Summary::NearMiss).map(move |miss| (rank, miss)));
+    let mut misses = Vec::from_iter(of_ranks);
     misses.sort_by(|a, b| b.1.share.total_cmp(&a.1.share));
     let of_kind = |wanted| {
         distinct(misses.iter().filter(move |(_, miss)| miss.kind == wanted).filter_map(|(rank, miss)| {
@@ -66,12 +64,9 @@ pub(super) fn near_misses(run: &Run) -> Vec<Remark> {
 /// Where non-finite values began that nobody asked for, and that came to nothing.
 pub(super) fn harmless(run: &Run) -> Vec<Remark> {
     let sightings = run.ranks.iter().flat_map(|rank| {
-        rank.summary.iter().filter_map(move |record| match record {
-            Summary::Sighting(sighting) if sighting.began => {
-                let node = Node::get(rank, sighting.op)?;
-                Some(Remark { kind: "nonfinite", rank: rank.number, place: node.place(), text: what_it_gave(&node)? })
-            }
-            _ => None,
+        records!(rank, Summary::Sighting).filter(|sighting| sighting.began).filter_map(move |sighting| {
+            let node = Node::get(rank, sighting.op)?;
+            Some(Remark { kind: "nonfinite", rank: rank.number, place: node.place(), text: what_it_gave(&node)? })
         })
     });
     distinct(run.ranks.iter().flat_map(skipped).chain(sightings)).collect()

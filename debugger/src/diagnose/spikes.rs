@@ -173,7 +173,7 @@ fn describe(rank: &Rank, spike: &format::Spike, spiking: &[EventId]) -> Option<S
 }
 
 fn recorded(rank: &Rank) -> impl Iterator<Item = &format::Spike> {
-    rank.summary.iter().filter_map(|record| if let Summary::Spike(spike) = record { Some(spike) } else { None })
+    records!(rank, Summary::Spike)
 }
 
 /// The highest few, in the order of their steps, and how many there are in all.

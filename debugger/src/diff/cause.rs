@@ -2,18 +2,53 @@
 
 use super::agreement::Judge;
 use super::align::{formula, has_lanes, has_result, is_copy, share_formula};
-use super::{Kind, Parting, Side};
-use crate::Node;
 use crate::describe::{TensorFacts, label_text};
 use crate::words::{counted, series};
+use crate::{Node, Place};
 use gradtape_recorder::format::{Argument, EventId, OpDef, Phase};
 use gradtape_recorder::semantics::inputs_of;
+use serde::Serialize;
 
 const LONGEST_DESCENT: usize = 10_000;
 const MOST_COPIES_IN_A_ROW: usize = 16;
 const MOST_EVENTS_IN_FORMULA: u64 = 2000;
 const MOST_NAMES_LISTED: usize = 6;
 const RUNS: [&str; 2] = ["A", "B"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    /// The same op had the same inputs and arguments.
+    Output,
+    Input,
+    Random,
+    Argument,
+    Op,
+    /// One gradient was computed by different ops.
+    Formula,
+    /// One run goes on after the other has ended.
+    End,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Parting {
+    /// In the first run, unless only the second has the op.
+    #[serde(flatten)]
+    pub place: Place,
+    pub rank: u32,
+    pub kind: Kind,
+    pub explanation: String,
+    pub a: Option<Side>,
+    pub b: Option<Side>,
+}
+
+/// One run's op, and its tensor that differs.
+#[derive(Debug, Serialize)]
+pub struct Side {
+    #[serde(flatten)]
+    pub place: Place,
+    pub tensor: Option<TensorFacts>,
+}
 
 /// An op, and one of its outputs.
 type Written<'r> = (Node<'r>, usize);

@@ -8,10 +8,10 @@ mod align;
 mod cause;
 
 pub use agreement::Tolerance;
+pub use cause::{Kind, Parting, Side};
 
-use crate::describe::TensorFacts;
 use crate::words::{counted, ranges};
-use crate::{Error, Node, Place, Run, unanswerable};
+use crate::{Error, Node, Run, unanswerable};
 use agreement::Judge;
 use align::{Aligned, Aligner, is_copy};
 use cause::Cause;
@@ -29,21 +29,6 @@ pub enum Likeness {
     Different,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Kind {
-    /// The same op had the same inputs and arguments.
-    Output,
-    Input,
-    Random,
-    Argument,
-    Op,
-    /// One gradient was computed by different ops.
-    Formula,
-    /// One run goes on after the other has ended.
-    End,
-}
-
 #[derive(Debug, Serialize)]
 pub struct Diff {
     pub identical: bool,
@@ -56,26 +41,6 @@ pub struct Diff {
     pub unpaired: [u64; 2],
     pub environment: Vec<Fact>,
     pub notes: Vec<String>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Parting {
-    /// In the first run, unless only the second has the op.
-    #[serde(flatten)]
-    pub place: Place,
-    pub rank: u32,
-    pub kind: Kind,
-    pub explanation: String,
-    pub a: Option<Side>,
-    pub b: Option<Side>,
-}
-
-/// One run's op, and its tensor that differs.
-#[derive(Debug, Serialize)]
-pub struct Side {
-    #[serde(flatten)]
-    pub place: Place,
-    pub tensor: Option<TensorFacts>,
 }
 
 /// Something that differs in the two environments.

@@ -3,9 +3,10 @@
 //! A group is a run of consecutive ops, so a module that is called twice makes two. Data flows forwards in time, and so
 //! the graph among any group's members has no cycle.
 
-use super::{Health, Sheet};
+use super::{Group, Member, Sheet};
 use crate::words::grouped;
-use gradtape_recorder::format::{Names, Phase};
+use gradtape_recorder::format::{EventId, Names, Phase};
+use gradtape_recorder::read::Rank;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::hash::BuildHasher;
 use std::ops::Range;
@@ -16,30 +17,6 @@ const MOST_MEMBERS: usize = 48;
 const MOST_LOOSE_IN_PHASE: usize = 12;
 const LEAST_IN_PART: usize = 10;
 const DEEPEST_MODULE: usize = 24;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Member {
-    Op(u32),
-    Group(u32),
-}
-
-#[derive(Debug)]
-pub struct Group {
-    /// The same in every step that has this group, so that it can stay open.
-    pub key: u64,
-    pub title: String,
-    /// The module's class, or the text of the line. It may be empty.
-    pub detail: String,
-    pub phase: Phase,
-    pub rows: Range<u32>,
-    /// In the order in which they ran. Views are left out.
-    pub members: Vec<Member>,
-    pub ops: u64,
-    pub health: Health,
-    pub peak: Option<f32>,
-    pub new_bytes: u64,
-    is_module: bool,
-}
 
 struct Nester<'s> {
     sheet: &'s Sheet,
@@ -52,7 +29,15 @@ struct Nester<'s> {
 /// A row, and its index in `lineages`.
 type Homed = (u32, usize);
 
-pub(super) fn nest(sheet: &Sheet, names: &Names) -> (Vec<Group>, Vec<Member>) {
+impl Sheet {
+    pub fn load(rank: &Rank, events: Range<EventId>) -> Sheet {
+        let mut sheet = Sheet::flat(rank, events);
+        (sheet.groups, sheet.top) = nest(&sheet, &rank.names);
+        sheet
+    }
+}
+
+fn nest(sheet: &Sheet, names: &Names) -> (Vec<Group>, Vec<Member>) {
     let modules = sheet.sites.iter().map(|site| &site.place);
     let classes = modules.filter_map(|place| place.module.as_deref().zip(place.module_class.as_deref())).collect();
     let mut nester = Nester { sheet, classes, lineages: Vec::new(), groups: Vec::new() };

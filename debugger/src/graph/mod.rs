@@ -9,7 +9,6 @@ mod scene;
 mod search;
 mod sheet;
 
-pub use groups::{Group, Member};
 pub use scene::{Item, Link, Scene, View};
 pub use search::Filter;
-pub use sheet::{Health, Row, Sheet, SiteText, short_name};
+pub use sheet::{Group, Health, Member, Row, Sheet, SiteText, short_name};

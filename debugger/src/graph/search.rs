@@ -77,7 +77,7 @@ impl Sheet {
             if !next.contains(&beyond) {
                 return None;
             }
-            found = find(&Sheet::load(rank, next.clone()));
+            found = find(&Sheet::flat(rank, next.clone()));
             searched = next;
         }
         found

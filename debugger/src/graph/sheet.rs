@@ -1,6 +1,5 @@
 //! One step's ops, with what a list or a graph shows of each.
 
-use super::groups::{self, Group, Member};
 use crate::describe::label_text;
 use crate::node::is_torch;
 use crate::{Node, Place};
@@ -83,6 +82,30 @@ pub(super) struct Read {
     pub is_state: bool,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Member {
+    Op(u32),
+    Group(u32),
+}
+
+#[derive(Debug)]
+pub struct Group {
+    /// The same in every step that has this group, so that it can stay open.
+    pub key: u64,
+    pub title: String,
+    /// The module's class, or the text of the line. It may be empty.
+    pub detail: String,
+    pub phase: Phase,
+    pub rows: Range<u32>,
+    /// In the order in which they ran. Views are left out.
+    pub members: Vec<Member>,
+    pub ops: u64,
+    pub health: Health,
+    pub peak: Option<f32>,
+    pub new_bytes: u64,
+    pub(super) is_module: bool,
+}
+
 #[derive(Debug, Default)]
 pub struct Sheet {
     pub rank: u32,
@@ -154,7 +177,8 @@ impl Sheet {
         })
     }
 
-    pub fn load(rank: &Rank, events: Range<EventId>) -> Sheet {
+    /// With no groups yet.
+    pub(super) fn flat(rank: &Rank, events: Range<EventId>) -> Sheet {
         let step = rank.steps.pass_of(events.start).map_or(0, |numbered| numbered.step);
         let shapes = vec![String::new()];
         let mut sheet = Sheet { rank: rank.number, step, events: events.clone(), shapes, ..Sheet::default() };
@@ -169,7 +193,6 @@ impl Sheet {
             });
             batches.into_iter().flatten().for_each(|node| sheet.push(&node, &mut known));
         });
-        (sheet.groups, sheet.top) = groups::nest(&sheet, &rank.names);
         sheet
     }
 

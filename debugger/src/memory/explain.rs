@@ -4,25 +4,14 @@ use super::Fragmentation;
 use super::account::{Account, Cause};
 use super::history::{History, Life};
 use super::leak::{Leak, Way};
-use super::peak::peak_words;
+use super::peak::{Words, peak_words};
 use super::refusal::Refusal;
+use super::shortage::Shortage;
 use crate::Framework;
 use crate::words::counted;
 use bytesize::ByteSize;
 use gradtape_recorder::format::Raised;
 use gradtape_recorder::read::Rank;
-
-/// An explanation, and what to try.
-pub(super) type Words = (String, Option<String>);
-
-/// The part of the capacity that was neither the allocator's nor free.
-pub(super) fn beyond_reach(refusal: &Refusal, reserved: Option<u64>) -> Option<u64> {
-    let (capacity, free) = (refusal.fault.capacity_bytes?, refusal.fault.free_bytes?);
-    // A driver that refuses what its own figures allow has less than they say.
-    let is_overstated = refusal.step.as_ref().is_some_and(|step| step.bytes <= free);
-    let usable = reserved?.saturating_add(if is_overstated { 0 } else { free });
-    Some(capacity.saturating_sub(usable)).filter(|&bytes| bytes > 0)
-}
 
 fn request_text(refusal: &Refusal, request: &Life, account: &Account, live: u64) -> String {
     let within = account.capacity_bytes.map(|bytes| format!(" of {}", ByteSize(bytes))).unwrap_or_default();
@@ -150,7 +139,7 @@ fn caveats(history: &History, raised: &Raised, request: &Life) -> impl Iterator<
     .filter_map(|(applies, text)| applies.then_some(text))
 }
 
-pub(super) fn shortage(history: &History, refusal: &Refusal, request: &Life, cause: Cause, account: &Account) -> Words {
+pub(crate) fn explain(Shortage { refusal, cause, account, history, request }: &Shortage) -> Words {
     let (why, advice) = match (cause, &account.leak, &account.fragmentation) {
         (Cause::Leak, Some(leak), _) => {
             (leak_text(leak), Some(leak_advice(leak, Framework::of(history.rank)).to_owned()))
@@ -159,7 +148,7 @@ pub(super) fn shortage(history: &History, refusal: &Refusal, request: &Life, cau
         _ => peak_words(history, request, account),
     };
     let mut sentences = vec![request_text(refusal, request, account, history.live_bytes), why];
-    if let Some(leak) = account.leak.as_ref().filter(|_| cause != Cause::Leak) {
+    if let Some(leak) = account.leak.as_ref().filter(|_| *cause != Cause::Leak) {
         sentences.push(format!("There is a smaller leak too. {}", leak_text(leak)));
     }
     let segment = refusal.step.as_ref().map(|step| step.bytes).zip(account.reserved_bytes);

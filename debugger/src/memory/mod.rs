@@ -29,21 +29,25 @@ mod peak;
 mod pins;
 mod refusal;
 mod remedies;
+mod review;
 mod shares;
+mod shortage;
 mod snapshot;
 mod timeline;
 
 pub use account::{Account, Cause};
-pub(crate) use account::{review, shortage};
 pub use allocation::{Allocation, Kind};
 pub use chart::{Chart, Column, Levels, StepMemory};
+pub(crate) use explain::explain;
 pub use fragmentation::Fragmentation;
 pub use gradtape_recorder::pool::{Block, Segment};
 pub use inventory::{Change, Inventory};
 pub use leak::{Leak, Way};
 pub(crate) use refusal::Refusal;
 pub use remedies::Remedy;
+pub(crate) use review::review;
 pub use shares::{Holder, Share};
+pub(crate) use shortage::Shortage;
 pub use snapshot::{Piece, Snapshot, Strip, Tally};
 
 use gradtape_recorder::format::NameId;

@@ -1,7 +1,6 @@
 //! A peak in words: where most of it is, and what differs from the passes that fitted.
 
 use super::account::Account;
-use super::explain::Words;
 use super::history::{History, Life};
 use super::{Kind, total};
 use crate::words::series;
@@ -9,6 +8,9 @@ use crate::{Framework, Node};
 use bytesize::ByteSize;
 use gradtape_recorder::format::Phase;
 use std::collections::BTreeMap;
+
+/// An explanation, and what to try.
+pub(super) type Words = (String, Option<String>);
 
 /// A result this many times its largest input is more likely an accident than not.
 const SUSPECT_BROADCAST: u64 = 8;

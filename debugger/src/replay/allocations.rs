@@ -4,49 +4,15 @@
 //! trace has a caching allocator's steps, that is the engine's, which has PyTorch's rules. Where it has only
 //! storages, it is the count of live bytes that `--memory-limit` keeps.
 
-use super::{Difference, Fidelity, Replay, Request};
-use crate::diagnose::Failure;
-use crate::memory::{Account, Change, Device, Inventory, Refusal, Segment, shortage};
-use crate::{Error, Framework, Node, Place, Run, unanswerable};
+use super::{Difference, Fidelity, Replay, Request, Room, Target};
+use crate::memory::{Change, Device, Inventory, Refusal, Segment, Shortage};
+use crate::{Error, Place, Run, unanswerable};
 use bytesize::ByteSize;
 use gradtape_engine::raw::{Allocator, PaperDriver};
 use gradtape_recorder::format::{AllocatorAction, AllocatorEvent, EventId};
 use gradtape_recorder::read::Rank;
 use rustc_hash::FxHashMap;
-use serde::Serialize;
 use xxhash_rust::xxh3::Xxh3Default;
-
-/// How the allocations fared.
-#[derive(Debug, Serialize)]
-pub struct Room {
-    pub capacity_bytes: u64,
-    pub allocations: u64,
-    /// The most that was reserved, or alive where the trace has no allocator.
-    pub peak_bytes: u64,
-    /// Where the first request that found no room was made. `None` if all fitted.
-    pub refused: Option<Place>,
-    pub refused_bytes: Option<u64>,
-    /// If all fitted up to the recorded failure: an estimate for all of its pass, and of the steps that a leak leaves.
-    pub estimated_peak_bytes: Option<u64>,
-    pub steps_left: Option<u64>,
-    /// The capacity was asked for, and is not the recording's.
-    #[serde(skip)]
-    pub is_hypothetical: bool,
-}
-
-impl Room {
-    pub fn fits(&self) -> bool {
-        self.refused.is_none() && self.estimated_peak_bytes <= Some(self.capacity_bytes)
-    }
-
-    /// What the diagnosis expects beyond the end of the recording.
-    fn look_ahead(&mut self, account: &Account) {
-        let leak = account.leak.as_ref().filter(|leak| leak.per == "step");
-        let room = self.capacity_bytes.saturating_sub(self.peak_bytes);
-        self.steps_left = leak.and_then(|leak| room.checked_div(leak.growth_bytes));
-        self.estimated_peak_bytes = account.whole_pass_bytes;
-    }
-}
 
 /// A caching allocator with no memory behind it.
 struct Paper {
@@ -167,10 +133,6 @@ impl Trial {
     }
 }
 
-fn place_of(rank: &Rank, event: EventId) -> Place {
-    Node::get(rank, event).map_or_else(|| Place::at(rank, event, None), |node| node.place())
-}
-
 /// The device that held the most, a GPU first.
 fn busiest_device(rank: &Rank) -> Device {
     let usages = rank.steps.passes().iter().flat_map(|numbered| &numbered.pass.memory);
@@ -181,14 +143,14 @@ fn busiest_device(rank: &Rank) -> Device {
 pub(super) fn replay_if_wanted(
     run: &Run,
     rank: &Rank,
-    failure: Option<&Failure>,
+    target: Option<&Target>,
     request: &Request,
 ) -> Option<Result<Replay, Error>> {
-    let refusal = failure.and_then(|failure| Refusal::of(rank, failure.shortage.as_ref()?));
-    let is_its_step = request.step.is_none_or(|step| failure.is_some_and(|failure| failure.place.step == step));
+    let refusal = target.and_then(|target| Refusal::of(rank, target.shortage.as_ref()?));
+    let is_its_step = request.step.is_none_or(|step| target.is_some_and(|target| target.place.step == step));
     // A program that caught its error went on, so there the whole run is in question.
-    let refusal =
-        refusal.filter(|it| !it.raised.caught || request.memory_limit.is_none() || request.question.failure.is_some());
+    let refusal = refusal
+        .filter(|it| !it.raised.caught || request.memory_limit.is_none() || target.is_some_and(|it| it.is_named));
     let is_wanted = request.memory_limit.is_some() || (is_its_step && refusal.as_ref().is_some_and(|it| !it.is_kill()));
     is_wanted.then(|| replay(run, rank, refusal, request.memory_limit))
 }
@@ -239,10 +201,13 @@ fn replay(run: &Run, rank: &Rank, refusal: Option<Refusal>, limit: Option<u64>) 
         trial.count(op, bytes, inventory.live_bytes(device).saturating_add(bytes));
     }
     let mut replay = conclude(rank, &trial, failed_at, first, limit.is_some());
-    if let (Some(room), Some(refusal), Some(_)) = (&mut replay.memory, &refusal, limit)
+    if let (Some(room), Some(refusal), Some(_)) = (&mut replay.memory, refusal, limit)
         && room.refused.is_none()
     {
-        room.look_ahead(&shortage(rank, refusal).account);
+        let account = Shortage::of(rank, refusal).account;
+        let (leak, left) = (account.leak.filter(|leak| leak.per == "step"), capacity.saturating_sub(room.peak_bytes));
+        room.steps_left = leak.and_then(|leak| left.checked_div(leak.growth_bytes));
+        room.estimated_peak_bytes = account.whole_pass_bytes;
     }
     Ok(replay)
 }
@@ -264,46 +229,35 @@ fn conclude(rank: &Rank, trial: &Trial, failed_at: Option<EventId>, first: Event
             ByteSize(reserved)
         ));
     }
-    let first_difference = (refused_at != failed_at && !is_hypothetical).then(|| Difference {
-        place: place_of(rank, refused_at.or(failed_at).unwrap_or_default()),
-        recorded: None,
-        replayed: None,
-        error: Some(format!(
-            "Only the {} ran out of memory.",
-            if refused_at.is_some() { "replay" } else { "recording" }
-        )),
+    let first_difference = (refused_at != failed_at && !is_hypothetical).then(|| {
+        let place = Place::of_event(rank, refused_at.or(failed_at).unwrap_or_default());
+        let which = if refused_at.is_some() { "replay" } else { "recording" };
+        Difference::by_error(place, format!("Only the {which} ran out of memory."))
     });
     let last = refused_at.or(failed_at).unwrap_or(EventId(rank.end_event().0.saturating_sub(1)));
     Replay {
         result: if refused_at == failed_at { Fidelity::Identical } else { Fidelity::Diverged },
         reproduced: failed_at.map(|op| refused_at == Some(op)),
-        backend: Framework::Engine.name(),
         device: trial.device.and_then(|device| rank.names.text(device)).unwrap_or("cpu").to_owned(),
         step: rank.steps.step_of(last),
         rank: rank.number,
         ops: trial.ops,
         from_step: rank.steps.step_of(first),
-        earlier_ops: 0,
-        substituted: 0,
-        skipped: 0,
-        unjudged: 0,
-        is_cut: false,
         digest: format!("{:016x}", trial.digest.digest()),
-        failure: failed_at.map(|op| place_of(rank, op)),
+        failure: failed_at.map(|op| Place::of_event(rank, op)),
         failure_ran: failed_at.is_some(),
-        repeats_only_the_write: false,
         first_difference,
-        precision: None,
         memory: Some(Room {
             capacity_bytes: trial.capacity,
             allocations: trial.allocations,
             peak_bytes: if trial.counts() { trial.peak_bytes } else { reserved },
-            refused: refused_at.map(|op| place_of(rank, op)),
+            refused: refused_at.map(|op| Place::of_event(rank, op)),
             refused_bytes,
             estimated_peak_bytes: None,
             steps_left: None,
             is_hypothetical,
         }),
         notes,
+        ..Replay::default()
     }
 }

@@ -1,8 +1,8 @@
 //! Which backend replays a step when none is named.
 
 use super::arguments::lack;
-use super::cursor::computes;
-use super::{Aim, Request, aim, subject};
+use super::plan::computes;
+use super::request::{Aim, Request};
 use crate::{Error, Framework, Node, Run};
 use gradtape_recorder::format::{Effect, EventId, KeyframeRecord, Output};
 use rustc_hash::FxHashSet;
@@ -13,10 +13,10 @@ pub fn needs_torch(run: &Run, request: &Request, has_imports: bool) -> Result<Op
     if run.framework() != Framework::Torch {
         return Ok(None);
     }
-    let (rank, failure) = subject(run, request)?;
+    let (rank, target) = request.subject(run)?;
     // Running out of memory is replayed without the ops.
-    let is_shortage = request.step.is_none() && failure.as_ref().is_some_and(|failure| failure.shortage.is_some());
-    let aim = aim(rank, failure, request).ok().filter(|_| !is_shortage && request.memory_limit.is_none());
+    let is_shortage = request.step.is_none() && target.is_some_and(|target| target.shortage.is_some());
+    let aim = request.aim(run).ok().filter(|_| !is_shortage && request.memory_limit.is_none());
     let Some(Aim { plan, .. }) = aim else { return Ok(None) };
     Ok(plan.stretches.iter().find_map(|stretch| {
         let loads =

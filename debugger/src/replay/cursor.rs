@@ -1,6 +1,6 @@
 //! A place in a keyframe, up to which a backend has run.
 
-use super::plan::{no_keyframe, stretch_holding};
+use super::plan::{computes, no_keyframe, stretch_holding};
 use super::{Backend, Outcome, Ready};
 use crate::describe::{StatsFacts, device_name};
 use crate::{Error, Framework, Node, unanswerable};
@@ -43,15 +43,6 @@ pub struct Cursor {
     generators: FxHashMap<EventId, Vec<u64>>,
     /// The bytes of each storage that the backend has.
     known: FxHashMap<EventId, Intervals>,
-}
-
-/// Views need not run, since every input is rebuilt from its recorded layout.
-pub(super) fn computes(node: &Node) -> bool {
-    let writes = node.outputs.iter().any(|output| matches!(output.effect, Effect::New | Effect::Written));
-    // An op that was refused memory did nothing, and the replay of the allocations checks the refusal.
-    let is_refusal =
-        |record: &Summary| matches!(record, Summary::Error(it) if it.op == Some(node.id) && it.memory.is_some());
-    (writes || (node.error.is_some() && !node.rank.summary.iter().any(is_refusal))) && node.def().name != OpDef::ARRIVAL
 }
 
 impl Cursor {

@@ -1,14 +1,13 @@
 //! Which steps can be replayed, and from which keyframes.
 
-use super::cursor::computes;
 use crate::words::ranges;
 use crate::{Error, Node, unanswerable};
 use bytesize::ByteSize;
-use gradtape_recorder::format::{EventId, Specimen, Summary};
+use gradtape_recorder::format::{Effect, EventId, OpDef, Specimen, Summary};
 use gradtape_recorder::read::{Keyframe, Rank};
 
 /// The stretches of events that replay one step, each from a keyframe.
-pub(super) struct Plan {
+pub(crate) struct Plan {
     pub stretches: Vec<Keyframe>,
     /// Ops before this only lead up to the step.
     pub first_event: EventId,
@@ -48,6 +47,15 @@ impl Plan {
             None => Ok(Plan { stretches: own, first_event: EventId(0), note }),
         }
     }
+}
+
+/// Views need not run, since every input is rebuilt from its recorded layout.
+pub(super) fn computes(node: &Node) -> bool {
+    let writes = node.outputs.iter().any(|output| matches!(output.effect, Effect::New | Effect::Written));
+    // An op that was refused memory did nothing, and the replay of the allocations checks the refusal.
+    let is_refusal =
+        |record: &Summary| matches!(record, Summary::Error(it) if it.op == Some(node.id) && it.memory.is_some());
+    (writes || (node.error.is_some() && !node.rank.summary.iter().any(is_refusal))) && node.def().name != OpDef::ARRIVAL
 }
 
 pub(super) fn total_length(stretches: &[Keyframe]) -> u64 {

@@ -1,7 +1,7 @@
 //! Would more precision help? The step runs twice on the engine, op by op: as recorded, and with its floats widened.
 
 use super::tolerance::epsilon_of;
-use super::{Backend, EngineBackend, Noise, Outcome, Ready, Replay, Request, replay};
+use super::{Backend, EngineBackend, Growth, Noise, Outcome, Precision, Ready, Replay, Request, replay};
 use crate::describe::StatsFacts;
 use crate::{Error, Framework, Node, Place, Run, unanswerable};
 use gradtape_engine::raw;
@@ -10,43 +10,8 @@ use gradtape_recorder::format::{Effect, EventId, Facts, NameId, Output, Tensor};
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::inputs_of;
 use rustc_hash::{FxHashMap, FxHashSet};
-use serde::Serialize;
 
 const MOST_LISTED: usize = 5;
-
-/// What a wider dtype did to a step.
-#[derive(Debug, Serialize)]
-pub struct Precision {
-    pub dtype: &'static str,
-    /// Whether the failure went away. `None` if there was none, or too little of the step ran to tell.
-    pub helps: Option<bool>,
-    /// The op that gives NaN all the same, though the guilty one no longer fails.
-    pub moved_to: Option<Place>,
-    /// The ops that add most to the error, worst first, each line and op once.
-    pub growth: Vec<Growth>,
-}
-
-/// The error of the recorded dtype against the wider one, as a share of the values' RMS, on both sides of an op.
-#[derive(Clone, Debug, Serialize)]
-pub struct Growth {
-    #[serde(flatten)]
-    pub place: Place,
-    /// The output's, as recorded.
-    pub dtype: &'static str,
-    /// Of its worst input.
-    pub before: f64,
-    pub after: f64,
-    /// Only the narrow output has non-finite values, which `after` leaves out.
-    pub overflows: bool,
-    /// The greatest magnitude in the wide output.
-    pub peak: f64,
-    #[serde(skip)]
-    op: EventId,
-    /// The factor by which the error grew, times where it ended up. So an op that only passes on a large error ranks
-    /// below the one that made it, and so does one that multiplies an error too small to matter.
-    #[serde(skip)]
-    gain: f64,
-}
 
 impl Growth {
     /// The earlier of two overflows is the one to look at.

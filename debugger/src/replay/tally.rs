@@ -2,10 +2,9 @@
 
 use super::cursor::Fate;
 use super::tolerance::{Drift, Likeness};
-use super::{Backend, Difference, Fidelity, Replay};
+use super::{Backend, Difference, Fidelity, Replay, Witness};
 use crate::Node;
 use crate::describe::StatsFacts;
-use crate::diagnose::Witness;
 use crate::words::counted;
 use gradtape_recorder::format::{Effect, EventId, Output};
 use std::collections::BTreeMap;
@@ -21,15 +20,13 @@ pub(super) struct Tally {
     digest: Xxh3Default,
     drift: Drift,
     witness: Option<Witness>,
-    /// An earlier op that has yet to run, if the witness is to count.
-    cause: Option<EventId>,
     refusals: BTreeMap<String, u64>,
 }
 
 impl Tally {
-    pub fn new(replay: Replay, first_event: EventId, witness: Option<Witness>, cause: Option<EventId>) -> Tally {
+    pub fn new(replay: Replay, first_event: EventId, witness: Option<Witness>) -> Tally {
         let (digest, drift) = (Xxh3Default::new(), Drift::default());
-        Tally { replay, lenient: false, first_event, digest, drift, witness, cause, refusals: BTreeMap::new() }
+        Tally { replay, lenient: false, first_event, digest, drift, witness, refusals: BTreeMap::new() }
     }
 
     pub fn finish(self) -> Replay {
@@ -69,9 +66,11 @@ impl Tally {
         };
         let in_step = node.id >= self.first_event;
         *if in_step { &mut self.replay.ops } else { &mut self.replay.earlier_ops } += 1;
-        self.cause.take_if(|cause| *cause == node.id);
+        if let Some(witness) = &mut self.witness {
+            witness.cause.take_if(|cause| *cause == node.id);
+        }
         if let Some(witness) = self.witness
-            && self.cause.is_none()
+            && witness.cause.is_none()
             && in_step
             && witness.site == node.site
             && (witness.recurs || witness.op == node.id)
@@ -85,7 +84,7 @@ impl Tally {
             self.replay.failure_ran = true;
             self.replay.reproduced = self.replay.reproduced.max(Some(again));
         }
-        let by_error = |error| Difference { place: node.place(), recorded: None, replayed: None, error: Some(error) };
+        let by_error = |error| Difference::by_error(node.place(), error);
         match (outcome, &node.error) {
             (Err(_), Some(_)) => {}
             (Err(error), None) => self.differs(Fidelity::Diverged, by_error(format!("The replay raised: {error}"))),

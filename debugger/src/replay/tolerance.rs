@@ -4,7 +4,7 @@
 //! cancel, Adam dividing one rounding error by another, a comparison of nearly equal values. So an op that is further off
 //! runs again with as much noise on its inputs as they show themselves, and is close if that moves it about as far.
 
-use super::Backend;
+use super::{Backend, Noise};
 use crate::Node;
 use gradtape_kernels::{DType, Stats};
 use gradtape_recorder::format::{Effect, EventId, Output, Tensor};
@@ -19,13 +19,6 @@ const SLACK_WITHOUT_TRIALS: f64 = 10.0;
 const LOOSEST: f64 = 5e-2;
 /// Rounding errors that an input with other bits is taken to hold at least.
 const ROUNDINGS: f64 = 4.0;
-
-/// The standard deviation to add to an input's elements: `absolute`, and `relative` times each.
-#[derive(Clone, Copy, Debug)]
-pub struct Noise {
-    pub absolute: f64,
-    pub relative: f64,
-}
 
 /// What can be said of an output with other bits than the recorded ones.
 #[derive(Clone, Copy, PartialEq)]

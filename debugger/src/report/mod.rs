@@ -17,11 +17,10 @@ mod texts;
 mod upstream;
 
 pub(crate) use array::Array;
-pub(crate) use rounding::ROUNDED;
 pub use texts::{Texts, texts};
 
-use crate::diagnose::{Diagnosis, Evidence, Question, Verdict, Witness, diagnose};
-use crate::replay::{self, Backend, Request, replay};
+use crate::diagnose::{Diagnosis, Evidence, Question, Verdict, diagnose, replay_request};
+use crate::replay::{Backend, Witness, replay};
 use crate::words::counted;
 use crate::{Error, Output, Run, unanswerable};
 use bytesize::ByteSize;
@@ -67,7 +66,7 @@ pub struct Report {
     pub verdict: Verdict,
     /// Whether a replay of the file failed as the run did. `None` if there is nothing that a replay could show.
     pub reproduced: Option<bool>,
-    /// As in a [`Replay`](replay::Replay).
+    /// As in a [`Replay`](crate::replay::Replay).
     pub repeats_only_the_write: bool,
     /// The backend that it was proved with.
     pub backend: Option<&'static str>,
@@ -222,7 +221,7 @@ pub(crate) fn draft(
         reduce::reduce(rank, Witness { op, ..witness }, backends, has_values)
     });
     let keyframes = match options.full && !is_oom {
-        true => replay::stretches(run, &options.question)?,
+        true => replay_request(run, &options.question)?.aim(run)?.plan.stretches,
         false => Vec::new(),
     };
     let (reduced, note) = match &reduction {
@@ -259,7 +258,8 @@ pub(crate) fn draft(
     let (mut reproduced, mut backend) = (witness.map(|_| false), None);
     for candidate in backends.iter_mut().filter(|it| can_replay && prover.is_none_or(|prover| it.framework() == prover))
     {
-        let Ok(replayed) = replay(&packed, &Request::default(), *candidate, |_, _| {}) else { continue };
+        let request = replay_request(&packed, &Question::default());
+        let Ok(replayed) = request.and_then(|it| replay(&packed, &it, *candidate, |_, _| {})) else { continue };
         (reproduced, backend) = (replayed.reproduced, Some(replayed.backend));
         if reproduced != Some(false) {
             break;

@@ -12,9 +12,6 @@ const ARGUMENT_DIGITS: u32 = 3;
 /// Parameters whose whole numbers are computed with, and are no sizes or positions.
 const OPERANDS: [&str; 9] = ["self", "other", "value", "fill_value", "s", "min", "max", "scalar", "scalars"];
 
-pub const ROUNDED: &str =
-    "This report gives the run's numbers to 2 digits, and rounds each tensor's range outwards. The run's own differ.";
-
 fn to_digits(value: f64, digits: u32) -> f64 {
     let rounded = format!("{value:.*e}", digits as usize - 1).parse().unwrap_or(value);
     if rounded.is_finite() { rounded } else { value }

@@ -1,6 +1,6 @@
 //! A trace in a temporary folder, and ways to ask it things and to tamper with it.
 
-use gradtape_debugger::diagnose::{Diagnosis, Failure, Question, diagnose};
+use gradtape_debugger::diagnose::{Diagnosis, Failure, Question, diagnose, replay_request};
 use gradtape_debugger::replay::{EngineBackend, Fidelity, Replay, Request, replay, replayable_steps};
 use gradtape_debugger::{Error, Run};
 use gradtape_engine::{Device, Flags, Result};
@@ -52,8 +52,9 @@ impl Tape {
     }
 
     pub fn replay(&self, step: impl Into<Option<u64>>) -> Result<Replay, Error> {
-        let request = Request { step: step.into(), ..Request::default() };
-        replay(&self.open(), &request, &mut EngineBackend::new(None)?, |_, _| {})
+        let run = self.open();
+        let request = Request { step: step.into(), ..replay_request(&run, &Question::default())? };
+        replay(&run, &request, &mut EngineBackend::new(None)?, |_, _| {})
     }
 
     /// Every op ran, and gave the recorded bits.

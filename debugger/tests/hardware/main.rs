@@ -79,7 +79,8 @@ impl Trial {
     }
 
     fn judge(&self) -> Judgement {
-        repeat(&self.run, Request::default(), 2, vec![on_cpu().unwrap()], on_cpu, |_, _| {}).unwrap().judgement
+        let request = diagnose::replay_request(&self.run, &Question::default()).unwrap();
+        repeat(&self.run, request, 2, vec![on_cpu().unwrap()], on_cpu, |_, _| {}).unwrap().judgement
     }
 
     #[track_caller]

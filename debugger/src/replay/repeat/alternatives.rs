@@ -1,9 +1,8 @@
 //! Other ways for PyTorch to compute the same step.
 
-use super::CPU;
-use super::watch::Sighting;
 use gradtape_ops::Product;
 use gradtape_recorder::format::Facts;
+use std::collections::BTreeSet;
 
 pub(super) struct Alternative {
     pub name: &'static str,
@@ -76,10 +75,8 @@ impl Alternative {
     }
 }
 
-/// Those that can change a replay like this one.
-pub(super) fn applying_to(seen: &Sighting) -> impl Iterator<Item = &'static Alternative> {
-    ALTERNATIVES.iter().filter(|alternative| {
-        let has_op = alternative.ops.iter().any(|product| seen.products.contains(product));
-        has_op && (alternative.is_other)(&seen.settings, seen.device == CPU)
-    })
+/// Those that can change a replay with these products and settings.
+pub(super) fn applying_to(products: &BTreeSet<Product>, settings: &Facts, is_cpu: bool) -> Vec<&'static Alternative> {
+    let has_op = |it: &Alternative| it.ops.iter().any(|product| products.contains(product));
+    ALTERNATIVES.iter().filter(|it| has_op(it) && (it.is_other)(settings, is_cpu)).collect()
 }

@@ -4,18 +4,48 @@
 //! vary from run to run, so there other bits alone never are.
 
 use super::alternatives::Alternative;
-use super::watch::{Results, Sighting};
-use super::{CPU, Judgement, Trial, Verdict};
+use super::watch::{Results, Sighting, Trial};
 use crate::describe::device_name;
-use crate::diagnose::refuted;
+use crate::recheck::failed_rechecks;
 use crate::replay::Fidelity;
 use crate::words::{counted, non_finite, number, series};
 use crate::{Node, Place};
 use gradtape_kernels::Stats;
 use gradtape_recorder::read::Rank;
+use serde::Serialize;
 
+pub(super) const CPU: &str = "cpu";
 /// No order of summation moves a statistic by this share of the largest value.
 const BEYOND_ROUNDING: f64 = 0.05;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    /// Nothing went wrong in the ops that ran.
+    NoFault,
+    /// The failure happens wherever the step runs.
+    Program,
+    /// The same inputs have given different results.
+    Transient,
+    /// One device always disagrees with the CPU.
+    Persistent,
+    /// The failure goes away with another of PyTorch's kernels.
+    Kernel,
+    Undetermined,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Judgement {
+    pub verdict: Verdict,
+    /// The op that the verdict is about.
+    pub suspect: Option<Place>,
+    #[serde(skip)]
+    pub suspect_id: Option<u64>,
+    pub suspect_device: Option<String>,
+    /// For a kernel, the Python that avoids it.
+    pub switch: Option<&'static str>,
+    pub evidence: Vec<String>,
+}
 
 pub(super) struct Case<'a> {
     pub rank: &'a Rank,
@@ -118,7 +148,7 @@ impl Case<'_> {
         let on_cpu = all.iter().find(|each| each.device == CPU).map(|each| &each.results[0]);
         let dissenter = all.iter().find(|each| on_cpu.is_some_and(|on_cpu| each.results[0] != *on_cpu));
         let runs: usize = all.iter().map(|each| each.results.len()).sum();
-        let was_refuted = refuted(self.rank).any(|(other, ..)| other.id == node.id);
+        let was_refuted = failed_rechecks(self.rank).any(|failed| failed.node.id == node.id);
         let too_few =
             "One result against another cannot say which is wrong, or whether it stays so. Repeat more often.";
         let (verdict, device, reason) = match (all.iter().find(|each| !each.is_steady()), dissenter) {
@@ -206,7 +236,7 @@ impl Case<'_> {
 
     /// The recording itself may have seen a result that it did not keep.
     fn by_recheck(&self) -> Option<Judgement> {
-        let (node, ..) = refuted(self.rank).next()?;
+        let node = failed_rechecks(self.rank).next()?.node;
         let text = "The recording ran this op more than once, and the results differed.".to_owned();
         let (suspect_id, suspect_device) = (Some(node.id.0), Some(recorded_device(&node).to_owned()));
         Some(Judgement { suspect_id, suspect_device, ..judged(Verdict::Transient, Some(node.place()), [text]) })

@@ -4,43 +4,14 @@ mod alternatives;
 mod judgement;
 mod watch;
 
-use super::{Backend, Fidelity, Replay, Request, replay};
-use crate::diagnose::{Verdict as Finding, diagnose};
-use crate::{Error, Framework, Place, Run, unanswerable};
+pub use judgement::{Judgement, Verdict};
+
+use super::{Backend, Fidelity, Replay, Request};
+use crate::{Error, Framework, Run, unanswerable};
 use alternatives::Alternative;
+use judgement::CPU;
 use serde::Serialize;
-use watch::{Sighting, Watch};
-
-const CPU: &str = "cpu";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Verdict {
-    /// Nothing went wrong in the ops that ran.
-    NoFault,
-    /// The failure happens wherever the step runs.
-    Program,
-    /// The same inputs have given different results.
-    Transient,
-    /// One device always disagrees with the CPU.
-    Persistent,
-    /// The failure goes away with another of PyTorch's kernels.
-    Kernel,
-    Undetermined,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Judgement {
-    pub verdict: Verdict,
-    /// The op that the verdict is about.
-    pub suspect: Option<Place>,
-    #[serde(skip)]
-    pub suspect_id: Option<u64>,
-    pub suspect_device: Option<String>,
-    /// For a kernel, the Python that avoids it.
-    pub switch: Option<&'static str>,
-    pub evidence: Vec<String>,
-}
+use watch::Trial;
 
 #[derive(Debug, Serialize)]
 pub struct Repetition {
@@ -62,35 +33,11 @@ pub struct Repeated {
     pub runs: Vec<Repetition>,
 }
 
-/// One replay, and what was seen during it.
-struct Trial {
-    replay: Replay,
-    seen: Sighting,
-}
-
-impl Trial {
-    fn run(
-        run: &Run,
-        request: &Request,
-        backend: &mut dyn Backend,
-        alternative: Option<&'static Alternative>,
-        progress: &mut impl FnMut(u64, u64),
-    ) -> Result<Trial, Error> {
-        let mut watch = Watch::new(backend, alternative);
-        let replay = replay(run, request, &mut watch, progress)?;
-        Ok(Trial { replay, seen: watch.seen })
-    }
-
-    fn repetition(&self, alternative: Option<&Alternative>) -> Repetition {
-        let Replay { device, result, reproduced, digest, .. } = &self.replay;
+impl Repetition {
+    fn of(Trial { replay, .. }: &Trial, alternative: Option<&Alternative>) -> Repetition {
+        let (device, digest) = (replay.device.clone(), replay.digest.clone());
         let alternative = alternative.map(|alternative| alternative.name);
-        Repetition {
-            device: device.clone(),
-            alternative,
-            result: *result,
-            reproduced: *reproduced,
-            digest: digest.clone(),
-        }
+        Repetition { device, alternative, result: replay.result, reproduced: replay.reproduced, digest }
     }
 }
 
@@ -109,14 +56,13 @@ pub fn repeat(
     let Some(first) = backends.first_mut().filter(|_| times > 0) else {
         return unanswerable("there is nothing to repeat on");
     };
-    let diagnosis = diagnose(run, &request.question).ok();
-    let is_oom = diagnosis.as_ref().is_some_and(|diagnosis| diagnosis.verdict == Finding::Oom);
-    let failure = diagnosis.and_then(|diagnosis| diagnosis.failure);
-    let rank = run.rank(request.rank.or(failure.as_ref().map(|failure| failure.rank)))?;
+    let (rank, _) = request.subject(run)?;
+    let is_oom = request.target.as_ref().is_some_and(|target| target.shortage.is_some());
+    let failure = request.target.as_ref().map(|target| target.place.clone());
     let is_engine = [Framework::of(rank), first.framework()] == [Framework::Engine; 2];
     let mut search = None;
     if is_engine && request.step.is_none() && !is_oom {
-        let found = watch::search(rank, failure.as_ref().map(|it| it.place.step), &mut **first, &mut progress)?;
+        let found = watch::search(rank, failure.as_ref().map(|place| place.step), &mut **first, &mut progress)?;
         request.step = found.deviations.keys().next().map(|&op| rank.steps.step_of(op));
         search = Some(found);
     }
@@ -132,16 +78,16 @@ pub fn repeat(
     let mut others = Vec::new();
     let failing = by_device.iter().position(|trials| judgement::always_fails(trials));
     if let Some(at) = failing.filter(|&at| backends[at].framework() == Framework::Torch) {
-        for alternative in alternatives::applying_to(&by_device[at][0].seen) {
+        let seen = &by_device[at][0].seen;
+        for alternative in alternatives::applying_to(&seen.products, &seen.settings, seen.device == CPU) {
             others
                 .push((alternative, Trial::run(run, &request, &mut *backends[at], Some(alternative), &mut progress)?));
         }
     }
 
-    let failure = failure.map(|failure| failure.place);
     let case = judgement::Case { rank, is_engine, failure, search, by_device: &by_device, alternatives: &others };
     let judgement = case.judge();
-    let originals = by_device.iter().flatten().map(|trial| trial.repetition(None));
-    let runs = originals.chain(others.iter().map(|(other, trial)| trial.repetition(Some(other)))).collect();
+    let originals = by_device.iter().flatten().map(|trial| Repetition::of(trial, None));
+    let runs = originals.chain(others.iter().map(|(other, trial)| Repetition::of(trial, Some(other)))).collect();
     Ok(Repeated { replay: by_device.swap_remove(0).swap_remove(0).replay, judgement, runs })
 }

@@ -2,8 +2,8 @@
 
 use super::alternatives::Alternative;
 use crate::describe::StatsFacts;
-use crate::replay::{Backend, Cursor, Noise, Outcome, Ready};
-use crate::{Error, Framework, Node};
+use crate::replay::{Backend, Cursor, Noise, Outcome, Ready, Replay, Request, replay};
+use crate::{Error, Framework, Node, Run};
 use gradtape_kernels::Stats;
 use gradtape_ops::Product;
 use gradtape_recorder::format::{EventId, Facts, Tensor};
@@ -47,7 +47,7 @@ pub(super) struct Sighting {
     pub went_wrong: bool,
 }
 
-pub(super) struct Watch<'b> {
+struct Watch<'b> {
     backend: &'b mut dyn Backend,
     alternative: Option<&'static Alternative>,
     pub seen: Sighting,
@@ -107,6 +107,26 @@ impl Backend for Watch<'_> {
 
     fn read(&mut self, rank: &Rank, tensor: &Tensor) -> Result<Vec<u8>, Error> {
         self.backend.read(rank, tensor)
+    }
+}
+
+/// One replay, and what was seen during it.
+pub(super) struct Trial {
+    pub replay: Replay,
+    pub seen: Sighting,
+}
+
+impl Trial {
+    pub fn run(
+        run: &Run,
+        request: &Request,
+        backend: &mut dyn Backend,
+        alternative: Option<&'static Alternative>,
+        progress: &mut impl FnMut(u64, u64),
+    ) -> Result<Trial, Error> {
+        let mut watch = Watch::new(backend, alternative);
+        let replay = replay(run, request, &mut watch, progress)?;
+        Ok(Trial { replay, seen: watch.seen })
     }
 }
 

@@ -1,0 +1,236 @@
+//! Shapes or dtypes that do not fit: where each operand came from, and what differs from the pass that went well.
+
+use super::error::{self, LONGEST_TRAIL, brings_data, provenance};
+use super::rule::Rule;
+use crate::diagnose::failure::{Explanation, Failure, Hop};
+use crate::diagnose::search::incident::Incident;
+use crate::{Node, Run};
+use gradtape_kernels::{DType, Layout};
+use gradtape_recorder::format::{EventId, NameId, Phase, Raised, Tensor};
+use gradtape_recorder::read::Rank;
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::ops::Range;
+
+const DTYPE_WORDS: [&str; 7] =
+    ["dtype", "scalar type", "type (", "result type", "input type", "weight type", "not implemented for '"];
+const SHAPE_WORDS: [&str; 7] = ["shape", "size", "dimension", "broadcast", "channels", "multipl", "elements"];
+const MOST_EVENTS_IN_PASS: u64 = 200_000;
+const MOST_PASSES_BACK: usize = 4;
+const MOST_OPERANDS_TOLD: usize = 4;
+
+pub struct Mismatch<'r> {
+    raised: &'r Raised,
+    aspect: Aspect,
+    op: Option<Node<'r>>,
+    /// Of its first few inputs.
+    makers: Vec<Option<Node<'r>>>,
+    change: Option<Change<'r>>,
+    /// From where the change began, each op with what it handed on.
+    trail: Vec<(Node<'r>, Layout)>,
+}
+
+enum Change<'r> {
+    /// The op passed in an earlier step, with this input as `old`.
+    Input {
+        input: usize,
+        old: Layout,
+        step: u64,
+    },
+    OddDtype(DType),
+    /// The check ran before any op, so its operands are unknown. This is the first result that an earlier step had as `old`.
+    Result {
+        node: Node<'r>,
+        new: Layout,
+        old: Layout,
+        step: u64,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Aspect {
+    Shape,
+    Dtype,
+}
+
+impl Aspect {
+    fn of(raised: &Raised) -> Option<Aspect> {
+        let message = raised.message.to_lowercase();
+        let says = |words: &[&str]| words.iter().any(|word| message.contains(word));
+        match raised.class.as_str() {
+            // Python's own errors may name a size or a dtype that some object lacks.
+            "AttributeError" | "KeyError" | "NameError" | "TypeError" => None,
+            _ if says(&["memory", "alloc"]) => None,
+            _ if says(&DTYPE_WORDS) => Some(Aspect::Dtype),
+            _ => says(&SHAPE_WORDS).then_some(Aspect::Shape),
+        }
+    }
+
+    fn differs(self, a: &Layout, b: &Layout) -> bool {
+        if self == Aspect::Shape { a.shape != b.shape } else { a.dtype != b.dtype }
+    }
+}
+
+/// A pass's ops, each with how often its site had run in the pass before it.
+fn numbered(rank: &Rank, events: Range<EventId>) -> Vec<((NameId, u32), Node<'_>)> {
+    let start = events.start.max(EventId(events.end.0.saturating_sub(MOST_EVENTS_IN_PASS)));
+    let mut counts = FxHashMap::default();
+    let nodes = Node::all_in(rank, start..events.end);
+    nodes
+        .map(|node| ((node.site, *counts.entry(node.site).and_modify(|count| *count += 1).or_insert(0)), node))
+        .collect()
+}
+
+/// The ops of the pass that failed, each with its like in an earlier one.
+struct History<'r>(Vec<(Node<'r>, Option<Node<'r>>)>);
+
+impl<'r> History<'r> {
+    fn before(rank: &'r Rank, end: EventId) -> History<'r> {
+        let passes = rank.steps.passes();
+        let earlier = &passes[..passes.partition_point(|numbered| numbered.pass.end_event < end)];
+        let own = numbered(rank, earlier.last().map_or(EventId(0), |last| last.pass.end_event)..end);
+        let last = own.last().map(|(key, _)| *key);
+        let mut candidates = earlier.iter().rev().take(MOST_PASSES_BACK).map(|numbered_pass| {
+            FxHashMap::from_iter(numbered(rank, numbered_pass.pass.first_event..numbered_pass.pass.end_event))
+        });
+        let mut likes = candidates.find(|ops| last.is_some_and(|key| ops.contains_key(&key))).unwrap_or_default();
+        History(own.into_iter().map(|(key, node)| (node, likes.remove(&key))).collect())
+    }
+
+    fn like(&self, node: &Node) -> Option<&Node<'r>> {
+        self.0[self.0.binary_search_by_key(&node.id, |(node, _)| node.id).ok()?].1.as_ref()
+    }
+
+    /// The op that gave an input just this form, which may be a view.
+    fn maker(&self, node: &Node<'r>, tensor: &Tensor) -> Option<Node<'r>> {
+        let earlier = &self.0[..self.0.partition_point(|(other, _)| other.id < node.id)];
+        let gives = |other: &&Node| {
+            let mut outputs = other.outputs.iter().map(|output| &output.tensor);
+            outputs.any(|output| output.storage == tensor.storage && output.layout == tensor.layout)
+        };
+        let in_pass = earlier.iter().map(|(other, _)| other).rfind(gives).cloned();
+        in_pass.or_else(|| Some(node.writers_of(tensor).next()?.0))
+    }
+
+    /// The first input that the op's like had otherwise, and how it had it.
+    fn changed_input(&self, node: &Node, aspect: Aspect) -> Option<(usize, Layout)> {
+        let mut pairs = node.inputs.iter().zip(&self.like(node)?.inputs).enumerate();
+        let (input, (_, old)) = pairs.find(|(_, (new, old))| aspect.differs(&new.tensor.layout, &old.tensor.layout))?;
+        Some((input, old.tensor.layout.clone()))
+    }
+
+    /// The makers of the inputs that `pick` chooses, from the earliest on, each with what it handed on.
+    fn trail(
+        &self,
+        node: &Node<'r>,
+        input: usize,
+        pick: impl Fn(&Node<'r>) -> Option<usize>,
+    ) -> Vec<(Node<'r>, Layout)> {
+        let step = |node: &Node<'r>, input: usize| {
+            let tensor = &node.inputs[input].tensor;
+            Some((self.maker(node, tensor)?, tensor.layout.clone()))
+        };
+        let earlier = |(node, _): &(Node<'r>, Layout)| step(node, pick(node)?);
+        let mut trail: Vec<_> = std::iter::successors(step(node, input), earlier).take(LONGEST_TRAIL).collect();
+        trail.reverse();
+        trail
+    }
+
+    fn changed_result(&self, aspect: Aspect) -> Option<Change<'r>> {
+        self.0.iter().find_map(|(node, like)| {
+            let like = like.as_ref().filter(|_| node.phase() == Phase::Forward)?;
+            let mut pairs = node.outputs.iter().zip(&like.outputs).map(|(a, b)| (&a.tensor.layout, &b.tensor.layout));
+            let (new, old) = pairs.find(|(new, old)| aspect.differs(new, old))?;
+            Some(Change::Result { node: node.clone(), new: new.clone(), old: old.clone(), step: like.step() })
+        })
+    }
+}
+
+fn beginning(first: &Node, layout: &Layout) -> String {
+    match brings_data(first) {
+        true => format!("the {layout} that came in at {}", first.place().short_line()),
+        false => format!("{}, which gave {layout}", first.place().op_at()),
+    }
+}
+
+/// Of the operands, the one whose dtype is the least likely to be meant: not the model's own, nor the usual f32.
+fn odd_dtype(node: &Node) -> Option<usize> {
+    let dtype = |input: usize| node.inputs[input].tensor.layout.dtype;
+    let of_model = node.inputs.iter().filter(|input| input.tensor.label.is_some());
+    let model_dtypes: FxHashSet<_> = of_model.map(|input| input.tensor.layout.dtype).collect();
+    let is_model_dtype = |input: usize| model_dtypes.contains(&dtype(input));
+    let names = node.input_names();
+    let is_position = |input: usize| matches!(names[input], Some("target" | "index" | "indices"));
+    let oddness = |&input: &usize| {
+        let is_bad_position = is_position(input) && dtype(input) != DType::I64;
+        (is_bad_position, !is_position(input), !is_model_dtype(input), dtype(input) != DType::F32)
+    };
+    (0..node.inputs.len()).rev().max_by_key(oddness)
+}
+
+impl Mismatch<'_> {
+    fn operand_text(&self, input: usize) -> Option<String> {
+        let op = self.op.as_ref()?;
+        let (name, tensor) = (op.parameter_of(input).unwrap_or_default(), &op.inputs[input].tensor);
+        let origin = provenance(op, tensor, self.makers[input].as_ref()).map(|origin| format!(", {origin}"));
+        Some(format!("Its {name} is {}{}.", tensor.layout, origin.unwrap_or_default()))
+    }
+
+    fn change_text(&self) -> Option<String> {
+        let start = self.trail.first().map(|(first, new)| beginning(first, new));
+        Some(match self.change.as_ref()? {
+            Change::Input { input, old, step } => {
+                let name = self.op.as_ref()?.parameter_of(*input).unwrap_or_default();
+                let start = start.map(|start| format!(" The change begins with {start}.")).unwrap_or_default();
+                format!("At step {step} this op passed, and its {name} was {old}.{start}")
+            }
+            Change::OddDtype(dtype) => format!("The {} begins with {}.", dtype.name(), start?),
+            Change::Result { node, new, old, step } => {
+                format!("This pass first differs in {}, where step {step} had {old}.", beginning(node, new))
+            }
+        })
+    }
+}
+
+impl<'r> Rule<'r> for Mismatch<'r> {
+    fn find(_: &'r Run, incident: &Incident<'r>) -> Option<Self> {
+        let (rank, raised) = (incident.rank, incident.error()?);
+        let aspect = Aspect::of(raised)?;
+        let Some(op) = error::raising_op(rank, raised) else {
+            let change = Some(History::before(rank, raised.before).changed_result(aspect)?);
+            return Some(Mismatch { raised, aspect, op: None, makers: Vec::new(), change, trail: Vec::new() });
+        };
+        let history = History::before(rank, EventId(op.id.0.saturating_add(1)));
+        let makers = op.inputs.iter().take(MOST_OPERANDS_TOLD).map(|input| history.maker(&op, &input.tensor)).collect();
+        let (change, trail) = if let Some((input, old)) = history.changed_input(&op, aspect) {
+            let trail = history.trail(&op, input, |node| Some(history.changed_input(node, aspect)?.0));
+            (Some(Change::Input { input, old, step: history.like(&op)?.step() }), trail)
+        } else if let Some(input) = odd_dtype(&op).filter(|_| aspect == Aspect::Dtype) {
+            let dtype = op.inputs[input].tensor.layout.dtype;
+            let trail =
+                history.trail(&op, input, |node| node.inputs.iter().position(|it| it.tensor.layout.dtype == dtype));
+            (Some(Change::OddDtype(dtype)), trail)
+        } else {
+            (None, Vec::new())
+        };
+        Some(Mismatch { raised, aspect, op: Some(op), makers, change, trail })
+    }
+
+    fn op(&self) -> Option<&Node<'r>> {
+        self.op.as_ref()
+    }
+
+    fn describe(&self, incident: &Incident) -> Failure {
+        let operands = (0..self.makers.len()).filter_map(|input| self.operand_text(input));
+        let text = Vec::from_iter(operands.chain(self.change_text())).join(" ");
+        let explanation = match (self.aspect, self.trail.first()) {
+            (Aspect::Shape, _) => Explanation::new("shape_mismatch", text),
+            (Aspect::Dtype, first) => {
+                let advice = first.map(|(first, _)| format!("convert it at {}", first.place().short_line()));
+                Explanation { mechanism: "dtype_mismatch", text, advice }
+            }
+        };
+        let hops = self.trail.iter().map(|(node, layout)| Hop::at(node, layout.to_string()));
+        let path = hops.chain(self.op.iter().map(|op| Hop::at(op, "refuses it"))).collect();
+        error::mistake(incident.rank, self.raised, self.op(), explanation, path)
+    }
+}

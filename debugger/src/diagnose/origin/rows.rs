@@ -1,0 +1,238 @@
+//! From a bad element back to the input data behind it.
+//!
+//! This needs no values. It follows the box of elements that the bad one depends on through each op's layouts, for
+//! the ops whose structure is known. Only a lookup by index needs the indices, and so a keyframe.
+
+use super::cause::Cause;
+use crate::replay::stored_element;
+use crate::{Node, Place};
+use gradtape_kernels::{Dims, Layout};
+use gradtape_ops::{Along, Dependence};
+use gradtape_recorder::format::{Argument, Phase};
+use gradtape_recorder::read::Rank;
+use gradtape_recorder::semantics::inputs_of;
+use itertools::Itertools;
+use serde::Serialize;
+
+const MOST_OPS_TRIED: u32 = 4000;
+const DEEPEST: u32 = 1000;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Rows {
+    /// Which sample of the batch, if the batch was seen to be cut from a larger tensor.
+    pub batch_row: Option<u64>,
+    /// As in `[22, 3, :]`.
+    pub index: String,
+    /// As in `f32[36, 5, 16]`.
+    pub tensor: String,
+    /// Where that tensor was made.
+    pub place: Place,
+}
+
+/// For each dimension, the first and the last coordinate.
+#[derive(Clone)]
+struct Region(Vec<(u64, u64)>);
+
+impl Region {
+    fn whole(shape: &[u64]) -> Region {
+        Region(shape.iter().map(|size| (0, size.saturating_sub(1))).collect())
+    }
+
+    /// The whole of `shape`, but for the dimensions that `source` maps to one of this region's.
+    fn project(&self, shape: &[u64], source: impl Fn(usize) -> Option<usize>) -> Region {
+        let mut region = Region::whole(shape);
+        for (dimension, (range, &size)) in region.0.iter_mut().zip(shape).enumerate() {
+            *range = source(dimension)
+                .and_then(|from| self.0.get(from).copied())
+                .filter(|&(_, last)| last < size)
+                .unwrap_or(*range);
+        }
+        region
+    }
+
+    /// The same elements of the storage, as another view of it sees them.
+    fn seen_through(&self, own: &Layout, other: &Layout) -> Option<Region> {
+        let (first, last): (Dims, Dims) = self.0.iter().copied().unzip();
+        let corner = |at: &Dims| other.coordinates_of(own.element_at(at)).filter(|_| own.dtype == other.dtype);
+        let pairs = corner(&first)?.into_iter().zip(corner(&last)?);
+        Some(Region(pairs.map(|(a, b)| (a.min(b), a.max(b))).collect()))
+    }
+
+    fn single(&self, dimension: usize) -> Option<u64> {
+        self.0.get(dimension).filter(|(first, last)| first == last).map(|range| range.0)
+    }
+
+    fn narrows(&self, shape: &[u64]) -> bool {
+        self.0 != Region::whole(shape).0
+    }
+
+    fn text(&self, shape: &[u64]) -> String {
+        let part = |(&(first, last), &size): (&(u64, u64), &u64)| match last - first + 1 {
+            1 => first.to_string(),
+            length if length == size => ":".to_owned(),
+            _ => format!("{first}:{}", last + 1),
+        };
+        format!("[{}]", self.0.iter().zip(shape).map(part).collect::<Vec<_>>().join(", "))
+    }
+}
+
+fn dimensions(node: &Node, rank: usize) -> Option<Vec<usize>> {
+    let items = match node.argument("dim")? {
+        Argument::List(items) => items,
+        single => vec![single],
+    };
+    items.iter().map(|item| Some((item.as_number()? as i64).rem_euclid(rank.max(1) as i64) as usize)).collect()
+}
+
+/// The part of an input that a region of an output depends on.
+fn dependency(node: &Node, output: &Layout, region: &Region, input: usize) -> Option<Region> {
+    let shape = node.inputs[input].tensor.layout.shape.as_slice();
+    let (rank, out_rank) = (shape.len(), output.shape.len());
+    let is_pointwise = node.def().pointwise || node.outputs[0].lane.is_some();
+    Some(match if is_pointwise { Dependence::Elementwise } else { node.traits().rows? } {
+        Dependence::Elementwise => {
+            let skipped = out_rank.checked_sub(rank)?;
+            region.project(shape, |at| (shape[at] == output.shape[at + skipped]).then_some(at + skipped))
+        }
+        Dependence::Matrices if rank == out_rank && input + 2 >= node.inputs.len() => {
+            let summed = if input + 2 == node.inputs.len() { rank.checked_sub(1)? } else { rank.checked_sub(2)? };
+            region.project(shape, |at| (at != summed).then_some(at))
+        }
+        Dependence::PerChannel if input == 0 && out_rank == 1 => region.project(shape, |at| (at == 1).then_some(0)),
+        Dependence::Embedded if input == 1 => region.project(shape, Some),
+        joined @ (Dependence::Concatenated | Dependence::Stacked) => {
+            let is_stack = joined == Dependence::Stacked;
+            let along = dimensions(node, out_rank).map_or(Some(0), |given| given.first().copied())?;
+            let size = |index: usize| {
+                if is_stack { 1 } else { node.inputs[index].tensor.layout.shape.get(along).copied().unwrap_or(0) }
+            };
+            let start = (0..input).map(size).fold(0, u64::saturating_add);
+            let mut own = region.clone();
+            let (first, last) = *own.0.get(along)?;
+            own.0[along] = (first.saturating_sub(start), last.checked_sub(start)?.min(size(input).checked_sub(1)?));
+            (own.0[along].0 <= own.0[along].1).then_some(())?;
+            own.project(shape, |at| Some(if is_stack && at >= along { at + 1 } else { at }))
+        }
+        Dependence::PerSample if input == 0 => region.project(shape, |at| (at == 0).then_some(0)),
+        Dependence::AlongDim if shape == output.shape.as_slice() => {
+            let mixed = dimensions(node, rank).unwrap_or(vec![rank.checked_sub(1)?]);
+            region.project(shape, |at| (!mixed.contains(&at)).then_some(at))
+        }
+        Dependence::Reduced => {
+            let reduced = dimensions(node, rank)?;
+            let dropped_before = |at: usize| {
+                if rank == out_rank { 0 } else { (0..at).filter(|before| reduced.contains(before)).count() }
+            };
+            region.project(shape, |at| (!reduced.contains(&at)).then(|| at - dropped_before(at)))
+        }
+        _ => return None,
+    })
+}
+
+/// For `data[rows]`, the part of `data` behind a region, if a keyframe has the row numbers.
+fn looked_up(node: &Node, region: &Region) -> Option<Region> {
+    let by_rows = match (node.traits().indexing?.along, node.argument("indices")) {
+        (Along::Each, Some(Argument::List(items))) => items.len() == 1,
+        (Along::Dim, _) => dimensions(node, 1 << 16)? == [0],
+        _ => false,
+    };
+    let [data, rows] = node.inputs.as_slice() else { return None };
+    let is_list = by_rows && rows.tensor.layout.shape.len() == 1 && rows.tensor.layout.dtype.size_bytes() > 1;
+    let row = stored_element(node, &rows.tensor, region.single(0).filter(|_| is_list)?)? as i64;
+    let row = row.checked_rem_euclid(*data.tensor.layout.shape.first()? as i64)? as u64;
+    let mut found = region.project(&data.tensor.layout.shape, Some);
+    found.0[0] = (row, row);
+    Some(found)
+}
+
+struct Search {
+    tries: u32,
+}
+
+impl Search {
+    fn through_op(
+        &mut self,
+        node: &Node,
+        output: usize,
+        region: &Region,
+        first: Option<usize>,
+        depth: u32,
+    ) -> Option<Rows> {
+        self.tries += 1;
+        let written = node.outputs.get(output).filter(|_| self.tries < MOST_OPS_TRIED && depth < DEEPEST)?;
+        let layout = &written.tensor.layout;
+        if !region.narrows(&layout.shape) {
+            return None;
+        }
+        let here = || Rows {
+            batch_row: None,
+            index: region.text(&layout.shape),
+            tensor: layout.to_string(),
+            place: node.place(),
+        };
+        if node.traits().rows == Some(Dependence::Picked) {
+            let source = looked_up(node, region).and_then(|region| self.through_input(node, 0, &region, depth));
+            return Some(source.map_or_else(here, |source| Rows {
+                batch_row: region.single(0).filter(|_| layout.shape[0] > 1),
+                ..source
+            }));
+        }
+        let mut inputs: Vec<_> = inputs_of(node, written)
+            .filter(|(_, input)| input.tensor.label.is_none())
+            .map(|(index, _)| index)
+            .collect();
+        if inputs_of(node, written).next().is_none() {
+            let is_data = node.def().is_observation() || (node.def().random && node.site_facts().module.is_none());
+            return is_data.then(here);
+        }
+        inputs.sort_by_key(|&index| Some(index) != first);
+        inputs
+            .into_iter()
+            .find_map(|input| self.through_input(node, input, &dependency(node, layout, region, input)?, depth))
+    }
+
+    fn through_input(&mut self, node: &Node, input: usize, region: &Region, depth: u32) -> Option<Rows> {
+        let tensor = &node.inputs[input].tensor;
+        let in_view = |(writer, output): &(Node, usize)| {
+            region.seen_through(&tensor.layout, &writer.outputs[*output].tensor.layout)
+        };
+        let (maker, made) = node.writers_of(tensor).take(DEEPEST as usize).last()?;
+        let whole = &maker.outputs[made].tensor.layout;
+        let steps = &node.rank.steps;
+        let is_older = steps.step_of(maker.id) < steps.step_of(node.id);
+        // A batch that was cut from a data set made beforehand.
+        if is_older || (whole.numel() > tensor.layout.numel() && maker.site_facts().module.is_none() && !maker.grad) {
+            let found = in_view(&(maker.clone(), made)).filter(|found| found.narrows(&whole.shape))?;
+            let batch = Region::whole(&tensor.layout.shape).seen_through(&tensor.layout, whole);
+            // A single row is a sample, which is yet to be put into a batch.
+            let first_row = batch
+                .filter(|batch| batch.narrows(&whole.shape) && batch.single(0).is_none())
+                .and_then(|batch| Some(batch.0.first()?.0));
+            let batch_row = found.single(0).zip(first_row).and_then(|(row, first)| row.checked_sub(first));
+            let rows =
+                Rows { batch_row, index: found.text(&whole.shape), tensor: whole.to_string(), place: maker.place() };
+            return (maker.phase() == Phase::Forward && maker.site_facts().module.is_none()).then_some(rows);
+        }
+        let (region, (writer, output)) =
+            node.writers_of(tensor).take(DEEPEST as usize).find_map(|found| Some((in_view(&found)?, found)))?;
+        self.through_op(&writer, output, &region, None, depth + 1)
+    }
+}
+
+/// The data behind an output's first bad element. `culprit` is the input to try first.
+pub fn behind(node: &Node, output: usize, culprit: Option<usize>, cause: &Cause) -> Option<Rows> {
+    let written = &node.outputs[output];
+    let region = Region(written.tensor.layout.unravel(*written.bad.first()?).iter().map(|&at| (at, at)).collect());
+    let rows = Search { tries: 0 }.through_op(node, output, &region, culprit, 0)?;
+    Some(Rows { batch_row: rows.batch_row.or_else(|| place_in_batch(node.rank, cause)), ..rows })
+}
+
+/// Where a value that began in one sample went when the samples were stacked.
+fn place_in_batch(rank: &Rank, cause: &Cause) -> Option<u64> {
+    let nodes = cause.path.iter().map_while(|(value, _)| Node::get(rank, value.op));
+    let nodes = nodes.take_while(|node| node.site_facts().module.is_none());
+    let (before, stack) = nodes.tuple_windows().find(|(_, node)| node.traits().rows == Some(Dependence::Stacked))?;
+    let along_first = dimensions(&stack, stack.outputs.first()?.tensor.layout.shape.len()).is_none_or(|it| it == [0]);
+    let row = stack.inputs.iter().position(|input| input.tensor.writer == Some(before.id))?;
+    along_first.then_some(row as u64)
+}

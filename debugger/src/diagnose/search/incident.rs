@@ -1,0 +1,178 @@
+//! A failure as the search finds it, before any rule explains it.
+
+use super::skips::Stall;
+use crate::diagnose::origin::cause::{Cause, Source};
+use crate::{Node, Place};
+use gradtape_recorder::format::{EventId, Exit, Harm, HarmKind, Raised, Role, Tensor};
+use gradtape_recorder::read::Rank;
+use serde::Serialize;
+use std::collections::BTreeSet;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Healthy,
+    Nonfinite,
+    Oom,
+    Error,
+    /// An op gave another result when the recording ran it again.
+    Corrupt,
+}
+
+/// How a failure showed.
+#[derive(Clone, Copy)]
+pub enum Symptom<'r> {
+    Harm(&'r Harm),
+    Stall(Stall<'r>),
+    Error(&'r Raised),
+    Exit(&'r Exit),
+    /// This input of this collective did harm on another rank.
+    Sent(EventId, usize),
+    /// From here on, the rank waited for another.
+    Waits(EventId),
+    /// This op gave another result when the recording ran it again.
+    Recheck(EventId),
+}
+
+impl Symptom<'_> {
+    pub fn is(&self, kind: HarmKind) -> bool {
+        matches!(self, Symptom::Harm(harm) if harm.kind == kind)
+    }
+
+    pub fn event(&self) -> EventId {
+        match self {
+            Symptom::Harm(harm) => harm.op,
+            Symptom::Stall(stall) => stall.first.op,
+            Symptom::Exit(exit) => exit.before,
+            Symptom::Error(raised) => raised.before,
+            Symptom::Sent(event, _) | Symptom::Waits(event) | Symptom::Recheck(event) => *event,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Severity {
+    /// The program read a bad number, or caught an error, and training went on unharmed.
+    Minor,
+    Harmful,
+    Fatal,
+}
+
+/// What an incident did to other ranks than its own.
+pub struct Spread<'r> {
+    /// The collective by which it left.
+    pub through: EventId,
+    pub harmed: BTreeSet<u32>,
+    /// As the first of those ranks had it.
+    pub first: Box<Incident<'r>>,
+}
+
+/// The collective that a rank failed to join, as the first of those that wait in it began it.
+#[derive(Clone, Debug, Serialize)]
+pub struct Waiting {
+    pub ranks: Vec<u32>,
+    #[serde(flatten)]
+    pub place: Place,
+    /// At least, if the trace shows it.
+    pub seconds: Option<f64>,
+}
+
+/// The failure of a rank that recorded none itself.
+#[derive(Clone)]
+pub struct Absence {
+    pub rank: u32,
+    pub place: Place,
+    /// The steps that it completed.
+    pub steps: u64,
+    pub last_op: Option<Place>,
+    pub state: RankState,
+}
+
+#[derive(Clone)]
+pub enum RankState {
+    Unrecorded,
+    InOtherCollective(Place),
+    /// With the seconds since its last collective after which it was seen alive, and where.
+    Hung(Option<(f64, Place)>),
+    Terminated,
+    /// By this signal.
+    Crashed(String),
+    /// With this exit status.
+    Failed(i64),
+    /// Its trace just stops.
+    Vanished,
+    /// Its program ended well.
+    Left,
+}
+
+pub struct Incident<'r> {
+    pub rank: &'r Rank,
+    /// `None` for an error that no non-finite value caused.
+    pub cause: Option<Cause>,
+    pub severity: Severity,
+    /// The one that `cause` leads to, and then the others with the same cause.
+    pub symptom: Symptom<'r>,
+    pub later: Vec<Symptom<'r>>,
+    pub spread: Option<Spread<'r>>,
+    pub waiting: Option<Waiting>,
+    /// Then `rank` is one of those that it affected.
+    pub absence: Option<Absence>,
+}
+
+impl<'r> Incident<'r> {
+    pub fn new(rank: &'r Rank, cause: Option<Cause>, severity: Severity, symptom: Symptom<'r>) -> Incident<'r> {
+        Incident { rank, cause, severity, symptom, later: Vec::new(), spread: None, waiting: None, absence: None }
+    }
+
+    /// Another symptom of the same cause.
+    pub fn add(&mut self, symptom: Symptom<'r>, severity: Severity) {
+        self.severity = self.severity.max(severity);
+        self.later.push(symptom);
+    }
+
+    pub fn error(&self) -> Option<&'r Raised> {
+        if let Symptom::Error(raised) = self.symptom { Some(raised) } else { None }
+    }
+
+    pub fn step(&self) -> u64 {
+        self.rank.steps.step_of(self.symptom.event())
+    }
+
+    pub fn guilty_rank(&self) -> u32 {
+        self.absence.as_ref().map_or(self.rank.number, |absence| absence.rank)
+    }
+
+    /// Whether a cause on its rank began at the same line and module as its own.
+    pub fn begins_like(&self, other: &Cause) -> bool {
+        let line = |cause: &Cause| {
+            let site = Node::get(self.rank, cause.origin.value.op)?.site;
+            Some((self.rank.names.user_frame(site), self.rank.names.site_module(site)))
+        };
+        self.cause.as_ref().is_some_and(|own| line(own) == line(other))
+    }
+
+    pub fn verdict(&self) -> Verdict {
+        match self.symptom {
+            _ if self.cause.is_some() => Verdict::Nonfinite,
+            Symptom::Error(raised) if raised.memory.is_some() => Verdict::Oom,
+            Symptom::Recheck(_) => Verdict::Corrupt,
+            _ => Verdict::Error,
+        }
+    }
+
+    /// Within a step, a rank that computed a value goes before those that it merely reached.
+    pub fn order(&self) -> impl Ord + use<> {
+        let is_second_hand = match self.cause.as_ref().map(|cause| cause.origin.source) {
+            Some(Source::Opaque | Source::Received) => true,
+            // As the result of a sparse all-reduce does.
+            Some(Source::Arrived) => self.rank.start.world_size > 1,
+            _ => false,
+        };
+        (self.step(), is_second_hand, self.rank.number, self.symptom.event())
+    }
+}
+
+/// Harm to a parameter counts, whatever was declared harmless.
+pub fn is_parameter(rank: &Rank, tensor: &Tensor) -> bool {
+    tensor.label.and_then(|label| rank.names.label(label)).is_some_and(|label| label.role == Role::Parameter)
+}

@@ -1,0 +1,146 @@
+//! All the words that differ between frameworks.
+
+use crate::Framework::{self, Engine, Torch};
+use gradtape_ops::{Derivative, Remedy};
+
+/// How a framework's users write what a sentence mentions.
+pub(super) struct Terms {
+    pub number: &'static str,
+    pub select: &'static str,
+    pub zeros: &'static str,
+    pub no_autocast: &'static str,
+    pub create_graph: &'static str,
+    pub no_correction: &'static str,
+}
+
+pub(super) fn terms(framework: Framework) -> Terms {
+    match framework {
+        Torch => Terms {
+            number: "a Python number",
+            select: "torch.where",
+            zeros: "torch.zeros",
+            no_autocast: "autocast(enabled=False)",
+            create_graph: "create_graph=True",
+            no_correction: "correction=0",
+        },
+        Engine => Terms {
+            number: "a plain number",
+            select: "choose",
+            zeros: "Tensor::zeros",
+            no_autocast: "autocast(DType::F32, ..)",
+            create_graph: "create_graph",
+            no_correction: "a correction of 0",
+        },
+    }
+}
+
+pub(super) fn advice(remedy: Remedy, framework: Framework) -> &'static str {
+    use Remedy::*;
+    match (remedy, framework) {
+        (ClampDivisor, Torch) => "keep the divisor from 0, as in x / y.clamp_min(1e-6)",
+        (ClampDivisor, Engine) => "keep the divisor from 0, as in x.div(y.clamp_min(1e-6)?)",
+        (AddToDivisor, _) => "add a small constant to the divisor",
+        (ClampBeforeReciprocal, Torch) => "keep the divisor from 0, as in 1 / x.clamp_min(1e-6)",
+        (ClampBeforeReciprocal, Engine) => "keep the divisor from 0, as in x.clamp_min(1e-6)?.reciprocal()",
+        (ClampBeforeLog, Torch) => {
+            "x.clamp_min(1e-12).log(), or log_softmax or logsigmoid in place of the log of a probability"
+        }
+        (ClampBeforeLog, Engine) => "x.clamp_min(1e-12)?.log(), or log_softmax in place of the log of a probability",
+        (ClampLogArgument, _) => "clamp the argument of the log above 0",
+        (GiveProbabilities, Torch) => "give probabilities as the target, or pass log_target=True",
+        (GiveProbabilities, Engine) => "give probabilities as the target",
+        (ClampAboveMinusOne, _) => "clamp the input above -1",
+        (ClampBeforeRoot, Torch) => "x.clamp_min(1e-12).sqrt()",
+        (ClampBeforeRoot, Engine) => "x.clamp_min(1e-12)?.sqrt()",
+        (AddBeforeRoot, Torch) => "(x + eps).rsqrt(), with an eps that the dtype can hold",
+        (AddBeforeRoot, Engine) => "x.add(eps)?.rsqrt(), with an eps that the dtype can hold",
+        (ClampCosine, _) => "x.clamp(-1 + 1e-6, 1 - 1e-6): rounding can push a cosine past 1",
+        (ClampInsideOne, _) => "x.clamp(-1 + 1e-6, 1 - 1e-6)",
+        (ClampAboveOne, _) => "x.clamp_min(1 + 1e-6)",
+        (ClampProbability, _) => "clamp the input inside (0, 1)",
+        (KeepPositive, _) => "keep the input above 0, as with softplus(x) + 1e-6",
+        (ClampBase, _) => "clamp the base above 0, or take the power of its absolute value",
+        (UnmaskOnePosition, Torch) => {
+            "leave one position unmasked in every row, or mask with torch.finfo(dtype).min in place of -inf"
+        }
+        (UnmaskOnePosition, Engine) => {
+            "leave one position unmasked in every row, or mask with the dtype's lowest number in place of -inf"
+        }
+        (FillMask, Torch) => {
+            "use masked_fill or torch.where in place of a product with a mask, or a large finite number in place of inf"
+        }
+        (FillMask, Engine) => {
+            "use masked_fill or choose in place of a product with a mask, or a large finite number in place of inf"
+        }
+        (SkipEmptyTerm, _) => "skip the term when too few elements are selected, or divide a sum by max(count, 1)",
+        (DropSamplesWithoutTarget, Torch) => {
+            "drop samples that have no target, or use reduction=\"sum\" and divide by max(count, 1)"
+        }
+        (DropSamplesWithoutTarget, Engine) => {
+            "drop samples that have no target, or use Reduction::Sum and divide by max(count, 1)"
+        }
+        (RaiseEpsilon, _) => "use an eps that the dtype can hold, or compute this in f32",
+        (InitialiseRows, _) => "do not initialise a whole row of the weight to 0",
+        (StayInLogSpace, _) => {
+            "clamp the input first, or use softplus, logsumexp or log_softmax, which never form the large value"
+        }
+        (AddToDiagonal, _) => "add a small multiple of the identity to the matrix",
+        (DropLongTargets, Torch) => "drop such samples, or pass zero_infinity=True",
+        (DropLongTargets, Engine) => "drop such samples",
+    }
+}
+
+/// What a derivative does, and what to try.
+pub(super) fn derivative(derivative: Derivative, framework: Framework) -> (&'static str, &'static str) {
+    use Derivative::*;
+    let spelt = |torch, engine| match framework {
+        Torch => torch,
+        Engine => engine,
+    };
+    match derivative {
+        DividesByResult => ("divides by its result", advice(Remedy::ClampBeforeRoot, framework)),
+        CubesResult => ("cubes its result", "a larger eps under the root, or compute this in f32"),
+        LowersExponent => (
+            "raises the base to the exponent less one",
+            spelt("keep the base from 0, as in (x + 1e-12).pow(p)", "keep the base from 0, as in x.add(1e-12)?.pow(p)"),
+        ),
+        DividesByInput => {
+            ("divides by its input", "clamp the input above 0 before the log: masking the result comes too late")
+        }
+        DividesByDivisor => (
+            "divides by the divisor again",
+            "keep the divisor from 0 before dividing: masking the result comes too late",
+        ),
+        InfiniteAtOne => ("is infinite where the input is 1 or -1", "clamp the input to stay 1e-6 away from 1 and -1"),
+        DividesByRadius => ("divides by the distance from the origin", "add a small constant to one coordinate"),
+        DividesByNorm => (
+            "divides by the norm",
+            spelt("(x.pow(2).sum(dim) + 1e-12).sqrt()", "x.pow(2)?.sum_dims(dims, keepdim)?.add(1e-12)?.sqrt()"),
+        ),
+        DividesByDeviation => (
+            "divides by the deviation",
+            spelt("(x.var(dim) + 1e-12).sqrt()", "x.var(dims, correction, keepdim)?.add(1e-12)?.sqrt()"),
+        ),
+        DividesByFactors => ("divides by each factor", "keep the factors from 0, or add their logs"),
+        SubtractsResult => {
+            ("subtracts its result from each input", "mask with a large finite number, such as -1e4, in place of -inf")
+        }
+        DividesByEigengaps => {
+            ("divides by the gaps between eigenvalues", "add a little noise to separate repeated values")
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_advice_for_the_engine_is_python() {
+        for (op, row) in gradtape_ops::rows() {
+            let texts = [row.remedy.map(|it| advice(it, Engine)), row.derivative.map(|it| derivative(it, Engine).1)];
+            let is_python = |text: &str| ["torch.", "=True", "=False", "=\""].iter().any(|it| text.contains(it));
+            assert!(!texts.into_iter().flatten().any(is_python), "{op}");
+        }
+    }
+}
