@@ -1,6 +1,7 @@
 //! `gradtape diff`.
 
-use crate::{FINDING, answer, moving, progress_bar, render};
+use crate::output::{FINDING, answer, moving, progress_bar};
+use crate::render;
 use anyhow::{Context, Result};
 use clap::Args;
 use gradtape_debugger::diff::{Likeness, Tolerance, diff};

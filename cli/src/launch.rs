@@ -4,7 +4,8 @@
 //! whichever Python process first runs an op.
 
 use crate::args::Record;
-use crate::{complain, ending, killed};
+use crate::output::complain;
+use crate::{ending, killed};
 use anyhow::{Context, Result, bail};
 use gradtape_recorder::format::{Exit, Start};
 use gradtape_recorder::write::{FolderError, Launch, Process, begin_attempt};

@@ -1,7 +1,8 @@
 //! `gradtape replay --repeat`.
 
 use crate::args::{Backend as Choice, Replay};
-use crate::{FINDING, answer, moving, progress_bar, render};
+use crate::output::{FINDING, answer, moving, progress_bar};
+use crate::render;
 use anyhow::Result;
 use gradtape_debugger::replay::{Backend, EngineBackend, Request, TorchBackend, Verdict, repeat};
 use gradtape_debugger::{Error, Framework, Run};

@@ -1,7 +1,8 @@
 //! `gradtape report`.
 
 use crate::args::{Force, Python, Source, Which};
-use crate::{answer, progress_bar, render};
+use crate::output::{answer, progress_bar};
+use crate::render;
 use anyhow::Result;
 use clap::Args;
 use gradtape_debugger::diagnose::{Question, diagnose};

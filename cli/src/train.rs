@@ -1,7 +1,9 @@
 //! `gradtape train`: one of the built-in models, with its progress on the terminal.
 
+use crate::diagnose::judged;
+use crate::ending;
+use crate::output::{CANNOT_ANSWER, complain};
 use crate::render::{self, Page};
-use crate::{CANNOT_ANSWER, complain, ending, judged};
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 use gradtape_debugger::diagnose::Diagnosis;

@@ -1,7 +1,8 @@
 //! `gradtape view`.
 
 use crate::args::{DEFAULT_TRACE, Pane, Theme, View};
-use crate::{CANNOT_ANSWER, render};
+use crate::output::CANNOT_ANSWER;
+use crate::render;
 use anyhow::{Error, Result};
 use gradtape_debugger::Run;
 use gradtape_debugger::diagnose::{Question, diagnose};

@@ -3,10 +3,12 @@
 use crate::browser::{Browser, Outcome};
 use crate::job::{Job, Pool};
 use crate::keys::{self, Command};
+use crate::request::Request;
 use crate::session::Session;
 use crate::settings::Settings;
 use crate::theme::{self, palette};
-use crate::{Options, clipboard, panes, save};
+use crate::widgets::file_name;
+use crate::{Options, clipboard, save, toolbar, welcome};
 use egui::{Align2, Frame, Id, Modal, Theme, Ui};
 use gradtape_debugger::inspect::Values;
 use gradtape_debugger::{Error, Run};
@@ -16,17 +18,6 @@ use std::sync::Arc;
 /// A message stays for as long as it takes to read.
 const LEAST_MESSAGE_SECONDS: f64 = 4.0;
 const LETTERS_READ_IN_A_SECOND: f64 = 18.0;
-
-/// What a pane asks of the window.
-pub(crate) enum Request {
-    Command(Command),
-    Open(PathBuf, Option<u32>),
-    Demo,
-    /// Show this element of the selected op's result.
-    Element(Vec<u64>),
-    SaveTensor(Arc<Values>),
-    Tell(String),
-}
 
 enum Purpose {
     Open,
@@ -88,10 +79,6 @@ fn open_run(path: &Path, attempt: Option<u32>) -> Result<Arc<Run>, String> {
     let run = gradtape_debugger::attempts::open(path, attempt).map_err(|error| error.to_string())?;
     run.rank(None).map_err(|error| error.to_string())?;
     Ok(Arc::new(run))
-}
-
-pub(crate) fn file_name(path: &Path) -> String {
-    path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
 }
 
 impl Viewer {
@@ -285,11 +272,11 @@ impl Viewer {
         let dropped = ui.input(|input| Vec::from_iter(input.raw.dropped_files.iter().map(|it| it.path().to_owned())));
         self.open(dropped.first().cloned(), None, dropped.get(1).cloned());
 
-        panes::toolbar::show(ui, self.session.as_mut(), &self.settings.recent, &mut requests);
+        toolbar::show(ui, self.session.as_mut(), &self.settings.recent, &mut requests);
         match &mut self.session {
             Some(session) => session.show(ui, &pool, &mut requests),
             None if self.opening.is_some() => _ = egui::CentralPanel::default().show(ui, |_| {}),
-            None => panes::welcome::show(ui, &self.settings.recent, self.options.demo.is_some(), &mut requests),
+            None => welcome::show(ui, &self.settings.recent, self.options.demo.is_some(), &mut requests),
         }
         self.overlays(ui, &pool);
         if !requests.is_empty() || Errand::is_new(&self.opening) || Errand::is_new(&self.saving) {

@@ -8,55 +8,25 @@ mod clipboard;
 mod explorer;
 mod job;
 mod keys;
+mod options;
 mod panes;
 mod raster;
+mod request;
 mod save;
 mod session;
 mod settings;
 mod theme;
+mod toolbar;
+mod welcome;
 mod widgets;
 
 pub use app::Viewer;
 pub use egui::Theme;
+pub use options::{Demo, Options, Pane};
 pub use raster::screenshot;
 pub use settings::settings_file;
 
-use std::ffi::OsString;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-
 pub const SMALLEST_WINDOW: [f32; 2] = [900.0, 560.0];
-
-/// What fills the middle of the window.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pane {
-    Graph,
-    Values,
-    Memory,
-    Run,
-    Diff,
-}
-
-/// Records a run that fails at the given path.
-pub type Demo = Arc<dyn Fn(&Path) -> Result<(), String> + Send + Sync>;
-
-#[derive(Clone, Default)]
-pub struct Options {
-    pub trace: Option<PathBuf>,
-    /// A second trace, to compare with the first.
-    pub other: Option<PathBuf>,
-    pub attempt: Option<u32>,
-    /// Counting from 1.
-    pub failure: Option<usize>,
-    /// By default, the one that shows the answer.
-    pub pane: Option<Pane>,
-    pub theme: Option<Theme>,
-    /// Computes the values of a PyTorch trace that the engine cannot.
-    pub python: Option<OsString>,
-    pub demo: Option<Demo>,
-    /// Where recent files and the theme are kept, if anywhere.
-    pub settings: Option<PathBuf>,
-}
 
 impl eframe::App for Viewer {
     fn ui(&mut self, ui: &mut egui::Ui, _: &mut eframe::Frame) {

@@ -1,6 +1,6 @@
 //! The files that the viewer writes. Each function says what it did.
 
-use crate::app::file_name;
+use crate::widgets::file_name;
 use crate::widgets::size;
 use gradtape_debugger::diagnose::Question;
 use gradtape_debugger::inspect::Values;

@@ -1,25 +1,23 @@
 //! An open trace: its diagnosis, its panes, and keeping up with a run that is still recording.
 
-use crate::app::Request;
 use crate::explorer::Explorer;
 use crate::job::{Job, Pool, Same};
 use crate::keys::Command;
-use crate::panes::{self, diff::Comparison};
+use crate::panes::{self, diagnosis::Answer, diff::Comparison};
+use crate::request::Request;
 use crate::theme::palette;
 use crate::widgets::side_width;
 use crate::{Options, Pane};
 use egui::{CentralPanel, Frame, Panel, Ui};
-use gradtape_debugger::diagnose::{Diagnosis, Failure, Question, Verdict, diagnose};
+use gradtape_debugger::Run;
+use gradtape_debugger::diagnose::{Failure, Question, Verdict, diagnose};
 use gradtape_debugger::timeline::{pass_count, pass_index};
-use gradtape_debugger::{Error, Run};
 use gradtape_recorder::format::EventId;
 use gradtape_recorder::read::Trace;
 use std::sync::Arc;
 use std::time::Duration;
 
 const FOLLOW_SECONDS: f64 = 1.0;
-
-pub type Answer = Result<Diagnosis, Error>;
 
 pub struct Session {
     pub explorer: Explorer,

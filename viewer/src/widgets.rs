@@ -228,3 +228,7 @@ impl Scale {
 pub fn side_width(window: f32) -> f32 {
     (window * 0.21).clamp(300.0, 400.0).min(window * 0.28)
 }
+
+pub fn file_name(path: &std::path::Path) -> String {
+    path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
+}

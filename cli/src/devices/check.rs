@@ -1,8 +1,9 @@
 //! `gradtape devices --check`: the whole proof that a GPU gives the CPU's bits, from one binary.
 
-use super::Survey;
-use crate::args::{Cli, Command};
-use crate::{FINDING, render};
+use crate::command::{Cli, Command};
+use crate::output::FINDING;
+use crate::render;
+use crate::survey::Survey;
 use anyhow::{Result, bail, ensure};
 use clap::Parser;
 use gradtape_engine::{DType, Device, Tensor, raw};

@@ -1,5 +1,5 @@
 use super::page::*;
-use crate::devices::{Found, Survey};
+use crate::survey::{Found, Survey};
 use bytesize::ByteSize;
 
 pub fn devices(survey: &Survey) -> Page {

@@ -1,8 +1,7 @@
 //! The answer, in words. Every place that it names leads there.
 
-use crate::app::Request;
 use crate::explorer::Explorer;
-use crate::session::Answer;
+use crate::request::Request;
 use crate::theme::{mono, palette, regular, strong};
 use crate::widgets::{
     self, Ink, ROW_HEIGHT, badge, card, dim, link, op_link, op_name, remark, row, section, section_with, size,
@@ -11,6 +10,8 @@ use egui::{Color32, RichText, Ui, pos2, vec2};
 use gradtape_debugger::diagnose::{Diagnosis, Failure, Hop, Remark, Spike};
 use gradtape_debugger::memory::{Account, Holder};
 use gradtape_debugger::words::counted;
+
+pub type Answer = Result<Diagnosis, gradtape_debugger::Error>;
 
 /// A longer path shows this many hops at each end, until it is asked for whole.
 const HOPS_AT_EACH_END: usize = 4;

@@ -1,13 +1,12 @@
 //! Two runs side by side, at the op where they part.
 
-use super::diagnosis::headline;
+use super::diagnosis::{Answer, headline};
 use super::graph::GraphPane;
 use super::inspector::Inspector;
 use super::timeline::Timeline;
 use crate::explorer::Explorer;
 use crate::job::{Job, Pool, Same};
 use crate::keys::Command;
-use crate::session::Answer;
 use crate::theme::{palette, strong};
 use crate::widgets::{card, code, dim, facts, notice, op_link, pill, section};
 use egui::{CentralPanel, Frame, Panel, RichText, ScrollArea, Ui, UiBuilder, vec2};

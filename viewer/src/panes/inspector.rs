@@ -3,11 +3,11 @@
 use super::source::SourceView;
 use super::values::ValuesPane;
 use crate::Pane;
-use crate::app::Request;
 use crate::clipboard::one_line;
 use crate::explorer::Explorer;
 use crate::job::{Job, Pool, Same};
 use crate::keys::Command;
+use crate::request::Request;
 use crate::theme::{palette, phase_mark, regular, strong};
 use crate::widgets::{self, Ink, Scale, card, code, cross, dim, link, named, op_link, pill, section, section_with};
 use egui::{Align2, RichText, ScrollArea, Sense, Ui, pos2, vec2};

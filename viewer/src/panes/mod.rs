@@ -13,6 +13,4 @@ pub mod ops;
 pub mod run;
 mod source;
 pub mod timeline;
-pub mod toolbar;
 pub mod values;
-pub mod welcome;

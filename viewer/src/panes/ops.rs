@@ -1,9 +1,9 @@
 //! The step's ops in order, with search.
 
-use crate::app::Request;
 use crate::explorer::Explorer;
 use crate::job::{Job, Pool, Same};
 use crate::keys::Command;
+use crate::request::Request;
 use crate::theme::{palette, phase_mark, regular, strong};
 use crate::widgets::{Ink, ROW_HEIGHT, badge, dim, link, row, section_with, whereabouts};
 use egui::{ScrollArea, TextEdit, Ui, vec2};

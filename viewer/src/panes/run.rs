@@ -1,8 +1,8 @@
 //! The run as a whole: its errors, what the trace holds, and the environment that it was recorded in.
 
-use crate::app::Request;
 use crate::explorer::Explorer;
 use crate::job::{Job, Pool, Same};
+use crate::request::Request;
 use crate::theme::{palette, strong};
 use crate::widgets::{card, code, dim, facts, link, section, section_with, size};
 use egui::{RichText, ScrollArea, Ui};

@@ -2,10 +2,10 @@
 
 use super::heat_map::{HeatMap, colour, histogram};
 use crate::Pane;
-use crate::app::Request;
 use crate::explorer::Explorer;
 use crate::job::{Job, Pool};
 use crate::keys::Command;
+use crate::request::Request;
 use crate::theme::{mix, mono, palette, regular, strong};
 use crate::widgets::{Ink, dim, link, named, notice, pill, remark, section, tab};
 use egui::{Align, Align2, Layout, Rect, RichText, Sense, StrokeKind, Ui, vec2};

@@ -1,10 +1,11 @@
 //! The bar along the top.
 
 use crate::Pane;
-use crate::app::{Request, file_name};
 use crate::keys::Command;
+use crate::request::Request;
 use crate::session::{Session, can_grow};
 use crate::theme::{palette, strong};
+use crate::widgets::file_name;
 use crate::widgets::{dim, pill, tab};
 use egui::{Align, Frame, Layout, Panel, RichText, Sense, Ui, vec2};
 use gradtape_debugger::diagnose::Verdict;

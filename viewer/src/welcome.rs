@@ -1,8 +1,9 @@
 //! The window with no trace.
 
-use crate::app::{Request, file_name};
 use crate::keys::Command;
+use crate::request::Request;
 use crate::theme::{mix, palette, regular, strong};
+use crate::widgets::file_name;
 use crate::widgets::{Ink, card, code, dim, row, section};
 use egui::{Button, CentralPanel, Frame, Rect, RichText, Ui, UiBuilder, vec2};
 use std::path::PathBuf;
@@ -13,7 +14,7 @@ pub fn show(ui: &mut Ui, recent: &[PathBuf], has_demo: bool, requests: &mut Vec<
         let column = Rect::from_center_size(ui.max_rect().center(), vec2(480.0, 280.0 + 30.0 * recent.len() as f32));
         ui.scope_builder(UiBuilder::new().max_rect(column), |ui| {
             ui.horizontal(|ui| {
-                super::toolbar::logo(ui, 42.0);
+                crate::toolbar::logo(ui, 42.0);
                 ui.label(RichText::new("gradtape").font(strong(30.0)));
             });
             ui.label(RichText::new("Open a recorded run, and see the op where it went wrong.").size(15.0));
