@@ -2,7 +2,7 @@
 
 use crate::{Node, Place};
 use gradtape_kernels::{Layout, Stats};
-use gradtape_recorder::format::{Access, Argument, Effect, Label, Role, Tensor};
+use gradtape_recorder::format::{Access, Argument, Effect, Label, NameId, Role, Tensor};
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::same_elements;
 use serde::{Deserialize, Serialize};
@@ -187,15 +187,15 @@ impl Node<'_> {
     }
 }
 
-pub(crate) fn device_name<'r>(rank: &'r Rank, tensor: &Tensor) -> &'r str {
-    tensor.device.and_then(|device| rank.names.text(device)).unwrap_or("cpu")
+pub(crate) fn device_name(rank: &Rank, device: Option<NameId>) -> &str {
+    device.and_then(|device| rank.names.text(device)).unwrap_or("cpu")
 }
 
 pub(crate) fn view_json(rank: &Rank, tensor: &Tensor) -> Value {
     let Layout { dtype, shape, strides, offset } = &tensor.layout;
     json!({
         "storage": tensor.storage.0,
-        "device": device_name(rank, tensor),
+        "device": device_name(rank, tensor.device),
         "end": tensor.layout.span().end,
         "layout": [dtype.name(), shape.as_slice(), strides.as_slice(), offset],
         "conjugated": tensor.conjugated,

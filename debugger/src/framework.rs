@@ -15,10 +15,10 @@ impl Framework {
         Framework::named(&rank.start.source)
     }
 
-    /// What computed an event's statistics. A report's specimen has those of whatever proved it.
+    /// What computed an event's statistics. A report's reproducer has those of whatever proved it.
     pub(crate) fn behind(rank: &Rank, event: EventId) -> Framework {
-        let specimen = rank.specimen().filter(|specimen| event >= specimen.first_event);
-        specimen.map_or(Framework::of(rank), |specimen| Framework::named(&specimen.source))
+        let reproducer = rank.reproducer().filter(|reproducer| event >= reproducer.first_event);
+        reproducer.map_or(Framework::of(rank), |reproducer| Framework::named(&reproducer.source))
     }
 
     fn named(name: &str) -> Framework {

@@ -65,6 +65,17 @@ pub(crate) fn joins_gradients(rank: &Rank, site: NameId) -> bool {
     backward.is_some_and(|facts| semantics::joins_gradients(&rank.names, facts, traits_at(rank, site)))
 }
 
+/// What a view's elements would take if they were dense.
+pub(crate) fn dense_bytes(layout: &Layout) -> u64 {
+    layout.numel().saturating_mul(layout.dtype.size_bytes() as u64)
+}
+
+/// The input that an output is, if the op wrote it in place.
+pub(crate) fn written_input(op: &Op, output: &Output) -> Option<usize> {
+    let is_it = |tensor: &Tensor| tensor.storage == output.tensor.storage && tensor.layout == output.tensor.layout;
+    op.inputs.iter().position(|input| output.effect != Effect::New && input.access.writes() && is_it(&input.tensor))
+}
+
 /// Whether one view of a storage is known to have every element of another.
 pub(crate) fn covers(outer: &Layout, inner: &Layout) -> bool {
     let (outside, inside) = (outer.span(), inner.span());

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use std::path::Path;
 
 const MOST_LISTED_PROBLEMS: usize = 12;
-const MOST_LISTED_STRETCHES: usize = 6;
+const MOST_LISTED_RANGES: usize = 6;
 /// Checking reads every byte, so a larger trace is checked only where it is read, or on request.
 const ALWAYS_VERIFIED_BYTES: u64 = 64 << 20;
 /// Likewise for decoding every event, which takes far longer.
@@ -203,7 +203,7 @@ fn describe_gap(rank: &Rank, gap: &Gap) -> String {
 
 fn describe_unknown(rank: &Rank) -> Option<String> {
     let kinds = rank.unknown_kinds();
-    let (records, names) = (counted(kinds.values().sum(), "record"), series(kinds.keys().take(MOST_LISTED_STRETCHES)));
+    let (records, names) = (counted(kinds.values().sum(), "record"), series(kinds.keys().take(MOST_LISTED_RANGES)));
     (!kinds.is_empty())
         .then(|| format!("This leaves out {records} of a kind that a later release added ({names}). Upgrade gradtape."))
 }
@@ -223,8 +223,8 @@ fn describe_rotation(rank: &Rank) -> Option<String> {
         })
         .collect();
     steps.dedup();
-    if steps.len() > MOST_LISTED_STRETCHES {
-        let more = steps.drain(MOST_LISTED_STRETCHES..).count();
+    if steps.len() > MOST_LISTED_RANGES {
+        let more = steps.drain(MOST_LISTED_RANGES..).count();
         steps.push(format!("{more} more stretches"));
     }
     (!steps.is_empty()).then(|| {

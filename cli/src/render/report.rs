@@ -53,7 +53,7 @@ pub fn issue(report: &Report, diagnosis: &Diagnosis, packed: &Run) -> Page {
     let mut commands = vec![format!("gradtape diagnose {name}")];
     if let (Some(true), Some(backend)) = (report.reproduced, report.backend) {
         commands.push(format!("gradtape replay {name} --backend {backend}"));
-        commands.extend(report.specimen.iter().map(|op| format!("#   runs {op}")));
+        commands.extend(report.reproducer.iter().map(|op| format!("#   runs {op}")));
     }
     fenced(&mut page, &commands.join("\n"));
     say(&mut page, "<details><summary>Environment</summary>");

@@ -1,6 +1,6 @@
 //! Spikes of the loss or the gradient norm: which batch came in, and which module first gave more than usual.
 
-use crate::replay::{stored_element, stretch_holding};
+use crate::replay::{keyframe_holding, stored_element};
 use crate::words::{number, series};
 use crate::{Node, Place, Run};
 use gradtape_kernels::Layout;
@@ -168,7 +168,7 @@ fn describe(rank: &Rank, spike: &format::Spike, spiking: &[EventId]) -> Option<S
         growth,
         batch: batch(rank, events, &growths),
         mark,
-        replayable: stretch_holding(rank, last).is_some(),
+        replayable: keyframe_holding(rank, last).is_some(),
     })
 }
 

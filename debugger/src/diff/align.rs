@@ -28,7 +28,7 @@ pub(super) fn is_copy(node: &Node) -> bool {
 }
 
 /// It works on lists of tensors, one by one.
-pub(super) fn has_lanes(node: &Node) -> bool {
+pub(super) fn has_lists(node: &Node) -> bool {
     node.inputs.iter().any(|input| input.lane.is_some())
 }
 
@@ -59,7 +59,7 @@ fn keys(ops: &[Node]) -> [Vec<u64>; 2] {
             let is_training = phase == Phase::Forward && module.is_some() && node.grad;
             let coarse = FxBuildHasher.hash_one((
                 node.base_name(),
-                has_lanes(node),
+                has_lists(node),
                 phase,
                 module,
                 copied,
@@ -75,17 +75,17 @@ fn keys(ops: &[Node]) -> [Vec<u64>; 2] {
     keys
 }
 
-/// A longest common subsequence of two stretches, as pairs of positions.
-fn common(keys: [&[u64]; 2], stretches: [Range<usize>; 2]) -> Vec<[usize; 2]> {
+/// A longest common subsequence of two ranges, as pairs of positions.
+fn common(keys: [&[u64]; 2], ranges: [Range<usize>; 2]) -> Vec<[usize; 2]> {
     // Leaving out what has no chance keeps the search short where the runs have little in common.
     let hopeful = [0, 1].map(|side| {
-        let others: FxHashSet<_> = keys[1 - side][stretches[1 - side].clone()].iter().collect();
-        stretches[side].clone().filter(|&at| others.contains(&keys[side][at])).collect::<Vec<_>>()
+        let others: FxHashSet<_> = keys[1 - side][ranges[1 - side].clone()].iter().collect();
+        ranges[side].clone().filter(|&at| others.contains(&keys[side][at])).collect::<Vec<_>>()
     });
     let [a, b] = [0, 1].map(|side| hopeful[side].iter().map(|&at| keys[side][at]).collect::<Vec<_>>());
     let mut pairs = Vec::new();
-    for stretch in capture_diff_slices(Algorithm::Myers, &a, &b) {
-        if let DiffOp::Equal { old_index, new_index, len } = stretch {
+    for range in capture_diff_slices(Algorithm::Myers, &a, &b) {
+        if let DiffOp::Equal { old_index, new_index, len } = range {
             pairs.extend((0..len).map(|at| [hopeful[0][old_index + at], hopeful[1][new_index + at]]));
         }
     }

@@ -1,12 +1,13 @@
 //! From two results that differ, back through both runs at once to where the difference began.
 
 use super::agreement::Judge;
-use super::align::{formula, has_lanes, has_result, is_copy, share_formula};
+use super::align::{formula, has_lists, has_result, is_copy, share_formula};
 use crate::describe::{TensorFacts, label_text};
 use crate::words::{counted, series};
 use crate::{Node, Place};
 use gradtape_recorder::format::{Argument, EventId, OpDef, Phase};
 use gradtape_recorder::semantics::inputs_of;
+use itertools::Itertools;
 use serde::Serialize;
 
 const LONGEST_DESCENT: usize = 10_000;
@@ -183,9 +184,8 @@ fn incoming<'o, 'r>(ops: &'o [Node<'r>]) -> Vec<(&'o Node<'r>, usize)> {
 }
 
 fn formula_text(ops: &[Node]) -> String {
-    let mut names = Vec::new();
     let formula = formula(ops);
-    formula.iter().for_each(|name| names.extend((!names.contains(name)).then_some(*name)));
+    let names: Vec<&str> = formula.iter().copied().unique().collect();
     let more = (names.len() > MOST_NAMES_LISTED).then_some("others");
     let names = series(names.into_iter().take(MOST_NAMES_LISTED).chain(more));
     let has_graph = if ops.iter().any(|node| node.grad) { ", under create_graph" } else { "" };
@@ -306,7 +306,7 @@ fn lead<'r>(judge: &Judge, pair: &[Written<'r>; 2]) -> Lead<'r> {
     (by_copies(judge, pair).or_else(|| by_formula(judge, pair)))
         .or_else(|| by_names(a.base_name() != b.base_name()))
         .or_else(|| by_inputs(judge, pair))
-        .or_else(|| by_names(has_lanes(a) != has_lanes(b)))
+        .or_else(|| by_names(has_lists(a) != has_lists(b)))
         .unwrap_or_else(|| by_the_op(judge, pair))
 }
 

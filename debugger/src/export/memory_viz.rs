@@ -221,32 +221,28 @@ pub fn memory_viz(excerpt: &Excerpt, out: &mut dyn Write) -> io::Result<()> {
     let mut inventory = Inventory::at(rank, events.start);
     let mut devices: BTreeMap<_, _> =
         inventory.devices().map(|it| (it, Histories::starting_with(&inventory, it))).collect();
-    let errors = rank.summary.iter().filter_map(|record| if let Summary::Error(it) = record { Some(it) } else { None });
+    let errors = records!(rank, Summary::Error);
     let refusals = errors.filter(|it| it.memory.is_some() && events.start < it.before && it.before <= events.end);
     // The state at the end is the one to look at, so it is not that of a program which has freed everything.
     let last_op = Node::all_in(rank, events.clone()).next_back().map_or(events.end, |node| node.id);
     let first_free = rank.events(last_op..events.end).find(|(_, event)| matches!(**event, Event::Free { .. }));
     let end = first_free.map_or(events.end, |(id, _)| id);
     for refusal in refusals.map(Some).chain([None]) {
-        inventory.advance(
-            refusal.map_or(end, |raised| raised.before.min(end)),
-            |inventory, event, change| match change {
-                Change::Allocated(new) => devices.entry(new.device).or_default().allocated(new),
-                Change::Freed(old) => {
-                    snapshot.kinds.insert(old.id, old.kind(rank));
-                    let histories = devices.entry(old.device).or_default();
-                    histories
-                        .addresses
-                        .remove(&old.id)
-                        .into_iter()
-                        .for_each(|address| histories.of_storages.free(address));
+        let until = refusal.map_or(end, |raised| raised.before.min(end));
+        inventory.advance(until, |inventory, event, change| match change {
+            Change::Allocated(new) => devices.entry(new.device).or_default().allocated(new),
+            Change::Freed(old) => {
+                snapshot.kinds.insert(old.id, old.kind(rank));
+                let histories = devices.entry(old.device).or_default();
+                if let Some(address) = histories.addresses.remove(&old.id) {
+                    histories.of_storages.free(address);
                 }
-                Change::Allocator(step) => {
-                    devices.entry(step.device).or_default().allocator_step(inventory, rank, event, step)
-                }
-                Change::Op(_) => {}
-            },
-        );
+            }
+            Change::Allocator(step) => {
+                devices.entry(step.device).or_default().allocator_step(inventory, rank, event, step)
+            }
+            Change::Op(_) => {}
+        });
         if let Some((raised, fault)) = refusal.and_then(|raised| Some((raised, raised.memory.as_ref()?))) {
             let site = raised.op.and_then(|op| Node::get(rank, op)).map(|node| node.site);
             let entry = Entry { site, ..Entry::new("oom", fault.free_bytes.unwrap_or(0), fault.requested_bytes) };

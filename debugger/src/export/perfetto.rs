@@ -3,7 +3,7 @@
 //! A trace has the time at which each pass ended, and none for an op. So the events of a pass are spread evenly over it.
 
 use super::Excerpt;
-use crate::describe::label_text;
+use crate::describe::{device_name, label_text};
 use crate::memory::{Change, Inventory};
 use crate::words::{non_finite, number};
 use crate::{Node, STAMP};
@@ -220,7 +220,7 @@ impl Timeline<'_, '_> {
         });
         let mut shown = BTreeMap::new();
         for (event, device, levels) in points {
-            let name = format!("memory on {}", device.and_then(|name| rank.names.text(name)).unwrap_or("cpu"));
+            let name = format!("memory on {}", device_name(rank, device));
             for (unit, level) in ["bytes in tensors", "bytes reserved"].into_iter().zip(levels) {
                 if shown.insert((device, unit), level) != Some(level) {
                     self.counter(&name, unit, self.clock.at(event), level.map(|bytes| bytes as f64))?;

@@ -84,8 +84,7 @@ fn batch<'r>(rank: &'r Rank, event: EventId) -> Vec<Wanted<'r>> {
                     found.push(Wanted { name, node: node.clone(), operand: Operand::Input(index), tensor });
                 }
             }
-            let made =
-                node.outputs.iter().filter(|output| output.effect != Effect::Alias && !node.def().is_observation());
+            let made = node.writes().filter(|_| !node.def().is_observation());
             derived.extend(made.map(|output| output.tensor.storage));
         }
     }
@@ -127,7 +126,9 @@ pub fn safetensors(
     let guilty = failure.and_then(|failure| failure.witness).map(|witness| witness.op);
     let id = match selection {
         Selection::Op(id) => EventId(id),
-        Selection::Failure => rank.specimen().map(|specimen| specimen.witness).or(guilty).unwrap_or(EventId(u64::MAX)),
+        Selection::Failure => {
+            rank.reproducer().map(|reproducer| reproducer.witness).or(guilty).unwrap_or(EventId(u64::MAX))
+        }
         Selection::Batch => guilty.unwrap_or(EventId(u64::MAX)),
     };
     let Some(node) = Node::get(rank, id) else {

@@ -42,12 +42,15 @@ pub(super) struct Frame {
 }
 
 /// A piece of a wire: straight down from `from` to the height `bend`, then curving to `to`.
-pub(super) struct Strand {
-    pub wire: usize,
+#[derive(Debug)]
+pub struct Link {
+    /// In a layout, its wire. In a scene, the item whose result it carries.
+    pub source: usize,
     pub from: Point,
     pub bend: f32,
     pub to: Point,
     pub is_lit: bool,
+    /// It ends at a box that reads it.
     pub arrives: bool,
 }
 
@@ -58,7 +61,7 @@ pub(super) struct Placed {
     pub corners: Vec<Point>,
     /// For each wire that crosses the border, where, from the centre. No wire both enters and leaves.
     pub ports: Vec<Option<f32>>,
-    pub strands: Vec<Strand>,
+    pub links: Vec<Link>,
 }
 
 /// A block, or a place where a wire crosses a layer.
@@ -321,10 +324,10 @@ pub(super) fn place(blocks: &[Block], wires: &[Wire], frame: &Frame) -> Placed {
     let beside_title = graph.layers[0].first().map(|&entry| graph.vertices[entry].x - frame.title[0]);
     let left = edge(-1.0).chain(beside_title).reduce(f32::min).unwrap_or(0.0);
     let width = edge(1.0).fold(left + frame.title[0], f32::max) - left;
-    let strand = |(hop, to): (&Hop, &f32)| {
+    let link = |(hop, to): (&Hop, &f32)| {
         let upper = &graph.vertices[hop.ends[UP].0];
-        Strand {
-            wire: hop.wire,
+        Link {
+            source: hop.wire,
             from: [graph.x_of(hop.ends[UP]) - left, tops[upper.layer] + upper.size[1]],
             bend: tops[upper.layer] + heights[upper.layer],
             to: [to - left, tops[upper.layer + 1]],
@@ -338,7 +341,7 @@ pub(super) fn place(blocks: &[Block], wires: &[Wire], frame: &Frame) -> Placed {
         size: [width, tops[depth - 1]],
         corners: graph.vertices[..blocks.len()].iter().map(corner).collect(),
         ports: borders.into_iter().map(|border| border.map(port)).collect(),
-        strands: graph.hops.iter().zip(&arrivals).map(strand).collect(),
+        links: graph.hops.iter().zip(&arrivals).map(link).collect(),
     }
 }
 
@@ -368,8 +371,8 @@ mod tests {
 
     #[test]
     fn a_skip_goes_around_what_it_skips() {
-        let Placed { corners, strands, .. } = placed(3, &[(0, 1), (1, 2), (0, 2)]);
-        let passing = strands.iter().find(|strand| strand.wire == 2 && strand.arrives).unwrap();
+        let Placed { corners, links, .. } = placed(3, &[(0, 1), (1, 2), (0, 2)]);
+        let passing = links.iter().find(|link| link.source == 2 && link.arrives).unwrap();
         assert!(!(corners[1][0]..=corners[1][0] + 100.0).contains(&passing.from[0]));
     }
 }

@@ -9,6 +9,7 @@ mod scene;
 mod search;
 mod sheet;
 
-pub use scene::{Item, Link, Scene, View};
+pub use layered::Link;
+pub use scene::{Item, Scene, View};
 pub use search::Filter;
 pub use sheet::{Group, Health, Member, Row, Sheet, SiteText, short_name};

@@ -1,6 +1,6 @@
 //! The picture of a sheet in which some groups are open: boxes, and the wires between them.
 
-use super::layered::{self, Block, Frame, Pin, Placed, Point};
+use super::layered::{self, Block, Frame, Link, Pin, Placed, Point};
 use super::{Member, Sheet};
 use crate::words::counted;
 use gradtape_recorder::format::EventId;
@@ -46,19 +46,6 @@ pub struct Item {
     pub gives: String,
     parent: usize,
     children: Vec<usize>,
-}
-
-/// A piece of a wire: straight down from `from` to the height `bend`, then curving to `to`.
-#[derive(Debug)]
-pub struct Link {
-    /// The item whose result it carries.
-    pub source: usize,
-    pub from: Point,
-    pub bend: f32,
-    pub to: Point,
-    pub is_lit: bool,
-    /// It ends at a box that reads it.
-    pub arrives: bool,
 }
 
 #[derive(Debug, Default)]
@@ -290,13 +277,9 @@ impl Scene {
         let moved = |[x, y]: Point| [x + origin[0], y + origin[1]];
         children.iter().zip(&placed.corners).for_each(|(&child, &corner)| self.items[child].corner = moved(corner));
         let Some(wires) = wires else { return };
-        self.links.extend(placed.strands.iter().map(|strand| Link {
-            source: wires[strand.wire].source,
-            from: moved(strand.from),
-            bend: strand.bend + origin[1],
-            to: moved(strand.to),
-            is_lit: strand.is_lit,
-            arrives: strand.arrives,
+        self.links.extend(placed.links.iter().map(|link| {
+            let source = wires[link.source].source;
+            Link { source, from: moved(link.from), bend: link.bend + origin[1], to: moved(link.to), ..*link }
         }));
     }
 }

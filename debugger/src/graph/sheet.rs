@@ -1,10 +1,10 @@
 //! One step's ops, with what a list or a graph shows of each.
 
 use crate::describe::label_text;
-use crate::node::is_torch;
+use crate::node::{dense_bytes, is_torch};
 use crate::{Node, Place};
 use gradtape_kernels::{DType, Dims};
-use gradtape_recorder::format::{Access, Effect, EventId, Frame, NameId, Phase, Role, Tensor};
+use gradtape_recorder::format::{Access, Effect, EventId, Frame, NameId, Phase, Role};
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::{Flow, Kind};
 use itertools::Itertools;
@@ -127,10 +127,6 @@ pub fn short_name(full: &str) -> &str {
     name.strip_prefix("gradtape.").unwrap_or(name)
 }
 
-fn size_of(tensor: &Tensor) -> u64 {
-    tensor.layout.numel().saturating_mul(tensor.layout.dtype.size_bytes() as u64)
-}
-
 /// What loading has worked out so far. A deep model has many sites, but few kinds of op, lines and shapes.
 #[derive(Default)]
 struct Known<'r> {
@@ -226,7 +222,9 @@ impl Sheet {
             self.labels.entry(id).or_insert_with(|| label_text(label));
         }
         let bytes = |counts: fn(Effect) -> bool| {
-            crate::memory::total(node.outputs.iter().filter(|it| counts(it.effect)).map(|it| size_of(&it.tensor)))
+            crate::memory::total(
+                node.outputs.iter().filter(|it| counts(it.effect)).map(|it| dense_bytes(&it.tensor.layout)),
+            )
         };
         known.rows[(node.id.0 - first_event) as usize] = Some(self.rows.len() as u32);
         self.rows.push(Row {

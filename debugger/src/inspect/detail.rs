@@ -84,7 +84,7 @@ fn argument_text(argument: &Argument) -> Option<String> {
 
 /// The first op after the sheet that computes with one of this op's results.
 fn later_reader(node: &Node, sheet: &Sheet, is_wanted: &dyn Fn() -> bool) -> Option<Place> {
-    let written = node.outputs.iter().filter(|output| output.effect != Effect::Alias);
+    let written = node.writes();
     let mut alive: Vec<_> = written.map(|output| output.tensor.storage).collect();
     let ahead = EventId(node.id.0.saturating_add(1))..EventId(node.id.0.saturating_add(MOST_EVENTS_AHEAD));
     for (id, event) in node.rank.events(ahead) {

@@ -51,7 +51,7 @@ pub(super) fn counterpart<'r>(node: &Node, rank: &'r Rank, step: u64) -> Option<
 ///
 /// It ends early when `is_wanted` says so.
 pub fn history(node: &Node, output: usize, is_wanted: &dyn Fn() -> bool) -> Vec<Sample> {
-    let (own, last) = (node.rank.steps.step_of(node.id), node.rank.steps.completed());
+    let (own, last) = (node.step(), node.rank.steps.completed());
     let near = own.saturating_sub(NEAR_STEPS)..=own.saturating_add(NEAR_STEPS).min(last);
     let spread = (0..=SPREAD_STEPS).map(|at| (u128::from(last) * u128::from(at) / u128::from(SPREAD_STEPS)) as u64);
     let sample = |step| {

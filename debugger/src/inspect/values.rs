@@ -1,6 +1,6 @@
 //! A tensor's elements, computed by replay, and the summaries of them that can be drawn.
 
-use crate::replay::{Backend, Cursor, EngineBackend, Operand, TorchBackend, stretch_holding};
+use crate::replay::{Backend, Cursor, EngineBackend, Operand, TorchBackend, keyframe_holding};
 use crate::words::grouped;
 use crate::{Error, Framework, Node, Place, unanswerable};
 use gradtape_kernels::{Layout, Serial, Stats, View};
@@ -20,7 +20,7 @@ type Progress<'a> = &'a dyn Fn(f32) -> bool;
 
 /// The events that are replayed for an op's values. They may begin many steps before it.
 pub fn way_to(rank: &Rank, op: EventId) -> Option<Range<EventId>> {
-    Some(stretch_holding(rank, op)?.events.start..op)
+    Some(keyframe_holding(rank, op)?.events.start..op)
 }
 
 /// Keeps a replay where it stopped, so that a later op of the same step costs only the ops between.

@@ -7,6 +7,7 @@ use super::leak::{Finding, Leak};
 use super::remedies::Remedy;
 use super::shares::{Holder, Share, Weights, by_kind, by_line, by_module};
 use super::timeline::peak;
+use crate::describe::device_name;
 use gradtape_recorder::read::Rank;
 use serde::Serialize;
 
@@ -48,7 +49,7 @@ pub struct Account {
 
 impl Account {
     pub(super) fn new(rank: &Rank, device: Device, peak_bytes: u64, step: u64) -> Account {
-        let device = device.and_then(|device| rank.names.text(device)).unwrap_or("cpu").to_owned();
+        let device = device_name(rank, device).to_owned();
         Account { rank: rank.number, device, peak_bytes, step, ..Account::default() }
     }
 

@@ -1,4 +1,4 @@
-//! One piece of memory, from its birth to its death.
+//! One piece of memory, from its allocation until it is freed.
 
 use super::Device;
 use crate::Place;
@@ -70,6 +70,10 @@ impl Allocation {
     pub fn place(&self, rank: &Rank) -> Place {
         let event = self.op.unwrap_or(self.born);
         self.site.map_or_else(|| Place::at(rank, event, None), |site| Place::of_site(rank, event, site))
+    }
+
+    pub(super) fn phase(&self, rank: &Rank) -> Option<Phase> {
+        Some(rank.names.site(self.site?)?.phase)
     }
 
     /// As in `f32[64, 64]`.

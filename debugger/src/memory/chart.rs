@@ -1,6 +1,6 @@
 //! Live bytes by kind, over the run and over one step.
 //!
-//! Each column is its stretch of events at the moment of its peak, so no peak falls between two samples.
+//! Each column is its range of events at the moment of its peak, so no peak falls between two samples.
 
 use super::{Allocation, Change, Device, Inventory, Kind, total};
 use gradtape_recorder::format::{Census, EventId};
@@ -96,10 +96,10 @@ impl Sampler {
         self.latest[kind] += bytes;
     }
 
-    fn finish(mut self, stretches: &[Range<EventId>]) -> Vec<Column> {
+    fn finish(mut self, ranges: &[Range<EventId>]) -> Vec<Column> {
         self.begin_column(EventId(u64::MAX), 0);
         let mut sums = [0; Kind::ALL.len()];
-        let columns = stretches.iter().zip(&self.moments).zip(&self.changes).map(|((events, &at), change)| {
+        let columns = ranges.iter().zip(&self.moments).zip(&self.changes).map(|((events, &at), change)| {
             sums.iter_mut().zip(change).for_each(|(sum, change)| *sum += change);
             Column { events: events.clone(), at, levels: sums.map(|sum| u64::try_from(sum).unwrap_or(u64::MAX)) }
         });
@@ -107,11 +107,11 @@ impl Sampler {
     }
 }
 
-/// `between` is called before each stretch, and says whether to go on. `ended` gets each allocation's final kind.
+/// `between` is called before each range, and says whether to go on. `ended` gets each allocation's final kind.
 fn sample(
     mut inventory: Inventory,
     rank: &Rank,
-    stretches: &[Range<EventId>],
+    ranges: &[Range<EventId>],
     mut between: impl FnMut(usize, &Inventory) -> bool,
     mut ended: impl FnMut(EventId, Kind),
 ) -> Chart {
@@ -122,7 +122,7 @@ fn sample(
         sampler.count(allocation, kind);
         ended(allocation.id, kind);
     };
-    for (index, events) in stretches.iter().enumerate() {
+    for (index, events) in ranges.iter().enumerate() {
         if !between(index, &inventory) {
             return Chart::default();
         }
@@ -132,7 +132,7 @@ fn sample(
         inventory.advance(events.end, |inventory, at, change| match change {
             Change::Allocated(new) => {
                 let sampler = samplers.entry(new.device).or_default();
-                stretches[sampler.moments.len()..=index].iter().for_each(|it| sampler.begin_column(before(it), 0));
+                ranges[sampler.moments.len()..=index].iter().for_each(|it| sampler.begin_column(before(it), 0));
                 sampler.rise(at, inventory.live_bytes(new.device));
             }
             Change::Freed(old) => count(samplers.entry(old.device).or_default(), old),
@@ -140,7 +140,7 @@ fn sample(
         });
     }
     inventory.live().for_each(|alive| count(samplers.entry(alive.device).or_default(), alive));
-    let devices = samplers.into_iter().map(|(device, sampler)| (device, sampler.finish(stretches))).collect();
+    let devices = samplers.into_iter().map(|(device, sampler)| (device, sampler.finish(ranges))).collect();
     Chart { rank: rank.number, devices, is_whole: inventory.is_whole(), checkpoints: Vec::new() }
 }
 
@@ -153,15 +153,15 @@ impl Chart {
         let kept = rank.steps.passes().iter().take(passes).map(|numbered| &numbered.pass);
         let kept: Vec<_> = kept.filter(|pass| pass.end_event > inventory.position()).collect();
         let few = kept.chunks(kept.len().div_ceil(MOST_COLUMNS).max(1));
-        let stretches: Vec<_> = few.map(|few| few[0].first_event..few[few.len() - 1].end_event).collect();
+        let ranges: Vec<_> = few.map(|few| few[0].first_event..few[few.len() - 1].end_event).collect();
         let mut checkpoints = Vec::new();
         let between = |index: usize, inventory: &Inventory| {
-            if index.is_multiple_of(stretches.len().div_ceil(MOST_CHECKPOINTS)) {
+            if index.is_multiple_of(ranges.len().div_ceil(MOST_CHECKPOINTS)) {
                 checkpoints.push(inventory.census());
             }
-            progress(index as f32 / stretches.len() as f32)
+            progress(index as f32 / ranges.len() as f32)
         };
-        let mut chart = sample(inventory, rank, &stretches, between, |_, _| {});
+        let mut chart = sample(inventory, rank, &ranges, between, |_, _| {});
         // Where the ops were rotated out, the inventory only repeats what it last knew.
         let is_gone = |own: &Range<EventId>| rank.rotated_events().any(|it| it.start <= own.start && own.end <= it.end);
         for column in chart.devices.values_mut().flatten().filter(|column| is_gone(&column.events)) {
@@ -187,9 +187,9 @@ impl StepMemory {
         let (first, length) = (inventory.position().0, events.end.0.saturating_sub(inventory.position().0));
         let count = length.min(MOST_COLUMNS as u64);
         let bound = |index: u64| EventId(first + (u128::from(index) * u128::from(length) / u128::from(count)) as u64);
-        let stretches: Vec<_> = (0..count).map(|index| bound(index)..bound(index + 1)).collect();
+        let ranges: Vec<_> = (0..count).map(|index| bound(index)..bound(index + 1)).collect();
         let (start, mut kinds) = (inventory.census(), FxHashMap::default());
-        let chart = sample(inventory, rank, &stretches, |_, _| true, |id, kind| _ = kinds.insert(id, kind));
+        let chart = sample(inventory, rank, &ranges, |_, _| true, |id, kind| _ = kinds.insert(id, kind));
         StepMemory { chart, start, kinds }
     }
 }

@@ -1,9 +1,9 @@
-//! One device's memory up to a moment: every lifetime of the last stretch, and a few figures for each site before it.
+//! One device's memory up to a moment: every lifetime of the last range, and a few figures for each site before it.
 
 use super::{Allocation, Change, Device, Inventory, Kind, Segment};
 use crate::Node;
 use gradtape_kernels::Layout;
-use gradtape_recorder::format::{Effect, EventId, NameId, Phase, Role, Tensor};
+use gradtape_recorder::format::{EventId, NameId, Phase, Role, Tensor};
 use gradtape_recorder::read::Rank;
 use rustc_hash::FxHashMap;
 
@@ -110,7 +110,7 @@ pub(super) struct History<'r> {
     pub start: EventId,
     pub end: EventId,
     pub last_pass: EventId,
-    /// By birth. Those that are alive at the end have no `freed`.
+    /// Oldest first. Those that are alive at the end have no `freed`.
     pub lives: Vec<Life>,
     pub calls: Vec<Call>,
     pub piles: FxHashMap<NameId, Pile>,
@@ -219,7 +219,7 @@ impl<'r> History<'r> {
     fn op(&mut self, node: &Node, inventory: &Inventory) {
         let phase = node.phase();
         self.in_function = phase == Phase::Forward && !node.grad && (node.node || self.in_function);
-        let written = || node.outputs.iter().filter(|output| output.effect != Effect::Alias);
+        let written = || node.writes();
         let builds_graph = (node.node || self.in_function) && written().next().is_some();
         if node.id >= self.start {
             let inputs = node.inputs.iter().map(|input| (input.tensor.storage, input.tensor.writer));

@@ -4,6 +4,7 @@ use super::history::{History, Life, Pile};
 use super::shares::{Holder, Weights, by_line};
 use super::timeline::{Span, peak};
 use super::{Kind, pins, total};
+use crate::node::dense_bytes;
 use crate::{Node, Place};
 use gradtape_ops::aten::base_name;
 use gradtape_recorder::format::{Effect, EventId, NameId, Phase, Summary, Variable};
@@ -57,7 +58,7 @@ pub(super) struct Finding {
     pub is_ongoing: bool,
 }
 
-/// The live storages of a site that has too many, by birth.
+/// The live storages of a site that has too many, oldest first.
 struct Heap<'h> {
     site: NameId,
     members: Vec<&'h Life>,
@@ -128,7 +129,7 @@ fn heap_of<'h>(history: &History, site: NameId, pile: &Pile, members: Vec<&'h Li
 }
 
 fn heaps<'h>(history: &'h History) -> Vec<Heap<'h>> {
-    let optimizers = history.rank.summary.iter().filter(|record| matches!(record, Summary::Optimizer(_))).count();
+    let optimizers = records!(history.rank, Summary::Optimizer).count();
     // One optimizer's state grows as more parameters get gradients, and no further.
     let can_leak =
         |life: &&Life| !life.is_workspace && (life.kind != Kind::OptimizerState || optimizers >= LEAST_PASSES);
@@ -142,14 +143,9 @@ fn heaps<'h>(history: &'h History) -> Vec<Heap<'h>> {
         .collect()
 }
 
-/// The variables that the program was last seen to have.
-fn variables<'r>(history: &History<'r>) -> impl Iterator<Item = &'r Variable> {
-    history.rank.summary.iter().filter_map(|record| if let Summary::Variable(it) = record { Some(it) } else { None })
-}
-
 fn keeper_of(history: &History, heap: &Heap, roots: &FxHashMap<EventId, pins::Root>) -> Option<Keeper> {
     let ids: FxHashSet<_> = heap.members.iter().map(|life| life.id).collect();
-    let is_in_container = variables(history).any(|variable| {
+    let is_in_container = records!(history.rank, Summary::Variable).any(|variable| {
         distinct(variable.sample.iter().map(|tensor| tensor.storage).filter(|id| ids.contains(id))) >= LEAST_PASSES
     });
     let mut votes: BTreeMap<NameId, (usize, Keeper)> = BTreeMap::new();
@@ -184,7 +180,10 @@ fn variable_of(history: &History, keeper: Keeper, main: &Heap) -> Option<String>
         })
     };
     let likelihood = |variable: &&Variable| (variable.tensors, variable.before, std::cmp::Reverse(variable.name.len()));
-    variables(history).filter(holds_it).max_by_key(likelihood).map(|variable| variable.name.clone())
+    records!(history.rank, Summary::Variable)
+        .filter(holds_it)
+        .max_by_key(likelihood)
+        .map(|variable| variable.name.clone())
 }
 
 /// Each round's tensors would live until the next round's took their variables.
@@ -193,12 +192,12 @@ fn mend(history: &History, keeper: Keeper, heaps: &[Heap], request: Option<&Life
     // `total += loss` is another op the first time, when `total` is still a number.
     let deed = |site| Some((names.site(site)?.stack, names.site(site)?.module, base_name(&names.site_op(site)?.name)));
     let alike: FxHashSet<_> = names.sites().map(|(id, _)| id).filter(|&id| deed(id) == deed(keeper.site)).collect();
-    let turns: Vec<_> = history.calls.iter().filter(|call| alike.contains(&call.site)).collect();
+    let rounds: Vec<_> = history.calls.iter().filter(|call| alike.contains(&call.site)).collect();
     let freed: FxHashMap<_, _> = history.lives.iter().filter_map(|life| Some((life.id, life.freed?))).collect();
-    let is_sum = turns.windows(2).any(|pair| pair[1].inputs.iter().any(|(_, writer)| *writer == Some(pair[0].id)));
+    let is_sum = rounds.windows(2).any(|pair| pair[1].inputs.iter().any(|(_, writer)| *writer == Some(pair[0].id)));
     // A running sum takes each round's term, and the trace shows when the program let go of that.
-    let term_freed = |turn: usize| {
-        let &(term, _) = turns.get(turn).filter(|_| is_sum)?.inputs.iter().max_by_key(|(_, writer)| *writer)?;
+    let term_freed = |round: usize| {
+        let &(term, _) = rounds.get(round).filter(|_| is_sum)?.inputs.iter().max_by_key(|(_, writer)| *writer)?;
         freed.get(&term).copied()
     };
     let sites = |concatenated| {
@@ -221,9 +220,9 @@ fn mend(history: &History, keeper: Keeper, heaps: &[Heap], request: Option<&Life
         Some(site) if concatenated.contains(&site) => None,
         Some(site) if collected.contains(&site) && life.born < history.start => None,
         Some(site) if collected.contains(&site) => {
-            let own_turn = turns.partition_point(|turn| turn.id < life.op.unwrap_or(life.born));
-            let replaced = || turns.get(own_turn + 1).map(|turn| EventId(turn.id.0.saturating_add(1)));
-            let end = term_freed(own_turn).or_else(replaced);
+            let own_round = rounds.partition_point(|round| round.id < life.op.unwrap_or(life.born));
+            let replaced = || rounds.get(own_round + 1).map(|round| EventId(round.id.0.saturating_add(1)));
+            let end = term_freed(own_round).or_else(replaced);
             Some(Span::of(life).ending_by(end.map(|end| retained_until(life).map_or(end, |until| until.max(end)))))
         }
         _ => Some(Span::of(life)),
@@ -246,9 +245,7 @@ fn describe(
     let outputs = maker.iter().flat_map(|node| &node.outputs);
     let layout = outputs.map(|output| &output.tensor).find(|it| it.storage == keeper.storage).map(|it| &it.layout);
     let storage = history.alive().find(|life| life.id == keeper.storage);
-    let is_sliver = |life: &Life| {
-        layout.is_some_and(|it| it.numel().saturating_mul(it.dtype.size_bytes() as u64) <= life.bytes / 2)
-    };
+    let is_sliver = |life: &Life| layout.is_some_and(|it| dense_bytes(it) <= life.bytes / 2);
     let way = match main.is_concatenation {
         true => Way::Concatenation,
         false if is_by_graph => Way::Graph,

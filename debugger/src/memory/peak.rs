@@ -31,8 +31,7 @@ fn broadcast(history: &History, life: &Life) -> Option<Words> {
 
 /// The first tensor of the pass that outgrew its forerunners, and the largest.
 fn larger_batch(history: &History, fresh: &[&Life], account: &Account) -> Option<Words> {
-    let is_forward =
-        |life: &Life| life.site.and_then(|it| history.rank.names.site(it)).is_some_and(|it| it.phase == Phase::Forward);
+    let is_forward = |life: &Life| life.phase(history.rank) == Some(Phase::Forward);
     let compared = |life: &Life| {
         let (bytes, layout) = history.piles.get(&life.site?)?.largest.as_ref()?;
         let now = life.shape_text().unwrap_or_else(|| ByteSize(life.bytes).to_string());
@@ -95,7 +94,6 @@ fn new_state(history: &History, fresh: &[&Life], request: &Life) -> Option<Words
 
 pub(super) fn peak_words(history: &History, request: &Life, account: &Account) -> Words {
     let rank = history.rank;
-    let phase = request.site.and_then(|site| rank.names.site(site)).map(|site| site.phase);
     let fresh: Vec<_> = history.lives.iter().chain([request]).filter(|life| life.born >= history.last_pass).collect();
     let largest = history.alive().chain([request]).max_by_key(|life| life.bytes).unwrap_or(request);
     let mut sentences = Vec::from_iter(account.lines.first().map(|line| {
@@ -115,7 +113,7 @@ pub(super) fn peak_words(history: &History, request: &Life, account: &Account) -
         if differences.is_empty() && largest.born >= history.last_pass && largest.site.is_some() && is_new(largest) {
             sentences.push(format!("None of them came to {} by this route.", largest.place(rank).short_line()));
         }
-    } else if phase == Some(Phase::Backward) {
+    } else if request.phase(rank) == Some(Phase::Backward) {
         sentences.push("The forward pass fitted, and backward needs its gradients beside what that saved.".to_owned());
     }
     sentences.extend(differences);

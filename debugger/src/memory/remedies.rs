@@ -126,7 +126,7 @@ fn checkpointing(history: &History, request: Option<&Life>) -> Option<Remedy> {
 /// In the earlier pass most like a forward pass that failed: what it began with, and by what factor all that it had
 /// added at the same op went on to grow.
 fn later_growth(history: &History, request: &Life) -> Option<(u64, f64)> {
-    let is_forward = history.rank.names.site(request.site?)?.phase == Phase::Forward;
+    let is_forward = request.phase(history.rank)? == Phase::Forward;
     let twins = history.lives.iter().filter(|life| life.site == request.site && life.born < history.last_pass);
     let twin = twins.max_by_key(|life| life.bytes).filter(|twin| is_forward && twin.bytes < request.bytes)?;
     let pass = &history.rank.steps.pass_of(twin.born)?.pass;
@@ -151,10 +151,9 @@ fn smaller_batch(history: &History, weights: &Weights, request: Option<&Life>, c
     }
     let first_graph = history.calls.iter().find(|call| !call.outputs.is_empty()).map_or(history.start, |call| call.id);
     let shrinks = |life: &Life| {
-        let phase = life.site.and_then(|site| history.rank.names.site(site)).map(|site| site.phase);
         let is_data_set = life.freed.is_none() && life.born < first_graph && life.kind != Kind::Temporary;
         matches!(life.kind, Kind::Activation | Kind::Temporary | Kind::Data)
-            && phase.is_some_and(|phase| phase != Phase::Optimizer)
+            && life.phase(history.rank).is_some_and(|phase| phase != Phase::Optimizer)
             && !(is_data_set || life.lineage.from_weights || weights.behind(life).is_some())
     };
     let spans: Vec<_> = history.lives.iter().chain(request).map(|life| (Span::of(life), shrinks(life))).collect();

@@ -46,9 +46,7 @@ impl<'r> Shortage<'r> {
         let fault = refusal.fault;
         let history = History::up_to(rank, fault.device, refusal.raised.op.unwrap_or(refusal.at), refusal.at);
         let (weights, mut request) = (Weights::of(&history), request_of(&history, &refusal));
-        let is_forward =
-            request.site.and_then(|site| rank.names.site(site)).is_some_and(|it| it.phase == Phase::Forward);
-        if request.kind == Kind::Data && is_forward {
+        if request.kind == Kind::Data && request.phase(rank) == Some(Phase::Forward) {
             request.kind = Kind::Temporary;
         }
         let needed = history.live_bytes.saturating_add(request.bytes);

@@ -5,6 +5,7 @@
 //! storages, it is the count of live bytes that `--memory-limit` keeps.
 
 use super::{Difference, Fidelity, Replay, Request, Room, Target};
+use crate::describe::device_name;
 use crate::memory::{Change, Device, Inventory, Refusal, Segment, Shortage};
 use crate::{Error, Place, Run, unanswerable};
 use bytesize::ByteSize;
@@ -185,10 +186,9 @@ fn replay(run: &Run, rank: &Rank, refusal: Option<Refusal>, limit: Option<u64>) 
         by_paper: None,
     };
     if !trial.has_blocks {
-        inventory
-            .live()
-            .filter(|old| old.device == device)
-            .for_each(|old| _ = trial.paper.allocate(old.id.0, old.bytes));
+        for old in inventory.live().filter(|old| old.device == device) {
+            trial.paper.allocate(old.id.0, old.bytes);
+        }
     }
     inventory.advance(end, |inventory, now, change| trial.take(inventory, now, change));
     if !inventory.is_whole() {
@@ -238,7 +238,7 @@ fn conclude(rank: &Rank, trial: &Trial, failed_at: Option<EventId>, first: Event
     Replay {
         result: if refused_at == failed_at { Fidelity::Identical } else { Fidelity::Diverged },
         reproduced: failed_at.map(|op| refused_at == Some(op)),
-        device: trial.device.and_then(|device| rank.names.text(device)).unwrap_or("cpu").to_owned(),
+        device: device_name(rank, trial.device).to_owned(),
         step: rank.steps.step_of(last),
         rank: rank.number,
         ops: trial.ops,

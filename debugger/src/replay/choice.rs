@@ -1,10 +1,11 @@
 //! Which backend replays a step when none is named.
 
 use super::arguments::lack;
+use super::cursor::values_in;
 use super::plan::computes;
 use super::request::{Aim, Request};
 use crate::{Error, Framework, Node, Run};
-use gradtape_recorder::format::{Effect, EventId, KeyframeRecord, Output};
+use gradtape_recorder::format::{Effect, EventId, Output};
 use rustc_hash::FxHashSet;
 
 /// What the step needs that PyTorch has and the engine lacks, in words. `has_imports` says that PyTorch would be given
@@ -18,11 +19,9 @@ pub fn needs_torch(run: &Run, request: &Request, has_imports: bool) -> Result<Op
     let is_shortage = request.step.is_none() && target.is_some_and(|target| target.shortage.is_some());
     let aim = request.aim(run).ok().filter(|_| !is_shortage && request.memory_limit.is_none());
     let Some(Aim { plan, .. }) = aim else { return Ok(None) };
-    Ok(plan.stretches.iter().find_map(|stretch| {
-        let loads =
-            |record| if let KeyframeRecord::Value(value) = record { Some((value.storage, value.before)) } else { None };
-        let stored: FxHashSet<_> = rank.keyframe_records(stretch).filter_map(loads).collect();
-        Node::all_in(rank, stretch.events.clone()).filter(computes).find_map(|node| {
+    Ok(plan.keyframes.iter().find_map(|keyframe| {
+        let stored: FxHashSet<_> = values_in(rank, keyframe).map(|value| (value.storage, value.before)).collect();
+        Node::all_in(rank, keyframe.events.clone()).filter(computes).find_map(|node| {
             let name = &node.def().name;
             let is_stored = |output: &Output| {
                 let moments = [node.id, EventId(node.id.0.saturating_add(1))];

@@ -1,6 +1,6 @@
 //! A place in a keyframe, up to which a backend has run.
 
-use super::plan::{computes, no_keyframe, stretch_holding};
+use super::plan::{computes, keyframe_holding, no_keyframe};
 use super::{Backend, Outcome, Ready};
 use crate::describe::{StatsFacts, device_name};
 use crate::{Error, Framework, Node, unanswerable};
@@ -16,7 +16,7 @@ const OPS_SAMPLED: usize = 256;
 const MOST_GENERATOR_BLOCKS: usize = 1;
 
 /// What became of an op that computes something.
-pub(super) enum Fate {
+pub(super) enum Execution {
     /// Its outputs' statistics, or the error that it raised.
     Ran(Result<Vec<Option<StatsFacts>>, String>),
     /// Another framework drew its random numbers, and the trace has them.
@@ -58,14 +58,8 @@ impl Cursor {
         let last_loaded = values.iter().map(|value| (value.storage, value.before)).collect();
         values.reverse();
         let mut ops = Node::all_in(rank, keyframe.events.clone()).take(OPS_SAMPLED);
-        let on_device = |node: Node| {
-            node.outputs
-                .iter()
-                .find(|output| output.tensor.device.is_some())
-                .map(|output| device_name(rank, &output.tensor))
-        };
-        let mut ready =
-            backend.begin(&rank.environment, &keyframe.settings, ops.find_map(on_device).unwrap_or("cpu"))?;
+        let device = ops.find_map(|node| node.outputs.iter().find_map(|output| output.tensor.device));
+        let mut ready = backend.begin(&rank.environment, &keyframe.settings, device_name(rank, device))?;
         let recorded = Framework::behind(rank, keyframe.events.start);
         if recorded != backend.framework() {
             ready.differences.insert(0, format!("The recording ran on {recorded}."));
@@ -109,7 +103,7 @@ impl Cursor {
         rank: &'r Rank,
         end: EventId,
         backend: &mut dyn Backend,
-    ) -> Result<Option<(Node<'r>, Fate)>, Error> {
+    ) -> Result<Option<(Node<'r>, Execution)>, Error> {
         while self.next < end {
             let id = self.next;
             let Some(event) = rank.event(id) else {
@@ -126,17 +120,16 @@ impl Cursor {
                 backend.free(storage);
             }
             if let Some(node) = Node::new(rank, id, event)
-                && let Some(fate) = self.run(&node, backend)?
+                && let Some(execution) = self.run(&node, backend)?
             {
-                return Ok(Some((node, fate)));
+                return Ok(Some((node, execution)));
             }
         }
         Ok(None)
     }
 
-    fn run(&mut self, node: &Node, backend: &mut dyn Backend) -> Result<Option<Fate>, Error> {
-        let changed =
-            || node.outputs.iter().filter(|output| output.effect != Effect::Alias).map(|output| output.tensor.storage);
+    fn run(&mut self, node: &Node, backend: &mut dyn Backend) -> Result<Option<Execution>, Error> {
+        let changed = || node.writes().map(|output| output.tensor.storage);
         if !computes(node) {
             return Ok(None);
         }
@@ -148,7 +141,9 @@ impl Cursor {
         if node.def().name == OpDef::RECEIVED {
             // A result that nothing went on to read is not stored, and no loss.
             changed().for_each(|storage| _ = self.known.remove(&storage));
-            return Ok(has_outputs.then(|| Fate::Substituted("the trace has what the other ranks sent".to_owned())));
+            return Ok(
+                has_outputs.then(|| Execution::Substituted("the trace has what the other ranks sent".to_owned()))
+            );
         }
         let is_own = recorded == backend.framework();
         // An op that raised drew nothing, and dropout needs no generator once its mask is there.
@@ -167,10 +162,10 @@ impl Cursor {
         };
         let mut up_next = self.values.iter().rev().take_while(|value| value.before <= self.next);
         if is_foreign_draw && up_next.any(|value| changed().any(|storage| storage == value.storage)) {
-            return Ok(Some(Fate::Drawn));
+            return Ok(Some(Execution::Drawn));
         }
         if matches!(outcome, Outcome::Ran(_)) {
-            for output in node.outputs.iter().filter(|output| output.effect != Effect::Alias) {
+            for output in node.writes() {
                 let span = if output.effect == Effect::Written { output.tensor.layout.span() } else { 0..u64::MAX };
                 self.known.entry(output.tensor.storage).or_default().insert(span);
             }
@@ -178,10 +173,10 @@ impl Cursor {
             changed().for_each(|storage| _ = self.known.remove(&storage));
         }
         Ok(Some(match outcome {
-            Outcome::Ran(stats) => Fate::Ran(Ok(stats)),
-            Outcome::Raised(error) => Fate::Ran(Err(error)),
-            Outcome::Refused(reason) if has_outputs => Fate::Substituted(reason),
-            Outcome::Refused(reason) => Fate::Skipped(reason),
+            Outcome::Ran(stats) => Execution::Ran(Ok(stats)),
+            Outcome::Raised(error) => Execution::Ran(Err(error)),
+            Outcome::Refused(reason) if has_outputs => Execution::Substituted(reason),
+            Outcome::Refused(reason) => Execution::Skipped(reason),
         }))
     }
 
@@ -209,8 +204,8 @@ impl Cursor {
             Operand::Output(index) => (node.outputs.get(index).map(|output| &output.tensor), EventId(node.id.0 + 1)),
         };
         let Some(tensor) = tensor else { return unanswerable("the op has no such tensor") };
-        let Some(keyframe) = &stretch_holding(rank, node.id) else {
-            let step = rank.steps.step_of(node.id);
+        let Some(keyframe) = &keyframe_holding(rank, node.id) else {
+            let step = node.step();
             return match super::replayable_steps(rank).contains(&step) {
                 true => unanswerable(format!("this op lies outside the part of step {step} that has a keyframe")),
                 false => no_keyframe(rank, step),
@@ -237,24 +232,21 @@ impl Cursor {
     }
 }
 
+/// What a keyframe has stored, of any storage.
+pub(crate) fn values_in(rank: &Rank, keyframe: &Keyframe) -> impl Iterator<Item = Value> {
+    rank.keyframe_records(keyframe)
+        .filter_map(|record| if let KeyframeRecord::Value(it) = record { Some(it) } else { None })
+}
+
 /// The stored pieces of a tensor's storage that show it as it was at this op.
 fn stored_values(node: &Node, tensor: &Tensor) -> Vec<Value> {
-    let Some(keyframe) = &stretch_holding(node.rank, node.id) else {
-        return Vec::new();
-    };
-    let rewrites = |other: &Node| {
-        other.outputs.iter().any(|output| output.tensor.storage == tensor.storage && output.effect != Effect::Alias)
-    };
-    let end = Node::all_in(node.rank, node.id..keyframe.events.end)
-        .find(rewrites)
-        .map_or(keyframe.events.end, |writer| writer.id);
+    let Some(keyframe) = &keyframe_holding(node.rank, node.id) else { return Vec::new() };
+    let rewrites = |other: &Node| other.writes().any(|output| output.tensor.storage == tensor.storage);
+    let writer = Node::all_in(node.rank, node.id..keyframe.events.end).find(rewrites);
+    let end = writer.map_or(keyframe.events.end, |writer| writer.id);
     let is_current =
         |value: &Value| value.storage == tensor.storage && Some(value.before) > tensor.writer && value.before <= end;
-    let values = node
-        .rank
-        .keyframe_records(keyframe)
-        .filter_map(|record| if let KeyframeRecord::Value(value) = record { Some(value) } else { None });
-    values.filter(is_current).collect()
+    values_in(node.rank, keyframe).filter(is_current).collect()
 }
 
 /// One element of an op's input, if a keyframe has it without any replay.

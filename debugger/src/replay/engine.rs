@@ -4,6 +4,7 @@ use super::arguments::{lower, out_arguments};
 use super::storages::Storages;
 use super::{Backend, Noise, Outcome, Ready};
 use crate::describe::StatsFacts;
+use crate::node::written_input;
 use crate::{Error, Framework, Node, unanswerable};
 use gradtape_engine::raw::{self, Value};
 use gradtape_engine::{Device, ErrorKind, Flags, Tensor as Live};
@@ -40,13 +41,6 @@ fn cannot_hold(error: gradtape_engine::Error) -> Error {
 
 fn refused(error: gradtape_engine::Error) -> Stop {
     Stop::Refused(raw::message(&error).to_owned())
-}
-
-/// The input that an output is, if the op wrote it in place.
-fn written_input(node: &Node, output: &Output) -> Option<usize> {
-    let is_it =
-        |input: &Input| input.tensor.storage == output.tensor.storage && input.tensor.layout == output.tensor.layout;
-    node.inputs.iter().position(|input| input.access.writes() && is_it(input))
 }
 
 impl EngineBackend {

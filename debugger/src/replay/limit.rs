@@ -1,9 +1,9 @@
 //! The most memory that a trace may ask of a replay.
 
+use crate::node::dense_bytes;
 use crate::{Error, Node, unanswerable};
 use bytesize::ByteSize;
 use gradtape_engine::raw::parse_size;
-use gradtape_recorder::format::Effect;
 use std::sync::LazyLock;
 
 const VARIABLE: &str = "GRADTAPE_REPLAY_MEMORY";
@@ -22,9 +22,9 @@ pub(super) fn chosen_bytes() -> Result<Option<u64>, Error> {
 pub(crate) fn check_tensors(node: &Node) -> Result<(), Error> {
     let most = chosen_bytes()?.unwrap_or(MOST_TENSOR_BYTES);
     let read = node.inputs.iter().filter(|input| input.access.reads()).map(|input| &input.tensor);
-    let written = node.outputs.iter().filter(|output| output.effect != Effect::Alias).map(|output| &output.tensor);
+    let written = node.writes().map(|output| &output.tensor);
     for layout in read.chain(written).map(|tensor| &tensor.layout) {
-        if layout.numel().saturating_mul(layout.dtype.size_bytes() as u64).max(layout.span().end) > most {
+        if dense_bytes(layout).max(layout.span().end) > most {
             let (name, most) = (&node.def().name, ByteSize(most));
             return unanswerable(format!("{name} has a {layout}, past the limit of {most} that {VARIABLE} sets"));
         }

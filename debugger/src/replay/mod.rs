@@ -20,12 +20,12 @@ mod torch;
 
 pub use backend::{Backend, Noise, Outcome, Ready};
 pub use choice::needs_torch;
-pub(crate) use cursor::stored_element;
 pub use cursor::{Cursor, Operand};
+pub(crate) use cursor::{stored_element, values_in};
 pub use engine::EngineBackend;
 pub(crate) use limit::check_tensors;
 pub use plan::replayable_steps;
-pub(crate) use plan::{stretch_holding, why_running_on_ends};
+pub(crate) use plan::{keyframe_holding, why_running_on_ends};
 pub use precision::replay_wider;
 pub use repeat::{Judgement, Repeated, Repetition, Verdict, repeat};
 pub(crate) use request::Witness;

@@ -3,22 +3,26 @@
 use crate::words::ranges;
 use crate::{Error, Node, unanswerable};
 use bytesize::ByteSize;
-use gradtape_recorder::format::{Effect, EventId, OpDef, Specimen, Summary};
+use gradtape_recorder::format::{Effect, EventId, OpDef, Reproducer, Summary};
 use gradtape_recorder::read::{Keyframe, Rank};
 
-/// The stretches of events that replay one step, each from a keyframe.
+/// The keyframes that replay one step.
 pub(crate) struct Plan {
-    pub stretches: Vec<Keyframe>,
+    pub keyframes: Vec<Keyframe>,
     /// Ops before this only lead up to the step.
     pub first_event: EventId,
     pub note: Option<String>,
 }
 
 impl Plan {
-    pub fn of_specimen(rank: &Rank, specimen: &Specimen) -> Plan {
-        let values = if specimen.synthetic { "made-up values" } else { "the elements that matter" };
+    pub fn of_reproducer(rank: &Rank, reproducer: &Reproducer) -> Plan {
+        let values = if reproducer.synthetic { "made-up values" } else { "the elements that matter" };
         let note = Some(format!("This is a report. It has only the ops around the cause, cut down to {values}."));
-        Plan { stretches: stretch_holding(rank, specimen.witness).into_iter().collect(), first_event: EventId(0), note }
+        Plan {
+            keyframes: keyframe_holding(rank, reproducer.witness).into_iter().collect(),
+            first_event: EventId(0),
+            note,
+        }
     }
 
     /// With `prefers_whole`, running on goes before a keyframe that has the witness but only part of the step.
@@ -42,9 +46,9 @@ impl Plan {
             }
         });
         match running_on.filter(|_| !own_will_do) {
-            Some(stretch) => Ok(Plan { stretches: vec![stretch], first_event: events.start, note: None }),
+            Some(keyframe) => Ok(Plan { keyframes: vec![keyframe], first_event: events.start, note: None }),
             None if own.is_empty() => no_keyframe(rank, step),
-            None => Ok(Plan { stretches: own, first_event: EventId(0), note }),
+            None => Ok(Plan { keyframes: own, first_event: EventId(0), note }),
         }
     }
 }
@@ -58,8 +62,8 @@ pub(super) fn computes(node: &Node) -> bool {
     (writes || (node.error.is_some() && !node.rank.summary.iter().any(is_refusal))) && node.def().name != OpDef::ARRIVAL
 }
 
-pub(super) fn total_length(stretches: &[Keyframe]) -> u64 {
-    stretches.iter().map(|stretch| stretch.events.end.0 - stretch.events.start.0).fold(0, u64::saturating_add)
+pub(super) fn total_length(keyframes: &[Keyframe]) -> u64 {
+    keyframes.iter().map(|keyframe| keyframe.events.end.0 - keyframe.events.start.0).fold(0, u64::saturating_add)
 }
 
 fn usable(rank: &Rank) -> impl Iterator<Item = &Keyframe> {
@@ -82,7 +86,7 @@ pub(super) fn has_step(rank: &Rank, step: u64) -> bool {
 }
 
 /// The shortest way to one op.
-pub(crate) fn stretch_holding(rank: &Rank, op: EventId) -> Option<Keyframe> {
+pub(crate) fn keyframe_holding(rank: &Rank, op: EventId) -> Option<Keyframe> {
     let own = rank.keyframes.iter().find(|keyframe| keyframe.events.contains(&op)).cloned();
     own.or_else(|| rank.running_on_through(op..rank.steps.pass_of(op)?.pass.end_event))
 }

@@ -73,10 +73,12 @@ impl Request {
 
     pub(crate) fn aim(&self, run: &Run) -> Result<Aim, Error> {
         let (rank, target) = self.subject(run)?;
-        if let Some(specimen) = rank.specimen().filter(|specimen| self.step.is_none_or(|step| step == specimen.step)) {
-            let moved = |witness| Witness { op: specimen.witness, recurs: false, ..witness };
+        if let Some(reproducer) =
+            rank.reproducer().filter(|reproducer| self.step.is_none_or(|step| step == reproducer.step))
+        {
+            let moved = |witness| Witness { op: reproducer.witness, recurs: false, ..witness };
             let target = target.map(|target| Target { witness: target.witness.map(moved), ..target.clone() });
-            return Ok(Aim { step: specimen.step, target, plan: Plan::of_specimen(rank, specimen) });
+            return Ok(Aim { step: reproducer.step, target, plan: Plan::of_reproducer(rank, reproducer) });
         }
         // A program may fail between two steps.
         let failing_step = target.map(|target| target.place.step).filter(|&step| has_step(rank, step));

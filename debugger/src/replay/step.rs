@@ -22,7 +22,7 @@ pub fn replay(
     }
     let Aim { step, target, plan } = request.aim(run)?;
     let witness = target.as_ref().and_then(|target| target.witness);
-    let lead_in = plan.stretches.first().map(|first| first.events.start).filter(|&start| start < plan.first_event);
+    let lead_in = plan.keyframes.first().map(|first| first.events.start).filter(|&start| start < plan.first_event);
     let replay = Replay {
         reproduced: witness.map(|_| false),
         backend: backend.framework().name(),
@@ -34,17 +34,17 @@ pub fn replay(
         ..Replay::default()
     };
     let mut tally = Tally::new(replay, plan.first_event, witness);
-    let (total, mut done) = (total_length(&plan.stretches), 0u64);
-    for stretch in &plan.stretches {
-        let (mut cursor, ready) = Cursor::begin(rank, stretch, backend)?;
+    let (total, mut done) = (total_length(&plan.keyframes), 0u64);
+    for keyframe in &plan.keyframes {
+        let (mut cursor, ready) = Cursor::begin(rank, keyframe, backend)?;
         (tally.lenient, tally.replay.device) = (!ready.differences.is_empty(), ready.device);
         tally.replay.notes.extend(ready.differences);
-        while let Some((node, fate)) = cursor.advance(rank, stretch.events.end, backend)? {
-            progress(done.saturating_add(node.id.0 - stretch.events.start.0), total);
-            tally.count(&node, fate, backend);
+        while let Some((node, execution)) = cursor.advance(rank, keyframe.events.end, backend)? {
+            progress(done.saturating_add(node.id.0 - keyframe.events.start.0), total);
+            tally.count(&node, execution, backend);
         }
-        done = done.saturating_add(stretch.events.end.0 - stretch.events.start.0);
-        if cursor.has_stopped_early() || rank.lacks_part_of(stretch) {
+        done = done.saturating_add(keyframe.events.end.0 - keyframe.events.start.0);
+        if cursor.has_stopped_early() || rank.lacks_part_of(keyframe) {
             tally.replay.is_cut = true;
             let steps = if lead_in.is_some() { "this step, or of those that lead up to it," } else { "this step" };
             tally.replay.notes.push(format!("Part of {steps} is missing from the trace."));

@@ -1,6 +1,6 @@
 //! Comparing what ran with what was recorded.
 
-use super::cursor::Fate;
+use super::cursor::Execution;
 use super::tolerance::{Drift, Likeness};
 use super::{Backend, Difference, Fidelity, Replay, Witness};
 use crate::Node;
@@ -31,10 +31,9 @@ impl Tally {
 
     pub fn finish(self) -> Replay {
         let mut replay = Replay { digest: format!("{:016x}", self.digest.digest()), ..self.replay };
-        let refusals = self.refusals.iter();
-        replay
-            .notes
-            .extend(refusals.map(|(reason, &count)| format!("{} did not run: {reason}.", counted(count, "op"))));
+        let refusals =
+            self.refusals.iter().map(|(reason, &count)| format!("{} did not run: {reason}.", counted(count, "op")));
+        replay.notes.extend(refusals);
         if !replay.is_whole() || replay.unjudged > 0 {
             replay.result = replay.result.max(Fidelity::Partial);
         }
@@ -49,20 +48,20 @@ impl Tally {
         }
     }
 
-    pub fn count(&mut self, node: &Node, fate: Fate, backend: &mut dyn Backend) {
-        let outcome = match fate {
-            Fate::Drawn => return,
-            Fate::Substituted(reason) => {
+    pub fn count(&mut self, node: &Node, execution: Execution, backend: &mut dyn Backend) {
+        let outcome = match execution {
+            Execution::Drawn => return,
+            Execution::Substituted(reason) => {
                 self.replay.substituted += 1;
                 *self.refusals.entry(reason).or_default() += 1;
                 return;
             }
-            Fate::Skipped(reason) => {
+            Execution::Skipped(reason) => {
                 self.replay.skipped += 1;
                 *self.refusals.entry(reason).or_default() += 1;
                 return;
             }
-            Fate::Ran(outcome) => outcome,
+            Execution::Ran(outcome) => outcome,
         };
         let in_step = node.id >= self.first_event;
         *if in_step { &mut self.replay.ops } else { &mut self.replay.earlier_ops } += 1;

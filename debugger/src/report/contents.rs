@@ -162,14 +162,14 @@ impl<W: Write> Packer<'_, W> {
         Ok(())
     }
 
-    fn specimen(&mut self, reduced: &Reduced, step: u64) -> io::Result<Specimen> {
-        let specimen = &reduced.specimen;
-        let (first_event, end_event) = (specimen.first_event, specimen.end_event());
-        for (id, event) in (first_event.0..).zip(&specimen.events) {
+    fn reproducer(&mut self, reduced: &Reduced, step: u64) -> io::Result<Reproducer> {
+        let reproducer = &reduced.reproducer;
+        let (first_event, end_event) = (reproducer.first_event, reproducer.end_event());
+        for (id, event) in (first_event.0..).zip(&reproducer.events) {
             self.event(EventId(id), event.clone())?;
         }
         self.keyframe(first_event..end_event, &reduced.settings, |this| {
-            for (storage, before, bytes) in specimen.values.iter().cloned() {
+            for (storage, before, bytes) in reproducer.values.iter().cloned() {
                 let blocks = bytes.chunks(BLOCK_BYTES).map(|block| this.block(block.to_vec())).try_collect()?;
                 let value = Value { before, storage, offset: 0, bytes: bytes.len() as u64, blocks };
                 this.pack.append(&KeyframeRecord::Value(value))?;
@@ -177,7 +177,7 @@ impl<W: Write> Packer<'_, W> {
             Ok(())
         })?;
         let (source, synthetic) = (reduced.prover.name().to_owned(), reduced.is_synthetic);
-        Ok(Specimen { first_event, witness: EventId(end_event.0 - 1), step, source, synthetic })
+        Ok(Reproducer { first_event, witness: EventId(end_event.0 - 1), step, source, synthetic })
     }
 
     /// Steps keep their numbers, since each update has its count.
@@ -324,9 +324,9 @@ impl Contents<'_> {
         let mut packer = Packer { rank, contents: self, pack, scrubber, rounding, named, steps, written };
         packer.events()?;
         packer.recorded_keyframes()?;
-        let specimen = self.reduced.map(|reduced| packer.specimen(reduced, step)).transpose()?;
+        let reproducer = self.reduced.map(|reduced| packer.reproducer(reduced, step)).transpose()?;
         packer.summary()?;
-        packer.record(Summary::Report(Report { specimen, digits: (!self.has_values).then_some(DIGITS) }))?;
+        packer.record(Summary::Report(Report { reproducer, digits: (!self.has_values).then_some(DIGITS) }))?;
         packer.names()?;
         let mut gave_up = match &rank.end {
             None if rank.exit().is_none() => Some("it was killed, or is still going".to_owned()),

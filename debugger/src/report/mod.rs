@@ -1,7 +1,7 @@
 //! One small file that fails as the run did.
 //!
 //! A report is a trace. It has the run's history, the recorded ops that the diagnosis rests on, with no values, and a
-//! *specimen*: the few ops around the cause, shrunk, with made-up values on which they fail, or if
+//! *reproducer*: the few ops around the cause, shrunk, with made-up values on which they fail, or if
 //! its author asks, with the real ones.
 
 mod array;
@@ -9,9 +9,9 @@ mod contents;
 mod piece;
 mod privacy;
 mod reduce;
+mod reproducer;
 mod rounding;
 mod shrink;
-mod specimen;
 mod synthetic;
 mod texts;
 mod upstream;
@@ -77,7 +77,8 @@ pub struct Report {
     /// Its statistics are rounded, and it has no recorded digest.
     pub rounded: bool,
     /// The ops that a replay runs, and what they read.
-    pub specimen: Vec<String>,
+    #[serde(rename = "specimen")]
+    pub reproducer: Vec<String>,
     /// Ops that it describes, by their shapes and statistics.
     pub ops: u64,
     /// Of the user's own code.
@@ -93,7 +94,9 @@ impl Report {
         let values = match self.values {
             Values::None => "No tensor's values".to_owned(),
             Values::Synthetic => "No tensor's values, only some that are made up from the statistics".to_owned(),
-            Values::Recorded if self.specimen.is_empty() => format!("{size} of real values: the weights and the batch"),
+            Values::Recorded if self.reproducer.is_empty() => {
+                format!("{size} of real values: the weights and the batch")
+            }
             Values::Recorded => format!("{size} of real values, from weights, activations or data"),
         };
         let exactness = match self.rounded {
@@ -217,11 +220,11 @@ pub(crate) fn draft(
     let (is_oom, has_values) = (diagnosis.verdict == Verdict::Oom, options.values || options.full);
     let witness = failure.and_then(|failure| failure.witness).filter(|_| !is_oom);
     let reduction = witness.filter(|_| !options.full).map(|witness| {
-        let op = rank.specimen().map_or(witness.op, |specimen| specimen.witness);
+        let op = rank.reproducer().map_or(witness.op, |reproducer| reproducer.witness);
         reduce::reduce(rank, Witness { op, ..witness }, backends, has_values)
     });
     let keyframes = match options.full && !is_oom {
-        true => replay_request(run, &options.question)?.aim(run)?.plan.stretches,
+        true => replay_request(run, &options.question)?.aim(run)?.plan.keyframes,
         false => Vec::new(),
     };
     let (reduced, note) = match &reduction {
@@ -283,7 +286,7 @@ pub(crate) fn draft(
         value_bytes: written.value_bytes,
         needs_values: matches!(reduction, Some(Reduction::NeedsValues)),
         rounded: !has_values,
-        specimen: reduced.iter().flat_map(|reduced| reduced.specimen.ops()).map(describe).collect(),
+        reproducer: reduced.iter().flat_map(|reduced| reduced.reproducer.ops()).map(describe).collect(),
         ops: written.ops,
         source_lines: written.source_lines,
         marks: written.marks,

@@ -2,8 +2,9 @@
 
 use super::array::{Array, narrow};
 use crate::Node;
+use crate::node::{dense_bytes, written_input};
 use gradtape_kernels::Layout;
-use gradtape_recorder::format::{Arg, Effect, Op, Tensor};
+use gradtape_recorder::format::{Arg, Op};
 use std::ops::Range;
 
 /// Something about an op that has a size.
@@ -41,11 +42,7 @@ pub(super) fn end_of_value(tokens: &[Arg], mut at: usize) -> usize {
 impl Piece<'_> {
     /// The input that an output is, if the op wrote it in place.
     pub fn input_behind(&self, output: usize) -> Option<usize> {
-        let output = &self.op.outputs[output];
-        let same = |tensor: &Tensor| output.tensor.storage == tensor.storage && output.tensor.layout == tensor.layout;
-        let mut inputs = self.op.inputs.iter().enumerate().filter(|_| output.effect != Effect::New);
-        let found = inputs.find(|(_, input)| input.access.writes() && same(&input.tensor));
-        found.map(|(index, _)| index)
+        written_input(&self.op, &self.op.outputs[output])
     }
 
     pub fn axis_of(&self, output: usize, dimension: usize) -> Axis {
@@ -87,21 +84,22 @@ impl Piece<'_> {
         piece
     }
 
-    /// For an op over lists of tensors, only the lane of one output. Returns that output's new place.
-    pub fn keep_lane_of(&mut self, output: usize) -> usize {
-        let Some(lane) = self.op.outputs.get(output).and_then(|output| output.lane) else { return output };
-        let lanes = self.op.inputs.iter().filter_map(|input| input.lane).max().map_or(0, |last| last.saturating_add(1));
+    /// For an op over lists of tensors, only the entry of one output. Returns that output's new place.
+    pub fn keep_entry_of(&mut self, output: usize) -> usize {
+        let Some(entry) = self.op.outputs.get(output).and_then(|output| output.lane) else { return output };
+        let entries =
+            self.op.inputs.iter().filter_map(|input| input.lane).max().map_or(0, |last| last.saturating_add(1));
         let (tokens, mut at) = (std::mem::take(&mut self.op.args), 0);
         while at < tokens.len() {
             let (end, mut kept) = (end_of_value(&tokens, at), at);
-            if tokens[at] == Arg::List(lanes) {
-                kept = (0..lane.min(lanes)).fold(at + 1, |start, _| end_of_value(&tokens, start));
+            if tokens[at] == Arg::List(entries) {
+                kept = (0..entry.min(entries)).fold(at + 1, |start, _| end_of_value(&tokens, start));
                 self.op.args.push(Arg::List(1));
             }
             self.op.args.extend(&tokens[kept..end_of_value(&tokens, kept)]);
             at = end;
         }
-        let is_kept = |own: Option<u32>| own.is_none_or(|own| own == lane);
+        let is_kept = |own: Option<u32>| own.is_none_or(|own| own == entry);
         let mut stays = self.op.inputs.iter().map(|input| is_kept(input.lane));
         self.values.retain(|_| stays.next().unwrap_or(false));
         let place = self.op.outputs[..output].iter().filter(|output| is_kept(output.lane)).count();
@@ -115,7 +113,6 @@ impl Piece<'_> {
     /// What its values would take in a report.
     pub fn bytes(&self) -> u64 {
         let stored = self.values.iter().flatten().filter(|values| !values.is_filled());
-        let sizes = stored.map(|values| values.layout.numel().saturating_mul(values.layout.dtype.size_bytes() as u64));
-        sizes.fold(0, u64::saturating_add)
+        crate::memory::total(stored.map(|values| dense_bytes(&values.layout)))
     }
 }

@@ -2,10 +2,10 @@
 
 use super::array::Array;
 use super::piece::Piece;
-use super::specimen::{Bench, Ending, Specimen};
+use super::reproducer::{Bench, Ending, Reproducer};
 use super::{shrink, synthetic, upstream};
 use crate::describe::device_name;
-use crate::replay::{Backend, Cursor, Operand, Witness, check_tensors, stretch_holding};
+use crate::replay::{Backend, Cursor, Operand, Witness, check_tensors, keyframe_holding};
 use crate::{Error, Framework, Node};
 use gradtape_kernels::Stats;
 use gradtape_ops::Special;
@@ -19,7 +19,7 @@ const ROOMY_BYTES: u64 = 128 << 10;
 const TIDY_BYTES: u64 = 16;
 
 pub(super) struct Reduced {
-    pub specimen: Specimen,
+    pub reproducer: Reproducer,
     pub prover: Framework,
     pub settings: Facts,
     pub is_synthetic: bool,
@@ -40,7 +40,7 @@ fn guilty<'r>(rank: &'r Rank, witness: &Witness) -> Option<(Node<'r>, usize)> {
     };
     let kept = rank.keyframes.iter().rev().flat_map(|keyframe| Node::all_in(rank, keyframe.events.clone()));
     let others = kept.filter(|node| node.site == witness.site && bad(node).is_some());
-    let stands_in = witness.recurs && stretch_holding(rank, witness.op).is_none();
+    let stands_in = witness.recurs && keyframe_holding(rank, witness.op).is_none();
     let node = others.take(stands_in.into()).next().or_else(|| Node::get(rank, witness.op))?;
     let output = bad(&node).unwrap_or(0);
     Some((node, output))
@@ -127,12 +127,12 @@ impl<'r> Reducer<'r> {
         let Some(mut piece) = pieces.pop().filter(|piece| piece.node.id == self.node.id) else {
             return Ok(Reduction::Impossible);
         };
-        let lane = self.node.outputs.get(self.output).and_then(|output| output.lane);
-        let in_lane =
-            |&index: &usize| self.node.inputs[index].lane.is_none_or(|own| lane.is_none_or(|lane| own == lane));
+        let entry = self.node.outputs.get(self.output).and_then(|output| output.lane);
+        let is_of_entry =
+            |&index: &usize| self.node.inputs[index].lane.is_none_or(|own| entry.is_none_or(|entry| own == entry));
         let recorded: Vec<_> =
-            (0..self.node.inputs.len()).filter(in_lane).map(|at| self.node.input_stats(at)).collect();
-        let output = piece.keep_lane_of(self.output);
+            (0..self.node.inputs.len()).filter(is_of_entry).map(|at| self.node.input_stats(at)).collect();
+        let output = piece.keep_entry_of(self.output);
         let fails = |ending: &Ending| self.fails(output, None, ending);
         let has_values =
             piece.op.inputs.iter().zip(&piece.values).all(|(it, values)| values.is_some() == it.access.reads());
@@ -152,15 +152,15 @@ impl<'r> Reducer<'r> {
                 None => {}
             }
         }
-        let mut specimen = Specimen::after(bench.rank);
-        upstream::add_with_its_past(bench, &mut specimen, &piece, &mut pieces)?;
-        if !fails(&bench.run(&mut specimen)?) {
-            specimen = Specimen::after(bench.rank);
-            specimen.add(&piece, &[]);
-            bench.run(&mut specimen)?;
+        let mut reproducer = Reproducer::after(bench.rank);
+        upstream::add_with_its_past(bench, &mut reproducer, &piece, &mut pieces)?;
+        if !fails(&bench.run(&mut reproducer)?) {
+            reproducer = Reproducer::after(bench.rank);
+            reproducer.add(&piece, &[]);
+            bench.run(&mut reproducer)?;
         }
         let (prover, settings) = (bench.backend.framework(), bench.settings.clone());
-        Ok(Reduction::Fails(Reduced { specimen, prover, settings, is_synthetic }))
+        Ok(Reduction::Fails(Reduced { reproducer, prover, settings, is_synthetic }))
     }
 
     /// The first of these that fails on made-up values. What was cut for the real ones may leave too few.
@@ -198,8 +198,9 @@ pub(super) fn reduce(
     let Some((node, output)) = guilty(rank, &witness).filter(|(node, _)| check_tensors(node).is_ok()) else {
         return Reduction::Impossible;
     };
-    let settings = stretch_holding(rank, node.id).map(|keyframe| keyframe.settings).unwrap_or_default();
-    let device = node.tensors().map(|tensor| device_name(rank, tensor)).find(|&name| name != "cpu").unwrap_or("cpu");
+    let settings = keyframe_holding(rank, node.id).map(|keyframe| keyframe.settings).unwrap_or_default();
+    let device =
+        node.tensors().map(|tensor| device_name(rank, tensor.device)).find(|&name| name != "cpu").unwrap_or("cpu");
     let (mut had_values, mut outcome) = (false, Reduction::Impossible);
     for source in (0..backends.len()).map(Some).chain([None]) {
         let reducer = Reducer { witness, node: node.clone(), output, makes_up: !keeps_values || source.is_none() };

@@ -5,7 +5,7 @@
 
 use super::array::{Array, narrow};
 use super::piece::{Axis, Piece};
-use super::specimen::{Bench, Ending};
+use super::reproducer::{Bench, Ending};
 use crate::Error;
 use itertools::Itertools;
 use std::ops::Range;

@@ -2,8 +2,8 @@
 
 use super::array::Array;
 use super::piece::Piece;
+use super::reproducer::{Bench, Ending};
 use super::rounding::{round_numbers, widened};
-use super::specimen::{Bench, Ending};
 use crate::Error;
 use gradtape_kernels::{Layout, Stats};
 use gradtape_recorder::semantics::Kind;

@@ -2,8 +2,8 @@
 
 use super::array::packed;
 use super::piece::Piece;
+use super::reproducer::{Bench, Reproducer};
 use super::shrink::restrict;
-use super::specimen::{Bench, Specimen};
 use crate::{Error, Node};
 use gradtape_kernels::{Dims, Layout};
 use gradtape_recorder::format::{Effect, Tensor};
@@ -62,10 +62,10 @@ fn follow(part: &Layout, whole: &Layout, moved: &Layout) -> Option<Layout> {
     (0..).zip(&elements).all(|(flat, &element)| layout.element_at(&layout.unravel(flat)) == element).then_some(layout)
 }
 
-/// Adds the op that wrote a tensor, and returns the tensor as the specimen then has it.
+/// Adds the op that wrote a tensor, and returns the tensor as the reproducer then has it.
 fn graft(
     bench: &mut Bench,
-    specimen: &mut Specimen,
+    reproducer: &mut Reproducer,
     tensor: &Tensor,
     spare: &mut Vec<Piece>,
 ) -> Result<Option<Tensor>, Error> {
@@ -76,7 +76,7 @@ fn graft(
         Some((index, places(&tensor.layout, &output.tensor.layout).filter(|_| is_it)?))
     });
     let Some((output, places)) = found else { return Ok(None) };
-    let output = piece.keep_lane_of(output);
+    let output = piece.keep_entry_of(output);
     let bounds = |dimension: usize| {
         let (first, last) = places.iter().map(|place| place[dimension]).minmax().into_option().unwrap_or_default();
         first..last + 1
@@ -88,14 +88,14 @@ fn graft(
     if piece.bytes() > MOST_ADDED_BYTES || follow(&tensor.layout, whole, &packed(whole)).is_none() {
         return Ok(None);
     }
-    let made = add_with_its_past(bench, specimen, &piece, spare)?.swap_remove(output);
+    let made = add_with_its_past(bench, reproducer, &piece, spare)?.swap_remove(output);
     Ok(follow(&tensor.layout, whole, &made.layout).map(|layout| Tensor { layout, ..made }))
 }
 
 /// Adds a piece after those of `spare` that feed it.
 pub(super) fn add_with_its_past(
     bench: &mut Bench,
-    specimen: &mut Specimen,
+    reproducer: &mut Reproducer,
     piece: &Piece,
     spare: &mut Vec<Piece>,
 ) -> Result<Vec<Tensor>, Error> {
@@ -105,8 +105,8 @@ pub(super) fn add_with_its_past(
         given.push(match twin {
             _ if !input.access.reads() => None,
             Some((_, made)) => made.clone(),
-            None => graft(bench, specimen, &input.tensor, spare)?,
+            None => graft(bench, reproducer, &input.tensor, spare)?,
         });
     }
-    Ok(specimen.add(piece, &given))
+    Ok(reproducer.add(piece, &given))
 }

@@ -373,8 +373,8 @@ pub struct KeyframeStart {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Report {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub specimen: Option<Specimen>,
+    #[serde(rename = "specimen", skip_serializing_if = "Option::is_none")]
+    pub reproducer: Option<Reproducer>,
     /// Set if it holds no value of the run's: its statistics are then bounds, of this many significant digits.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub digits: Option<u32>,
@@ -383,7 +383,7 @@ pub struct Report {
 /// A few shrunk ops that fail as the run did. They follow the run's own events, and have a keyframe.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Specimen {
+pub struct Reproducer {
     pub first_event: EventId,
     /// The one that fails.
     pub witness: EventId,

@@ -163,7 +163,7 @@ impl Rank {
         rank.streams = streams;
         rank.forget_rotated_keyframes();
         rank.steps = Steps::new(passes, rank.end_event());
-        rank.steps.specimen = rank.specimen().map(|specimen| (specimen.first_event, specimen.step));
+        rank.steps.reproducer = rank.reproducer().map(|reproducer| (reproducer.first_event, reproducer.step));
         rank
     }
 
@@ -244,13 +244,13 @@ impl Rank {
         self.stream(Stream::Summary).end()
     }
 
-    pub fn specimen(&self) -> Option<&Specimen> {
-        self.report.as_ref()?.specimen.as_ref()
+    pub fn reproducer(&self) -> Option<&Reproducer> {
+        self.report.as_ref()?.reproducer.as_ref()
     }
 
-    /// Of the run's own events, which a report's specimen follows.
+    /// Of the run's own events, which a report's reproducer follows.
     pub fn end_event(&self) -> EventId {
-        let end = self.specimen().map_or(self.stream(Stream::Events).end(), |specimen| specimen.first_event.0);
+        let end = self.reproducer().map_or(self.stream(Stream::Events).end(), |reproducer| reproducer.first_event.0);
         EventId(end.min(MOST_EVENTS))
     }
 

@@ -21,8 +21,8 @@ pub struct NumberedPass {
 pub struct Steps {
     passes: Vec<NumberedPass>,
     completed: u64,
-    /// Where a report's specimen begins, and the step that it stands for.
-    pub(super) specimen: Option<(EventId, u64)>,
+    /// Where a report's reproducer begins, and the step that it stands for.
+    pub(super) reproducer: Option<(EventId, u64)>,
 }
 
 /// For each pass, how many steps its update completes. More than one makes up for passes lost to damage.
@@ -104,7 +104,7 @@ impl Steps {
 
     /// Past the last pass, the step that would have come next.
     pub fn step_of(&self, event: EventId) -> u64 {
-        if let Some((_, step)) = self.specimen.filter(|&(first, _)| event > first) {
+        if let Some((_, step)) = self.reproducer.filter(|&(first, _)| event > first) {
             return step;
         }
         self.pass_of(event)

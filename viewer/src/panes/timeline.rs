@@ -53,7 +53,7 @@ fn value_text(measure: usize, extent: &Extent) -> Option<String> {
     Some(if measure == 2 { size(value as u64) } else { number(value) })
 }
 
-fn lane(
+fn track(
     painter: &Painter,
     axis: &Axis,
     rect: Rect,
@@ -211,7 +211,7 @@ impl Timeline {
             let top = plot.top() + plot.height() * measure as f32 / 3.0;
             let row = plot.with_min_y(top).with_max_y(top + plot.height() / 3.0);
             painter.hline(plot.x_range(), row.bottom(), (1.0, colours.border.gamma_multiply(0.6)));
-            lane(&inside, &axis, row.shrink2(vec2(0.0, 4.0)), &all, measure, colour, colours);
+            track(&inside, &axis, row.shrink2(vec2(0.0, 4.0)), &all, measure, colour, colours);
             let mut line = row.with_min_x(rect.left()).with_max_x(plot.left() - 12.0);
             Ink(strong(11.5), colour).left(&painter, &mut line, MEASURES[measure]);
             let tone = own[measure].non_finite.map_or(colours.text, |value| colours.non_finite(value));

@@ -198,8 +198,7 @@ impl Search {
         };
         let (maker, made) = node.writers_of(tensor).take(DEEPEST as usize).last()?;
         let whole = &maker.outputs[made].tensor.layout;
-        let steps = &node.rank.steps;
-        let is_older = steps.step_of(maker.id) < steps.step_of(node.id);
+        let is_older = maker.step() < node.step();
         // A batch that was cut from a data set made beforehand.
         if is_older || (whole.numel() > tensor.layout.numel() && maker.site_facts().module.is_none() && !maker.grad) {
             let found = in_view(&(maker.clone(), made)).filter(|found| found.narrows(&whole.shape))?;

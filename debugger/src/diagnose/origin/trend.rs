@@ -15,7 +15,7 @@ pub struct TrendPoint {
 
 /// Oldest first: every recent step, and ever fewer of the earlier ones.
 pub fn trend(node: &Node, output: usize) -> Vec<TrendPoint> {
-    let step = node.rank.steps.step_of(node.id);
+    let step = node.step();
     let sparse = std::iter::successors(Some(RECENT_STEPS * 2), |back| back.checked_mul(4));
     let earlier = (1..=RECENT_STEPS).chain(sparse).map_while(|back| step.checked_sub(back));
     let mut steps: Vec<_> = earlier.chain((step > 0).then_some(0)).collect();

@@ -5,10 +5,10 @@ mod source;
 use crate::describe::device_name;
 use crate::diagnose::{Failure, Question, Verdict, diagnose};
 use crate::memory::{Inventory, Refusal};
-use crate::replay::{Backend, stretch_holding};
+use crate::replay::{Backend, keyframe_holding, values_in};
 use crate::report::{Array, NEEDS_VALUES, Options, draft};
 use crate::{Error, Node, Output, Run, unanswerable};
-use gradtape_recorder::format::{EventId, KeyframeRecord, Report, Specimen, Summary, Tensor};
+use gradtape_recorder::format::{EventId, Report, Reproducer, Summary, Tensor};
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::Kind;
 use itertools::Itertools;
@@ -23,13 +23,10 @@ fn shaped(maker: &str, tensor: &Tensor) -> String {
     format!("torch.{maker}({:?}, dtype={}, device=device)", tensor.layout.shape, dtype_name(tensor.layout.dtype))
 }
 
-fn specimen_ops(source: &mut Source, rank: &Rank, specimen: &Specimen, kind: Option<Kind>) -> Result<(), Error> {
-    let mut stored: FxHashMap<EventId, Vec<u64>> = FxHashMap::default();
-    for record in stretch_holding(rank, specimen.witness).iter().flat_map(|keyframe| rank.keyframe_records(keyframe)) {
-        if let KeyframeRecord::Value(value) = record {
-            stored.insert(value.storage, value.blocks);
-        }
-    }
+fn reproducer_ops(source: &mut Source, rank: &Rank, reproducer: &Reproducer, kind: Option<Kind>) -> Result<(), Error> {
+    let keyframe = keyframe_holding(rank, reproducer.witness);
+    let values = keyframe.iter().flat_map(|keyframe| values_in(rank, keyframe));
+    let stored: FxHashMap<_, _> = values.map(|value| (value.storage, value.blocks)).collect();
     // A forged report could make much of little, by repeating a block or by a view that overlaps itself.
     let values_of = |tensor: &Tensor| {
         let bytes = stored.get(&tensor.storage)?.iter().unique().filter_map(|&block| rank.block(block)).concat();
@@ -38,9 +35,11 @@ fn specimen_ops(source: &mut Source, rank: &Rank, specimen: &Specimen, kind: Opt
     };
     let leaf =
         |tensor: &Tensor| values_of(tensor).map_or_else(|| shaped("empty", tensor), |values| Source::literal(&values));
-    for node in Node::all_in(rank, specimen.first_event..EventId(specimen.witness.0.saturating_add(1))).take(MOST_OPS) {
+    for node in
+        Node::all_in(rank, reproducer.first_event..EventId(reproducer.witness.0.saturating_add(1))).take(MOST_OPS)
+    {
         let outputs = source.call(&node, leaf)?;
-        let Some(kind) = kind.filter(|_| node.id == specimen.witness) else { continue };
+        let Some(kind) = kind.filter(|_| node.id == reproducer.witness) else { continue };
         let bad = node.outputs.iter().position(|output| kind.count(output.stats.as_ref()) > 0).unwrap_or(0);
         let (result, message) =
             (outputs.get(bad).cloned().unwrap_or_default(), format!("{} gave {}", node.def().name, kind.name()));
@@ -57,10 +56,8 @@ fn overwriting_ops(source: &mut Source, saver: &Node, writer: &Node) -> Result<(
         false => shaped("zeros", tensor),
     };
     let saved = source.call(saver, leaf)?;
-    let written = writer.outputs.iter().map(|output| &output.tensor);
-    let tensors =
-        || saver.inputs.iter().map(|input| &input.tensor).chain(saver.outputs.iter().map(|output| &output.tensor));
-    let shared = written.filter_map(|it| tensors().find(|own| own.storage == it.storage).map(|own| (it, own))).next();
+    let mut written = writer.outputs.iter().map(|output| &output.tensor);
+    let shared = written.find_map(|it| saver.tensors().find(|own| own.storage == it.storage).map(|own| (it, own)));
     match shared {
         Some((it, own)) if it.layout == own.layout && writer.grad && writer.inputs.len() <= MOST_OVERWRITTEN => {
             source.call(writer, leaf)?;
@@ -117,24 +114,22 @@ fn from_report(run: &Run) -> Result<String, Error> {
     let (rank, mut source) = (run.rank(Some(failure.rank))?, Source::default());
     let guilty = witness.and_then(|witness| Node::get(rank, witness.op));
     let saver = witness.and_then(|witness| Node::get(rank, witness.saved_by?));
-    let raised =
-        rank.summary.iter().filter_map(|record| if let Summary::Error(raised) = record { Some(raised) } else { None });
-    let refusal = raised.filter_map(|raised| Refusal::of(rank, raised)).next();
+    let refusal = records!(rank, Summary::Error).find_map(|raised| Refusal::of(rank, raised));
     let mut heading = vec![format!("{} {}", failure.harm, failure.explanation.lines().join(" "))];
-    match (saver.zip(guilty.as_ref()), rank.specimen(), refusal) {
+    match (saver.zip(guilty.as_ref()), rank.reproducer(), refusal) {
         (_, _, Some(refusal)) if diagnosis.verdict == Verdict::Oom => {
             heading.push("This makes the same allocations, added up by line.".to_owned());
             allocations(&mut source, &refusal, rank);
         }
         (Some((saver, writer)), ..) => overwriting_ops(&mut source, &saver, writer)?,
-        (_, Some(specimen), _) => {
-            let values = if specimen.synthetic { "made-up values" } else { "the elements that matter" };
+        (_, Some(reproducer), _) => {
+            let values = if reproducer.synthetic { "made-up values" } else { "the elements that matter" };
             heading.push(format!("These are the ops around the cause, cut down to {values}."));
-            specimen_ops(&mut source, rank, specimen, witness.and_then(|witness| witness.kind))?;
+            reproducer_ops(&mut source, rank, reproducer, witness.and_then(|witness| witness.kind))?;
         }
         _ => return unanswerable("no op of this run fails when it is run alone, so a script cannot show the failure"),
     }
-    let tensors = guilty.iter().flat_map(|node| &node.inputs).map(|input| device_name(rank, &input.tensor));
+    let tensors = guilty.iter().flat_map(|node| &node.inputs).map(|input| device_name(rank, input.tensor.device));
     Ok(source.finish(&heading, tensors.max().unwrap_or("cpu")))
 }
 
@@ -145,7 +140,7 @@ pub struct Script {
 }
 
 fn script(report: &Run) -> Result<Script, Error> {
-    let has_values = report.ranks.iter().filter_map(Rank::specimen).any(|specimen| !specimen.synthetic);
+    let has_values = report.ranks.iter().filter_map(Rank::reproducer).any(|reproducer| !reproducer.synthetic);
     Ok(Script { text: from_report(report)?, has_values })
 }
 
@@ -156,7 +151,7 @@ pub fn python(
     backends: &mut [&mut dyn Backend],
     output: &Output,
 ) -> Result<Script, Error> {
-    let is_fit = |report: &Report| report.digits.is_some() || (options.values && report.specimen.is_some());
+    let is_fit = |report: &Report| report.digits.is_some() || (options.values && report.reproducer.is_some());
     if run.ranks.iter().flat_map(|rank| &rank.report).any(is_fit) {
         return script(run);
     }

@@ -12,6 +12,7 @@ use crate::words::{counted, non_finite, number, series};
 use crate::{Node, Place};
 use gradtape_kernels::Stats;
 use gradtape_recorder::read::Rank;
+use itertools::Itertools;
 use serde::Serialize;
 
 pub(super) const CPU: &str = "cpu";
@@ -72,8 +73,8 @@ fn judged(verdict: Verdict, suspect: Option<Place>, evidence: impl IntoIterator<
 }
 
 fn recorded_device<'r>(node: &Node<'r>) -> &'r str {
-    let mut tensors = node.outputs.iter().map(|it| &it.tensor).chain(node.inputs.iter().map(|it| &it.tensor));
-    tensors.next().map_or(CPU, |tensor| device_name(node.rank, tensor))
+    let tensor = node.outputs.first().map(|output| &output.tensor).or(node.tensors().next());
+    device_name(node.rank, tensor.and_then(|tensor| tensor.device))
 }
 
 impl Results {
@@ -108,9 +109,7 @@ impl Testimony<'_> {
     }
 
     fn text(&self, recorded: &Results) -> String {
-        let mut distinct: Vec<&Results> = Vec::new();
-        self.results.iter().for_each(|each| distinct.extend((!distinct.contains(&each)).then_some(each)));
-        let told = distinct.into_iter().map(|one| {
+        let told = self.results.iter().unique_by(|each| each.digests()).map(|one| {
             let times = counted(self.results.iter().filter(|&each| each == one).count() as u64, "time");
             format!("{} {times}", if one == recorded { "the recorded bits".to_owned() } else { one.text(recorded) })
         });

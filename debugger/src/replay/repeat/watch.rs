@@ -22,7 +22,7 @@ impl Results {
         Results(node.error.is_none().then(|| node.outputs.iter().filter_map(|output| output.stats).collect()))
     }
 
-    fn digests(&self) -> Option<Vec<u64>> {
+    pub fn digests(&self) -> Option<Vec<u64>> {
         self.0.as_ref().map(|all| all.iter().map(|stats| stats.digest).collect())
     }
 }
@@ -157,7 +157,7 @@ pub(super) fn search(
             }
         }
         // A replay stops at an event that the trace lacks, and a later keyframe takes over.
-        if running_on.is_some_and(|stretch| !rank.lacks_part_of(&stretch)) {
+        if running_on.is_some_and(|keyframe| !rank.lacks_part_of(&keyframe)) {
             reached = far;
         }
     }

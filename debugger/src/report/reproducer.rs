@@ -10,7 +10,7 @@ use gradtape_recorder::read::Rank;
 use std::sync::Arc;
 
 #[derive(Clone)]
-pub(super) struct Specimen {
+pub(super) struct Reproducer {
     pub first_event: EventId,
     /// The last is the op that fails.
     pub events: Vec<Event>,
@@ -18,12 +18,12 @@ pub(super) struct Specimen {
     pub values: Vec<(EventId, EventId, Vec<u8>)>,
 }
 
-/// What the last op of a specimen came to: its outputs' statistics, or its error. `None` if an op could not run.
+/// What the last op of a reproducer came to: its outputs' statistics, or its error. `None` if an op could not run.
 pub(super) type Ending = Option<Result<Vec<Option<Stats>>, String>>;
 
-impl Specimen {
-    pub fn after(rank: &Rank) -> Specimen {
-        Specimen { first_event: rank.end_event(), events: Vec::new(), values: Vec::new() }
+impl Reproducer {
+    pub fn after(rank: &Rank) -> Reproducer {
+        Reproducer { first_event: rank.end_event(), events: Vec::new(), values: Vec::new() }
     }
 
     pub fn end_event(&self) -> EventId {
@@ -40,7 +40,7 @@ impl Specimen {
         tensor
     }
 
-    /// `given` has the inputs that earlier ops of the specimen made. Returns the outputs.
+    /// `given` has the inputs that earlier ops of the reproducer made. Returns the outputs.
     pub fn add(&mut self, piece: &Piece, given: &[Option<Tensor>]) -> Vec<Tensor> {
         let (mut op, mut stored) = (Op { forward: None, ..piece.op.clone() }, Vec::new());
         for (index, (input, values)) in op.inputs.iter_mut().zip(&piece.values).enumerate() {
@@ -77,7 +77,7 @@ impl Specimen {
     }
 }
 
-/// A backend for trying specimens on.
+/// A backend for trying reproducers on.
 pub(super) struct Bench<'b> {
     pub rank: &'b Rank,
     pub backend: &'b mut dyn Backend,
@@ -86,14 +86,14 @@ pub(super) struct Bench<'b> {
 }
 
 impl Bench<'_> {
-    /// Gives the specimen's ops the statistics that they have here.
-    pub fn run(&mut self, specimen: &mut Specimen) -> Result<Ending, Error> {
+    /// Gives the reproducer's ops the statistics that they have here.
+    pub fn run(&mut self, reproducer: &mut Reproducer) -> Result<Ending, Error> {
         self.backend.begin(&self.rank.environment, self.settings, self.device)?;
-        for (storage, _, bytes) in &specimen.values {
+        for (storage, _, bytes) in &reproducer.values {
             self.backend.write(self.rank, *storage, 0, bytes)?;
         }
         let mut ending = None;
-        for (id, event) in (specimen.first_event.0..).zip(&mut specimen.events) {
+        for (id, event) in (reproducer.first_event.0..).zip(&mut reproducer.events) {
             let Some(node) = Node::new(self.rank, EventId(id), Arc::new(event.clone())) else { continue };
             let (Event::Op(op), None | Some(Ok(_))) = (event, &ending) else { return Ok(None) };
             ending = Some(match self.backend.run(&node, &[])? {
@@ -108,16 +108,16 @@ impl Bench<'_> {
     }
 
     pub fn try_out(&mut self, piece: &Piece) -> Result<Ending, Error> {
-        let mut specimen = Specimen::after(self.rank);
-        specimen.add(piece, &[]);
-        self.run(&mut specimen)
+        let mut reproducer = Reproducer::after(self.rank);
+        reproducer.add(piece, &[]);
+        self.run(&mut reproducer)
     }
 
     /// One output's values, if the op runs.
     pub fn result_of(&mut self, piece: &Piece, output: usize) -> Result<Option<Array>, Error> {
-        let mut specimen = Specimen::after(self.rank);
-        let outputs = specimen.add(piece, &[]);
-        let (Some(Ok(_)), Some(tensor)) = (self.run(&mut specimen)?, outputs.get(output)) else { return Ok(None) };
+        let mut reproducer = Reproducer::after(self.rank);
+        let outputs = reproducer.add(piece, &[]);
+        let (Some(Ok(_)), Some(tensor)) = (self.run(&mut reproducer)?, outputs.get(output)) else { return Ok(None) };
         Ok(Array::new(tensor.layout.dtype, &tensor.layout.shape, self.backend.read(self.rank, tensor)?))
     }
 }
