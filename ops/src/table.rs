@@ -39,6 +39,8 @@ const ADD: Traits =
     ARITHMETIC.signs(Signs::KeptUnlessScaled).floor(Floor::Shifted).takes_epsilon().saves(Saves::Nothing);
 const QUOTIENT: Traits = OP.fails(divides(Some("self"), "other"), ClampDivisor);
 const LOG: Traits = OP.fails(domain("self", 0.0, INF, &[0.0]), ClampBeforeLog).derivative(DividesByInput);
+const OF_POSITIVE: Traits = OP.fails(domain("self", 0.0, INF, &[0.0]), KeepPositive);
+const OF_PROBABILITY: Traits = OP.fails(domain("self", 0.0, 1.0, &[0.0, 1.0]), ClampProbability);
 const EXPONENTIAL: Traits = OP.fails(Hazard::Exponential, StayInLogSpace);
 const LOG_SUM: Traits = OP.signs(Signs::Kept).derivative(SubtractsResult);
 const CLAMP: Traits = OP.signs(Signs::Kept).bound(Bound::Input);
@@ -139,11 +141,10 @@ table! {
     index_put_impl | unsafe_index_put = MOVE.indexing(ALONG_EACH);
     index_copy = MOVE.indexing(ALONG_DIM);
     index_fill = MOVE.indexing(wrapping("index", Along::Dim));
-    index_add = LINEAR.signs(Signs::Kept).indexing(ALONG_DIM);
-    index_reduce = OP.indexing(ALONG_DIM);
+    index_add = LINEAR.signs(Signs::KeptUnlessScaled).indexing(ALONG_DIM);
     scatter = SHUFFLE.indexing(ALONG_DIM);
     scatter_add = SUM.indexing(ALONG_DIM);
-    scatter_reduce = OP.indexing(ALONG_DIM).saves(Saves::Both);
+    index_reduce | scatter_reduce = OP.indexing(ALONG_DIM).saves(Saves::Both);
     put = OP.indexing(wrapping("index", Along::Flat));
 
     // Arithmetic
@@ -153,7 +154,8 @@ table! {
     rsub = LINEAR.saves(Saves::Nothing);
     neg = OP.bound(Bound::Input).saves(Saves::Nothing);
     abs = OP.bound(Bound::Input).floor(Floor::Zero);
-    sign | sgn = OP.bound(Bound::One);
+    sign = OP.bound(Bound::One);
+    sgn = OP.bound(Bound::One).saves(Saves::Both);
     lerp = LINEAR;
     mul = ARITHMETIC.fails(Hazard::Product, FillMask).special(Special::Multiply);
     addcmul = PRODUCT.bound(Bound::Linear).signs(Signs::KeptForFirstInput);
@@ -179,7 +181,17 @@ table! {
     log1p = OP.fails(domain("self", -1.0, INF, &[-1.0]), ClampAboveMinusOne);
     xlogy = OP.fails(domain("other", 0.0, INF, &[0.0]), ClampLogArgument).derivative(DividesByInput);
     logaddexp = LOG_SUM;
-    logit | special_ndtri = OP.fails(domain("self", 0.0, 1.0, &[0.0, 1.0]), ClampProbability);
+    special_xlog1py = OP.fails(domain("other", -1.0, INF, &[-1.0]), ClampAboveMinusOne);
+    logit | logit_backward = OF_PROBABILITY;
+    special_ndtri = OF_PROBABILITY.saves(Saves::Both);
+    igamma | igammac = OP.fails(domain("other", 0.0, INF, &[]), KeepPositive);
+    special_zeta = OP.fails(domain("self", 1.0, INF, &[1.0]), ClampAboveOne);
+    special_bessel_y0 | special_modified_bessel_k0 = OF_POSITIVE;
+    special_scaled_modified_bessel_k0 | special_scaled_modified_bessel_k1
+        = OP.fails(domain("x", 0.0, INF, &[0.0]), KeepPositive);
+    special_bessel_y1 | special_modified_bessel_k1 = OF_POSITIVE.saves(Saves::Both);
+    special_bessel_j1 | special_modified_bessel_i1 | special_i0e | special_i1 | special_i1e | special_erfcx
+        | special_log_ndtr | copysign | ldexp = OP.saves(Saves::Both);
     lgamma | digamma | polygamma = OP.fails(domain("self", -INF, INF, &[0.0]), KeepPositive);
     sin | cos | erf = OP.bound(Bound::One);
     tan = OP.saves(Saves::Result);
@@ -216,13 +228,13 @@ table! {
     nanmean = OP.fails(Hazard::AveragesNumbers, SkipEmptyTerm).drops_nan();
     var | var_mean = VARIANCE.rows(Dependence::Reduced);
     std = VARIANCE.rows(Dependence::Reduced).derivative(DividesByDeviation).saves(Saves::Both);
-    std_mean = VARIANCE.derivative(DividesByDeviation);
+    std_mean = VARIANCE.derivative(DividesByDeviation).saves(Saves::Both);
+    aminmax | nanmedian | segment_reduce = OP.saves(Saves::Both);
     prod = REDUCTION.derivative(DividesByFactors).saves(Saves::Both);
     amax | amin = CLAMP.rows(Dependence::Reduced).saves(Saves::Both);
     logsumexp = LOG_SUM.rows(Dependence::Reduced).saves(Saves::Both);
     linalg_vector_norm = REDUCTION.bound(Bound::Norm).floor(Floor::Zero).derivative(DividesByNorm).saves(Saves::Both);
-    norm | cdist_forward | euclidean_dist = OP.derivative(DividesByNorm).saves(Saves::Both);
-    dist | pdist_forward = OP.derivative(DividesByNorm);
+    norm | dist | cdist_forward | pdist_forward | euclidean_dist = OP.derivative(DividesByNorm).saves(Saves::Both);
     cumsum = SUM.rows(Dependence::AlongDim);
     cumprod = OP.rows(Dependence::AlongDim).derivative(DividesByFactors).saves(Saves::Both);
     logcumsumexp = LOG_SUM.saves(Saves::Both);
@@ -251,10 +263,11 @@ table! {
         | sparse_semi_structured_addmm = MATRIX;
     trilinear = MATRIX.product(Product::Layer);
     linalg_inv_ex | linalg_cholesky_ex = SOLVER.saves(Saves::Result);
-    linalg_solve_ex = SOLVER.saves(Saves::Both);
-    linalg_solve_triangular | triangular_solve | cholesky_solve | cholesky_inverse | linalg_slogdet | linalg_lu_solve
-        = SOLVER;
-    linalg_eigh | linalg_eig | linalg_svd = OP.derivative(DividesByEigengaps);
+    linalg_solve_ex | linalg_solve_triangular | triangular_solve | cholesky_solve | cholesky_inverse | linalg_slogdet
+        | linalg_lu_solve = SOLVER.saves(Saves::Both);
+    linalg_eigh | linalg_eig | linalg_svd = OP.derivative(DividesByEigengaps).saves(Saves::Both);
+    linalg_det | linalg_householder_product | linalg_lstsq | linalg_lu_factor_ex | linalg_pinv | linalg_polar
+        | linalg_qr | ormqr = OP.saves(Saves::Both);
     linalg_check_errors = OP.special(Special::CheckSolver);
 
     // Convolution and pooling
@@ -279,9 +292,9 @@ table! {
         | scaled_dot_product_efficient_attention_backward | scaled_dot_product_cudnn_attention_backward
         | scaled_dot_product_fused_attention_overrideable | scaled_dot_product_fused_attention_overrideable_backward
         | scaled_dot_product_attention_math | scaled_dot_product_attention_math_for_mps | triton_scaled_dot_attention
-        | flash_attention_forward | flash_attention_backward | flash_attention_forward_no_dropout_inplace
-        | efficient_attention_forward | efficient_attention_backward | cudnn_attention_forward
-        | cudnn_attention_backward | cudnn_attention_forward_no_dropout_inplace = ATTENTION_KERNEL;
+        | flash_attention_forward | flash_attention_backward | efficient_attention_forward | efficient_attention_backward
+        | cudnn_attention_forward | cudnn_attention_backward | flash_attention_forward_no_dropout_inplace = ATTENTION_KERNEL;
+    cudnn_attention_forward_no_dropout_inplace = OP.product(Product::Attention);
     fused_sdp_choice = OP.random(&["dropout_p"]);
     native_multi_head_attention | transformer_encoder_layer_fwd = SOFTMAX.product(Product::Layer);
     mkldnn_rnn_layer = RNN.scratch(&[3]).saves(Saves::Both);
