@@ -1,0 +1,150 @@
+"""Rust source files do not import each other in a circle, and neither do a crate's top-level modules.
+
+A name leads to the file that defines it, through any re-exports. Methods are not followed.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+CRATES = sorted(path.parent.parent.name for path in ROOT.glob("*/src/lib.rs"))
+EXEMPT = ("recorder/src/record/", "python/src/")
+# These lists may only shrink. In the engine a tensor holds its autograd node, which holds tensors and calls ops.
+FILES_IN_CIRCLES = {
+    "engine": """autograd/backward autograd/checkpoint autograd/derivative autograd/history autograd/node autograd/saved
+        device dispatch dispatch/args dispatch/op dispatch/value launch ops ops/promotion ops/replayed
+        ops/replayed/on_host ops/replayed/special ops/strided raw record record/environment record/exits record/flags
+        record/ops record/panics record/recheck record/sites tensor""",
+    "gpu": "gpu measure staging",
+    "kernels": """cpu/chain cpu/fuse cpu/machine cpu/matmul cpu/matmul/part cpu/matmul/plan math/real math/table
+        stats/format stats/tally""",
+    "recorder": """format/arguments format/events read read/archives read/chunks read/scan write/disk write/earlier
+        write/merge write/queue write/retention""",
+}
+MODULES_IN_CIRCLES = {
+    "engine": "autograd device dispatch launch nn ops raw record tensor transfer weights",
+    "gpu": "gpu measure staging",
+    "recorder": "read write",
+}
+
+Module = tuple[str, ...]
+Graph = dict[Module, set[Module]]
+
+NOT_CODE = re.compile(r"""//[^\n]*|r#".*?"#|'(?:\\.|[^\\'])'|"(?:\\.|[^\\"])*\"""", re.DOTALL)
+USE = re.compile(r"(pub(?:\([\w: ]+\))? )?\buse ([^;<]+);")
+
+
+def code_of(text: str) -> str:
+    return NOT_CODE.sub("", text).split("#[cfg(test)]\nmod tests")[0]
+
+
+def leaves(tree: str) -> Iterator[tuple[Module, str]]:
+    """Each path of a `use`, with the name that it gets."""
+    prefixes: list[Module] = [()]
+    path: Module = ()
+    for token in re.findall(r"as \w+|\w+|[{},*]", tree + ","):
+        if token == "{":
+            prefixes.append(prefixes[-1] + path)
+        elif token.startswith("as "):
+            yield prefixes[-1] + path, token[3:]
+        elif token not in ",}":
+            path += () if token == "self" else (token,)
+            continue
+        elif path:
+            yield prefixes[-1] + path, path[-1]
+        if token == "}":
+            prefixes.pop()
+        path = ()
+
+
+class Crate:
+    def __init__(self, files: dict[str, str]) -> None:
+        def module(name: str) -> Module:
+            return tuple(part for part in name.removesuffix(".rs").split("/") if part not in ("lib", "mod"))
+
+        self.code = {module(name): code_of(text) for name, text in files.items()}
+        self.uses = {
+            module: [(path, name, bool(public)) for public, tree in USE.findall(code) for path, name in leaves(tree)]
+            for module, code in self.code.items()
+        }
+
+    def defines(self, module: Module, name: str) -> bool:
+        return re.search(rf"\b(struct|enum|trait|type|fn|const|static) {name}\b", self.code[module]) is not None
+
+    def resolve(self, module: Module, path: Module) -> Module | None:
+        """The file that a path in `module` leads to. `None` if it lies in another crate."""
+        if not path or path[0] == "*":
+            return module
+        first, rest = path[0], path[1:]
+        if first in ("crate", "super"):
+            return self.resolve(module[:-1] if first == "super" else (), rest)
+        if (*module, first) in self.code:
+            return self.resolve((*module, first), rest)
+        if self.defines(module, first):
+            return module
+        for target, name, public in self.uses[module]:
+            if name == first and target[0] != first:
+                return self.resolve(module, target + rest)
+            if name == "*" and public and (source := self.resolve(module, target)) and self.defines(source, first):
+                return source
+        return None
+
+    def imports(self, module: Module) -> set[Module]:
+        inline = re.findall(r"(?<![\w:])[a-z_]+(?:::\w+)+", USE.sub("", self.code[module]))
+        paths = [path for path, _, public in self.uses[module] if not public]
+        paths += [tuple(path.split("::")) for path in inline]
+        return {found for path in paths if (found := self.resolve(module, path)) not in (None, module)}
+
+
+def reached(graph: Graph, start: Module) -> set[Module]:
+    found, waiting = set(), [start]
+    while waiting:
+        new = graph.get(waiting.pop(), set()) - found
+        found |= new
+        waiting += new
+    return found
+
+
+def in_circles(graph: Graph) -> set[str]:
+    return {"/".join(module) or "lib" for module in graph if module in reached(graph, module)}
+
+
+def graphs(files: dict[str, str]) -> tuple[Graph, Graph]:
+    """Of the files, and of the top-level modules."""
+    crate = Crate(files)
+    of_files = {module: crate.imports(module) for module in crate.code}
+    of_modules: Graph = {}
+    for module, imported in of_files.items():
+        of_modules.setdefault(module[:1], set()).update(other[:1] for other in imported if other[:1] != module[:1])
+    return of_files, of_modules
+
+
+def sources(crate: str) -> dict[str, str]:
+    folder = ROOT / crate / "src"
+    kept = [path for path in folder.rglob("*.rs") if not path.relative_to(ROOT).as_posix().startswith(EXEMPT)]
+    return {path.relative_to(folder).as_posix(): path.read_text() for path in kept}
+
+
+@pytest.mark.parametrize("crate", CRATES)
+def test_no_other_file_or_module_is_in_a_circle(crate: str) -> None:
+    of_files, of_modules = graphs(sources(crate))
+    assert in_circles(of_files) <= set(FILES_IN_CIRCLES.get(crate, "").split())
+    assert in_circles(of_modules) <= set(MODULES_IN_CIRCLES.get(crate, "").split())
+
+
+def test_replay_does_not_depend_on_diagnosis() -> None:
+    assert ("diagnose",) not in reached(graphs(sources("debugger"))[1], ("replay",))
+
+
+def test_a_circle_is_found_through_a_re_export_and_not_through_a_comment() -> None:
+    files = {
+        "lib.rs": "mod a; mod b; mod c; pub use a::{inner::Tree as Wood};",
+        "a/mod.rs": "pub mod inner;",
+        "a/inner.rs": "pub struct Tree(crate::b::Leaf); // crate::c::Bird",
+        "b.rs": "use crate::{Wood}; pub struct Leaf(Box<Wood>);",
+        "c.rs": "use super::b::Leaf; pub struct Bird(Leaf);",
+    }
+    assert [in_circles(graph) for graph in graphs(files)] == [{"a/inner", "b"}, {"a", "b"}]
