@@ -19,12 +19,12 @@ fn select(trace: &Trace, is_wanted: impl Fn(&Start) -> bool) -> Vec<u32> {
 
 /// The latest that failed, or else one that could not be recorded to its end, or else the one with the most steps.
 fn most_telling(trace: &Trace, attempts: &[u32]) -> Option<Run> {
-    let runs = attempts.iter().map(|&attempt| Run::of(trace.clone(), attempt));
+    let mut runs = attempts.iter().map(|&attempt| Run::of(trace.clone(), attempt));
     let weight = |run: &Run| match failure_in_brief(run) {
         Some(failure) => (Some(failure.is_first_hand), false, 0),
         None => (None, run.why_unjudged().is_some(), run.step_count()),
     };
-    if attempts.len() == 1 { runs.last() } else { runs.max_by_key(weight) }
+    if attempts.len() == 1 { runs.next() } else { runs.max_by_key(weight) }
 }
 
 /// The named attempt, or else the one that tells most of the last job. A restart counts as a new job.

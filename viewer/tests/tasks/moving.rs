@@ -81,7 +81,7 @@ fn a_run_is_followed_until_it_fails() {
     window.expect("Follow");
     model.train(1..BAD_STEP, true).unwrap();
     window.run_until(|window| window.selections() == ["aten.addmm.default, step 2"]);
-    window.expect("Healthy");
+    window.expect("No failure so far");
     model.train(BAD_STEP..BAD_STEP + 1, true).unwrap();
     drop((model, device));
     window.run_until(|window| window.selections() == ["aten.div.Tensor, step 3"] && !window.shows("Follow"));
