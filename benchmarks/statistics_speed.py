@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 import torch
 
-from gradtape import _native, _threads
+from gradtape import _native
+from gradtape._torch import _threads
 
 SIZES = {"16 KiB": 16 << 10, "256 KiB": 256 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20, "256 MiB": 256 << 20}
 SECONDS_FOR_EACH = 2.0

@@ -123,3 +123,42 @@ def test_the_script_for_a_real_gpu_runs():
     assert python(*words, "a_leak").stdout.count("\nok ") == 1
     done = on_stand_in(*words, "statistics", "a_nan", "a_bad_index", "recording_speed")
     assert done.stdout.count("\nok ") == 4, done.stdout
+
+
+def test_bad_elements_are_placed_though_their_tensor_is_long_gone():
+    script("""
+        import torch
+        model = torch.nn.Linear(700, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(3):
+            x = torch.ones(7, 700)
+            x[5, 60::600] = 1 - 4 * (step == 2)
+            y = x.sqrt()
+            loss = model(y + 1).mean()
+            x.zero_(), y.zero_()
+            loss.backward()
+            optimizer.step()
+    """)
+    on_stand_in("--record", "train.py", lag=100_000)
+    answer = ask("diagnose")
+    assert (answer["op"], answer["elements"]) == ("aten.sqrt.default", [[5, 60], [5, 660]])
+    assert "-3" in answer["explanation"]
+
+
+def test_a_nan_from_an_extension_is_blamed_on_the_extension():
+    script("""
+        import ctypes, math, torch
+        model = torch.nn.Linear(50, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(3):
+            x = torch.ones(2, 50)
+            if step == 2:
+                ctypes.c_float.from_address(torch._C.TensorBase.data_ptr(x) + 28).value = math.nan
+            loss = model(x * 2).mean()
+            x.zero_()
+            loss.backward()
+            optimizer.step()
+    """)
+    on_stand_in("--record", "train.py", lag=100_000)
+    answer = ask("diagnose")
+    assert (answer["step"], answer["op"], answer["mechanism"]) == (2, None, "opaque")

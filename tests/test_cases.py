@@ -1,28 +1,20 @@
 """Whole scripts with known answers, recorded and replayed through the command."""
 
-import json
-import random
 import shutil
 from pathlib import Path
 
 import pytest
 
-from support import TESTS, ask, assert_close_on_engine, assert_replays, assert_report_reproduces, command
+from corpus import cases_in
+from support import ask, assert_close_on_engine, assert_replays, assert_report_reproduces, command
 
-SAMPLE_SIZE = 8
-
-
-def cases_in(folder):
-    folder = TESTS / "cases" / folder
-    for name, case in json.loads((folder / "expected.json").read_text()).items():
-        yield pytest.param(folder / f"{case.get('script', name)}.py", case, id=name)
+pytestmark = pytest.mark.usefixtures("warm")
 
 
 def pytest_generate_tests(metafunc):
-    small, real = list(cases_in("nan")), list(cases_in("real"))
-    if not metafunc.config.getoption("--full"):
-        small, real = random.Random(0).sample(small, SAMPLE_SIZE), real[:1]
-    metafunc.parametrize(("path", "case"), [*small, *real] if metafunc.function is test_case else cases_in("verdicts"))
+    real = cases_in("real")[: None if metafunc.config.getoption("--full") else 1]
+    cases = cases_in("nan") + real if metafunc.function is test_case else cases_in("verdicts")
+    metafunc.parametrize(("path", "case"), [pytest.param(it.script, it.expected, id=it.name) for it in cases])
 
 
 def test_case(path, case):
@@ -44,7 +36,7 @@ def test_case(path, case):
     assert answer["line"] in case["lines"]
     assert answer["phase"] == case["phase"]
     assert (answer["op"] and answer["op"].split(".")[1]) in (case["ops"] or [None])
-    assert answer["module"] == case.get("module", answer["module"])
+    assert "module" not in case or answer["module"] == case["module"]
     assert answer["mechanism"] != "unexplained"
     assert assert_replays()["step"] == answer["step"]
     assert_close_on_engine()

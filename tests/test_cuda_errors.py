@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradtape
-from gradtape import _bridge, _statistics
+from gradtape._torch import _bridge, _statistics
 from support import line_of, train
 
 HINT = "\nCUDA kernel errors might be asynchronously reported at some other API call."

@@ -8,7 +8,7 @@ from torch.cuda._memory_viz import segsum
 
 import gradtape
 from card import MIB, Card
-from gradtape import _allocator, _bridge, _memory
+from gradtape._torch import _allocator, _bridge, _memory
 from support import ask, line_of
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from engine.calls import PLACEMENT, overload, parameters
-from gradtape._schema import describe
+from gradtape._torch._schema import describe
 from support import TESTS, assert_close_on_engine, recorded
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gradtape import _fan_in
+from gradtape._torch import _fan_in
 from support import recorded
 
 SIZE = 1 << 17

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradtape
 from devices import fake_cuda
-from gradtape import _alternatives
+from gradtape._torch import _alternatives
 from support import ask, command, line_of, recorded, script, small_model, train
 
 aten = torch.ops.aten

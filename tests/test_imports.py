@@ -11,7 +11,6 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 CRATES = sorted(path.parent.parent.name for path in ROOT.glob("*/src/lib.rs"))
-EXEMPT = ("recorder/src/record/", "python/src/")
 # These lists may only shrink. In the engine a tensor holds its autograd node, which holds tensors and calls ops.
 FILES_IN_CIRCLES = {
     "engine": """autograd/backward autograd/checkpoint autograd/derivative autograd/history autograd/node autograd/saved
@@ -124,8 +123,7 @@ def graphs(files: dict[str, str]) -> tuple[Graph, Graph]:
 
 def sources(crate: str) -> dict[str, str]:
     folder = ROOT / crate / "src"
-    kept = [path for path in folder.rglob("*.rs") if not path.relative_to(ROOT).as_posix().startswith(EXEMPT)]
-    return {path.relative_to(folder).as_posix(): path.read_text() for path in kept}
+    return {path.relative_to(folder).as_posix(): path.read_text() for path in folder.rglob("*.rs")}
 
 
 @pytest.mark.parametrize("crate", CRATES)

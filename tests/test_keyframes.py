@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import gradtape
-from gradtape import _bridge
+from gradtape._torch import _bridge
 from support import ask, assert_replays, command, recorded, train
 
 

@@ -1,7 +1,6 @@
 """Running out of memory under a limit: the cause, the line to change, what would fit, and the replay."""
 
 import json
-import random
 import runpy
 import shutil
 import signal
@@ -18,18 +17,11 @@ import gradtape
 from support import TESTS, ask, command, line_of, recorded, script
 
 MIB = 1 << 20
-SAMPLE_SIZE = 3
 CASES = json.loads((TESTS / "cases/memory/expected.json").read_text())
 
 
-def pytest_generate_tests(metafunc):
-    if "name" in metafunc.fixturenames:
-        names = sorted(CASES)
-        is_full = metafunc.config.getoption("--full")
-        metafunc.parametrize("name", names if is_full else random.Random(0).sample(names, SAMPLE_SIZE))
-
-
-def test_case(name):
+@pytest.mark.parametrize("name", CASES)
+def test_case(name, warm):
     case = CASES[name]
     shutil.copy(TESTS / f"cases/memory/{name}.py", "train.py")
     done = command("record", "--memory-limit", case["memory_limit"], "train.py")

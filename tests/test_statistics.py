@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from gradtape import _native, _statistics, _tensors, _threads
+from gradtape import _native
+from gradtape._torch import _statistics, _tensors, _threads
 
 VIEWS = {
     "dense": lambda tensor: tensor,

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import gradtape
-from gradtape import _bridge, _frames, _statistics
+from gradtape._torch import _bridge, _frames, _statistics
 from support import assert_replays, command, recorded, small_model, train
 
 

@@ -36,7 +36,7 @@ impl WeakDevice {
 }
 
 struct Shared {
-    /// Held for one kernel, one allocation or one turn of the recorder. No tensor may be dropped under it.
+    /// Held for one kernel, one allocation or one call to the recorder. No tensor may be dropped under it.
     state: Mutex<State>,
     records: AtomicBool,
 }

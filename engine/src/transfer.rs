@@ -92,17 +92,6 @@ impl Tensor {
         let bytes = unobserved(|| self.to_dtype(T::DTYPE))?.to_bytes()?;
         Ok(bytes.chunks_exact(size_of::<T>()).map(T::from_bytes).collect())
     }
-
-    /// A copy on another device, or this tensor if it is there already. Gradients do not cross devices, so one that
-    /// requires a gradient must be detached first.
-    #[track_caller]
-    pub fn to_device(&self, device: &Device) -> Result<Tensor> {
-        if device.is(self.device()) {
-            return Ok(self.clone());
-        }
-        ensure!(!self.requires_grad(), Autograd: "gradients do not flow between devices: detach the tensor first");
-        Tensor::from_bytes(&self.to_bytes()?, self.shape(), self.dtype(), device)
-    }
 }
 
 fn write_nested(f: &mut fmt::Formatter<'_>, values: &[String], shape: &[i64], depth: usize) -> fmt::Result {

@@ -14,6 +14,7 @@ typedef ulong u64;
 #define OUTLINE static __attribute__((noinline))
 #define GLOBAL __global
 #define SHARED __local
+#define LOCAL __local
 #define TABLE __constant
 #define THREAD ((u32)get_local_id(0))
 #define BLOCK ((u64)get_group_id(0))
@@ -35,6 +36,7 @@ typedef unsigned long long u64;
 #define OUTLINE static __device__ __noinline__
 #define GLOBAL
 #define SHARED __shared__ __align__(16)
+#define LOCAL
 #define TABLE static __constant__
 #define THREAD threadIdx.x
 #define BLOCK ((u64)blockIdx.x)

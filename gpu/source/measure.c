@@ -12,8 +12,10 @@ typedef f32 Wide;
 #define wide_power_of_two power_of_two_f32
 #endif
 
-// The words of a tally. Sums are kept apart for tiny, ordinary and huge values, each scaled so that squares fit.
-enum { NANS, POSITIVE_INFS, NEGATIVE_INFS, ZEROS, DIGEST, LEAST, GREATEST, SUMS, SQUARES = SUMS + 3, FIELDS = SQUARES + 3 };
+// The words of a tally. `FIRSTS` are the first position of each kind of non-finite value. Sums are kept apart for tiny,
+// ordinary and huge values, each scaled so that squares fit.
+enum { NANS, POSITIVE_INFS, NEGATIVE_INFS, ZEROS, DIGEST, GREATEST, LEAST, FIRSTS, SUMS = FIRSTS + KINDS };
+enum { SQUARES = SUMS + 3, FIELDS = SQUARES + 3 };
 
 INLINE u64 digest_term(u32 word, u64 index) {
     u32 salt = ((u32)index + 1) * 0x9E3779B1u + (u32)(index >> 32) * 0x7FEB352Du, x = word ^ salt;
@@ -22,20 +24,9 @@ INLINE u64 digest_term(u32 word, u64 index) {
     return (u64)(x ^ x >> 16) * (salt | 0x80000001u);
 }
 
-// The bits of an f32.
-INLINE u32 widen_f8(u32 dtype, u32 bits) {
-    bool has_no_negative_zero = dtype == DType_F8E4M3Fnuz || dtype == DType_F8E5M2Fnuz;
-    if (dtype == DType_F8E5M2) return widen_f16(bits << 8);
-    if (dtype == DType_F8E8M0Fnu) return bits == 0xff ? 0x7fc00000 : bits == 0 ? 0x00400000 : bits << 23;
-    if (has_no_negative_zero ? bits == 0x80 : (bits & 0x7f) == 0x7f) return 0x7fc00000;
-    u32 digits = dtype == DType_F8E5M2Fnuz ? 2 : 3, bias = (1 << (6 - digits)) - !has_no_negative_zero;
-    f32 scaled = f32_from_bits((bits & 0x80) << 24 | (bits & 0x7f) << (23 - digits));
-    return f32_bits(scaled * power_of_two_f32(127 - bias));
-}
-
 INLINE u64 merge_field(u32 field, u64 a, u64 b) {
     if (field >= SUMS) return wide_bits(wide_from_bits(a) + wide_from_bits(b));
-    return field == LEAST ? (a < b ? a : b) : field == GREATEST ? (a > b ? a : b) : a + b;
+    return field >= LEAST ? (a < b ? a : b) : field == GREATEST ? (a > b ? a : b) : a + b;
 }
 
 INLINE void tally_element(GLOBAL const Job* job, Bytes at, u64 index, u64* tally) {
@@ -64,9 +55,12 @@ INLINE void tally_element(GLOBAL const Job* job, Bytes at, u64 index, u64* tally
     if (number != number) {
         stored = job->settings[3];
         tally[NANS]++;
+        tally[FIRSTS] = merge_field(FIRSTS, tally[FIRSTS], index);
     } else if (size - size != 0) {
         tally[POSITIVE_INFS] += number > 0;
         tally[NEGATIVE_INFS] += number < 0;
+        tally[FIRSTS + 1] = merge_field(FIRSTS, tally[FIRSTS + 1], number > 0 ? index : ~(u64)0);
+        tally[FIRSTS + 2] = merge_field(FIRSTS, tally[FIRSTS + 2], number < 0 ? index : ~(u64)0);
     } else {
         tally[ZEROS] += size == 0;
         tally[LEAST] = merge_field(LEAST, tally[LEAST], order);
@@ -89,19 +83,23 @@ INLINE void tally_element(GLOBAL const Job* job, Bytes at, u64 index, u64* tally
                                : digest_term((u32)stored, 2 * index) + digest_term((u32)(stored >> 32), 2 * index + 1);
 }
 
-// Each group leaves a tally in stream 1: of elements of stream 0, or with the first setting of that many tallies there.
-// Stream 2 counts elements in row-major order. A tally's last word is the sum of the others and a ticket, so that the
-// host can tell a whole one from what it replaces.
+// Each group leaves a tally in stream 1: of elements of stream 0, or with the first setting of that many tallies, which
+// follow the report there. Stream 2 counts elements in row-major order, and an op's inputs follow it.
+//
+// A launch of one group makes the report. Its last word is the sum of a ticket and the words that were written, so that
+// the host can tell a whole one from what it replaces. The sixth setting has a bit for each kind that calls for a new
+// count of the inputs.
 KERNEL void measure(ARGUMENTS) {
-    SHARED u64 shared[FIELDS][GROUP / 2];
+    SHARED u64 shared[FIELDS * GROUP / 2];
+    GLOBAL u64* result = (GLOBAL u64*)(b1 + stream_of(job, 1)->offset) + BLOCK * FIELDS;
     u64 tally[FIELDS], earlier_tallies = job->settings[0];
 #pragma unroll
-    for (u32 field = 0; field < FIELDS; field++) tally[field] = field == LEAST ? ~(u64)0 : 0;
+    for (u32 field = 0; field < FIELDS; field++) tally[field] = field >= LEAST && field < SUMS ? ~(u64)0 : 0;
     u64 count = earlier_tallies ? earlier_tallies : job->elements;
 #pragma unroll 1
     for (u64 index = BLOCK * GROUP + THREAD; index < count; index += BLOCKS * GROUP) {
         if (earlier_tallies) {
-            GLOBAL const u64* earlier = (GLOBAL const u64*)(b0 + stream_of(job, 0)->offset) + index * TALLY_WORDS;
+            GLOBAL const u64* earlier = result + REPORT_WORDS + index * FIELDS;
 #pragma unroll
             for (u32 field = 0; field < FIELDS; field++) tally[field] = merge_field(field, tally[field], earlier[field]);
         } else {
@@ -115,22 +113,49 @@ KERNEL void measure(ARGUMENTS) {
         if (span >= count) continue;
         if (THREAD >= span && THREAD < 2 * span) {
 #pragma unroll
-            for (u32 field = 0; field < FIELDS; field++) shared[field][THREAD - span] = tally[field];
+            for (u32 field = 0; field < FIELDS; field++) shared[field * (GROUP / 2) + THREAD - span] = tally[field];
         }
         BARRIER();
         if (THREAD < span) {
 #pragma unroll
-            for (u32 field = 0; field < FIELDS; field++) tally[field] = merge_field(field, tally[field], shared[field][THREAD]);
+            for (u32 field = 0; field < FIELDS; field++) {
+                tally[field] = merge_field(field, tally[field], shared[field * (GROUP / 2) + THREAD]);
+            }
         }
         BARRIER();
     }
-    if (THREAD != 0) return;
-    GLOBAL u64* result = (GLOBAL u64*)(b1 + stream_of(job, 1)->offset) + BLOCK * TALLY_WORDS;
-    u64 seal = job->settings[4];
+    // The functions that inspect leave this part alone.
+    LOCAL u64* whole = shared + KINDS * GROUP;
+    if (THREAD == 0) {
 #pragma unroll
-    for (u32 field = 0; field < FIELDS; field++) {
-        result[field] = tally[field];
-        seal += tally[field];
+        for (u32 field = 0; field < FIELDS; field++) whole[field] = result[field] = tally[field];
     }
-    result[TALLY_WORDS - 1] = seal;
+    if (BLOCKS > 1) return;
+    BARRIER();
+    u32 kinds = (whole[NANS] > 0) | (whole[POSITIVE_INFS] > 0) << 1 | (whole[NEGATIVE_INFS] > 0) << 2;
+    u32 words = kinds ? REPORT_WORDS - 1 : FIELDS, inputs = (u32)job->streams - FIRST_INPUT;
+#pragma unroll 1
+    for (u32 word = FIELDS; word < words && THREAD == 0; word++) result[word] = ~(u64)0;
+#pragma unroll 1
+    for (u32 kind = 0; kind < KINDS && kinds; kind++) {
+        find_positions(job, b0, kind, whole[FIRSTS + kind], whole[kind], shared, result + FIELDS + POSITIONS + kind * MOST_POSITIONS);
+    }
+#pragma unroll 1
+    for (u32 input = 0; input < inputs && kinds; input++) {
+        GLOBAL const Stream* stream = stream_of(job, FIRST_INPUT + input);
+        Bytes buffer = input == 0 ? b3 : input == 1 ? b4 : input == 2 ? b5 : b6;
+#pragma unroll 1
+        for (u32 kind = 0; kind < KINDS && THREAD == 0; kind++) {
+            if (!(kinds >> kind & 1)) continue;
+            Place place;
+            locate(job, whole[FIRSTS + kind], &place);
+            result[FIELDS + SAMPLES + input * KINDS + kind] = load((u32)stream->dtype, buffer + offset_of(job, FIRST_INPUT + input, &place));
+        }
+        if (stream->pitch > 0 && (kinds & job->settings[5])) count_again(stream, buffer, shared, result + FIELDS + COUNTS + input * KINDS);
+    }
+    if (THREAD != 0) return;
+    u64 seal = job->settings[4];
+#pragma unroll 1
+    for (u32 word = 0; word < words; word++) seal += result[word];
+    result[REPORT_WORDS - 1] = seal;
 }

@@ -6,8 +6,8 @@ use crate::measure::RESULT_BYTES;
 use crate::program::{Sink, compile};
 use crate::staging::Queue;
 use gradtape_kernels::{
-    Address, Class, Combine, DType, Device, DeviceError, Fold, Later, Operand, Outbox, Program, Segment, Stats,
-    contract,
+    Address, Class, Combine, DType, Device, DeviceError, Fold, Later, Measurement, Operand, Outbox, Program, Segment,
+    Stats, contract,
 };
 
 const LEAST_SCRATCH_BYTES: u64 = 1 << 20;
@@ -97,8 +97,15 @@ impl Drop for Gpu {
 }
 
 impl Outbox for Gpu {
-    fn measure_later(&mut self, tensor: &Operand) -> Result<Later<Stats>> {
-        self.queue_tally(self.view(tensor)?)
+    fn measure_later(
+        &mut self,
+        tensor: &Operand,
+        inputs: &[Operand],
+        suspect: [bool; 3],
+    ) -> Result<Later<Measurement>> {
+        let input = |it: &Operand| Ok(Some((self.view(it)?, it.layout.is_dense().then(|| it.layout.numel()))));
+        let inputs = inputs.iter().map(input).collect::<Result<Vec<_>>>()?;
+        self.queue_tally(self.view(tensor)?, &inputs, suspect)
     }
 
     fn read_later(&mut self, from: Address, bytes: u64) -> Result<Later<Vec<u8>>> {

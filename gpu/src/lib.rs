@@ -10,6 +10,7 @@ mod cuda;
 mod driver;
 mod fold;
 mod gpu;
+mod inspect;
 mod job;
 mod lines;
 mod measure;
@@ -22,7 +23,7 @@ mod source;
 mod staging;
 
 pub use catalog::{Api, Listing, OpenError, list, open, open_untested, plain_name};
-pub use cuda::health;
+pub use cuda::{health, sticky_code};
 pub use gpu::Gpu;
 pub use probe::Probe;
 pub use selftest::self_test;

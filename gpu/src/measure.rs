@@ -2,15 +2,18 @@
 
 use crate::Gpu;
 use crate::driver::{GROUP, Kernel, Result};
+use crate::inspect::{Given, INSPECTION_WORDS, Inputs};
 use crate::job::{Job, Order, View};
-use crate::staging::TALLY_BYTES;
-use gradtape_kernels::{Class, DType, DeviceError, Later, Stats};
+use gradtape_kernels::{Class, DType, DeviceError, Later, Measurement, Stats};
 
-/// The fields that `measure.c` lists, and a seal.
-pub const TALLY_WORDS: usize = 14;
+/// The fields that `measure.c` lists.
+const TALLY_WORDS: usize = 16;
+/// A tally, an inspection and a seal.
+pub const REPORT_WORDS: usize = TALLY_WORDS + INSPECTION_WORDS + 1;
+pub const REPORT_BYTES: usize = 8 * REPORT_WORDS;
 const MOST_GROUPS: u64 = 2048;
-/// A tally, and after it one for each group of the first launch.
-pub const RESULT_BYTES: u64 = (1 + MOST_GROUPS) * TALLY_BYTES as u64;
+/// A report, and after it a tally for each group of the first launch.
+pub const RESULT_BYTES: u64 = REPORT_BYTES as u64 + MOST_GROUPS * 8 * TALLY_WORDS as u64;
 const ELEMENTS_FOR_A_THREAD: u64 = 16;
 const SIGN: u64 = 1 << 63;
 
@@ -36,6 +39,8 @@ pub struct Request {
     dtype: DType,
     values: u64,
     has_f64: bool,
+    /// `None` for a complex tensor, whose positions would be those of its parts.
+    inputs: Option<Inputs>,
 }
 
 /// Far from that of any other ticket, and from 0.
@@ -86,9 +91,9 @@ fn value_of(key: u64, dtype: DType) -> f64 {
     }
 }
 
-fn statistics(tally: [u64; TALLY_WORDS], request: Request) -> Stats {
+fn statistics(tally: &[u64; TALLY_WORDS], request: &Request) -> Stats {
     let has_f64 = request.has_f64;
-    let [nan, pos_inf, neg_inf, zeros, digest, least, greatest, sums @ .., _] = tally;
+    let [nan, pos_inf, neg_inf, zeros, digest, greatest, least, _, _, _, sums @ ..] = *tally;
     let mut stats = Stats { nan, pos_inf, neg_inf, zeros, digest, ..Stats::default() };
     let finite = request.values.saturating_sub(stats.non_finite()) as f64;
     if finite > 0.0 {
@@ -106,45 +111,55 @@ fn statistics(tally: [u64; TALLY_WORDS], request: Request) -> Stats {
 }
 
 impl Request {
-    /// `None` unless these words are the whole of this request's own tally.
-    pub fn read(self, tally: [u64; TALLY_WORDS]) -> Option<Stats> {
-        let [fields @ .., found] = tally;
-        (fields.into_iter().fold(seal(self.ticket), u64::wrapping_add) == found).then(|| statistics(tally, self))
+    /// `None` unless these words are the whole of this request's own report.
+    pub fn read(&self, report: &[u64; REPORT_WORDS]) -> Option<Measurement> {
+        let [written @ .., found] = report;
+        let (tally, inspection) = written.split_first_chunk()?;
+        let inspection = if tally[..3] == [0; 3] { &[] } else { inspection };
+        let sum = tally.iter().chain(inspection).fold(seal(self.ticket), |sum, word| sum.wrapping_add(*word));
+        let inspection = self.inputs.filter(|_| !inspection.is_empty()).map(|inputs| Box::new(inputs.read(inspection)));
+        (sum == *found).then(|| Measurement { stats: statistics(tally, self), inspection })
     }
 }
 
 impl Gpu {
-    pub(crate) fn queue_tally(&mut self, view: View) -> Result<Later<Stats>> {
-        let (view, result, has_f64) = (as_real(view), self.tallies, self.description.has_f64);
-        let request = Request { ticket: self.queue.ticket()?, dtype: view.dtype, values: view.elements(), has_f64 };
+    pub(crate) fn queue_tally(
+        &mut self,
+        view: View,
+        inputs: &[Given],
+        suspect: [bool; 3],
+    ) -> Result<Later<Measurement>> {
+        let (is_real, result, has_f64) = (!view.dtype.is_complex(), self.tallies, self.description.has_f64);
+        let view = as_real(view);
+        let (inputs, input_streams) = Inputs::of(&view.shape, if is_real { inputs } else { &[] });
+        let (ticket, inputs) = (self.queue.ticket()?, is_real.then_some(inputs));
+        let request = Request { ticket, dtype: view.dtype, values: view.elements(), has_f64, inputs };
         let groups = request.values.div_ceil(GROUP * ELEMENTS_FOR_A_THREAD).clamp(1, MOST_GROUPS);
-        let [whole, parts] = [0, TALLY_BYTES as u64].map(|offset| View::dense(result, offset, DType::I64, &[]));
+        let [report, tallies] = [0, REPORT_BYTES as u64].map(|offset| View::dense(result, offset, DType::I64, &[]));
         let mut settings = [
             0,
             view.dtype.size_bytes() as u64,
             class_of(view.dtype) as u64,
             plain_nan(view.dtype),
-            seal(request.ticket),
+            seal(ticket),
+            suspect.into_iter().rfold(0, |bits, is_suspect| bits << 1 | u64::from(is_suspect)),
         ];
         let (shape, counter) = (view.shape.clone(), View::row_major(&view.shape));
-        let first_target = if groups == 1 { whole.clone() } else { parts.clone() };
-        self.run(
-            Kernel::Measure,
-            groups,
-            &Job::new(&shape, Order::Following(0), vec![view, first_target, counter], &settings),
-        )?;
         if groups > 1 {
+            let streams = vec![view.clone(), tallies, counter.clone()];
+            self.run(Kernel::Measure, groups, &Job::new(&shape, Order::Following(0), streams, &settings))?;
             settings[0] = groups;
-            self.run(Kernel::Measure, 1, &Job::new(&[], Order::RowMajor, vec![parts, whole], &settings))?;
         }
-        // SAFETY: the kernel leaves the tally at the start of that buffer.
-        unsafe { self.queue.send_tally(result, request) }
+        let streams = [view, report, counter].into_iter().chain(input_streams).collect();
+        self.run(Kernel::Measure, 1, &Job::new(&shape, Order::RowMajor, streams, &settings))?;
+        // SAFETY: the kernel leaves the report at the start of that buffer.
+        unsafe { self.queue.send_report(result, request) }
     }
 
     pub(crate) fn measure_now(&mut self, view: View) -> Result<Stats> {
-        let stats = self.queue_tally(view)?;
+        let later = self.queue_tally(view, &[], [false; 3])?;
         self.queue.wait()?;
         let damaged = || DeviceError::Invalid(format!("{} gave damaged statistics", self.description.name));
-        stats.get().copied().ok_or_else(damaged)
+        later.get().map(|measurement| measurement.stats).ok_or_else(damaged)
     }
 }

@@ -3,7 +3,7 @@
 use crate::driver::{Buffer, Result};
 use crate::job::View;
 use crate::{Gpu, cuda};
-use gradtape_kernels::{DeviceError, Later, Layout, Stats};
+use gradtape_kernels::{DeviceError, Later, Layout, Measurement};
 use std::ops::Range;
 
 /// An [`Outbox`](gradtape_kernels::Outbox) for one borrowed stream. Its own memory comes from the driver, so the
@@ -26,11 +26,23 @@ impl Probe {
         Gpu::new(description, Box::new(driver)).map(Probe).map_err(|error| error.to_string())
     }
 
+    /// Each view comes with the addresses of its storage. An input that is elsewhere is `None`.
+    ///
     /// # Safety
-    /// The storage's addresses must be memory of this device when the stream gets there.
-    pub unsafe fn measure_later(&mut self, storage: Range<u64>, layout: &Layout) -> Result<Later<Stats>> {
-        within(&layout.span(), &storage)?;
-        self.0.queue_tally(View::new((!storage.is_empty()).then_some(Buffer(storage.start)), 0, layout))
+    /// Those must be memory of this device when the stream gets there.
+    pub unsafe fn measure_later(
+        &mut self,
+        tensor: (Range<u64>, &Layout),
+        inputs: &[Option<(Range<u64>, &Layout)>],
+        suspect: [bool; 3],
+    ) -> Result<Later<Measurement>> {
+        let view = |(storage, layout): &(Range<u64>, &Layout)| {
+            within(&layout.span(), storage)?;
+            Ok(View::new((!storage.is_empty()).then_some(Buffer(storage.start)), 0, layout))
+        };
+        let input = |it: &(_, &Layout)| Ok((view(it)?, it.1.is_dense().then(|| it.1.numel())));
+        let inputs = inputs.iter().map(|it| it.as_ref().map(input).transpose()).collect::<Result<Vec<_>>>()?;
+        self.0.queue_tally(view(&tensor)?, &inputs, suspect)
     }
 
     /// # Safety

@@ -3,7 +3,7 @@
 use crate::driver::{GROUP, MOST_BUFFERS};
 use crate::fold::Flag;
 use crate::job::{MOST_DIMS, MOST_SETTINGS};
-use crate::measure::{Bins, TALLY_WORDS};
+use crate::measure::{Bins, REPORT_WORDS};
 use crate::program::{REGISTERS, Step};
 use gradtape_kernels::{Binary, Class, DType, F32_TABLE, F64_TABLE, TWO_OVER_PI, Table, Unary};
 
@@ -23,7 +23,9 @@ fn constants(has_f64: bool) -> String {
         ("MOST_DIMS", MOST_DIMS as u64),
         ("MOST_SETTINGS", MOST_SETTINGS as u64),
         ("REGISTERS", REGISTERS as u64),
-        ("TALLY_WORDS", TALLY_WORDS as u64),
+        ("REPORT_WORDS", REPORT_WORDS as u64),
+        ("MOST_POSITIONS", gradtape_kernels::MOST_POSITIONS as u64),
+        ("MOST_INPUTS", gradtape_kernels::MOST_INSPECTED_INPUTS as u64),
         ("ORDINARY_EXPONENT", ordinary_exponent as u64),
         ("SCALE_EXPONENT", scale_exponent as u64),
     ];
@@ -113,6 +115,7 @@ pub fn kernel_source(has_f64: bool) -> String {
         include_str!("../source/values.h").to_owned(),
         include_str!("../source/map.c").to_owned(),
         include_str!("../source/lines.c").to_owned(),
+        include_str!("../source/inspect.c").to_owned(),
         include_str!("../source/measure.c").to_owned(),
         include_str!("../source/product.h").to_owned(),
         product(["small_product", "f32", "Class_F32", "1"]),

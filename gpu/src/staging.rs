@@ -2,20 +2,19 @@
 
 use crate::driver::{Buffer, Driver, Kernel, MOST_BUFFERS, Result};
 use crate::job::Job;
-use crate::measure::{Request, TALLY_WORDS};
-use gradtape_kernels::{DeviceError, Later, Stats};
+use crate::measure::{REPORT_BYTES, REPORT_WORDS, Request};
+use gradtape_kernels::{DeviceError, Later, Measurement};
 use memmap2::{MmapMut, MmapRaw};
 use std::collections::VecDeque;
 
 const RING_BYTES: usize = 8 << 20;
-pub const TALLY_BYTES: usize = 8 * TALLY_WORDS;
 /// Holds the longest program.
 const JOB_BYTES: u64 = 1 << 20;
 /// A driver's own queue is shorter than this, so the host is never this far ahead.
 const MOST_AWAITED: u64 = 1 << 13;
 
 enum Awaited {
-    Tally(Request, Later<Stats>),
+    Report(Request, Later<Measurement>),
     /// Where in the ring they will be.
     Bytes(std::ops::Range<usize>, Later<Vec<u8>>),
 }
@@ -23,7 +22,7 @@ enum Awaited {
 pub struct Queue {
     // The driver goes first, and waits for its queue as it does.
     pub driver: Box<dyn Driver>,
-    /// The ring, and then a slot for each awaited tally. These pages are ours, so they outlive a dead context.
+    /// The ring, and then a slot for each awaited report. These pages are ours, so they outlive a dead context.
     pinned: MmapRaw,
     /// How much of the ring the queue may still be reading.
     used: usize,
@@ -39,7 +38,7 @@ pub struct Queue {
 
 impl Queue {
     pub fn new(mut driver: Box<dyn Driver>) -> Result<Queue> {
-        let bytes = RING_BYTES + MOST_AWAITED as usize * TALLY_BYTES;
+        let bytes = RING_BYTES + MOST_AWAITED as usize * REPORT_BYTES;
         let pinned = MmapRaw::from(MmapMut::map_anon(bytes).map_err(|_| DeviceError::OutOfMemory(bytes as u64))?);
         let (job, words, awaited) = (driver.allocate(JOB_BYTES)?, Vec::new(), VecDeque::new());
         let mut queue = Queue { job, driver, pinned, used: 0, words, awaited, next_ticket: 1, settled_ticket: 0 };
@@ -57,14 +56,14 @@ impl Queue {
         waited.map(|()| self.used = 0)
     }
 
-    /// Copies have no seal, but one that was queued before a tally arrives before it.
+    /// Copies have no seal, but one that was queued before a report arrives before it.
     pub fn collect(&mut self) {
         let request = |(at, awaited): (usize, &Awaited)| match awaited {
-            Awaited::Tally(request, _) => Some((at, *request)),
+            Awaited::Report(request, _) => Some((at, *request)),
             Awaited::Bytes(..) => None,
         };
         while let Some((at, request)) = self.awaited.iter().enumerate().find_map(request)
-            && request.read(self.tally(request.ticket)).is_some()
+            && request.read(&self.report(request.ticket)).is_some()
         {
             self.settle(at + 1, true);
         }
@@ -73,8 +72,8 @@ impl Queue {
     fn settle(&mut self, count: usize, has_run: bool) {
         for _ in 0..count {
             match self.awaited.pop_front() {
-                Some(Awaited::Tally(request, stats)) => {
-                    stats.settle(request.read(self.tally(request.ticket)));
+                Some(Awaited::Report(request, later)) => {
+                    later.settle(request.read(&self.report(request.ticket)));
                     self.settled_ticket = request.ticket;
                 }
                 // SAFETY: the range is in the ring, and the copy into it is over.
@@ -169,7 +168,7 @@ impl Queue {
     }
 
     fn slot(&self, ticket: u64) -> *mut u64 {
-        self.pinned.as_mut_ptr().wrapping_add(RING_BYTES + (ticket % MOST_AWAITED) as usize * TALLY_BYTES).cast()
+        self.pinned.as_mut_ptr().wrapping_add(RING_BYTES + (ticket % MOST_AWAITED) as usize * REPORT_BYTES).cast()
     }
 
     /// A ticket whose slot is free.
@@ -182,17 +181,17 @@ impl Queue {
     }
 
     /// # Safety
-    /// The buffer must begin with a tally.
-    pub unsafe fn send_tally(&mut self, from: Buffer, request: Request) -> Result<Later<Stats>> {
+    /// The buffer must begin with a report.
+    pub unsafe fn send_report(&mut self, from: Buffer, request: Request) -> Result<Later<Measurement>> {
         // SAFETY: the slot is pinned, and is only ever read by volatile loads.
-        unsafe { self.driver.download(from, 0, self.slot(request.ticket).cast(), TALLY_BYTES) }?;
-        let stats = Later::pending();
-        self.awaited.push_back(Awaited::Tally(request, stats.clone()));
-        Ok(stats)
+        unsafe { self.driver.download(from, 0, self.slot(request.ticket).cast(), REPORT_BYTES) }?;
+        let later = Later::pending();
+        self.awaited.push_back(Awaited::Report(request, later.clone()));
+        Ok(later)
     }
 
     /// What a ticket's slot holds now. The device may be halfway through it.
-    fn tally(&self, ticket: u64) -> [u64; TALLY_WORDS] {
+    fn report(&self, ticket: u64) -> [u64; REPORT_WORDS] {
         // SAFETY: the slot is aligned and ours, and any bits are words.
         std::array::from_fn(|word| unsafe { self.slot(ticket).add(word).read_volatile() })
     }

@@ -54,9 +54,9 @@ fn statistics_of_every_dtype_are_those_of_the_cpu() {
                 .collect();
             let expected = View::new(&bytes, &Layout::contiguous(dtype, &shape)).unwrap().stats(&Serial);
             let ((queued, direct), _) = arena.run(&mut devices[0], |gpu| {
-                let queued = gpu.outbox().unwrap().measure_later(&tensor).unwrap();
+                let queued = gpu.outbox().unwrap().measure_later(&tensor, &[], [false; 3]).unwrap();
                 let direct = gpu.measure(&tensor).unwrap();
-                (queued.get().copied(), direct)
+                (queued.get().map(|it| it.stats), direct)
             });
             assert_eq!(queued, Some(direct));
             assert_eq!(Stats { mean: expected.mean, rms: expected.rms, ..direct }, expected, "{tensor:?}");
@@ -67,4 +67,44 @@ fn statistics_of_every_dtype_are_those_of_the_cpu() {
             );
         }
     });
+}
+
+#[test]
+fn bad_elements_and_their_inputs_are_those_that_the_cpu_finds() {
+    let kinds: [fn(f64) -> bool; 3] = [f64::is_nan, |it| it == f64::INFINITY, |it| it == f64::NEG_INFINITY];
+    let inspected = std::sync::atomic::AtomicU32::new(0);
+    arena::for_each_seed(8, |dice, devices| {
+        for dtype in [DType::F32, DType::F16, DType::BF16, DType::F64] {
+            let (mut arena, rank, most) = (arena::Arena::default(), 1 + dice.below(3), dice.pick(&[50, 600, 9000]));
+            let shape = dice.shape(rank, most);
+            let (layout, rarity) = (dice.input_layout(dtype, &shape), dice.pick(&[2, 40]));
+            let tensor = arena.add(dice, layout, Contents::Edges(rarity));
+            let [row, other] = [&shape[shape.len() - 1..], &[3, 1, 1, 1, 100]]
+                .map(|shape| arena.add(dice, Layout::contiguous(dtype, shape), Contents::Edges(5)));
+            let values = |of: &gradtape_kernels::Operand| {
+                let bytes = |bits: &u128| bits.to_le_bytes().into_iter().take(dtype.size_bytes());
+                let (bytes, count) = (Vec::from_iter(arena.bits(of).iter().flat_map(bytes)), of.layout.numel());
+                let layout = Layout::contiguous(dtype, &[count]);
+                Vec::from_iter((0..count).map(|at| View::new(&bytes, &layout).unwrap().get(at).unwrap()))
+            };
+            let ([own, of_row, of_other], is_suspect) = ([&tensor, &row, &other].map(values), dice.one_in(2));
+            let (found, _) = arena.run(&mut devices[0], |gpu| {
+                let inputs = [row.clone(), other.clone()];
+                let later = gpu.outbox().unwrap().measure_later(&tensor, &inputs, [is_suspect; 3]).unwrap();
+                gpu.wait().unwrap();
+                later.get().unwrap().inspection.clone()
+            });
+            assert_eq!(found.is_none(), own.iter().all(|value| value.is_finite()));
+            let Some(found) = found else { continue };
+            let positions =
+                kinds.map(|is| Vec::from_iter((0..own.len() as u64).filter(|&at| is(own[at as usize])).take(8)));
+            assert_eq!(found.positions, positions);
+            let samples = positions.map(|all| all.first().map(|&at| of_row[at as usize % of_row.len()]));
+            assert_eq!(format!("{:?}", found.inputs[0].samples), format!("{samples:?}"));
+            let counts = kinds.map(|is| of_other.iter().filter(|value| is(**value)).count() as u64);
+            assert_eq!((found.inputs[1].samples, found.inputs[1].counts), ([None; 3], is_suspect.then_some(counts)));
+            inspected.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+        }
+    });
+    assert!(inspected.into_inner() > 0);
 }

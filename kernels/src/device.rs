@@ -95,8 +95,14 @@ pub struct Fault {
 ///
 /// A [`wait`](Device::wait) settles them all. After a fault, the first that is lost was queued behind its cause.
 pub trait Outbox {
-    /// Statistics and digest.
-    fn measure_later(&mut self, tensor: &Operand) -> Result<Later<Stats>, DeviceError>;
+    /// Statistics and digest, and if the tensor is not finite an inspection of it and of `inputs`. Their own non-finite
+    /// values are counted if it has a kind that is `suspect`.
+    fn measure_later(
+        &mut self,
+        tensor: &Operand,
+        inputs: &[Operand],
+        suspect: [bool; 3],
+    ) -> Result<Later<crate::Measurement>, DeviceError>;
 
     /// A copy of `bytes` bytes.
     fn read_later(&mut self, from: Address, bytes: u64) -> Result<Later<Vec<u8>>, DeviceError>;

@@ -28,6 +28,7 @@ mod float_mode;
 mod later;
 mod layout;
 mod math;
+mod measurement;
 mod pool;
 mod program;
 mod simd;
@@ -43,6 +44,7 @@ pub use later::Later;
 pub use layout::{Dims, Layout, LayoutError};
 #[doc(hidden)]
 pub use math::{F32 as F32_TABLE, F64 as F64_TABLE, TWO_OVER_PI, Table};
+pub use measurement::{InspectedInput, Inspection, MOST_INSPECTED_INPUTS, MOST_POSITIONS, Measurement};
 pub use pool::Pool;
 pub use program::{Binary, Class, Instruction, Program, Slot, Unary};
 pub use simd::Simd;

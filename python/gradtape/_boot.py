@@ -14,7 +14,7 @@ from gradtape._options import JOB_VARIABLE, PARENT_VARIABLE, PATH_VARIABLE, Opti
 def _start(options: Options, *, dormant: bool, job: str | None) -> None:
     try:
         check_torch()
-        from gradtape._session import Session
+        from gradtape._torch._session import Session
 
         Session(options, dormant=dormant, job=job).start_for_process()
     except Exception as fault:

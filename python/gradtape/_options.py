@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 PATH_VARIABLE = "GRADTAPE_RECORD"
 PARENT_VARIABLE = "GRADTAPE_PARENT_RECORDS"
@@ -17,6 +18,23 @@ class HarmError(RuntimeError):
     """Raised in the program at its first harm, if the recording was asked to stop there."""
 
     __module__ = "gradtape"
+
+
+class Opening(NamedTuple):
+    """What a recording begins with, whatever its front end."""
+
+    path: str
+    place_in_world: tuple[int, int] | None
+    worker: tuple[int, int] | None
+    harmless: list[str]
+    environment: dict[str, str]
+    max_size: int | None
+    tells_all: bool
+
+
+def as_text(text: str) -> str:
+    """A path or a message may hold lone surrogates, which UTF-8 cannot."""
+    return text.encode(errors="replace").decode()
 
 
 def say(text: str) -> None:

@@ -6,12 +6,11 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from gradtape._frames import as_text
 from gradtape._native import new_job
-from gradtape._options import JOB_VARIABLE, Options, as_bytes, as_list, as_max_size, check_torch, say
+from gradtape._options import JOB_VARIABLE, Options, as_bytes, as_list, as_max_size, as_text, check_torch, say
 
 if TYPE_CHECKING:
-    from gradtape._session import Session
+    from gradtape._torch._session import Session
 
 
 @contextlib.contextmanager
@@ -46,8 +45,8 @@ def record(
             warning.
     """
     check_torch()
-    from gradtape import _session
-    from gradtape._endings import Ending
+    from gradtape._torch import _session
+    from gradtape._torch._endings import Ending
 
     limit = None if memory_limit is None else as_bytes(memory_limit)
     size = None if max_size is None else as_max_size(max_size)
@@ -94,7 +93,7 @@ def _own_variables() -> Iterator[None]:
 
 def _current_session() -> "Session | None":
     """Importing the session would import PyTorch."""
-    return getattr(sys.modules.get("gradtape._session"), "current", None)
+    return getattr(sys.modules.get("gradtape._torch._session"), "current", None)
 
 
 def mark(text: str) -> None:

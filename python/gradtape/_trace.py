@@ -56,7 +56,7 @@ class Tensor:
         Raises:
             TraceError: The step has no keyframe.
         """
-        from gradtape import _tensors
+        from gradtape._torch import _tensors
 
         reader, op, is_output, index = self._source
         data = _tensors.from_bytes(reader.values(op, is_output, index))

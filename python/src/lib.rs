@@ -1,7 +1,9 @@
 //! `gradtape._native`. It reaches PyTorch only through Python objects, so one wheel serves every PyTorch build.
 
-mod adapter;
+mod opening;
 mod reader;
+mod termination;
+mod torch;
 
 use pyo3::prelude::*;
 
@@ -12,9 +14,9 @@ mod _native {
     use std::path::PathBuf;
 
     #[pymodule_export]
-    use crate::adapter::{Recorder, Threads, measure};
-    #[pymodule_export]
     use crate::reader::{Reader, TraceError};
+    #[pymodule_export]
+    use crate::torch::{Recorder, Threads, measure};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -8,7 +8,6 @@
 //! - [`secrets`] keeps tokens, keys and passwords out of every record.
 //! - [`semantics`] says how non-finite values pass through an op, on which recording and diagnosis must agree.
 
-pub mod cuda_errors;
 pub mod format;
 mod harmless;
 pub mod pool;

@@ -19,7 +19,7 @@ pub struct Segment {
     pub address: u64,
     pub bytes: u64,
     pub stream: u64,
-    /// It grows and shrinks page by page, and this is one mapped stretch of it.
+    /// It grows and shrinks page by page, and this is one mapped range of it.
     pub is_expandable: bool,
     /// By address.
     pub blocks: Vec<Block>,

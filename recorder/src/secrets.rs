@@ -95,7 +95,7 @@ fn looks_random(text: &str) -> bool {
             && !(pair[0].is_ascii_uppercase() && pair[1].is_ascii_lowercase())
     };
     let (words, separators) = (text.as_bytes().windows(2).filter(begins_word), count(text, u8::is_ascii_punctuation));
-    words.count() * 3 > text.len() && separators * 7 <= text.len()
+    words.count() * 7 > text.len() * 2 && separators * 7 <= text.len()
 }
 
 /// `["hf", "api", "key"]` of `--hf-api_key` or `cfg.hfApiKey`.

@@ -142,8 +142,10 @@ pub fn same_elements(a: &Layout, b: &Layout) -> bool {
 
 /// The inputs whose values an output can depend on.
 pub fn inputs_of<'a>(op: &'a Op, output: &'a Output) -> impl Iterator<Item = (usize, &'a Input)> {
-    let in_lane = |input: &Input| input.lane.is_none() || output.lane.is_none() || input.lane == output.lane;
-    op.inputs.iter().enumerate().filter(move |(_, input)| input.access.reads() && in_lane(input))
+    let at_index = |input: &Input| {
+        input.list_index.is_none() || output.list_index.is_none() || input.list_index == output.list_index
+    };
+    op.inputs.iter().enumerate().filter(move |(_, input)| input.access.reads() && at_index(input))
 }
 
 #[cfg(test)]
@@ -173,7 +175,7 @@ mod tests {
         let input = |&(size, kinds)| Input {
             tensor: tensor(size),
             access: Access::Read,
-            lane: None,
+            list_index: None,
             stats: counts(kinds),
             sample: None,
         };
@@ -181,7 +183,7 @@ mod tests {
         let output = Output {
             tensor: tensor(8),
             effect: Effect::New,
-            lane: None,
+            list_index: None,
             stats: counts(output),
             deliberate: false,
             bad: vec![],

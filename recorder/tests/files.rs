@@ -104,14 +104,14 @@ fn every_kind_of_record_comes_back_as_it_went() {
     let input = Input {
         tensor: tensor(DType::C64),
         access: Access::Update,
-        lane: Some(3),
+        list_index: Some(3),
         stats: Some(wide),
         sample: Some(f64::INFINITY),
     };
     let output = Output {
         tensor: tensor(DType::F8E5M2),
         effect: Effect::Written,
-        lane: Some(3),
+        list_index: Some(3),
         stats: Some(narrow),
         deliberate: true,
         bad: vec![0, 5],
@@ -188,6 +188,7 @@ fn every_kind_of_record_comes_back_as_it_went() {
             origin: Some(EventId(1)),
         }),
         Summary::Skip(Skip {
+            lost: None,
             op: EventId(2),
             check: None,
             value: tensor(DType::F16),
@@ -224,7 +225,7 @@ fn a_segment_that_rotation_removed_is_told_from_one_that_was_lost() {
     files_of(folder.path()).iter().take(2).for_each(|segment| fs::remove_file(segment).unwrap());
 
     let rank = only_rank(folder.path());
-    let gap = |stream, end, rotated| Gap { stream, ids: 0..end, rotated };
+    let gap = |stream, end, rotated| Gap { stream, ids: 0..end, rotated, undecodable: false };
     assert_eq!(rank.gaps(), [gap(Stream::Blocks, 1, false), gap(Stream::Events, 9, true)]);
     assert_eq!(rank.names.text(NameId(0)), Some("kept"));
 }

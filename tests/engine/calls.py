@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from engine.driver import storage_of
-from gradtape._schema import describe
+from gradtape._torch._schema import describe
 
 PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"}
 # These hold positions, flags or counts, whatever the dtype of the data.

@@ -7,7 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,8 +34,10 @@ class Build:
     warm: str
     """Its stand-in from `warm_python`."""
 
-    def observe(self, case: Case, variables: Mapping[str, str] | None = None) -> Observation:
-        """Records, diagnoses and replays. `variables` are added for all three."""
+    def observe(
+        self, case: Case, variables: Mapping[str, str] | None = None, aspects: Collection[str] | None = None
+    ) -> Observation:
+        """Records, diagnoses and replays. `variables` are added for all three. `aspects` are all that are wanted."""
         environment = {**os.environ, **_STEADY, "GRADTAPE_PYTHON": self.warm, **(variables or {})}
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name).resolve()
@@ -56,7 +58,9 @@ class Build:
                 return answer("-m", "gradtape", *arguments, "--json")
 
             case.put_in(folder)
-            seen = {"exit": run("-m", "gradtape", *case.command).returncode, **answer(READER, "run.tape")}
+            seen = {"exit": run("-m", "gradtape", *case.command).returncode}
+            if aspects is None or not {"exit", "diagnose", "replay"}.issuperset(aspects):
+                seen |= answer(READER, "run.tape")
             seen["diagnose"] = ask("diagnose")
             backends = ["engine", "torch"] if case.script else ["engine"]
             seen["replay"] = {backend: ask("replay", "--backend", backend) for backend in backends}
@@ -64,7 +68,7 @@ class Build:
             # The engine keeps a step every so many seconds, and runs on from the nearest.
             for key in ("from_step", "earlier_ops"):
                 seen["replay"]["engine"].pop(key, None)
-        return seen
+        return seen if aspects is None else {aspect: seen[aspect] for aspect in aspects}
 
 
 @contextlib.contextmanager

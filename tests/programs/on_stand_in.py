@@ -8,8 +8,8 @@ import sys
 import torch
 
 import gradtape
-from gradtape import _bridge
-from gradtape._bridge import Bridge
+from gradtape._torch import _bridge
+from gradtape._torch._bridge import Bridge
 
 # PyTorch's part: the primary context, and a stream in it.
 driver, context, stream = ctypes.CDLL("libcuda.so"), ctypes.c_void_p(), ctypes.c_void_p()

@@ -29,7 +29,7 @@ pub(super) fn is_copy(node: &Node) -> bool {
 
 /// It works on lists of tensors, one by one.
 pub(super) fn has_lists(node: &Node) -> bool {
-    node.inputs.iter().any(|input| input.lane.is_some())
+    node.inputs.iter().any(|input| input.list_index.is_some())
 }
 
 /// Whether two ops belong to one derivative.

@@ -19,7 +19,7 @@ const PROGRAM: &str = "import sys; sys.path[:] = [entry for entry in sys.path if
     import signal; signal.signal(signal.SIGINT, signal.SIG_DFL)\n\
     try: import gradtape, torch\n\
     except ImportError as error: sys.exit(print('{\"error\": \"%s has no module %s\"}' % (sys.argv[1], error.name)))\n\
-    from gradtape._replay import serve; serve()";
+    from gradtape._torch._replay import serve; serve()";
 
 pub struct TorchBackend {
     python: OsString,

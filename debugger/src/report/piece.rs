@@ -86,9 +86,9 @@ impl Piece<'_> {
 
     /// For an op over lists of tensors, only the entry of one output. Returns that output's new place.
     pub fn keep_entry_of(&mut self, output: usize) -> usize {
-        let Some(entry) = self.op.outputs.get(output).and_then(|output| output.lane) else { return output };
+        let Some(entry) = self.op.outputs.get(output).and_then(|output| output.list_index) else { return output };
         let entries =
-            self.op.inputs.iter().filter_map(|input| input.lane).max().map_or(0, |last| last.saturating_add(1));
+            self.op.inputs.iter().filter_map(|input| input.list_index).max().map_or(0, |last| last.saturating_add(1));
         let (tokens, mut at) = (std::mem::take(&mut self.op.args), 0);
         while at < tokens.len() {
             let (end, mut kept) = (end_of_value(&tokens, at), at);
@@ -100,13 +100,13 @@ impl Piece<'_> {
             at = end;
         }
         let is_kept = |own: Option<u32>| own.is_none_or(|own| own == entry);
-        let mut stays = self.op.inputs.iter().map(|input| is_kept(input.lane));
+        let mut stays = self.op.inputs.iter().map(|input| is_kept(input.list_index));
         self.values.retain(|_| stays.next().unwrap_or(false));
-        let place = self.op.outputs[..output].iter().filter(|output| is_kept(output.lane)).count();
-        self.op.inputs.retain(|input| is_kept(input.lane));
-        self.op.outputs.retain(|output| is_kept(output.lane));
-        self.op.inputs.iter_mut().for_each(|input| input.lane = input.lane.and(Some(0)));
-        self.op.outputs.iter_mut().for_each(|output| output.lane = output.lane.and(Some(0)));
+        let place = self.op.outputs[..output].iter().filter(|output| is_kept(output.list_index)).count();
+        self.op.inputs.retain(|input| is_kept(input.list_index));
+        self.op.outputs.retain(|output| is_kept(output.list_index));
+        self.op.inputs.iter_mut().for_each(|input| input.list_index = input.list_index.and(Some(0)));
+        self.op.outputs.iter_mut().for_each(|output| output.list_index = output.list_index.and(Some(0)));
         place
     }
 

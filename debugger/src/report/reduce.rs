@@ -127,9 +127,10 @@ impl<'r> Reducer<'r> {
         let Some(mut piece) = pieces.pop().filter(|piece| piece.node.id == self.node.id) else {
             return Ok(Reduction::Impossible);
         };
-        let entry = self.node.outputs.get(self.output).and_then(|output| output.lane);
-        let is_of_entry =
-            |&index: &usize| self.node.inputs[index].lane.is_none_or(|own| entry.is_none_or(|entry| own == entry));
+        let entry = self.node.outputs.get(self.output).and_then(|output| output.list_index);
+        let is_of_entry = |&index: &usize| {
+            self.node.inputs[index].list_index.is_none_or(|own| entry.is_none_or(|entry| own == entry))
+        };
         let recorded: Vec<_> =
             (0..self.node.inputs.len()).filter(is_of_entry).map(|at| self.node.input_stats(at)).collect();
         let output = piece.keep_entry_of(self.output);

@@ -118,16 +118,16 @@ impl Args {
             ))));
         }
         let pending = Pending::before(&self, context)?;
-        let turn = device.before_op(&self, context, pending.is_some());
+        let running = device.before_op(&self, context, pending.is_some());
         let result = unobserved(|| self.run());
-        let fault = if turn.is_some() && result.is_ok() { device.lock().take_fault() } else { Ok(()) };
+        let fault = if running.is_some() && result.is_ok() { device.lock().take_fault() } else { Ok(()) };
         let result = fault.and(result).map_err(refuse);
         if result.is_ok() {
             self.accesses()
                 .filter(|(_, access)| access.writes())
                 .for_each(|(tensor, _)| tensor.storage().count_write());
         }
-        let link = turn.and_then(|turn| device.after_op(turn, &self, &result));
+        let link = running.and_then(|running| device.after_op(running, &self, &result));
         let result = result?;
         if link.is_some() {
             device.recheck(&self, &result, || self.run());

@@ -1,6 +1,6 @@
 //! Tying what the allocator does to the ops and storages that it does it for.
 
-use super::{Recorder, Turn};
+use super::{Locked, Recorder};
 use crate::allocator::Step;
 use crate::device::State;
 use gradtape_recorder::format::{AllocatorAction, AllocatorEvent};
@@ -43,7 +43,7 @@ impl State {
 
     pub fn note_free(&mut self, handle: Option<Handle>) {
         self.take_allocator_steps(handle);
-        self.turn(|Turn { recorder, .. }| {
+        self.record(|Locked { recorder, .. }| {
             if recorder.running_ops == 0 {
                 recorder.write_steps(None);
             }

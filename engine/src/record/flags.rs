@@ -131,7 +131,7 @@ impl Flags {
         }
         if let Some(trace) = self.record.as_ref().filter(|trace| !trace.as_os_str().is_empty()) {
             device.start_recording(trace, self)?;
-            device.turn(|turn| turn.recorder.rechecks.share = self.recheck.unwrap_or(0.0));
+            device.record(|locked| locked.recorder.rechecks.share = self.recheck.unwrap_or(0.0));
         }
         Ok(device)
     }

@@ -1,8 +1,7 @@
 //! The device's memory, as the recording reads it.
 
-use gradtape_kernels::{self as kernels, Address, DeviceError, Fault, Later, Layout, Stats};
-use gradtape_recorder::format::Facts;
-use gradtape_recorder::record::{Handle, Host};
+use gradtape_kernels::{self as kernels, Address, DeviceError, Fault, Later, Layout, Measurement, Outbox, Stats};
+use gradtape_recorder::record::{Handle, Host, ViewOf};
 use std::ops::Range;
 
 pub struct DeviceMemory<'a> {
@@ -31,6 +30,14 @@ impl DeviceMemory<'_> {
         }
         None
     }
+
+    fn ask_later<T>(
+        &mut self,
+        request: impl FnOnce(&mut dyn Outbox) -> Result<Later<T>, DeviceError>,
+    ) -> Option<Later<T>> {
+        let asked = self.ask(|device| device.outbox().map(request).transpose());
+        asked.unwrap_or_else(|| Some(Later::settled(None)))
+    }
 }
 
 impl Host for DeviceMemory<'_> {
@@ -49,24 +56,19 @@ impl Host for DeviceMemory<'_> {
         range.is_empty() || self.ask(|device| device.read(from, range.end - range.start, into)).is_some()
     }
 
-    fn settings(&mut self) -> Facts {
-        Facts::new()
-    }
-
     fn queues(&mut self, _: Handle) -> bool {
         self.kernels.outbox().is_some()
     }
 
-    fn measure_later(&mut self, storage: Handle, layout: &Layout) -> Later<Stats> {
-        let tensor = self.operand(storage, layout);
-        let asked = self.ask(|device| device.outbox().map(|outbox| outbox.measure_later(&tensor)).transpose());
-        asked.flatten().unwrap_or_else(|| Later::settled(None))
+    fn measure_later(&mut self, view: ViewOf, inputs: &[ViewOf], suspect: [bool; 3]) -> Option<Later<Measurement>> {
+        let tensor = self.operand(view.0, view.1);
+        let inputs = Vec::from_iter(inputs.iter().map(|&(storage, layout)| self.operand(storage, layout)));
+        self.ask_later(|outbox| outbox.measure_later(&tensor, &inputs, suspect))
     }
 
-    fn copy_later(&mut self, storage: Handle, range: Range<u64>) -> Later<Vec<u8>> {
-        let (from, bytes) = (self.address(storage, range.start), range.end - range.start);
-        let asked = self.ask(|device| device.outbox().map(|outbox| outbox.read_later(from, bytes)).transpose());
-        asked.flatten().unwrap_or_else(|| Later::settled(None))
+    fn copy_later(&mut self, storage: Handle, range: Range<u64>) -> Option<Later<Vec<u8>>> {
+        let from = self.address(storage, range.start);
+        self.ask_later(|outbox| outbox.read_later(from, range.end - range.start))
     }
 
     fn collect(&mut self) {

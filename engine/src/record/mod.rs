@@ -22,7 +22,7 @@ use crate::error::{Stray, error};
 use crate::{Device, Error, Result, Tensor};
 use gradtape_kernels::{self as kernels, Address, DeviceError, Fault};
 use gradtape_recorder::format::*;
-use gradtape_recorder::record::{Budgets, Call, Handle, Host, OpNumber, Operand, Options, Recording};
+use gradtape_recorder::record::{Budgets, Handle, Host, OpNumber, Operand, Options, Recording};
 use gradtape_recorder::write::{FolderError, Launch, RankFolder, Share, Writer, watch_exit_status};
 use host::DeviceMemory;
 use std::panic::{AssertUnwindSafe, Location, catch_unwind};
@@ -39,7 +39,6 @@ pub(crate) struct Recorder {
     /// The address and size of each storage, by handle.
     extents: Vec<(Address, u64)>,
     sites: sites::Sites,
-    spare_calls: Vec<Call>,
     /// What the allocator has done during the running ops, each step with its storage once that is known.
     steps: Vec<(AllocatorEvent, Option<Handle>)>,
     running_ops: u32,
@@ -52,13 +51,13 @@ pub(crate) struct Recorder {
 }
 
 /// The recorder with what it needs of its device.
-struct Turn<'a> {
+struct Locked<'a> {
     recorder: &'a mut Recorder,
     kernels: &'a mut dyn kernels::Device,
     memory: crate::Memory,
 }
 
-impl Turn<'_> {
+impl Locked<'_> {
     fn with_host<T>(&mut self, work: impl FnOnce(&mut Recording, &mut dyn Host) -> T) -> T {
         let Recorder { recording, extents, unreported, .. } = self.recorder;
         work(recording, &mut DeviceMemory { extents, kernels: self.kernels, unreported })
@@ -75,7 +74,7 @@ impl Turn<'_> {
             storage.block.into_iter().for_each(|block| recorder.name_block(block.id, handle));
             handle
         });
-        Operand { storage: handle, layout: tensor.layout().clone(), conjugated: false, negated: false }
+        Operand::plain(handle, tensor.layout().clone())
     }
 
     /// The last ops may have failed with nobody waiting for them.
@@ -150,13 +149,13 @@ impl Recorder {
 }
 
 impl State {
-    fn turn<T>(&mut self, work: impl FnOnce(&mut Turn) -> T) -> Option<T> {
-        let mut turn =
-            Turn { recorder: self.recorder.as_mut()?, kernels: &mut *self.kernels, memory: self.allocator.memory() };
-        let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut turn)));
-        turn.recorder.recording.take_notices().into_iter().for_each(say);
+    fn record<T>(&mut self, work: impl FnOnce(&mut Locked) -> T) -> Option<T> {
+        let mut locked =
+            Locked { recorder: self.recorder.as_mut()?, kernels: &mut *self.kernels, memory: self.allocator.memory() };
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut locked)));
+        locked.recorder.recording.take_notices().into_iter().for_each(say);
         let failure = match &outcome {
-            Ok(_) => turn.recorder.recording.failure().map(str::to_owned),
+            Ok(_) => locked.recorder.recording.failure().map(str::to_owned),
             Err(_) => Some("a bug in gradtape made it panic".to_owned()),
         };
         if failure.is_some() {
@@ -180,7 +179,8 @@ impl State {
         let reason = gave_up.clone();
         let closed = catch_unwind(AssertUnwindSafe(|| {
             recorder.write_steps(None);
-            Turn { recorder: &mut recorder, kernels: &mut *self.kernels, memory: self.allocator.memory() }.last_look();
+            Locked { recorder: &mut recorder, kernels: &mut *self.kernels, memory: self.allocator.memory() }
+                .last_look();
             recorder.recording.summarise(Summary::Environment(environment::of_device(&*self.kernels)));
             if let Some(raised) = recorder.ending() {
                 recorder.recording.summarise(Summary::Error(raised));
@@ -240,7 +240,6 @@ impl Device {
             recording,
             extents: Vec::new(),
             sites: sites::Sites::default(),
-            spare_calls: Vec::new(),
             steps: Vec::new(),
             running_ops: 0,
             latest_op: None,
@@ -262,17 +261,17 @@ impl Device {
 
     /// Puts a note of the program's own into the trace, if there is one.
     pub fn mark(&self, text: &str) {
-        self.turn(|turn| turn.recorder.recording.mark(text.to_owned()));
+        self.record(|locked| locked.recorder.recording.mark(text.to_owned()));
     }
 
     /// Keeps the values of the step that is under way, so that it replays. After an optimizer's step that is the next
     /// one. Does nothing unless recording.
     pub fn keep(&self) {
-        self.turn(|turn| turn.with_host(|recording, host| recording.keep(host)));
+        self.record(|locked| locked.with_host(|recording, host| recording.keep(host)));
     }
 
-    fn turn<T>(&self, work: impl FnOnce(&mut Turn) -> T) -> Option<T> {
-        if self.records().load(Ordering::Relaxed) { self.lock().turn(work) } else { None }
+    fn record<T>(&self, work: impl FnOnce(&mut Locked) -> T) -> Option<T> {
+        if self.records().load(Ordering::Relaxed) { self.lock().record(work) } else { None }
     }
 
     /// Records an error that no op raised, unless it comes from one that did. Unlike a [`Stray`], it gets a keyframe,
@@ -280,12 +279,12 @@ impl Device {
     #[track_caller]
     pub(crate) fn blame(&self, error: Error) -> Error {
         let (context, line) = (Context::current(), Location::caller());
-        self.turn(|turn| {
-            let known = turn.recorder.last_error.as_ref();
+        self.record(|locked| {
+            let known = locked.recorder.last_error.as_ref();
             if !context.lowering && !known.is_some_and(|known| error.message().ends_with(&known.message)) {
-                turn.recorder.write_steps(None);
-                let stack = turn.recorder.stack(&context, line);
-                turn.note_error(&error, None, Some(stack));
+                locked.recorder.write_steps(None);
+                let stack = locked.recorder.stack(&context, line);
+                locked.note_error(&error, None, Some(stack));
             }
         });
         error.at(context.lines(line).next())

@@ -1,11 +1,11 @@
-//! Recording one op: the turn before it runs, and the turn after.
+//! Recording one op: what happens before it runs, and after.
 
-use super::Turn;
+use super::Locked;
 use crate::context::{Context, Link};
 use crate::dispatch::{Args, Value};
 use crate::{DType, Device, Result};
 use gradtape_recorder::format::{Arg, Phase, Raised, Summary};
-use gradtape_recorder::record::{Call, Produced, Recording};
+use gradtape_recorder::record::{Call, Produced, Recording, Running};
 use std::panic::Location;
 
 /// A seed and a draw, both little-endian.
@@ -45,11 +45,11 @@ fn push_tokens(recording: &mut Recording, value: &Value, tokens: &mut Vec<Arg>) 
 }
 
 /// The place of a tensor in its list, for an op that treats the tensors of its lists one by one.
-fn lane(args: &Args, value: &Value, index: usize) -> Option<u32> {
+fn list_index(args: &Args, value: &Value, index: usize) -> Option<u32> {
     (matches!(value, Value::List(_)) && args.op.is_per_tensor).then_some(index as u32)
 }
 
-impl Turn<'_> {
+impl Locked<'_> {
     /// As PyTorch does, it leaves out keywords and trailing arguments that have their defaults.
     fn add_arguments(&mut self, call: &mut Call, args: &Args) {
         let pairs = || args.op.parameters.iter().zip(&args.values);
@@ -65,14 +65,14 @@ impl Turn<'_> {
             push_tokens(recording, value, &mut call.op.args);
             for (index, tensor) in value.tensors().enumerate() {
                 let operand = self.operand(tensor);
-                call.add_input(operand, args.op.access(at, args), lane(args, value, index));
+                call.add_input(operand, args.op.access(at, args), list_index(args, value, index));
             }
         }
     }
 
-    fn add_results(&mut self, call: &mut Call, args: &Args, result: &Value) {
-        let mut add = |tensor, produced, lane| {
-            call.add_output(self.operand(tensor), produced, lane);
+    fn add_results(&mut self, running: &mut Running, args: &Args, result: &Value) {
+        let mut add = |tensor, produced, list_index| {
+            running.add_output(self.operand(tensor), produced, list_index);
         };
         for tensor in result.tensors().filter(|_| !args.op.is_in_place) {
             add(tensor, if args.op.is_view { Produced::View } else { Produced::Result }, None);
@@ -81,9 +81,9 @@ impl Turn<'_> {
             value
                 .tensors()
                 .enumerate()
-                .for_each(|(index, tensor)| add(tensor, Produced::Written, lane(args, value, index)));
+                .for_each(|(index, tensor)| add(tensor, Produced::Written, list_index(args, value, index)));
         }
-        call.op.result = match *result {
+        running.result = match *result {
             Value::Float(number) => Some(Arg::Float(number)),
             Value::Int(number) => Some(Arg::Int(number)),
             Value::Bool(flag) => Some(Arg::Bool(flag)),
@@ -94,52 +94,51 @@ impl Turn<'_> {
 
 impl Device {
     #[track_caller]
-    pub(crate) fn before_op(&self, args: &Args, context: &Context, grows_graph: bool) -> Option<Call> {
+    pub(crate) fn before_op(&self, args: &Args, context: &Context, grows_graph: bool) -> Option<Running> {
         let line = Location::caller();
-        self.turn(|turn| {
-            let mut call = turn.recorder.spare_calls.pop().unwrap_or_default();
-            call.begin(turn.recorder.site(args.op, context, line));
+        self.record(|locked| {
+            let site = locked.recorder.site(args.op, context, line);
+            let mut call = locked.recorder.recording.new_call(site);
             (call.op.grad, call.op.node) = (context.grad, grows_graph);
             call.grows_graph = grows_graph && context.phase == Phase::Forward;
             call.forward = context.node.and_then(|(_, link)| link).map(|(op, _)| op);
             if args.op.is_random {
                 call.generator.extend([args.generator.seed, args.generator.draw].map(u64::to_le_bytes).as_flattened());
             }
-            turn.add_arguments(&mut call, args);
-            turn.recorder.write_steps(None);
-            turn.with_host(|recording, host| recording.before(&mut call, host));
-            if !turn.recorder.has_lost_device() {
+            locked.add_arguments(&mut call, args);
+            locked.recorder.write_steps(None);
+            let running = locked.with_host(|recording, host| recording.op_begins(call, host));
+            if !locked.recorder.has_lost_device() {
                 // An op follows the error, so the program caught it. Only a want of memory is then worth telling.
-                if let Some(raised) = turn.recorder.last_error.take().filter(|raised| raised.memory.is_some()) {
-                    turn.recorder.recording.summarise(Summary::Error(Raised { caught: true, ..raised }));
+                if let Some(raised) = locked.recorder.last_error.take().filter(|raised| raised.memory.is_some()) {
+                    locked.recorder.recording.summarise(Summary::Error(Raised { caught: true, ..raised }));
                 }
             }
             crate::error::Stray::replace_latest(None);
-            turn.recorder.running_ops += 1;
-            call
+            locked.recorder.running_ops += 1;
+            running
         })
     }
 
-    pub(crate) fn after_op(&self, mut call: Call, args: &Args, result: &Result<Value>) -> Option<Link> {
-        self.turn(|turn| {
+    pub(crate) fn after_op(&self, mut running: Running, args: &Args, result: &Result<Value>) -> Option<Link> {
+        self.record(|locked| {
             match result {
-                Ok(result) => turn.add_results(&mut call, args, result),
-                Err(error) => call.op.error = Some(error.message().to_owned()),
+                Ok(result) => locked.add_results(&mut running, args, result),
+                Err(error) => running.error = Some(error.message().to_owned()),
             }
-            let site = call.op.site;
-            let link = (turn.with_host(|recording, host| recording.after(&mut call, host)), site);
-            turn.recorder.write_steps(Some(link.0));
+            let site = running.site();
+            let link = (locked.with_host(|recording, host| recording.op_ends(running, host)), site);
+            locked.recorder.write_steps(Some(link.0));
             if let Err(error) = result {
-                turn.note_error(error, Some(link.0), None);
+                locked.note_error(error, Some(link.0), None);
             }
-            turn.recorder.running_ops -= 1;
-            turn.recorder.latest_op = Some(link);
-            turn.recorder.spare_calls.push(call);
+            locked.recorder.running_ops -= 1;
+            locked.recorder.latest_op = Some(link);
             link
         })
     }
 
     pub(crate) fn latest_op(&self) -> Option<Link> {
-        self.turn(|turn| turn.recorder.latest_op)?
+        self.record(|locked| locked.recorder.latest_op)?
     }
 }

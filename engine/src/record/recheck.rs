@@ -36,7 +36,7 @@ fn digests(result: &Value) -> Option<Vec<u64>> {
 impl Device {
     /// Call once the op is recorded. A second run that fails, as for want of memory, proves nothing.
     pub(crate) fn recheck(&self, args: &Args, result: &Value, run: impl Fn() -> Result<Value>) -> Option<()> {
-        self.turn(|turn| turn.recorder.rechecks.picks_next()).filter(|&is_picked| is_picked)?;
+        self.record(|locked| locked.recorder.rechecks.picks_next()).filter(|&is_picked| is_picked)?;
         if args.op.is_view || args.accesses().any(|(_, access)| access.writes()) {
             return None;
         }
@@ -44,6 +44,6 @@ impl Device {
         let (first, second) = (digests(result)?, rerun()?);
         let output = first.iter().zip(&second).position(|(first, second)| first != second)?;
         let outvoted = rerun().is_some_and(|third| third == second);
-        self.turn(|turn| turn.with_host(|recording, host| recording.mismatch(first[output], outvoted, host)))
+        self.record(|locked| locked.with_host(|recording, host| recording.mismatch(first[output], outvoted, host)))
     }
 }

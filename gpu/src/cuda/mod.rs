@@ -1,8 +1,10 @@
 //! CUDA, through the driver alone. It compiles the embedded PTX for whichever GPU is there.
 
 mod api;
+mod errors;
 mod health;
 
+pub use errors::sticky_code;
 pub use health::health;
 
 use crate::driver::{Buffer, Description, Driver, GROUP, Kernel, MOST_BUFFERS, Result};

@@ -98,9 +98,9 @@ pub struct Input {
     pub tensor: Tensor,
     #[serde(default, skip_serializing_if = "is_default")]
     pub access: Access,
-    /// In an op over lists of tensors, its place in its list. It affects only outputs of the same lane.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub lane: Option<u32>,
+    /// In an op over lists of tensors, its place in its list. It affects only outputs at the same place.
+    #[serde(rename = "lane", default, skip_serializing_if = "is_default")]
+    pub list_index: Option<u32>,
     /// Of exactly this view before the op, without a digest. Present when the op raised or met a non-finite value.
     #[serde(default, skip_serializing_if = "Option::is_none", with = "wire_stats")]
     pub stats: Option<Stats>,
@@ -129,8 +129,8 @@ pub struct Output {
     pub tensor: Tensor,
     #[serde(default, skip_serializing_if = "is_default")]
     pub effect: Effect,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub lane: Option<u32>,
+    #[serde(rename = "lane", default, skip_serializing_if = "is_default")]
+    pub list_index: Option<u32>,
     #[serde(default, skip_serializing_if = "Option::is_none", with = "wire_stats")]
     pub stats: Option<Stats>,
     /// The program asked for the non-finite values that begin here, as with a mask.

@@ -1,4 +1,4 @@
-//! The values from which a stretch of events replays.
+//! The values from which a range of events replays.
 
 use super::{EventId, Record, Stream};
 use serde::{Deserialize, Serialize};

@@ -239,6 +239,13 @@ pub struct Skip {
     pub lost: Option<(u64, u64)>,
 }
 
+impl Skip {
+    /// This many skips in a row at the end of a run mean that it has stopped learning.
+    pub const STALLED_AT_END: u32 = 5;
+    /// This many mean so whatever follows: halving the scale so often takes any usual one far below 1.
+    pub const STALLED: u32 = 32;
+}
+
 /// The first time that a site gave a non-finite value that was not asked for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sighting {

@@ -44,7 +44,7 @@ pub struct Trace {
     pub bytes: u64,
     /// The highest format version among its chunks.
     pub version: u16,
-    /// Stretches of files that hold no intact chunk, in words.
+    /// Parts of files that hold no intact chunk, in words.
     pub unreadable: Vec<String>,
     attempts: BTreeSet<u32>,
     ranks: BTreeMap<(u32, u32), Vec<chunks::Chunk>>,

@@ -16,7 +16,7 @@ const CACHED_EVENT_CHUNKS: usize = 6;
 const MOST_EVENTS: u64 = 1 << 62;
 const EVENT_BATCH: usize = 2048;
 
-/// A stretch of events that can be replayed.
+/// A range of events that can be replayed.
 #[derive(Clone, Debug)]
 pub struct Keyframe {
     pub events: Range<EventId>,
@@ -214,7 +214,7 @@ impl Rank {
         own.filter_map(|entry| entry.records()?.pop()?).chain(of_report)
     }
 
-    /// The latest keyframe that runs on through these events, stretched to their end.
+    /// The latest keyframe that runs on through these events, extended to their end.
     pub fn running_on_through(&self, events: Range<EventId>) -> Option<Keyframe> {
         let begun = &self.keyframes[..self.keyframes.partition_point(|keyframe| keyframe.events.start <= events.start)];
         let from = begun.iter().rfind(|keyframe| keyframe.runs_on_to.is_some())?;

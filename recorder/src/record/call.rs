@@ -1,9 +1,11 @@
 //! One op while it is being recorded.
 
-use super::backlog::Glimpse;
-use super::{Handle, Ledger};
-use crate::format::{Access, Effect, EventId, Input, NameId, Op, Output, Tensor};
+use super::measure::Snapshot;
+use super::sites::SiteFacts;
+use super::{Handle, size};
+use crate::format::{Access, Arg, Collective, Effect, Input, NameId, Op, Output, Tensor};
 use gradtape_kernels::Layout;
+use std::sync::Arc;
 
 /// A tensor as the front end sees it.
 #[derive(Clone, Debug)]
@@ -12,6 +14,16 @@ pub struct Operand {
     pub layout: Layout,
     pub conjugated: bool,
     pub negated: bool,
+}
+
+impl Operand {
+    pub fn plain(storage: Handle, layout: Layout) -> Operand {
+        Operand { storage, layout, conjugated: false, negated: false }
+    }
+
+    pub(super) fn unplaced(self) -> Tensor {
+        Tensor { conjugated: self.conjugated, negated: self.negated, ..Tensor::unplaced(self.layout) }
+    }
 }
 
 /// An op's place among the ops of a recording, which is known before its id in the trace is.
@@ -32,7 +44,17 @@ pub enum Produced {
     View,
 }
 
-/// Reused from op to op, so that recording one allocates nothing.
+/// What `capture` did for a call before its op ran.
+#[derive(Default)]
+pub(super) struct Prepared {
+    pub window: u64,
+    /// What the updated inputs held, joined, if the op looked likely to ruin them.
+    pub guard: Option<Vec<u8>>,
+    /// Its first input stays out of the keyframe, and its result goes in.
+    pub picks_from_data_set: bool,
+}
+
+/// An op that is about to run. Calls are reused, so that recording one allocates nothing.
 #[derive(Default)]
 pub struct Call {
     pub op: Op,
@@ -44,109 +66,136 @@ pub struct Call {
     pub generator: Vec<u8>,
     /// The engine lacks this op, so a replay on it can go on only from the op's results.
     pub is_beyond_engine: bool,
-    pub(super) inputs: Vec<Handle>,
-    pub(super) outputs: Vec<(Handle, Produced)>,
-    /// What the updated inputs held, joined, if the op looked likely to ruin them.
-    pub(super) guard: Option<Vec<u8>>,
-    pub(super) window: u64,
-    /// Its first input stays out of the keyframe, and its result goes in.
-    pub(super) picks_from_data_set: bool,
-    /// It only brings in the result of a collective.
-    pub(super) is_delivery: bool,
-    /// How its inputs looked, if the ledger has not seen them yet.
-    pub(super) glimpse: Option<Glimpse>,
+    pub(super) facts: SiteFacts,
+    /// Tells it from other ops that are running.
+    pub(super) ticket: u64,
+    pub(super) input_storages: Vec<Handle>,
+    pub(super) output_storages: Vec<(Handle, Produced)>,
+    pub(super) prepared: Prepared,
 }
 
 impl Call {
-    pub fn begin(&mut self, site: NameId) {
+    pub(super) fn reset(&mut self, facts: SiteFacts) {
         let op = &mut self.op;
         op.args.clear();
         op.inputs.clear();
         op.outputs.clear();
-        (op.site, op.thread, op.grad, op.forward, op.result, op.error) = (site, 0, false, None, None, None);
-        (op.collective, self.is_delivery) = (None, false);
+        (op.site, op.thread, op.grad, op.node) = (facts.id, 0, false, false);
+        (op.forward, op.result, op.error, op.collective) = (None, None, None, None);
         self.generator.clear();
-        self.is_beyond_engine = false;
-        self.inputs.clear();
-        self.outputs.clear();
-        (self.forward, self.grows_graph, self.guard, self.glimpse) = (None, false, None, None);
+        self.input_storages.clear();
+        self.output_storages.clear();
+        (self.forward, self.grows_graph, self.is_beyond_engine) = (None, false, false);
+        (self.facts, self.prepared) = (facts, Prepared::default());
     }
 
     /// The caller pushes the matching `Arg::Tensor`.
-    pub fn add_input(&mut self, operand: Operand, access: Access, lane: Option<u32>) {
-        self.inputs.push(operand.storage);
-        self.op.inputs.push(Input { tensor: operand.unnamed(), access, lane, stats: None, sample: None });
+    pub fn add_input(&mut self, operand: Operand, access: Access, list_index: Option<u32>) {
+        self.input_storages.push(operand.storage);
+        self.op.inputs.push(Input { tensor: operand.unplaced(), access, list_index, stats: None, sample: None });
     }
 
-    pub fn add_output(&mut self, operand: Operand, produced: Produced, lane: Option<u32>) {
-        self.outputs.push((operand.storage, if self.is_delivery { Produced::View } else { produced }));
-        let (tensor, effect) = (operand.unnamed(), Effect::Alias);
-        self.op.outputs.push(Output { tensor, effect, lane, stats: None, deliberate: false, bad: Vec::new() });
+    pub fn inputs(&self) -> impl Iterator<Item = (&Input, Handle)> + Clone {
+        self.op.inputs.iter().zip(self.input_storages.iter().copied())
     }
 
-    pub fn input_storages(&self) -> &[Handle] {
-        &self.inputs
-    }
-
-    /// The largest span of bytes among its tensors.
+    /// The largest span of bytes among its inputs.
     pub fn largest_bytes(&self) -> u64 {
-        let inputs = self.op.inputs.iter().map(|input| &input.tensor);
-        let spans = inputs.chain(self.op.outputs.iter().map(|output| &output.tensor)).map(|it| it.layout.span());
-        spans.map(|span| span.end - span.start).max().unwrap_or(0)
+        self.op.inputs.iter().map(|input| size(&input.tensor.layout.span())).max().unwrap_or(0)
     }
 
-    /// Those that are not known to be views.
-    pub(super) fn output_storages(&self) -> impl Iterator<Item = Handle> {
-        self.outputs.iter().filter(|(_, produced)| *produced != Produced::View).map(|(handle, _)| *handle)
+    pub(super) fn reads(&self) -> impl Iterator<Item = (&Input, Handle)> + Clone {
+        self.inputs().filter(|(input, _)| input.access.reads())
+    }
+
+    pub(super) fn writes(&self) -> impl Iterator<Item = (&Input, Handle)> + Clone {
+        self.inputs().filter(|(input, _)| input.access.writes())
+    }
+
+    /// The outputs that are more than views.
+    pub(super) fn results(&self) -> impl Iterator<Item = (&Output, Handle, Produced)> {
+        let outputs = self.op.outputs.iter().zip(&self.output_storages).filter(|(it, _)| it.effect != Effect::Alias);
+        outputs.map(|(output, &(handle, produced))| (output, handle, produced))
+    }
+
+    /// The sizes of its float arguments.
+    pub(super) fn scalars(&self) -> impl Iterator<Item = f64> {
+        self.op.args.iter().filter_map(|arg| if let Arg::Float(value) = arg { Some(value.abs()) } else { None })
+    }
+
+    /// No framework but its own could run it.
+    pub(super) fn is_foreign(&self) -> bool {
+        self.facts.flow.custom || self.op.args.iter().any(|arg| matches!(arg, Arg::Opaque(_)))
+    }
+
+    /// Attention and RNNs count as random too, but give several tensors, of which none is a draw.
+    pub(super) fn gives_a_draw(&self) -> bool {
+        !self.generator.is_empty() && self.op.outputs.len() == 1
+    }
+
+    /// The room for its outputs goes along, and comes back with [`Call::end`].
+    pub(super) fn start(&mut self) -> Running {
+        Running {
+            result: None,
+            error: None,
+            ticket: self.ticket,
+            site: self.op.site,
+            collective: self.op.collective,
+            is_delivery: false,
+            has_waited: false,
+            outputs: std::mem::take(&mut self.op.outputs),
+            storages: std::mem::take(&mut self.output_storages),
+            copied_bytes: 0,
+            inputs: None,
+        }
+    }
+
+    pub(super) fn end(&mut self, running: Running) {
+        (self.op.result, self.op.error) = (running.result, running.error);
+        (self.op.outputs, self.output_storages) = (running.outputs, running.storages);
+    }
+}
+
+/// An op that has begun, and what comes of it.
+pub struct Running {
+    /// A number that it returned.
+    pub result: Option<Arg>,
+    /// The message of the error that it raised.
+    pub error: Option<String>,
+    pub(super) ticket: u64,
+    pub(super) site: NameId,
+    pub(super) collective: Option<Collective>,
+    /// It only brings in the result of a collective.
+    pub(super) is_delivery: bool,
+    /// It gives the program a number from a device, so a wait after it costs nothing.
+    pub(super) has_waited: bool,
+    pub(super) outputs: Vec<Output>,
+    pub(super) storages: Vec<(Handle, Produced)>,
+    /// A replay may need the values of outputs up to this size.
+    pub(super) copied_bytes: u64,
+    /// How its inputs looked, if that could not be read at once.
+    pub(super) inputs: Option<Arc<Snapshot>>,
+}
+
+impl Running {
+    pub fn site(&self) -> NameId {
+        self.site
+    }
+
+    pub fn add_output(&mut self, operand: Operand, produced: Produced, list_index: Option<u32>) {
+        self.storages.push((operand.storage, if self.is_delivery { Produced::View } else { produced }));
+        let (tensor, effect) = (operand.unplaced(), Effect::Alias);
+        self.outputs.push(Output { tensor, effect, list_index, stats: None, deliberate: false, bad: Vec::new() });
+    }
+
+    /// The largest span of bytes among its outputs.
+    pub fn largest_bytes(&self) -> u64 {
+        self.outputs.iter().map(|output| size(&output.tensor.layout.span())).max().unwrap_or(0)
     }
 
     /// Those that will be measured.
     pub fn result_storages(&self) -> impl Iterator<Item = Handle> {
-        let results = self.outputs.iter().filter(|(_, it)| matches!(it, Produced::Result | Produced::Written));
+        let results = self.storages.iter().filter(|(_, it)| matches!(it, Produced::Result | Produced::Written));
         results.map(|(handle, _)| *handle)
-    }
-}
-
-impl Operand {
-    pub(super) fn plain(storage: Handle, layout: Layout) -> Operand {
-        Operand { storage, layout, conjugated: false, negated: false }
-    }
-
-    fn unnamed(self) -> Tensor {
-        let Operand { layout, conjugated, negated, .. } = self;
-        Tensor { storage: EventId(0), writer: None, layout, device: None, label: None, conjugated, negated }
-    }
-}
-
-impl Ledger {
-    fn name(&self, tensor: &mut Tensor, handle: Handle) {
-        let storage = &self.storages[handle];
-        (tensor.storage, tensor.writer) = (storage.id, storage.writer);
-        (tensor.device, tensor.label) = (storage.device, storage.label);
-    }
-
-    pub(super) fn tensor(&self, operand: Operand) -> Tensor {
-        let (handle, mut tensor) = (operand.storage, operand.unnamed());
-        self.name(&mut tensor, handle);
-        tensor
-    }
-
-    pub(super) fn name_inputs(&self, call: &mut Call) {
-        for (input, &handle) in call.op.inputs.iter_mut().zip(&call.inputs) {
-            self.name(&mut input.tensor, handle);
-        }
-    }
-
-    pub(super) fn name_outputs(&self, call: &mut Call) {
-        for (output, &(handle, produced)) in call.op.outputs.iter_mut().zip(&call.outputs) {
-            self.name(&mut output.tensor, handle);
-            let is_new = output.tensor.writer.is_none();
-            output.effect = match produced {
-                Produced::Result | Produced::Written if is_new => Effect::New,
-                Produced::Unwritten | Produced::Scratch if is_new => Effect::Unset,
-                Produced::Written => Effect::Written,
-                _ => Effect::Alias,
-            };
-        }
     }
 }

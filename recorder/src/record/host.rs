@@ -1,7 +1,9 @@
 use super::Handle;
 use crate::format::{Facts, Names, Op};
-use gradtape_kernels::{Later, Layout, Stats};
+use gradtape_kernels::{Later, Layout, Measurement, Stats};
 use std::ops::Range;
+
+pub type ViewOf<'a> = (Handle, &'a Layout);
 
 /// The front end's memory. Each method fails softly, since a storage can be gone or unreadable.
 pub trait Host {
@@ -14,33 +16,30 @@ pub trait Host {
     /// Appends a range of the storage's bytes, from any device.
     fn copy(&mut self, storage: Handle, range: Range<u64>, into: &mut Vec<u8>) -> bool;
 
-    /// A copy that is made at every step in case it is needed, and so is not worth a wait.
-    fn copy_at_hand(&mut self, storage: Handle, range: Range<u64>, into: &mut Vec<u8>) -> bool {
-        self.copy(storage, range, into)
-    }
-
     /// The bytes that a random op wrote to one of its outputs, drawn again from the generator's state before it.
     fn redraw(&mut self, _op: &Op, _names: &Names, _output: usize, _generator: &[u8]) -> Option<Vec<u8>> {
         None
     }
 
     /// The settings that change results, as they stand.
-    fn settings(&mut self) -> Facts;
+    fn settings(&mut self) -> Facts {
+        Facts::new()
+    }
 
-    /// Whether the next two give this storage's results with no wait.
+    /// Whether this storage is on a device that takes requests, and answers in its own time.
     fn queues(&mut self, _storage: Handle) -> bool {
         false
     }
 
-    /// The statistics of a view, as the ops so far will leave it.
-    fn measure_later(&mut self, storage: Handle, layout: &Layout) -> Later<Stats> {
-        Later::settled(self.measure(storage, layout))
+    /// Asks for a view as the ops so far will leave it. `None` unless its device takes requests. The other arguments
+    /// are as for [`gradtape_kernels::Outbox::measure_later`].
+    fn measure_later(&mut self, _view: ViewOf, _inputs: &[ViewOf], _suspect: [bool; 3]) -> Option<Later<Measurement>> {
+        None
     }
 
     /// Likewise its bytes.
-    fn copy_later(&mut self, storage: Handle, range: Range<u64>) -> Later<Vec<u8>> {
-        let mut copy = Vec::new();
-        Later::settled(self.copy(storage, range, &mut copy).then_some(copy))
+    fn copy_later(&mut self, _storage: Handle, _range: Range<u64>) -> Option<Later<Vec<u8>>> {
+        None
     }
 
     /// Settles the results that have arrived.

@@ -1,46 +1,44 @@
-//! Recording a run. A front end describes each op before and after it runs, and this decides what the trace holds.
+//! Recording a run. A front end tells a [`Recording`] what happens, and stages take each event in one direction:
 //!
 //! ```text
-//! call.begin(site)  add_input()...  before()   the op runs   add_output()...  after()
+//! front end ─► measure ─► steps ─► detect ─► capture ─► write
 //! ```
 //!
-//! The [`Recording`] keeps up with the program, and the *ledger* makes the decisions. On the CPU they go in step. On
-//! a GPU the ledger follows as far behind as the device does, so that nobody waits for it.
+//! - `measure` asks a device for statistics, and holds each event back until they have come. The CPU's come at once.
+//! - `steps` divides the run into passes and steps.
+//! - `detect` raises flags: harm, skipped updates, spikes and near misses.
+//! - `capture` keeps what a replay needs, and makes a keyframe of it when a flag asks for one.
+//! - The `journal` hands records to [`crate::write`], along with the accounts of `memory`.
+//!
+//! Only `pipeline` knows more than one stage.
 
-mod backlog;
 mod call;
-mod census;
-mod collectives;
-mod evidence;
-mod fingerprint;
-mod guard;
-mod harm;
+mod capture;
+mod detect;
+mod event;
+mod handle;
 mod host;
 mod intervals;
-mod keyframes;
-mod ledger;
-mod near_miss;
-mod observe;
-mod ops;
-mod passes;
+mod journal;
+mod measure;
+mod memory;
+mod pipeline;
 mod recording;
-mod signal;
 mod sites;
-mod spikes;
-mod storages;
-mod taint;
-mod usage;
+mod steps;
+#[cfg(test)]
+mod testing;
 
-pub use call::{Call, OpNumber, Operand, Produced};
-pub use host::Host;
+pub use call::{Call, OpNumber, Operand, Produced, Running};
+pub use capture::Budgets;
+pub use event::Route;
+pub use handle::Handle;
+pub use host::{Host, ViewOf};
 pub use intervals::Intervals;
-pub use keyframes::Budgets;
-pub use observe::Route;
 pub use recording::Recording;
-pub use storages::Handle;
 
 use crate::Harmless;
-use ledger::Ledger;
+use std::ops::Range;
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -64,4 +62,8 @@ pub struct Closed {
     pub notices: Vec<String>,
     /// Why the trace could not be written.
     pub failure: Option<String>,
+}
+
+fn size(range: &Range<u64>) -> u64 {
+    range.end - range.start
 }

@@ -1,57 +1,61 @@
 //! What follows from a site alone, worked out once.
 
-use super::Ledger;
-use crate::format::{Name, NameId, OpDef, Site};
+use crate::Harmless;
+use crate::format::{NameId, Names, Site};
 use crate::semantics::{Flow, joins_gradients};
 use gradtape_ops::Traits;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct SiteFacts {
+    pub id: NameId,
     pub site: Site,
     pub flow: Flow,
+    /// It is one of the recorder's own ops, for something that happened outside the framework's.
     pub is_observation: bool,
     /// It may be autograd adding up two gradients of one tensor.
     pub joins_gradients: bool,
     pub harmless: bool,
-    /// Its line has a list that spells out an infinity.
-    pub names_inf: bool,
-    /// One bit for each kind of non-finite value that it has given.
-    pub kinds_seen: u8,
-    /// The last window in which one began here, and how many times that has happened.
-    pub last_began: u64,
-    pub times_began: u32,
-    /// The last pass in which it took a parameter into a graph.
-    pub last_pass: Option<u64>,
+    pub spells_infinity: bool,
 }
 
-fn names_inf(source: &str) -> bool {
-    let lists = source.split_once("([").map_or("", |(_, lists)| lists);
-    lists.split(|letter: char| !letter.is_alphanumeric()).any(|word| word.eq_ignore_ascii_case("inf"))
+#[derive(Default)]
+pub(super) struct Sites {
+    harmless: Vec<Harmless>,
+    /// By the id of an op's definition.
+    traits: FxHashMap<NameId, &'static Traits>,
+    stacks_with_infinity: FxHashSet<NameId>,
+    facts: FxHashMap<NameId, SiteFacts>,
 }
 
-impl Ledger {
-    pub(super) fn facts(&mut self, id: NameId) -> &mut SiteFacts {
-        self.sites.entry(id).or_insert_with(|| {
-            let (Some(&site), Some(def)) = (self.names.site(id), self.names.site_op(id)) else {
-                return SiteFacts::default();
+impl Sites {
+    pub fn new(harmless: Vec<Harmless>) -> Sites {
+        Sites { harmless, ..Sites::default() }
+    }
+
+    pub fn define_op(&mut self, op: NameId, traits: &'static Traits) {
+        self.traits.insert(op, traits);
+    }
+
+    pub fn spells_infinity(&mut self, stack: NameId) {
+        self.stacks_with_infinity.insert(stack);
+    }
+
+    pub fn facts(&mut self, id: NameId, names: &Names) -> SiteFacts {
+        *self.facts.entry(id).or_insert_with(|| {
+            let (Some(&site), Some(def)) = (names.site(id), names.site_op(id)) else {
+                return SiteFacts { id, ..SiteFacts::default() };
             };
             let traits = self.traits.get(&site.op).copied().unwrap_or(&Traits::CUSTOM);
             SiteFacts {
+                id,
                 site,
                 flow: Flow::of(def, traits),
                 is_observation: def.is_observation(),
-                joins_gradients: joins_gradients(&self.names, &site, traits),
-                harmless: self.harmless.iter().any(|place| place.covers(&self.names, id)),
-                names_inf: self.names.site_frames(id).next().is_some_and(|frame| names_inf(&frame.source)),
-                ..SiteFacts::default()
+                joins_gradients: joins_gradients(names, &site, traits),
+                harmless: self.harmless.iter().any(|place| place.covers(names, id)),
+                spells_infinity: self.stacks_with_infinity.contains(&site.stack),
             }
         })
-    }
-
-    /// The same place in the program, for one of the recorder's own observations.
-    pub(super) fn observation_site(&mut self, place: NameId, name: &str) -> NameId {
-        let op = self.intern(Name::Op(OpDef { name: name.to_owned(), ..OpDef::default() }));
-        let site = Site { op, ..self.facts(place).site };
-        self.intern(Name::Site(site))
     }
 }

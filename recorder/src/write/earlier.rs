@@ -4,14 +4,14 @@
 
 use super::postscript::POSTSCRIPT;
 use super::status::Status;
-use super::{RankFolder, Worth, attempt_number};
+use super::{Priority, RankFolder, attempt_number};
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 const FAILURE: &str = "failure";
 const KEPT: &str = "kept";
-/// An empty file with a segment's name and one of these extensions says what the segment is worth to later attempts.
+/// An empty file with a segment's name and one of these extensions says what priority the segment has for later attempts.
 pub(super) const MARKS: [&str; 2] = [FAILURE, KEPT];
 /// A rank's last segments of events show how it ended.
 const LAST_SEGMENTS: usize = 2;
@@ -19,22 +19,22 @@ const LAST_SEGMENTS: usize = 2;
 /// Segments that are deleted together, with their sizes.
 pub(super) struct Group {
     pub attempt: u32,
-    pub worth: Worth,
+    pub priority: Priority,
     pub segments: Vec<(PathBuf, u64)>,
 }
 
 #[derive(Default)]
 pub(super) struct Earlier {
-    /// Among those of equal worth, in the order in which they go.
+    /// Among those of equal priority, in the order in which they go.
     pub groups: Vec<Group>,
     pub lasting_bytes: u64,
 }
 
-pub(super) fn mark_for(worth: Worth) -> Option<&'static str> {
-    match worth {
-        Worth::Routine | Worth::Notable => None,
-        Worth::Wanted | Worth::Recent => Some(KEPT),
-        Worth::EarlierFailure | Worth::Failure | Worth::FirstFailure => Some(FAILURE),
+pub(super) fn mark_for(priority: Priority) -> Option<&'static str> {
+    match priority {
+        Priority::Routine | Priority::Notable => None,
+        Priority::Wanted | Priority::Recent => Some(KEPT),
+        Priority::EarlierFailure | Priority::Failure | Priority::FirstFailure => Some(FAILURE),
     }
 }
 
@@ -72,12 +72,12 @@ impl Earlier {
             } else if mark == Some(FAILURE) {
                 of_failures.push((path.clone(), bytes));
             } else {
-                let worth = if is_telling { Worth::Notable } else { Worth::Routine };
-                self.groups.push(Group { attempt, worth, segments: vec![(path.clone(), bytes)] });
+                let priority = if is_telling { Priority::Notable } else { Priority::Routine };
+                self.groups.push(Group { attempt, priority, segments: vec![(path.clone(), bytes)] });
             }
         }
         if !of_failures.is_empty() {
-            self.groups.push(Group { attempt, worth: Worth::EarlierFailure, segments: of_failures });
+            self.groups.push(Group { attempt, priority: Priority::EarlierFailure, segments: of_failures });
         }
     }
 
@@ -89,7 +89,7 @@ impl Earlier {
         }
         // The first failure is the last to go. Otherwise old goes before new, and values before their ops.
         earlier.groups.sort_by_cached_key(|group| {
-            let age = if group.worth == Worth::EarlierFailure { u32::MAX - group.attempt } else { group.attempt };
+            let age = if group.priority == Priority::EarlierFailure { u32::MAX - group.attempt } else { group.attempt };
             let (path, _) = &group.segments[0];
             (age, holds_events(path), path.file_name().map(ToOwned::to_owned), path.clone())
         });

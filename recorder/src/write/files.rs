@@ -169,7 +169,7 @@ impl Files {
         self.summary_path.ancestors().take(FOLDERS_ABOVE + 1).for_each(sync);
     }
 
-    fn bury(&self, segment: &Path) -> io::Result<u64> {
+    fn write_tombstone(&self, segment: &Path) -> io::Result<u64> {
         let (headers, beside) = (tombstones(&mut File::open(segment)?)?, segment.with_file_name(&self.tombstones_name));
         File::options().append(true).create(true).open(beside)?.write_all(&headers)?;
         Ok(headers.len() as u64)
@@ -177,14 +177,14 @@ impl Files {
 
     /// Returns the bytes of the tombstones. A file that another rank or user has in hand is no reason to stop recording.
     pub fn do_chores(&mut self, chores: Chores) -> io::Result<u64> {
-        for (path, mark) in chores.to_mark.iter().filter_map(|(path, worth)| Some((path, mark_for(*worth)?))) {
+        for (path, mark) in chores.to_mark.iter().filter_map(|(path, priority)| Some((path, mark_for(*priority)?))) {
             File::create(path.with_extension(mark))?;
         }
         let mut written = 0;
         for path in &chores.to_delete {
             // An open file would keep its space.
             self.segments.iter_mut().for_each(|latest| _ = latest.0.take_if(|(open, _)| open == path));
-            written += self.bury(path).unwrap_or(0);
+            written += self.write_tombstone(path).unwrap_or(0);
             self.undeleted.extend(MARKS.map(|mark| path.with_extension(mark)).into_iter().chain([path.clone()]));
         }
         if !chores.to_delete.is_empty() {

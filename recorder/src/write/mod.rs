@@ -20,6 +20,6 @@ pub use pack::Pack;
 pub use postscript::{add_postscript, watch_exit_status};
 pub(crate) use queue::Space;
 pub use queue::Writer;
-pub(crate) use retention::Worth;
+pub(crate) use retention::Priority;
 pub use share::{LEAST_MAX_BYTES, Share};
 pub(crate) use status::why_stopped;

@@ -4,7 +4,7 @@ use super::disk::Disk;
 use super::files::RawChunk;
 use super::retention::{Kind, Retention, SegmentId};
 use super::status::StatusFile;
-use super::{RankFolder, Share, Worth};
+use super::{Priority, RankFolder, Share};
 use crate::format::{Census, End, Record, Stream, Summary};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use serde::Serialize;
@@ -238,8 +238,8 @@ impl Writer {
         self.shared.state.lock().retention.reuse_block(block, bytes)
     }
 
-    pub(crate) fn begin_keyframe(&self, first_event: u64, worth: Worth) {
-        self.shared.state.lock().retention.begin_keyframe(first_event, worth);
+    pub(crate) fn begin_keyframe(&self, first_event: u64, priority: Priority) {
+        self.shared.state.lock().retention.begin_keyframe(first_event, priority);
     }
 
     pub(crate) fn end_keyframe(&self) {
@@ -247,11 +247,11 @@ impl Writer {
     }
 
     /// Holds on to these events, as far back as there is room, and to the keyframe of the last.
-    pub(crate) fn hold(&self, events: Range<u64>, worth: Worth) {
+    pub(crate) fn hold(&self, events: Range<u64>, priority: Priority) {
         let state = &mut *self.shared.state.lock();
-        state.retention.hold_keyframe(events.end.saturating_sub(1), worth);
-        state.retention.hold_events(events, worth);
-        if worth == Worth::FirstFailure {
+        state.retention.hold_keyframe(events.end.saturating_sub(1), priority);
+        state.retention.hold_events(events, priority);
+        if priority == Priority::FirstFailure {
             state.count_lasting();
         }
     }

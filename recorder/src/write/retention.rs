@@ -1,8 +1,8 @@
 //! Which of a trace's files go when it is full.
 //!
 //! Events and values are kept in *segments*, which are deleted whole. Whatever is worth keeping has a *claim* on the
-//! segments that it needs: a keyframe, the ops behind a failure, and each stretch of ordinary ops. To make room, the
-//! least worthy claim is dropped, and with it every segment that no other claim needs. So keyframes can share the
+//! segments that it needs: a keyframe, the ops behind a failure, and each range of ordinary ops. To make room, the
+//! claim of lowest priority is dropped, and with it every segment that no other claim needs. So keyframes can share the
 //! segments of frozen weights, and none is left with half of its values.
 
 use super::Share;
@@ -18,7 +18,7 @@ const MOST_SHARED_BYTES: u64 = 256 << 10;
 
 /// Least first. Among equals, the oldest goes first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Worth {
+pub enum Priority {
     #[default]
     Routine,
     /// The first step, a spike, or a non-finite value that has come before.
@@ -53,13 +53,13 @@ struct Segment {
     claims: u32,
     unwritten_chunks: u32,
     is_synced: bool,
-    /// The most that any claim on it has been worth.
-    worth: Worth,
+    /// The highest that any claim on it has had.
+    priority: Priority,
 }
 
 #[derive(Default)]
 struct Claim {
-    worth: Worth,
+    priority: Priority,
     segments: BTreeSet<SegmentId>,
     /// The events that it replays, if it is a keyframe's.
     keyframe: Option<Range<u64>>,
@@ -83,7 +83,7 @@ struct Series {
 /// What is to be done on the disk.
 #[derive(Default)]
 pub(super) struct Chores {
-    pub to_mark: Vec<(PathBuf, Worth)>,
+    pub to_mark: Vec<(PathBuf, Priority)>,
     pub to_delete: Vec<PathBuf>,
 }
 
@@ -122,13 +122,13 @@ impl Retention {
 
     pub fn inherit(&mut self, earlier: Earlier) {
         (self.earlier_bytes, self.earlier_lasting_bytes) = (earlier.lasting_bytes, earlier.lasting_bytes);
-        for (number, Group { attempt, worth, segments }) in (0..).zip(earlier.groups) {
+        for (number, Group { attempt, priority, segments }) in (0..).zip(earlier.groups) {
             let add = |(path, bytes)| {
                 self.earlier_bytes += bytes;
                 self.add_segment(Segment { path, bytes, is_earlier: true, claims: 1, ..Segment::default() })
             };
             let segments = segments.into_iter().map(add).collect();
-            self.claims.insert(number, Claim { worth, segments, attempt: Some(attempt), ..Claim::default() });
+            self.claims.insert(number, Claim { priority, segments, attempt: Some(attempt), ..Claim::default() });
         }
     }
 
@@ -162,9 +162,9 @@ impl Retention {
     fn take(&mut self, claim: u64, id: SegmentId) {
         let (Some(claim), Some(segment)) = (self.claims.get_mut(&claim), self.segments.get_mut(&id)) else { return };
         segment.claims += u32::from(claim.segments.insert(id));
-        if claim.worth > segment.worth {
-            segment.worth = claim.worth;
-            self.chores.to_mark.push((segment.path.clone(), claim.worth));
+        if claim.priority > segment.priority {
+            segment.priority = claim.priority;
+            self.chores.to_mark.push((segment.path.clone(), claim.priority));
         }
     }
 
@@ -243,8 +243,8 @@ impl Retention {
     }
 
     /// Until [`Retention::end_keyframe`], new segments and reused blocks are this keyframe's.
-    pub fn begin_keyframe(&mut self, first_event: u64, worth: Worth) {
-        let claim = self.add_claim(Claim { worth, keyframe: Some(first_event..u64::MAX), ..Claim::default() });
+    pub fn begin_keyframe(&mut self, first_event: u64, priority: Priority) {
+        let claim = self.add_claim(Claim { priority, keyframe: Some(first_event..u64::MAX), ..Claim::default() });
         self.keyframe = Some(claim);
         if self.latest_value_bytes > MOST_SHARED_BYTES {
             self.latest_value_bytes = self.latest_value_bytes.max(self.share.segment_bytes());
@@ -259,30 +259,30 @@ impl Retention {
         claim.and_then(|claim| claim.keyframe.as_mut()).into_iter().for_each(|events| events.end = end_event);
     }
 
-    fn raise(&mut self, number: u64, worth: Worth) {
-        if let Some(claim) = self.claims.get_mut(&number).filter(|claim| claim.worth < worth) {
-            claim.worth = worth;
+    fn raise(&mut self, number: u64, priority: Priority) {
+        if let Some(claim) = self.claims.get_mut(&number).filter(|claim| claim.priority < priority) {
+            claim.priority = priority;
             claim.segments.clone().into_iter().for_each(|segment| self.take(number, segment));
         }
     }
 
-    /// Raises the worth of the keyframe that has this event.
-    pub fn hold_keyframe(&mut self, event: u64, worth: Worth) {
+    /// Raises the priority of the keyframe that has this event.
+    pub fn hold_keyframe(&mut self, event: u64, priority: Priority) {
         let found =
             self.claims.iter().rfind(|(_, claim)| claim.keyframe.as_ref().is_some_and(|it| it.contains(&event)));
-        found.map(|(&number, _)| number).into_iter().for_each(|number| self.raise(number, worth));
+        found.map(|(&number, _)| number).into_iter().for_each(|number| self.raise(number, priority));
     }
 
     /// Makes a failure's of all that may explain one.
     pub fn hold_all_wanted(&mut self) {
-        let wanted = self.claims.range(FIRST_OWN_CLAIM..).filter(|(_, claim)| claim.worth == Worth::Wanted);
+        let wanted = self.claims.range(FIRST_OWN_CLAIM..).filter(|(_, claim)| claim.priority == Priority::Wanted);
         Vec::from_iter(wanted.map(|(&number, _)| number))
             .into_iter()
-            .for_each(|number| self.raise(number, Worth::Failure));
+            .for_each(|number| self.raise(number, Priority::Failure));
     }
 
     /// Claims as many of these events as is fair, from the last one back.
-    pub fn hold_events(&mut self, events: Range<u64>, worth: Worth) {
+    pub fn hold_events(&mut self, events: Range<u64>, priority: Priority) {
         let mut bytes = 0;
         let fits = |id: &SegmentId| {
             bytes += self.segments[id].bytes;
@@ -290,8 +290,8 @@ impl Retention {
         };
         let segments: BTreeSet<_> = self.holding(Kind::Events, events).take_while(fits).collect();
         let latest = self.claims.values().next_back();
-        if !latest.is_some_and(|latest| latest.worth >= worth && latest.segments.is_superset(&segments)) {
-            let claim = self.add_claim(Claim { worth, ..Claim::default() });
+        if !latest.is_some_and(|latest| latest.priority >= priority && latest.segments.is_superset(&segments)) {
+            let claim = self.add_claim(Claim { priority, ..Claim::default() });
             segments.into_iter().for_each(|segment| self.take(claim, segment));
         }
     }
@@ -342,7 +342,7 @@ impl Retention {
 
     /// The files of failures that have changed since this was last asked.
     pub fn take_unsynced(&mut self) -> Vec<PathBuf> {
-        let of_failures = self.segments.values_mut().filter(|it| it.worth >= Worth::Failure && it.bytes > 0);
+        let of_failures = self.segments.values_mut().filter(|it| it.priority >= Priority::Failure && it.bytes > 0);
         of_failures.filter_map(|it| (!std::mem::replace(&mut it.is_synced, true)).then(|| it.path.clone())).collect()
     }
 
@@ -354,7 +354,8 @@ impl Retention {
 
     /// This rank's part of what only a failure of its own, or the latest ops, may take the place of.
     pub fn earlier_failure_bytes(&self) -> u64 {
-        let claims = self.claims.range(..FIRST_OWN_CLAIM).filter(|(_, claim)| claim.worth == Worth::EarlierFailure);
+        let claims =
+            self.claims.range(..FIRST_OWN_CLAIM).filter(|(_, claim)| claim.priority == Priority::EarlierFailure);
         self.bytes_of(claims.flat_map(|(_, claim)| &claim.segments)) / self.share.ranks
     }
 
@@ -366,7 +367,7 @@ impl Retention {
 
     /// What no rotation can take from this rank's share.
     pub fn lasting_bytes(&self) -> u64 {
-        let kept = self.claims.values().filter(|claim| claim.worth == Worth::FirstFailure);
+        let kept = self.claims.values().filter(|claim| claim.priority == Priority::FirstFailure);
         let segments: BTreeSet<_> = kept.flat_map(|claim| &claim.segments).collect();
         self.own_lasting_bytes + self.earlier_lasting_bytes / self.share.ranks + self.bytes_of(segments)
     }
@@ -378,7 +379,8 @@ impl Retention {
     }
 
     fn first_recent_claim(&self) -> u64 {
-        let routine = self.claims.range(FIRST_OWN_CLAIM..).rev().filter(|(_, claim)| claim.worth == Worth::Routine);
+        let routine =
+            self.claims.range(FIRST_OWN_CLAIM..).rev().filter(|(_, claim)| claim.priority == Priority::Routine);
         let (mut seen, mut bytes) = (BTreeSet::new(), 0);
         let recent = routine.take_while(|(_, claim)| {
             bytes += self.bytes_of(claim.segments.iter().filter(|&&id| seen.insert(id)));
@@ -387,13 +389,13 @@ impl Retention {
         recent.last().map_or(u64::MAX, |(&number, _)| number)
     }
 
-    fn least_worthy_first(&self) -> Vec<u64> {
+    fn lowest_first(&self) -> Vec<u64> {
         let first_recent = self.first_recent_claim();
-        let ranked = self.claims.iter().map(|(&number, claim)| match claim.worth {
-            Worth::Routine if number >= first_recent => (Worth::Recent, number),
-            worth => (worth, number),
+        let ranked = self.claims.iter().map(|(&number, claim)| match claim.priority {
+            Priority::Routine if number >= first_recent => (Priority::Recent, number),
+            priority => (priority, number),
         });
-        let mut ranked: Vec<_> = ranked.filter(|&(worth, _)| worth < Worth::FirstFailure).collect();
+        let mut ranked: Vec<_> = ranked.filter(|&(priority, _)| priority < Priority::FirstFailure).collect();
         ranked.sort_unstable();
         ranked.into_iter().map(|(_, number)| number).collect()
     }
@@ -408,12 +410,12 @@ impl Retention {
     }
 
     pub fn make_room(&mut self) -> Chores {
-        for number in if self.is_overfull() { self.least_worthy_first() } else { Vec::new() } {
+        for number in if self.is_overfull() { self.lowest_first() } else { Vec::new() } {
             if self.is_overfull()
                 && self.can_go(number)
                 && let Some(claim) = self.claims.remove(&number)
             {
-                self.unreplayable.extend(claim.attempt.filter(|_| claim.worth == Worth::EarlierFailure));
+                self.unreplayable.extend(claim.attempt.filter(|_| claim.priority == Priority::EarlierFailure));
                 claim.segments.into_iter().for_each(|segment| self.release(segment));
             }
         }

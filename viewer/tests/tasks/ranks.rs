@@ -20,10 +20,18 @@ fn write_rank(trace: &Path, rank: u32, op: &str, nans: u64) {
     let tensor = |writer| Tensor { writer, ..Tensor::unplaced(Layout::contiguous(DType::F32, &[4])) };
     let stats = |nan| Some(Stats { nan, ..Stats::default() });
     let output = |writer, effect, nan| {
-        vec![Output { tensor: tensor(writer), effect, lane: None, stats: stats(nan), deliberate: false, bad: vec![] }]
+        vec![Output {
+            tensor: tensor(writer),
+            effect,
+            list_index: None,
+            stats: stats(nan),
+            deliberate: false,
+            bad: vec![],
+        }]
     };
     let (computed, collective) = (Some(EventId(1)), Some(Collective { group, number: 0 }));
-    let input = Input { tensor: tensor(computed), access: Access::Read, lane: None, stats: stats(nans), sample: None };
+    let input =
+        Input { tensor: tensor(computed), access: Access::Read, list_index: None, stats: stats(nans), sample: None };
     for event in [
         Event::Storage { bytes: 16, device: None },
         Event::Op(Op { site: compute, outputs: output(None, Effect::New, nans), ..Op::default() }),

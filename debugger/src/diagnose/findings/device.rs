@@ -7,7 +7,7 @@ use crate::diagnose::failure::{Explanation, Failure};
 use crate::diagnose::search::exceptions::{is_from_device, is_sticky};
 use crate::diagnose::search::incident::Incident;
 use crate::{Node, Run};
-use gradtape_recorder::cuda_errors::sticky_code;
+use gradtape_gpu::sticky_code;
 use gradtape_recorder::format::{Effect, EventId, Output, Raised};
 use gradtape_recorder::read::Rank;
 

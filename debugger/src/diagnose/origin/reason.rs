@@ -106,7 +106,7 @@ struct Case<'a> {
 impl Case<'_> {
     fn operand(&self, parameter: &str) -> Option<Operand> {
         let argument = match self.node.argument(parameter)? {
-            Argument::List(items) => items.into_iter().nth(self.output.lane? as usize)?,
+            Argument::List(items) => items.into_iter().nth(self.output.list_index? as usize)?,
             argument => argument,
         };
         match argument.as_input() {

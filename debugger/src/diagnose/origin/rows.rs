@@ -88,7 +88,7 @@ fn dimensions(node: &Node, rank: usize) -> Option<Vec<usize>> {
 fn dependency(node: &Node, output: &Layout, region: &Region, input: usize) -> Option<Region> {
     let shape = node.inputs[input].tensor.layout.shape.as_slice();
     let (rank, out_rank) = (shape.len(), output.shape.len());
-    let is_pointwise = node.def().pointwise || node.outputs[0].lane.is_some();
+    let is_pointwise = node.def().pointwise || node.outputs[0].list_index.is_some();
     Some(match if is_pointwise { Dependence::Elementwise } else { node.traits().rows? } {
         Dependence::Elementwise => {
             let skipped = out_rank.checked_sub(rank)?;

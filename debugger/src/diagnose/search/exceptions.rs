@@ -7,7 +7,7 @@
 use crate::Node;
 use crate::diagnose::origin::cause::Cause;
 use crate::diagnose::origin::walk::Walker;
-use gradtape_recorder::cuda_errors::sticky_code;
+use gradtape_gpu::sticky_code;
 use gradtape_recorder::format::{EventId, Frame, Raised, Tensor};
 use gradtape_recorder::read::Rank;
 use rustc_hash::FxHashMap;

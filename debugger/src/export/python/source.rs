@@ -231,7 +231,9 @@ impl Source {
         let names: Vec<_> = fresh.iter().map(|_| self.fresh(node.base_name())).collect();
         self.line(&match &names[..] {
             [] => call,
-            [name] if fresh[0].lane.is_none() && !node.def().parameters.iter().any(|name| name == "output_mask") => {
+            [name]
+                if fresh[0].list_index.is_none() && !node.def().parameters.iter().any(|name| name == "output_mask") =>
+            {
                 format!("{name} = {call}")
             }
             _ => format!("[{}] = tensors({call})", names.join(", ")),

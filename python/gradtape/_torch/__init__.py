@@ -1,0 +1,1 @@
+"""The PyTorch front end. Its native half is `python/src/torch`."""

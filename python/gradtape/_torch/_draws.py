@@ -1,0 +1,44 @@
+"""Drawing a random op's numbers again for a keyframe, without disturbing the program's own generators."""
+
+from typing import Any
+
+import torch
+
+from gradtape._torch import _tensors
+
+
+def _rebuilt(value: Any) -> Any:
+    match value:
+        case tuple(("constant", name)):
+            return getattr(torch, name)
+        case tuple(("device", name)):
+            return torch.device(name)
+        case tuple(("tensor", dtype, shape, strides, device)):
+            return torch.empty_strided(shape, strides, dtype=_tensors.DTYPES[dtype], device=device)
+    return value
+
+
+def redraw(name: str, described: dict[str, Any], output: int, state: bytes) -> bytes:
+    """The memory of one of the op's results. Its tensor arguments matter only by their layouts."""
+    family = getattr(torch.ops.aten, name.split(".")[1])
+    overloads = [getattr(family, overload) for overload in family.overloads()]
+    own = getattr(family, name.split(".")[2])
+    arguments = {key: _rebuilt(value) for key, value in described.items()}
+    device = _tensors.device_among(list(arguments.values()))
+
+    def parameters(op: Any) -> set[str]:
+        return {parameter.name for parameter in op._schema.arguments}
+
+    seeded = next((op for op in [own, *overloads] if parameters(op) == parameters(own) | {"generator"}), None)
+    if seeded is not None:
+        generator = torch.Generator(device).set_state(_tensors.from_bytes(state))
+        results = seeded._op(**arguments | {"generator": generator})
+    else:
+        present = _tensors.generator_state(device)
+        try:
+            _tensors.set_generator_state(device, _tensors.from_bytes(state))
+            results = own._op(**arguments)
+        finally:
+            _tensors.set_generator_state(device, present)
+    drawn = list(_tensors.strided_tensors(results))[output]
+    return _tensors.to_bytes(drawn.as_strided([drawn.numel()], [1]))

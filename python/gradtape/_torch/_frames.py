@@ -1,0 +1,85 @@
+"""What a Python frame is to a trace."""
+
+import dis
+import linecache
+import os
+import re
+import sys
+import sysconfig
+from functools import cache, lru_cache
+from pathlib import PurePath
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from gradtape._options import as_text
+
+_LONGEST_SOURCE = 400
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+# Generated code has no file that a user could open.
+_GENERATED = re.compile(r"<(frozen |eval_with_key)|torchinductor_")
+_MARKS = {
+    ("torch.optim.optimizer", "wrapper"): "optimizer",
+    ("torch.nn.modules.module", "_wrapped_call_impl"): "plumbing",
+    ("torch.nn.modules.module", "_call_impl"): "plumbing",
+    ("torch.autograd.graph", "_engine_run_backward"): "plumbing",
+    ("torch.amp.grad_scaler", None): "scaler",
+    ("torch.distributed.fsdp.sharded_grad_scaler", None): "scaler",
+    ("torch.utils.checkpoint", None): "checkpoint",
+    ("gradtape._torch._hooks", "closure_of_the_program"): "closure",
+    ("gradtape._torch._hooks", None): "plumbing",
+    ("gradtape._torch._dispatch_keys", None): "plumbing",
+    ("gradtape._torch._endings", None): "plumbing",
+    ("gradtape._torch._recheck", None): "plumbing",
+}
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    source: str
+    library: bool
+    mark: str
+    """What its presence says about an op. Plumbing is left out of the stack."""
+
+
+@cache
+def _is_library(file: str, package: str) -> bool:
+    path = PurePath(os.path.abspath(file))
+    installed = not _PACKAGE_FOLDERS.isdisjoint(path.parts)
+    standard = any(path.is_relative_to(sysconfig.get_path(name)) for name in ("stdlib", "scripts"))
+    return package in ("torch", "gradtape") or installed or standard or _GENERATED.search(file) is not None
+
+
+def _notebook_name(file: str) -> str | None:
+    """`In[3]` for a cell, whose own file name is a hash in a temporary folder."""
+    ipython = sys.modules.get("IPython")
+    shell = ipython.get_ipython() if hasattr(ipython, "get_ipython") else None  # type: ignore[union-attr]
+    count = getattr(getattr(shell, "compile", None), "_filename_map", {}).get(file)
+    return None if count is None else f"In[{count}]"
+
+
+def _is_infinity(name: object) -> bool:
+    return isinstance(name, str) and name.lstrip("+-").lower() == "inf"
+
+
+@lru_cache(maxsize=256)
+def _lines_listing_infinity(code: CodeType) -> set[int | None]:
+    """As in `torch.tensor([0.0, -math.inf])`, whose infinity is meant."""
+    if not any(map(_is_infinity, code.co_names + code.co_consts)):
+        return set()
+    lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
+    instructions = list(dis.get_instructions(code))
+    lists = {lines.get(it.offset) for it in instructions if it.opname == "BUILD_LIST"}
+    return lists & {lines.get(it.offset) for it in instructions if _is_infinity(it.argval)}
+
+
+def describe(frame: FrameType, line: int | None) -> Frame:
+    file, function = frame.f_code.co_filename, frame.f_code.co_name
+    module = str(frame.f_globals.get("__name__"))
+    line = max(line or 0, 0)
+    source = linecache.getline(file, line, frame.f_globals).rstrip()[:_LONGEST_SOURCE]
+    mark = _MARKS.get((module, function)) or _MARKS.get((module, None), "")
+    mark = mark or ("infinity" if line in _lines_listing_infinity(frame.f_code) else "")
+    library = _is_library(file, module.partition(".")[0])
+    return Frame(as_text(_notebook_name(file) or file), line, as_text(function), as_text(source), library, mark)

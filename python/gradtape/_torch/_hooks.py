@@ -1,0 +1,198 @@
+"""What the dispatch mode cannot see: backward calls, optimizer steps, new threads, and values that leave PyTorch."""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Iterable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._C import DisableTorchFunction
+from torch.compiler import is_compiling
+from torch.nn.modules.module import register_module_buffer_registration_hook
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradtape._torch._endings import watch_thread
+from gradtape._torch._patching import Function, hide_from_compiler, wrapped
+from gradtape._torch._tensors import inner_tensors
+
+if TYPE_CHECKING:
+    from gradtape._torch._session import Session
+
+
+def _unwrapped(values: Iterable[Any]) -> list[Any]:
+    """Under torch.func, autograd works on wrappers, and ops on the tensors inside."""
+    tensors = (torch.func.debug_unwrap(value) for value in values if torch.is_tensor(value))
+    return [inner for tensor in tensors for inner in inner_tensors(tensor)]
+
+
+def _watch_backward(session: "Session", original: Function) -> Function:
+    def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return original(roots, *args, **kwargs)
+        with DisableTorchFunction():
+            session.recorder.backward_begins(_unwrapped(roots))
+        gradients = None
+        try:
+            gradients = run_engine(roots, *args, **kwargs)
+            return gradients
+        finally:
+            retained, created = args[1:3] if len(args) > 2 else (False, False)
+            with DisableTorchFunction():
+                session.recorder.backward_ends(_unwrapped(gradients or ()), bool(retained), bool(created))
+            session.look_for_compiled_code()
+
+    run_engine = functools.partial(_inside_backward, original)
+    return run_backward
+
+
+def _inside_backward(original: Function, *args: Any, **kwargs: Any) -> Any:
+    """Its frame marks where a backward pass begins on the stack."""
+    return original(*args, **kwargs)
+
+
+BACKWARD_CODE = _inside_backward.__code__
+
+
+def _is_saving(caller: FrameType) -> bool:
+    """safetensors reads a tensor by its address. It also compares addresses, to find shared weights."""
+    return caller.f_code.co_name in ("_to_ndarray", "_tobytes") and caller.f_globals["__name__"] == "safetensors.torch"
+
+
+def _watch_exit(session: "Session", route: str, original: Function) -> Function:
+    def leave(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling():
+            with DisableTorchFunction():
+                session.recorder.leaving(tensor, "save" if _is_saving(sys._getframe(1)) else route)
+        return original(tensor, *args, **kwargs)
+
+    return leave
+
+
+def _watch_resize(session: "Session", original: Function) -> Function:
+    def resize(storage: torch.UntypedStorage, size: int) -> Any:
+        if not is_compiling() and type(size) is int and 0 <= size < 2**63 and storage.resizable():
+            session.recorder.resizing(storage, size)
+        return original(storage, size)
+
+    return resize
+
+
+def _watch_history(session: "Session", original: Function) -> Function:
+    def record_history(*args: Any, **kwargs: Any) -> Any:
+        session.allocator.ring_is_wanted()
+        return original(*args, **kwargs)
+
+    return record_history
+
+
+def _watch_thread(session: "Session", original: Function) -> Function:
+    def bootstrap(thread: threading.Thread) -> None:
+        watch_thread(session, thread)
+        with session.mode.on_this_thread():
+            original(thread)
+
+    return bootstrap
+
+
+def _watch_callback(session: "Session", original: Function) -> Function:
+    """A future's callback may run on a backend's own thread, as in DDP's communication hooks."""
+
+    def add_callback(future: Any, callback: Function) -> Any:
+        def recorded_callback(done: Any) -> Any:
+            with contextlib.nullcontext() if session.mode.is_on_this_thread() else session.mode.on_this_thread():
+                return callback(done)
+
+        return original(future, callback if is_compiling() else recorded_callback)
+
+    return add_callback
+
+
+def _watch_buffers(session: "Session", module: torch.nn.Module, attribute: str, buffer: torch.Tensor | None) -> None:
+    """`self.mean = 0.9 * self.mean + ...` writes to no buffer, but makes a new one."""
+    if not is_compiling() and module._buffers.get(attribute) is not None:
+        with session.shielded(), DisableTorchFunction():
+            session.recorder.buffer_replaced(buffer, session.naming.name_member(module, attribute))
+
+
+def _mark_closure(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A closure runs inside `step`, yet its ops are forward ones."""
+    if is_compiling():
+        return None
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        return None
+
+    @functools.wraps(closure)
+    def closure_of_the_program(*args: Any, **kwargs: Any) -> Any:
+        return closure(*args, **kwargs)
+
+    if len(args) > 1:
+        return (args[0], closure_of_the_program, *args[2:]), kwargs
+    return args, kwargs | {"closure": closure_of_the_program}
+
+
+class _Steps:
+    """Tells the recorder of each optimizer step that really updated."""
+
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+        self._ids = WeakIdKeyDictionary()
+        self._labelled = WeakIdKeyDictionary()
+
+    def after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if is_compiling():
+            return
+        # The hooks nest when a step calls another, and only the outermost counts.
+        step = sys._getframe(1)
+        frame = step.f_back
+        while frame is not None and frame.f_code is not step.f_code:
+            frame = frame.f_back
+        if frame is None:
+            with self._session.shielded(), torch._C._DisableTorchDispatch(), DisableTorchFunction():
+                self._record(optimizer)
+
+    def _record(self, optimizer: Optimizer) -> None:
+        # A fused optimizer is told of the scaler's verdict, and then steps without changing anything.
+        if getattr(optimizer, "found_inf", False):
+            return
+        recorder, states = self._session.recorder, getattr(optimizer, "state", {})
+        if optimizer not in self._ids:
+            first = next(iter(states.values()), None)
+            own_count = int(first.get("step", 1)) if isinstance(first, dict) else 1
+            self._ids[optimizer] = recorder.new_optimizer(type(optimizer).__name__, max(own_count - 1, 0))
+        tensors = []
+        if self._labelled.get(optimizer) != (id(states), len(states)):
+            self._labelled[optimizer] = id(states), len(states)
+            for parameter, state in states.items():
+                if isinstance(parameter, torch.Tensor) and isinstance(state, dict):
+                    name = self._session.naming.name_parameter(parameter) or "a parameter"
+                    for key, value in state.items():
+                        tensors += [(it, f"{key} of {name}") for it in inner_tensors(value) if torch.is_tensor(it)]
+        recorder.optimizer_stepped(self._ids[optimizer], tensors)
+
+
+def install(session: "Session", undo: contextlib.ExitStack) -> None:
+    for owner, name, wrap in [
+        (torch.autograd, "_engine_run_backward", functools.partial(_watch_backward, session)),
+        (threading.Thread, "_bootstrap_inner", functools.partial(_watch_thread, session)),
+        (torch.cuda.memory, "_record_memory_history_impl", functools.partial(_watch_history, session)),
+        (torch.cuda.memory, "_record_memory_history_legacy", functools.partial(_watch_history, session)),
+        (torch.UntypedStorage, "resize_", functools.partial(_watch_resize, session)),
+        *((torch._C.Future, way, functools.partial(_watch_callback, session)) for way in ("then", "add_done_callback")),
+        (torch.Tensor, "_reduce_ex_internal", functools.partial(_watch_exit, session, "save")),
+        (torch._tensor_str, "_str", functools.partial(_watch_exit, session, "print")),
+        *((torch.Tensor, way, functools.partial(_watch_exit, session, way)) for way in ("numpy", "tolist", "data_ptr")),
+    ]:
+        undo.enter_context(wrapped(owner, name, wrap))
+    hide_from_compiler(_inside_backward)
+    # These never call back into the program.
+    for function in (_unwrapped, _watch_buffers, _mark_closure, _Steps.after_step, session.look_for_compiled_code):
+        hide_from_compiler(function, and_its_calls=True)
+    undo.enter_context(register_module_buffer_registration_hook(functools.partial(_watch_buffers, session)))
+    undo.enter_context(register_optimizer_step_pre_hook(_mark_closure))
+    undo.enter_context(register_optimizer_step_post_hook(_Steps(session).after_step))

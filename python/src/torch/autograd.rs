@@ -1,0 +1,147 @@
+//! Linking backward ops to forward ops, by the sequence number that autograd gives each node.
+
+use super::context::Context;
+use super::deep_graphs::bound_recursion;
+use gradtape_recorder::format::{NameId, Names};
+use gradtape_recorder::record::OpNumber;
+use pyo3::intern;
+use pyo3::prelude::*;
+use rustc_hash::FxHashMap;
+use std::collections::VecDeque;
+use std::thread::ThreadId;
+
+/// Older nodes lose their link, and their backward ops are placed at the call to backward.
+const MOST_LINKS: usize = 1 << 19;
+/// `DataParallel` starts new threads for every call, so the longest idle are forgotten.
+const MOST_THREADS: usize = 256;
+const ACCUMULATE_GRAD: u64 = u64::MAX;
+
+/// An op and its site.
+pub(super) type Link = (OpNumber, NameId);
+
+/// Autograd numbers nodes for each thread on its own.
+#[derive(Default)]
+struct Thread {
+    number: u32,
+    next_number: Option<u64>,
+    /// The makers of the nodes just below `next_number`.
+    links: VecDeque<Link>,
+    /// The previous op, if it wrote in place. On a view, that takes more numbers after it has returned.
+    wrote: Option<Link>,
+}
+
+impl Thread {
+    fn link(&self, number: u64) -> Option<Link> {
+        let back = usize::try_from(self.next_number?.checked_sub(number)?).ok()?;
+        self.links.get(self.links.len().checked_sub(back)?).copied()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Autograd {
+    threads: FxHashMap<ThreadId, Thread>,
+    threads_seen: u32,
+    /// By name, since holding a custom function's class would hold all that it closes over.
+    node_names: FxHashMap<String, NameId>,
+    /// The thread that last called backward, and where. On a GPU the pass itself runs on others.
+    caller: Option<(u32, NameId)>,
+}
+
+/// The autograd node that is running.
+pub(super) struct Node<'py> {
+    pub name: NameId,
+    /// `None` if it accumulates a leaf's gradient.
+    pub number: Option<u64>,
+    pub forward: Option<Link>,
+    /// The leaf, if this node accumulates its gradient.
+    pub variable: Option<Bound<'py, PyAny>>,
+}
+
+impl Autograd {
+    fn thread(&mut self) -> &mut Thread {
+        thread_local! {
+            static ID: ThreadId = std::thread::current().id();
+        }
+        let id = ID.with(|id| *id);
+        if self.threads.len() > MOST_THREADS {
+            let others = self.threads.iter().filter(|(other, _)| **other != id);
+            let idlest = others.min_by_key(|(_, thread)| thread.links.back()).map(|(&other, _)| other);
+            self.threads.retain(|&other, _| Some(other) != idlest);
+        }
+        self.threads.entry(id).or_insert_with(|| {
+            self.threads_seen = self.threads_seen.wrapping_add(1);
+            Thread { number: self.threads_seen.wrapping_sub(1), ..Thread::default() }
+        })
+    }
+
+    pub fn this_thread(&mut self) -> u32 {
+        self.thread().number
+    }
+
+    pub fn knows_this_thread(&self) -> bool {
+        self.threads.get(&std::thread::current().id()).is_some_and(|thread| thread.next_number.is_some())
+    }
+
+    /// Whether a node has been made since this thread's previous op.
+    pub fn has_new_node(&mut self, next_number: u64) -> bool {
+        self.thread().next_number.is_some_and(|known| known < next_number)
+    }
+
+    /// Credits an op with the nodes made since the previous one. A custom function's node goes to its first op.
+    pub fn credit(&mut self, next_number: u64, op: Link, wrote: bool) {
+        let thread = self.thread();
+        let fresh = next_number.saturating_sub(thread.next_number.unwrap_or(next_number.saturating_sub(1)));
+        for left in (0..fresh.min(MOST_LINKS as u64)).rev() {
+            if thread.links.len() == MOST_LINKS {
+                thread.links.pop_front();
+            }
+            thread.links.push_back(thread.wrote.filter(|_| left > 0).unwrap_or(op));
+        }
+        thread.next_number = thread.next_number.max(Some(next_number));
+        thread.wrote = wrote.then_some(op);
+    }
+
+    pub fn backward_begins(&mut self, site: NameId) {
+        self.caller = Some((self.this_thread(), site));
+    }
+
+    pub fn backward_site(&self) -> Option<NameId> {
+        self.caller.map(|(_, site)| site)
+    }
+
+    pub fn running_node<'py>(&mut self, cx: &mut Context<'_, 'py>) -> PyResult<Option<Node<'py>>> {
+        let (py, node) = (cx.py, cx.bridge.current_node.bind(cx.py).call0()?);
+        if node.is_none() {
+            return Ok(None);
+        }
+        let kind = node.get_type().name()?;
+        let kind = kind.to_str()?;
+        let name = self
+            .node_names
+            .get(kind)
+            .copied()
+            .unwrap_or_else(|| *self.node_names.entry(kind.to_owned()).or_insert(cx.recording.text(kind)));
+        Ok(Some(match node.call_method0(intern!(py, "_sequence_nr"))?.extract()? {
+            ACCUMULATE_GRAD => {
+                Node { name, number: None, forward: None, variable: node.getattr(intern!(py, "variable")).ok() }
+            }
+            number => {
+                bound_recursion(&node, number)?;
+                let forward = self.maker_of(number, kind, cx.recording.names());
+                Node { name, number: Some(number), forward, variable: None }
+            }
+        }))
+    }
+
+    /// Several threads may have used a number. Then the node's name decides, then who runs backward, then age.
+    fn maker_of(&mut self, number: u64, node: &str, names: &Names) -> Option<Link> {
+        let (thread, Autograd { threads, caller, .. }) = (self.this_thread(), &*self);
+        let candidates = threads.values().filter_map(|maker| Some((maker.number, maker.link(number)?)));
+        let likelihood = |&(maker, (op, site)): &(u32, Link)| {
+            let made = names.site_op(site);
+            let is_namesake = made.is_some_and(|def| gradtape_ops::aten::is_node_of(node, &def.name));
+            (is_namesake, maker == thread, Some(maker) == caller.map(|(caller, _)| caller), op)
+        };
+        candidates.max_by(|a, b| likelihood(a).cmp(&likelihood(b))).map(|(_, link)| link)
+    }
+}

@@ -1,0 +1,156 @@
+//! Recording one op: what happens before it runs, and after.
+
+use super::arguments::{Arguments, Written, add_results};
+use super::autograd::Autograd;
+use super::collectives::Groups;
+use super::context::Context;
+use super::errors::Errors;
+use super::schema::{Invocation, Schema, Schemas};
+use super::sites::Sites;
+use super::tensors::Tensors;
+use gradtape_recorder::format::{Arg, NameId, Phase};
+use gradtape_recorder::record::Running;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use std::cell::Cell;
+use std::sync::Arc;
+
+/// Adding smaller gradients in place would save less memory than it costs time.
+const LEAST_BYTES_ADDED_IN_PLACE: u64 = 256 << 10;
+
+thread_local! {
+    /// The number of the autograd node of this thread's latest op, if that node's sums may be made in place.
+    static WATCHED_NODE: Cell<Option<u64>> = const { Cell::new(None) };
+}
+
+pub(super) fn may_add_in_place() -> bool {
+    WATCHED_NODE.get().is_some()
+}
+
+/// An op that has begun.
+pub(super) struct Begun<'py> {
+    running: Running,
+    written: Written<'py>,
+    next_node: u64,
+    /// The leaf whose gradient it accumulates.
+    variable: Option<Bound<'py, PyAny>>,
+    /// The number of the node whose built-in derivative it is part of.
+    derivative: Option<u64>,
+    has_large_input: bool,
+    /// The device of an input.
+    source: Option<NameId>,
+}
+
+#[derive(Default)]
+pub(super) struct Ops {
+    schemas: Schemas,
+    sites: Sites,
+    autograd: Autograd,
+    arguments: Arguments,
+    groups: Groups,
+    /// The site of the op that is under way.
+    running: Option<NameId>,
+}
+
+impl Ops {
+    pub fn running(&self) -> Option<NameId> {
+        self.running
+    }
+
+    pub fn have_run_on_this_thread(&self) -> bool {
+        self.autograd.knows_this_thread()
+    }
+
+    /// The site of something that the program does which is no op.
+    pub fn site_of(&mut self, name: &str, tensors: &mut Tensors, cx: &mut Context) -> PyResult<NameId> {
+        self.sites.named(name, &mut self.autograd, tensors, cx)
+    }
+
+    /// Returns the site of the call.
+    pub fn backward_begins(&mut self, tensors: &mut Tensors, cx: &mut Context) -> PyResult<NameId> {
+        self.site_of("gradtape.backward", tensors, cx).inspect(|&site| self.autograd.backward_begins(site))
+    }
+
+    pub fn begin<'py>(
+        &mut self,
+        invocation: Invocation<'_, 'py>,
+        tensors: &mut Tensors,
+        cx: &mut Context<'_, 'py>,
+    ) -> PyResult<(Arc<Schema>, Option<Begun<'py>>)> {
+        let (py, bridge, schema) = (cx.py, cx.bridge, self.schemas.of(invocation.op, cx)?);
+        let Some(name) = schema.id else { return Ok((schema, None)) };
+        let thread = self.autograd.this_thread();
+        let site = self.sites.find(name, &mut self.autograd, tensors, cx)?;
+        let mut call = cx.recording.new_call(site.id);
+        (call.op.thread, call.is_beyond_engine) = (thread, schema.is_beyond_engine);
+        call.op.grad = bridge.is_grad_enabled.bind(py).call0()?.is_truthy()?;
+        call.forward = site.node.as_ref().and_then(|node| node.forward).map(|(op, _)| op);
+        let (collective, access) = schema.collective.then(|| self.groups.begin(invocation, cx)).transpose()?.unzip();
+        call.op.collective = collective;
+        let access = access.as_ref().unwrap_or(&schema.access);
+        let written = self.arguments.add(&mut call, invocation, (&schema, access), tensors, cx)?;
+        // A replay has no autocast, so it takes this op's results from the trace.
+        if schema.feels_autocast && cx.ask("autocast_inside", (invocation.op,))?.is_truthy()? {
+            let autocast = cx.recording.text("autocast");
+            call.op.args.extend([Arg::Keyword(autocast), Arg::Opaque(autocast)]);
+        }
+        if schema.draws(invocation)
+            && let Ok(state) = cx.ask("generator_state", (invocation.args, invocation.kwargs))?.cast::<PyBytes>()
+        {
+            call.generator.extend_from_slice(state.as_bytes());
+        }
+        let next_node = bridge.sequence_number.bind(py).call0()?.extract()?;
+        call.op.node = self.autograd.has_new_node(next_node);
+        call.grows_graph = site.phase == Phase::Forward && call.op.node;
+        let (variable, derivative) = site.node.map(|node| (node.variable, node.number)).unwrap_or_default();
+        let has_large_input = derivative.is_some() && call.largest_bytes() >= LEAST_BYTES_ADDED_IN_PLACE;
+        let source = call.inputs().find_map(|(_, storage)| cx.storages.device(storage)).map(|device| device.name);
+        let running = cx.with_host(|recording, host| recording.op_begins(call, host));
+        cx.devices.allocator().tag(py, bridge, cx.recording)?;
+        self.running = Some(site.id);
+        Ok((schema, Some(Begun { running, written, next_node, variable, derivative, has_large_input, source })))
+    }
+
+    pub fn end<'py>(
+        &mut self,
+        (schema, begun): (&Schema, Begun<'py>),
+        result: &mut PyResult<Bound<'py, PyAny>>,
+        (tensors, errors): (&mut Tensors, &mut Errors),
+        cx: &mut Context<'_, 'py>,
+    ) -> PyResult<()> {
+        let Begun { mut running, written, next_node, variable, derivative, has_large_input, source } = begun;
+        self.running = None;
+        let (site, wrote) = (running.site(), !written.is_empty());
+        let over_limit = errors.enforce_limit(site, result, tensors, cx)?;
+        match result {
+            Ok(result) => add_results(&mut running, schema, result, written, tensors, cx)?,
+            Err(error) => running.error = Some(error.value(cx.py).str()?.to_string_lossy().into_owned()),
+        }
+        if WATCHED_NODE.get() != derivative {
+            let is_large =
+                has_large_input || (derivative.is_some() && running.largest_bytes() >= LEAST_BYTES_ADDED_IN_PLACE);
+            let is_watched = is_large && cx.ask("watch_node", ())?.is_truthy()?;
+            WATCHED_NODE.set(derivative.filter(|_| is_watched));
+        }
+        // A copy from a device may return before the data has arrived.
+        if let Some(device) = source.filter(|_| !schema.collective)
+            && running.result_storages().any(|storage| cx.storages.device(storage).is_none())
+        {
+            cx.devices.set_aside(cx.ask("wait_for", (cx.recording.names().text(device),)));
+        }
+        let error = running.error.clone();
+        let op = cx.with_host(|recording, host| recording.op_ends(running, host));
+        self.autograd.credit(next_node, (op, site), wrote);
+        if let Some(message) = error {
+            errors.op_raised(op, message, over_limit, tensors, cx)?;
+        }
+        if let (Some(variable), Ok(result)) = (variable, result)
+            && cx.bridge.is_tensor(result)
+            && let Some(leaf) = tensors.operand(&variable, cx)?
+            && let Some(gradient) = tensors.operands(result, cx)?.pop()
+        {
+            cx.with_host(|recording, host| recording.gradient(Some(leaf.storage), gradient, host));
+        }
+        Ok(())
+    }
+}

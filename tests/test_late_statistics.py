@@ -1,0 +1,53 @@
+"""Statistics that come late, as a GPU's do, change no diagnosis and no replay."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+
+from comparison import differences
+from corpus import corpus
+from support import assert_replays, diagnosed, train
+
+LATEST = 15
+"""With this seed, statistics come only when they are waited for."""
+
+
+def pytest_generate_tests(metafunc):
+    if "case" in metafunc.fixturenames:
+        cases, is_full = corpus(), metafunc.config.getoption("--full")
+        seeds = [[2, 6, 9, LATEST] if is_full else [random.Random(it.name).choice([4, 7, 10, LATEST])] for it in cases]
+        metafunc.parametrize(("case", "seeds"), zip(cases, seeds, strict=True), ids=[case.name for case in cases])
+
+
+def test_a_case_gets_the_same_answers(build, case, seeds):
+    on_time = build.observe(case, aspects=["diagnose", "replay"])
+    assert on_time["diagnose"]["verdict"] == case.expected.get("verdict", on_time["diagnose"]["verdict"])
+    for seed in seeds:
+        assert differences(on_time, build.observe(case, {"GRADTAPE_TEST_DELAY": str(seed)}, on_time)) == []
+
+
+def overflowing_gradient(model, x, step):
+    return model(x).mean() * (1e24 if step == 4 else 1)
+
+
+def vanishing_gradient(model, x, step):
+    return model(x).mean() * (step != 4)
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize(
+    ("loss_of", "settings", "op"),
+    [(overflowing_gradient, {}, "addcmul_"), (vanishing_gradient, {"eps": 0, "betas": (0.0, 0.0)}, "addcdiv_")],
+)
+def test_a_failure_inside_the_optimizer_of_a_large_model_replays(monkeypatch, loss_of, settings, op, foreach):
+    monkeypatch.setenv("GRADTAPE_TEST_DELAY", str(LATEST))
+    model = nn.Sequential(nn.Linear(4, 600_000), nn.Identity())
+
+    def adam(parameters):
+        return torch.optim.Adam(parameters, foreach=foreach, **settings)
+
+    answer = diagnosed(lambda: train(loss_of, model=model, optimizer=adam, steps=6))
+    assert (answer["step"], answer["phase"]) == (4, "optimizer") and op in answer["op"]
+    assert_replays()
