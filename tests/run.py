@@ -13,7 +13,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-ADAPTER_TESTS = ["recording", "keyframes", "mechanisms", "fan_in", "runtime_errors"]
+ADAPTER_TESTS = [
+    *("pytorch/test_recording.py", "pytorch/test_fan_in.py", "pytorch/test_accessors.py", "recorder/test_keyframes.py"),
+    *(
+        "debugger/test_mechanisms.py",
+        "debugger/test_runtime_errors.py",
+        "pytorch/test_modules.py::test_a_deep_graph_is_freed_without_overflowing_the_stack",
+    ),
+]
 
 
 def python_in(environment: str) -> Path:
@@ -59,4 +66,4 @@ with tempfile.TemporaryDirectory() as wheels, ThreadPoolExecutor(1) as downloads
     run("cargo", "test", "--release", "--locked", "--workspace", "--", *["--include-ignored"] * ("--full" in sys.argv))
     test_wheel(newest.result(), wheel, *(argument for argument in sys.argv[1:] if argument != "--oldest"))
     if oldest:
-        test_wheel(oldest.result(), wheel, *(f"tests/test_{name}.py" for name in ADAPTER_TESTS))
+        test_wheel(oldest.result(), wheel, *(f"tests/{name}" for name in ADAPTER_TESTS))

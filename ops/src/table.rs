@@ -1,7 +1,7 @@
 //! The table. An op's name stands in it once, and ops that are alike in every column share a row.
 //!
 //! Rows go by ATen's names, as the engine's ops do, and stand for every overload and for the in-place and `foreach`
-//! forms. `tests/test_op_table.py` checks them against what PyTorch's ops do.
+//! forms. `tests/ops/test_op_table.py` checks them against what PyTorch's ops do.
 
 use crate::Derivative::*;
 use crate::Remedy::*;

@@ -2,7 +2,7 @@
 
 import re
 
-# PyTorch has no kernel for these on the CPU, so test_engine_fused.py holds them against what they mean.
+# PyTorch has no kernel for these on the CPU, so test_fused.py holds them against what they mean.
 ONLY_ON_GPUS = re.compile(
     r"aten\.(_?cudnn|miopen|batch_norm_(stats|gather|elemt|backward_)|_thnn|"
     r"_fused_rms|_scaled_dot_product_(?!flash_attention_for_cpu)|\w*mm\.dtype)"

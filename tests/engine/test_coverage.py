@@ -53,7 +53,7 @@ def complaint(engine, name):
 def test_it_has_the_ops_of_ordinary_training_runs(engine):
     names = (TESTS / "engine/workload_ops.txt").read_text().split()
     assert len(names) == 143
-    # These take or give sparse tensors, and test_engine_backend.py replays them.
+    # These take or give sparse tensors, and test_backend.py replays them.
     dense = [name for name in names if not re.search("sparse|_coalesce", name)]
     assert not [found for name in dense if (found := complaint(engine, name))]
     assert "the engine has no" in complaint(engine, "aten.linalg_inv_ex.default")

@@ -22,7 +22,7 @@ REJECTIONS = (RuntimeError, IndexError, ValueError, TypeError)
 NO_SHAPE_ERROR = re.compile(
     r"not implemented|dtype|type|[Bb]ool|[Ii]nteg|float|memory location|overflow|representable|ZeroDivision"
 )
-# The ops that have no gradients to compare. Those of random ops are in test_engine_random.py.
+# The ops that have no gradients to compare. Those of random ops are in test_random.py.
 CONSTANT = re.compile(
     r"_amp|_fused|_local_scalar|a(ll|ny|range|rgm)|bitwise|detach|eye|full|is|ones|zeros|(eq|ne|[lg][te])\.|logical|"
     r"bernoulli|native_dropout\.|normal|rand|uniform"

@@ -19,7 +19,7 @@ import gradtape
 from warm import warm_python
 
 COMMAND = str(Path(sysconfig.get_path("scripts"), "gradtape"))
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 _UNPATCHED_VARIABLES = dict(os.environ)
 
 

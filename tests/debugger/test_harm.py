@@ -297,7 +297,7 @@ class Measured(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "place", [f"{HERE}:{line_of(Metric)}", f"tests/{HERE}:{line_of(Metric)}", "metrics", "*.precision"]
+    "place", [f"{HERE}:{line_of(Metric)}", f"debugger/{HERE}:{line_of(Metric)}", "metrics", "*.precision"]
 )
 def test_a_place_can_be_declared_harmless_before_or_after_recording(place):
     trace = recorded(lambda: train(model=Measured()))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-BUILDER = Path(__file__).resolve().parents[1] / "gpu" / "build_ptx.py"
+BUILDER = Path(__file__).resolve().parents[2] / "gpu" / "build_ptx.py"
 PTX = BUILDER.with_name("kernels.ptx")
 NVCC = "nvidia-cuda-nvcc==13.0.88"
 ARCHITECTURES = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]

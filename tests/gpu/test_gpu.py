@@ -93,7 +93,7 @@ def test_a_model_has_the_same_bits_on_both(model, device):
 @pytest.mark.parametrize("sample", ["nan", "index"])
 def test_a_stored_failure_happens_again(sample, device):
     replay = ask(
-        "replay", Path(__file__).parents[1] / f"traces/{sample}.tape", "--device", device, env=DEVICES[device]()
+        "replay", Path(__file__).parents[2] / f"traces/{sample}.tape", "--device", device, env=DEVICES[device]()
     )
     assert (replay["result"], replay["reproduced"]) == ("identical", True), replay
 
@@ -183,7 +183,7 @@ def test_recording_adds_one_wait_to_a_step():
 
 
 def test_what_nvml_saw_is_in_the_trace_and_the_diagnosis():
-    source, env = Path(__file__).parent / "fake_cuda/nvml.c", fake_cuda(fault="700@small_product:20")
+    source, env = Path(__file__).parents[1] / "fake_cuda/nvml.c", fake_cuda(fault="700@small_product:20")
     subprocess.run(["cc", "-shared", "-fPIC", "-o", "libnvidia-ml.so.1", source], check=True)
     env["LD_LIBRARY_PATH"] += f":{Path.cwd()}"
     assert train(GPT, "cuda:0", env).returncode == 2

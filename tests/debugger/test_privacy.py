@@ -156,10 +156,10 @@ def test_an_earlier_releases_trace_gives_a_report_without_its_secrets():
 
     def plant(header, records):
         for record in records:
-            if isinstance(record, dict) and "mark" in record:
-                record["mark"]["text"] = f"key {key}"
+            if isinstance(record, dict) and "frame" in record:
+                record["frame"]["source"] = f"run()  # key {key}"
 
-    recorded(lambda: (gradtape.mark("here"), train(overflows)))
+    recorded(lambda: train(overflows))
     Path("old.tape").write_bytes(chunks.rewritten(chunks.pack("run.tape"), plant))
     assert "key sk-***" in command("report", "old.tape").stdout
     assert key.encode() not in chunks.unpacked("bug.tape")

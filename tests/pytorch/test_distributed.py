@@ -333,8 +333,10 @@ def test_a_timeout_is_blamed_on_the_rank_that_did_not_come():
 
 def test_ranks_that_wait_for_each_other_are_a_mismatch():
     with ranks.started(going_wrong("strays")):
-        answer = ranks.eventually(lambda: (found := live_failure()) and "c10d.recv_" in found["explanation"] and found)
+        # Until both have waited long enough, the one that came later only hangs.
+        answer = ranks.eventually(lambda: (found := live_failure()) and found["mechanism"] != "hung_rank" and found)
     assert_others_wait(answer, "mismatched_collective", [0])
+    assert "c10d.recv_" in answer["explanation"]
 
 
 def goes_on_for_ever(rank):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 CRATES = sorted(path.parent.parent.name for path in ROOT.glob("*/src/lib.rs"))
 # These lists may only shrink. In the engine a tensor holds its autograd node, which holds tensors and calls ops.
 FILES_IN_CIRCLES = {
