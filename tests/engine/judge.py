@@ -1,5 +1,7 @@
 """Holding the engine's answer against PyTorch's: values, gradients and second gradients."""
 
+import dataclasses
+
 import torch
 
 from engine.calls import tensors
@@ -45,27 +47,37 @@ def differentiated(results, leaves):
     return stages, {"seeds": seeds, "second_seeds": second_seeds}
 
 
+def stages_of(results, leaves, written=()):
+    stages, seeds = differentiated(results, leaves)
+    return {"values": [*results, *written]} | stages, seeds
+
+
+@dataclasses.dataclass
+class Difference:
+    stage: str
+    # Of one result: "value", "shape" or "dtype". Of a whole stage: "error", "count", "accepted" or "nameless".
+    kind: str
+    text: str
+    result: int | None = None
+    ours: object = dataclasses.field(default=None, repr=False)
+    theirs: object = dataclasses.field(default=None, repr=False)
+    # The elements that differ, if it is only some.
+    wrong: torch.Tensor | None = dataclasses.field(default=None, repr=False)
+
+    def __str__(self):
+        return f"{self.stage} {self.kind}: {self.text}" + f" (result {self.result})" * (self.result is not None)
+
+
 def identical(a, b):
     return (a == b) | (a.isnan() & b.isnan())
 
 
-def difference(ours, theirs, exact, stage, precision):
-    """What is wrong with one result, if anything.
+def agreement(ours, theirs, exact, stage, precision):
+    """Which elements are right.
 
     `theirs` is PyTorch's in the same dtype, and `exact` its result in f64, if that differs. An element may agree with
     either, and may be off by as much as PyTorch's worst.
     """
-    if not torch.is_tensor(theirs):
-        is_same = type(ours) is type(theirs) and (ours == theirs or (ours != ours and theirs != theirs))
-        return None if is_same else f"value: {ours}, not {theirs}"
-    if not torch.is_tensor(ours) or ours.shape != theirs.shape:
-        return f"shape: {getattr(ours, 'shape', ours)}, not {theirs.shape}"
-    if ours.dtype != theirs.dtype:
-        return f"dtype: {ours.dtype}, not {theirs.dtype}"
-    theirs = theirs.detach()
-    if torch.equal(ours, theirs):
-        return None
-    exact = exact.detach() if torch.is_tensor(exact) and exact.shape == theirs.shape else theirs
     agrees = identical(ours, theirs) | identical(ours, exact.to(ours.dtype))
     if ours.is_floating_point() and not agrees.all():
         tolerance = max(TOLERANCES[ours.dtype], TOLERANCES.get(precision, 0)) * SLACK[stage]
@@ -74,24 +86,44 @@ def difference(ours, theirs, exact, stage, precision):
         typical = max(size.mean().item(), 1e-2 if stage == "values" else 1)
         allowed = tolerance * (size + typical) + 2 * (native - exact).abs().nan_to_num(0, 0).max()
         agrees |= ((own - exact).abs() <= allowed) | ((own - native).abs() <= allowed)
-    if agrees.all():
+    return agrees
+
+
+def difference(ours, theirs, exact, stage, precision):
+    """What is wrong with one result, if anything: the kind, a text, and the elements."""
+    if not torch.is_tensor(theirs):
+        is_same = type(ours) is type(theirs) and (ours == theirs or (ours != ours and theirs != theirs))
+        return None if is_same else ("value", f"{ours}, not {theirs}", None)
+    if not torch.is_tensor(ours) or ours.shape != theirs.shape:
+        return "shape", f"{getattr(ours, 'shape', ours)}, not {theirs.shape}", None
+    if ours.dtype != theirs.dtype:
+        return "dtype", f"{ours.dtype}, not {theirs.dtype}", None
+    if torch.equal(ours, theirs):
         return None
-    own, native = ours[~agrees], theirs[~agrees]
-    kind = "value" if own.isfinite().all() and native.isfinite().all() else "non-finite"
-    kind = "their NaN" if native.isnan().all() else kind
-    kind = "NaN or infinity" if kind == "non-finite" and not (own.isfinite() | native.isfinite()).any() else kind
-    return f"{kind}: {own[:3].tolist()}, not {native[:3].tolist()}, in {len(own)} of {ours.numel()}"
+    exact = exact.detach() if torch.is_tensor(exact) and exact.shape == theirs.shape else theirs
+    wrong = ~agreement(ours, theirs, exact, stage, precision)
+    if not wrong.any():
+        return None
+    own, native = ours[wrong], theirs[wrong]
+    return "value", f"{own[:3].tolist()}, not {native[:3].tolist()}, in {len(own)} of {ours.numel()}", wrong
+
+
+def held_as(stage, is_backward):
+    """The values of a backward op are gradients already."""
+    return "gradients" if is_backward and stage == "values" else stage
 
 
 def differences(answer, theirs, exact, precision, is_backward=False):
-    """Each stage that differs, with what is wrong. The values of a backward op are gradients already."""
     for stage, expected in theirs.items():
         if stage not in answer:
-            yield stage, f"error: {answer['error']}"
+            yield Difference(stage, "error", answer["error"])
             return
         if len(answer[stage]) != len(expected):
-            yield stage, f"count: {len(answer[stage])} results, not {len(expected)}"
+            yield Difference(stage, "count", f"{len(answer[stage])} results, not {len(expected)}")
             return
-        for number, results in enumerate(zip(answer[stage], expected, exact.get(stage, expected), strict=True)):
-            if problem := difference(*results, "gradients" if is_backward and stage == "values" else stage, precision):
-                yield stage, f"{problem} (result {number})"
+        triples = zip(answer[stage], expected, exact.get(stage, expected), strict=True)
+        for number, (ours, native, wide) in enumerate(triples):
+            native = native.detach() if torch.is_tensor(native) else native
+            if problem := difference(ours, native, wide, held_as(stage, is_backward), precision):
+                kind, text, wrong = problem
+                yield Difference(stage, kind, text, number, ours, native, wrong)

@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import dataclasses
 import itertools
+import math
 import random
 import re
 
@@ -10,9 +12,9 @@ import pytest
 import torch
 
 from engine import judge, variants
-from engine.calls import PLACEMENT, overload, parameters, restored, tensors
-from engine.differences import KNOWN, ONLY_ON_GPUS, reason_for
-from engine.driver import DTYPES
+from engine.calls import PLACEMENT, Call, overload, parameters, restored, tensors
+from engine.differences import KNOWN, ONLY_ON_GPUS, UNDERIVED, Finding, excuses_for, pytorchs
+from engine.driver import DTYPES, Engine
 from engine.samples import harvest
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -48,26 +50,31 @@ def requiring_grad(call):
     return call, call.run()
 
 
-def stages_of(call, outcome):
-    results, written = outcome
-    stages, seeds = judge.differentiated(results, call.leaves())
-    return {"values": results + written} | stages, seeds
+def judged(call, variant, answer, theirs):
+    is_backward = "backward" in call.name
+    found = list(judge.differences(answer, theirs, {}, call.dtype, is_backward))
+    if found and not is_random(call):
+        with contextlib.suppress(*REJECTIONS):
+            found = list(judge.differences(answer, theirs, pytorchs(call.widened()), call.dtype, is_backward))
+    return [Finding(**vars(difference), call=call, variant=variant, answer=answer) for difference in found]
 
 
-def compare(engine, call, counts, only_errors, has_derivatives):
-    """What is wrong with the engine's answer, as pairs of a stage and a text."""
+def compare(engine, call, variant, counts, has_derivatives):
+    """What is wrong with the engine's answer."""
     try:
-        call, outcome = requiring_grad(call) if has_derivatives else (call, call.run())
+        call, (results, written) = requiring_grad(call) if has_derivatives else (call, call.run())
     except REJECTIONS as rejection:
         answer = engine.call(call.name, call.arguments, written=call.written)
+        context = dict(call=call, variant=variant, answer=answer)
         if "error" in answer and not answer["error"].startswith(call.name.rsplit(".", 1)[0]):
-            return [("values", f"nameless: {answer['error']}")]
+            return [Finding("values", "nameless", answer["error"], **context)]
         is_binding = not NO_SHAPE_ERROR.search(str(rejection))
         counts["errors"] += is_binding
-        return [("values", f"accepted: {rejection}"[:200])] if is_binding and "error" not in answer else []
-    if only_errors:
+        is_wrong = is_binding and "error" not in answer
+        return [Finding("values", "accepted", str(rejection)[:200], **context)] if is_wrong else []
+    if variant == "misshapen":
         return []
-    theirs, seeds = stages_of(call, outcome)
+    theirs, seeds = judge.stages_of(results, call.leaves(), written)
     answer = engine.call(call.name, call.arguments, written=call.written, **seeds)
     if "values" in answer and not call.written:
         answer["values"] = call.without_scratch(answer["values"])
@@ -76,14 +83,7 @@ def compare(engine, call, counts, only_errors, has_derivatives):
             {**s, "values": list(map(torch.zeros_like, s["values"]))} if "values" in s else s for s in (answer, theirs)
         )
     counts.update(stage for stage in theirs if stage in answer)
-    is_backward = "backward" in call.name
-    findings = list(judge.differences(answer, theirs, {}, call.dtype, is_backward))
-    if findings and not is_random(call):
-        with contextlib.suppress(*REJECTIONS):
-            wide = call.widened()
-            exact, _ = stages_of(wide, wide.run())
-            findings = list(judge.differences(answer, theirs, exact, call.dtype, is_backward))
-    return findings
+    return judged(call, variant, answer, theirs)
 
 
 def cases(name, accepted, rejected, whole):
@@ -127,39 +127,138 @@ def test_schemas_are_atens(engine):
     assert not wrong, str(wrong)
 
 
+@pytest.fixture(scope="module")
+def samples():
+    """For each op, the calls that PyTorch accepts and those that it rejects."""
+    with Engine() as engine:
+        accepted, rejected = harvest(engine.schemas)
+    return {name: (accepted[name], rejected[name]) for name in accepted}
+
+
 def findings_of(engine, name, cases, counts):
-    """Pairs of a finding and the call that showed it."""
     for variant, call in cases:
         counts.update(["calls", NAMES[call.dtype], variant])
-        for stage, text in compare(engine, call, counts, variant == "misshapen", name not in engine.replayed):
-            yield f"{call.name} {NAMES[call.dtype]} {variant} {stage} {text}", call
+        yield from compare(engine, call, variant, counts, name not in engine.replayed)
+
+
+def gaps_in(engine, name, counts):
+    """What the comparisons of an op left out."""
     if not counts["values"] or not all(counts[dtype] for dtype in DTYPES):
-        yield f"{name} was not compared in every dtype", ""
-    if (
-        not counts["second gradients"]
-        and name not in engine.replayed
-        and not CONSTANT.match(name.removeprefix("aten."))
-    ):
-        yield f"{name} underived", ""
+        yield f"{name} was not compared in every dtype"
+    has_gradients = name not in engine.replayed and not CONSTANT.match(name.removeprefix("aten."))
+    if has_gradients and not counts["second gradients"] and name not in UNDERIVED:
+        yield f"{name} underived"
+    if counts["second gradients"] and name in UNDERIVED:
+        yield f"{name} is no longer underived"
 
 
-def test_ops_match_pytorch(engine, request, capsys):
+def test_ops_match_pytorch(engine, samples, request, capsys):
     whole = request.config.getoption("--full")
     names = sorted(itertools.filterfalse(ONLY_ON_GPUS.match, engine.schemas))
     if not whole:
         names = [name for name in names if name not in engine.replayed or random.Random(name).random() < 0.2]
-    accepted, rejected = harvest(engine.schemas)
-    total, problems, known = collections.Counter(), [], collections.Counter()
+    total, problems, known, needed = collections.Counter(), [], 0, set()
     for name in names:
         counts = collections.Counter()
-        for finding, call in findings_of(engine, name, cases(name, accepted[name], rejected[name], whole), counts):
-            if reason := reason_for(finding.removeprefix("aten.")):
-                known[reason] += 1
+        for finding in findings_of(engine, name, cases(name, *samples[name], whole), counts):
+            if excuses := excuses_for(finding):
+                known += 1
+                needed.update(excuses)
             else:
-                problems.append(f"{finding}\n    {call}")
+                problems.append(f"{finding}\n    {finding.call}")
+        problems += gaps_in(engine, name, counts)
         total += counts
     if whole:
-        problems += [f"no longer a difference: {reason}" for reason in KNOWN if not known[reason]]
+        problems += [
+            f"no longer a difference: {excuse}" for excuse in KNOWN if not (excuse in needed or excuse.by_luck)
+        ]
         with capsys.disabled():
-            print(f"\n{len(engine.schemas)} ops: {dict(total)}; {known.total()} known differences")
+            print(f"\n{len(engine.schemas)} ops: {dict(total)}; {known} known differences")
     assert not problems, f"{len(problems)} problems:\n" + "\n".join(problems[:100])
+
+
+def example_of(excuse, engine, samples):
+    """The first finding of the whole sweep that needs it."""
+    for name in excuse.names:
+        # Most in-place calls are a variant of the plain op's.
+        name = name if name in samples else name.replace("_.", ".")
+        calls = cases(name, *samples[name], whole=True)
+        calls = ((variant, call) for variant, call in calls if excuse.is_for(call, variant))
+        for finding in findings_of(engine, name, calls, collections.Counter()):
+            if excuse in excuses_for(finding):
+                return finding
+    return None
+
+
+def wrong_answers(finding, excuse):
+    """The engine's result with another shape or dtype, or with one wrong element where the excuse applies."""
+    ours = finding.ours
+    yield ours.unsqueeze(0)
+    yield ours.to(torch.int16 if ours.dtype != torch.int16 else torch.int8)
+    if not ours.numel() or is_random(finding.call):
+        return
+    covered = excuse.covered(finding).expand(ours.shape)
+    place = tuple((covered if finding.wrong is None else covered & finding.wrong).nonzero()[0])
+    value = ours[place].item()
+    if not ours.is_floating_point():
+        values = [not value] if ours.dtype == torch.bool else [value ^ 64]
+    elif math.isfinite(value):
+        rounding = max(judge.TOLERANCES[ours.dtype], judge.TOLERANCES.get(finding.call.dtype, 0))
+        size = abs(value) + max(ours.double().abs().nan_to_num(0, 0).mean().item(), 1)
+        values = [value + 3 * (excuse.bound or rounding * max(judge.SLACK.values())) * size]
+        # Some ops have another excuse for an infinity in place of PyTorch's NaN.
+        values += [math.inf] * (finding.wrong is None or not finding.theirs[place].isnan())
+    else:
+        values = [7.25]
+    for value in values:
+        wrong = ours.clone()
+        wrong[place] = value
+        yield wrong
+
+
+def is_excused_with(finding, ours):
+    """Whether the sweep would pass this result in place of the engine's."""
+    results = list(finding.answer[finding.stage])
+    results[finding.result] = ours
+    found = judged(finding.call, finding.variant, finding.answer | {finding.stage: results}, pytorchs(finding.call))
+    return all(excuses_for(other) for other in found if (other.stage, other.result) == (finding.stage, finding.result))
+
+
+def test_no_excuse_covers_an_invented_answer(engine, samples):
+    problems = []
+    for excuse in (excuse for excuse in KNOWN if excuse.kind in ("value", "shape", "dtype")):
+        if not (finding := example_of(excuse, engine, samples)):
+            problems += [f"nothing needs: {excuse}"] * (not excuse.by_luck)
+            continue
+        problems += [
+            f"{ours} passes: {excuse}" for ours in wrong_answers(finding, excuse) if is_excused_with(finding, ours)
+        ]
+        call = finding.call
+        elsewhere = [{"call": dataclasses.replace(call, name="aten.add.Tensor")}, {"result": 99}, {"kind": "error"}]
+        elsewhere += [{"call": dataclasses.replace(call, dtype=d)} for d in set(NAMES) - set(excuse.dtypes)]
+        elsewhere += [{"stage": stage} for stage in judge.STAGES if stage not in excuse.stages]
+        problems += [f"{to} passes: {excuse}" for to in elsewhere if excuse.fits(dataclasses.replace(finding, **to))]
+    assert not problems, "\n".join(problems)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "ours", "invented"),
+    [
+        ("topk", {"k": 2}, [0, 2], [[2, 0], [0, 0], [0, 1], [0, 3]]),
+        ("sort", {}, [1, 0, 2, 3], [[1, 0, 0, 3], [0, 1, 2, 3]]),
+        ("kthvalue", {"k": 3}, 2, [1, -1, 4]),
+        ("mode", {}, 3, [1, -1, 4]),
+    ],
+)
+def test_a_tie_excuses_only_the_right_places(name, arguments, ours, invented):
+    call = Call(f"aten.{name}.default", {"self": torch.tensor([5.0, 1.0, 5.0, 5.0])} | arguments, torch.float32)
+    values = pytorchs(call)["values"][0]
+
+    def passes(places):
+        places = torch.tensor(places)
+        theirs = {"values": [values, torch.full_like(places, 99)]}
+        (finding,) = judge.differences({"values": [values, places]}, theirs, {}, call.dtype)
+        return excuses_for(Finding(**vars(finding), call=call, variant="as_given", answer={"values": [values, places]}))
+
+    assert passes(ours)
+    assert not list(filter(passes, invented))
