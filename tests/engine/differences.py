@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from engine import judge
+from engine import judge, variants
 from engine.calls import Call, parameters, tensors
 
 aten = torch.ops.aten
@@ -350,6 +350,49 @@ def only_bias(f):
     return zeros if f["bias"] is None else zeros + f["bias"].view(-1, *[1] * len(sizes))
 
 
+def unvectorized(f):
+    return f.as_in(variants.non_contiguous(f.call, None))
+
+
+def mode_without_nan(f):
+    """Each NaN becomes a number of its own, above all others."""
+    x = f["self"].double().nan_to_num(math.nan, 1e300, -math.inf)
+    distinct = torch.arange(2, 2 + x.numel(), dtype=torch.float64).view(x.shape) * 1e300
+    values = f.as_in(f.call.having(self=x.where(~x.isnan(), distinct)))
+    return values.masked_fill(values == 1e300, math.inf).masked_fill(values > 1e300, math.nan)
+
+
+def gaps(left, right):
+    return left.unsqueeze(-2) - right.unsqueeze(-3)
+
+
+def distance_gradient(f):
+    """For p of 1 or infinity, where the sign of a NaN is 0 and a gap that is not the widest has no share."""
+    if "cdist" in f.call.name:
+        gap, grad, distance = gaps(f["x1"], f["x2"]), f["grad_output"], f["cdist"]
+    else:
+        gap, pairs = gaps(f["self"], f["self"]), tuple(torch.triu_indices(len(f["self"]), len(f["self"]), 1))
+        upper = (gap.new_zeros(gap.shape[:2]).index_put(pairs, f[key]) for key in ["grad_output", "pdist"])
+        grad, distance = (half + half.T for half in upper)
+    signs = gap.sign() if f["p"] == 1 else gap.sign().where(gap.abs() == distance.unsqueeze(-1), 0)
+    return (grad.unsqueeze(-1) * signs).sum(-2)
+
+
+def is_hidden_from_lost_query(f):
+    lost = ~f["logsumexp"].isfinite().unflatten(1, (f["key"].shape[1], -1)).all(2)
+    hidden = torch.arange(f["key"].shape[-2]).unsqueeze(-1) > torch.arange(lost.shape[-1])
+    return f["is_causal"] and (hidden & lost.unsqueeze(-2)).any(-1, keepdim=True)
+
+
+def is_infinite_beside_lost(f):
+    lost = torch.nn.functional.pad(~f.theirs.isfinite(), [1, 1])
+    return f.ours.isinf() & f.theirs.isfinite() & (lost[..., :-2] | lost[..., 2:])
+
+
+def from_finite_gradients(f):
+    return f.as_in(f.call.having(grad_output=f["grad_output"].nan_to_num(0, 0, 0)))
+
+
 def because(reason):
     return functools.partial(Excuse, reason)
 
@@ -368,6 +411,8 @@ kept_infinity = because("An infinity stays one in these sums, where the order of
 unfinished = because("Given nothing to compute, these kernels of PyTorch leave their result unshaped or unwritten.")
 no_channels = because("A convolution over no channels still has its filters, and a window cannot be empty.")
 divisors = because("PyTorch adds 1e-12 to the divisors of these derivatives, and the engine bounds them by it.")
+rounded_place = because("A place that falls on a pixel is rounded to its other side, so an infinity spreads there.")
+unchecked = because("The engine lacks this check.")
 NON_FINITE = {"variant": "non_finite"}
 EMPTY = {"variant": "empty", "where": has_empty_argument}
 
@@ -580,6 +625,69 @@ KNOWN = [
         "Scores need a class, even if all labels are ignored.",
         "nll_loss_forward", FLOATS, "error", **EMPTY, says="is out of bounds for size 0",
     ),
+    replayed_floats("addmv", BOOL, "error", **EMPTY, says="which is not bool"),
+    unfinished("multilabel_margin_loss_forward", FLOATS, **EMPTY, gives=loss_of_nothing, by_luck=True),
+    kept_infinity("_trilinear", FLOATS, **NON_FINITE, where=infinity_for_nan),
+    Excuse(
+        "The order of terms decides whether a lost element is NaN or Inf.",
+        "_ctc_loss upsample_trilinear3d_backward _scaled_dot_product_flash_attention_for_cpu_backward",
+        FLOATS, **NON_FINITE, results=(0, 1, 2), where=lost_in_both,
+    ),
+    Excuse(
+        "An index is checked even if there is nothing to fill or to score.",
+        "index_fill.int_Scalar nll_loss2d_forward", EVERY_DTYPE, "error", **EMPTY, says="is out of bounds for size 0",
+    ),
+    Excuse(
+        "At a NaN, PyTorch's vector loop disagrees with its scalar loop, which the engine follows.",
+        "hardshrink_backward hardswish_backward hardtanh_backward logit_backward softshrink_backward",
+        FLOATS, **NON_FINITE, where=lambda f: f["self"].isnan(), gives=unvectorized, by_luck=True,
+    ),
+    Excuse(
+        "PyTorch ignores the stride of concatenated targets.",
+        "_ctc_loss", FLOATS[:2], variant="non_contiguous", where=lambda f: f["targets"].ndim == 1,
+        gives=lambda f: f.as_in(f.call.changed(torch.Tensor.contiguous, ["targets"])),
+    ),
+    Excuse(
+        "A NaN upsets the order in which PyTorch looks for the mode.",
+        "mode", FLOATS, **NON_FINITE, where=lambda f: f["self"].isnan().any(), gives=mode_without_nan,
+    ),
+    Excuse(
+        "The widest gap is NaN if any is. PyTorch's skips a NaN.",
+        "_cdist_forward", FLOATS[:2], **NON_FINITE, gives=nan,
+        where=lambda f: f["p"] == math.inf and gaps(f["x1"], f["x2"]).isnan().any(-1),
+    ),
+    avoided_nan(
+        "_cdist_backward _pdist_backward", FLOATS[:2], **NON_FINITE, gives=distance_gradient,
+        where=lambda f: f["p"] in (1, math.inf) and their_nan(f),
+    ),
+    Excuse(
+        "A NaN stays one, where PyTorch first looks whether the other argument is 0 or infinite.",
+        "igamma igammac", FLOATS, **NON_FINITE, where=lambda f: f["self"].isnan() | f["other"].isnan(), gives=nan,
+    ),
+    Excuse(
+        "PyTorch's expansion for large arguments is less exact.",
+        "igammac igammac_", (torch.float64, torch.int32), results=(0, 1), bound=2e-9,
+        where=lambda f: f.ours.dtype == torch.float64 and f["self"] > 20,
+    ),
+    Excuse(
+        "A divisor that the result's dtype cannot hold is taken as it is, not wrapped.",
+        "fmod.Tensor", SIGNED, variant="promoted", where=lambda f: f.ours.dtype == torch.uint8 and f["other"] < 0,
+        gives=in_i64,
+    ),
+    Excuse(
+        "PyTorch does not check the size of an empty result.",
+        "repeat_interleave.Tensor", INTEGERS, "error", **EMPTY, says="output_size must be 0",
+    ),
+    Excuse(
+        "PyTorch lets a number overflow these dtypes, and the engine refuses it.",
+        "scalar_tensor", HALVES, "error", says="without overflow",
+        where=lambda f: abs(f["s"]) > torch.finfo(f.call.dtype).max,
+    ),
+    Excuse(
+        "PyTorch ignores empty weights, and counts in i64.",
+        "bincount", INTEGERS, "dtype", **EMPTY, gives=lambda f: f.theirs.double(),
+    ),
+    no_channels("convolution_backward", HALVES, "accepted", **EMPTY, says="non-empty", by_luck=True),
     # Faults of the engine, each held to what it does now.
     Excuse(
         "A fractional threshold promotes integers to f32, where PyTorch truncates it.",
@@ -595,5 +703,21 @@ KNOWN = [
         "_ctc_loss_backward", FLOATS[:2], **NON_FINITE, gives=lambda f: f["log_probs"].exp() * f["grad"].unsqueeze(-1),
         where=lambda f: f["neg_log_likelihood"].isnan().unsqueeze(-1),
     ),
+    Excuse("An outer product takes no bool.", "addr addr_", BOOL, "error", says="which is not bool"),
+    Excuse(
+        "The tail of zeta's sum is a NaN for an infinite power.",
+        "special_zeta", FLOATS[:2], **NON_FINITE, where=lambda f: f["self"].isposinf() & nan_for_infinity(f),
+    ),
+    Excuse(
+        "A query whose logsumexp is lost also spoils the values that the causal mask hides from it.",
+        "_scaled_dot_product_flash_attention_for_cpu_backward",
+        FLOATS, **NON_FINITE, results=(2,), where=is_hidden_from_lost_query, gives=nan,
+    ),
+    rounded_place("upsample_trilinear3d_backward", HALVES, **NON_FINITE, where=is_infinite_beside_lost),
+    rounded_place("upsample_trilinear3d_backward", HALVES, **NON_FINITE, where=their_nan, gives=from_finite_gradients),
+    unchecked("col2im", F64, "accepted", variant="misshapen", says="to be divisible by the product of kernel_size"),
+    unchecked("glu_backward", FLOATS, "accepted", **EMPTY, says="doesn't match the broadcast shape"),
+    unchecked("randint.low", (torch.uint8,), "accepted", says="from is out of bounds"),
+    unchecked("rrelu_with_noise", F64, "accepted", variant="misshapen", says="noise tensor shape must match"),
 ]
 # fmt: on
