@@ -217,11 +217,10 @@ def wrong_answers(finding, excuse):
 
 
 def is_excused_with(finding, ours):
-    """Whether the sweep would pass this result in place of the engine's."""
-    results = list(finding.answer[finding.stage])
-    results[finding.result] = ours
-    found = judged(finding.call, finding.variant, finding.answer | {finding.stage: results}, pytorchs(finding.call))
-    return all(excuses_for(other) for other in found if (other.stage, other.result) == (finding.stage, finding.result))
+    """Whether this would pass in place of the engine's result. PyTorch's is reused, as it may be unwritten memory."""
+    stage, call = finding.stage, finding.call
+    found = judge.differences({stage: [ours]}, {stage: [finding.theirs]}, {}, call.dtype, "backward" in call.name)
+    return all(excuses_for(dataclasses.replace(finding, **vars(other) | {"result": finding.result})) for other in found)
 
 
 def test_no_excuse_covers_an_invented_answer(engine, samples):
