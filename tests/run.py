@@ -1,7 +1,7 @@
 """Sets up `.venv` with PyTorch and a fresh build of gradtape, and runs the Rust and Python tests.
 
 Arguments go to pytest. `--full` runs the long suites whole, in place of a seeded sample. `--oldest` then also installs
-the wheel beside the oldest PyTorch that it supports, in `.venv-oldest`, and runs the adapter's tests there.
+the wheel beside the oldest PyTorch that it supports, in `.venv-oldest`, and runs the front end's tests there.
 """
 
 import os
@@ -13,13 +13,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-ADAPTER_TESTS = [
-    *("pytorch/test_recording.py", "pytorch/test_fan_in.py", "pytorch/test_accessors.py", "recorder/test_keyframes.py"),
-    *(
-        "debugger/test_mechanisms.py",
-        "debugger/test_runtime_errors.py",
-        "pytorch/test_modules.py::test_a_deep_graph_is_freed_without_overflowing_the_stack",
-    ),
+OLDEST_TESTS = [
+    "debugger/test_mechanisms.py",
+    "debugger/test_runtime_errors.py",
+    "pytorch/test_accessors.py",
+    "pytorch/test_fan_in.py",
+    "pytorch/test_modules.py::test_a_deep_graph_is_freed_without_overflowing_the_stack",
+    "pytorch/test_modules.py::test_fast_paths_and_modules_that_pytorch_has_no_samples_for",
+    "pytorch/test_recording.py",
+    "recorder/test_keyframes.py",
 ]
 
 
@@ -66,4 +68,4 @@ with tempfile.TemporaryDirectory() as wheels, ThreadPoolExecutor(1) as downloads
     run("cargo", "test", "--release", "--locked", "--workspace", "--", *["--include-ignored"] * ("--full" in sys.argv))
     test_wheel(newest.result(), wheel, *(argument for argument in sys.argv[1:] if argument != "--oldest"))
     if oldest:
-        test_wheel(oldest.result(), wheel, *(f"tests/{name}" for name in ADAPTER_TESTS))
+        test_wheel(oldest.result(), wheel, *(f"tests/{name}" for name in OLDEST_TESTS))

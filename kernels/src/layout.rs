@@ -106,7 +106,14 @@ impl Layout {
     }
 
     /// Whether the elements cover every byte of the [`span`](Self::span) exactly once, in any dimension order.
+    #[inline]
     pub fn is_dense(&self) -> bool {
+        let row_major = |covered: u64, (&size, &stride)| (stride == covered).then(|| covered.saturating_mul(size));
+        let is_row_major = self.shape.iter().zip(&self.strides).rev().try_fold(1, row_major).is_some();
+        is_row_major || self.is_dense_in_any_order()
+    }
+
+    fn is_dense_in_any_order(&self) -> bool {
         let mut covered = 1u64;
         self.numel() == 0
             || self.moving_dims().iter().all(|dim| {

@@ -1,4 +1,7 @@
 //! Threads that join a job if they get to it in time.
+//!
+//! Rayon can't serve here. A caller from outside its pool sleeps until the pool has done the job, and so pays two
+//! wake-ups, which is more than most kernels take. Here the caller works too, and never waits for a helper to start.
 
 use std::any::Any;
 use std::hint::spin_loop;

@@ -102,6 +102,7 @@ impl Traits {
         self.hazard(hazard).remedy(remedy)
     }
 
+    #[inline]
     pub fn is(&self, special: Special) -> bool {
         self.special == Some(special)
     }

@@ -18,7 +18,7 @@ def pytest_generate_tests(metafunc):
     if "case" in metafunc.fixturenames:
         cases, is_full = corpus(), metafunc.config.getoption("--full")
         seeds = [[2, 6, 9, LATEST] if is_full else [random.Random(it.name).choice([4, 7, 10, LATEST])] for it in cases]
-        metafunc.parametrize(("case", "seeds"), zip(cases, seeds, strict=True), ids=[case.name for case in cases])
+        metafunc.parametrize(("case", "seeds"), list(zip(cases, seeds, strict=True)), ids=[case.name for case in cases])
 
 
 def test_a_case_gets_the_same_answers(build, case, seeds):
@@ -29,7 +29,7 @@ def test_a_case_gets_the_same_answers(build, case, seeds):
 
 
 def overflowing_gradient(model, x, step):
-    return model(x).mean() * (1e24 if step == 4 else 1)
+    return model(x).mean() * (1e30 if step == 4 else 1)
 
 
 def vanishing_gradient(model, x, step):

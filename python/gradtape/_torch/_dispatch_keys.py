@@ -19,6 +19,7 @@ from gradtape._torch._traits import traits
 _AUTOCAST = [key for name, key in DispatchKey.__members__.items() if name.startswith("Autocast") and name != "Autocast"]
 _BACKENDS = DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.MPS, DispatchKey.XPU
 _OWN_NAMESPACES = {"aten", "prim", "profiler", "c10d", "_c10d_functional", "fsdp"}
+_keys_above_the_mode = torch.overrides.enable_reentrant_dispatch
 
 
 @functools.cache
@@ -48,7 +49,7 @@ def can_take_apart(op: Any, args: tuple[Any, ...]) -> bool:
 
 def take_apart(mode: TorchDispatchMode, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
     """Runs a composite op so that the mode sees its parts, as it does outside `inference_mode`."""
-    with torch._C._RestorePythonTLSSnapshot(), contextlib.ExitStack() as undo:
+    with _keys_above_the_mode(), contextlib.ExitStack() as undo:
         for key in _already_applied(op):
             undo.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, True))
         _push_mode(mode)
@@ -64,7 +65,7 @@ def feels_autocast(op: Any) -> bool:
 
 
 def autocast_inside(op: Any) -> list[DispatchKey]:
-    with torch._C._RestorePythonTLSSnapshot():
+    with _keys_above_the_mode():
         were_on = [key for key in _AUTOCAST if not torch._C._dispatch_tls_is_dispatch_key_excluded(key)]
     return [key for key in were_on if key not in _already_applied(op)]
 

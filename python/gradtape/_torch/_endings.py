@@ -71,7 +71,8 @@ class ProcessEnding:
         def exit(*args: Any) -> Any:
             if threading.current_thread() is threading.main_thread() and len(args) < 2:
                 frames = list(traceback.walk_stack(sys._getframe(1)))
-                self._latest = Ending.by_exit(*args or [None], sys.exc_info()[1], frames), frames[-1][0].f_lasti
+                ending = Ending.by_exit(args[0] if args else None, sys.exc_info()[1], frames)
+                self._latest = ending, frames[-1][0].f_lasti
             return original(*args)
 
         return exit

@@ -1,11 +1,13 @@
 //! Linking backward ops to forward ops, by the sequence number that autograd gives each node.
 
+use super::address;
 use super::context::Context;
 use super::deep_graphs::bound_recursion;
 use gradtape_recorder::format::{NameId, Names};
 use gradtape_recorder::record::OpNumber;
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::{PyType, PyWeakrefMethods, PyWeakrefReference};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 use std::thread::ThreadId;
@@ -41,8 +43,8 @@ impl Thread {
 pub(super) struct Autograd {
     threads: FxHashMap<ThreadId, Thread>,
     threads_seen: u32,
-    /// By name, since holding a custom function's class would hold all that it closes over.
-    node_names: FxHashMap<String, NameId>,
+    /// By their classes. Holding that of a custom function would hold all that it closes over.
+    node_names: FxHashMap<usize, (Py<PyWeakrefReference>, NameId)>,
     /// The thread that last called backward, and where. On a GPU the pass itself runs on others.
     caller: Option<(u32, NameId)>,
 }
@@ -109,37 +111,43 @@ impl Autograd {
         self.caller.map(|(_, site)| site)
     }
 
+    fn name_of(&mut self, class: &Bound<'_, PyType>, cx: &mut Context) -> PyResult<NameId> {
+        match self.node_names.get(&address(class)) {
+            Some((reference, name)) if reference.bind(cx.py).upgrade().is_some() => Ok(*name),
+            _ => {
+                let name = cx.recording.text(class.name()?.to_str()?);
+                self.node_names.insert(address(class), (PyWeakrefReference::new(class)?.unbind(), name));
+                Ok(name)
+            }
+        }
+    }
+
     pub fn running_node<'py>(&mut self, cx: &mut Context<'_, 'py>) -> PyResult<Option<Node<'py>>> {
         let (py, node) = (cx.py, cx.bridge.current_node.bind(cx.py).call0()?);
         if node.is_none() {
             return Ok(None);
         }
-        let kind = node.get_type().name()?;
-        let kind = kind.to_str()?;
-        let name = self
-            .node_names
-            .get(kind)
-            .copied()
-            .unwrap_or_else(|| *self.node_names.entry(kind.to_owned()).or_insert(cx.recording.text(kind)));
+        let name = self.name_of(&node.get_type(), cx)?;
         Ok(Some(match node.call_method0(intern!(py, "_sequence_nr"))?.extract()? {
             ACCUMULATE_GRAD => {
                 Node { name, number: None, forward: None, variable: node.getattr(intern!(py, "variable")).ok() }
             }
             number => {
                 bound_recursion(&node, number)?;
-                let forward = self.maker_of(number, kind, cx.recording.names());
+                let forward = self.maker_of(number, name, cx.recording.names());
                 Node { name, number: Some(number), forward, variable: None }
             }
         }))
     }
 
     /// Several threads may have used a number. Then the node's name decides, then who runs backward, then age.
-    fn maker_of(&mut self, number: u64, node: &str, names: &Names) -> Option<Link> {
+    fn maker_of(&mut self, number: u64, node: NameId, names: &Names) -> Option<Link> {
         let (thread, Autograd { threads, caller, .. }) = (self.this_thread(), &*self);
         let candidates = threads.values().filter_map(|maker| Some((maker.number, maker.link(number)?)));
         let likelihood = |&(maker, (op, site)): &(u32, Link)| {
             let made = names.site_op(site);
-            let is_namesake = made.is_some_and(|def| gradtape_ops::aten::is_node_of(node, &def.name));
+            let is_namesake =
+                made.is_some_and(|def| gradtape_ops::aten::is_node_of(names.text(node).unwrap_or_default(), &def.name));
             (is_namesake, maker == thread, Some(maker) == caller.map(|(caller, _)| caller), op)
         };
         candidates.max_by(|a, b| likelihood(a).cmp(&likelihood(b))).map(|(_, link)| link)

@@ -360,7 +360,10 @@ impl Window {
         let (storage, layout) = (call.output_storages[output].0, &drawn.tensor.layout);
         let (range, reads_values) = (layout.span(), !is_dropout && call.reads().next().is_some());
         if !is_dropout && !reads_values && size(&range) <= DRAW_BYTES {
-            return self.capture(storage, range, before, cx);
+            return match self.copy(storage, range.clone(), &mut cx.memory) {
+                Some(content) => self.add_piece(Need { before, storage: Some(drawn.tensor.storage), range }, content),
+                None => self.capture(storage, range, before, cx),
+            };
         }
         let drawn_bytes = self.drawn_bytes + size(&range).max(1 << 14);
         // The engine draws its own numbers again.
