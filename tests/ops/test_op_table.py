@@ -257,7 +257,9 @@ def bounds(call: Call) -> bool | None:
         return None
     scaled = [call.changed(lambda tensor, scale=scale: tensor * scale) for scale in (1e-6, 1, 1e6)]
     limits = [(call, most) for call in scaled if (most := ceiling(call)) is not None]
-    return all((call.values().abs() <= MARGIN * most).all() for call, most in limits) if limits else None
+    # As in the debugger, an infinity stands for the end of its dtype's range, which a cast to f16 can pass.
+    sizes = [(elements([it.nan_to_num(math.nan) for it in floats(call.results())]), most) for call, most in limits]
+    return all((values.abs() <= MARGIN * most).all() for values, most in sizes) if limits else None
 
 
 def floors(call: Call) -> bool | None:
