@@ -152,11 +152,11 @@ fn is_uuid(text: &str) -> bool {
 }
 
 /// A pattern whose group `it`, or whose value, is blanked if the function agrees.
-type Rule = (Regex, fn(&Find) -> bool);
+type Rule<Pattern> = (Pattern, fn(&Find) -> bool);
 
-static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| {
+static RULES: LazyLock<Vec<Rule<Regex>>> = LazyLock::new(|| {
     let scheme = r"(?:(?:bearer|basic|token) +)?";
-    let rules: [(&str, fn(&Find) -> bool); _] = [
+    let rules: [Rule<&str>; _] = [
         (r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?<it>(?s:.+?))(?:-----END |\z)", |_| true),
         // A password may have any of a URL's own marks in it.
         (&format!(r#"://(?<it>[^\s"'`/:]*:{BARE}*|[^\s"'`/]+)@"#), |_| true),

@@ -3,7 +3,7 @@
 use super::exceptions;
 use super::incident::{Incident, Severity, Symptom, is_parameter};
 use super::lineage::Lineage;
-use super::skips::Judge;
+use super::skips::{Judge, Stall};
 use crate::Node;
 use crate::diagnose::origin::cause::{Cause, Source, Value};
 use crate::diagnose::origin::walk::Walker;
@@ -52,10 +52,11 @@ impl<'r> Finder<'r> {
     }
 
     /// Each skipped batch may go wrong at another layer. The failure of the first is the failure of them all.
-    fn stall(&mut self, cause: Cause, stall: Symptom<'r>) {
-        let step = self.rank.steps.step_of(stall.event());
-        let is_new = !(0..self.incidents.len()).any(|index| self.continues(index, &cause, stall));
-        match self.incidents.iter_mut().find(|it| is_new && it.cause.is_some() && it.step() == step) {
+    fn stall(&mut self, cause: Cause, stall: Stall<'r>) {
+        let (of_first, stall) = (self.walker.cause_of(&stall.first.value), Symptom::Stall(stall));
+        let continued = |cause: &Cause| (0..self.incidents.len()).find(|&index| self.continues(index, cause, stall));
+        let first = of_first.filter(|_| continued(&cause).is_none()).and_then(|cause| continued(&cause));
+        match first.map(|index| &mut self.incidents[index]) {
             Some(first) => first.add(stall, Severity::Harmful),
             None => self.add(Some(cause), Severity::Harmful, stall),
         }
@@ -190,7 +191,7 @@ pub fn incidents<'r>(rank: &'r Rank, harmless: &[Harmless]) -> Vec<Incident<'r>>
     // A stall may belong to any trial.
     finder.trial = 0;
     for (cause, stall) in (Judge { rank, walker: &finder.walker, lineage: &finder.lineage }).stalls() {
-        finder.stall(cause, Symptom::Stall(stall));
+        finder.stall(cause, stall);
     }
     let is_latest = |harm: &Harm| finder.incidents.iter().all(|incident| incident.symptom.event() < harm.op);
     if let Some(harm) = suspected.filter(|harm| finder.was_cut_short(harm.op) && is_latest(harm)) {
