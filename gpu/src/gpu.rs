@@ -2,8 +2,8 @@
 
 use crate::driver::{Buffer, Description, Driver, Kernel, Result};
 use crate::job::{Job, Order, View};
-use crate::measure::RESULT_BYTES;
 use crate::program::{Sink, compile};
+use crate::report::RESULT_BYTES;
 use crate::staging::Queue;
 use gradtape_kernels::{
     Address, Class, Combine, DType, Device, DeviceError, Fold, Later, Measurement, Operand, Outbox, Program, Segment,

@@ -18,6 +18,7 @@ mod opencl;
 mod probe;
 mod product;
 mod program;
+mod report;
 mod selftest;
 mod source;
 mod staging;

@@ -3,8 +3,8 @@
 use crate::driver::{GROUP, MOST_BUFFERS};
 use crate::fold::Flag;
 use crate::job::{MOST_DIMS, MOST_SETTINGS};
-use crate::measure::{Bins, REPORT_WORDS};
 use crate::program::{REGISTERS, Step};
+use crate::report::{Bins, REPORT_WORDS};
 use gradtape_kernels::{Binary, Class, DType, F32_TABLE, F64_TABLE, TWO_OVER_PI, Table, Unary};
 
 /// Defines `Enum_Variant` as each variant's number.

@@ -2,7 +2,7 @@
 
 use crate::driver::{Buffer, Driver, Kernel, MOST_BUFFERS, Result};
 use crate::job::Job;
-use crate::measure::{REPORT_BYTES, REPORT_WORDS, Request};
+use crate::report::{REPORT_BYTES, REPORT_WORDS, Request};
 use gradtape_kernels::{DeviceError, Later, Measurement};
 use memmap2::{MmapMut, MmapRaw};
 use std::collections::VecDeque;

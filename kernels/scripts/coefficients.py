@@ -81,7 +81,7 @@ def literal(value: mp.mpf, bits: int) -> str:
 
 
 print("//! The constants of the math functions. `scripts/coefficients.py` writes this file.\n")
-print("#![allow(clippy::approx_constant)]\n\nuse super::real::Table;")
+print("#![allow(clippy::approx_constant)]\n\nuse super::constants::Table;")
 for name, bits in [("f32", 24), ("f64", 53)]:
     print(f"\npub const {name.upper()}: Table<{name}> = Table {{")
     polynomial = False

@@ -17,16 +17,9 @@ FILES_IN_CIRCLES = {
         device dispatch dispatch/args dispatch/op dispatch/value launch ops ops/promotion ops/replayed
         ops/replayed/on_host ops/replayed/special ops/strided raw record record/environment record/exits record/flags
         record/ops record/panics record/recheck record/sites tensor""",
-    "gpu": "gpu measure staging",
-    "kernels": """cpu/chain cpu/fuse cpu/machine cpu/matmul cpu/matmul/part cpu/matmul/plan math/real math/table
-        stats/format stats/tally""",
-    "recorder": """format/arguments format/events read read/archives read/chunks read/scan write/disk write/earlier
-        write/merge write/queue write/retention""",
 }
 MODULES_IN_CIRCLES = {
     "engine": "autograd device dispatch launch nn ops raw record tensor transfer weights",
-    "gpu": "gpu measure staging",
-    "recorder": "read write",
 }
 
 Module = tuple[str, ...]

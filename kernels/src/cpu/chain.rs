@@ -2,11 +2,13 @@
 //!
 //! A loop for each instruction would store every value and load it again, which costs more than the arithmetic.
 
-use super::machine::Id;
 use super::routine::{Routine, compiled, prefetch_far};
 use super::tensor::Pointer;
 use super::vector::Vector;
 use crate::Simd;
+
+/// A value, by its number. The first are the streams themselves.
+pub type Id = usize;
 
 /// A dense `f32` value of the tile, or one number for all of it.
 #[derive(Clone, Copy, PartialEq)]

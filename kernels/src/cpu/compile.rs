@@ -3,12 +3,13 @@
 use smallvec::{SmallVec, smallvec};
 
 use super::analysis::Analysis;
+use super::arithmetic::Arithmetic;
 use super::axes::{Axes, Axis};
+use super::chain::Id;
 use super::copy::copier;
 use super::finish::{UNASSIGNED, finish};
-use super::fuse::Arithmetic;
 use super::loops::{self, Loop, Scalars};
-use super::machine::{Action, Extent, Home, Id, Plan, Step, Value};
+use super::machine::{Action, Extent, Home, Plan, Step, Value};
 use super::tensor::{Tensor, dtype_of, invalid};
 use super::{convert, random};
 use crate::{Class, DType, DeviceError, Instruction, Program, Simd, Slot};

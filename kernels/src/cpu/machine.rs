@@ -2,9 +2,9 @@
 
 use smallvec::SmallVec;
 
-use super::chain::{Chain, Link};
+use super::arithmetic::Arithmetic;
+use super::chain::{Chain, Id, Link};
 use super::copy::{Copier, Grid, Transfer};
-use super::fuse::Arithmetic;
 use super::loops::{Buffers, Loop};
 use super::random::{Draws, Generator};
 use super::routine::prefetch_far;
@@ -20,9 +20,6 @@ pub enum Extent {
     /// One for each element.
     Tile,
 }
-
-/// A value, by its number. The first are the streams themselves.
-pub type Id = usize;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Value {

@@ -4,6 +4,7 @@
 //! primitive cuts its work into tasks that write separate elements, and hands them to the `team`.
 
 mod analysis;
+mod arithmetic;
 mod axes;
 mod blocks;
 mod chain;

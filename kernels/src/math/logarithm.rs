@@ -1,6 +1,7 @@
 //! Logarithms, from `log(1 + f) = 2 atanh(s)` with `s = f / (2 + f)`.
 
-use super::real::{Real, Table, exact_product, exact_sum, ordered_sum, polynomial, select};
+use super::constants::Table;
+use super::real::{Real, exact_product, exact_sum, ordered_sum, polynomial, select};
 
 /// `e` and `f` for which `|x| = 2^e (1 + f)`, with `1 + f` between √½ and √2.
 #[inline(always)]

@@ -2,7 +2,7 @@
 
 #![allow(clippy::approx_constant)]
 
-use super::real::Table;
+use super::constants::Table;
 
 pub const F32: Table<f32> = Table {
     log2_e: 1.442695,

@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, f64x8, i32x16, i64x8, u8x16, u16x16, u32x16, u64x8};
 
-use super::tally::Numbers;
+use super::numbers::Numbers;
 use crate::DType;
 
 /// A real dtype. Each vector of it makes 16 words: 16 values, or 8 of 64 bits.

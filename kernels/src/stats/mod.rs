@@ -6,6 +6,7 @@
 mod block;
 mod digest;
 mod format;
+mod numbers;
 mod plan;
 mod schedule;
 mod summary;

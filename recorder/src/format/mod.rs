@@ -1,16 +1,20 @@
 //! What a trace holds. Field and variant names are the format: add to them, never rename them.
 
+mod arg;
 mod arguments;
 pub mod chunk;
 mod events;
+pub(crate) mod folders;
 mod keyframes;
 mod memory;
 mod names;
+pub(crate) mod status;
 mod summary;
 mod tensor;
 mod texts;
 
-pub use arguments::{Arg, Argument};
+pub use arg::Arg;
+pub use arguments::Argument;
 pub use events::*;
 pub use keyframes::*;
 pub use memory::*;

@@ -1,13 +1,12 @@
 //! One stream's chunks: checking, decompressing and decoding them on demand.
 
 use super::records::Records;
-use super::scan::read_at;
 use super::skipped::Skipped;
 use crate::format::Record;
 use crate::format::chunk::{CODEC_ROTATED, CODEC_ZSTD, Header, MAX_CHUNK_BYTES, checksum};
 use parking_lot::Mutex;
 use std::fs::File;
-use std::io;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,6 +14,13 @@ use std::sync::{Arc, OnceLock};
 
 /// No writer comes near this, and it bounds what a forged chunk of one-byte records can make a reader allocate.
 const MOST_RECORDS_IN_CHUNK: u32 = 1 << 20;
+
+pub(super) fn read_at(file: &mut File, offset: u64, most: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(most as usize);
+    file.seek(SeekFrom::Start(offset))?;
+    file.take(most).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
 
 pub(super) struct Source {
     pub path: PathBuf,

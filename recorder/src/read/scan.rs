@@ -1,13 +1,14 @@
 //! Finding the intact chunk headers in a trace's files.
 
-use super::chunks::{Chunk, Source};
+use super::chunks::{Chunk, Source, read_at};
 use super::{OpenError, Trace, archives};
 use crate::format::chunk::{HEADER_BYTES, Header, MAGIC};
+use crate::format::folders::{attempt_number, rank_number};
+use crate::format::status::why_stopped;
 use crate::format::{Stream, VERSION};
-use crate::write::{attempt_number, rank_number, why_stopped};
 use std::collections::VecDeque;
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -22,13 +23,6 @@ const MOST_DAMAGES_LISTED: usize = 100;
 const MOST_EXPANSION: u64 = 64;
 const FREE_BYTES: u64 = 16 << 20;
 const FREE_RECORDS: u64 = 1 << 20;
-
-pub(super) fn read_at(file: &mut File, offset: u64, most: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::with_capacity(most as usize);
-    file.seek(SeekFrom::Start(offset))?;
-    file.take(most).read_to_end(&mut bytes)?;
-    Ok(bytes)
-}
 
 fn find_magic(file: &mut File, mut offset: u64, end: u64) -> io::Result<Option<u64>> {
     while offset < end {
@@ -143,7 +137,13 @@ fn unpacks_too_far(trace: &Trace) -> bool {
         || sum(|header| header.count) > FREE_RECORDS + stored
 }
 
-pub(super) fn scan(path: &Path) -> Result<Trace, OpenError> {
+impl Trace {
+    pub fn open(path: impl AsRef<Path>) -> Result<Trace, OpenError> {
+        scan(path.as_ref())
+    }
+}
+
+fn scan(path: &Path) -> Result<Trace, OpenError> {
     let failed = |cause: io::Error| match cause.kind() {
         io::ErrorKind::NotFound => OpenError::NotFound(path.to_owned()),
         _ => OpenError::Io { path: path.to_owned(), cause },

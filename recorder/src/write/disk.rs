@@ -1,13 +1,14 @@
 //! The thread that writes: it takes chunks from the queue, makes room for them, and watches the disk.
 
+use super::RankFolder;
 use super::earlier::{Earlier, entries};
 use super::files::{Encoder, Files, RECORD_LEVEL, RawChunk, sync};
 use super::merge::merged;
 use super::queue::{Shared, kind_of};
 use super::retention::{Kind, SegmentId};
-use super::status::StatusFile;
-use super::{RankFolder, rank_number};
 use crate::format::Stream;
+use crate::format::folders::rank_number;
+use crate::format::status::StatusFile;
 use parking_lot::MutexGuard;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, SystemTime};

@@ -3,8 +3,9 @@
 //! What their diagnoses rest on is never deleted. A failure's values go after all ordinary ops, and the rest goes first.
 
 use super::postscript::POSTSCRIPT;
-use super::status::Status;
-use super::{Priority, RankFolder, attempt_number};
+use super::{Priority, RankFolder};
+use crate::format::folders::attempt_number;
+use crate::format::status::Status;
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};

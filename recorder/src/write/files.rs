@@ -14,6 +14,8 @@ use std::path::{Path, PathBuf};
 use zstd::bulk::Compressor;
 use zstd::zstd_safe::{CParameter, compress_bound};
 
+pub(super) const CHUNK_BYTES: usize = 4 << 20;
+
 /// Tensor values hardly compress, so they get a level that mostly looks for runs.
 const BLOCK_LEVEL: i32 = -5;
 pub(super) const RECORD_LEVEL: i32 = 2;

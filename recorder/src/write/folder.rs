@@ -1,12 +1,11 @@
 //! Claiming a place in a trace. Creating or moving a directory is the only lock, so it also works on a shared disk.
 
 use super::Launch;
+use crate::format::folders::{attempt_number, attempt_path, rank_name, rank_path};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-const ATTEMPT_PREFIX: &str = "attempt-";
 const LAUNCH_PREFIX: &str = "launch-";
-const RANK_PREFIX: &str = "rank-";
 /// Other jobs may begin this many while the ranks of one are starting.
 const MOST_ATTEMPTS_SEARCHED: usize = 1024;
 
@@ -26,22 +25,6 @@ pub struct RankFolder {
     pub path: PathBuf,
     pub attempt: u32,
     pub rank: u32,
-}
-
-pub(crate) fn attempt_number(folder_name: &std::ffi::OsStr) -> Option<u32> {
-    folder_name.to_str()?.strip_prefix(ATTEMPT_PREFIX)?.parse().ok()
-}
-
-pub(crate) fn rank_number(folder_name: &std::ffi::OsStr) -> Option<u32> {
-    folder_name.to_str()?.strip_prefix(RANK_PREFIX)?.parse().ok()
-}
-
-fn attempt_path(trace: &Path, attempt: u32) -> PathBuf {
-    trace.join(format!("{ATTEMPT_PREFIX}{attempt}"))
-}
-
-pub(super) fn rank_path(trace: &Path, attempt: u32, rank: u32) -> PathBuf {
-    attempt_path(trace, attempt).join(format!("{RANK_PREFIX}{rank}"))
 }
 
 fn failed(path: &Path) -> impl Fn(io::Error) -> FolderError {
@@ -108,7 +91,7 @@ pub fn begin_attempt(trace: &Path, launch: &Launch) -> Result<(u32, PathBuf), Fo
 /// Makes the attempt, with its marker and this rank, in one move. Returns false if another process was first.
 fn begin_with_rank(trace: &Path, attempt: u32, launch: &Launch) -> io::Result<bool> {
     let (staged, path) = (trace.join(format!(".{}", Launch::new_job())), attempt_path(trace, attempt));
-    let rank = staged.join(format!("{RANK_PREFIX}{}", launch.rank));
+    let rank = staged.join(rank_name(launch.rank));
     let moved = fs::create_dir_all(rank)
         .and_then(|()| marker(launch).map(|marker| fs::File::create(staged.join(marker))).transpose().map(drop))
         // Windows moves nothing onto a folder, even an empty one.

@@ -3,8 +3,7 @@
 //! A chunk is written twice a second, so a slow run's hold about a step each. A step compresses to less than half
 //! beside the one before it, which it mostly repeats.
 
-use super::files::{Encoder, RawChunk};
-use super::queue::CHUNK_BYTES;
+use super::files::{CHUNK_BYTES, Encoder, RawChunk};
 use crate::format::Stream;
 use crate::format::chunk::{HEADER_BYTES, Header};
 use std::io;

@@ -1,7 +1,6 @@
 //! One rank as a single file, with only some of its records.
 
-use super::files::{Encoder, RawChunk};
-use super::queue::CHUNK_BYTES;
+use super::files::{CHUNK_BYTES, Encoder, RawChunk};
 use crate::format::{End, Event, EventId, Record, Stream, Summary};
 use serde::Serialize;
 use std::io::{self, Write};

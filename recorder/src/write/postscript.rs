@@ -1,8 +1,8 @@
 //! Adding a last word to the summary of a rank whose writer is dead.
 
 use super::RankFolder;
-use super::folder::rank_path;
 use crate::format::chunk::{CODEC_ZSTD, Header, checksum};
+use crate::format::folders::rank_path;
 use crate::format::{Exit, Stream, Summary, VERSION};
 use crate::read::{Rank, Trace};
 use std::fs::File;

@@ -5,8 +5,8 @@
 //! claim of lowest priority is dropped, and with it every segment that no other claim needs. So keyframes can share the
 //! segments of frozen weights, and none is left with half of its values.
 
-use super::Share;
 use super::earlier::{Earlier, Group};
+use super::{Priority, Share};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::PathBuf;
@@ -15,24 +15,6 @@ use std::path::PathBuf;
 const FIRST_OWN_CLAIM: u64 = 1 << 32;
 /// A keyframe shares no segment with more values than this, so that those can go while it stays.
 const MOST_SHARED_BYTES: u64 = 256 << 10;
-
-/// Least first. Among equals, the oldest goes first.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Priority {
-    #[default]
-    Routine,
-    /// The first step, a spike, or a non-finite value that has come before.
-    Notable,
-    /// A step that the user asked for, or one that may yet turn out to explain a failure.
-    Wanted,
-    /// What routine ops count as while they are among the latest.
-    Recent,
-    /// The values of an earlier attempt's failures.
-    EarlierFailure,
-    Failure,
-    /// Never dropped.
-    FirstFailure,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {

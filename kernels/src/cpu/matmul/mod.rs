@@ -16,9 +16,6 @@ use super::team::Team;
 use super::tensor::Tensor;
 use crate::DeviceError;
 
-/// The terms of one chain.
-const PIECE: usize = 1024;
-
 pub fn matmul(
     team: &mut Team,
     left: Tensor,

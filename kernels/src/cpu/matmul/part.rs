@@ -1,9 +1,8 @@
 //! Computes one part of a product: packs its operands, runs the tiles, and delivers the sums.
 
-use super::PIECE;
 use super::dots::{DOTS_SIDE, Dots, dots};
 use super::panels::{Panels, cutter};
-use super::plan::{Part, Plan, SPARE_ROWS};
+use super::plan::{PIECE, Part, Plan, SPARE_ROWS};
 use super::tile::{Block, TILE_ROWS};
 use crate::Binary;
 use crate::DType;

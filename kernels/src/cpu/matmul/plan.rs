@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 
-use super::PIECE;
 use super::tile::{Kernels, TILE_ROWS};
 use crate::cpu::copy::Grid;
 use crate::cpu::team::{Team, share_start};
 use crate::cpu::tensor::{Tensor, dtype_of};
 use crate::{Class, DType, Simd};
+
+/// The terms of one chain.
+pub const PIECE: usize = 1024;
 
 /// The packed block of the right operand: half of a small second cache.
 const RIGHT_BYTES: usize = 256 << 10;

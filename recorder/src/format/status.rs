@@ -12,7 +12,7 @@ const STOPPED: &str = "stopped";
 const LONGEST_REASON: u64 = 2000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Status {
+pub(crate) enum Status {
     Running,
     /// Its process died, or its disk failed.
     Broken,
@@ -37,7 +37,7 @@ pub(crate) fn why_stopped(rank: &Path) -> Option<String> {
     Some(if reason.is_empty() { "the disk took no more data".to_owned() } else { reason })
 }
 
-pub(super) struct StatusFile {
+pub(crate) struct StatusFile {
     path: PathBuf,
     file: File,
 }

@@ -1,0 +1,53 @@
+use super::{Rank, chunks};
+use crate::format::{End, Start, Stream, Summary};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+/// Every attempt and rank under one path. Only chunk headers have been read.
+#[derive(Clone)]
+pub struct Trace {
+    pub path: PathBuf,
+    pub bytes: u64,
+    /// The highest format version among its chunks.
+    pub version: u16,
+    /// Parts of files that hold no intact chunk, in words.
+    pub unreadable: Vec<String>,
+    pub(super) attempts: BTreeSet<u32>,
+    pub(super) ranks: BTreeMap<(u32, u32), Vec<chunks::Chunk>>,
+    /// Why the writers failed that could not say so in a record.
+    pub(super) stopped: BTreeMap<(u32, u32), String>,
+}
+
+impl Trace {
+    /// In order. An attempt whose launch recorded nothing has no ranks.
+    pub fn attempts(&self) -> impl DoubleEndedIterator<Item = u32> {
+        self.attempts.iter().copied()
+    }
+
+    /// The first record of each rank of an attempt, which costs little to read.
+    pub fn starts(&self, attempt: u32) -> impl Iterator<Item = Start> {
+        self.ranks.range((attempt, 0)..=(attempt, u32::MAX)).filter_map(|(_, chunks)| {
+            let first =
+                |chunk: &&chunks::Chunk| chunk.header.stream() == Some(Stream::Summary) && chunk.header.first == 0;
+            let (_, record) = chunks::Index::new(chunks.iter().filter(first)).records(0..1).next()?;
+            if let Summary::Start(start) = record { Some(start) } else { None }
+        })
+    }
+
+    /// Why a writer of an attempt failed, though it may have left no record.
+    pub fn why_stopped(&self, attempt: u32) -> Option<&String> {
+        self.stopped.range((attempt, 0)..=(attempt, u32::MAX)).map(|(_, reason)| reason).next()
+    }
+
+    /// Reads the names and the summary of each rank of an attempt.
+    pub fn ranks(&self, attempt: u32) -> Vec<Rank> {
+        let ranks = self.ranks.range((attempt, 0)..=(attempt, u32::MAX));
+        let load = |(place @ &(attempt, number), chunks): (_, &Vec<_>)| {
+            let mut rank = Rank::load(attempt, number, chunks);
+            let stopped = self.stopped.get(place).map(|reason| End { gave_up: Some(reason.clone()), ..End::default() });
+            rank.end = rank.end.or(stopped);
+            rank
+        };
+        ranks.map(load).collect()
+    }
+}
