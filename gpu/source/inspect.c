@@ -36,7 +36,8 @@ INLINE u32 kind_of(u32 dtype, Bytes at) {
 // All threads of a group call this and the next together, and only the first writes to the report.
 INLINE void find_positions(GLOBAL const Job* job, Bytes tensor, u32 kind, u64 first, u64 count, LOCAL u64* shared,
                            GLOBAL u64* positions) {
-    enum { FOUND = GROUP };
+    // The second names the latest group of elements that had one, which spares the first thread the others.
+    enum { FOUND = GROUP, LATEST_HIT };
     u64 wanted = count < MOST_POSITIONS ? count : MOST_POSITIONS, found = 0;
 #pragma unroll 1
     for (u64 start = first; found < wanted && start < job->elements && start - first < MOST_SEARCHED; start += GROUP) {
@@ -45,9 +46,10 @@ INLINE void find_positions(GLOBAL const Job* job, Bytes tensor, u32 kind, u64 fi
             Place place;
             locate(job, start + THREAD, &place);
             shared[THREAD] = kind_of((u32)stream_of(job, 0)->dtype, tensor + offset_of(job, 0, &place)) == kind;
+            if (shared[THREAD]) shared[LATEST_HIT] = start;
         }
         BARRIER();
-        if (THREAD == 0) {
+        if (THREAD == 0 && shared[LATEST_HIT] == start) {
 #pragma unroll 1
             for (u32 thread = 0; thread < GROUP && found < wanted; thread++) {
                 if (shared[thread]) positions[found++] = start + thread;

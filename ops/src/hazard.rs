@@ -41,12 +41,10 @@ impl Hazard {
         matches!(self, Hazard::Divides { .. } | Hazard::Domain { .. } | Hazard::Power)
     }
 
-    /// Whether an input with this range may meet the singularity. `is_first` says that it is the op's first.
-    pub fn may_strike(self, is_first: bool, min: f64, max: f64, has_zeros: bool) -> bool {
+    /// Whether an input with this range may meet the singularity.
+    pub fn may_strike(self, is_divisor: bool, min: f64, max: f64, has_zeros: bool) -> bool {
         match self {
-            Hazard::Divides { numerator: None, .. } => has_zeros,
-            // A numerator with zeros is routine, and only a divisor is never negative besides.
-            Hazard::Divides { .. } => !is_first && min == 0.0 && has_zeros,
+            Hazard::Divides { .. } => is_divisor && has_zeros,
             Hazard::Domain { low, high, poles, .. } => {
                 min < low || max > high || poles.iter().any(|&pole| min <= pole && pole <= max)
             }

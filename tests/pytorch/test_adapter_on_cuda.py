@@ -61,11 +61,53 @@ def test_a_late_recording_is_the_same_as_one_in_step(lag):
 
 def test_a_step_waits_once_unless_asked_to_wait_for_each_op():
     def waits_in(steps, env=()):
-        on_stand_in("--record", script(PROGRAM.replace("range(6)", f"range({steps})")), "-1", env=env, log="calls.log")
+        # Adam reads its step counter, which is in main memory in a real run, but on the device here.
+        text = PROGRAM.replace("range(6)", f"range({steps})").replace("Adam", "RMSprop")
+        on_stand_in("--record", script(text), "-1", env=env, log="calls.log")
         return waits()
 
     assert waits_in(6) - waits_in(3) == 3
     assert waits_in(3, {"CUDA_LAUNCH_BLOCKING": "1"}) > gradtape.open().info()["ops"] / 2
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "(model.used(x).sum() + 0 * model.unused(x).sum()).backward(); optimizer.step(); optimizer.zero_grad()",
+        "with torch.no_grad(): model(x)",
+    ],
+    ids=["a gradient that is always zero", "inference with a cache"],
+)
+def test_a_sound_step_of_a_large_model_waits_once(step):
+    text = f"""
+        import sys, torch
+        from torch import nn
+
+        class Model(nn.Module):
+            def forward(self, x):
+                self.cache[0] = x
+                return self.used(x).tanh().tanh()
+
+        model, x = Model(), torch.ones(4)
+        model.used, model.unused = nn.Linear(4, 4), nn.Linear(4, 4)
+        model.large = nn.Parameter(torch.empty(7_000_000), requires_grad=False)
+        model.register_buffer("cache", torch.empty(100_000, 4))
+        optimizer = torch.optim.RMSprop([it for it in model.parameters() if it.requires_grad], foreach=True)
+        for _ in range(int(sys.argv[1])):
+            {step}
+    """
+
+    def waits_in(steps):
+        on_stand_in("--record", script(text), steps, log="calls.log")
+        return waits()
+
+    assert waits_in("7") - waits_in("4") == 3
+
+
+def test_a_failure_replays_with_a_wait_after_each_op():
+    on_stand_in("--record", script(PROGRAM), "4", env={"CUDA_LAUNCH_BLOCKING": "1"})
+    assert_replays()
+    assert_replays("--step", "0", reproduced=None)
 
 
 # Once the program has met the fault, any question to CUDA may raise it, and a random op begins with one.

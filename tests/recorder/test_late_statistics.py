@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import gradtape
 from comparison import differences
 from corpus import corpus
 from support import assert_replays, diagnosed, train
@@ -51,3 +52,45 @@ def test_a_failure_inside_the_optimizer_of_a_large_model_replays(monkeypatch, lo
     answer = diagnosed(lambda: train(loss_of, model=model, optimizer=adam, steps=6))
     assert (answer["step"], answer["phase"]) == (4, "optimizer") and op in answer["op"]
     assert_replays()
+
+
+def rmsprop(parameters, **settings):
+    """Unlike Adam, it reads no number back in the middle of an update."""
+    return torch.optim.RMSprop(parameters, foreach=True, **settings)
+
+
+@pytest.mark.parametrize("other_write", [False, True])
+@pytest.mark.parametrize(
+    ("width", "settings"), [(600_000, {}), (340_000, {"centered": True, "momentum": 0.9})], ids=["large", "much state"]
+)
+def test_an_update_is_judged_at_its_first_write(monkeypatch, width, settings, other_write):
+    monkeypatch.setenv("GRADTAPE_TEST_DELAY", str(LATEST))
+
+    def program():
+        model, bank = nn.Linear(4, width), torch.zeros(400_000)
+        optimizer = rmsprop(model.parameters(), **settings)
+        for step in range(6):
+            overflowing_gradient(model, torch.randn(2, 4), step).backward()
+            if other_write:
+                bank[step] = 1
+            optimizer.step()
+            optimizer.zero_grad()
+
+    answer = diagnosed(program)
+    assert (answer["step"], answer["phase"]) == (4, "optimizer")
+    assert_replays()
+
+
+def test_a_pointer_to_a_transposed_tensor_is_no_write(monkeypatch):
+    monkeypatch.setenv("GRADTAPE_TEST_DELAY", str(LATEST))
+
+    def program():
+        scores = torch.randn(4, 8)
+        transposed = scores.T
+        transposed.masked_fill(torch.eye(8, 4, dtype=torch.bool), -torch.inf)
+        scores.data_ptr()
+        transposed * 2
+
+    diagnosed(program)
+    names = [op.name for step in gradtape.open().steps for op in step.ops()]
+    assert "aten.mul.Tensor" in names and "gradtape.opaque" not in names

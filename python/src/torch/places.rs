@@ -8,6 +8,7 @@ use gradtape_recorder::format::{Frame, Name, NameId};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
+use std::collections::hash_map::Entry;
 
 /// A code object's address, and the offset of the instruction that it is running.
 type Instruction = (usize, i32);
@@ -77,11 +78,13 @@ impl Places {
         let walked: Box<[Instruction]> = self.walked.as_slice().into();
         let (mut stack, mut ids, mut in_closure, mut spells_infinity) = (Stack::default(), Vec::new(), false, false);
         for (&instruction, (frame, code)) in walked.iter().zip(frames(cx.py, cx.bridge)) {
-            if !self.frames.contains_key(&instruction) {
-                let (id, mark) = describe(&frame, &frame.getattr("f_lineno")?, cx)?;
-                self.frames.insert(instruction, (code.unbind(), id, mark));
-            }
-            let (_, id, mark) = &self.frames[&instruction];
+            let (_, id, mark) = &*match self.frames.entry(instruction) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => {
+                    let (id, mark) = describe(&frame, &frame.getattr("f_lineno")?, cx)?;
+                    new.insert((code.unbind(), id, mark))
+                }
+            };
             match mark.as_str() {
                 "closure" => in_closure = true,
                 "optimizer" => stack.in_optimizer |= !in_closure,

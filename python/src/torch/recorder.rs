@@ -166,7 +166,11 @@ impl Recorder {
 
     /// For what takes nothing but the recording.
     fn tell(&self, py: Python<'_>, work: impl FnOnce(&mut Recording, &mut dyn Host)) -> PyResult<()> {
-        self.record(py, |_, cx| Ok(cx.with_host(work))).map(drop)
+        self.record(py, |_, cx| {
+            cx.with_host(work);
+            Ok(())
+        })
+        .map(drop)
     }
 
     /// Asked without the recording, which holds references of its own.

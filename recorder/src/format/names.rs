@@ -135,6 +135,13 @@ pub enum Role {
     Other,
 }
 
+impl Role {
+    /// Whether an optimizer writes to it.
+    pub fn is_updated(self) -> bool {
+        matches!(self, Role::Parameter | Role::OptimizerState)
+    }
+}
+
 /// What a storage is to the model. A gradient has its parameter's name.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Label {

@@ -3,7 +3,7 @@
 use crate::Harmless;
 use crate::format::{NameId, Names, Site};
 use crate::semantics::{Flow, joins_gradients};
-use gradtape_ops::Traits;
+use gradtape_ops::{Hazard, Traits};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -15,6 +15,8 @@ pub(super) struct SiteFacts {
     pub is_observation: bool,
     /// It may be autograd adding up two gradients of one tensor.
     pub joins_gradients: bool,
+    /// Which of the op's parameters it divides by.
+    pub divisor: Option<usize>,
     pub harmless: bool,
     pub spells_infinity: bool,
 }
@@ -53,6 +55,10 @@ impl Sites {
                 flow: Flow::of(def, traits),
                 is_observation: def.is_observation(),
                 joins_gradients: joins_gradients(names, &site, traits),
+                divisor: match traits.hazard {
+                    Some(Hazard::Divides { divisor, .. }) => def.parameters.iter().position(|it| it == divisor),
+                    _ => None,
+                },
                 harmless: self.harmless.iter().any(|place| place.covers(names, id)),
                 spells_infinity: self.stacks_with_infinity.contains(&site.stack),
             }

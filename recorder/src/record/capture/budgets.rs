@@ -2,6 +2,8 @@
 pub const SMALL_BYTES: u64 = 1 << 20;
 /// Draws up to this size are copied. Among them are the indices that tell which rows a batch had.
 pub const DRAW_BYTES: u64 = 256 << 10;
+/// Optimizers keep about two values beside each parameter.
+pub const STATE_FOR_A_PARAMETER: u64 = 3;
 
 /// Limits on what keyframes may cost, in bytes. The size of the trace sets others.
 #[derive(Clone, Copy, Debug)]

@@ -22,7 +22,7 @@ mod tests;
 mod window;
 
 pub use budgets::Budgets;
-pub(super) use budgets::{DRAW_BYTES, SMALL_BYTES};
+pub(super) use budgets::{DRAW_BYTES, SMALL_BYTES, STATE_FOR_A_PARAMETER};
 pub(super) use context::Context;
 
 use super::call::Prepared;
@@ -86,6 +86,7 @@ impl Capture {
     /// Whether the model is too large to be copied before each update.
     pub fn cannot_undo_update(&self, storages: &Storages) -> bool {
         storages.bytes(|storage| storage.role == Some(Role::Parameter)) > self.budgets.undo
+            || storages.bytes(|it| it.role.is_some_and(Role::is_updated)) > self.budgets.undo * STATE_FOR_A_PARAMETER
     }
 
     pub fn take_notices(&mut self) -> Vec<String> {

@@ -17,6 +17,7 @@ pub enum Reason {
 }
 
 #[derive(Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "a step raises a few flags at most")]
 pub enum Flag {
     Found(Summary),
     Keep(Reason),

@@ -93,7 +93,7 @@ impl Detect {
     /// A new optimizer begins a new trial, which can fail anew.
     pub fn new_trial(&mut self) {
         self.harms.new_trial();
-        self.risks = Risks::default();
+        self.risks.new_optimizer();
     }
 
     pub fn boundary(&mut self, boundary: &Boundary, now: EventId) {

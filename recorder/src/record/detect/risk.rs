@@ -14,13 +14,18 @@ use gradtape_kernels::{DType, Layout, Stats};
 const MARGIN: f64 = 16.0;
 /// The first update makes an optimizer's state, and the second is the first to use it.
 const UPDATES_TO_KNOW: u32 = 2;
+/// Optimizers take turns, as in a GAN. More than this many are trials of a sweep, which come one after another.
+const MOST_OPTIMIZERS: u32 = 4;
+/// After so many close calls that came to nothing, they are the program's habit.
+const MOST_CLOSE_CALLS: u32 = 32;
 
-#[derive(Default)]
 pub struct Risks {
-    updates: u32,
-    /// An op of the latest update may have gone wrong, and likewise of the one that is under way.
-    was_close: bool,
+    optimizers: u32,
+    /// This many of the coming updates are suspect, whatever their inputs.
+    suspect_updates: u32,
+    /// An op of the update that is under way may have gone wrong.
     is_close: bool,
+    close_calls: u32,
     /// The most gradients in one update that were too small to be squared.
     most_vanishing: usize,
 }
@@ -34,16 +39,35 @@ fn may_overflow((layout, stats): &(Layout, Stats), factor: f64) -> bool {
     !factor.is_finite() || stats.peak() * stats.peak().max(factor) >= layout.dtype.largest() / MARGIN
 }
 
+impl Default for Risks {
+    fn default() -> Risks {
+        Risks { optimizers: 0, suspect_updates: UPDATES_TO_KNOW, is_close: false, close_calls: 0, most_vanishing: 0 }
+    }
+}
+
 impl Risks {
+    pub fn new_optimizer(&mut self) {
+        let optimizers = MOST_OPTIMIZERS.min(self.optimizers + 1);
+        *self = Risks { optimizers, suspect_updates: UPDATES_TO_KNOW * optimizers, ..Risks::default() };
+    }
+
     pub fn pass_ended(&mut self, has_updated: bool) {
-        if has_updated {
-            (self.updates, self.was_close) = (self.updates.saturating_add(1), std::mem::take(&mut self.is_close));
+        if !has_updated {
+            return;
+        }
+        self.suspect_updates = self.suspect_updates.saturating_sub(1);
+        if std::mem::take(&mut self.is_close) && self.close_calls < MOST_CLOSE_CALLS {
+            self.close_calls += 1;
+            self.suspect_updates = self.suspect_updates.max(self.optimizers).max(1);
         }
     }
 
     pub fn op_may_go_wrong(&mut self, call: &Call, storages: &Storages, taints: &Taints) -> bool {
         let (facts, factor) = (&call.facts, factor(call));
-        let is_risky = call.reads().any(|(input, handle)| {
+        // The lists of one op are equally long, and its tensors come before its other parameters.
+        let list_len = call.op.inputs.iter().filter_map(|input| input.list_index).max().map_or(1, |it| it as usize + 1);
+        let mut reads = call.inputs().enumerate().filter(|(_, (input, _))| input.access.reads());
+        let is_risky = reads.any(|(at, (input, handle))| {
             let storage = &storages[handle];
             if let Some(taint) = taints.of(handle) {
                 return taints.is_news(&taint);
@@ -53,8 +77,8 @@ impl Risks {
                 return true;
             }
             storage.latest.as_ref().filter(|(layout, _)| layout.dtype.is_float()).is_some_and(|latest @ (_, stats)| {
-                let is_first = input.access != Access::Read;
-                facts.flow.hazard.is_some_and(|it| it.may_strike(is_first, stats.min, stats.max, stats.zeros > 0))
+                let is_divisor = facts.divisor == Some(at / list_len);
+                facts.flow.hazard.is_some_and(|it| it.may_strike(is_divisor, stats.min, stats.max, stats.zeros > 0))
                     || may_overflow(latest, factor)
             })
         });
@@ -64,11 +88,13 @@ impl Risks {
 
     /// By the statistics of the gradients and the state, before `call` writes to any of it.
     pub fn update_may_go_wrong(&mut self, call: &Call, storages: &Storages, taints: &Taints) -> bool {
-        if !call.writes().any(|(_, storage)| storages[storage].is_state()) {
+        let has_gradients = || storages.live().any(|(_, it)| it.role == Some(Role::Gradient));
+        let writes_state = call.writes().any(|(_, storage)| storages[storage].role.is_some_and(Role::is_updated));
+        if !writes_state || !(call.facts.site.phase == Phase::Optimizer || has_gradients()) {
             return false;
         }
         let (factor, mut vanishing) = (factor(call), 0);
-        let mut is_risky = self.updates < UPDATES_TO_KNOW || self.was_close;
+        let mut is_risky = self.suspect_updates > 0;
         for (handle, storage) in storages.live().filter(|(_, it)| it.role.is_some_and(|role| role != Role::Buffer)) {
             is_risky |= taints.of(handle).is_some_and(|taint| taints.is_news(&taint));
             if let Some(latest @ (layout, stats)) = storage.latest.as_ref().filter(|(it, _)| it.dtype.is_float()) {

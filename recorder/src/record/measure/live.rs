@@ -3,7 +3,7 @@
 use super::inspect::measure_at_once;
 use super::snapshot::{Copied, Measured, Snapshot};
 use crate::format::{Access, NameId, Phase, Role};
-use crate::record::capture::{DRAW_BYTES, SMALL_BYTES};
+use crate::record::capture::{DRAW_BYTES, SMALL_BYTES, STATE_FOR_A_PARAMETER};
 use crate::record::event::{Event, Note};
 use crate::record::handle::PerStorage;
 use crate::record::{Call, Handle, Host, Operand, Produced, Route, Running, ViewOf, size};
@@ -16,8 +16,6 @@ use std::ops::{Index, Range};
 const MOST_VIEWS_REMEMBERED: usize = 8;
 /// More than this in main memory is a data set, which will still be there.
 const LARGEST_BATCH_BYTES: u64 = 64 << 20;
-/// Optimizers keep about two values beside each parameter.
-const STATE_FOR_A_PARAMETER: u64 = 3;
 /// No optimizer is given a larger number in a run that goes well.
 const LARGEST_USUAL_SCALAR: f64 = 1e9;
 
@@ -41,7 +39,15 @@ pub struct LiveStorage {
 
 impl LiveStorage {
     fn state_bytes(&self) -> u64 {
-        if matches!(self.role, Some(Role::Parameter | Role::OptimizerState)) { self.bytes } else { 0 }
+        if self.role.is_some_and(Role::is_updated) { self.bytes } else { 0 }
+    }
+
+    fn as_overwritten(&self) -> Overwritten {
+        match self.bytes {
+            _ if self.state_bytes() > 0 => Overwritten::State,
+            0..=SMALL_BYTES => Overwritten::Nothing,
+            _ => Overwritten::LargeTensor,
+        }
     }
 
     /// Other libraries write to main memory unseen.
@@ -53,6 +59,15 @@ impl LiveStorage {
         self.views.clear();
         self.copy = None;
     }
+}
+
+/// What an op is about to overwrite. A wait for one serves for those before it.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Overwritten {
+    #[default]
+    Nothing,
+    LargeTensor,
+    State,
 }
 
 #[derive(Default)]
@@ -69,7 +84,7 @@ pub struct Live {
     period: u64,
     has_run_backward: bool,
     /// Since the latest model call or backward pass.
-    has_waited: bool,
+    waited_for: Overwritten,
     /// By the op that is about to run.
     to_be_written: Vec<Handle>,
     /// The kinds of non-finite value that each site is known to give.
@@ -123,7 +138,7 @@ impl Live {
     }
 
     fn new_period(&mut self) {
-        (self.period, self.has_run_backward, self.has_waited) = (self.period + 1, false, false);
+        (self.period, self.has_run_backward, self.waited_for) = (self.period + 1, false, Overwritten::Nothing);
     }
 
     pub fn note(&mut self, note: &Note) {
@@ -177,7 +192,7 @@ impl Live {
             Event::Received { delivery, .. } => self.changes(delivery.view.storage, None),
             &mut Event::NewState { ref view, role, .. } => self.set(view.storage, self[view.storage].bytes, Some(role)),
             Event::ModelCalled(_) | Event::OptimizerStepped(_) => self.new_period(),
-            Event::BackwardEnds { .. } => (self.has_run_backward, self.has_waited) = (true, false),
+            Event::BackwardEnds { .. } => (self.has_run_backward, self.waited_for) = (true, Overwritten::Nothing),
             _ => {}
         }
     }
@@ -199,10 +214,10 @@ impl Live {
         if call.grows_graph && self.has_run_backward {
             self.new_period();
         }
-        let is_old =
-            |it: &LiveStorage| it.written_in != Some(self.period) && (it.state_bytes() > 0 || it.bytes > SMALL_BYTES);
-        let is_first = !self.has_waited && call.writes().any(|(_, storage)| is_old(&self[storage]));
-        self.has_waited |= is_first;
+        let old = call.writes().map(|(_, storage)| &self[storage]).filter(|it| it.written_in != Some(self.period));
+        let most = old.map(LiveStorage::as_overwritten).max().unwrap_or_default();
+        let is_first = most > self.waited_for;
+        self.waited_for = self.waited_for.max(most);
         is_first || (call.facts.site.phase == Phase::Optimizer && !call.scalars().all(|it| it < LARGEST_USUAL_SCALAR))
     }
 
@@ -269,12 +284,13 @@ impl Live {
 
     pub fn snapshot_of(&mut self, views: &[Operand], host: &mut dyn Host) -> Snapshot {
         let views = views.iter().map(|view| (view.storage, &view.layout));
-        let measured = views.filter_map(|view| (!self.is_data_set(view)).then(|| self.measure(view, host))).collect();
+        let views: Vec<ViewOf> = views.filter(|&view| !self.is_data_set(view)).collect();
+        let measured = views.into_iter().map(|view| self.measure(view, host)).collect();
         Snapshot::new(self.clock, measured, Vec::new())
     }
 
     /// Most inputs were measured as outputs, and cost nothing here.
-    pub fn snapshot_of_inputs(&mut self, call: &Call, takes_copies: bool, host: &mut dyn Host) -> Snapshot {
+    pub fn snapshot_of_inputs(&mut self, call: &Call, is_awaited: bool, host: &mut dyn Host) -> Snapshot {
         let (mut views, mut copies) = (Vec::new(), Vec::new());
         for (input, handle) in call.inputs() {
             let (storage, layout, access) = (&self[handle], &input.tensor.layout, input.access);
@@ -287,7 +303,7 @@ impl Live {
                 0 => !storage.on_device || storage.is_batch || size(&layout.span()) <= SMALL_BYTES,
                 _ => access.writes() && self.state_bytes <= self.undo_bytes * STATE_FOR_A_PARAMETER,
             };
-            if takes_copies && is_old && is_worth_copying && access != Access::Ignore {
+            if !is_awaited && is_old && is_worth_copying && access != Access::Ignore {
                 copies.push(self.copy(handle, layout.span(), host));
             }
             if access.reads() || is_unknown {
@@ -295,7 +311,7 @@ impl Live {
                 views.push(Measured { intact, ..self.measure((handle, layout), host) });
             }
         }
-        Snapshot::new(self.clock, views, copies)
+        Snapshot::new(self.clock, views, copies).awaited(is_awaited)
     }
 
     pub fn snapshot_of_outputs(&mut self, running: &Running, host: &mut dyn Host) -> Snapshot {

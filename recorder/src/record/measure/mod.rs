@@ -99,7 +99,7 @@ impl Measure {
     pub fn push_op(&mut self, call: Box<Call>, running: &mut Running, keeps_up: bool, host: &mut dyn Host) {
         let is_late = self.is_late(call.input_storages.iter().copied(), host);
         running.copied_bytes = live::largest_copied_output(&call);
-        running.inputs = is_late.then(|| Arc::new(self.live.snapshot_of_inputs(&call, !keeps_up, host)));
+        running.inputs = is_late.then(|| Arc::new(self.live.snapshot_of_inputs(&call, keeps_up, host)));
         let snapshot = running.inputs.clone().map(|inputs| self.live.empty_snapshot().after(Some(inputs)));
         self.live.op_begins(&call);
         self.queue.push(Event::OpBegins(call), snapshot.map(Box::new));

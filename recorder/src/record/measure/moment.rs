@@ -88,7 +88,7 @@ impl<'a> Moment<'a> {
 
     /// A copy that is made at every step in case it is needed, and so is not worth a wait.
     pub fn copy_at_hand(&mut self, storage: Handle, range: Range<u64>, into: &mut Vec<u8>) -> bool {
-        let is_near = self.past.is_none_or(|past| !past.live[storage].on_device);
+        let is_near = self.past.is_none_or(|past| past.snapshot.is_awaited() || !past.live[storage].on_device);
         (is_near || self.copied(storage, &range).is_some()) && self.copy(storage, range, into)
     }
 

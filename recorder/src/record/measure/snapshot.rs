@@ -4,7 +4,7 @@ use crate::record::{Handle, ViewOf, size};
 use crate::semantics::{Kind, same_elements};
 use gradtape_kernels::{InspectedInput, Later, Layout, Measurement, Stats};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub(super) struct Measured {
     pub storage: Handle,
@@ -42,6 +42,10 @@ pub struct Snapshot {
     copies: Vec<Copied>,
     /// For an op, its inputs before it ran.
     inputs: Option<Arc<Snapshot>>,
+    /// The program waits until the event is through, so memory can still be read.
+    is_awaited: bool,
+    /// The storages that the device has counted again, in order, each with the output that made it do so.
+    recounts: OnceLock<Vec<(Handle, usize)>>,
 }
 
 fn of<T>(all: &[T], storage: Handle, key: fn(&T) -> Handle) -> impl Iterator<Item = &T> + Clone {
@@ -52,11 +56,19 @@ impl Snapshot {
     pub(super) fn new(clock: u64, mut views: Vec<Measured>, mut copies: Vec<Copied>) -> Snapshot {
         views.sort_by_key(|view| view.storage);
         copies.sort_by_key(|copy| copy.storage);
-        Snapshot { clock, views, copies, inputs: None }
+        Snapshot { clock, views, copies, inputs: None, is_awaited: false, recounts: OnceLock::new() }
+    }
+
+    pub(super) fn awaited(self, is_awaited: bool) -> Snapshot {
+        Snapshot { is_awaited, ..self }
+    }
+
+    pub(super) fn is_awaited(&self) -> bool {
+        self.is_awaited
     }
 
     pub(super) fn after(self, inputs: Option<Arc<Snapshot>>) -> Snapshot {
-        Snapshot { inputs, ..self }
+        Snapshot { is_awaited: inputs.as_ref().is_some_and(|it| it.is_awaited), inputs, ..self }
     }
 
     pub(super) fn has_arrived(&self) -> bool {
@@ -101,7 +113,14 @@ impl Snapshot {
     /// An input's statistics may be older than a write that no op made. The device then counts again.
     pub(super) fn recounted(&self, (storage, layout): ViewOf, stats: Stats) -> Stats {
         let is_it = |other, theirs: &Layout| other == storage && same_elements(theirs, layout);
-        let counts = self.views.iter().find_map(|output| output.input(is_it)?.counts);
+        let recounts = self.recounts.get_or_init(|| {
+            let outputs = self.views.iter().enumerate();
+            let bad = outputs.filter(|(_, output)| output.later.get().is_some_and(|it| it.inspection.is_some()));
+            let mut all = Vec::from_iter(bad.flat_map(|(at, it)| it.inspected.iter().map(move |input| (input.0, at))));
+            all.sort();
+            all
+        });
+        let counts = of(recounts, storage, |it| it.0).find_map(|&(_, at)| self.views[at].input(is_it)?.counts);
         counts.map_or(stats, |[nan, pos_inf, neg_inf]| Stats { nan, pos_inf, neg_inf, ..stats })
     }
 

@@ -129,7 +129,9 @@ impl Storages {
 
     fn remember_stats(&mut self, handle: Handle, layout: &Layout, memory: &mut Moment) -> Option<Stats> {
         if self[handle].known_stats(layout).is_none() {
-            self.slots[handle].latest = Some((layout.clone(), memory.measure(handle, layout)?));
+            // A digest is of the view that was measured, which may have these elements in another order.
+            let measured = memory.measured((handle, layout)).map_or(layout, |(measured, _)| measured);
+            self.slots[handle].latest = Some((measured.clone(), memory.measure(handle, layout)?));
         }
         self[handle].known_stats(layout)
     }
