@@ -36,8 +36,8 @@ INLINE u32 kind_of(u32 dtype, Bytes at) {
 // All threads of a group call this and the next together, and only the first writes to the report.
 INLINE void find_positions(GLOBAL const Job* job, Bytes tensor, u32 kind, u64 first, u64 count, LOCAL u64* shared,
                            GLOBAL u64* positions) {
-    // The second names the latest group of elements that had one, which spares the first thread the others.
-    enum { FOUND = GROUP, LATEST_HIT };
+    // The threads' flags are summed up in runs, so that the first thread can pass over those that have none.
+    enum { FOUND = GROUP, RUNS, RUN = 16 };
     u64 wanted = count < MOST_POSITIONS ? count : MOST_POSITIONS, found = 0;
 #pragma unroll 1
     for (u64 start = first; found < wanted && start < job->elements && start - first < MOST_SEARCHED; start += GROUP) {
@@ -46,12 +46,18 @@ INLINE void find_positions(GLOBAL const Job* job, Bytes tensor, u32 kind, u64 fi
             Place place;
             locate(job, start + THREAD, &place);
             shared[THREAD] = kind_of((u32)stream_of(job, 0)->dtype, tensor + offset_of(job, 0, &place)) == kind;
-            if (shared[THREAD]) shared[LATEST_HIT] = start;
         }
         BARRIER();
-        if (THREAD == 0 && shared[LATEST_HIT] == start) {
+        if (THREAD < GROUP / RUN) {
+            u64 any = 0;
 #pragma unroll 1
-            for (u32 thread = 0; thread < GROUP && found < wanted; thread++) {
+            for (u32 at = 0; at < RUN; at++) any |= shared[THREAD * RUN + at];
+            shared[RUNS + THREAD] = any;
+        }
+        BARRIER();
+        if (THREAD == 0) {
+#pragma unroll 1
+            for (u32 thread = 0; thread < GROUP && found < wanted; thread += shared[RUNS + thread / RUN] ? 1 : RUN) {
                 if (shared[thread]) positions[found++] = start + thread;
             }
             shared[FOUND] = found;

@@ -161,5 +161,5 @@ def test_an_earlier_releases_trace_gives_a_report_without_its_secrets():
 
     recorded(lambda: train(overflows))
     Path("old.tape").write_bytes(chunks.rewritten(chunks.pack("run.tape"), plant))
-    assert "key sk-***" in command("report", "old.tape").stdout
+    assert "run()  # key ***" in command("report", "old.tape").stdout
     assert key.encode() not in chunks.unpacked("bug.tape")

@@ -16,6 +16,10 @@ def brief(value: Any) -> str:
     return f"[{', '.join(map(brief, value))}]" if isinstance(value, list | tuple) else str(value)
 
 
+def public(value: object) -> dict[str, Any]:
+    return {name: it for name, it in vars(value).items() if not name.startswith("_")}
+
+
 def contents(trace: gradtape.Trace) -> dict[str, list[Any]]:
     # Ids also count the frees between ops, which come when Python's collector pleases.
     positions: dict[int | None, int] = {}
@@ -29,7 +33,7 @@ def contents(trace: gradtape.Trace) -> dict[str, list[Any]]:
         # What arrives from outside may be unwritten memory. If it is read, it shows in the reader's results.
         measured = () if op.name == "gradtape.arrival" else op.outputs
         digests.append(" ".join([op.name, *(str(it.stats and it.stats.digest) for it in measured)]))
-    passes = [{"step": step.number, **vars(each)} for step in trace.steps for each in step.passes]
+    passes = [{"step": step.number, **public(each)} for step in trace.steps for each in step.passes]
     return {"ops": ops, "digests": digests, "passes": passes}
 
 

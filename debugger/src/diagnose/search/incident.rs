@@ -151,6 +151,17 @@ impl<'r> Incident<'r> {
         self.cause.as_ref().is_some_and(|own| line(own) == line(other))
     }
 
+    /// Whether the same op and line gave both with no update between, as when batches overflow at different layers.
+    pub fn is_retried_in(&self, other: &Cause) -> bool {
+        let Rank { names, steps, .. } = self.rank;
+        let place = |cause: &Cause| {
+            let op = cause.origin.value.op;
+            let site = Node::get(self.rank, op)?.site;
+            Some((steps.step_of(op), names.site(site)?.op, names.user_frame(site)))
+        };
+        self.cause.as_ref().and_then(place).is_some_and(|own| Some(own) == place(other))
+    }
+
     pub fn verdict(&self) -> Verdict {
         match self.symptom {
             _ if self.cause.is_some() => Verdict::Nonfinite,

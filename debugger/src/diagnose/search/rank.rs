@@ -36,6 +36,7 @@ impl<'r> Finder<'r> {
         first.origin.value.op == cause.origin.value.op
             || !on_path(first).is_disjoint(&on_path(cause))
             || follows_bad_loss
+            || (in_trial && earlier.is_retried_in(cause))
             || (in_trial && (cause.origin.source == Source::Lost || earlier.begins_like(cause)))
     }
 
