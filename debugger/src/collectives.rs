@@ -22,7 +22,7 @@ impl<'r> Node<'r> {
     /// Whether a rank should take part in this collective. Folders that were copied together may be of two launches.
     pub(crate) fn involves(&self, rank: &Rank) -> bool {
         let is_member = self.group().is_some_and(|(group, _)| group.ranks.contains(&rank.number));
-        is_member && rank.environment.get("launch") == self.rank.environment.get("launch")
+        is_member && rank.is_launched_with(self.rank)
     }
 
     /// The collective that this is, or is a result of, as a rank began it. That may be this op's own rank.

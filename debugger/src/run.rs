@@ -167,7 +167,7 @@ impl Run {
         if expected > self.ranks.len() && !self.is_report() {
             missing.push(format!("only {} of the run's {expected} ranks are here", self.ranks.len()));
         }
-        if !self.ranks.iter().map(|rank| rank.environment.get("launch")).all_equal() {
+        if !self.ranks.iter().filter_map(Rank::launch).all_equal() {
             missing.push("the ranks of this attempt are from different launches".to_owned());
         }
         missing.extend(self.trace.unreadable.iter().chain(self.damaged.iter().flatten()).cloned());

@@ -240,6 +240,15 @@ impl Rank {
         self.summary.iter().find_map(|record| if let Summary::Exit(exit) = record { Some(exit) } else { None })
     }
 
+    /// A process that began alone has none, though it may have started other ranks later, as Lightning's does.
+    pub fn launch(&self) -> Option<&String> {
+        self.environment.get("launch")
+    }
+
+    pub fn is_launched_with(&self, other: &Rank) -> bool {
+        self.launch().zip(other.launch()).is_none_or(|(own, others)| own == others)
+    }
+
     pub(crate) fn summary_end(&self) -> u64 {
         self.stream(Stream::Summary).end()
     }

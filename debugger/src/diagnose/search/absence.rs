@@ -123,7 +123,7 @@ impl<'r> Tail<'r> {
         unmet.or_else(|| {
             // All that are in the trace began it, so one ended in the middle of it, or is not in the trace.
             let latest = self.open.first();
-            let is_peer = |tail: &&Tail| tail.rank.environment.get("launch") == self.rank.environment.get("launch");
+            let is_peer = |tail: &&Tail| tail.rank.is_launched_with(self.rank);
             let has_ended = |tail: &&Tail| is_gone(tail) && (self.lost_contact() || !is_waiting);
             let gone = tails.iter().filter(is_peer).filter(has_ended).min_by_key(|tail| !tail.has_own_error());
             let unrecorded = latest.filter(|_| is_waiting).and_then(|collective| roll.unrecorded(collective));
