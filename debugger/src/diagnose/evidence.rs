@@ -36,8 +36,11 @@ impl Evidence {
         // A shortage rests on whole ranges of events, which the report chooses.
         let explain = || drop((diagnosis.verdict != Verdict::Oom).then(|| summary::failure(run, incident)));
         let mut core = rank.consulted_by(explain);
-        let mut symptoms = Vec::new();
-        for &symptom in [&incident.symptom].into_iter().chain(&incident.later) {
+        let (mut symptoms, mut checks) = (Vec::new(), BTreeSet::new());
+        // A report lacks what lay between two streaks at one check, so it would read them as one.
+        let is_new =
+            |it: &&Symptom| if let Symptom::Stall(stall) = it { checks.insert(stall.first.check) } else { true };
+        for &symptom in [&incident.symptom].into_iter().chain(&incident.later).filter(is_new) {
             core.insert(symptom.event());
             match symptom {
                 Symptom::Harm(harm) => {
