@@ -1,6 +1,7 @@
 //! A device: its kernels, its memory, its generator and its recording.
 
 use crate::allocator::{Allocator, Block, Driver, Memory, segment_bytes};
+use crate::conventions::Conventions;
 use crate::record::Recorder;
 use crate::{Error, Result};
 use bytesize::ByteSize;
@@ -46,6 +47,7 @@ pub(crate) struct State {
     pub allocator: Allocator,
     pub recorder: Option<Recorder>,
     pub generator: Generator,
+    pub conventions: Conventions,
 }
 
 /// All that decides what a random op gives.
@@ -97,7 +99,8 @@ impl Device {
 
     pub(crate) fn with_kernels(kernels: Box<dyn kernels::Device>) -> Device {
         let allocator = Allocator::new(kernels.memory_bytes().unwrap_or_else(main_memory));
-        let state = State { kernels, allocator, recorder: None, generator: Generator::default() };
+        let (generator, conventions) = Default::default();
+        let state = State { kernels, allocator, recorder: None, generator, conventions };
         Device(Arc::new(Shared { state: Mutex::new(state), records: AtomicBool::new(false) }))
     }
 
@@ -163,6 +166,10 @@ impl Device {
     pub(crate) fn next_draw(&self) -> Generator {
         let generator = &mut self.lock().generator;
         std::mem::replace(generator, Generator { draw: generator.draw.wrapping_add(DRAWS_PER_OP), ..*generator })
+    }
+
+    pub(crate) fn conventions(&self) -> Conventions {
+        self.lock().conventions
     }
 
     pub(crate) fn allocate(&self, bytes: u64) -> Result<Arc<Storage>> {

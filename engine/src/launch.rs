@@ -1,9 +1,10 @@
 //! Running a device's primitives on tensors. Every op comes down to these.
 
 use crate::error::ensure;
+use crate::float8::Format;
 use crate::shape::{self, Shape};
 use crate::{DType, Device, Result, Tensor};
-use gradtape_kernels::{Builder, Combine, Expr, Fold, Layout, Operand};
+use gradtape_kernels::{Builder, Class, Combine, Expr, Fold, Layout, Operand};
 use smallvec::SmallVec;
 
 pub type Exprs<'b> = SmallVec<[Expr<'b>; 8]>;
@@ -16,25 +17,41 @@ fn overlaps(input: &Tensor, output: &Tensor) -> bool {
 }
 
 fn loads<'b>(builder: &'b Builder, inputs: &[&Tensor]) -> Exprs<'b> {
-    inputs.iter().enumerate().map(|(number, input)| builder.input(number as u8, input.class())).collect()
+    let load = |(number, input): (u8, &&Tensor)| match Format::of(input.dtype()) {
+        Some(format) => format.decode(builder.input(number, Class::I64)),
+        None => builder.input(number, input.class()),
+    };
+    (0..).zip(inputs).map(load).collect()
 }
 
 fn operand(tensor: &Tensor, layout: Layout) -> Operand {
     Operand { address: tensor.storage().address(), layout }
 }
 
+/// A layout as a program has it, which loads and stores an 8-bit float as a byte.
+fn as_stored(layout: Layout) -> Layout {
+    if layout.dtype.is_float8() { Layout { dtype: DType::U8, ..layout } } else { layout }
+}
+
 /// Stores a formula of the inputs, which broadcast, into outputs of one shape. They may overlap in any way.
 pub fn map(outputs: &[&Tensor], inputs: &[&Tensor], formula: &Formula) -> Result<()> {
     let builder = Builder::default();
-    let program = builder.finish(&formula(&builder, &loads(&builder, inputs)));
+    let mut results = formula(&builder, &loads(&builder, inputs));
+    for (result, output) in results.iter_mut().zip(outputs) {
+        if let Some(format) = Format::of(output.dtype()) {
+            *result = format.encode(*result, output.device().conventions());
+        }
+    }
+    let program = builder.finish(&results);
     let (mut sources, mut copies) = (SmallVec::<[Operand; 4]>::new(), Vec::new());
     for &(mut input) in inputs {
         if outputs.iter().any(|output| overlaps(input, output) && input.layout() != output.layout()) {
-            input = copies.push_mut(compute([input], input.dtype(), |[x]| x)?);
+            input = copies.push_mut(duplicate(input)?);
         }
-        sources.push(operand(input, shape::expanded(input.layout(), outputs[0].shape())?));
+        sources.push(operand(input, as_stored(shape::expanded(input.layout(), outputs[0].shape())?)));
     }
-    let targets: SmallVec<[Operand; 2]> = outputs.iter().map(|output| output.operand()).collect();
+    let targets: SmallVec<[Operand; 2]> =
+        outputs.iter().map(|output| operand(output, as_stored(output.layout().clone()))).collect();
     let done = outputs[0].device().lock().kernels.map(&program, &sources, &targets);
     Ok(done?)
 }
@@ -71,8 +88,28 @@ pub fn generate(
     Ok(output)
 }
 
+/// Casts between real dtypes, and between complex ones.
 pub fn copy(from: &Tensor, into: &Tensor) -> Result<()> {
+    if from.dtype().is_complex() && into.dtype().is_complex() {
+        return from.parts().iter().zip(&into.parts()).try_for_each(|(from, into)| copy(from, into));
+    }
+    if from.dtype().is_float8() && from.dtype() == into.dtype() {
+        let [from, into] = [from, into].map(|tensor| tensor.with_layout(as_stored(tensor.layout().clone())));
+        return copy(&from, &into);
+    }
     store([into], [from], |[x]| [x])
+}
+
+/// A contiguous copy, of any dtype.
+pub fn duplicate(tensor: &Tensor) -> Result<Tensor> {
+    let output = Tensor::unwritten_of_any(tensor.shape(), tensor.dtype(), tensor.device())?;
+    copy(tensor, &output).map(|()| output)
+}
+
+/// A complex tensor from its parts.
+pub fn join(re: &Tensor, im: &Tensor) -> Result<Tensor> {
+    let output = Tensor::unwritten_of_any(re.shape(), re.dtype().complex(), re.device())?;
+    [re, im].into_iter().zip(&output.parts()).try_for_each(|(from, into)| copy(from, into)).map(|()| output)
 }
 
 /// Folds formulas of the inputs over the marked dimensions, which the results keep with size 1.
@@ -100,7 +137,7 @@ fn reduce(
 
     let dims = |wanted: bool| (0..shape.len()).filter(move |&dim| folded[dim] == wanted);
     let reordered = |input: &Tensor| {
-        let layout = shape::expanded(input.layout(), &shape)?;
+        let layout = as_stored(shape::expanded(input.layout(), &shape)?);
         Ok(operand(input, shape::permuted(&layout, dims(false).chain(dims(true)))))
     };
     let sources = inputs.iter().copied().map(reordered).collect::<Result<SmallVec<[Operand; 4]>>>()?;
@@ -162,6 +199,11 @@ pub fn scatter(combine: Combine, source: &Tensor, dim: usize, index: &Tensor, ou
 
 /// Of `[batch, m, k]` and `[batch, k, n]`. The addend broadcasts, and has the result's dtype.
 pub fn matmul(left: &Tensor, right: &Tensor, addend: Option<&Tensor>, dtype: DType) -> Result<Tensor> {
+    if left.dtype().is_float8() {
+        let widened = |tensor: &Tensor| compute([tensor], DType::F32, |[x]| x);
+        let product = matmul(&widened(left)?, &widened(right)?, addend.map(widened).transpose()?.as_ref(), DType::F32)?;
+        return compute([&product], dtype, |[x]| x);
+    }
     let ([batch, rows, _], [_, _, columns]) = (left.dims()?, right.dims()?);
     let output = Tensor::unwritten(&[batch, rows, columns], dtype, left.device())?;
     let addend =

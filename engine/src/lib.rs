@@ -28,10 +28,12 @@
 mod allocator;
 mod autograd;
 mod context;
+mod conventions;
 mod device;
 #[allow(missing_docs)]
 mod dispatch;
 mod error;
+mod float8;
 mod launch;
 pub mod nn;
 mod ops;

@@ -4,15 +4,16 @@ pub use crate::allocator::{Allocator, PaperDriver};
 pub use crate::dispatch::{Op, Value};
 pub use crate::output::{Output, OutputError, STAMP};
 pub use crate::record::{embed_source, parse_max_size, parse_share, parse_size, typed_dtype, typed_path};
-pub use crate::recorded::Lowered;
+pub use crate::recorded::{Lowered, complex_ops};
 pub use gradtape_gpu::plain_name as plain_device_name;
 
 use crate::context::unobserved;
+use crate::conventions::Conventions;
 use crate::device::Generator;
 use crate::error::{ensure, error};
 use crate::record::{DTYPE_NAMES, GENERATOR_BYTES};
 use crate::{DType, Device, Result, Tensor, launch, shape};
-use gradtape_kernels::{Address, Class, Fold, Layout, Stats};
+use gradtape_kernels::{Address, Fold, Layout, Stats};
 use rustc_hash::FxHashMap;
 use std::sync::LazyLock;
 
@@ -24,6 +25,16 @@ pub fn ops() -> impl Iterator<Item = &'static Op> {
 /// Those of [`ops`] that are there only for PyTorch's traces.
 pub fn replayed_ops() -> impl Iterator<Item = &'static Op> {
     crate::ops::replayed::all().flat_map(Op::overloads)
+}
+
+/// Whether there are ops for tensors of a dtype.
+pub fn computes_with(dtype: DType) -> bool {
+    crate::tensor::has_real_ops(dtype.component())
+}
+
+/// Where releases of PyTorch differ, the device's ops do from now on as this version does.
+pub fn follow_torch(device: &Device, version: &str) {
+    device.lock().conventions = Conventions::of_torch(version);
 }
 
 /// The op of a name such as `aten.add_.Tensor`.
@@ -88,7 +99,7 @@ pub fn layout(tensor: &Tensor) -> &Layout {
 
 /// Any view of a tensor's storage.
 pub fn view(tensor: &Tensor, layout: &Layout) -> Result<Tensor> {
-    ensure!(Class::of(layout.dtype).is_some(), "the engine does not compute with {}", layout.dtype);
+    ensure!(computes_with(layout.dtype), "the engine does not compute with {}", layout.dtype);
     let layout = shape::checked(layout.clone())?;
     ensure!(layout.span().end <= tensor.storage().bytes, "{layout} reaches past the end of its storage");
     Ok(tensor.with_layout(layout))
@@ -110,6 +121,28 @@ pub fn copy(from: &Tensor, into: &Tensor) -> Result<()> {
     unobserved(|| launch::copy(from, into))
 }
 
+/// A copy with the signs that PyTorch leaves pending in a lazily conjugated or negated tensor.
+pub fn resolved(tensor: &Tensor, conjugated: bool, negated: bool) -> Result<Tensor> {
+    each_part(tensor, |part, values| {
+        let flips = negated != (conjugated && part == 1);
+        launch::compute([values], values.dtype(), |[x]| if flips { -x } else { x })
+    })
+}
+
+/// A new tensor from the real and the imaginary part, which are numbered, or from a real tensor as it is.
+fn each_part(tensor: &Tensor, change: impl Fn(u64, &Tensor) -> Result<Tensor>) -> Result<Tensor> {
+    if !tensor.dtype().is_complex() {
+        return unobserved(|| change(0, tensor));
+    }
+    let [re, im] = tensor.parts();
+    unobserved(|| launch::join(&change(0, &re)?, &change(1, &im)?))
+}
+
+/// A contiguous copy, with no op.
+pub fn duplicate(tensor: &Tensor) -> Result<Tensor> {
+    unobserved(|| launch::duplicate(tensor))
+}
+
 /// The elements in row-major order.
 pub fn read(tensor: &Tensor) -> Result<Vec<u8>> {
     tensor.to_bytes()
@@ -124,13 +157,13 @@ pub fn measure(tensor: &Tensor) -> Result<Stats> {
 /// A copy with normal noise on each float: `absolute`, and `relative` times the value. Each `draw` gives other noise.
 /// Values stay finite or not as they were, and with `is_positive` none becomes negative.
 pub fn jittered(tensor: &Tensor, [absolute, relative]: [f64; 2], is_positive: bool, draw: u64) -> Result<Tensor> {
-    let (dtype, largest) = (tensor.dtype(), tensor.dtype().largest());
-    unobserved(|| {
-        launch::compute([tensor], dtype, |[x]| {
+    let (dtype, largest) = (tensor.dtype().component(), tensor.dtype().largest());
+    each_part(tensor, |part, values| {
+        launch::compute([values], dtype, |[x]| {
             if !dtype.is_float() {
                 return x;
             }
-            let uniform = |number| x.builder().random(draw, number, x.class());
+            let uniform = |number| x.builder().random(draw, 3 * part + number, x.class());
             let noise = (uniform(0) + uniform(1) + uniform(2) - 1.5) * 2.0;
             let moved = noise.mul_add(x.abs().mul_add(relative, absolute), x).max(-largest).min(largest);
             x.unless(x.abs().le(largest), if is_positive { moved.abs() } else { moved })
@@ -141,6 +174,10 @@ pub fn jittered(tensor: &Tensor, [absolute, relative]: [f64; 2], is_positive: bo
 /// The RMS of the difference between two tensors as a share of that of the greater, over the elements that are finite
 /// in both. `peak` bounds those. It is computed in the dtype of `exact`.
 pub fn relative_error(rough: &Tensor, exact: &Tensor, peak: f64) -> Result<f64> {
+    if exact.dtype().is_complex() {
+        let [rough, exact] = [rough, exact].map(|tensor| unobserved(|| Tensor::stack(&tensor.parts(), 0)));
+        return relative_error(&rough?, &exact?, peak);
+    }
     let (all, sums) = (vec![true; exact.rank()], [(Fold::Sum, exact.dtype()); 2]);
     let [error, size] = unobserved(|| {
         launch::fold([rough, exact], &all, sums, |[rough, exact]| {

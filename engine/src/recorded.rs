@@ -19,11 +19,17 @@ fn family_of(name: &str) -> Option<&str> {
     Some(name.strip_prefix("aten.")?.split_once('.')?.0)
 }
 
+/// The ops that make complex tensors, and those that take the place of the real ones in a call with complex numbers.
+pub fn complex_ops() -> impl Iterator<Item = &'static Op> {
+    static ALL: LazyLock<Vec<Op>> = LazyLock::new(|| crate::ops::replayed::complex::ops(raw::ops()));
+    ALL.iter()
+}
+
 /// The ops of a family, which may be the twins that work in place.
 fn overloads(family: &str) -> Vec<&'static Op> {
     static FAMILIES: LazyLock<FxHashMap<&str, Vec<&Op>>> = LazyLock::new(|| {
         let mut families = FxHashMap::<_, Vec<_>>::default();
-        for op in raw::ops().chain(crate::ops::replayed::sparse_ops()) {
+        for op in raw::ops().chain(crate::ops::replayed::sparse_ops()).chain(complex_ops()) {
             families.entry(family_of(op.name()).unwrap_or_default()).or_default().push(op);
         }
         families
@@ -77,6 +83,9 @@ impl Op {
                 None => value.items().iter().chain([&value]).all(|item| item.sparse_layout().is_none()),
             };
             ensure!(is_taken, "the engine has no {} with {}={}", self.name(), parameter.name, word_for(&value));
+            if let Some((others, is_taken)) = parameter.limit {
+                ensure!(is_taken(&value), "the engine has no {} with {} {others}", self.name(), parameter.name);
+            }
             bound.push(value);
         }
         Ok(bound)
@@ -96,16 +105,9 @@ impl Lowered {
     pub fn new(name: &str, named: Named) -> Result<Lowered> {
         let (mut ops, is_foreach) = candidates(name);
         ops.sort_by_key(|op| op.name() != name);
-        let mut first_refusal = None;
-        for op in ops {
-            let calls = if is_foreach { lanes(op, &named) } else { Ok(vec![named.clone()]) };
-            match calls.and_then(|calls| calls.into_iter().map(|call| Ok((op, op.bind(call)?))).collect()) {
-                Ok(calls) => return Ok(Lowered(calls)),
-                Err(refusal) if op.name() == name => _ = first_refusal.get_or_insert(refusal),
-                Err(_) => {}
-            }
-        }
-        Err(first_refusal.unwrap_or_else(|| error!("the engine has no {name}")))
+        ensure!(!ops.is_empty(), "the engine has no {name}");
+        let calls = if is_foreach { lanes(&named)? } else { vec![named] };
+        calls.iter().map(|call| first_to_take(name, &ops, call, is_foreach)).collect::<Result<_>>().map(Lowered)
     }
 
     /// The tensors that the calls return, in order.
@@ -118,19 +120,34 @@ impl Lowered {
     }
 }
 
-/// The arguments of a `_foreach_` op for each call of the plain one. Those that it names otherwise go by position.
-fn lanes<'a>(op: &Op, named: &Named<'a>) -> Result<Vec<Named<'a>>> {
+/// The first of the ops that takes a call, with its arguments. A `_foreach_` op names some otherwise, and those go by
+/// position.
+fn first_to_take(name: &str, ops: &[&'static Op], call: &Named, is_foreach: bool) -> Result<(&'static Op, Vec<Value>)> {
+    let (is_complex, mut first_refusal) = (call.iter().any(|(_, value)| value.is_complex()), None);
+    for &op in ops.iter().filter(|op| op.is_complex == is_complex) {
+        let renamed = call.iter().enumerate().map(|(at, &(given, ref value))| {
+            let by_position = op.parameters.get(at).filter(|_| is_foreach && op.position(given).is_none());
+            (by_position.map_or(given, |parameter| parameter.name), value.clone())
+        });
+        match op.bind(renamed.collect()) {
+            Ok(values) => return Ok((op, values)),
+            Err(refusal) if op.name() == name => _ = first_refusal.get_or_insert(refusal),
+            Err(_) => {}
+        }
+    }
+    let kind = if is_complex { " for complex numbers" } else { "" };
+    Err(first_refusal.unwrap_or_else(|| error!("the engine has no {name}{kind}")))
+}
+
+/// The arguments of a `_foreach_` op for each call of the plain one.
+fn lanes<'a>(named: &Named<'a>) -> Result<Vec<Named<'a>>> {
     let lengths = named.iter().filter(|(_, value)| matches!(value, Value::List(_))).map(|(_, list)| list.items().len());
     let count = lengths.clone().max().unwrap_or(0);
     ensure!(lengths.min() == Some(count), "the lists must have one length");
-    let argument = |lane: usize, at: usize, &(name, ref value): &(&'a str, Value)| {
-        let value = match value {
-            Value::List(items) => items[lane].clone(),
-            Value::Tensor(numbers) if name == "scalars" => numbers.select(0, lane as i64)?.into(),
-            shared => shared.clone(),
-        };
-        let by_position = op.parameters.get(at).filter(|_| op.position(name).is_none());
-        Ok((by_position.map_or(name, |parameter| parameter.name), value))
+    let argument = |lane: usize, &(name, ref value): &(&'a str, Value)| match value {
+        Value::List(items) => Ok((name, items[lane].clone())),
+        Value::Tensor(numbers) if name == "scalars" => Ok((name, numbers.select(0, lane as i64)?.into())),
+        shared => Ok((name, shared.clone())),
     };
-    (0..count).map(|lane| named.iter().enumerate().map(|(at, given)| argument(lane, at, given)).collect()).collect()
+    (0..count).map(|lane| named.iter().map(|given| argument(lane, given)).collect()).collect()
 }

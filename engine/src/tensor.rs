@@ -29,7 +29,12 @@ impl Tensor {
 
     /// Its contents are arbitrary until a kernel writes them.
     pub(crate) fn unwritten(shape: &[i64], dtype: DType, device: &Device) -> Result<Tensor> {
-        ensure!(Class::of(dtype).is_some(), "the engine does not compute with {dtype}");
+        ensure!(has_real_ops(dtype), "the engine does not compute with {dtype}");
+        Tensor::unwritten_of_any(shape, dtype, device)
+    }
+
+    /// Likewise, but it may be complex. Only a replay has such tensors, and it keeps them from the ops on real ones.
+    pub(crate) fn unwritten_of_any(shape: &[i64], dtype: DType, device: &Device) -> Result<Tensor> {
         let layout = shape::checked(Layout::contiguous(dtype, shape::sizes(shape)?))?;
         Ok(Tensor::over(device.allocate(layout.span().end)?, layout))
     }
@@ -37,6 +42,16 @@ impl Tensor {
     /// Another view of the same memory, with no history.
     pub(crate) fn with_layout(&self, layout: Layout) -> Tensor {
         Tensor::over(Arc::clone(&self.0.storage), layout)
+    }
+
+    /// Views of the real and the imaginary parts of a complex tensor.
+    pub(crate) fn parts(&self) -> [Tensor; 2] {
+        let Layout { dtype, shape, strides, offset } = self.layout();
+        [0, 1].map(|part| {
+            let strides = strides.iter().map(|stride| stride.saturating_mul(2)).collect();
+            let offset = offset.saturating_mul(2) | part;
+            self.with_layout(Layout { dtype: dtype.component(), shape: shape.clone(), strides, offset })
+        })
     }
 
     pub(crate) fn layout(&self) -> &Layout {
@@ -124,7 +139,11 @@ impl Tensor {
     }
 }
 
-/// No tensor is ever made with a dtype that has no class.
+pub(crate) fn has_real_ops(dtype: DType) -> bool {
+    Class::of(dtype).is_some() || dtype.is_float8()
+}
+
+/// A program sees an 8-bit float as an `f32`, and a complex tensor only by its parts.
 pub(crate) fn class_of(dtype: DType) -> Class {
-    Class::of(dtype).unwrap_or(Class::I64)
+    Class::of(dtype).unwrap_or(Class::F32)
 }

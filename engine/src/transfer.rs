@@ -70,7 +70,7 @@ impl Tensor {
     pub(crate) fn to_bytes(&self) -> Result<Vec<u8>> {
         let dense = match self.is_contiguous() {
             true => Cow::Borrowed(self),
-            false => Cow::Owned(unobserved(|| self.copy())?),
+            false => Cow::Owned(crate::launch::duplicate(self)?),
         };
         let (span, start, mut bytes) = (dense.layout().span(), dense.storage().address(), Vec::new());
         if !span.is_empty() {

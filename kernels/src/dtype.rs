@@ -6,8 +6,8 @@ use half::{bf16, f16};
 
 /// The type of a tensor's elements. All are stored little-endian.
 ///
-/// The engine computes with `Bool`, `U8`, the signed integers, `F16`, `BF16`, `F32` and `F64`. The others occur only in
-/// PyTorch's traces.
+/// The engine computes with `Bool`, `U8`, the signed integers and the real floats. The others occur only in PyTorch's
+/// traces.
 // The engine exports this type, so whatever is not hidden here is part of its stable API.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -120,6 +120,13 @@ impl DType {
         matches!(self, Self::C32 | Self::C64 | Self::C128)
     }
 
+    /// Whether it is one of the 8-bit floats.
+    #[inline]
+    #[doc(hidden)]
+    pub const fn is_float8(self) -> bool {
+        self.is_float() && self.size_bytes() == 1
+    }
+
     /// Whether the type can hold a NaN. Complex types can.
     #[inline]
     pub const fn is_float(self) -> bool {
@@ -168,12 +175,23 @@ impl DType {
 
     /// The type of the real and imaginary parts. A real type is its own component.
     #[inline]
-    pub(crate) const fn component(self) -> DType {
+    #[doc(hidden)]
+    pub const fn component(self) -> DType {
         match self {
             Self::C32 => Self::F16,
             Self::C64 => Self::F32,
             Self::C128 => Self::F64,
             real => real,
+        }
+    }
+
+    /// The narrowest complex type that holds a float's values. That of an integer is `C64`.
+    #[doc(hidden)]
+    pub const fn complex(self) -> DType {
+        match self.component() {
+            Self::F16 => Self::C32,
+            Self::F64 => Self::C128,
+            _ => Self::C64,
         }
     }
 

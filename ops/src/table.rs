@@ -63,7 +63,8 @@ const RUNNING: &[&str] = &["running_mean", "running_var"];
 const LOSS: Traits = OP.is_loss();
 const MEAN_LOSS: Traits = AVERAGE.is_loss();
 const CLASS_LOSS: Traits = LOSS.fails(Hazard::AveragesTargets, DropSamplesWithoutTarget);
-const SOLVER: Traits = OP.fails(Hazard::Solves, AddToDiagonal);
+const FACTORISATION: Traits = OP.fails_by_library();
+const SOLVER: Traits = FACTORISATION.fails(Hazard::Solves, AddToDiagonal);
 const ALONG_DIM: Indexing = index("index", "self", Along::Dim);
 const ALONG_EACH: Indexing = wrapping("indices", Along::Each);
 const CLASSES: Indexing = index("target", "self", Along::Classes);
@@ -266,9 +267,15 @@ table! {
     linalg_solve_ex | linalg_solve_triangular | triangular_solve | cholesky_solve | cholesky_inverse | linalg_slogdet
         | linalg_lu_solve = SOLVER.saves(Saves::Both);
     linalg_eigh | linalg_eig | linalg_svd = OP.derivative(DividesByEigengaps).saves(Saves::Both);
-    linalg_det | linalg_householder_product | linalg_lstsq | linalg_lu_factor_ex | linalg_pinv | linalg_polar
-        | linalg_qr | ormqr = OP.saves(Saves::Both);
+    linalg_det | linalg_lu_factor_ex | linalg_qr = FACTORISATION.saves(Saves::Both);
+    linalg_lu = FACTORISATION.saves(Saves::Result);
+    linalg_householder_product | linalg_lstsq | linalg_pinv | linalg_polar | ormqr = OP.saves(Saves::Both);
     linalg_check_errors = OP.special(Special::CheckSolver);
+
+    // Fourier transforms and sampling
+    fft_c2c | fft_c2r | fft_r2c = OP.fails_by_library();
+    grid_sampler_2d | grid_sampler_3d | cudnn_grid_sampler | grid_sampler_2d_backward | grid_sampler_3d_backward
+        | cudnn_grid_sampler_backward = OP.fails_by_library();
 
     // Convolution and pooling
     convolution = PRODUCT.product(Product::Convolution).bound(Bound::Linear).rows(Dependence::PerSample);

@@ -56,6 +56,8 @@ columns! {
         is_loss,
         /// A NaN in its input does not reach its result.
         drops_nan,
+        /// What it leaves of a non-finite value, or beside a bad status, depends on the library behind it.
+        fails_by_library,
         /// Programs use it with a small constant to keep a value from 0.
         takes_epsilon,
         /// Optimizers make their state with it.

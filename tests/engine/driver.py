@@ -20,6 +20,10 @@ DTYPES = {
     "u8": torch.uint8,
     "bool": torch.bool,
 }
+FLOAT8 = {
+    f"f8{kind}": getattr(torch, f"float8_{kind}") for kind in ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"]
+}
+ALL_DTYPES = DTYPES | FLOAT8 | {"c32": torch.complex32, "c64": torch.complex64, "c128": torch.complex128}
 
 
 def storage_of(tensor, dtype=None):
@@ -42,6 +46,8 @@ def encode(value, written=False):
         return [encode(item, written) for item in value]
     if isinstance(value, float):
         return {"float": struct.unpack("Q", struct.pack("d", value))[0]}
+    if isinstance(value, complex):
+        return encode(value.real) | {"imaginary": encode(value.imag)["float"]}
     if isinstance(value, torch.dtype):
         return {"dtype": str(value).removeprefix("torch.")}
     return value
@@ -54,14 +60,16 @@ def decode(value):
         return value
     if "float" in value:
         return struct.unpack("d", struct.pack("Q", value["float"]))[0]
-    data, dtype = bytearray.fromhex(value["bytes"]), DTYPES[value["dtype"]]
+    data, dtype = bytearray.fromhex(value["bytes"]), ALL_DTYPES[value["dtype"]]
     return (torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)).view(value["shape"])
 
 
 class Engine:
     def __init__(self):
         program = built("build", "--workspace", "--example=test-driver")
-        self.process = subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8")
+        self.process = subprocess.Popen(
+            [program, torch.__version__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8"
+        )
         listed = json.loads(self.process.stdout.readline())
         # For each op: each parameter's name, whether it is a keyword, and a list that holds its default if any.
         self.schemas = {name: decode(parameters) for name, parameters in listed.items()}

@@ -190,13 +190,14 @@ def test_a_sampler_refuses_a_nan_again(sample):
 
 def test_ops_that_the_engine_lacks_are_named_and_substituted():
     def loss(model, x, step):
-        spectrum = torch.fft.rfft(x).abs().mean() + torch.linalg.inv(x[:4]).abs().mean()
+        spectrum = torch.fft.rfft(x).tanh().abs().mean() + torch.linalg.matrix_exp(x[:4]).abs().mean()
         return model(x).mean() * (spectrum * (2.5 - step)).log()
 
     recorded(lambda: train(loss))
     answer = ask("replay", "--backend", "engine")
-    assert (answer["result"], answer["reproduced"], answer["substituted"], answer["skipped"]) == ("close", True, 3, 0)
-    assert "1 op did not run: the engine has no aten.linalg_inv_ex.default." in answer["notes"]
+    assert (answer["result"], answer["reproduced"], answer["substituted"], answer["skipped"]) == ("close", True, 2, 0)
+    assert "1 op did not run: the engine has no aten.linalg_matrix_exp.default." in answer["notes"]
+    assert "1 op did not run: the engine has no aten.tanh.default for complex numbers." in answer["notes"]
 
 
 def test_substituting_the_failing_op_does_not_reproduce_it():

@@ -20,9 +20,7 @@ PRODUCTS = re.compile(
     r"(add|badd)?b?m[mv]$|addr$|v?dot$|matmul|outer|inner|kron|einsum|tensordot|cross|linalg\.(multi_dot|vecdot|cross)"
 )
 # The parts of torch.nn.functional that are neither a loss, an activation nor a norm, and that the engine lacks.
-LACKING = re.compile(
-    r"nn\.functional\.(fractional_max|max_unpool|grid_sample|channel_shuffle|interpolate|linear_cross)"
-)
+LACKING = re.compile(r"nn\.functional\.(fractional_max|max_unpool|channel_shuffle|interpolate|linear_cross)")
 # Only complex tensors are conjugated, and only a compiler copies or zeroes a list out of place.
 LEFT_OUT = re.compile(r"conj|_foreach_(copy|zero)\.")
 
@@ -56,7 +54,7 @@ def test_it_has_the_ops_of_ordinary_training_runs(engine):
     # These take or give sparse tensors, and test_backend.py replays them.
     dense = [name for name in names if not re.search("sparse|_coalesce", name)]
     assert not [found for name in dense if (found := complaint(engine, name))]
-    assert "the engine has no" in complaint(engine, "aten.linalg_inv_ex.default")
+    assert "the engine has no" in complaint(engine, "aten.linalg_matrix_exp.default")
 
 
 def test_it_has_every_pointwise_reducing_and_foreach_overload(engine):
@@ -82,7 +80,7 @@ def promised_operators():
     def is_promised(op):
         is_math = isinstance(op, core.UnaryUfuncInfo | core.BinaryUfuncInfo | core.ReductionOpInfo)
         is_wanted = is_math or PRODUCTS.match(op.name) or op.name.startswith("nn.functional.")
-        has_other_dtype = re.match("jiterator|hash_tensor|complex|polar|c(half|float|double)", op.name)
+        has_other_dtype = re.match("jiterator|hash_tensor", op.name)
         return (
             is_wanted
             and torch.float32 in op.supported_dtypes("cpu")

@@ -102,12 +102,12 @@ def test_rms_norm(engine):
     "options", [{"bidirectional": True, "batch_first": False}, {"bias": False, "batch_first": True}], ids=str
 )
 @pytest.mark.parametrize("is_packed", [False, True])
-@pytest.mark.parametrize("mode", range(4))
-def test_recurrent_layers(engine, mode, is_packed, options):
+@pytest.mark.parametrize(("mode", "projected"), [(0, 0), (1, 0), (2, 0), (2, 3), (3, 0)])
+def test_recurrent_layers(engine, mode, projected, is_packed, options):
     kinds = [lambda *sizes, **more: nn.RNN(*sizes, nonlinearity="relu", **more), nn.RNN, nn.LSTM, nn.GRU]
-    layer = kinds[mode](3, 4, 2, **options).double()
+    layer = kinds[mode](3, 4, 2, **options, **{"proj_size": projected} if projected else {}).double()
     count, is_lstm = 2 + 2 * layer.bidirectional, mode == 2
-    sequence, start = normal(5, 5, 3), [normal(count, 5, 4) for _ in range(1 + is_lstm)]
+    sequence, start = normal(5, 5, 3), [normal(count, 5, width) for width in [projected or 4, 4][: 1 + is_lstm]]
     if is_packed:
         packed = nn.utils.rnn.pack_padded_sequence(sequence, [5, 3, 3, 2, 1])
         (output, *_), end = layer(packed, start if is_lstm else start[0])
@@ -115,7 +115,7 @@ def test_recurrent_layers(engine, mode, is_packed, options):
     else:
         (output, end), sizes = layer(sequence, start if is_lstm else start[0]), []
     expected, weights = [output, *(end if is_lstm else [end])], list(layer.parameters())
-    given = dict(input=sequence, weight=weights, weight_stride0=len(weights) // count, mode=mode, proj_size=0)
+    given = dict(input=sequence, weight=weights, weight_stride0=len(weights) // count, mode=mode, proj_size=projected)
     given |= dict(zip(["hx", "cx"], start, strict=False), dropout=0.0, train=True, batch_sizes=sizes)
     given |= dict(batch_first=layer.batch_first, bidirectional=layer.bidirectional)
     assert_close(run(engine, "_cudnn_rnn", **given)[: len(expected)], expected)
@@ -152,6 +152,18 @@ def test_recurrent_cells(engine):
     )
     found = [of_input @ cell.weight_ih, of_hidden @ cell.weight_hh + direct, *of_biases]
     assert_close(found, list(torch.autograd.grad(expected, [x, hidden, cell.bias_ih, cell.bias_hh], grads[0])))
+
+
+def test_spatial_transformer(engine):
+    theta, image, sizes = normal(2, 2, 3), normal(2, 3, 4, 5), dict(N=2, C=3, H=6, W=7)
+    grid = functional.affine_grid(theta, list(sizes.values()), align_corners=True)
+    expected, grad = functional.grid_sample(image, grid, align_corners=True), normal(*sizes.values())
+    of_image, of_grid, of_theta = torch.autograd.grad(expected, [image, grid, theta], grad)
+    assert_close(run(engine, "cudnn_affine_grid_generator", theta=theta, **sizes), [grid])
+    assert_close(run(engine, "cudnn_grid_sampler", self=image, grid=grid), [expected])
+    found = run(engine, "cudnn_grid_sampler_backward", self=image, grid=grid, grad_output=grad)
+    assert_close(found, [of_image, of_grid])
+    assert_close(run(engine, "cudnn_affine_grid_generator_backward", grad=of_grid, **sizes), [of_theta])
 
 
 def test_products_into_a_wider_dtype(engine):

@@ -16,6 +16,7 @@ from engine.calls import PLACEMENT, Call, overload, parameters, restored, tensor
 from engine.differences import KNOWN, ONLY_ON_GPUS, UNDERIVED, Finding, excuses_for, pytorchs
 from engine.driver import DTYPES, Engine
 from engine.samples import harvest
+from engine.shadow import SHADOWED
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -131,7 +132,7 @@ def test_schemas_are_atens(engine):
 def samples():
     """For each op, the calls that PyTorch accepts and those that it rejects."""
     with Engine() as engine:
-        accepted, rejected = harvest(engine.schemas)
+        accepted, rejected = harvest(list(itertools.filterfalse(SHADOWED.match, engine.schemas)))
     return {name: (accepted[name], rejected[name]) for name in accepted}
 
 
@@ -154,7 +155,7 @@ def gaps_in(engine, name, counts):
 
 def test_ops_match_pytorch(engine, samples, request, capsys):
     whole = request.config.getoption("--full")
-    names = sorted(itertools.filterfalse(ONLY_ON_GPUS.match, engine.schemas))
+    names = sorted(itertools.filterfalse(ONLY_ON_GPUS.match, samples))
     if not whole:
         names = [name for name in names if name not in engine.replayed or random.Random(name).random() < 0.2]
     total, problems, known, needed = collections.Counter(), [], 0, set()

@@ -2,7 +2,7 @@
 
 use crate::Node;
 use gradtape_engine::raw::{self, Lowered, Value};
-use gradtape_kernels::{Class, DType};
+use gradtape_kernels::DType;
 use gradtape_recorder::format::{Access, Argument};
 
 /// From a recorded dtype to the one to compute in.
@@ -26,7 +26,7 @@ fn value_of(argument: &Argument, inputs: &[Value], widen: Widen) -> Result<Value
         Argument::Tensor(input) => inputs[input].clone(),
         Argument::List(ref items) => Value::List(list(items)?),
         Argument::Sparse(layout, ref described) => Value::List([vec![layout.into()], list(described)?].concat()),
-        Argument::Complex(..) => return unknown("complex numbers"),
+        Argument::Complex(re, im) => Value::Complex(re, im),
         Argument::Opaque(kind) => return unknown(&format!("argument of the kind {kind}")),
     })
 }
@@ -63,10 +63,12 @@ pub(super) fn lower(node: &Node, inputs: &[Value], widen: Widen) -> Result<Lower
 pub(super) fn lack(node: &Node) -> Option<String> {
     let outputs = node.outputs.iter().filter(|output| output.stats.is_some()).map(|output| &output.tensor);
     for tensor in node.inputs.iter().map(|input| &input.tensor).chain(outputs) {
-        if Class::of(tensor.layout.dtype).is_none() {
-            return Some(format!("the engine does not compute with {}", tensor.layout.dtype));
-        } else if tensor.conjugated || tensor.negated {
-            return Some("the engine has no lazily negated tensors".to_owned());
+        let dtype = tensor.layout.dtype;
+        if !raw::computes_with(dtype) {
+            return Some(format!("the engine does not compute with {dtype}"));
+        } else if dtype.is_float8() && node.error.is_some() {
+            // PyTorch has few kernels for these, and those take few shapes. The engine would take the call.
+            return Some(format!("the engine does not know which calls with {dtype} PyTorch refuses"));
         }
     }
     let layouts = node.inputs.iter().map(|input| Value::Unsaved(Box::new(input.tensor.layout.clone())));

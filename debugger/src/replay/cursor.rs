@@ -4,7 +4,7 @@ use super::plan::{computes, keyframe_holding, no_keyframe};
 use super::{Backend, Outcome, Ready};
 use crate::describe::{StatsFacts, device_name};
 use crate::{Error, Framework, Node, unanswerable};
-use gradtape_kernels::{Layout, View};
+use gradtape_kernels::{Class, Layout, View};
 use gradtape_ops::Special;
 use gradtape_recorder::format::*;
 use gradtape_recorder::read::{Keyframe, Rank};
@@ -128,6 +128,25 @@ impl Cursor {
         Ok(None)
     }
 
+    /// A keyframe has the results of all ops on 8-bit floats and complex numbers, in case the backend lacks one. After
+    /// one that ran, the replay goes on from its own, unless only the recording's library could give the same.
+    fn drop_substitutes(&mut self, node: &Node) {
+        let mut tensors = node.inputs.iter().map(|input| &input.tensor).chain(node.writes().map(|it| &it.tensor));
+        let has_failed = || node.writes().any(|output| output.stats.is_some_and(|stats| !stats.is_finite()));
+        let has_substitutes = tensors.any(|tensor| Class::of(tensor.layout.dtype).is_none());
+        if !has_substitutes || node.draws() || (node.traits().fails_by_library && has_failed()) {
+            return;
+        }
+        let is_result = |value: &mut Value| {
+            node.writes().filter(|output| output.tensor.storage == value.storage).any(|output| {
+                let (layout, end) = (&output.tensor.layout, value.offset.saturating_add(value.bytes));
+                layout.is_dense() && layout.span().start <= value.offset && end <= layout.span().end
+            })
+        };
+        let first_due = self.values.partition_point(|value| value.before > self.next);
+        self.values.extract_if(first_due.., is_result).for_each(drop);
+    }
+
     fn run(&mut self, node: &Node, backend: &mut dyn Backend) -> Result<Option<Execution>, Error> {
         let changed = || node.writes().map(|output| output.tensor.storage);
         if !computes(node) {
@@ -165,6 +184,7 @@ impl Cursor {
             return Ok(Some(Execution::Drawn));
         }
         if matches!(outcome, Outcome::Ran(_)) {
+            self.drop_substitutes(node);
             for output in node.writes() {
                 let span = if output.effect == Effect::Written { output.tensor.layout.span() } else { 0..u64::MAX };
                 self.known.entry(output.tensor.storage).or_default().insert(span);

@@ -43,6 +43,15 @@ fn refused(error: gradtape_engine::Error) -> Stop {
     Stop::Refused(raw::message(&error).to_owned())
 }
 
+fn has_pending_signs(tensor: &Tensor) -> bool {
+    tensor.conjugated || tensor.negated
+}
+
+/// From what a recorded tensor's memory holds to the values that it stands for, or back.
+fn with_signs_of(tensor: &Tensor, live: &Live) -> gradtape_engine::Result<Live> {
+    if has_pending_signs(tensor) { raw::resolved(live, tensor.conjugated, tensor.negated) } else { Ok(live.clone()) }
+}
+
 impl EngineBackend {
     /// `device` is as `--device` names it.
     pub fn new(device: Option<String>) -> Result<EngineBackend, Error> {
@@ -81,7 +90,9 @@ impl EngineBackend {
         }
         let is_side_result = index > 0 && given.numel() == wanted.numel();
         let is_left_open = given.dtype == DType::F32 && !matches!(node.argument("dtype"), Some(Argument::Constant(_)));
-        let dtype_fits = given.dtype == wanted.dtype || (wanted.dtype.is_float() && (is_left_open || is_side_result));
+        let are_real = !given.dtype.is_complex() && !wanted.dtype.is_complex();
+        let may_cast = are_real && wanted.dtype.is_float() && (is_left_open || is_side_result);
+        let dtype_fits = given.dtype == wanted.dtype || may_cast;
         if self.is_lenient(node) && dtype_fits && (given.shape == wanted.shape || is_side_result) {
             let shape: Vec<i64> = wanted.shape.iter().map(|&size| size as i64).collect();
             return Ok(result.to_dtype(wanted.dtype)?.reshape(&shape)?);
@@ -94,7 +105,23 @@ impl EngineBackend {
     }
 
     /// Runs an op. Gives each output that it did not write in place, but for empty ones and PyTorch's scratch memory.
-    fn compute(&mut self, node: &Node, inputs: &[Live], generator: &[u8]) -> Result<Vec<Option<Live>>, Stop> {
+    fn compute(&mut self, node: &Node, stored: &[Live], generator: &[u8]) -> Result<Vec<Option<Live>>, Stop> {
+        let inputs = node.inputs.iter().zip(stored).map(|(input, live)| with_signs_of(&input.tensor, live));
+        let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
+        let results = self.compute_values(node, &inputs, generator)?;
+        for ((input, values), place) in node.inputs.iter().zip(&inputs).zip(stored) {
+            if input.access.writes() && has_pending_signs(&input.tensor) {
+                raw::copy(&with_signs_of(&input.tensor, values)?, place)?;
+            }
+        }
+        let as_stored = |(output, result): (&Output, Option<Live>)| {
+            result.map(|result| with_signs_of(&output.tensor, &result)).transpose()
+        };
+        Ok(node.outputs.iter().zip(results).map(as_stored).collect::<Result<_, _>>()?)
+    }
+
+    /// Likewise, on tensors with no signs pending.
+    fn compute_values(&mut self, node: &Node, inputs: &[Live], generator: &[u8]) -> Result<Vec<Option<Live>>, Stop> {
         // From integers alone the engine computes in f32, and PyTorch in the program's default dtype.
         let gives_doubles = |output: &Output| self.storages.held_as(output.tensor.layout.dtype) == DType::F64;
         let has_floats = inputs.iter().any(|input| input.dtype().is_float());
@@ -142,7 +169,7 @@ impl EngineBackend {
         let inputs = inputs.collect::<Result<Vec<_>, _>>().map_err(refused)?;
         if self.expects_other_bits {
             let as_it_is = |(input, live): (&Input, &Live)| match input.access {
-                Access::Update => live.copy(),
+                Access::Update => raw::duplicate(live),
                 _ => Ok(live.clone()),
             };
             self.latest_inputs =
@@ -181,6 +208,7 @@ impl Backend for EngineBackend {
 
     fn begin(&mut self, environment: &Facts, _: &Facts, _: &str) -> Result<Ready, Error> {
         self.storages.clear();
+        raw::follow_torch(&self.device, environment.get("torch").map_or("", String::as_str));
         self.expects_other_bits =
             self.storages.is_widened() || environment.get("engine.kernels") != Some(&KERNELS_VERSION.to_string());
         let other_kernels = environment.get("engine.kernels").filter(|&there| *there != KERNELS_VERSION.to_string());

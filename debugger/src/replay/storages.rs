@@ -1,7 +1,7 @@
 //! A trace's storages on one of the engine's devices, each as recorded or with its floats widened.
 
 use gradtape_engine::{Device, Result, Tensor as Live, raw};
-use gradtape_kernels::{Class, DType, Layout};
+use gradtape_kernels::{DType, Layout};
 use gradtape_recorder::format::{Effect, Event, EventId, Output, Tensor};
 use gradtape_recorder::read::Rank;
 use rustc_hash::FxHashMap;
@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 struct Slot {
     /// Any view of it.
     memory: Live,
-    /// The dtype that the trace last viewed it as, if its elements are held wider than that.
+    /// The real dtype that the trace last viewed it as, if its elements are held wider than that.
     widened_from: Option<DType>,
 }
 
@@ -35,13 +35,12 @@ impl Storages {
     }
 
     pub fn held_as(&self, dtype: DType) -> DType {
-        let is_narrower =
-            |wide: &DType| Class::of(dtype).is_some_and(Class::is_float) && dtype.size_bytes() < wide.size_bytes();
-        self.wide.filter(is_narrower).unwrap_or(dtype)
+        let wide = self.wide.map(|wide| if dtype.is_complex() { wide.complex() } else { wide });
+        wide.filter(|wide| dtype.is_float() && dtype.size_bytes() < wide.size_bytes()).unwrap_or(dtype)
     }
 
     fn widened_from(&self, dtype: DType) -> Option<DType> {
-        (self.held_as(dtype) != dtype).then_some(dtype)
+        (self.held_as(dtype) != dtype).then_some(dtype.component())
     }
 
     fn layout(&self, recorded: &Layout) -> Layout {

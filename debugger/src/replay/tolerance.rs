@@ -21,7 +21,7 @@ const LOOSEST: f64 = 5e-2;
 const ROUNDINGS: f64 = 4.0;
 
 /// What can be said of an output with other bits than the recorded ones.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Likeness {
     Close,
     /// It is further off, but rounding has changed its inputs by a leap, so it may rightly be.
@@ -58,6 +58,35 @@ impl Grain {
 /// The gap between 1 and the next value of a tensor's dtype, or 0 if that is no float.
 pub(super) fn epsilon_of(tensor: &Tensor) -> f64 {
     Grain::of(tensor, false).epsilon
+}
+
+/// The least error in its input can move an 8-bit float to its neighbour, which is up to this share away.
+fn widest_step(dtype: DType) -> f64 {
+    match dtype {
+        DType::F8E4M3Fn | DType::F8E4M3Fnuz => 1.0 / 9.0,
+        DType::F8E5M2 | DType::F8E5M2Fnuz => 1.0 / 5.0,
+        DType::F8E8M0Fnu => 1.0 / 2.0,
+        _ => 0.0,
+    }
+}
+
+/// The worst that can be said of an op's outputs. A solver or a transform that fails leaves what its library likes.
+fn worst_likeness(node: &Node, replayed: &[Option<Stats>]) -> Likeness {
+    if !node.traits().fails_by_library {
+        return Likeness::Far;
+    }
+    let has_status = node.def().parameters.iter().any(|name| name == "check_errors");
+    let has_failed = |all: &[Option<Stats>]| {
+        let status = all.last().copied().flatten().filter(|_| has_status);
+        status.is_some_and(|status| status.peak() > 0.0) || all.iter().flatten().any(|stats| !stats.is_finite())
+    };
+    if has_failed(replayed) && has_failed(&node.outputs.iter().map(|output| output.stats).collect::<Vec<_>>()) {
+        Likeness::Close
+    } else if node.inputs.iter().any(|input| input.stats.is_some_and(|stats| !stats.is_finite())) {
+        Likeness::Unknown
+    } else {
+        Likeness::Far
+    }
 }
 
 /// How a storage's values differ from the recording's.
@@ -134,7 +163,8 @@ impl Comparison {
         let (peak, rms) = (self.recorded.peak().max(self.replayed.peak()), self.recorded.rms.max(self.replayed.rms));
         // An element that overflows in only one of the two is missing from the other's figures.
         let has_other_elements = gap.counts > 0.0;
-        let figures_agree = gap.extremes <= tolerance * peak + floor + MARGIN * spread.extremes
+        let figures_agree = gap.extremes
+            <= tolerance.max(widest_step(self.dtype)) * peak + floor + MARGIN * spread.extremes
             && gap.averages <= tolerance * rms + floor + MARGIN * spread.averages;
         gap.counts <= MARGIN * spread.counts && (has_other_elements || figures_agree)
     }
@@ -188,8 +218,11 @@ impl Drift {
     ) -> Vec<Likeness> {
         let compare = |(index, output)| self.compare(node, output, replayed.get(index).copied().flatten()?);
         let all: Vec<Option<Comparison>> = node.outputs.iter().enumerate().map(compare).collect();
-        let likeness =
-            backend.map_or_else(|| vec![Likeness::Far; all.len()], |backend| self.closeness(node, &all, backend));
+        let likeness = match backend.map(|backend| (backend, worst_likeness(node, replayed))) {
+            None => vec![Likeness::Far; all.len()],
+            Some((_, Likeness::Close)) => vec![Likeness::Close; all.len()],
+            Some((backend, worst)) => self.closeness(node, &all, backend).into_iter().map(|it| it.min(worst)).collect(),
+        };
         for (output, comparison) in node.outputs.iter().zip(&all) {
             if let Some(comparison) = comparison {
                 let doubt = self.0.entry(output.tensor.storage).or_default();

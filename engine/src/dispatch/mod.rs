@@ -160,7 +160,7 @@ impl Args {
             if let Value::Tensor(tensor) = value
                 && !(tensor.is_sole_owner() && tensor.is_whole())
             {
-                *tensor = launch::compute([&*tensor], tensor.dtype(), |[x]| x)?;
+                *tensor = launch::duplicate(tensor)?;
             }
         }
         Ok(result)

@@ -8,6 +8,7 @@ use gradtape_recorder::format::Access;
 use std::sync::{Arc, OnceLock};
 
 pub type Forward = Arc<dyn Fn(&Args) -> Result<Value> + Send + Sync>;
+type Test = fn(&Value) -> bool;
 type Formula = Arc<dyn Fn(&Derivative) -> Result<Value> + Send + Sync>;
 
 #[derive(Clone)]
@@ -17,6 +18,8 @@ pub struct Parameter {
     pub is_keyword: bool,
     /// The only values that the engine has the op for, as words.
     pub(crate) choices: Option<&'static str>,
+    /// Likewise, as a test, with words for the values that fail it.
+    pub(crate) limit: Option<(&'static str, Test)>,
     access: Access,
 }
 
@@ -55,6 +58,8 @@ pub struct Op {
     pub(crate) is_pointwise: bool,
     pub(crate) is_random: bool,
     pub(crate) is_view: bool,
+    /// It is for the calls that have something complex in them, and for no others.
+    pub(crate) is_complex: bool,
     /// It writes its first argument and returns it.
     pub(crate) is_in_place: bool,
     /// The argument without which it writes nothing.
@@ -79,7 +84,14 @@ fn parse_schema(schema: &'static str) -> (String, Vec<Parameter>) {
     let parse = |list: &'static str, is_keyword| {
         list.split(',').map(str::trim).filter(|text| !text.is_empty()).map(move |text| {
             let (name, default) = text.split_once('=').map_or((text, None), |(name, value)| (name, Some(value)));
-            Parameter { name, default: default.map(parse_default), is_keyword, choices: None, access: Access::Read }
+            Parameter {
+                name,
+                default: default.map(parse_default),
+                is_keyword,
+                choices: None,
+                limit: None,
+                access: Access::Read,
+            }
         })
     };
     let overload = if name.contains('.') { "" } else { ".default" };
@@ -112,11 +124,22 @@ impl Op {
             is_pointwise: false,
             is_random: false,
             is_view: false,
+            is_complex: false,
             is_in_place: false,
             writes_only_if: None,
             with_number: None,
             in_place: OnceLock::new(),
         }
+    }
+
+    /// Another op of the same schema, with no derivatives.
+    pub(crate) fn running(&self, forward: impl Fn(&Args) -> Result<Tensor> + Send + Sync + 'static) -> Op {
+        let forward: Forward = Arc::new(move |args| forward(args).map(Value::from));
+        Op { forward, rules: Vec::new(), with_number: None, in_place: OnceLock::new(), ..self.clone() }
+    }
+
+    pub(crate) fn of_complex(self) -> Op {
+        Op { is_complex: true, in_place: OnceLock::new(), ..self }
     }
 
     /// Adds a check of the arguments before it runs.
@@ -227,6 +250,13 @@ impl Op {
     pub(crate) fn only_with(mut self, name: &str, choices: &'static str) -> Op {
         let at = self.positions([name].into_iter())[0];
         self.parameters[at].choices = Some(choices);
+        self
+    }
+
+    /// With a value of `name` that fails the test, the engine lacks this op. `others` describes those.
+    pub(crate) fn only_where(mut self, name: &str, others: &'static str, test: Test) -> Op {
+        let at = self.positions([name].into_iter())[0];
+        self.parameters[at].limit = Some((others, test));
         self
     }
 

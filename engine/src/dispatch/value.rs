@@ -10,6 +10,8 @@ pub enum Value {
     Bool(bool),
     Int(i64),
     Float(f64),
+    /// Only PyTorch's traces have these.
+    Complex(f64, f64),
     Text(String),
     DType(DType),
     Tensor(Tensor),
@@ -33,6 +35,18 @@ impl Value {
             Value::Int(number) => Some(number as f64),
             Value::Float(number) => Some(number),
             _ => None,
+        }
+    }
+
+    /// Whether it is or holds a complex number, tensor or dtype.
+    pub(crate) fn is_complex(&self) -> bool {
+        match self {
+            Value::Complex(..) => true,
+            Value::DType(dtype) => dtype.is_complex(),
+            Value::Tensor(tensor) => tensor.dtype().is_complex(),
+            Value::Unsaved(layout) => layout.dtype.is_complex(),
+            Value::List(items) => items.iter().any(Value::is_complex),
+            _ => false,
         }
     }
 

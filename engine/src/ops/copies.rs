@@ -136,8 +136,7 @@ fn fold_windows(args: &Args) -> Result<Tensor> {
 }
 
 ops! {
-    CLONE = Op::new("clone(self)", |args| launch::compute([args.input()?], args.input()?.dtype(), |[x]| x))
-        .passes_grad("self");
+    CLONE = Op::new("clone(self)", |args| launch::duplicate(args.input()?)).passes_grad("self");
 
     TO_COPY = Op::new("_to_copy(self, *, dtype=None)", |args| {
         launch::compute([args.input()?], args.dtype_or(args.input()?.dtype()), |[x]| x)

@@ -12,7 +12,7 @@ use std::panic::Location;
 pub const GENERATOR_BYTES: usize = 16;
 
 /// Arguments name dtypes as PyTorch does.
-pub const DTYPE_NAMES: [(DType, &str); 10] = [
+pub const DTYPE_NAMES: [(DType, &str); 18] = [
     (DType::F32, "float32"),
     (DType::F16, "float16"),
     (DType::BF16, "bfloat16"),
@@ -23,6 +23,14 @@ pub const DTYPE_NAMES: [(DType, &str); 10] = [
     (DType::I8, "int8"),
     (DType::U8, "uint8"),
     (DType::Bool, "bool"),
+    (DType::F8E4M3Fn, "float8_e4m3fn"),
+    (DType::F8E4M3Fnuz, "float8_e4m3fnuz"),
+    (DType::F8E5M2, "float8_e5m2"),
+    (DType::F8E5M2Fnuz, "float8_e5m2fnuz"),
+    (DType::F8E8M0Fnu, "float8_e8m0fnu"),
+    (DType::C32, "complex32"),
+    (DType::C64, "complex64"),
+    (DType::C128, "complex128"),
 ];
 
 fn push_tokens(recording: &mut Recording, value: &Value, tokens: &mut Vec<Arg>) {
@@ -31,6 +39,7 @@ fn push_tokens(recording: &mut Recording, value: &Value, tokens: &mut Vec<Arg>) 
         Value::Bool(flag) => Arg::Bool(*flag),
         Value::Int(number) => Arg::Int(*number),
         Value::Float(number) => Arg::Float(*number),
+        Value::Complex(re, im) => Arg::Complex(*re, *im),
         Value::Text(text) => Arg::Text(recording.text(text)),
         Value::DType(dtype) => {
             let name = DTYPE_NAMES.iter().find(|(known, _)| known == dtype).map_or(dtype.name(), |(_, name)| name);

@@ -15,6 +15,8 @@ struct Stranger {
     runner: TestRunner,
     device: Device,
     shape: Vec<i64>,
+    /// Most of its float tensors are complex.
+    is_complex: bool,
 }
 
 impl Stranger {
@@ -44,6 +46,11 @@ impl Stranger {
     fn tensor(&mut self, usual: DType) -> Result<Value> {
         let shape = if self.one_in(3) { self.new_shape() } else { self.shape.clone() };
         let dtype = if self.one_in(8) { self.draw(select(&DType::ALL)) } else { usual };
+        if self.is_complex && dtype == DType::F32 && !self.one_in(4) {
+            let part = Value::from(Tensor::randint(0, 2, &shape, &self.device)?.to_dtype(dtype)?);
+            let join = raw::Lowered::new("aten.complex.default", vec![("real", part.clone()), ("imag", part)])?;
+            return Ok(join.run(&self.device)?.pop().into());
+        }
         let mut tensor = Tensor::randint(0, 2, &shape, &self.device)?.to_dtype(dtype)?;
         match self.draw(0..12) {
             0 => tensor = tensor.transpose(0, -1)?,
@@ -62,6 +69,11 @@ impl Stranger {
             "none" => Value::None,
             "approximate" => self.draw(select(&["none", "tanh", ""])).into(),
             "dtype" | "input_dtype" => self.draw(select(&DType::ALL)).into(),
+            "mode" if self.one_in(2) => self.draw(select(&["reduced", "complete", "r"])).into(),
+            "pivots" | "LU_pivots" | "info" => self.tensor(DType::I32)?,
+            "A" | "B" | "LU" | "LU_data" | "input2" | "grid" | "theta" | "real" | "imag" | "scale_a" | "scale_b" => {
+                self.tensor(DType::F32)?
+            }
             "output_mask" => self.draw(any::<[bool; 3]>()).into(),
             "mask" | "condition" => self.tensor(DType::Bool)?,
             "index" | "indices" | "target" if self.one_in(2) => self.tensor(DType::I64)?,
@@ -126,11 +138,14 @@ fn run_and_differentiate(op: &'static Op, device: &Device, values: Vec<Value>) -
 
 #[test]
 fn no_op_panics_hangs_or_leaks() {
-    let mut stranger = Stranger { runner: TestRunner::deterministic(), device: Device::cpu(), shape: Vec::new() };
+    let (runner, device) = (TestRunner::deterministic(), Device::cpu());
+    let mut stranger = Stranger { runner, device, shape: Vec::new(), is_complex: false };
     stranger.device.set_memory_limit(4 << 20);
     let (mut panics, mut accepted, mut calls) = (Vec::new(), 0, 0);
     let twins = raw::ops().filter_map(|op| op.name().rsplit_once('.')).map(|(name, rest)| format!("{name}_.{rest}"));
-    for op in raw::ops().chain(twins.filter_map(|name| raw::op(&name))) {
+    let real = raw::ops().chain(twins.filter_map(|name| raw::op(&name))).map(|op| (op, false));
+    for (op, is_complex) in real.chain(raw::complex_ops().map(|op| (op, true))) {
+        stranger.is_complex = is_complex;
         for _ in 0..stranger.runner.config().cases {
             stranger.shape = stranger.new_shape();
             let values = op.parameters.iter().map(|parameter| stranger.value(parameter.name).unwrap_or(Value::None));

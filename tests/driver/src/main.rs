@@ -26,6 +26,9 @@ fn run(name: &str, arguments: &Arguments, device: &Device, leaves: &mut Vec<Tens
     if let Some(recorded) = name.strip_prefix("lower ") {
         return raw::Lowered::new(recorded, arguments.0.clone()).map(|_| Value::None);
     }
+    if let Some(recorded) = name.strip_prefix("replay ") {
+        return raw::Lowered::new(recorded, arguments.0.clone())?.run(device).map(Value::from);
+    }
     match raw::op(name) {
         Some(op) => Ok(op.run(device, op.bind(arguments.0.clone())?)?.0),
         None if name == "optimize" => optimizers::run(arguments, device),
@@ -72,6 +75,7 @@ fn call(request: &Json, device: &Device, answer: &mut Json) -> Result<()> {
 
 fn main() -> io::Result<()> {
     let device = Device::cpu();
+    raw::follow_torch(&device, &std::env::args().nth(1).unwrap_or_default());
     println!("{}", schemas());
     println!("{}", raw::replayed_ops().map(raw::Op::name).collect::<Json>());
     for line in io::stdin().lines() {

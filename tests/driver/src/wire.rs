@@ -14,6 +14,7 @@ pub fn encode(value: &Value) -> Result<Json> {
         Value::Bool(flag) => json!(flag),
         Value::Int(number) => json!(number),
         Value::Float(number) => json!({"float": number.to_bits()}),
+        Value::Complex(re, im) => json!({"float": re.to_bits(), "imaginary": im.to_bits()}),
         Value::Text(text) => json!(text),
         Value::DType(dtype) => json!({"dtype": dtype.name()}),
         Value::List(items) => items.iter().map(encode).collect::<Result<_>>()?,
@@ -86,7 +87,10 @@ impl<'a> Reader<'a> {
             Json::Array(items) => Value::List(items.iter().map(|item| self.value(item)).collect::<Result<_>>()?),
             Json::Object(_) if json["bytes"].is_string() => self.tensor(json)?.into(),
             Json::Object(_) if json["dtype"].is_string() => json["dtype"].as_str().and_then(raw::dtype).into(),
-            Json::Object(_) => json["float"].as_u64().map(f64::from_bits).into(),
+            Json::Object(_) => match ["float", "imaginary"].map(|key| json[key].as_u64().map(f64::from_bits)) {
+                [Some(re), Some(im)] => Value::Complex(re, im),
+                [real, _] => real.into(),
+            },
         })
     }
 

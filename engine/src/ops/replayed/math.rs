@@ -18,7 +18,7 @@ fn is_negative(x: Expr<'_>) -> Expr<'_> {
     x.lt(0.0) | (x.eq(0.0) & (1.0 / x).lt(0.0))
 }
 
-fn with_sign_of<'b>(magnitude: Expr<'b>, x: Expr<'b>) -> Expr<'b> {
+pub(super) fn with_sign_of<'b>(magnitude: Expr<'b>, x: Expr<'b>) -> Expr<'b> {
     magnitude.unless(is_negative(x), -magnitude)
 }
 
@@ -41,7 +41,7 @@ fn times_log<'b>(x: Expr<'b>, y: Expr<'b>, log: Expr<'b>) -> Expr<'b> {
     (x * log).unless(x.eq(0.0), 0.0).unless(y.is_nan(), y)
 }
 
-fn hypot<'b>([x, y]: [Expr<'b>; 2], _: &Args) -> Expr<'b> {
+pub(super) fn hypot<'b>(x: Expr<'b>, y: Expr<'b>) -> Expr<'b> {
     let (most, least) = (x.abs().max(y.abs()), x.abs().min(y.abs()));
     let (ratio, is_infinite) = (least / most, x.abs().eq(f64::INFINITY) | y.abs().eq(f64::INFINITY));
     (most * ratio.mul_add(ratio, 1.0).sqrt()).unless(most.eq(0.0), 0.0).unless(is_infinite, f64::INFINITY)
@@ -126,7 +126,7 @@ ops! {
 
     DIV_MODE = Op::new("div.Tensor_mode(self, other, *, rounding_mode)", divide_and_round);
     FMOD = pointwise("fmod.Tensor(self, other)", Numbers, |[x, y], _| x % y);
-    HYPOT = pointwise("hypot(self, other)", ToFloat, hypot);
+    HYPOT = pointwise("hypot(self, other)", ToFloat, |[x, y], _| hypot(x, y));
     COPYSIGN = pointwise("copysign.Tensor(self, other)", ToFloat, |[x, y], _| with_sign_of(x.abs(), y));
     FMAX = pointwise("fmax(self, other)", Any, |[x, y], _| x.max(y).unless(x.is_nan(), y).unless(y.is_nan(), x));
     FMIN = pointwise("fmin(self, other)", Any, |[x, y], _| x.min(y).unless(x.is_nan(), y).unless(y.is_nan(), x));

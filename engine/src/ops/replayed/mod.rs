@@ -5,10 +5,14 @@
 mod activations;
 mod attention;
 mod bags;
+pub(crate) mod complex;
 mod ctc;
 mod encoder;
 mod factories;
+mod fourier;
+mod grids;
 mod indexing;
+mod linalg;
 mod losses;
 mod math;
 mod norms;
@@ -20,6 +24,7 @@ mod rearranging;
 mod recurrent;
 mod reductions;
 mod resampling;
+mod scaled;
 mod sparse;
 mod special;
 mod synced_norm;
@@ -41,7 +46,10 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Op> {
         ctc::ALL,
         encoder::ALL,
         factories::ALL,
+        fourier::ALL,
+        grids::ALL,
         indexing::ALL,
+        linalg::ALL,
         losses::ALL,
         math::ALL,
         norms::ALL,
@@ -53,6 +61,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Op> {
         recurrent::ALL,
         reductions::ALL,
         resampling::ALL,
+        scaled::ALL,
         special::ALL,
         synced_norm::ALL,
     ];
@@ -88,6 +97,13 @@ impl Args {
     /// Integers, which an overload may take as a tensor.
     fn listed(&self, name: &str) -> Result<Shape> {
         self.value(name).as_tensor().map_or_else(|| self.ints(name), |tensor| Ok(tensor.to_vec::<i64>()?.into()))
+    }
+
+    /// Holds what an op takes on the host to the device's limit. The bytes are the product of the factors.
+    fn check_room(&self, factors: &[i64]) -> Result<()> {
+        let bytes = factors.iter().fold(1i64, |bytes, &factor| bytes.saturating_mul(factor));
+        ensure!(bytes < 1 << 60, "it is too large for any memory");
+        Tensor::unwritten(&[bytes], DType::U8, &self.device).map(drop)
     }
 
     fn indices(&self, values: &[i64]) -> Result<Tensor> {

@@ -26,7 +26,7 @@ fn operands<T: Element, const N: usize>(args: &Args, from_number: fn(f64) -> T) 
     Ok((shape, rows))
 }
 
-fn stored(args: &Args, values: impl Iterator<Item = f64>, shape: &[i64], dtype: DType) -> Result<Tensor> {
+pub(super) fn stored(args: &Args, values: impl Iterator<Item = f64>, shape: &[i64], dtype: DType) -> Result<Tensor> {
     // Some GPUs have no f64.
     match dtype {
         DType::F64 => Tensor::from_slice(&values.collect::<Vec<_>>(), shape, &args.device),

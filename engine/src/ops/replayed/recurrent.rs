@@ -108,6 +108,8 @@ struct Pass {
     cell: Cell,
     /// For the input and for the hidden state.
     weights: [Tensor; 2],
+    /// Of an LSTM that projects its hidden state: the weight, and at each step what it was applied to.
+    projection: Option<(Tensor, Vec<Tensor>)>,
     /// These three are in the order of the walk. There is one more state than steps.
     input: Tensor,
     states: Vec<State>,
@@ -131,7 +133,7 @@ fn where_present(
 }
 
 impl Pass {
-    /// `parameters` are the two weights, and then the two biases if there are any.
+    /// `parameters` are the two weights, the two biases if there are any, and the projection if there is one.
     fn run(
         cell: Cell,
         sequence: (&Tensor, Option<&Tensor>),
@@ -141,6 +143,12 @@ impl Pass {
     ) -> Result<Pass> {
         let (input, is_present) = sequence;
         let [times, ..] = input.dims::<3>()?;
+        let (parameters, mut projection) = match parameters {
+            [others @ .., last] if cell == Cell::Lstm && others.len().is_multiple_of(2) => {
+                (others, Some((last.clone(), Vec::new())))
+            }
+            all => (all, None),
+        };
         ensure!(input.numel() > 0 && matches!(parameters.len(), 2 | 4), "it takes a sequence, and 2 or 4 parameters");
         let turned = |it: &Tensor| if is_reversed { it.flip(&[0]) } else { Ok(it.clone()) };
         let (input, is_present) = (turned(input)?, is_present.map(turned).transpose()?);
@@ -149,12 +157,15 @@ impl Pass {
         let (mut states, mut saved) = (vec![start], Vec::new());
         for time in 0..times {
             let state = &states[time as usize];
-            let (next, kept) =
+            let (mut next, kept) =
                 cell.step(&projected.select(0, time)?, &state[0].linear(&weights[1], parameters.get(3))?, state)?;
+            if let Some((weight, unprojected)) = &mut projection {
+                next[0] = unprojected.push_mut(next[0].clone()).linear(weight, None)?;
+            }
             states.push(where_present(is_present.as_ref(), time, next, Some(state))?);
             saved.push(kept);
         }
-        Ok(Pass { cell, weights, input, states, saved, is_present, is_reversed })
+        Ok(Pass { cell, weights, projection, input, states, saved, is_present, is_reversed })
     }
 
     fn turned(&self, sequence: Tensor) -> Result<Tensor> {
@@ -173,13 +184,21 @@ impl Pass {
         &self.states[self.saved.len()]
     }
 
-    /// The gradients of the input, of the weights and biases, and of the first state.
-    fn backward(&self, of_output: &Tensor, mut of_state: State) -> Result<(Tensor, [Tensor; 4], State)> {
+    /// The gradients of the input, of the weights, both biases and any projection, and of the first state.
+    fn backward(&self, of_output: &Tensor, mut of_state: State) -> Result<(Tensor, Vec<Tensor>, State)> {
         let (of_output, mut of_projections) = (self.turned(of_output.clone())?, [Vec::new(), Vec::new()]);
+        let mut of_projection = self.projection.as_ref().map(|(weight, _)| weight.zeros_like()).transpose()?;
         for (time, saved) in self.saved.iter().enumerate().rev() {
             of_state[0] = of_state[0].add(of_output.select(0, time as i64)?)?;
             let memories = [&self.states[time][1], &self.states[time + 1][1]];
-            let (of_both, [direct, of_memory]) = self.cell.step_back(&of_state, saved, memories)?;
+            let mut of_step = of_state.clone();
+            if let (Some((weight, unprojected)), Some(sum)) = (&self.projection, &mut of_projection) {
+                let pair = [of_state[0].clone(), unprojected[time].clone()];
+                let [grad, hidden] = where_present(self.is_present.as_ref(), time as i64, pair, None)?;
+                (*sum, of_step[0]) = (sum.addmm(&grad.t()?, &hidden)?, grad.mm(weight)?);
+            }
+            let (of_both, [direct, of_memory]) = self.cell.step_back(&of_step, saved, memories)?;
+            let direct = if self.projection.is_some() { of_state[0].zeros_like()? } else { direct };
             let [of_input, of_hidden] = where_present(self.is_present.as_ref(), time as i64, of_both, None)?;
             let of_earlier = [direct.addmm(&of_hidden, &self.weights[1])?, of_memory];
             of_state = where_present(self.is_present.as_ref(), time as i64, of_earlier, Some(&of_state))?;
@@ -197,6 +216,7 @@ impl Pass {
             of_input.sum_dims(&[0], false)?,
             of_hidden.sum_dims(&[0], false)?,
         ];
+        let of_parameters = of_parameters.into_iter().chain(of_projection).collect();
         Ok((self.turned(of_input.mm(&self.weights[0])?.view(self.input.shape())?)?, of_parameters, of_state))
     }
 }
@@ -304,14 +324,19 @@ fn cudnn(args: &Args) -> Result<[Tensor; 3]> {
 
 fn cudnn_backward(args: &Args) -> Result<Vec<Value>> {
     let ((passes, _), hidden) = (cudnn_passes(args)?, args.wide("hx")?);
-    let (of_hidden, of_memory) = (or_zeros(args, "grad_hy", &hidden)?, or_zeros(args, "grad_cy", &hidden)?);
+    let memory = or_zeros(args, "cx", &hidden)?;
+    let (of_hidden, of_memory) = (or_zeros(args, "grad_hy", &hidden)?, or_zeros(args, "grad_cy", &memory)?);
     let mut of_sequence = time_first(args, or_zeros(args, "grad_output", &args.wide("output")?)?)?;
     let (directions, width) = (1 + usize::from(args.flag("bidirectional")), hidden.size(-1)?);
     let (mut found, mut below) = (Vec::new(), None::<Tensor>);
     for (at, pass) in passes.iter().enumerate().rev() {
         let of_output = super::narrow(&of_sequence, 2, (at % directions) as i64 * width, width)?;
         let of_end = [of_hidden.select(0, at as i64)?, of_memory.select(0, at as i64)?];
-        let (of_input, of_parameters, of_start) = pass.backward(&of_output, of_end)?;
+        let (of_input, mut of_parameters, of_start) = pass.backward(&of_output, of_end)?;
+        if args.int("weight_stride0")? < 4 {
+            // It has no biases.
+            of_parameters.drain(2..4);
+        }
         let sum = below.take().map_or(Ok(of_input.clone()), |other| other.add(&of_input))?;
         if at % directions == 0 {
             of_sequence = sum
@@ -323,8 +348,7 @@ fn cudnn_backward(args: &Args) -> Result<Vec<Value>> {
     let of_start = |part| stacked(args, found.iter().map(|(_, state)| state), part);
     let mut results = vec![as_given(args, of_sequence)?.into(), of_start(0)?.into()];
     results.push(args.has("cx").then(|| of_start(1)).transpose()?.into());
-    let count = if args.wants("output_mask", 3) { args.int("weight_stride0")? as usize } else { 0 };
-    for grad in found.iter().flat_map(|(of_parameters, _)| of_parameters.iter().take(count)) {
+    for grad in found.iter().filter(|_| args.wants("output_mask", 3)).flat_map(|(of_parameters, _)| of_parameters) {
         results.push(args.like("input", grad.clone())?.into());
     }
     Ok(results)
@@ -357,11 +381,6 @@ fn gru_cell_backward(args: &Args) -> Result<[Option<Tensor>; 5]> {
     Ok([first?, second?, third?, of_bias(args, &of_input)?, of_bias(args, &of_hidden)?])
 }
 
-/// An LSTM's projections are lacking.
-fn plain(op: Op) -> Op {
-    op.only_with("proj_size", "0")
-}
-
 ops! {
     ONEDNN = Op::new(
         "mkldnn_rnn_layer(input, weight0, weight1, weight2, weight3, hx_, cx_, reverse, batch_sizes, mode, \
@@ -376,18 +395,18 @@ ops! {
         onednn_backward,
     );
 
-    CUDNN = plain(Op::new(
+    CUDNN = Op::new(
         "_cudnn_rnn(input, weight, weight_stride0, weight_buf, hx, cx, mode, hidden_size, proj_size, num_layers, \
          batch_first, dropout, train, bidirectional, batch_sizes, dropout_state)",
         cudnn,
-    ));
+    );
 
-    CUDNN_BACKWARD = plain(Op::new(
+    CUDNN_BACKWARD = Op::new(
         "_cudnn_rnn_backward(input, weight, weight_stride0, weight_buf, hx, cx, output, grad_output, grad_hy, \
          grad_cy, mode, hidden_size, proj_size, num_layers, batch_first, dropout, train, bidirectional, batch_sizes, \
          dropout_state, reserve, output_mask)",
         cudnn_backward,
-    ))
+    )
     .only_with("dropout", "0");
 
     LSTM_CELL =
