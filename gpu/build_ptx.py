@@ -1,4 +1,4 @@
-"""Rebuilds `kernels.ptx` from the kernels' source. With `--check` it only says whether the file is up to date.
+"""Rebuilds the PTX files from the kernels' source. With `--check` it only says whether they are up to date.
 
 It needs Rust and pip, and no GPU or CUDA toolkit. NVRTC 11.8 is used because every later driver reads its PTX.
 """
@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parent
-PTX = FOLDER / "kernels.ptx"
+FILES = [FOLDER / "kernels.ptx", FOLDER / "measure.ptx"]
 TOOLS = Path(os.environ.get("CARGO_TARGET_DIR", FOLDER.parent / "target"), "tools")
 NVRTC = "nvidia-cuda-nvrtc-cu11==11.8.89"
 OPTIONS = [b"--gpu-architecture=compute_50", b"--fmad=false", b"--prec-div=true", b"--prec-sqrt=true", b"--ftz=false"]
@@ -55,13 +55,14 @@ def main() -> None:
     checks = parser.parse_args().check
     # Run from the root, it has the features of the tests' build, and so reuses that.
     command = ["cargo", "run", "--quiet", "--release", "--example", "cuda_source"]
-    ptx = compiled(subprocess.run(command, cwd=FOLDER.parent, check=True, stdout=subprocess.PIPE).stdout)
-    if ptx == PTX.read_bytes().replace(b"\r\n", b"\n"):
-        print(f"{PTX.name} is up to date")
-    elif checks:
-        sys.exit(f"{PTX.name} is stale: run {Path(__file__).name}")
-    else:
-        PTX.write_bytes(ptx)
+    for path in FILES:
+        ptx = compiled(subprocess.run([*command, path.name], cwd=FOLDER.parent, check=True, stdout=subprocess.PIPE).stdout)
+        if ptx == path.read_bytes().replace(b"\r\n", b"\n"):
+            print(f"{path.name} is up to date")
+        elif checks:
+            sys.exit(f"{path.name} is stale: run {Path(__file__).name}")
+        else:
+            path.write_bytes(ptx)
 
 
 if __name__ == "__main__":

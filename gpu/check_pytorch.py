@@ -1,205 +1,110 @@
 #!/usr/bin/env python3
-"""Checks gradtape on a real NVIDIA GPU: `gradtape devices --check`, and then the PyTorch adapter.
+"""Checks gradtape on a real NVIDIA GPU: the engine, the PyTorch front end, runs with known answers, and the overhead.
 
-Run it with the Python that has gradtape and PyTorch. It exits 1 if anything fails.
+Run it from a checkout, with the Python that has gradtape and PyTorch. It needs no network. It writes one zip file with
+every answer, figure and small trace, and exits 1 if anything fails.
 """
 
 import argparse
 import contextlib
-import json
+import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import nn
+from checks import adapter, cases
 
 import gradtape
 
-
-def command(*words: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run([sys.executable, "-m", "gradtape", *words], capture_output=True, encoding="utf-8")
-
-
-def require(condition: object, problem: object) -> None:
-    if not condition:
-        raise AssertionError(problem)
+BENCHMARKS = Path(__file__).resolve().parents[1] / "benchmarks"
+WORKLOADS = ["gpt2", "llama", "resnet", "lstm", "bert"]
+MOST_SECONDS, MOST_SECONDS_FOR_ONE = 520, 200
+LARGEST_KEPT_FOLDER = 4 << 20
 
 
-class Checks:
-    def __init__(self, device: str, width: int, folder: Path) -> None:
-        self.device, self.width, self.trace = torch.device(device), width, str(folder / "run.tape")
-        self.report = ""
-
-    def wait(self) -> None:
-        torch.get_device_module(self.device).synchronize()
-
-    def recorded(self, program: Callable[[], Any], memory_limit: int | None = None) -> gradtape.Trace:
-        with gradtape.record(self.trace, quiet=True, memory_limit=memory_limit):
-            program()
-        trace = gradtape.open(self.trace)
-        info = trace.info()
-        require(info["complete"] and not info["notes"], info["missing"] + info["notes"])
-        return trace
-
-    def train(self, steps: int, fails_at: int | None = None) -> tuple[torch.Tensor, float]:
-        """The first layer's weights at the end, and the fastest step's seconds."""
-        torch.manual_seed(0)
-        width, fastest = self.width, float("inf")
-        layers = [nn.Linear(width, 4 * width), nn.BatchNorm1d(4 * width), nn.GELU(), nn.Linear(4 * width, width)]
-        model = nn.Sequential(*layers).to(self.device)
-        optimizer = torch.optim.AdamW(model.parameters())
-        for step in range(steps):
-            began = time.perf_counter()
-            squares = model(torch.randn(2 * width, width, device=self.device)).square()
-            loss = (squares * (step != fails_at)).mean().sqrt()
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            self.wait()
-            fastest = min(fastest, time.perf_counter() - began)
-        return layers[0].weight.detach(), fastest
-
-    def engine(self) -> str:
-        done = command("devices", "--check", "--device", "cuda:0")
-        self.report = done.stdout
-        require(done.returncode == 0, done.stdout + done.stderr)
-        return "\n" + done.stdout
-
-    def statistics(self) -> str:
-        dtypes = [torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.bool]
-        values = [(torch.randn(self.width + 1, 33) * 9).to(dtype) for dtype in dtypes]
-
-        def digests(tensors: list[torch.Tensor]) -> list[Any]:
-            trace = self.recorded(lambda: [tensor[:, ::2].clone() for tensor in tensors])
-            return [op.outputs[0].stats.digest for step in trace.steps for op in step.ops() if "clone" in op.name]
-
-        found, expected = digests([tensor.to(self.device) for tensor in values]), digests(values)
-        require(found == expected and len(found) == len(dtypes), f"{found} on the GPU, and {expected} on the CPU")
-        return f"{len(dtypes)} dtypes have the CPU's digests"
-
-    def a_nan(self) -> str:
-        answer = self.recorded(lambda: self.train(4, fails_at=2)).diagnose()
-        found = [answer.get(key) for key in ("verdict", "step", "phase", "op")]
-        require(found == ["nonfinite", 2, "backward", "aten.div.Tensor"], found)
-        done = command("replay", self.trace, "--backend", "torch", "--json")
-        require(done.stdout and json.loads(done.stdout)["reproduced"], done.stdout + done.stderr)
-        return "named, and reproduced by a replay"
-
-    def streams_and_graphs(self) -> str:
-        def program() -> None:
-            graph, side, values = torch.cuda.CUDAGraph(), torch.cuda.Stream(), torch.ones(8, device=self.device)
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
-                values.add_(1)
-            torch.cuda.current_stream().wait_stream(side)
-            with torch.cuda.graph(graph):
-                values.mul_(2)
-            graph.replay()
-            require(values.sum().item() == 32, "recording changed the result")
-
-        require(self.recorded(program).diagnose()["verdict"] == "healthy", "it is not called healthy")
-        return "a second stream and a CUDA graph run as they do unrecorded"
-
-    def never_waits(self) -> str:
-        """While the GPU is kept busy, a forward and a backward pass must be queued behind that."""
-
-        def program() -> None:
-            layer = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True).to(self.device)
-            optimizer, batch = torch.optim.SGD(layer.parameters()), torch.ones(2, 16, 64, device=self.device)
-            for step in range(4):
-                if step == 3:
-                    torch.cuda._sleep(3_000_000_000)
-                    awake = torch.cuda.current_stream().record_event()
-                layer(batch).sum().backward()
-                require(step < 3 or not awake.query(), "recording waited for the GPU")
-                optimizer.step()
-                optimizer.zero_grad()
-
-        self.recorded(program)
-        return "a transformer layer's forward and backward ran ahead of the GPU"
-
-    def a_leak(self) -> str:
-        size = 2048 * max(self.width, 32)
-
-        def program() -> None:
-            weight, kept = nn.Parameter(torch.ones(1, device=self.device)), []
-            optimizer = torch.optim.SGD([weight])
-            with contextlib.suppress(torch.OutOfMemoryError):
-                for _ in range(64):
-                    kept.append(torch.zeros(size, device=self.device))
-                    weight.sum().backward()
-                    optimizer.step()
-
-        torch.cuda.empty_cache()
-        answer = self.recorded(program, memory_limit=torch.cuda.memory_reserved() + 64 * size).diagnose()
-        require(answer.get("cause") == "leak" and "kept" in answer["holders"][0]["source"], answer)
-        done = command("replay", self.trace, "--json")
-        require(done.stdout and json.loads(done.stdout)["reproduced"], done.stdout + done.stderr)
-        return "named, and its allocations fail at the same op in a replay"
-
-    def a_bad_index(self) -> str:
-        """In a process of its own, which loses the GPU."""
-        program = Path(self.trace).with_name("bad_index.py")
-        table = f"torch.nn.Embedding(10, 4).to('{self.device}')"
-        lines = ["import torch", f"rows = {table}(torch.tensor([3, 12]).to('{self.device}'))", "print(rows @ rows.T)"]
-        program.write_text("\n".join(lines), encoding="utf-8")
-        command("record", "-o", self.trace, str(program))
-        answer = gradtape.open(self.trace).diagnose()
-        require(answer.get("op") == "aten.embedding.default" and "12" in answer["explanation"], answer)
-        return str(answer["explanation"])
-
-    def recording_speed(self) -> str:
-        results = [self.train(10)]
-        self.recorded(lambda: results.append(self.train(10)))
-        (weights, plain), (recorded_weights, recorded) = results
-        require(torch.equal(weights, recorded_weights), "recording changed the weights")
-        return f"a step takes {recorded / plain:.2f}x its {plain * 1e3:.1f} ms, and gives the same weights"
-
-    def matmul_speed(self) -> str:
-        found = re.search(r"([\d.]+) GFLOP/s at (\d+)", self.report)
-        if not found:
-            raise AssertionError("the engine's speed is not known")
-        ours, size, fastest = float(found[1]), int(found[2]), float("inf")
-        matrix = torch.ones(size, size, device=self.device)
-        for _ in range(4):
-            self.wait()
-            began = time.perf_counter()
-            matrix.mm(matrix)
-            self.wait()
-            fastest = min(fastest, time.perf_counter() - began)
-        theirs = 2 * size**3 / fastest / 1e9
-        return f"the engine has {ours / theirs:.2f}x the speed of torch.mm's {theirs:.0f} GFLOP/s in f32"
+@dataclass(frozen=True)
+class Job:
+    name: str
+    arguments: list[str]
+    is_timed: bool = False
+    """Then it has the GPU to itself."""
+    excuse: str | None = None
+    """Why it is expected to fail."""
 
 
-NAMES = [
-    *("engine", "statistics", "a_nan", "streams_and_graphs", "never_waits", "a_leak", "a_bad_index"),
-    *("recording_speed", "matmul_speed"),
-]
+def jobs() -> list[Job]:
+    overhead = [str(BENCHMARKS / "gpu_overhead.py"), "--kernels"]
+    return [
+        *(Job(f"cases/{it}", [cases.__file__, it], excuse=case.expected.get("fails")) for it, case in cases.CASES.items()),
+        *(Job(f"adapter/{it}", [adapter.__file__, it], it in adapter.TIMED) for it in adapter.NAMES + adapter.TIMED),
+        Job("speed/statistics", [str(BENCHMARKS / "gpu_statistics.py")], is_timed=True),
+        *(Job(f"speed/{it}", [*overhead, it], is_timed=True) for it in WORKLOADS),
+    ]
+
+
+def run(job: Job, folder: Path, deadline: float) -> tuple[bool, str]:
+    """Whether all is as expected, and a line that says so."""
+    folder.mkdir(parents=True)
+    began, output = time.monotonic(), folder / "output.txt"
+    with output.open("wb") as file:
+        command = [sys.executable, *job.arguments]
+        process = subprocess.Popen(command, cwd=folder, stdout=file, stderr=file, start_new_session=True)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(min(MOST_SECONDS_FOR_ONE, deadline - began))
+    said = output.read_text("utf-8", "replace").strip()[-3000:]
+    if process.returncode is None:
+        os.killpg(process.pid, signal.SIGKILL) if os.name == "posix" else process.kill()
+        outcome, said = "FAILED", f"it ran out of time. {said}"
+    elif missing := re.search(r"No module named '\w+'", said if process.returncode else ""):
+        outcome, said = "skipped", missing[0]
+    elif process.returncode and job.excuse:
+        outcome, said = "known", f"{job.excuse} {said}"
+    else:
+        outcome = "FAILED" if process.returncode else "ok"
+    line = f"{outcome:8}{job.name} ({time.monotonic() - began:.0f} s) {said}"
+    print(line, flush=True)
+    return outcome != "FAILED", line
+
+
+def pack(root: Path, archive: Path, report: str) -> None:
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as packed:
+        packed.writestr("report.txt", report)
+        for entry in sorted(root.glob("*/*/*")):
+            files = [path for path in [entry, *entry.rglob("*")] if path.is_file()]
+            if sum(path.stat().st_size for path in files) <= LARGEST_KEPT_FOLDER:
+                for path in files:
+                    packed.write(path, path.relative_to(root))
 
 
 def main() -> int:
+    deadline = time.monotonic() + MOST_SECONDS
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda:0", help="where PyTorch's tensors go")
-    parser.add_argument("--width", type=int, default=2048, help="of the model that is timed")
-    parser.add_argument("--only", nargs="+", default=NAMES, choices=NAMES)
-    options, failures = parser.parse_args(), 0
-    if options.device.startswith("cuda") and not torch.cuda.is_available():
+    parser.add_argument("only", nargs="*", help="parts of the names of the checks to run, such as cases or lstm")
+    parser.add_argument("-o", "--output", type=Path, default="gpu-check.zip")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
         parser.exit(2, f"PyTorch {torch.__version__} finds no CUDA GPU.\n")
-    print(f"gradtape {gradtape.__version__}, PyTorch {torch.__version__}, CUDA {torch.version.cuda}")
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        checks = Checks(options.device, options.width, Path(folder))
-        for name in options.only:
-            try:
-                print(f"ok      {name.replace('_', ' ')}: {getattr(checks, name)()}", flush=True)
-            except Exception as error:
-                failures += 1
-                print(f"FAILED  {name.replace('_', ' ')}: {type(error).__name__}: {error}", flush=True)
+    versions = f"gradtape {gradtape.__version__}, PyTorch {torch.__version__}, CUDA {torch.version.cuda}"
+    print(heading := f"{versions}, {torch.cuda.get_device_name()}", flush=True)
+    chosen = [job for job in jobs() if any(part in job.name for part in options.only or [""])]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as root, ThreadPoolExecutor(os.cpu_count()) as pool:
+
+        def run_in_folder(job: Job) -> tuple[bool, str]:
+            return run(job, Path(root, job.name), deadline)
+
+        results = list(pool.map(run_in_folder, [job for job in chosen if not job.is_timed]))
+        results += [run_in_folder(job) for job in chosen if job.is_timed]
+        pack(Path(root), options.output, "\n".join([heading, *(line for _, line in results)]))
+    failures = sum(not is_right for is_right, _ in results)
+    print(f"{failures} of {len(results)} failed. {options.output} has the answers, figures and traces.")
     return 1 if failures else 0
 
 

@@ -176,6 +176,12 @@ impl<'r> Node<'r> {
         self.def().random && self.traits().draws(|parameter| self.argument(parameter).is_some_and(is_on))
     }
 
+    /// Whether it is a fused kernel, or the derivative of one, whose dropout mask never leaves it.
+    pub(crate) fn has_hidden_dropout(&self) -> bool {
+        let drops = || self.number("dropout_p").or(self.number("dropout")).is_some_and(|rate| rate > 0.0);
+        self.traits().product.is_some() && drops() && self.argument("train") != Some(Argument::Bool(false))
+    }
+
     pub(crate) fn number(&self, parameter: &str) -> Option<f64> {
         self.argument(parameter)?.as_number()
     }

@@ -1,5 +1,6 @@
-//! Prints the source from which `kernels.ptx` is built.
+//! Prints the source from which the named PTX file is built.
 
 fn main() {
-    print!("{}", gradtape_gpu::kernel_source(true));
+    let wanted = std::env::args().nth(1).unwrap_or_default();
+    gradtape_gpu::cuda_sources().iter().filter(|(file, _)| *file == wanted).for_each(|(_, source)| print!("{source}"));
 }

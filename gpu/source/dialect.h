@@ -61,7 +61,13 @@ typedef float f32;
 #if HAS_F64
 typedef double f64;
 #endif
+typedef GLOBAL u8* Bytes;
 
 #define SIGN_64 ((u64)1 << 63)
 #define JOINED(a, b) a##b
 #define JOIN(a, b) JOINED(a, b)
+
+// A GPU has no 64-bit divider, and most indices are small.
+INLINE u64 quotient(u64 dividend, u64 divisor) {
+    return (dividend | divisor) >> 32 ? dividend / divisor : (u32)dividend / (u32)divisor;
+}

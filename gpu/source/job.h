@@ -20,8 +20,6 @@ typedef struct {
     u64 settings[MOST_SETTINGS];
 } Job;
 
-typedef GLOBAL u8* Bytes;
-
 // An OpenCL buffer is a handle and no address, so each must be an argument.
 #define ARGUMENTS                                                                                                     \
     GLOBAL const Job* job, Bytes b0, Bytes b1, Bytes b2, Bytes b3, Bytes b4, Bytes b5, Bytes b6, Bytes b7, Bytes b8, \
@@ -35,11 +33,6 @@ typedef struct {
 
 INLINE GLOBAL const Stream* stream_of(GLOBAL const Job* job, u64 number) {
     return (GLOBAL const Stream*)(job + 1) + number;
-}
-
-// A GPU has no 64-bit divider, and most indices are small.
-INLINE u64 quotient(u64 dividend, u64 divisor) {
-    return (dividend | divisor) >> 32 ? dividend / divisor : (u32)dividend / (u32)divisor;
 }
 
 INLINE void locate(GLOBAL const Job* job, u64 index, Place* place) {

@@ -96,7 +96,7 @@ fn start(name: &str, check: impl FnOnce(&mut Gpu) -> Result<(), String>) -> Resu
     let name = format!("{} ({})", description.name, description.model);
     let opened = || {
         let driver: Box<dyn Driver> = match api {
-            Api::Cuda => Box::new(cuda::open(number, None)?),
+            Api::Cuda => Box::new(cuda::Cuda::open(number)?),
             Api::OpenCl => Box::new(opencl::open(number, description.has_f64)?),
         };
         let mut gpu = Gpu::new(description, driver).map_err(|error| error.to_string())?;

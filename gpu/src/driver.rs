@@ -22,7 +22,6 @@ pub enum Kernel {
     Gather,
     Scatter,
     Merge,
-    Measure,
     SmallProduct,
     LargeProduct,
     DoubleProduct,
@@ -30,18 +29,8 @@ pub enum Kernel {
 
 impl Kernel {
     /// Their names in the source, in their order here. The last exists only with `f64`.
-    pub const NAMES: [&str; 10] = [
-        "map",
-        "reduce",
-        "scan",
-        "gather",
-        "scatter",
-        "merge",
-        "measure",
-        "small_product",
-        "large_product",
-        "double_product",
-    ];
+    pub const NAMES: [&str; 9] =
+        ["map", "reduce", "scan", "gather", "scatter", "merge", "small_product", "large_product", "double_product"];
 }
 
 /// A device, as its driver describes it.
@@ -63,23 +52,42 @@ pub struct Description {
     pub facts: Facts,
 }
 
-pub trait Driver: Send {
-    fn allocate(&mut self, bytes: u64) -> Result<Buffer>;
+/// A batch of tensors to measure, as `batch.h` has it.
+pub struct Measuring<'a> {
+    /// The driver fills in where reports and parts go.
+    pub words: &'a mut [u64; MOST_BATCH_WORDS],
+    pub length: usize,
+    pub groups: u32,
+    /// Those of the last item's tensor and inputs. A driver that needs them takes one item at a time.
+    pub buffers: &'a [Buffer],
+    /// The pinned slot of the first report.
+    pub reports: *mut u8,
+}
 
-    /// The queue may still be using it.
-    fn release(&mut self, buffer: Buffer);
+/// The places in a batch's first words.
+pub enum Head {
+    Items,
+    FirstTicket,
+    ReportsAt,
+    PartsAt,
+    Merges,
+    Words,
+}
 
-    /// Prepares main memory for copies that the host does not wait for.
+/// CUDA's limit on a kernel's arguments, less the one that follows the batch.
+pub const MOST_BATCH_WORDS: usize = 511;
+pub const MOST_MEASURING_GROUPS: u64 = 2304;
+/// For what each group leaves to the one that merges. They must begin as zeros.
+pub const PARTS_BYTES: u64 = MOST_MEASURING_GROUPS * 128;
+
+/// How a device's memory is looked at.
+pub trait Reader: Send {
+    /// Prepares main memory for copies that the host does not wait for. Returns its address on the device, if buffers
+    /// are addresses and kernels can write there.
     ///
     /// # Safety
     /// The memory must outlive the driver.
-    unsafe fn pin(&mut self, start: *mut u8, bytes: usize) -> Result;
-
-    /// Queues a copy to the device.
-    ///
-    /// # Safety
-    /// The source must be pinned, and stay unchanged until the next wait. The target must lie in its buffer.
-    unsafe fn upload(&mut self, from: *const u8, to: Buffer, offset: u64, bytes: usize) -> Result;
+    unsafe fn pin(&mut self, start: *mut u8, bytes: usize) -> Result<Option<u64>>;
 
     /// Queues a copy from the device.
     ///
@@ -87,11 +95,29 @@ pub trait Driver: Send {
     /// The target must be pinned, and have no reference to it until the next wait. The source must lie in its buffer.
     unsafe fn download(&mut self, from: Buffer, offset: u64, to: *mut u8, bytes: usize) -> Result;
 
+    /// # Safety
+    /// All that the batch reaches must be the device's or pinned, and so must the slots of its reports.
+    unsafe fn measure(&mut self, batch: Measuring) -> Result;
+
+    fn wait(&mut self) -> Result;
+}
+
+/// How it is computed with.
+pub trait Driver: Reader {
+    fn allocate(&mut self, bytes: u64) -> Result<Buffer>;
+
+    /// The queue may still be using it.
+    fn release(&mut self, buffer: Buffer);
+
+    /// Queues a copy to the device.
+    ///
+    /// # Safety
+    /// The source must be pinned, and stay unchanged until the next wait. The target must lie in its buffer.
+    unsafe fn upload(&mut self, from: *const u8, to: Buffer, offset: u64, bytes: usize) -> Result;
+
     /// Queues a kernel. The first argument holds its job.
     ///
     /// # Safety
     /// All that the job reaches must lie in the buffers.
     unsafe fn launch(&mut self, kernel: Kernel, groups: u32, arguments: &[Buffer; 1 + MOST_BUFFERS]) -> Result;
-
-    fn wait(&mut self) -> Result;
 }

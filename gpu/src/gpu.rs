@@ -1,32 +1,39 @@
 //! A GPU as a device. Each call is checked against the contract, and then becomes jobs on the driver's queue.
 
-use crate::driver::{Buffer, Description, Driver, Kernel, Result};
+use crate::driver::{Buffer, Description, Driver, Kernel, MOST_BUFFERS, Result};
+use crate::item::{Item, Located};
 use crate::job::{Job, Order, View};
 use crate::program::{Sink, compile};
-use crate::report::RESULT_BYTES;
-use crate::staging::Queue;
+use crate::queue::Queue;
 use gradtape_kernels::{
     Address, Class, Combine, DType, Device, DeviceError, Fold, Later, Measurement, Operand, Outbox, Program, Segment,
     Stats, contract,
 };
 
 const LEAST_SCRATCH_BYTES: u64 = 1 << 20;
+/// Holds the longest program.
+const JOB_BYTES: u64 = 1 << 20;
 
 /// A CUDA or OpenCL device. Calls queue their work and return, so an error may come from an earlier one.
 pub struct Gpu {
     pub(crate) description: Description,
-    pub(crate) queue: Queue,
+    pub(crate) queue: Queue<dyn Driver>,
     /// By number, with their sizes. A released segment's number is used again.
     segments: Vec<Option<(Buffer, u64)>>,
     scratch: Option<(Buffer, u64)>,
-    pub(crate) tallies: Buffer,
+    /// Each job overwrites the one before, in the queue's order.
+    job: Buffer,
+    job_words: Vec<u64>,
+    /// For a result that the host reads, while the scratch memory is in use.
+    pub(crate) one_value: Buffer,
 }
 
 impl Gpu {
     pub(crate) fn new(description: Description, driver: Box<dyn Driver>) -> Result<Gpu> {
-        let mut queue = Queue::new(driver)?;
-        let tallies = queue.driver.allocate(RESULT_BYTES)?;
-        let mut gpu = Gpu { description, queue, segments: Vec::new(), scratch: None, tallies };
+        let mut queue = Queue::new(driver, &description)?;
+        let (job, one_value) = (queue.driver.allocate(JOB_BYTES)?, queue.driver.allocate(8)?);
+        let (segments, job_words) = Default::default();
+        let mut gpu = Gpu { description, queue, segments, scratch: None, job, job_words, one_value };
         gpu.scratch(LEAST_SCRATCH_BYTES).map(|_| gpu)
     }
 
@@ -69,7 +76,35 @@ impl Gpu {
     /// Launches a job over views that were checked against the contract, or that lie in the scratch memory.
     pub(crate) fn run(&mut self, kernel: Kernel, groups: u64, job: &Job) -> Result {
         // SAFETY: each view lies in its buffer, and no kernel reaches outside its views.
-        unsafe { self.queue.launch(kernel, groups, job) }
+        unsafe { self.launch(kernel, groups, job) }
+    }
+
+    /// # Safety
+    /// All that the job reaches must lie in its streams' buffers.
+    unsafe fn launch(&mut self, kernel: Kernel, groups: u64, job: &Job) -> Result {
+        if groups == 0 {
+            return Ok(());
+        }
+        let groups =
+            i32::try_from(groups).map_err(|_| DeviceError::Invalid("that is too much for one kernel".to_owned()))?;
+        let Gpu { queue, job_words: words, .. } = self;
+        job.encode(words)?;
+        let mut arguments = [self.job; 1 + MOST_BUFFERS];
+        for (argument, stream) in arguments[1..].iter_mut().zip(&job.streams) {
+            *argument = stream.buffer.unwrap_or(self.job);
+        }
+        assert!(8 * words.len() as u64 <= JOB_BYTES, "the contract bounds a program's length");
+        // SAFETY: words are bytes too, the job fits its buffer, and the caller vouches for the rest.
+        unsafe {
+            queue.write(self.job, 0, std::slice::from_raw_parts(words.as_ptr().cast(), 8 * words.len()))?;
+            queue.driver.launch(kernel, groups as u32, &arguments)
+        }
+    }
+
+    /// An operand that is known to lie in its segment, as the kernel that measures takes it.
+    fn locate<'a>(&self, operand: &'a Operand) -> Result<(Buffer, Located<'a>)> {
+        let buffer = self.view(operand)?.buffer.unwrap_or(self.job);
+        Ok((buffer, Located { address: self.queue.address(buffer, operand.address.offset), layout: &operand.layout }))
     }
 
     /// Queues a kernel that writes to an address where there is no memory, to show how a fault is reported.
@@ -82,7 +117,7 @@ impl Gpu {
         self.description.name.starts_with("cuda").then(|| {
             compile(&mut job, &program, 0, &[(program.results()[0], Sink::Stream(0))])?;
             // SAFETY: CUDA maps nothing in the first page, and stops a kernel that goes there.
-            unsafe { self.queue.launch(Kernel::Map, 1, &job) }
+            unsafe { self.launch(Kernel::Map, 1, &job) }
         })
     }
 }
@@ -92,7 +127,8 @@ impl Drop for Gpu {
         for (buffer, _) in self.segments.drain(..).flatten().chain(self.scratch) {
             self.queue.driver.release(buffer);
         }
-        self.queue.driver.release(self.tallies);
+        self.queue.driver.release(self.job);
+        self.queue.driver.release(self.one_value);
     }
 }
 
@@ -103,16 +139,24 @@ impl Outbox for Gpu {
         inputs: &[Operand],
         suspect: [bool; 3],
     ) -> Result<Later<Measurement>> {
-        let input = |it: &Operand| Ok(Some((self.view(it)?, it.layout.is_dense().then(|| it.layout.numel()))));
-        let inputs = inputs.iter().map(input).collect::<Result<Vec<_>>>()?;
-        self.queue_tally(self.view(tensor)?, &inputs, suspect)
+        let ((buffer, tensor), inputs) = (self.locate(tensor)?, inputs.iter().map(|input| self.locate(input)));
+        let (buffers, inputs): (Vec<_>, Vec<_>) =
+            inputs.map(|it| it.map(|(of, at)| (of, Some(at)))).collect::<Result<_>>()?;
+        let (mut item, request) = Item::measuring(tensor, &inputs, suspect)?;
+        let given =
+            buffers.into_iter().zip(request.inputs.unwrap_or_default()).filter_map(|(it, input)| input.map(|_| it));
+        item.buffers = [buffer].into_iter().chain(given).collect();
+        // SAFETY: each operand lies in its segment.
+        let later = unsafe { self.queue.measure_later((item, request)) }?;
+        self.queue.submit().map(|()| later)
     }
 
     fn read_later(&mut self, from: Address, bytes: u64) -> Result<Later<Vec<u8>>> {
         let (buffer, size) = self.segment(from);
         contract::bytes(from, bytes, size)?;
         // SAFETY: the bytes lie in the segment, and there are none if it is missing.
-        unsafe { self.queue.read_later(buffer.unwrap_or(self.tallies), from.offset, bytes) }
+        let later = unsafe { self.queue.read_later(buffer.unwrap_or(self.job), from.offset, bytes) }?;
+        self.queue.submit().map(|()| later)
     }
 
     fn collect(&mut self) {
@@ -183,7 +227,10 @@ impl Device for Gpu {
     }
 
     fn measure(&mut self, tensor: &Operand) -> Result<Stats> {
-        self.measure_now(self.view(tensor)?)
+        let later = self.measure_later(tensor, &[], [false; 3])?;
+        self.queue.wait()?;
+        let damaged = || DeviceError::Invalid(format!("{} gave damaged statistics", self.description.name));
+        later.get().map(|measurement| measurement.stats).ok_or_else(damaged)
     }
 
     fn map(&mut self, program: &Program, inputs: &[Operand], outputs: &[Operand]) -> Result {

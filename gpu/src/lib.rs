@@ -5,27 +5,29 @@
 //! One C source has the kernels, and one host, [`Gpu`], launches them through either driver. Drivers are loaded when
 //! they are first asked for, so nothing here needs one to build or to start.
 
+mod batch;
 mod catalog;
 mod cuda;
 mod driver;
 mod fold;
 mod gpu;
-mod inspect;
+mod item;
 mod job;
 mod lines;
-mod measure;
+mod mailbox;
 mod opencl;
 mod probe;
 mod product;
 mod program;
+mod queue;
 mod report;
 mod selftest;
 mod source;
-mod staging;
 
 pub use catalog::{Api, Listing, OpenError, list, open, open_untested, plain_name};
-pub use cuda::{health, sticky_code};
+pub use cuda::{health, is_device_error, is_immediate, sticky_code};
 pub use gpu::Gpu;
+pub use item::Located;
 pub use probe::Probe;
 pub use selftest::self_test;
-pub use source::kernel_source;
+pub use source::cuda_sources;

@@ -34,7 +34,7 @@ impl Gpu {
         });
         let is_inside = value.ge(0.0) & value.lt(builder.int(size as i64, Class::I64));
         let program = builder.finish(&[position.unless(is_inside, builder.int(elements as i64, Class::I64))]);
-        let first = View::dense(self.tallies, 0, DType::I64, &[]);
+        let first = View::dense(self.one_value, 0, DType::I64, &[]);
         self.fold(
             (&program, program.results()[0]),
             &index.shape,

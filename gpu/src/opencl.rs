@@ -1,7 +1,11 @@
 //! OpenCL 1.2, which compiles the source when a device is opened.
 
-use crate::driver::{Buffer, Description, Driver, GROUP, Kernel, MOST_BUFFERS, Result};
-use crate::source::kernel_source;
+use crate::batch::OPENCL_BATCH;
+use crate::driver::{
+    Buffer, Description, Driver, GROUP, Head, Kernel, MOST_BUFFERS, Measuring, PARTS_BYTES, Reader, Result,
+};
+use crate::report::REPORT_BYTES;
+use crate::source::opencl_source;
 use gradtape_kernels::{DeviceError, Fault};
 use opencl3::command_queue::{CommandQueue, enqueue_nd_range_kernel, enqueue_read_buffer, enqueue_write_buffer};
 use opencl3::context::Context;
@@ -72,6 +76,9 @@ pub fn admitted_gaps(number: usize) -> Vec<&'static str> {
 
 pub struct OpenCl {
     kernels: Vec<opencl3::kernel::Kernel>,
+    measuring: opencl3::kernel::Kernel,
+    /// The report of the latest launch that measures, and then its parts.
+    results: Buffer,
     queue: CommandQueue,
     context: Context,
 }
@@ -84,7 +91,7 @@ pub fn open(number: usize, has_f64: bool) -> Result<OpenCl, String> {
         return Err(format!("it runs groups of at most {largest_group} threads, and the kernels need {GROUP}"));
     }
     let context = Context::from_device(&device).map_err(refuse)?;
-    let program = Program::create_and_build_from_source(&context, &kernel_source(has_f64), OPTIONS).map_err(|log| {
+    let program = Program::create_and_build_from_source(&context, &opencl_source(has_f64), OPTIONS).map_err(|log| {
         format!("its compiler refuses the kernels: {}", log.lines().take(8).collect::<Vec<_>>().join(" "))
     })?;
     let names = &Kernel::NAMES[..Kernel::NAMES.len() - usize::from(!has_f64)];
@@ -92,7 +99,10 @@ pub fn open(number: usize, has_f64: bool) -> Result<OpenCl, String> {
         .iter()
         .map(|name| opencl3::kernel::Kernel::create(&program, name).map_err(refuse))
         .collect::<Result<_, _>>()?;
-    Ok(OpenCl { kernels, queue: CommandQueue::create_default(&context, 0).map_err(refuse)?, context })
+    let measuring = opencl3::kernel::Kernel::create(&program, OPENCL_BATCH.0).map_err(refuse)?;
+    let queue = CommandQueue::create_default(&context, 0).map_err(refuse)?;
+    let results = allocate(&context, REPORT_BYTES as u64 + PARTS_BYTES).map_err(|error| error.to_string())?;
+    Ok(OpenCl { kernels, measuring, results, queue, context })
 }
 
 fn handle(buffer: Buffer) -> cl_mem {
@@ -104,43 +114,33 @@ fn queued(outcome: Result<opencl3::types::cl_event, i32>) -> Result {
     outcome.map(|event| drop(Event::new(event))).map_err(fault)
 }
 
-impl Driver for OpenCl {
-    fn allocate(&mut self, bytes: u64) -> Result<Buffer> {
-        // SAFETY: the context is live, and no host memory is named.
-        match unsafe { memory::create_buffer(self.context.get(), CL_MEM_READ_WRITE, bytes as usize, null_mut()) } {
-            Ok(buffer) => Ok(Buffer(buffer.expose_provenance() as u64)),
-            Err(
-                codes::CL_INVALID_BUFFER_SIZE | codes::CL_MEM_OBJECT_ALLOCATION_FAILURE | codes::CL_OUT_OF_HOST_MEMORY,
-            ) => Err(DeviceError::OutOfMemory(bytes)),
-            Err(code) => Err(fault(code)),
+fn allocate(context: &Context, bytes: u64) -> Result<Buffer> {
+    // SAFETY: the context is live, and no host memory is named.
+    match unsafe { memory::create_buffer(context.get(), CL_MEM_READ_WRITE, bytes as usize, null_mut()) } {
+        Ok(buffer) => Ok(Buffer(buffer.expose_provenance() as u64)),
+        Err(codes::CL_INVALID_BUFFER_SIZE | codes::CL_MEM_OBJECT_ALLOCATION_FAILURE | codes::CL_OUT_OF_HOST_MEMORY) => {
+            Err(DeviceError::OutOfMemory(bytes))
+        }
+        Err(code) => Err(fault(code)),
+    }
+}
+
+impl OpenCl {
+    /// # Safety
+    /// The arguments before `first` must be set, the rest must be these buffers, and all that it reaches must lie in them.
+    unsafe fn run(&self, kernel: &opencl3::kernel::Kernel, groups: u32, first: u32, buffers: &[Buffer]) -> Result {
+        let (queue, threads) = (self.queue.get(), [groups as usize * GROUP as usize, GROUP as usize]);
+        // SAFETY: the caller vouches for it.
+        unsafe {
+            (first..).zip(buffers).try_for_each(|(at, &buffer)| kernel.set_arg(at, &handle(buffer))).map_err(failed)?;
+            queued(enqueue_nd_range_kernel(queue, kernel.get(), 1, null(), &threads[0], &threads[1], 0, null()))
         }
     }
+}
 
-    fn release(&mut self, buffer: Buffer) {
-        // Some drivers do not keep a buffer for the kernels that are queued on it.
-        let _ = self.wait();
-        // SAFETY: each buffer is released once.
-        let _ = unsafe { memory::release_mem_object(handle(buffer)) };
-    }
-
-    unsafe fn pin(&mut self, _: *mut u8, _: usize) -> Result {
-        Ok(())
-    }
-
-    unsafe fn upload(&mut self, from: *const u8, to: Buffer, offset: u64, bytes: usize) -> Result {
-        // SAFETY: the caller vouches for both ranges.
-        queued(unsafe {
-            enqueue_write_buffer(
-                self.queue.get(),
-                handle(to),
-                CL_NON_BLOCKING,
-                offset as usize,
-                bytes,
-                from.cast(),
-                0,
-                null(),
-            )
-        })
+impl Reader for OpenCl {
+    unsafe fn pin(&mut self, _: *mut u8, _: usize) -> Result<Option<u64>> {
+        Ok(None)
     }
 
     unsafe fn download(&mut self, from: Buffer, offset: u64, to: *mut u8, bytes: usize) -> Result {
@@ -161,22 +161,22 @@ impl Driver for OpenCl {
         self.queue.flush().map_err(failed)
     }
 
-    unsafe fn launch(&mut self, kernel: Kernel, groups: u32, arguments: &[Buffer; 1 + MOST_BUFFERS]) -> Result {
-        let (kernel, threads) = (&self.kernels[kernel as usize], [groups as usize * GROUP as usize, GROUP as usize]);
-        // SAFETY: every argument of every kernel is a buffer, and the caller vouches for the job.
-        unsafe {
-            (0..).zip(arguments).try_for_each(|(at, &buffer)| kernel.set_arg(at, &handle(buffer))).map_err(failed)?;
-            queued(enqueue_nd_range_kernel(
-                self.queue.get(),
-                kernel.get(),
-                1,
-                null(),
-                &threads[0],
-                &threads[1],
-                0,
-                null(),
-            ))
+    unsafe fn measure(&mut self, Measuring { words, groups, buffers, reports, .. }: Measuring) -> Result {
+        let mut memory = [self.results; 2 + gradtape_kernels::MOST_INSPECTED_INPUTS];
+        memory[..buffers.len()].copy_from_slice(buffers);
+        (words[Head::ReportsAt as usize], words[Head::PartsAt as usize]) = (0, REPORT_BYTES as u64);
+        // Groups cannot see each other's work, so a second launch merges it.
+        for (merges, groups) in [(0, groups), (1, 1)].into_iter().take(groups.min(2) as usize) {
+            words[Head::Merges as usize] = merges;
+            let batch: [u64; OPENCL_BATCH.1] = std::array::from_fn(|at| words[at]);
+            // SAFETY: those are the kernel's arguments, and the caller vouches for the batch.
+            unsafe {
+                self.measuring.set_arg(0, &batch).map_err(failed)?;
+                self.run(&self.measuring, groups, 1, &memory)?;
+            }
         }
+        // SAFETY: the caller vouches for the slot.
+        unsafe { self.download(self.results, 0, reports, REPORT_BYTES) }
     }
 
     fn wait(&mut self) -> Result {
@@ -184,8 +184,42 @@ impl Driver for OpenCl {
     }
 }
 
+impl Driver for OpenCl {
+    fn allocate(&mut self, bytes: u64) -> Result<Buffer> {
+        allocate(&self.context, bytes)
+    }
+
+    fn release(&mut self, buffer: Buffer) {
+        // Some drivers do not keep a buffer for the kernels that are queued on it.
+        let _ = self.wait();
+        // SAFETY: each buffer is released once.
+        let _ = unsafe { memory::release_mem_object(handle(buffer)) };
+    }
+
+    unsafe fn upload(&mut self, from: *const u8, to: Buffer, offset: u64, bytes: usize) -> Result {
+        // SAFETY: the caller vouches for both ranges.
+        queued(unsafe {
+            enqueue_write_buffer(
+                self.queue.get(),
+                handle(to),
+                CL_NON_BLOCKING,
+                offset as usize,
+                bytes,
+                from.cast(),
+                0,
+                null(),
+            )
+        })
+    }
+
+    unsafe fn launch(&mut self, kernel: Kernel, groups: u32, arguments: &[Buffer; 1 + MOST_BUFFERS]) -> Result {
+        // SAFETY: every argument of these kernels is a buffer, and the caller vouches for the job.
+        unsafe { self.run(&self.kernels[kernel as usize], groups, 0, arguments) }
+    }
+}
+
 impl Drop for OpenCl {
     fn drop(&mut self) {
-        let _ = self.wait();
+        self.release(self.results);
     }
 }

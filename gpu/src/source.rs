@@ -1,10 +1,11 @@
 //! The kernels' source, with the constants that the host and the CPU's functions share with it.
 
+use crate::batch::{CUDA_BATCHES, MOST_ITEM_WORDS, OPENCL_BATCH};
 use crate::driver::{GROUP, MOST_BUFFERS};
 use crate::fold::Flag;
 use crate::job::{MOST_DIMS, MOST_SETTINGS};
 use crate::program::{REGISTERS, Step};
-use crate::report::{Bins, REPORT_WORDS};
+use crate::report::{Bins, REPORT_WORDS, TICKET_FACTOR};
 use gradtape_kernels::{Binary, Class, DType, F32_TABLE, F64_TABLE, TWO_OVER_PI, Table, Unary};
 
 /// Defines `Enum_Variant` as each variant's number.
@@ -15,7 +16,8 @@ macro_rules! numbered {
 }
 
 fn constants(has_f64: bool) -> String {
-    let Bins { ordinary_exponent, scale_exponent } = Bins::of(has_f64);
+    let Bins { ordinary_exponent, scale_exponent, squares_exponent } = Bins::of(has_f64);
+    let real = DType::ALL.into_iter().filter(|dtype| !dtype.is_complex());
     let numbers = [
         ("HAS_F64", u64::from(has_f64)),
         ("GROUP", GROUP),
@@ -28,8 +30,16 @@ fn constants(has_f64: bool) -> String {
         ("MOST_INPUTS", gradtape_kernels::MOST_INSPECTED_INPUTS as u64),
         ("ORDINARY_EXPONENT", ordinary_exponent as u64),
         ("SCALE_EXPONENT", scale_exponent as u64),
+        ("SQUARES_EXPONENT", squares_exponent as u64),
+        ("MOST_ITEM_WORDS", MOST_ITEM_WORDS as u64),
+    ];
+    let words = [
+        ("TICKET_FACTOR", TICKET_FACTOR),
+        ("FLOATS", real.clone().map(|dtype| u64::from(dtype.is_float()) << dtype as u32).sum()),
+        ("LOG_SIZES", real.map(|dtype| u64::from(dtype.size_bytes().ilog2()) << (2 * dtype as u32)).sum()),
     ];
     [
+        words.map(|(name, value)| format!("#define {name} {value:#x}u\n")).concat(),
         numbers.map(|(name, value)| format!("#define {name} {value}\n")).concat(),
         DType::ALL.map(|dtype| format!("#define DType_{dtype:?} {}\n", dtype as u32)).concat(),
         numbered!(Class: Bool I64 F32 F64),
@@ -89,39 +99,73 @@ fn instance(macros: &[(&str, &str)], file: &str) -> String {
     defined.chain([file.to_owned()]).chain(macros.iter().map(|(name, _)| format!("#undef {name}\n"))).collect()
 }
 
-/// The whole source, which both CUDA and OpenCL compile.
-pub fn kernel_source(has_f64: bool) -> String {
+fn with_f64(has_f64: bool, text: String) -> String {
+    if has_f64 { text } else { String::new() }
+}
+
+/// What every kernel builds on.
+fn prelude(has_f64: bool) -> String {
     let math = |values: [&str; 5]| {
         let macros: Vec<_> = ["REAL", "BITS", "WORD", "FRACTION_BITS", "BIAS"].into_iter().zip(values).collect();
         instance(&macros, include_str!("../source/math.h"))
     };
+    let two_over_pi = TWO_OVER_PI.map(|word| format!("{word:#x}u")).join(", ");
+    [
+        constants(has_f64),
+        include_str!("../source/dialect.h").to_owned(),
+        format!("TABLE u64 BITS_OF_TWO_OVER_PI[] = {{{two_over_pi}}};\n"),
+        table("f32", F32_TABLE, |value| format!("{:#x}u", value.to_bits())),
+        math(["f32", "i32", "u32", "23", "127"]),
+        with_f64(has_f64, table("f64", F64_TABLE, |value| format!("{:#x}u", value.to_bits()))),
+        with_f64(has_f64, math(["f64", "i64", "u64", "52", "1023"])),
+        include_str!("../source/values.h").to_owned(),
+    ]
+    .concat()
+}
+
+fn primitives(has_f64: bool) -> String {
     let product = |values: [&str; 4]| {
         let macros: Vec<_> = ["NAME", "REAL", "CLASS", "QUADS"].into_iter().zip(values).collect();
         instance(&macros, include_str!("../source/matmul.c"))
     };
-    let with_f64 = |text: String| if has_f64 { text } else { String::new() };
-    let parts = [
-        constants(has_f64),
-        include_str!("../source/dialect.h").to_owned(),
-        include_str!("../source/job.h").to_owned(),
-        format!(
-            "TABLE u64 BITS_OF_TWO_OVER_PI[] = {{{}}};\n",
-            TWO_OVER_PI.map(|word| format!("{word:#x}u")).join(", ")
-        ),
-        table("f32", F32_TABLE, |value| format!("{:#x}u", value.to_bits())),
-        math(["f32", "i32", "u32", "23", "127"]),
-        with_f64(table("f64", F64_TABLE, |value| format!("{:#x}u", value.to_bits()))),
-        with_f64(math(["f64", "i64", "u64", "52", "1023"])),
-        include_str!("../source/values.h").to_owned(),
-        include_str!("../source/map.c").to_owned(),
-        include_str!("../source/lines.c").to_owned(),
-        include_str!("../source/inspect.c").to_owned(),
-        include_str!("../source/measure.c").to_owned(),
-        include_str!("../source/product.h").to_owned(),
-        product(["small_product", "f32", "Class_F32", "1"]),
-        product(["large_product", "f32", "Class_F32", "2"]),
-        with_f64(product(["double_product", "f64", "Class_F64", "1"])),
-    ];
-    // Git may check the files out with either line end.
+    [
+        include_str!("../source/job.h"),
+        include_str!("../source/map.c"),
+        include_str!("../source/lines.c"),
+        include_str!("../source/product.h"),
+        &product(["small_product", "f32", "Class_F32", "1"]),
+        &product(["large_product", "f32", "Class_F32", "2"]),
+        &with_f64(has_f64, product(["double_product", "f64", "Class_F64", "1"])),
+    ]
+    .concat()
+}
+
+/// With a kernel of each name, for batches of so many words.
+fn measuring(kernels: &[(&str, usize)]) -> String {
+    let kernel = |&(name, words): &(&str, usize)| {
+        instance(&[("NAME", name), ("BATCH_WORDS", &words.to_string())], include_str!("../source/measure.c"))
+    };
+    [
+        include_str!("../source/measure_dialect.h"),
+        include_str!("../source/batch.h"),
+        include_str!("../source/tally.c"),
+        include_str!("../source/inspect.c"),
+        &kernels.iter().map(kernel).collect::<String>(),
+    ]
+    .concat()
+}
+
+/// Git may check the files out with either line end.
+fn joined(parts: &[String]) -> String {
     parts.concat().replace('\r', "")
+}
+
+pub fn opencl_source(has_f64: bool) -> String {
+    joined(&[prelude(has_f64), primitives(has_f64), measuring(&[OPENCL_BATCH])])
+}
+
+/// The source of each PTX file. Measuring has its own, since a recording loads no other.
+pub fn cuda_sources() -> [(&'static str, String); 2] {
+    [("kernels.ptx", primitives(true)), ("measure.ptx", measuring(&CUDA_BATCHES))]
+        .map(|(file, kernels)| (file, joined(&[prelude(true), kernels])))
 }

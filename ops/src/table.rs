@@ -57,6 +57,7 @@ const CONVOLUTION: Traits = OP.product(Product::Convolution);
 const SOFTMAX: Traits = OP.fails(Hazard::Softmax, UnmaskOnePosition);
 const ATTENTION_KERNEL: Traits = OP.product(Product::Attention).random(&["dropout_p"]);
 const ATTENTION: Traits = ATTENTION_KERNEL.fails(Hazard::Softmax, UnmaskOnePosition);
+const FUSED_ATTENTION: Traits = ATTENTION.rows(Dependence::PerSample).saves(Saves::Both);
 const RNN: Traits = OP.product(Product::Recurrent);
 const NORM: Traits = OP.fails(Hazard::Normalises, RaiseEpsilon);
 const RUNNING: &[&str] = &["running_mean", "running_var"];
@@ -108,7 +109,7 @@ table! {
     rrelu_with_noise | rrelu_with_noise_functional = OP.random(&["training"]);
 
     // Views, and questions about a tensor
-    unsafe_view | unsafe_split | unsafe_split_with_sizes | unsafe_chunk | reshape_alias = OP.results(Results::Views);
+    unsafe_view | unsafe_split | unsafe_split_with_sizes | unsafe_chunk | reshape_alias | record_stream = OP.results(Results::Views);
     is_same_size | is_pinned = OP.first(FirstArgument::ShapeOnly);
     local_scalar_dense | item = OP.special(Special::Item).saves(Saves::Nothing);
 
@@ -292,15 +293,16 @@ table! {
 
     // Attention and recurrent layers
     scaled_dot_product_attention = ATTENTION;
-    scaled_dot_product_flash_attention | scaled_dot_product_flash_attention_for_cpu
-        | scaled_dot_product_efficient_attention | scaled_dot_product_cudnn_attention
-        = ATTENTION.rows(Dependence::PerSample).saves(Saves::Both);
+    scaled_dot_product_flash_attention_for_cpu = FUSED_ATTENTION;
+    scaled_dot_product_flash_attention | scaled_dot_product_efficient_attention | scaled_dot_product_cudnn_attention
+        = FUSED_ATTENTION.hides_mask().marks(1);
     scaled_dot_product_flash_attention_backward | scaled_dot_product_flash_attention_for_cpu_backward
         | scaled_dot_product_efficient_attention_backward | scaled_dot_product_cudnn_attention_backward
         | scaled_dot_product_fused_attention_overrideable | scaled_dot_product_fused_attention_overrideable_backward
         | scaled_dot_product_attention_math | scaled_dot_product_attention_math_for_mps | triton_scaled_dot_attention
-        | flash_attention_forward | flash_attention_backward | efficient_attention_forward | efficient_attention_backward
-        | cudnn_attention_forward | cudnn_attention_backward | flash_attention_forward_no_dropout_inplace = ATTENTION_KERNEL;
+        | flash_attention_backward | efficient_attention_backward | cudnn_attention_backward
+        | flash_attention_forward_no_dropout_inplace = ATTENTION_KERNEL;
+    flash_attention_forward | efficient_attention_forward | cudnn_attention_forward = ATTENTION_KERNEL.marks(1);
     cudnn_attention_forward_no_dropout_inplace = OP.product(Product::Attention);
     fused_sdp_choice = OP.random(&["dropout_p"]);
     native_multi_head_attention | transformer_encoder_layer_fwd = SOFTMAX.product(Product::Layer);

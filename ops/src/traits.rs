@@ -62,6 +62,8 @@ columns! {
         takes_epsilon,
         /// Optimizers make their state with it.
         makes_state,
+        /// Its dropout mask never leaves the kernel.
+        hides_mask,
     }
     optional {
         special: Special,
@@ -81,6 +83,8 @@ columns! {
         rows: Dependence,
         indexing: Indexing,
         collective: Collective,
+        /// The result in which infinities mark padding and empty rows, for its derivative alone.
+        marks: usize,
     }
     others {
         first: FirstArgument = FirstArgument::Read,

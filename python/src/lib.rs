@@ -7,7 +7,8 @@ mod torch;
 
 use pyo3::prelude::*;
 
-#[pymodule]
+// The recorder leans on Python's lock, so a free-threaded Python must turn it on.
+#[pymodule(gil_used = true)]
 mod _native {
     use pyo3::prelude::*;
     use std::ffi::OsString;

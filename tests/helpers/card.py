@@ -26,6 +26,9 @@ class Card(TorchDispatchMode):
     def number_of(self, device):
         return 0
 
+    def has_history(self):
+        return True
+
     def is_recording(self):
         return self.is_on
 

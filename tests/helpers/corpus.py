@@ -30,6 +30,23 @@ class Case:
     script: Path | None = None
     expected: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def raises(self) -> bool:
+        return self.expected.get("raises", self.expected["verdict"] in ("oom", "error"))
+
+    def mistakes_in(self, answer: dict[str, Any]) -> list[str]:
+        """Where a diagnosis differs from the known answer."""
+        place = answer["holders"][0] if answer.get("holders") else answer
+        found = {key: answer.get(key) for key in ("verdict", "cause", "mechanism", "phase", "module")}
+        found |= {"steps": answer.get("step"), "lines": place.get("line")}
+        found["ops"] = answer.get("op") and answer["op"].split(".")[1]
+        allowed = {key: it if isinstance(it, list) else [it] for key, it in self.expected.items() if it}
+        wrong = [f"{key}: {it} is not in {allowed[key]}" for key, it in found.items() if it not in allowed.get(key, [it])]
+        if "lines" in allowed and Path(place.get("file") or "").name != "train.py":
+            wrong.append(f"the file is {place.get('file')}")
+        words = f"{answer.get('explanation')} {answer.get('advice')}"
+        return wrong + [f"it does not mention {fact}" for fact in allowed.get("mentions", []) if fact not in words]
+
     def put_in(self, folder: Path) -> None:
         if self.script:
             (folder / "train.py").write_bytes(self.script.read_bytes())
@@ -47,6 +64,6 @@ def cases_in(*folders: str) -> list[Case]:
 
 def corpus(*, large: bool = False) -> list[Case]:
     """`large` adds the pretrained models, which need a download and take longer than all the rest."""
-    folders = sorted(path.parent.name for path in CASES.glob("*/expected.json"))
+    folders = sorted(path.parent.name for path in CASES.glob("*/expected.json") if path.parent.name != "cuda")
     models = [Case(f"engine/{name}", ("train", *it.split(), "--record", "run.tape")) for name, it in _MODELS.items()]
     return cases_in(*(folder for folder in folders if large or folder != "real")) + models

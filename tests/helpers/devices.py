@@ -1,5 +1,7 @@
 """Environments in which a child process finds a device, though the machine has no GPU."""
 
+import atexit
+import contextlib
 import functools
 import json
 import os
@@ -10,6 +12,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
+
+from warm import warm_python
 
 POCL = Path("/etc/OpenCL/vendors/pocl.icd")
 OCLGRIND = Path("/usr/lib/oclgrind/liboclgrind-rt.so")
@@ -45,7 +49,7 @@ def oclgrind(**settings):
 def _driver_folder():
     # It gets the driver's name only here, where `cargo run` will never find it.
     folder = tempfile.TemporaryDirectory()
-    shutil.copy(built("build", "--package=gradtape-fake-cuda"), Path(folder.name, "libcuda.so"))
+    shutil.copy(built("build", "--package=gradtape-fake-cuda"), Path(folder.name, "libcuda.so.1"))
     return folder
 
 
@@ -58,3 +62,20 @@ def fake_cuda(**settings):
 
 
 DEVICES = {"opencl:0": pocl, "cuda:0": fake_cuda}
+
+
+@functools.cache
+def _warm_beside_the_stand_in():
+    servers, variables = contextlib.ExitStack(), fake_cuda() | {"PYTHONPATH": str(Path(__file__).parent)}
+    atexit.register(servers.close)
+    return servers.enter_context(warm_python(variables=variables)), variables
+
+
+def on_stand_in(*arguments, env=(), status=0, **settings):
+    """Runs `[--record] SCRIPT ARGUMENTS` as `stand_in.py` says."""
+    python, variables = _warm_beside_the_stand_in()
+    command = [python, "-c", "import torch, stand_in; stand_in.main()", *map(str, arguments)]
+    env = fake_cuda(shares_main_memory="true", **settings) | {"PYTHONPATH": variables["PYTHONPATH"]} | dict(env)
+    done = subprocess.run(command, env=env, capture_output=True, encoding="utf-8", timeout=900)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done

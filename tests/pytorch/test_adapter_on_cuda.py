@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 import gradtape
-from devices import fake_cuda
+from devices import on_stand_in
 from support import TESTS, ask, assert_replays, command, python, script
+
+pytestmark = pytest.mark.usefixtures("warm")
 
 PROGRAM = """
     import sys, torch, gradtape
@@ -24,13 +26,6 @@ PROGRAM = """
         loss.backward()
         optimizer.step()
 """
-
-
-def on_stand_in(*args, env=(), **settings):
-    env = fake_cuda(shares_main_memory="true", **settings) | dict(env)
-    done = python(TESTS / "programs/on_stand_in.py", *args, env=env)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done
 
 
 def story():
@@ -112,11 +107,11 @@ def test_a_failure_replays_with_a_wait_after_each_op():
 
 # Once the program has met the fault, any question to CUDA may raise it, and a random op begins with one.
 @pytest.mark.parametrize(
-    "ending", ["pass", "gradtape.pretend_synchronize()", "gradtape.pretend_synchronize(); x.normal_()"]
+    "ending", ["pass", "stand_in.meet_any_fault()", "stand_in.meet_any_fault(); x.normal_()"]
 )
 def test_a_fault_is_at_the_first_op_whose_statistics_never_came(ending):
     text = """
-        import torch, gradtape
+        import torch, stand_in
         x = torch.ones(5)
         for number in range(30):
             x = x.cos() if number == 20 else x + 1
@@ -133,7 +128,7 @@ def test_a_fault_is_at_the_first_op_whose_statistics_never_came(ending):
 
 
 @pytest.mark.parametrize(
-    ("settings", "words"), [({"flip": "0@1"}, "disagree with PyTorch"), ({"init_error": 803}, "restart the machine")]
+    ("settings", "words"), [({"flip": "0@1"}, "disagree with the CPU"), ({"init_error": 803}, "restart the machine")]
 )
 def test_kernels_that_fail_the_check_give_way_to_pytorch(settings, words):
     said = on_stand_in("--record", script(PROGRAM), "1", **settings).stderr
@@ -142,29 +137,12 @@ def test_kernels_that_fail_the_check_give_way_to_pytorch(settings, words):
     assert (answer["step"], answer["op"]) == (1, "aten.div.Tensor") and words in answer["notes"][0]
 
 
-def test_nothing_is_launched_or_waited_for_while_a_graph_is_captured():
-    program = """
-        import torch, gradtape
-        x = torch.ones(5) + 1
-        gradtape.pretend_capture = True
-        for _ in range({}):
-            x.mul_(2)
-        gradtape.pretend_capture = False
-        x - 1
-    """
-    logs = []
-    for captured in (1, 20):
-        on_stand_in("--record", script(program.format(captured)), log=f"{captured}.log")
-        logs.append(Path(f"{captured}.log").read_text().count("\n"))
-    assert logs[0] == logs[1] and ask("diagnose")["verdict"] == "healthy"
-
-
 def test_the_script_for_a_real_gpu_runs():
-    # The stand-in has no streams, graphs or allocator of PyTorch's, and test_gpu.py runs the engine's part.
-    words = [TESTS.parent / "gpu/check_pytorch.py", "--device=cpu", "--width=4", "--only"]
-    assert python(*words, "a_leak").stdout.count("\nok ") == 1
-    done = on_stand_in(*words, "statistics", "a_nan", "a_bad_index", "recording_speed")
-    assert done.stdout.count("\nok ") == 4, done.stdout
+    # The stand-in has no graphs or allocator of PyTorch's, and test_gpu.py runs the engine's part.
+    checks, small = TESTS.parent / "gpu/checks/adapter.py", ["--device=cpu", "--width=4"]
+    assert "same op" in python(checks, "a_leak", *small).stdout
+    for name, words in [("statistics", "digests"), ("a_nan", "reproduced"), ("recording_speed", "same weights")]:
+        assert words in on_stand_in(checks, name, *small).stdout
 
 
 def test_bad_elements_are_placed_though_their_tensor_is_long_gone():

@@ -112,3 +112,49 @@ def test_a_memory_fraction_is_the_capacity():
     )
     assert _memory.refusal_in(message) == ("cuda:1", 2 << 30, 10 << 30, 1 << 30, None)
     assert _memory.refusal_in("Tried to allocate nothing") is None
+
+
+GIB = 1 << 30
+POOL = (
+    "Allocation on device 1 would exceed allowed memory. (out of memory)\nCurrently allocated     : 1.00 GiB\n"
+    "Requested               : 8.00 GiB\nDevice limit            : 80.00 GiB\nFree (according to CUDA): 70.00 GiB\n"
+    "PyTorch limit (set by user-supplied memory fraction)\n                        : {} GiB"
+)
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        (POOL.format("17179869184.00"), ("cuda:1", 8 * GIB, 80 * GIB, 70 * GIB)),
+        (POOL.format("4.00"), ("cuda:1", 8 * GIB, 4 * GIB, 3 * GIB)),
+        (
+            "CUDA out of memory. Allocation was preemptively rejected because it would exceed "
+            "per_process_memory_fraction limit. Requested size: 2.00 GiB",
+            ("cuda:0", 2 * GIB, None, None),
+        ),
+        ("CUDA out of memory. Tried to allocate more than 1EB memory.", ("cuda:0", 1 << 60, None, None)),
+        ("CUDA error: out of memory\nCUDA kernel errors might be reported late.", ("cuda:0", 0, None, None)),
+        ("Triton Error [CUDA]: out of memory", ("cuda:0", 0, None, None)),
+        (
+            "MPS backend out of memory (MPS allocated: 5.00 GiB, other allocations: 1.00 GiB, max allowed: 6.50 GiB). "
+            "Tried to allocate 1.00 GiB on private pool.",
+            ("mps:0", GIB, 13 * GIB // 2, None),
+        ),
+    ],
+)
+def test_every_allocators_refusal_is_out_of_memory(message, expected):
+    assert _memory.refusal_in(message)[:4] == expected
+    with pytest.raises(RuntimeError), gradtape.record(quiet=True):
+        torch.ones(3).sum()
+        raise RuntimeError(message)
+    answer = ask("diagnose")
+    assert answer["verdict"] == "oom" and " 0 B" not in answer["harm"], answer
+
+
+def test_the_drivers_own_pool_keeps_a_limit(monkeypatch):
+    card, limits = Card(20 * MIB), []
+    card.has_history, card.limit = lambda: False, lambda number, size: limits.append(size) or limits.clear
+    with standing_in(card, monkeypatch), gradtape.record(quiet=True, memory_limit=MIB):
+        floats(2 * MIB)
+        assert limits == [MIB]
+    assert limits == [] and not card.is_on

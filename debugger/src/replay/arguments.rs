@@ -1,6 +1,7 @@
 //! A recorded op's arguments, as the engine takes them.
 
 use crate::Node;
+use gradtape_engine::Tensor;
 use gradtape_engine::raw::{self, Lowered, Value};
 use gradtape_kernels::DType;
 use gradtape_recorder::format::{Access, Argument};
@@ -43,9 +44,9 @@ pub(super) fn out_arguments<'n>(node: &'n Node) -> Vec<&'n str> {
     node.named_arguments().into_iter().filter(|(_, argument)| is_out(argument)).map(|(name, _)| name).collect()
 }
 
-/// `inputs` has a value for each of the op's inputs.
-pub(super) fn lower(node: &Node, inputs: &[Value], widen: Widen) -> Result<Lowered, String> {
-    let (outs, mut named) = (out_arguments(node), Vec::new());
+/// `inputs` has a value for each of the op's inputs. `kept` is the mask of a dropout inside it.
+pub(super) fn lower(node: &Node, inputs: &[Value], kept: Option<Tensor>, widen: Widen) -> Result<Lowered, String> {
+    let (outs, mut named) = (out_arguments(node), Vec::from_iter(kept.map(|mask| ("kept", mask.into()))));
     for (name, argument) in node.named_arguments().iter().filter(|(name, _)| !outs.contains(name)) {
         named.push((*name, value_of(argument, inputs, widen)?));
     }
@@ -72,5 +73,5 @@ pub(super) fn lack(node: &Node) -> Option<String> {
         }
     }
     let layouts = node.inputs.iter().map(|input| Value::Unsaved(Box::new(input.tensor.layout.clone())));
-    lower(node, &layouts.collect::<Vec<_>>(), &|dtype| dtype).err()
+    lower(node, &layouts.collect::<Vec<_>>(), None, &|dtype| dtype).err()
 }

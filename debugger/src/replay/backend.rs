@@ -38,8 +38,9 @@ pub trait Backend: Send {
     /// Forgets all storages. `device` is the one that the keyframe mostly ran on.
     fn begin(&mut self, environment: &Facts, settings: &Facts, device: &str) -> Result<Ready, Error>;
     fn write(&mut self, rank: &Rank, storage: EventId, offset: u64, bytes: &[u8]) -> Result<(), Error>;
-    /// `generator` is the state to draw from, which only the framework that recorded it is given.
-    fn run(&mut self, node: &Node, generator: &[u8]) -> Result<Outcome, Error>;
+    /// For the framework that recorded the op, `randomness` is the generator's state. For another, it is the dropout
+    /// mask that never left the op's kernel.
+    fn run(&mut self, node: &Node, randomness: &[u8]) -> Result<Outcome, Error>;
     /// The statistics that the op which has just run gives with noise on each input, if this backend can tell. It changes
     /// no storage. Each `trial` has other noise.
     fn probe(&mut self, _node: &Node, _noise: &[Noise], _trial: u64) -> Option<Vec<Option<Stats>>> {

@@ -5,7 +5,7 @@ use super::cursor::values_in;
 use super::plan::computes;
 use super::request::{Aim, Request};
 use crate::{Error, Framework, Node, Run};
-use gradtape_recorder::format::{Effect, EventId, Output};
+use gradtape_recorder::format::{Effect, EventId, KeyframeRecord, Output};
 use rustc_hash::FxHashSet;
 
 /// What the step needs that PyTorch has and the engine lacks, in words. `has_imports` says that PyTorch would be given
@@ -21,6 +21,8 @@ pub fn needs_torch(run: &Run, request: &Request, has_imports: bool) -> Result<Op
     let Some(Aim { plan, .. }) = aim else { return Ok(None) };
     Ok(plan.keyframes.iter().find_map(|keyframe| {
         let stored: FxHashSet<_> = values_in(rank, keyframe).map(|value| (value.storage, value.before)).collect();
+        let masked = |record| if let KeyframeRecord::Mask { op, .. } = record { Some(op) } else { None };
+        let masks: FxHashSet<_> = rank.keyframe_records(keyframe).filter_map(masked).collect();
         Node::all_in(rank, keyframe.events.clone()).filter(computes).find_map(|node| {
             let name = &node.def().name;
             let is_stored = |output: &Output| {
@@ -30,7 +32,7 @@ pub fn needs_torch(run: &Run, request: &Request, has_imports: bool) -> Result<Op
             };
             if node.def().is_observation() || (node.traits().custom && !has_imports) {
                 None
-            } else if node.draws() && node.error.is_none() {
+            } else if node.draws() && node.error.is_none() && !masks.contains(&node.id) {
                 (!node.outputs.iter().any(is_stored)).then(|| format!("the trace lacks the numbers that {name} drew"))
             } else {
                 lack(&node)

@@ -41,17 +41,19 @@ pub struct Cursor {
     /// When each storage that has any is last loaded.
     last_loaded: FxHashMap<EventId, EventId>,
     generators: FxHashMap<EventId, Vec<u64>>,
+    masks: FxHashMap<EventId, Vec<u64>>,
     /// The bytes of each storage that the backend has.
     known: FxHashMap<EventId, Intervals>,
 }
 
 impl Cursor {
     pub(super) fn begin(rank: &Rank, keyframe: &Keyframe, backend: &mut dyn Backend) -> Result<(Cursor, Ready), Error> {
-        let (mut values, mut generators) = (Vec::new(), FxHashMap::default());
+        let (mut values, mut generators, mut masks) = (Vec::new(), FxHashMap::default(), FxHashMap::default());
         for record in rank.keyframe_records(keyframe) {
             match record {
                 KeyframeRecord::Value(value) => values.push(value),
                 KeyframeRecord::Generator { op, blocks } => _ = generators.insert(op, blocks),
+                KeyframeRecord::Mask { op, blocks } => _ = masks.insert(op, blocks),
             }
         }
         values.sort_by_key(|value| value.before);
@@ -65,7 +67,10 @@ impl Cursor {
             ready.differences.insert(0, format!("The recording ran on {recorded}."));
         }
         let events = keyframe.events.clone();
-        Ok((Cursor { next: events.start, events, values, last_loaded, generators, known: FxHashMap::default() }, ready))
+        Ok((
+            Cursor { next: events.start, events, values, last_loaded, generators, masks, known: FxHashMap::default() },
+            ready,
+        ))
     }
 
     fn load(&mut self, rank: &Rank, value: &Value, backend: &mut dyn Backend) -> Result<(), Error> {
@@ -147,6 +152,13 @@ impl Cursor {
         self.values.extract_if(first_due.., is_result).for_each(drop);
     }
 
+    /// The dropout mask inside a fused kernel. Its derivative has the same, and takes the kernel's own results last.
+    fn hidden_mask(&self, node: &Node) -> Option<Vec<u8>> {
+        let forward = node.inputs.iter().rev().filter_map(|input| input.tensor.writer).filter(|_| !node.draws());
+        let blocks = [node.id].into_iter().chain(forward).find_map(|op| self.masks.get(&op))?;
+        Some(blocks.iter().map(|&block| node.rank.block(block)).collect::<Option<Vec<_>>>()?.concat())
+    }
+
     fn run(&mut self, node: &Node, backend: &mut dyn Backend) -> Result<Option<Execution>, Error> {
         let changed = || node.writes().map(|output| output.tensor.storage);
         if !computes(node) {
@@ -166,8 +178,9 @@ impl Cursor {
         }
         let is_own = recorded == backend.framework();
         // An op that raised drew nothing, and dropout needs no generator once its mask is there.
-        let has_mask =
-            node.traits().is(Special::Dropout) && node.outputs.get(1).is_some_and(|mask| self.has(&mask.tensor));
+        let hidden_mask = (!is_own && node.has_hidden_dropout()).then(|| self.hidden_mask(node)).flatten();
+        let has_mask = hidden_mask.is_some()
+            || node.traits().is(Special::Dropout) && node.outputs.get(1).is_some_and(|mask| self.has(&mask.tensor));
         let is_foreign_draw = !is_own && node.draws() && node.error.is_none() && !has_mask;
         let outcome = if node.def().name == OpDef::OPAQUE {
             Outcome::Refused("code that gradtape cannot see wrote to a tensor".to_owned())
@@ -177,7 +190,7 @@ impl Cursor {
             Outcome::Refused("an input is not in the trace".to_owned())
         } else {
             super::limit::check_tensors(node)?;
-            backend.run(node, if is_own { &generator } else { &[] })?
+            backend.run(node, if is_own { &generator } else { hidden_mask.as_deref().unwrap_or_default() })?
         };
         let mut up_next = self.values.iter().rev().take_while(|value| value.before <= self.next);
         if is_foreign_draw && up_next.any(|value| changed().any(|storage| storage == value.storage)) {

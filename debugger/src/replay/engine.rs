@@ -19,6 +19,8 @@ pub struct EngineBackend {
     pub(super) storages: Storages,
     /// The latest op's inputs as they were before it, where its bits may differ from the recording's.
     latest_inputs: Option<(EventId, Vec<Live>)>,
+    /// And the mask of its dropout, if that never left its kernel.
+    latest_mask: Vec<u8>,
     expects_other_bits: bool,
 }
 
@@ -71,7 +73,7 @@ impl EngineBackend {
 
     fn on(device: Device, wide: Option<DType>) -> EngineBackend {
         let storages = Storages::new(&device, wide);
-        EngineBackend { device, storages, latest_inputs: None, expects_other_bits: false }
+        EngineBackend { device, storages, latest_inputs: None, latest_mask: Vec::new(), expects_other_bits: false }
     }
 
     /// Another on the same device, in which no float is narrower than `wide`.
@@ -105,10 +107,10 @@ impl EngineBackend {
     }
 
     /// Runs an op. Gives each output that it did not write in place, but for empty ones and PyTorch's scratch memory.
-    fn compute(&mut self, node: &Node, stored: &[Live], generator: &[u8]) -> Result<Vec<Option<Live>>, Stop> {
+    fn compute(&mut self, node: &Node, stored: &[Live], randomness: &[u8]) -> Result<Vec<Option<Live>>, Stop> {
         let inputs = node.inputs.iter().zip(stored).map(|(input, live)| with_signs_of(&input.tensor, live));
         let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
-        let results = self.compute_values(node, &inputs, generator)?;
+        let results = self.compute_values(node, &inputs, randomness)?;
         for ((input, values), place) in node.inputs.iter().zip(&inputs).zip(stored) {
             if input.access.writes() && has_pending_signs(&input.tensor) {
                 raw::copy(&with_signs_of(&input.tensor, values)?, place)?;
@@ -121,7 +123,7 @@ impl EngineBackend {
     }
 
     /// Likewise, on tensors with no signs pending.
-    fn compute_values(&mut self, node: &Node, inputs: &[Live], generator: &[u8]) -> Result<Vec<Option<Live>>, Stop> {
+    fn compute_values(&mut self, node: &Node, inputs: &[Live], randomness: &[u8]) -> Result<Vec<Option<Live>>, Stop> {
         // From integers alone the engine computes in f32, and PyTorch in the program's default dtype.
         let gives_doubles = |output: &Output| self.storages.held_as(output.tensor.layout.dtype) == DType::F64;
         let has_floats = inputs.iter().any(|input| input.dtype().is_float());
@@ -129,7 +131,9 @@ impl EngineBackend {
         let value =
             |input: &Live| if promotes { input.to_dtype(DType::F64).map(Value::from) } else { Ok(input.into()) };
         let values = inputs.iter().map(value).collect::<Result<Vec<_>, _>>()?;
-        let mut lowered = lower(node, &values, &|dtype| self.storages.held_as(dtype)).map_err(Stop::Refused)?;
+        let kept = node.has_hidden_dropout().then(|| Live::from_slice(randomness, &[-1], &self.device)).transpose()?;
+        let generator = if kept.is_some() { &[] } else { randomness };
+        let mut lowered = lower(node, &values, kept, &|dtype| self.storages.held_as(dtype)).map_err(Stop::Refused)?;
         let mask = node.outputs.get(1).filter(|_| node.traits().is(Special::Dropout) && generator.is_empty());
         let mask = mask.filter(|_| node.draws()).map(|mask| self.storages.view(node.rank, &mask.tensor));
         let mask = mask.transpose()?;
@@ -156,10 +160,13 @@ impl EngineBackend {
         node.outputs.iter().enumerate().map(place).collect()
     }
 
-    fn call(&mut self, node: &Node, generator: &[u8]) -> Result<Vec<Option<StatsFacts>>, Stop> {
+    fn call(&mut self, node: &Node, randomness: &[u8]) -> Result<Vec<Option<StatsFacts>>, Stop> {
         let rank = node.rank;
         if let Some(lack) = super::arguments::lack(node) {
             return Err(Stop::Refused(lack));
+        }
+        if node.has_hidden_dropout() && randomness.is_empty() && node.error.is_none() {
+            return Err(Stop::Refused("the trace lacks the mask of its dropout".to_owned()));
         }
         // Growing a storage replaces it, so all are sized before any is viewed.
         for input in &node.inputs {
@@ -168,6 +175,7 @@ impl EngineBackend {
         let inputs = node.inputs.iter().map(|input| self.storages.view(rank, &input.tensor));
         let inputs = inputs.collect::<Result<Vec<_>, _>>().map_err(refused)?;
         if self.expects_other_bits {
+            self.latest_mask = if node.has_hidden_dropout() { randomness.to_vec() } else { Vec::new() };
             let as_it_is = |(input, live): (&Input, &Live)| match input.access {
                 Access::Update => raw::duplicate(live),
                 _ => Ok(live.clone()),
@@ -176,7 +184,7 @@ impl EngineBackend {
                 Some((node.id, node.inputs.iter().zip(&inputs).map(as_it_is).collect::<Result<_, _>>()?));
         }
         let mut all = Vec::new();
-        for (output, result) in node.outputs.iter().zip(self.compute(node, &inputs, generator)?) {
+        for (output, result) in node.outputs.iter().zip(self.compute(node, &inputs, randomness)?) {
             if let Some(result) = result {
                 self.storages.put(rank, output, &result)?;
             }
@@ -193,7 +201,7 @@ impl EngineBackend {
             raw::jittered(input, [noise.absolute, noise.relative], is_positive, trial << 32 | number)
         };
         let inputs: Vec<Live> = (0..).zip(inputs.iter().zip(noise)).map(jitter).collect::<Result<_, _>>().ok()?;
-        let results = self.compute(node, &inputs, &[]).ok()?;
+        let results = self.compute(node, &inputs, &self.latest_mask.clone()).ok()?;
         let measure = |(output, result): (&Output, &Option<Live>)| {
             raw::measure(result.as_ref().or_else(|| inputs.get(written_input(node, output)?))?).ok()
         };
@@ -222,9 +230,9 @@ impl Backend for EngineBackend {
         self.storages.write(rank, storage, offset, bytes).map_err(cannot_hold)
     }
 
-    fn run(&mut self, node: &Node, generator: &[u8]) -> Result<Outcome, Error> {
+    fn run(&mut self, node: &Node, randomness: &[u8]) -> Result<Outcome, Error> {
         let name = &node.def().name;
-        match catch_unwind(AssertUnwindSafe(|| self.call(node, generator))) {
+        match catch_unwind(AssertUnwindSafe(|| self.call(node, randomness))) {
             Ok(Ok(stats)) => Ok(Outcome::Ran(stats)),
             // That says nothing about the recording.
             Ok(Err(Stop::Raised(error))) if error.kind() == ErrorKind::OutOfMemory => {

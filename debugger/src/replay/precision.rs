@@ -84,10 +84,10 @@ impl Backend for Pair {
         self.wide.write(rank, storage, offset, bytes)
     }
 
-    fn run(&mut self, node: &Node, generator: &[u8]) -> Result<Outcome, Error> {
-        let narrow = self.narrow.run(node, generator)?;
+    fn run(&mut self, node: &Node, randomness: &[u8]) -> Result<Outcome, Error> {
+        let narrow = self.narrow.run(node, randomness)?;
         // The engine draws other numbers for another dtype, so the wide side takes over the narrow one's.
-        let only_draws = !generator.is_empty() && !node.inputs.iter().any(|input| input.access.reads());
+        let only_draws = !randomness.is_empty() && !node.inputs.iter().any(|input| input.access.reads());
         if only_draws && matches!(narrow, Outcome::Ran(_)) {
             for output in &node.outputs {
                 let [drawn, place] =
@@ -96,7 +96,7 @@ impl Backend for Pair {
             }
             return Ok(narrow);
         }
-        let wide = self.wide.run(node, generator)?;
+        let wide = self.wide.run(node, randomness)?;
         if let (Outcome::Ran(narrow), Outcome::Ran(wide)) = (&narrow, &wide) {
             let stats = |facts: &Option<StatsFacts>| facts.as_ref().map(StatsFacts::to_stats);
             for (output, (narrow, wide)) in node.outputs.iter().zip(narrow.iter().zip(wide)) {

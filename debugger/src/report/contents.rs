@@ -143,8 +143,7 @@ impl<W: Write> Packer<'_, W> {
         for keyframe in self.contents.keyframes {
             self.keyframe(keyframe.events.clone(), &keyframe.settings, |this| {
                 for mut record in rank.keyframe_records(keyframe) {
-                    let (KeyframeRecord::Value(Value { blocks, .. }) | KeyframeRecord::Generator { blocks, .. }) =
-                        &mut record;
+                    let blocks = record.blocks_mut();
                     for old in std::mem::take(blocks) {
                         blocks.push(match moved.entry(old) {
                             Entry::Occupied(known) => *known.get(),

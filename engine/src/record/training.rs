@@ -41,7 +41,7 @@ impl Device {
 
     pub(crate) fn note_gradient(&self, leaf: &Tensor, gradient: &Tensor) {
         self.record(|locked| {
-            let (leaf, gradient) = (locked.operand(leaf).storage, locked.operand(gradient));
+            let (leaf, gradient) = (locked.operand(leaf), locked.operand(gradient));
             locked.with_host(|recording, host| recording.gradient(Some(leaf), gradient, host));
         });
     }
@@ -62,7 +62,7 @@ impl Device {
     }
 
     pub(crate) fn note_update(&self, optimizer: u32) {
-        self.record(|locked| locked.with_host(|recording, host| recording.optimizer_stepped(optimizer, host)));
+        self.record(|locked| locked.with_host(|recording, host| recording.optimizer_stepped(optimizer, None, host)));
     }
 
     /// The program has made a tensor of its own data.
@@ -88,7 +88,7 @@ impl Device {
         }
         self.record(|locked| {
             let operand = locked.operand(tensor);
-            if locked.with_host(|recording, host| recording.hand_out(&operand, Route::List, host)) {
+            if locked.with_host(|recording, host| recording.hand_out(&operand, Route::List, None, host)) {
                 let place = locked.site_of(OpDef::EXIT, &context, line);
                 locked.with_host(|recording, host| recording.exit(place, operand, Route::List, host));
             }

@@ -114,8 +114,11 @@ class Cuda:
 
     @staticmethod
     def number_of(device: torch.device) -> int | None:
-        is_native = device.type == "cuda" and torch.cuda.get_allocator_backend() == "native"
-        return device.index if is_native else None
+        return device.index if device.type == "cuda" else None
+
+    @staticmethod
+    def has_history() -> bool:
+        return torch.cuda.get_allocator_backend() == "native"
 
     @staticmethod
     def is_recording() -> bool:
@@ -160,15 +163,20 @@ class Allocator:
     def watch(self, device: torch.device) -> Callable[[str], None] | None:
         """Returns what tags a thread's steps, or None for a device without such an allocator."""
         number = Cuda.number_of(device)
-        if number is None:
+        if number is None or not Cuda.has_history():
             return None
         if not self._devices and not Cuda.is_recording():
             self._record(True)
             self._has_ring = True
         self._devices[number] = _Device(str(device))
-        if self._limit is not None:
-            self._lift_limits.append(Cuda.limit(number, self._limit))
         return self._tag
+
+    def limit(self, device: torch.device) -> bool:
+        """Returns whether the device has an allocator that can keep a limit, as both of CUDA's can."""
+        number = Cuda.number_of(device)
+        if number is not None and self._limit is not None:
+            self._lift_limits.append(Cuda.limit(number, self._limit))
+        return number is not None
 
     def _tag(self, text: str) -> None:
         if self._has_ring:

@@ -1,5 +1,6 @@
 """What the native recorder asks of Python: all that happens once for an op, a line or a module, or rarely."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -31,13 +32,16 @@ if TYPE_CHECKING:
 _SLOW_WAY = "Statistics come from PyTorch's own ops, with a wait for each tensor, so recording is slow."
 
 
-def _is_capturing() -> bool:
-    """While a CUDA graph is captured, ops do not run, and waiting for the device is an error."""
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-
-
 def _can_read(storage: torch.UntypedStorage) -> bool:
-    return storage.device.type != "meta" and not _is_capturing()
+    return storage.device.type != "meta" and not _tensors.is_capturing()
+
+
+def _drawn(draw: Callable[[], bytes | None]) -> bytes | None:
+    with _tensors.own_work(), torch._C._AutoDispatchBelowAutograd():
+        try:
+            return None if _tensors.is_capturing() else draw()
+        except (AttributeError, MemoryError, RuntimeError, TypeError):
+            return None
 
 
 class Bridge:
@@ -46,10 +50,10 @@ class Bridge:
     reads_main_memory = True
     """False sends CPU tensors the way of any other device's, which is how that way is tested without a GPU."""
 
-    # Only builds for CUDA have these, and they are called only once it has started.
-    is_capturing = staticmethod(getattr(torch._C, "_cuda_isCurrentStreamCapturing", bool))
+    # Only builds for CUDA have it, and it is called only once that has started.
     current_stream = staticmethod(getattr(torch._C, "_cuda_getCurrentRawStream", int))
 
+    is_capturing = staticmethod(_tensors.is_capturing)
     tell = staticmethod(say)
     trains = staticmethod(_processes.trains)
     describe_frame = staticmethod(_frames.describe)
@@ -73,6 +77,7 @@ class Bridge:
         self.name_module = session.naming.name_module
         self.name_parameter = session.naming.name_parameter
         self.watch_allocator = session.allocator.watch
+        self.limit_memory = session.allocator.limit
         self.drain_allocator = session.allocator.drain
         self.opened = session.opened
         self.fault = session.fault
@@ -106,18 +111,17 @@ class Bridge:
             generator = next((value for value in values if isinstance(value, torch.Generator)), None)
             device = _tensors.device_among(values)
             try:
-                if device.type == "meta" or _is_capturing():
+                if device.type == "meta" or _tensors.is_capturing():
                     return None
                 return _tensors.to_bytes(generator.get_state() if generator else _tensors.generator_state(device))
             except (AttributeError, RuntimeError):
                 return None
 
     def redraw(self, name: str, arguments: dict[str, Any], output: int, state: bytes) -> bytes | None:
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowAutograd():
-            try:
-                return None if _is_capturing() else _draws.redraw(name, arguments, output, state)
-            except (AttributeError, MemoryError, RuntimeError, TypeError):
-                return None
+        return _drawn(lambda: _draws.result(name, arguments, output, state))
+
+    def redraw_mask(self, name: str, arguments: dict[str, Any], state: bytes, most_bytes: int) -> bytes | None:
+        return _drawn(lambda: _draws.mask(name, arguments, state, most_bytes))
 
     def cuda_number(self, device: torch.device) -> int | None:
         """Asked once for each device. PyTorch calls AMD's GPUs `cuda` too."""
@@ -128,24 +132,20 @@ class Bridge:
             self._session.notice(f"gradtape has no kernels for {device}. {_SLOW_WAY}")
         return None
 
-    def check_samples(self, number: int) -> list[tuple[torch.Tensor, _statistics.Stats]]:
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            device = torch.device("cuda", number) if self.reads_main_memory else torch.device("cpu")
-            return [(sample, _statistics.by_torch(sample)) for sample in _statistics.samples(device)]
-
     def falls_back(self, number: int, reason: str) -> None:
         self._session.notice(f"gradtape's kernels cannot be used on cuda:{number}: {reason}. {_SLOW_WAY}")
 
     def wait_for(self, device: str) -> None:
-        if not _is_capturing() and device != "meta":
-            torch.accelerator.current_stream(torch.device(device)).synchronize()
+        if not _tensors.is_capturing() and device != "meta":
+            with _tensors.own_work():
+                torch.accelerator.current_stream(torch.device(device)).synchronize()
 
     def measure(self, storage: torch.UntypedStorage, *layout: Any) -> _statistics.Stats | None:
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        with _tensors.own_work():
             return _statistics.by_torch(_tensors.view(storage, *layout)) if _can_read(storage) else None
 
     def fetch(self, storage: torch.UntypedStorage, start: int, end: int) -> bytes | None:
         if not _can_read(storage) or end > storage.nbytes():
             return None
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        with _tensors.own_work():
             return _tensors.to_bytes(_tensors.view(storage, "u8", [end - start], [1], start))

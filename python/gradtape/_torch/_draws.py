@@ -1,10 +1,11 @@
 """Drawing a random op's numbers again for a keyframe, without disturbing the program's own generators."""
 
+import math
 from typing import Any
 
 import torch
 
-from gradtape._torch import _tensors
+from gradtape._torch import _masks, _tensors
 
 
 def _rebuilt(value: Any) -> Any:
@@ -18,12 +19,10 @@ def _rebuilt(value: Any) -> Any:
     return value
 
 
-def redraw(name: str, described: dict[str, Any], output: int, state: bytes) -> bytes:
-    """The memory of one of the op's results. Its tensor arguments matter only by their layouts."""
+def _called(name: str, arguments: dict[str, Any], state: bytes) -> Any:
     family = getattr(torch.ops.aten, name.split(".")[1])
     overloads = [getattr(family, overload) for overload in family.overloads()]
     own = getattr(family, name.split(".")[2])
-    arguments = {key: _rebuilt(value) for key, value in described.items()}
     device = _tensors.device_among(list(arguments.values()))
 
     def parameters(op: Any) -> set[str]:
@@ -32,13 +31,26 @@ def redraw(name: str, described: dict[str, Any], output: int, state: bytes) -> b
     seeded = next((op for op in [own, *overloads] if parameters(op) == parameters(own) | {"generator"}), None)
     if seeded is not None:
         generator = torch.Generator(device).set_state(_tensors.from_bytes(state))
-        results = seeded._op(**arguments | {"generator": generator})
-    else:
-        present = _tensors.generator_state(device)
-        try:
-            _tensors.set_generator_state(device, _tensors.from_bytes(state))
-            results = own._op(**arguments)
-        finally:
-            _tensors.set_generator_state(device, present)
+        return seeded._op(**arguments | {"generator": generator})
+    present = _tensors.generator_state(device)
+    try:
+        _tensors.set_generator_state(device, _tensors.from_bytes(state))
+        return own._op(**arguments)
+    finally:
+        _tensors.set_generator_state(device, present)
+
+
+def result(name: str, described: dict[str, Any], output: int, state: bytes) -> bytes:
+    """The memory of one of the op's results. Its tensor arguments matter only by their layouts."""
+    results = _called(name, {key: _rebuilt(value) for key, value in described.items()}, state)
     drawn = list(_tensors.strided_tensors(results))[output]
     return _tensors.to_bytes(drawn.as_strided([drawn.numel()], [1]))
+
+
+def mask(name: str, described: dict[str, Any], state: bytes, most_bytes: int) -> bytes | None:
+    """The dropout mask inside a fused kernel, unless it is too large."""
+    (_, _, query_shape, *_), (_, _, key_shape, *_) = described["query"], described["key"]
+    if math.prod(query_shape[:-1]) * key_shape[-2] > 8 * most_bytes:
+        return None
+    arguments = {key: _rebuilt(value) for key, value in described.items()}
+    return _tensors.to_bytes(_masks.of_attention(lambda given: _called(name, given, state)[0], arguments))

@@ -16,9 +16,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gradtape._torch import _tensors
 from gradtape._torch._endings import watch_thread
 from gradtape._torch._patching import Function, hide_from_compiler, wrapped
-from gradtape._torch._tensors import inner_tensors
 
 if TYPE_CHECKING:
     from gradtape._torch._session import Session
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 def _unwrapped(values: Iterable[Any]) -> list[Any]:
     """Under torch.func, autograd works on wrappers, and ops on the tensors inside."""
     tensors = (torch.func.debug_unwrap(value) for value in values if torch.is_tensor(value))
-    return [inner for tensor in tensors for inner in inner_tensors(tensor)]
+    return [inner for tensor in tensors for inner in _tensors.inner_tensors(tensor)]
 
 
 def _watch_backward(session: "Session", original: Function) -> Function:
@@ -88,6 +88,17 @@ def _watch_history(session: "Session", original: Function) -> Function:
         return original(*args, **kwargs)
 
     return record_history
+
+
+def _watch_graph(session: "Session", original: Function) -> Function:
+    def replay(*args: Any, **kwargs: Any) -> Any:
+        session.notice(
+            "This program replays a CUDA graph, and gradtape cannot see the ops in it, so a NaN there may go unnoticed. "
+            "Run the step without the graph to have it recorded."
+        )
+        return original(*args, **kwargs)
+
+    return replay
 
 
 def _watch_thread(session: "Session", original: Function) -> Function:
@@ -153,18 +164,19 @@ class _Steps:
         while frame is not None and frame.f_code is not step.f_code:
             frame = frame.f_back
         if frame is None:
-            with self._session.shielded(), torch._C._DisableTorchDispatch(), DisableTorchFunction():
+            with self._session.shielded(), _tensors.own_work():
                 self._record(optimizer)
 
     def _record(self, optimizer: Optimizer) -> None:
-        # A fused optimizer is told of the scaler's verdict, and then steps without changing anything.
-        if getattr(optimizer, "found_inf", False):
-            return
+        # A fused optimizer is told of the scaler's verdict, and may then step without changing anything.
+        skipped = getattr(optimizer, "found_inf", None)
         recorder, states = self._session.recorder, getattr(optimizer, "state", {})
         if optimizer not in self._ids:
-            first = next(iter(states.values()), None)
-            own_count = int(first.get("step", 1)) if isinstance(first, dict) else 1
-            self._ids[optimizer] = recorder.new_optimizer(type(optimizer).__name__, max(own_count - 1, 0))
+            first, earlier = next(iter(states.values()), None), 0
+            # Both may be on a GPU, and reading them would end a capture.
+            if isinstance(first, dict) and not _tensors.is_capturing():
+                earlier = max(int(first.get("step", 1)) - (not skipped), 0)
+            self._ids[optimizer] = recorder.new_optimizer(type(optimizer).__name__, earlier)
         tensors = []
         if self._labelled.get(optimizer) != (id(states), len(states)):
             self._labelled[optimizer] = id(states), len(states)
@@ -172,8 +184,8 @@ class _Steps:
                 if isinstance(parameter, torch.Tensor) and isinstance(state, dict):
                     name = self._session.naming.name_parameter(parameter) or "a parameter"
                     for key, value in state.items():
-                        tensors += [(it, f"{key} of {name}") for it in inner_tensors(value) if torch.is_tensor(it)]
-        recorder.optimizer_stepped(self._ids[optimizer], tensors)
+                        tensors += [(it, f"{key} of {name}") for it in _tensors.inner_tensors(value) if torch.is_tensor(it)]
+        recorder.optimizer_stepped(self._ids[optimizer], tensors, skipped)
 
 
 def install(session: "Session", undo: contextlib.ExitStack) -> None:
@@ -182,6 +194,7 @@ def install(session: "Session", undo: contextlib.ExitStack) -> None:
         (threading.Thread, "_bootstrap_inner", functools.partial(_watch_thread, session)),
         (torch.cuda.memory, "_record_memory_history_impl", functools.partial(_watch_history, session)),
         (torch.cuda.memory, "_record_memory_history_legacy", functools.partial(_watch_history, session)),
+        (torch.cuda.CUDAGraph, "replay", functools.partial(_watch_graph, session)),
         (torch.UntypedStorage, "resize_", functools.partial(_watch_resize, session)),
         *((torch._C.Future, way, functools.partial(_watch_callback, session)) for way in ("then", "add_done_callback")),
         (torch.Tensor, "_reduce_ex_internal", functools.partial(_watch_exit, session, "save")),

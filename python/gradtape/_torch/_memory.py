@@ -11,13 +11,16 @@ from typing import NamedTuple
 import torch
 
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}
-_SIZE = rf"(\d{{1,19}}(?:\.\d+)?) ({'|'.join(_UNITS)})"
+# Apple's backend has meant the same by these, and "1EB" is the most that PyTorch names.
+_OTHER_UNITS = {"KB": 1 << 10, "MB": 1 << 20, "GB": 1 << 30, "EB": 1 << 60}
+_SIZE = rf"(\d{{1,19}}(?:\.\d+)?) ?({'|'.join(_UNITS | _OTHER_UNITS)})"
 _LARGEST = 2**63
 
 
 class Refusal(NamedTuple):
     device: str | None
     requested: int
+    """0 if the error does not say."""
     capacity: int | None
     free: int | None = None
     outside: int | None = None
@@ -25,7 +28,7 @@ class Refusal(NamedTuple):
 
 def _size(pattern: str, message: str) -> int | None:
     found = re.search(pattern.replace("SIZE", _SIZE), message)
-    return min(round(float(found[1]) * _UNITS[found[2]]), _LARGEST) if found else None
+    return min(round(float(found[1]) * (_UNITS | _OTHER_UNITS)[found[2]]), _LARGEST) if found else None
 
 
 def _as_size(count: int) -> str:
@@ -47,14 +50,30 @@ def main_memory() -> int | None:
     return min(sizes, default=None)
 
 
+def _of_the_drivers_pool(device: str, message: str) -> Refusal:
+    """Under `backend:cudaMallocAsync`."""
+    total, free = _size(r"Device limit\s*: SIZE", message), _size(r"according to CUDA\): SIZE", message)
+    requested, held = _size(r"Requested\s*: SIZE", message) or 0, _size(r"allocated\s*: SIZE", message) or 0
+    allowed = _size(r"memory fraction\)\s*: SIZE", message)
+    if allowed is not None and total is not None and allowed < total:
+        return Refusal(device, requested, allowed, max(allowed - held, 0))
+    return Refusal(device, requested, total, free)
+
+
 def refusal_in(message: str) -> Refusal | None:
     if (requested := _size("DefaultCPUAllocator: .* you tried to allocate SIZE", message)) is not None:
         return Refusal(None, requested, main_memory())
-    gpu = re.search(r"(CUDA|HIP|XPU) out of memory\. Tried to allocate .*? GPU (\d+)", message)
-    requested = _size("Tried to allocate SIZE", message)
-    if gpu is None or requested is None:
+    if pool := re.search(r"Allocation on device (\d+) would exceed allowed memory", message):
+        return _of_the_drivers_pool(f"cuda:{pool[1]}", message)
+    requested = _size("(?:Tried to allocate (?:more than )?|Requested size: )SIZE", message) or 0
+    if "MPS backend out of memory" in message:
+        return Refusal("mps:0", requested, _size("max allowed: SIZE", message))
+    kind = re.search(r"\b(CUDA|HIP|XPU)(?:\]:| error:| driver error:)? out of memory", message)
+    if kind is None:
         return None
-    device = f"{'xpu' if gpu[1] == 'XPU' else 'cuda'}:{gpu[2]}"
+    named = re.search(r"\b(?:GPU|[Dd]evice:?) (\d+)", message)
+    number = named[1] if named else torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    device = f"{'xpu' if kind[1] == 'XPU' else 'cuda'}:{number}"
     total, free = _size("total capaci?ty of SIZE", message), _size("of which SIZE is free", message)
     if total is None or free is None:
         return Refusal(device, requested, total)

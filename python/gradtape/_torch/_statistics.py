@@ -79,12 +79,3 @@ def by_torch(tensor: torch.Tensor) -> Stats:
 def of(tensor: torch.Tensor) -> Stats:
     """On any device, and by the CPU kernels where they can read it."""
     return _native.measure(tensor, _threads.threads()) if tensor.is_cpu else by_torch(tensor)
-
-
-def samples(device: torch.device) -> list[torch.Tensor]:
-    """Tensors on which to compare two ways of measuring. Making them draws no random number."""
-    values = torch.arange(-3000, 3000, dtype=torch.float64, device="cpu").mul(0.37).sin().mul(50)
-    values[:6] = torch.tensor([math.nan, math.inf, -math.inf, -0.0, 1e-42, 6e-8], dtype=torch.float64, device="cpu")
-    floats = [values.to(dtype) for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64)]
-    whole, *others = (each.to(device) for each in [*floats, values[6:].long(), values > 0])
-    return [whole, whole.view(60, 100).T[1::2], *(other[:500] for other in others)]

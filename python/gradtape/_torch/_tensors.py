@@ -1,5 +1,6 @@
 """Tensors as a trace sees them: strided views of storages. Recording and replay must take them apart alike."""
 
+import contextlib
 import ctypes
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -30,6 +31,21 @@ DTYPES = {
     "c64": torch.complex64,
     "c128": torch.complex128,
 }
+
+
+def is_capturing() -> bool:
+    """While a CUDA graph is captured, ops do not run, and waiting for the device is an error."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+@contextlib.contextmanager
+def own_work() -> Iterator[None]:
+    """No mode of the program's sees these ops, and they may wait for a GPU though the program has forbidden that."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), contextlib.ExitStack() as undo:
+        if torch.cuda.is_initialized() and (mode := torch.cuda.get_sync_debug_mode()):
+            torch.cuda.set_sync_debug_mode(0)
+            undo.callback(torch.cuda.set_sync_debug_mode, mode)
+        yield
 
 
 def is_plain(kind: type[torch.Tensor]) -> bool:

@@ -18,6 +18,8 @@ pub(super) struct Allocator {
     tag: Option<Py<PyAny>>,
     ops_to_drain: u32,
     is_lost: bool,
+    /// A device's own allocator keeps any limit.
+    keeps_limit: bool,
 }
 
 fn action_named(name: &str) -> AllocatorAction {
@@ -35,8 +37,8 @@ fn action_named(name: &str) -> AllocatorAction {
 }
 
 impl Allocator {
-    pub fn is_watched(&self) -> bool {
-        self.tag.is_some()
+    pub fn keeps_limit(&self) -> bool {
+        self.keeps_limit
     }
 
     /// Its device has had a sticky error.
@@ -48,6 +50,7 @@ impl Allocator {
     pub fn watch(&mut self, device: &Bound<'_, PyAny>, bridge: &Bridge) -> PyResult<bool> {
         let tag = bridge.ask(device.py(), "watch_allocator", (device,))?;
         let is_watched = !tag.is_none();
+        self.keeps_limit |= is_watched | bridge.ask(device.py(), "limit_memory", (device,))?.is_truthy()?;
         if is_watched {
             (self.tag, self.ops_to_drain) = (Some(tag.unbind()), 0);
         }
@@ -73,7 +76,7 @@ impl Allocator {
         bridge: &Bridge,
         recording: &mut Recording,
     ) -> PyResult<bool> {
-        if !self.is_watched() || self.is_lost {
+        if self.tag.is_none() || self.is_lost {
             return Ok(false);
         }
         self.ops_to_drain = OPS_BETWEEN_DRAINS;

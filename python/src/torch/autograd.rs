@@ -3,7 +3,7 @@
 use super::address;
 use super::context::Context;
 use super::deep_graphs::bound_recursion;
-use gradtape_recorder::format::{NameId, Names};
+use gradtape_recorder::format::{NameId, Names, OpDef, Phase};
 use gradtape_recorder::record::OpNumber;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -30,6 +30,10 @@ struct Thread {
     links: VecDeque<Link>,
     /// The previous op, if it wrote in place. On a view, that takes more numbers after it has returned.
     wrote: Option<Link>,
+    /// Its calls of backward that are under way.
+    backward_calls: u32,
+    /// It is one of autograd's own, which runs the backward passes on a GPU.
+    is_worker: bool,
 }
 
 impl Thread {
@@ -45,7 +49,7 @@ pub(super) struct Autograd {
     threads_seen: u32,
     /// By their classes. Holding that of a custom function would hold all that it closes over.
     node_names: FxHashMap<usize, (Py<PyWeakrefReference>, NameId)>,
-    /// The thread that last called backward, and where. On a GPU the pass itself runs on others.
+    /// The thread that last called backward from outside any pass, and where.
     caller: Option<(u32, NameId)>,
 }
 
@@ -104,7 +108,25 @@ impl Autograd {
     }
 
     pub fn backward_begins(&mut self, site: NameId) {
-        self.caller = Some((self.this_thread(), site));
+        let thread = self.thread();
+        thread.backward_calls += 1;
+        if thread.backward_calls == 1 && !thread.is_worker {
+            self.caller = Some((thread.number, site));
+        }
+    }
+
+    pub fn backward_ends(&mut self) {
+        let thread = self.thread();
+        thread.backward_calls = thread.backward_calls.saturating_sub(1);
+        // What it made for a checkpoint is used up, and has the numbers of other threads' nodes.
+        if thread.is_worker && thread.backward_calls == 0 {
+            thread.links.clear();
+        }
+    }
+
+    /// Such a thread runs nothing but backward, also between nodes, as in DDP's last callback.
+    pub fn is_on_a_worker(&mut self) -> bool {
+        self.thread().is_worker
     }
 
     pub fn backward_site(&self) -> Option<NameId> {
@@ -127,7 +149,9 @@ impl Autograd {
         if node.is_none() {
             return Ok(None);
         }
-        let name = self.name_of(&node.get_type(), cx)?;
+        let (name, caller) = (self.name_of(&node.get_type(), cx)?, self.caller);
+        let thread = self.thread();
+        thread.is_worker |= thread.next_number.is_none() && thread.backward_calls == 0 && caller.is_some();
         Ok(Some(match node.call_method0(intern!(py, "_sequence_nr"))?.extract()? {
             ACCUMULATE_GRAD => {
                 Node { name, number: None, forward: None, variable: node.getattr(intern!(py, "variable")).ok() }
@@ -140,16 +164,18 @@ impl Autograd {
         }))
     }
 
-    /// Several threads may have used a number. Then the node's name decides, then who runs backward, then age.
+    /// Several threads may have used a number. Then the node's name decides, then whose graph is being run, then age.
     fn maker_of(&mut self, number: u64, node: NameId, names: &Names) -> Option<Link> {
-        let (thread, Autograd { threads, caller, .. }) = (self.this_thread(), &*self);
-        let candidates = threads.values().filter_map(|maker| Some((maker.number, maker.link(number)?)));
+        let own = Some(self.thread()).filter(|thread| thread.backward_calls > 0).map(|thread| thread.number);
+        let caller = self.caller.map(|(caller, _)| caller);
+        let candidates = self.threads.values().filter_map(|maker| Some((maker.number, maker.link(number)?)));
         let likelihood = |&(maker, (op, site)): &(u32, Link)| {
-            let made = names.site_op(site);
-            let is_namesake =
-                made.is_some_and(|def| gradtape_ops::aten::is_node_of(names.text(node).unwrap_or_default(), &def.name));
-            (is_namesake, maker == thread, Some(maker) == caller.map(|(caller, _)| caller), op)
+            let is_its_op =
+                |def: &OpDef| gradtape_ops::aten::is_node_of(names.text(node).unwrap_or_default(), &def.name);
+            // A backward pass makes nodes for higher derivatives, and for a checkpoint some that never run.
+            let is_higher = names.site(site).is_some_and(|site| site.phase == Phase::Backward && !site.recomputed);
+            (names.site_op(site).is_some_and(is_its_op), Some(maker) == own, Some(maker) == caller || is_higher, op)
         };
-        candidates.max_by(|a, b| likelihood(a).cmp(&likelihood(b))).map(|(_, link)| link)
+        candidates.max_by_key(likelihood).map(|(_, link)| link)
     }
 }

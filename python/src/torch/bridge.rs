@@ -27,7 +27,6 @@ pub(super) struct Bridge {
     /// `aten.add.Tensor` and `aten.add_.Tensor`.
     pub add: Py<PyAny>,
     pub add_in_place: Py<PyAny>,
-    pub is_capturing: Py<PyAny>,
     pub current_stream: Py<PyAny>,
     /// The code of the frames that hold a module call, and a backward pass. The bridge keeps both alive.
     pub module_call_code: usize,
@@ -68,7 +67,6 @@ impl Bridge {
             sequence_number: find("_C._autograd._get_sequence_nr")?.unbind(),
             add: find("ops.aten.add.Tensor")?.unbind(),
             add_in_place: find("ops.aten.add_.Tensor")?.unbind(),
-            is_capturing: python.getattr("is_capturing")?.unbind(),
             current_stream: python.getattr("current_stream")?.unbind(),
             module_call_code: address(&python.getattr("module_call_code")?),
             backward_code: address(&python.getattr("backward_code")?),

@@ -3,17 +3,12 @@
 use super::allocator::Allocator;
 use super::bridge::Bridge;
 use super::storages::Device;
-use super::threads::{StatsTuple, from_tuple};
-use gradtape_gpu::Probe;
-use gradtape_gpu::sticky_code;
-use gradtape_kernels::{DeviceError, Layout, Stats};
+use gradtape_gpu::{Probe, sticky_code};
+use gradtape_kernels::DeviceError;
 use gradtape_recorder::format::NameId;
 use gradtape_recorder::record::Recording;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
-
-/// Each has 12 MiB of pinned memory. PyTorch's own pool has 32 streams of each priority.
-const MOST_STREAMS: usize = 40;
 
 /// What PyTorch's thread is doing with a device.
 pub(super) enum Route<'a> {
@@ -24,14 +19,19 @@ pub(super) enum Route<'a> {
     Closed,
 }
 
+struct Cuda {
+    number: usize,
+    /// `None` until the kernels have been tried, and then `Some(None)` if they cannot be used.
+    probe: Option<Option<Probe>>,
+    /// Whether the thread's stream takes requests. It is asked once each time that a thread has the recording.
+    is_open: Option<bool>,
+}
+
 #[derive(Default)]
 pub(super) struct Devices {
     known: FxHashMap<NameId, Device>,
     allocator: Allocator,
-    /// By device and stream. `None` where the kernels cannot be used.
-    streams: FxHashMap<(usize, usize), Option<Probe>>,
-    /// Whether each device has passed the check.
-    trusted: FxHashMap<usize, bool>,
+    cuda: Vec<Cuda>,
     /// The code and words of a sticky error that is not in the trace yet.
     fault: Option<(i64, String)>,
     /// One is, so nothing on a device can be read any more.
@@ -40,42 +40,21 @@ pub(super) struct Devices {
     error: Option<PyErr>,
 }
 
-fn agree(ours: Stats, theirs: Stats) -> bool {
-    let is_near = |a: f64, b: f64| (a - b).abs() <= 1e-6 * theirs.rms;
-    let exact = Stats { mean: theirs.mean, rms: theirs.rms, ..ours };
-    exact == theirs && is_near(ours.mean, theirs.mean) && is_near(ours.rms, theirs.rms)
-}
-
-/// Compares the kernels with PyTorch's ops, on tensors that PyTorch has made on this stream.
-fn check(probe: &mut Probe, device: usize, py: Python<'_>, bridge: &Bridge) -> PyResult<Result<(), String>> {
-    let samples: Vec<(Bound<'_, PyAny>, StatsTuple)> = bridge.ask(py, "check_samples", (device,))?.extract()?;
-    for (tensor, expected) in samples {
-        let Some(found) = bridge.exchange.describe(&tensor) else {
-            return Ok(Err("a sample is unreadable".to_owned()));
-        };
-        let layout = Layout { dtype: found.dtype, shape: found.shape, strides: found.strides, offset: 0 };
-        // SAFETY: the tensor's elements lie there, and it lives until the wait is over.
-        let asked = unsafe {
-            probe.measure_later((found.address..found.address + layout.span().end, &layout), &[], [false; 3])
-        };
-        match asked.and_then(|later| probe.wait().map(|()| later.get().map(|it| it.stats))) {
-            Ok(Some(stats)) if agree(stats, from_tuple(expected)) => {}
-            Ok(_) => return Ok(Err(format!("they disagree with PyTorch about a sample of {layout}"))),
-            Err(error) => return Ok(Err(error.to_string())),
-        }
-    }
-    Ok(Ok(()))
-}
-
 impl Devices {
-    /// The device of a storage that is not in main memory.
+    /// The device of a storage that is not in main memory. Loading kernels waits for the whole device, which could be
+    /// waiting for another rank. So that is done at the first sight of it, before any collective can have its tensors.
     pub fn of(&mut self, storage: &Bound<'_, PyAny>, bridge: &Bridge, recording: &mut Recording) -> PyResult<Device> {
         let device = storage.getattr(pyo3::intern!(storage.py(), "device"))?;
         let name = recording.text(device.str()?.to_str()?);
         if let Some(&known) = self.known.get(&name) {
             return Ok(known);
         }
-        let cuda = bridge.ask(storage.py(), "cuda_number", (&device,))?.extract()?;
+        let number: Option<usize> = bridge.ask(storage.py(), "cuda_number", (&device,))?.extract()?;
+        let cuda = number.map(|_| self.cuda.len());
+        if let Some(number) = number {
+            self.cuda.push(Cuda { number, probe: None, is_open: None });
+            self.load_kernels(self.cuda.len() - 1, storage.py(), bridge)?;
+        }
         let has_blocks = self.allocator.watch(&device, bridge)?;
         Ok(*self.known.entry(name).or_insert(Device { name, cuda, has_blocks }))
     }
@@ -111,45 +90,40 @@ impl Devices {
         Ok(fault.inspect(|_| self.allocator.give_up()))
     }
 
-    fn open(&mut self, device: usize, stream: usize, py: Python<'_>, bridge: &Bridge) -> PyResult<Option<Probe>> {
-        if self.trusted.get(&device) == Some(&false) {
-            return Ok(None);
+    /// During a capture it has to be put off.
+    fn load_kernels(&mut self, device: usize, py: Python<'_>, bridge: &Bridge) -> PyResult<()> {
+        let Cuda { number, ref mut probe, .. } = self.cuda[device];
+        if probe.is_none() && !bridge.ask(py, "is_capturing", ())?.is_truthy()? {
+            let (opened, reason) =
+                py.detach(|| Probe::open(number)).map_or_else(|it| (None, Some(it)), |it| (Some(it), None));
+            *probe = Some(opened);
+            reason.map(|reason| bridge.ask(py, "falls_back", (number, reason))).transpose()?;
         }
-        let opened = match self.streams.len() {
-            // SAFETY: PyTorch uses the primary context, and never destroys a stream of its own.
-            ..MOST_STREAMS => unsafe { Probe::on_stream(device, stream) },
-            _ => Err(format!("the program uses more than {MOST_STREAMS} streams")),
-        };
-        let checked = match opened {
-            Ok(mut probe) if !self.trusted.contains_key(&device) => {
-                check(&mut probe, device, py, bridge)?.map(|()| probe)
-            }
-            other => other,
-        };
-        self.trusted.insert(device, checked.is_ok());
-        if let Err(reason) = &checked {
-            bridge.ask(py, "falls_back", (device, reason))?;
-        }
-        Ok(checked.ok())
+        Ok(())
     }
 
-    /// The thread's stream on a device, opened. `None` if nothing can be read there now.
-    fn stream(&mut self, device: usize, py: Python<'_>, bridge: &Bridge) -> PyResult<Option<(usize, usize)>> {
-        if self.is_lost() || bridge.is_capturing.bind(py).call0()?.is_truthy()? {
-            return Ok(None);
-        }
-        let key = (device, bridge.current_stream.bind(py).call1((device,))?.extract()?);
-        if !self.streams.contains_key(&key) {
-            let probe = self.open(key.0, key.1, py, bridge)?;
-            self.streams.insert(key, probe);
-        }
-        Ok(Some(key))
+    /// Has the probe follow the thread's stream. Returns whether it takes requests there.
+    fn follow_stream(&mut self, device: usize, py: Python<'_>, bridge: &Bridge) -> Option<bool> {
+        let loaded = self.load_kernels(device, py, bridge);
+        self.set_aside(loaded)?;
+        let stream = bridge.current_stream.bind(py).call1((self.cuda[device].number,)).and_then(|it| it.extract());
+        let stream = self.set_aside(stream)?;
+        // SAFETY: it is this thread's current stream, and stays so until the thread lets go of the recording, which
+        // submits the requests. The probe has checked that PyTorch is in the primary context.
+        let is_open = unsafe { self.cuda[device].probe.as_mut()?.as_mut()?.use_stream(stream) };
+        self.answer(is_open)
     }
 
+    /// `device` is as [`Device::cuda`] has it.
     pub fn route(&mut self, device: usize, py: Python<'_>, bridge: &Bridge) -> Route<'_> {
-        let stream = self.stream(device, py, bridge);
-        let Some(key) = self.set_aside(stream).flatten() else { return Route::Closed };
-        self.streams.get_mut(&key).and_then(Option::as_mut).map_or(Route::Torch, Route::Probe)
+        if self.cuda[device].is_open.is_none() {
+            self.cuda[device].is_open = Some(!self.is_lost() && self.follow_stream(device, py, bridge) == Some(true));
+        }
+        match (self.is_lost(), &mut self.cuda[device]) {
+            (false, Cuda { probe: Some(None), .. }) => Route::Torch,
+            (false, Cuda { probe: Some(Some(probe)), is_open: Some(true), .. }) => Route::Probe(probe),
+            _ => Route::Closed,
+        }
     }
 
     /// Any other error only loses that result.
@@ -162,22 +136,31 @@ impl Devices {
         answer.ok()
     }
 
-    pub fn collect(&mut self) {
-        self.streams.values_mut().flatten().for_each(Probe::collect);
+    fn probes(&mut self) -> impl Iterator<Item = &mut Probe> {
+        self.cuda.iter_mut().filter_map(|cuda| cuda.probe.as_mut()?.as_mut())
     }
 
-    pub fn wait(&mut self, py: Python<'_>, bridge: &Bridge) -> bool {
-        // Even the question fails once the device is lost, and the wait then shows where that happened.
-        let may_be_capturing = || {
-            let answer = bridge.is_capturing.bind(py).call0().and_then(|is| is.is_truthy());
-            answer.unwrap_or_else(|error| sticky_code(&error.to_string()).is_none())
-        };
-        // A wait would spoil the graph. PyTorch has waited before it began, so little is lost.
-        if self.streams.is_empty() || may_be_capturing() {
-            self.collect();
-            return true;
+    /// Call before the program runs on. All that was asked since the last call shares its launches.
+    #[inline]
+    pub fn submit(&mut self) {
+        for device in 0..self.cuda.len() {
+            if let (Some(true), Some(Some(probe))) = (self.cuda[device].is_open.take(), &mut self.cuda[device].probe) {
+                let submitted = probe.submit();
+                self.answer(submitted);
+            }
         }
-        let waits: Vec<_> = py.detach(|| self.streams.values_mut().flatten().map(Probe::wait).collect());
-        waits.into_iter().filter_map(|waited| self.answer(waited)).count() == self.streams.values().flatten().count()
+    }
+
+    pub fn collect(&mut self) {
+        self.probes().for_each(|probe| _ = probe.collect());
+    }
+
+    pub fn wait(&mut self, py: Python<'_>) -> bool {
+        self.submit();
+        // Letting go of Python's lock may mean waiting long to get it back.
+        let is_idle = self.probes().all(Probe::collect);
+        let mut wait = || self.probes().map(Probe::wait).collect::<Vec<_>>();
+        let waits = if is_idle { wait() } else { py.detach(wait) };
+        waits.len() == waits.into_iter().filter_map(|waited| self.answer(waited)).count()
     }
 }

@@ -5,8 +5,8 @@ use super::devices::{Devices, Route};
 use super::draws;
 use super::storages::Storages;
 use super::threads::{StatsTuple, from_tuple};
-use gradtape_gpu::Probe;
-use gradtape_kernels::{DeviceError, Later, Layout, Measurement, Stats, View};
+use gradtape_gpu::{Located, Probe};
+use gradtape_kernels::{DeviceError, Later, Layout, MOST_INSPECTED_INPUTS, Measurement, Stats, View};
 use gradtape_recorder::format::{Facts, Names, Op};
 use gradtape_recorder::record::{Handle, Host, ViewOf};
 use pyo3::prelude::*;
@@ -40,19 +40,24 @@ impl<'a> TorchHost<'a> {
         })
     }
 
-    /// `None` if PyTorch's own ops, or the CPU, must do it.
+    /// `None` unless the view lies in its storage.
+    fn locate<'l>(&mut self, (storage, layout): ViewOf<'l>) -> Option<Located<'l>> {
+        let (Range { start, end }, span) = (self.addresses(storage)?, layout.span());
+        (span.is_empty() || span.end <= end - start).then_some(Located { address: start, layout })
+    }
+
+    /// `None` if PyTorch's own ops, or the CPU, must do it. `request` gives `None` if it cannot be made.
     fn by_probe<T>(
         &mut self,
         storage: Handle,
-        request: impl FnOnce(&mut Probe, Range<u64>) -> Result<Later<T>, DeviceError>,
+        request: impl FnOnce(&mut Probe) -> Option<Result<Later<T>, DeviceError>>,
     ) -> Option<Later<T>> {
-        let (number, addresses) = (self.storages.device(storage)?.cuda?, self.addresses(storage)?);
-        let asked = match self.devices.route(number, self.py, self.bridge) {
-            Route::Probe(probe) => request(probe, addresses),
-            Route::Closed => return Some(Later::settled(None)),
+        let asked = match self.devices.route(self.storages.device(storage)?.cuda?, self.py, self.bridge) {
+            Route::Probe(probe) => request(probe),
+            Route::Closed => None,
             Route::Torch => return None,
         };
-        Some(self.devices.answer(asked).unwrap_or_else(|| Later::settled(None)))
+        Some(asked.and_then(|asked| self.devices.answer(asked)).unwrap_or_else(|| Later::settled(None)))
     }
 
     fn awaited<'l, T>(&mut self, later: &'l Later<T>) -> Option<&'l T> {
@@ -114,6 +119,12 @@ impl Host for TorchHost<'_> {
         (digest == drawn.stats?.digest).then(|| bytes.to_vec())
     }
 
+    fn redraw_mask(&mut self, op: &Op, names: &Names, generator: &[u8], most_bytes: u64) -> Option<Vec<u8>> {
+        let name = &names.site_op(op.site).filter(|_| !self.devices.is_lost())?.name;
+        let (arguments, state) = (draws::arguments(self.py, op, names).ok()?, PyBytes::new(self.py, generator));
+        Some(self.ask("redraw_mask", (name, arguments, state, most_bytes))?.cast::<PyBytes>().ok()?.as_bytes().to_vec())
+    }
+
     fn settings(&mut self) -> Facts {
         self.ask("settings", ()).and_then(|settings| settings.extract().ok()).unwrap_or_default()
     }
@@ -125,18 +136,23 @@ impl Host for TorchHost<'_> {
 
     fn measure_later(&mut self, view: ViewOf, inputs: &[ViewOf], suspect: [bool; 3]) -> Option<Later<Measurement>> {
         let device = self.storages.device(view.0)?.name;
-        let beside = |&(storage, layout)| {
-            self.storages.device(storage).filter(|other| other.name == device)?;
-            Some((self.addresses(storage)?, layout))
-        };
-        let inputs = Vec::from_iter(inputs.iter().map(beside));
-        // SAFETY: the storages are there now, and PyTorch reuses memory only in the order of the stream that used it.
-        self.by_probe(view.0, |probe, addresses| unsafe { probe.measure_later((addresses, view.1), &inputs, suspect) })
+        let tensor = self.locate(view);
+        let inputs: [_; MOST_INSPECTED_INPUTS] = std::array::from_fn(|at| {
+            let &input =
+                inputs.get(at).filter(|it| self.storages.device(it.0).is_some_and(|its| its.name == device))?;
+            self.locate(input)
+        });
+        // SAFETY: each view lies in a storage that stays pinned until the request is submitted, and PyTorch reuses
+        // memory only in the order of the stream that used it.
+        self.by_probe(view.0, |probe| Some(unsafe { probe.measure_later(tensor?, &inputs, suspect) }))
     }
 
     fn copy_later(&mut self, storage: Handle, range: Range<u64>) -> Option<Later<Vec<u8>>> {
+        let whole = self.addresses(storage).filter(|whole| range.is_empty() || range.end <= whole.end - whole.start);
         // SAFETY: as above.
-        self.by_probe(storage, |probe, addresses| unsafe { probe.read_later(addresses, range) })
+        self.by_probe(storage, |probe| {
+            Some(unsafe { probe.read_later(whole?.start + range.start, range.end - range.start) })
+        })
     }
 
     fn collect(&mut self) {
@@ -144,7 +160,7 @@ impl Host for TorchHost<'_> {
     }
 
     fn wait(&mut self) -> bool {
-        self.devices.wait(self.py, self.bridge)
+        self.devices.wait(self.py)
     }
 }
 

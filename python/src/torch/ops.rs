@@ -71,6 +71,10 @@ impl Ops {
         self.site_of("gradtape.backward", tensors, cx).inspect(|&site| self.autograd.backward_begins(site))
     }
 
+    pub fn backward_ends(&mut self) {
+        self.autograd.backward_ends();
+    }
+
     pub fn begin<'py>(
         &mut self,
         invocation: Invocation<'_, 'py>,
@@ -149,7 +153,7 @@ impl Ops {
             && let Some(leaf) = tensors.operand(&variable, cx)?
             && let Some(gradient) = tensors.operands(result, cx)?.pop()
         {
-            cx.with_host(|recording, host| recording.gradient(Some(leaf.storage), gradient, host));
+            cx.with_host(|recording, host| recording.gradient(Some(leaf), gradient, host));
         }
         Ok(())
     }

@@ -92,6 +92,7 @@ impl Recorder {
         let collects = unsafe { pyo3::ffi::PyGC_Disable() } != 0;
         let outcome = catch_unwind(AssertUnwindSafe(|| if ended { Ok(None) } else { work(&mut open) }));
         if let Some(open) = open.as_mut() {
+            open.devices.submit();
             open.storages.unpin(py);
         }
         if collects {
@@ -252,7 +253,8 @@ impl Recorder {
         retained_graph: bool,
         created_graph: bool,
     ) -> PyResult<()> {
-        self.act(py, |Parts { tensors, .. }, cx| {
+        self.act(py, |Parts { ops, tensors, .. }, cx| {
+            ops.backward_ends();
             for gradient in tensors.values_among(&gradients, cx)? {
                 cx.with_host(|recording, host| recording.gradient(None, gradient, host));
             }
@@ -265,12 +267,14 @@ impl Recorder {
         Ok(self.record(py, |_, cx| Ok(cx.recording.new_optimizer(name, earlier_steps)))?.unwrap_or_default())
     }
 
-    /// `new_state` is the optimizer's tensors with their names, if there may be new ones among them.
+    /// `new_state` is the optimizer's tensors with their names, if there may be new ones among them. `skipped`
+    /// is a scaler's verdict, if the optimizer was given one.
     fn optimizer_stepped<'py>(
         &self,
         py: Python<'py>,
         optimizer: u32,
         new_state: Vec<(Bound<'py, PyAny>, String)>,
+        skipped: Bound<'py, PyAny>,
     ) -> PyResult<()> {
         self.act(py, |Parts { tensors, errors, .. }, cx| {
             for (tensor, name) in new_state {
@@ -280,7 +284,8 @@ impl Recorder {
                     }
                 }
             }
-            cx.with_host(|recording, host| recording.optimizer_stepped(optimizer, host));
+            let skipped = tensors.values_among(&[skipped], cx)?.pop();
+            cx.with_host(|recording, host| recording.optimizer_stepped(optimizer, skipped, host));
             errors.optimizer_stepped(tensors, cx)
         })
     }
@@ -301,12 +306,13 @@ impl Recorder {
         self.act(tensor.py(), |Parts { ops, tensors, .. }, cx| {
             let operand = cx.bridge.is_tensor(tensor).then(|| tensors.operand(tensor, cx)).transpose()?;
             let Some(operand) = operand.flatten() else { return Ok(()) };
+            let taken_at = (route == Route::Pointer).then(|| ops.site_of(OpDef::EXIT, tensors, cx)).transpose()?;
             // FSDP compares the addresses of tensors that are still in flight.
             if route != Route::Pointer {
                 cx.with_host(|recording, host| recording.will_use(operand.storage, &operand.layout, host));
             }
-            if cx.with_host(|recording, host| recording.hand_out(&operand, route, host)) {
-                let place = ops.site_of(OpDef::EXIT, tensors, cx)?;
+            if cx.with_host(|recording, host| recording.hand_out(&operand, route, taken_at, host)) {
+                let place = taken_at.map_or_else(|| ops.site_of(OpDef::EXIT, tensors, cx), Ok)?;
                 cx.with_host(|recording, host| recording.exit(place, operand, route, host));
             }
             Ok(())

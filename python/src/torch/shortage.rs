@@ -73,7 +73,7 @@ impl Request {
 
 /// What an error's message says of a refusal, if it is one.
 pub(super) fn refusal_in(message: &str, cx: &mut Context) -> PyResult<Option<MemoryFault>> {
-    if !message.contains("to allocate") {
+    if !message.contains("to allocate") && !message.contains("out of memory") {
         return Ok(None);
     }
     let refusal: Option<Refusal> = cx.ask("refusal_in", (message,))?.extract()?;
@@ -99,7 +99,7 @@ impl Shortages {
         tensors: &mut Tensors,
         cx: &mut Context<'_, 'py>,
     ) -> PyResult<Option<MemoryFault>> {
-        let Some(limit) = self.limit.filter(|_| !cx.devices.allocator().is_watched()) else { return Ok(None) };
+        let Some(limit) = self.limit.filter(|_| !cx.devices.allocator().keeps_limit()) else { return Ok(None) };
         let mut request = Request::default();
         match result {
             Ok(result) => request.add(result, tensors, cx)?,

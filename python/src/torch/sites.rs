@@ -38,7 +38,7 @@ impl Sites {
         if let Some(node) = node.as_mut().filter(|_| place.stack.has_frames) {
             (node.variable, node.number) = (None, None);
         }
-        let in_backward = node.is_some() || place.in_backward;
+        let in_backward = node.is_some() || place.in_backward || autograd.is_on_a_worker();
         let mut module = None;
         if let Some((innermost, outermost)) = &place.module_calls {
             if !in_backward {

@@ -33,7 +33,7 @@ impl Freed {
 #[derive(Clone, Copy)]
 pub(super) struct Device {
     pub name: NameId,
-    /// Its number, if it is one of NVIDIA's.
+    /// Its place among NVIDIA's devices that have been met, if it is one.
     pub cuda: Option<usize>,
     /// Its allocator's blocks are recorded.
     pub has_blocks: bool,

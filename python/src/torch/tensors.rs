@@ -145,7 +145,7 @@ impl Tensors {
     ) -> PyResult<()> {
         let name: String = cx.ask("name_parameter", (parameter,))?.extract()?;
         if name.is_empty() || self.is_adopting {
-            cx.recording.label(operand.storage, Role::Parameter, &name);
+            cx.recording.label(operand, Role::Parameter, &name);
         } else {
             self.moves += 1;
             cx.with_host(|recording, host| recording.new_state(operand, Role::Parameter, &name, host));
@@ -164,7 +164,7 @@ impl Tensors {
         self.is_adopting = is_new;
         for (tensor, is_parameter, name) in tensors {
             for operand in self.operands(&tensor, cx)? {
-                cx.recording.label(operand.storage, if is_parameter { Role::Parameter } else { Role::Buffer }, &name);
+                cx.recording.label(operand, if is_parameter { Role::Parameter } else { Role::Buffer }, &name);
             }
         }
         (self.moves, self.is_adopting) = (moves, false);

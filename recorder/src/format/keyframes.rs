@@ -12,6 +12,25 @@ pub enum KeyframeRecord {
         op: EventId,
         blocks: Vec<u64>,
     },
+    /// Which elements the dropout inside a fused kernel kept.
+    Mask {
+        op: EventId,
+        blocks: Vec<u64>,
+    },
+}
+
+impl KeyframeRecord {
+    pub fn blocks(&self) -> &[u64] {
+        match self {
+            Self::Value(Value { blocks, .. }) | Self::Generator { blocks, .. } | Self::Mask { blocks, .. } => blocks,
+        }
+    }
+
+    pub fn blocks_mut(&mut self) -> &mut Vec<u64> {
+        match self {
+            Self::Value(Value { blocks, .. }) | Self::Generator { blocks, .. } | Self::Mask { blocks, .. } => blocks,
+        }
+    }
 }
 
 impl Record for KeyframeRecord {

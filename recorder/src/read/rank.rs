@@ -175,10 +175,8 @@ impl Rank {
 
     fn forget_rotated_keyframes(&mut self) {
         let [_, blocks, records, events, _] = &self.streams;
-        let lacks_block = |record| {
-            let (KeyframeRecord::Value(Value { blocks: ids, .. }) | KeyframeRecord::Generator { blocks: ids, .. }) =
-                record;
-            ids.iter().any(|&id| blocks.first_rotated(id..id.saturating_add(1)).is_some())
+        let lacks_block = |record: KeyframeRecord| {
+            record.blocks().iter().any(|&id| blocks.first_rotated(id..id.saturating_add(1)).is_some())
         };
         let all = (!blocks.rotated.is_empty()).then(|| records.records(0..u64::MAX)).into_iter().flatten();
         let lacking: Vec<_> = all.filter_map(|(id, record)| lacks_block(record).then_some(id)).collect();

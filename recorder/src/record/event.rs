@@ -18,8 +18,9 @@ pub(super) enum Event {
         delivery: Delivery,
         is_last: bool,
     },
-    /// Another library has been given a view's memory.
+    /// Another library has been given a view's memory, perhaps for one call at a place.
     HandedOut {
+        place: Option<NameId>,
         view: Operand,
         route: Route,
     },
@@ -44,14 +45,18 @@ pub(super) enum Event {
     },
     /// Backward has delivered a gradient: into `parameter`, or else to the program.
     Gradient {
-        parameter: Option<Handle>,
+        parameter: Option<Box<Operand>>,
         view: Operand,
     },
     BackwardEnds {
         retained_graph: bool,
         created_graph: bool,
     },
-    OptimizerStepped(u32),
+    OptimizerStepped {
+        optimizer: u32,
+        /// One value, which is not 0 if the step has changed nothing.
+        skipped: Option<Operand>,
+    },
     Note(Note),
 }
 
@@ -76,7 +81,7 @@ pub(super) enum Note {
     /// A collective has begun to fill it.
     InFlight(Handle),
     Labelled {
-        storage: Handle,
+        view: Operand,
         role: Role,
         label: NameId,
     },
@@ -105,6 +110,7 @@ impl Event {
             | Event::NewState { view, .. }
             | Event::Gradient { view, .. } => std::slice::from_ref(view),
             Event::BackwardBegins { roots, .. } => roots,
+            Event::OptimizerStepped { skipped, .. } => skipped.as_slice(),
             _ => &[],
         }
     }

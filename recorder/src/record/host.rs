@@ -21,6 +21,11 @@ pub trait Host {
         None
     }
 
+    /// The dropout mask that never left an op's kernel, likewise, if it takes at most so many bytes.
+    fn redraw_mask(&mut self, _op: &Op, _names: &Names, _generator: &[u8], _most_bytes: u64) -> Option<Vec<u8>> {
+        None
+    }
+
     /// The settings that change results, as they stand.
     fn settings(&mut self) -> Facts {
         Facts::new()

@@ -166,20 +166,25 @@ impl Pipeline {
                     self.detect.all_received(storage);
                 }
             }
-            Event::HandedOut { view, route } => self.storages.hand_out(&view, route, memory),
+            Event::HandedOut { place, view, route } => self.storages.hand_out(&view, route, place, memory),
             Event::Read { place, view, route } => self.read(place, view, route, memory),
             Event::WillShrink(storage) => self.capture.will_shrink(storage, &self.storages, memory),
             Event::NewState { view, role, label } => {
-                self.storages.label(view.storage, role, label);
+                self.storages.label(&view, role, label);
                 self.detect.new_state(view, &self.storages, memory);
             }
             Event::ModelCalled(model) => self.steps.model_called(model, now),
             Event::BackwardBegins { place, roots } => self.backward_begins(place, roots, memory),
-            Event::Gradient { parameter, view } => self.gradient(parameter, view, memory),
+            Event::Gradient { parameter, view } => self.gradient(parameter.as_deref(), view, memory),
             Event::BackwardEnds { retained_graph, created_graph } => {
                 self.steps.backward_ends(retained_graph, created_graph, now);
             }
-            Event::OptimizerStepped(optimizer) => self.steps.optimizer_stepped(optimizer, now),
+            Event::OptimizerStepped { optimizer, skipped } => {
+                let flag = skipped.and_then(|flag| self.storages.stats(flag.storage, &flag.layout, memory));
+                if flag.is_none_or(|flag| flag.zeros > 0) {
+                    self.steps.optimizer_stepped(optimizer, now);
+                }
+            }
             Event::Note(note) => self.note(note),
         }
         self.pass_on(None, memory);
@@ -214,7 +219,7 @@ impl Pipeline {
             Note::Moved { storage, address } => self.accounts.is_at(&self.storages[storage], address),
             Note::Shared(storage) => self.storages.share(storage),
             Note::InFlight(storage) => self.storages.set_in_flight(storage, true),
-            Note::Labelled { storage, role, label } => self.storages.label(storage, role, label),
+            Note::Labelled { view, role, label } => self.storages.label(&view, role, label),
             Note::Allocator { step, op, storage } => {
                 let (op, storage) = (self.op_ids.get(op), storage.map(|storage| self.storages[storage].id));
                 self.accounts.allocator_step(AllocatorEvent { op, storage, ..step }, journal);
@@ -342,9 +347,9 @@ impl Pipeline {
     }
 
     fn observe(&mut self, place: NameId, storage: Handle, unseen: Unseen, memory: &mut Moment) -> EventId {
-        let (name, layout) = match unseen {
-            Unseen::Arrival(layout) => (OpDef::ARRIVAL, layout),
-            Unseen::Write(layout) => (OpDef::OPAQUE, layout),
+        let (name, place, layout) = match unseen {
+            Unseen::Arrival(layout) => (OpDef::ARRIVAL, place, layout),
+            Unseen::Write(layout) => (OpDef::OPAQUE, self.storages[storage].handed_out_at.unwrap_or(place), layout),
         };
         let is_too_large = size(&layout.span()) > LARGEST_OBSERVED_BYTES;
         let produced = if is_too_large { Produced::Unwritten } else { Produced::Written };
@@ -382,13 +387,13 @@ impl Pipeline {
         self.steps.losses(&losses);
     }
 
-    fn gradient(&mut self, parameter: Option<Handle>, view: Operand, memory: &mut Moment) {
+    fn gradient(&mut self, parameter: Option<&Operand>, view: Operand, memory: &mut Moment) {
         let Some(stats) = self.storages.stats(view.storage, &view.layout, memory) else { return };
         if let Some(parameter) = parameter {
-            self.steps.gradient(self.storages[parameter].id, &view, stats);
+            self.steps.gradient((self.storages[parameter.storage].id, parameter.layout.offset), &view, stats);
             if !self.storages[view.storage].is_state() {
-                let label = self.journal.gradient_label(self.storages[parameter].label);
-                self.storages.label(view.storage, Role::Gradient, label);
+                let label = self.journal.gradient_label(self.storages[parameter.storage].label_of(&parameter.layout));
+                self.storages.label(&view, Role::Gradient, label);
             }
         }
         self.detect.gradient(view, &stats, &self.storages);

@@ -243,9 +243,9 @@ impl Recording {
     }
 
     /// The name may be empty.
-    pub fn label(&mut self, storage: Handle, role: Role, name: &str) {
+    pub fn label(&mut self, view: Operand, role: Role, name: &str) {
         let label = self.intern(Name::Label(Label { role, name: name.to_owned() }));
-        self.note(Note::Labelled { storage, role, label });
+        self.note(Note::Labelled { view, role, label });
     }
 
     /// Labels a tensor that has taken the place of some state, and checks that it is not ruined from the start.
@@ -357,8 +357,9 @@ impl Recording {
     }
 
     /// Notes that a storage's values are leaving. Returns whether [`Recording::exit`] could have anything to record.
-    pub fn hand_out(&mut self, view: &Operand, route: Route, host: &mut dyn Host) -> bool {
-        self.send(Event::HandedOut { view: view.clone(), route }, host);
+    /// A write by whoever took its address is put at `place`.
+    pub fn hand_out(&mut self, view: &Operand, route: Route, place: Option<NameId>, host: &mut dyn Host) -> bool {
+        self.send(Event::HandedOut { place, view: view.clone(), route }, host);
         !self.measure.is_idle() || self.pipeline.is_followed(view.storage)
     }
 
@@ -401,11 +402,11 @@ impl Recording {
     }
 
     /// Backward has delivered a gradient: into `parameter`, or else to the program.
-    pub fn gradient(&mut self, parameter: Option<Handle>, view: Operand, host: &mut dyn Host) {
-        if let Some(unnamed) = parameter.filter(|&parameter| self.role(parameter).is_none()) {
-            self.label(unnamed, Role::Parameter, "");
+    pub fn gradient(&mut self, parameter: Option<Operand>, view: Operand, host: &mut dyn Host) {
+        if let Some(unnamed) = parameter.as_ref().filter(|parameter| self.role(parameter.storage).is_none()) {
+            self.label(unnamed.clone(), Role::Parameter, "");
         }
-        self.send(Event::Gradient { parameter, view }, host);
+        self.send(Event::Gradient { parameter: parameter.map(Box::new), view }, host);
     }
 
     pub fn backward_ends(&mut self, retained_graph: bool, created_graph: bool, host: &mut dyn Host) {
@@ -420,8 +421,9 @@ impl Recording {
         id
     }
 
-    pub fn optimizer_stepped(&mut self, optimizer: u32, host: &mut dyn Host) {
-        self.send(Event::OptimizerStepped(optimizer), host);
+    /// The step does not count if `skipped` holds anything but 0. Reading that here would take a wait.
+    pub fn optimizer_stepped(&mut self, optimizer: u32, skipped: Option<Operand>, host: &mut dyn Host) {
+        self.send(Event::OptimizerStepped { optimizer, skipped }, host);
         self.update_is_flagged = false;
     }
 }

@@ -84,7 +84,7 @@ impl Program {
     /// One that was there before the stage began.
     pub fn tensor(&mut self, values: &[f32], role: Option<Role>) -> Operand {
         let tensor = self.run(call("ones", Phase::Forward, &[]), values, |_, _, _, _| {});
-        role.into_iter().for_each(|role| self.storages.label(tensor.storage, role, NameId(0)));
+        role.into_iter().for_each(|role| self.storages.label(&tensor, role, NameId(0)));
         tensor
     }
 

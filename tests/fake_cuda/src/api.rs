@@ -1,12 +1,16 @@
 //! The library's entry points, as `cuda.h` declares them. Handles are numbers of a pointer's size, and a pointer to
 //! one result is an optional reference, which has the same ABI.
 
+use crate::capture::THREAD_MODE;
+use crate::device::Command;
 use crate::driver::Driver;
 use crate::errors::{INVALID_VALUE, NOT_INITIALIZED, Result, forbid, words_for};
+use crate::fork::{IS_CHILD, pthread_atfork};
 use crate::settings::{SETTINGS, log};
 use std::ffi::{CStr, c_char};
 use std::mem::MaybeUninit;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 
@@ -15,12 +19,17 @@ const CAPABILITY_MAJOR: u32 = 75;
 const CAPABILITY_MINOR: u32 = 76;
 
 static DRIVER: Mutex<Option<Driver>> = Mutex::new(None);
+static CALLS: AtomicU64 = AtomicU64::new(0);
 
 fn status(result: Result) -> u32 {
     result.err().unwrap_or(0)
 }
 
 fn call(work: impl FnOnce(&mut Driver) -> Result) -> u32 {
+    CALLS.fetch_add(1, Relaxed);
+    if IS_CHILD.load(Relaxed) {
+        return NOT_INITIALIZED;
+    }
     status(DRIVER.lock().expect("a panic aborts").as_mut().ok_or(NOT_INITIALIZED).and_then(work))
 }
 
@@ -38,12 +47,34 @@ unsafe fn text<'a>(start: *const c_char) -> Result<&'a str> {
     unsafe { CStr::from_ptr(start) }.to_str().or(Err(INVALID_VALUE))
 }
 
+/// No part of CUDA: how many calls there have been.
+#[unsafe(no_mangle)]
+extern "C" fn fakeCallCount() -> u64 {
+    CALLS.load(Relaxed)
+}
+
+extern "C" fn before_a_fork() {
+    if !IS_CHILD.load(Relaxed) {
+        DRIVER.lock().expect("a panic aborts").iter().for_each(Driver::before_a_fork);
+    }
+}
+
+extern "C" fn in_the_child() {
+    IS_CHILD.store(true, Relaxed);
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cuInit(flags: u32) -> u32 {
+    if IS_CHILD.load(Relaxed) {
+        return NOT_INITIALIZED;
+    }
     match &mut *DRIVER.lock().expect("a panic aborts") {
         _ if flags != 0 => INVALID_VALUE,
         Some(_) => 0,
-        slot => status(Driver::start().map(|driver| *slot = Some(driver))),
+        slot => status(Driver::start().map(|driver| {
+            pthread_atfork(before_a_fork, None, in_the_child);
+            *slot = Some(driver)
+        })),
     }
 }
 
@@ -160,26 +191,22 @@ unsafe extern "C" fn cuLaunchKernel(
     if [groups_y, groups_z, threads_y, threads_z] != [1; 4] || shared_bytes != 0 || extra != 0 {
         forbid("only one-dimensional launches are imitated, with no dynamic shared memory or packed arguments");
     }
-    let argument = |index, bytes| {
-        if arguments.is_null() {
-            return Err(INVALID_VALUE);
-        }
-        let mut word = [0; 8];
-        // SAFETY: the caller passes a pointer to each of the kernel's parameters, and none is longer than a word.
-        unsafe { word.as_mut_ptr().copy_from_nonoverlapping(*arguments.add(index), bytes) };
-        Ok(u64::from_le_bytes(word))
+    let argument = |index, into: &mut [u8]| {
+        // SAFETY: the caller passes a pointer to each of the kernel's parameters.
+        let copy = || unsafe { into.as_mut_ptr().copy_from_nonoverlapping(*arguments.add(index), into.len()) };
+        (!arguments.is_null()).then(copy).ok_or(INVALID_VALUE)
     };
     call(|driver| driver.launch(function, [groups, threads], stream, argument))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemAlloc_v2(address: Out<u64>, bytes: usize) -> u32 {
-    call(|driver| put(address, driver.current()?.memory.allocate(bytes, SETTINGS.memory)?))
+    call(|driver| put(address, driver.outside_captures()?.memory.allocate(bytes, SETTINGS.memory)?))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemFree_v2(address: u64) -> u32 {
-    call(|driver| driver.current()?.free(address))
+    call(|driver| driver.outside_captures()?.free(address))
 }
 
 fn host_range(start: *const u8, bytes: usize) -> std::ops::Range<usize> {
@@ -220,6 +247,67 @@ extern "C" fn cuStreamDestroy_v2(stream: usize) -> u32 {
 extern "C" fn cuStreamSynchronize(stream: usize) -> u32 {
     call(|driver| {
         log(format_args!("wait"));
-        driver.current()?.wait(stream)
+        driver.wait(stream)
     })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxGetCurrent(context: Out<usize>) -> u32 {
+    call(|driver| put(context, driver.current_number().map_or(0, |number| number + 1)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxGetDevice(device: Out<i32>) -> u32 {
+    call(|driver| put(device, driver.current_number()? as i32))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemHostGetDevicePointer_v2(address: Out<u64>, start: *mut u8, _flags: u32) -> u32 {
+    call(|driver| put(address, driver.map(start.addr())?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemsetD8Async(device: u64, value: u8, bytes: usize, stream: usize) -> u32 {
+    call(|driver| driver.enqueue(stream, Command::Fill { device, value, bytes }))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventCreate(event: Out<usize>, _flags: u32) -> u32 {
+    call(|driver| put(event, driver.create_event()?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventDestroy_v2(event: usize) -> u32 {
+    call(|driver| driver.destroy_event(event))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventRecord(event: usize, stream: usize) -> u32 {
+    call(|driver| driver.record_event(event, stream))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventSynchronize(event: usize) -> u32 {
+    log(format_args!("wait"));
+    call(|driver| driver.wait_for_event(event))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuThreadExchangeStreamCaptureMode(mode: Option<&mut u32>) -> u32 {
+    call(|_| mode.map(|mode| *mode = THREAD_MODE.replace(*mode)).ok_or(INVALID_VALUE))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamBeginCapture_v2(stream: usize, mode: u32) -> u32 {
+    call(|driver| driver.with_stream(stream)?.captures.begin(stream, mode))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamEndCapture(stream: usize, graph: Out<usize>) -> u32 {
+    call(|driver| driver.with_stream(stream)?.captures.end(stream).and(put(graph, 0)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamIsCapturing(stream: usize, status: Out<u32>) -> u32 {
+    call(|driver| put(status, driver.with_stream(stream)?.captures.has(stream).into()))
 }

@@ -24,6 +24,13 @@ fn field(start: u64, length: u64) -> u64 {
     ones.unbounded_shl(u32::from(start as u8))
 }
 
+/// Each of four digits picks a byte, or with its top bit that byte's sign.
+fn permuted(bytes: u64, digits: u64) -> u64 {
+    let pick =
+        |digit: u64| (bytes.to_le_bytes()[digit as usize & 7].cast_signed() >> (7 * (digit >> 3 & 1))).cast_unsigned();
+    u32::from_le_bytes([0, 4, 8, 12].map(|place| pick(digits >> place))).into()
+}
+
 macro_rules! integer {
     ($name:expr, $type:ty) => {
         match $name {
@@ -74,6 +81,15 @@ pub fn formula(opcode: &str) -> Option<Formula> {
     Some(match opcode.rsplit_once('.')? {
         ("cvt.f64", "f32") => |[a, ..]| of_double(single(a).into()),
         ("cvt.rn.f32", "f64") => |[a, ..]| of_single(double(a) as f32),
+        ("cvt.f32", "f16") => |[a, ..]| of_single(half::f16::from_bits(a as u16).into()),
+        ("cvt.rzi.u32", "f32") => |[a, ..]| (single(a) as u32).into(),
+        ("set.neu.f32", "f32") => |[a, b, ..]| of_single(f32::from(single(a) != single(b))),
+        ("prmt", "b32") => |[a, b, c, _]| permuted(b << 32 | u64::from(a as u32), c),
+        ("bfe", "s64") => |[a, b, c, _]| {
+            let spare = 64 - u32::from(c as u8).min(64 - u32::from(b as u8).min(63));
+            (a.cast_signed().unbounded_shr(u32::from(b as u8)).unbounded_shl(spare).unbounded_shr(spare))
+                .cast_unsigned()
+        },
         ("clz", "b32") => |[a, ..]| (a as u32).leading_zeros().into(),
         ("clz", "b64") => |[a, ..]| a.leading_zeros().into(),
         ("bfe", "u32") => |[a, b, c, _]| (u64::from(a as u32) & field(b, c)).unbounded_shr(u32::from(b as u8)),

@@ -74,6 +74,8 @@ pub enum Instruction {
     LoadShared32(Register, Address),
     Store(Register, Address, Space, u8),
     StoreLocal64(Register, Address),
+    /// Adds 1 to a word, which goes back to 0 after the limit in the second register, and gives what it held.
+    Increment([Register; 2], Address),
     Barrier,
     Exit,
 }
@@ -88,8 +90,8 @@ pub struct Kernel {
     pub formulas: Vec<Formula>,
     pub registers: usize,
     pub numbers: Vec<(Register, u64)>,
-    /// With their sizes in bytes.
-    pub parameters: Vec<(Register, usize)>,
+    /// Where each goes among the constants.
+    pub parameters: Vec<std::ops::Range<usize>>,
     pub most_threads: u32,
     pub local_bytes: usize,
     pub shared_bytes: usize,

@@ -38,8 +38,8 @@ fn link<'a>(module: &'a Module<'a>, entry: &'a Function<'a>) -> Result<Kernel> {
         last_label: 0,
     };
     for &(name, bytes) in &entry.parameters {
-        let register = decoder.named((entry.name, name))?;
-        decoder.kernel.parameters.push((register, bytes));
+        decoder.place(&Variable { space: Space::Const, name, alignment: 8, bytes, contents: Vec::new() });
+        decoder.kernel.parameters.push(decoder.kernel.constants.len() - bytes..decoder.kernel.constants.len());
     }
     module.variables.iter().for_each(|variable| decoder.place(variable));
     let mut done = 0;
@@ -146,10 +146,10 @@ impl<'a> Decoder<'a> {
     }
 
     fn symbol(&mut self, name: &'a str) -> Result<Register> {
-        let Function { registers, results, parameters, .. } = self.function;
+        let Function { registers, results, parameters, is_kernel, .. } = self.function;
         let stem = name.trim_end_matches(|letter: char| letter.is_ascii_digit());
         let is_declared = registers.iter().chain(results).any(|&known| known == stem || known == name)
-            || parameters.iter().any(|parameter| parameter.0 == name);
+            || (!is_kernel && parameters.iter().any(|parameter| parameter.0 == name));
         match name {
             "%tid.x" => Ok(code::THREAD),
             "%ctaid.x" => Ok(code::GROUP),
@@ -251,6 +251,14 @@ impl<'a> Decoder<'a> {
             [verb @ ("ld" | "st"), ref modifiers @ .., kind] => return self.access(verb, modifiers, kind, operands),
             ["ret"] => self.leave()?,
             ["bar", "sync"] if matches!(operands, [Operand::Number(0)]) => Barrier,
+            // Threads and groups run in turn, so each sees all that came before it.
+            ["membar", _] => return Ok(()),
+            ["atom", "global", "inc", "u32"] => match operands {
+                [to, Operand::Address(base, offset), limit] => {
+                    Increment([self.value(to)?, self.value(limit)?], Address(self.symbol(base)?, *offset))
+                }
+                _ => return Err("expected an address and a limit".to_owned()),
+            },
             // Each space has addresses of its own, which are also its generic ones.
             ["mov", _] | ["cvta", _, "u64"] | ["cvta", "to", _, "u64"] => Move(self.values(operands)?),
             ["cvt", to, from] if is_integer(to) && is_integer(from) => {
@@ -319,15 +327,15 @@ impl<'a> Decoder<'a> {
 
     fn access(&mut self, verb: &str, modifiers: &[&str], kind: &str, operands: &[Operand<'a>]) -> Result<()> {
         use Instruction::*;
-        let (data, base, offset) = match (verb, operands) {
+        let (data, name, base, offset) = match (verb, operands) {
             ("ld", [data, Operand::Address(base, offset)]) | ("st", [Operand::Address(base, offset), data]) => {
-                (data, self.symbol(base)?, *offset)
+                (data, *base, self.symbol(base)?, *offset)
             }
             _ => return Err("expected a value and an address".to_owned()),
         };
         let (is_load, bytes, mut space) = (verb == "ld", bits_of_type(kind)? as u8 / 8, Space::Generic);
-        // Parameters are scalars, so they live in registers.
-        if modifiers == ["param"] && offset == 0 {
+        // Those of a call are scalars, and live in registers. A kernel's lie among the constants.
+        if modifiers == ["param"] && offset == 0 && !name.starts_with('%') && !self.addresses.contains_key(name) {
             let data = self.value(data)?;
             self.emit(if is_load { extension([data, base], kind)? } else { Move([base, data]) });
             return Ok(());
@@ -337,7 +345,7 @@ impl<'a> Decoder<'a> {
                 "global" => space = Space::Global,
                 "local" => space = Space::Local,
                 "shared" => space = Space::Shared,
-                "const" if is_load => space = Space::Const,
+                "const" | "param" if is_load => space = Space::Const,
                 "v2" | "v4" | "volatile" => {}
                 _ => return Err(format!("unknown modifier {modifier}")),
             }

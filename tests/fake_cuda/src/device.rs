@@ -1,5 +1,6 @@
 //! One device with its primary context: the streams, and what becomes of their commands.
 
+use crate::capture::Captures;
 use crate::errors::{ILLEGAL_ADDRESS, INVALID_HANDLE, INVALID_VALUE, Result, forbid, is_sticky};
 use crate::execute::{Interpreter, Launch, Trap};
 use crate::memory::{Memory, share_an_allocation};
@@ -19,11 +20,15 @@ pub enum Command {
         device: u64,
         is_upload: bool,
     },
-    /// A download that has read its bytes already.
-    Deliver {
-        host: Range<usize>,
-        bytes: Vec<u8>,
+    Fill {
+        device: u64,
+        value: u8,
+        bytes: usize,
     },
+    /// What a download or a kernel that has run already leaves in main memory, by address.
+    Deliver(Vec<(usize, Vec<u8>)>),
+    /// The place of an event.
+    Mark(usize),
     /// A command that has failed already.
     Report(u32, bool),
 }
@@ -33,10 +38,13 @@ pub struct Stream {
     queue: VecDeque<Command>,
     /// A fault that is not sticky, until a wait reports it.
     unreported: Option<u32>,
+    /// Its work goes on, but its handle must not be used.
+    pub is_destroyed: bool,
 }
 
 #[derive(Default)]
 pub struct Device {
+    pub captures: Captures,
     pub retained: u64,
     pub sticky_fault: Option<u32>,
     pub memory: Memory,
@@ -44,11 +52,27 @@ pub struct Device {
     interpreter: Interpreter,
 }
 
+fn deliver(stores: Vec<(usize, Vec<u8>)>) {
+    for (address, bytes) in stores {
+        // SAFETY: the range is registered, and so is the caller's to keep valid. It cannot be unregistered before this.
+        unsafe {
+            std::ptr::with_exposed_provenance_mut::<u8>(address).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+        };
+    }
+}
+
 impl Device {
-    pub fn stream(&mut self, handle: usize) -> Result<&mut Stream> {
-        if handle == 0 {
-            forbid("the default stream is used, which would wait for the program's other work");
+    /// For a handle that the program has given. The driver would follow a dead one, and crash or worse.
+    pub fn check_stream(&mut self, handle: usize) -> Result {
+        if self.stream(handle)?.is_destroyed {
+            forbid("a stream is used after it was destroyed");
         }
+        Ok(())
+    }
+
+    /// The default stream is always there.
+    pub fn stream(&mut self, handle: usize) -> Result<&mut Stream> {
+        self.streams.entry(0).or_default();
         self.streams.get_mut(&handle).ok_or(INVALID_HANDLE)
     }
 
@@ -60,29 +84,51 @@ impl Device {
         let held = match command {
             Command::Copy { host, device, is_upload: false } if SETTINGS.shares_main_memory => {
                 let bytes = self.memory.range(device, host.len()).ok_or(INVALID_VALUE)?.to_vec();
-                Some(Command::Deliver { host, bytes })
+                Command::Deliver(vec![(host.start, bytes)])
             }
-            _ if SETTINGS.shares_main_memory => {
-                self.run(command).err().map(|(code, sticks)| Command::Report(code, sticks))
+            Command::Launch { .. } | Command::Copy { .. } | Command::Fill { .. } if SETTINGS.shares_main_memory => {
+                let (outcome, stores) = (self.run(command), std::mem::take(&mut self.memory.in_transit));
+                outcome.map_or_else(|(code, sticks)| Command::Report(code, sticks), |()| Command::Deliver(stores))
             }
-            _ => Some(command),
+            _ => command,
         };
-        self.stream(stream)?.queue.extend(held);
+        self.stream(stream)?.queue.push_back(held);
         self.advance(stream, SETTINGS.lag)
     }
 
-    pub fn wait(&mut self, stream: usize) -> Result {
-        self.advance(stream, 0)?;
+    fn wait_until(&mut self, stream: usize, left: usize) -> Result {
+        self.advance(stream, left)?;
         self.sticky_fault.or(self.stream(stream)?.unreported.take()).map_or(Ok(()), Err)
     }
 
+    pub fn wait(&mut self, stream: usize) -> Result {
+        self.wait_until(stream, 0)
+    }
+
+    /// The work after it stays queued.
+    pub fn wait_for_event(&mut self, event: usize, stream: usize) -> Result {
+        let queue = &self.stream(stream)?.queue;
+        let after = queue.iter().rev().take_while(|command| !matches!(command, Command::Mark(it) if *it == event));
+        let left = after.count();
+        self.wait_until(stream, left)
+    }
+
+    /// Whether queued work has this address, or another in its allocation.
+    pub fn uses(&self, address: u64) -> bool {
+        let is_beside = |word: &[u8; 8]| share_an_allocation(u64::from_le_bytes(*word), address);
+        self.queued().any(|command| match command {
+            Command::Launch { launch, .. } => launch
+                .kernel
+                .parameters
+                .iter()
+                .any(|at| launch.constants[at.clone()].as_chunks().0.iter().any(is_beside)),
+            Command::Copy { device, .. } | Command::Fill { device, .. } => share_an_allocation(*device, address),
+            Command::Deliver(_) | Command::Mark(_) | Command::Report(..) => false,
+        })
+    }
+
     pub fn free(&mut self, address: u64) -> Result {
-        let is_in_use = self.queued().any(|command| match command {
-            Command::Launch { launch, .. } => launch.arguments.iter().any(|&it| share_an_allocation(it, address)),
-            Command::Copy { device, .. } => share_an_allocation(*device, address),
-            Command::Deliver { .. } | Command::Report(..) => false,
-        });
-        if is_in_use {
+        if self.uses(address) {
             forbid("device memory is freed while queued work uses it");
         }
         self.memory.free(address)
@@ -96,8 +142,9 @@ impl Device {
     pub fn advance(&mut self, stream: usize, lag: usize) -> Result {
         while self.stream(stream)?.queue.len() > lag {
             let command = self.stream(stream)?.queue.pop_front().expect("the queue is not empty");
-            match self.run(command) {
-                Ok(()) => {}
+            let (outcome, stores) = (self.run(command), std::mem::take(&mut self.memory.in_transit));
+            match outcome {
+                Ok(()) => deliver(stores),
                 Err((code, true)) => {
                     self.sticky_fault = Some(code);
                     self.streams.values_mut().for_each(|stream| stream.queue.clear());
@@ -121,12 +168,14 @@ impl Device {
                 unsafe { to.copy_from_nonoverlapping(from, host.len()) };
                 Ok(())
             }
-            Command::Deliver { host, bytes } => {
-                let to = std::ptr::with_exposed_provenance_mut::<u8>(host.start);
-                // SAFETY: as above.
-                unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+            Command::Fill { device, value, bytes } => {
+                self.memory.range(device, bytes).map(|range| range.fill(value)).ok_or((ILLEGAL_ADDRESS, true))
+            }
+            Command::Deliver(stores) => {
+                deliver(stores);
                 Ok(())
             }
+            Command::Mark(_) => Ok(()),
             Command::Report(code, sticks) => Err((code, sticks)),
             Command::Launch { number, mut launch, fault, .. } => {
                 let outcome = match fault {

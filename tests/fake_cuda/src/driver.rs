@@ -22,6 +22,12 @@ struct Module {
     kernels: &'static [Kernel],
 }
 
+#[derive(Clone, Copy)]
+enum Recorded {
+    On(usize),
+    InCapture,
+}
+
 /// Every handle is a number. That of a context is one more than its device's.
 #[derive(Default)]
 pub struct Driver {
@@ -33,6 +39,8 @@ pub struct Driver {
     functions: BTreeMap<usize, (usize, &'static Kernel)>,
     /// Each with the device whose context registered it.
     registered: Vec<(Range<usize>, usize)>,
+    /// Each with its device, and where it was last recorded.
+    events: BTreeMap<usize, (usize, Recorded)>,
     launches: u64,
     launches_by_kernel: BTreeMap<&'static str, u64>,
 }
@@ -90,7 +98,7 @@ impl Driver {
     }
 
     /// The device of the thread's context, if that can still be used.
-    fn current_number(&self) -> Result<usize> {
+    pub fn current_number(&self) -> Result<usize> {
         let number = CONTEXTS.with_borrow(|stack| stack.last().copied()).ok_or(INVALID_CONTEXT)?;
         match self.devices[number] {
             Device { retained: 0, .. } => Err(CONTEXT_IS_DESTROYED),
@@ -103,8 +111,71 @@ impl Driver {
         self.current_number().map(|number| &mut self.devices[number])
     }
 
+    /// The device, for an allocation or the like.
+    pub fn outside_captures(&mut self) -> Result<&mut Device> {
+        let device = self.current()?;
+        device.captures.allow_unsafe_call().map(|()| device)
+    }
+
+    fn wait_for_all(&mut self) -> Result {
+        let device = self.current()?;
+        device.captures.allow_wait_for(None)?;
+        Vec::from_iter(device.streams.keys().copied()).into_iter().try_for_each(|stream| device.advance(stream, 0))
+    }
+
+    /// The device of a stream that the program has named.
+    pub fn with_stream(&mut self, stream: usize) -> Result<&mut Device> {
+        let device = self.current()?;
+        device.check_stream(stream).map(|()| device)
+    }
+
+    pub fn wait(&mut self, stream: usize) -> Result {
+        let device = self.with_stream(stream)?;
+        device.captures.allow_wait_for(Some(stream)).and_then(|()| device.wait(stream))
+    }
+
+    /// Work that is captured does not run.
+    pub fn enqueue(&mut self, stream: usize, command: Command) -> Result {
+        let device = self.with_stream(stream)?;
+        if device.captures.has(stream) {
+            log(format_args!("captured"));
+            return Ok(());
+        }
+        device.enqueue(stream, command)
+    }
+
+    pub fn create_event(&mut self) -> Result<usize> {
+        let (device, handle) = (self.current_number()?, self.fresh_handle());
+        self.events.insert(handle, (device, Recorded::On(0)));
+        Ok(handle)
+    }
+
+    fn event(&mut self, handle: usize) -> Result<&mut Recorded> {
+        let number = self.current_number()?;
+        self.events.get_mut(&handle).filter(|(device, _)| *device == number).map(|(_, it)| it).ok_or(INVALID_HANDLE)
+    }
+
+    pub fn destroy_event(&mut self, handle: usize) -> Result {
+        self.event(handle)?;
+        self.events.remove(&handle);
+        Ok(())
+    }
+
+    pub fn record_event(&mut self, event: usize, stream: usize) -> Result {
+        let is_captured = self.with_stream(stream)?.captures.has(stream);
+        *self.event(event)? = if is_captured { Recorded::InCapture } else { Recorded::On(stream) };
+        self.enqueue(stream, Command::Mark(event))
+    }
+
+    pub fn wait_for_event(&mut self, event: usize) -> Result {
+        let Recorded::On(stream) = *self.event(event)? else { return Err(CAPTURED_EVENT) };
+        self.outside_captures()?.wait_for_event(event, stream)
+    }
+
     pub fn load_module(&mut self, text: &str) -> Result<usize> {
         let device = self.current_number()?;
+        self.wait_for_all()?;
+        log(format_args!("load"));
         if !self.decoded.contains_key(text) {
             let kernels = decode(text).inspect_err(|error| eprintln!("fake CUDA: {error}")).or(Err(INVALID_PTX))?;
             self.decoded.insert(text.to_owned(), kernels.leak());
@@ -143,14 +214,12 @@ impl Driver {
     }
 
     pub fn destroy_stream(&mut self, handle: usize) -> Result {
-        let device = self.current()?;
-        device.advance(handle, 0)?;
-        device.streams.remove(&handle);
-        Ok(())
+        self.with_stream(handle)?.stream(handle).map(|stream| stream.is_destroyed = true)
     }
 
     pub fn register(&mut self, host: Range<usize>) -> Result {
         let device = self.current_number()?;
+        self.outside_captures()?;
         if host.start == 0 || host.is_empty() {
             return Err(INVALID_VALUE);
         }
@@ -161,20 +230,36 @@ impl Driver {
         Ok(())
     }
 
+    pub fn map(&mut self, start: usize) -> Result<u64> {
+        let (host, _) = self.registered.iter().find(|(range, _)| range.start == start).cloned().ok_or(INVALID_VALUE)?;
+        Ok(self.current()?.memory.map(host))
+    }
+
     pub fn unregister(&mut self, start: usize) -> Result {
-        self.current_number()?;
+        self.outside_captures()?;
         let index = self.registered.iter().position(|(range, _)| range.start == start).ok_or(NOT_REGISTERED)?;
         let (range, device) = self.registered.swap_remove(index);
-        let mut queued = self.devices[device].queued();
-        if queued.any(|command| matches!(command, Command::Copy { host, .. } | Command::Deliver { host, .. } if overlap(host, &range))) {
-            forbid("host memory is unregistered while a queued copy uses it");
+        let device = &mut self.devices[device];
+        let reaches_it = |command: &Command| match command {
+            Command::Copy { host, .. } => overlap(host, &range),
+            Command::Deliver(stores) => stores.iter().any(|(address, _)| range.contains(address)),
+            _ => false,
+        };
+        if device.memory.unmap(start).is_some_and(|address| device.uses(address)) || device.queued().any(reaches_it) {
+            forbid("host memory is unregistered while queued work uses it");
         }
         Ok(())
     }
 
+    pub fn before_a_fork(&self) {
+        if self.registered.iter().any(|(pages, _)| crate::fork::is_inherited(pages)) {
+            forbid("a fork shares pinned memory with its child, so that the next write moves it away from the device");
+        }
+    }
+
     pub fn copy(&mut self, stream: usize, host: Range<usize>, device: u64, is_upload: bool) -> Result {
         let number = self.current_number()?;
-        self.devices[number].stream(stream)?;
+        self.with_stream(stream)?;
         if host.is_empty() {
             return Ok(());
         }
@@ -184,25 +269,25 @@ impl Driver {
             forbid("an asynchronous copy uses host memory that is not registered, so it would stall");
         }
         log(format_args!("{} {}", if is_upload { "upload" } else { "download" }, host.len()));
-        self.devices[number].enqueue(stream, Command::Copy { host, device, is_upload })
+        self.enqueue(stream, Command::Copy { host, device, is_upload })
     }
 
-    /// `argument` reads the one at an index, given its size.
+    /// `argument` fills in the one at an index.
     pub fn launch(
         &mut self,
         function: usize,
         [groups, threads]: [u32; 2],
         stream: usize,
-        argument: impl Fn(usize, usize) -> Result<u64>,
+        argument: impl Fn(usize, &mut [u8]) -> Result,
     ) -> Result {
-        self.current()?.stream(stream)?;
+        self.with_stream(stream)?;
         let (module, kernel) = *self.functions.get(&function).ok_or(INVALID_HANDLE)?;
         let device = self.module(module)?.device;
         if !(1..1 << 31).contains(&groups) || !(1..=kernel.most_threads).contains(&threads) {
             return Err(INVALID_VALUE);
         }
-        let arguments = kernel.parameters.iter().enumerate().map(|(index, &(_, bytes))| argument(index, bytes));
-        let arguments = arguments.collect::<Result<_>>()?;
+        let mut constants = kernel.constants.clone();
+        kernel.parameters.iter().enumerate().try_for_each(|(index, at)| argument(index, &mut constants[at.clone()]))?;
 
         let of_kernel = self.launches_by_kernel.entry(&kernel.name).or_default();
         *of_kernel += 1;
@@ -217,13 +302,13 @@ impl Driver {
             kernel,
             groups,
             threads,
-            arguments,
+            constants,
             runs_backwards: number.is_multiple_of(2),
             rounds_fma_twice: SETTINGS.unfused_device == Some(device),
             flip: injected(&SETTINGS.flip)
                 .map(|bit| Flip { bit, stores_before: SETTINGS.flip_store.saturating_sub(1) }),
         };
         let fault = injected(&SETTINGS.fault);
-        self.devices[device].enqueue(stream, Command::Launch { number, module, launch, fault })
+        self.enqueue(stream, Command::Launch { number, module, launch, fault })
     }
 }

@@ -18,10 +18,14 @@ pub const CONTEXT_IS_DESTROYED: u32 = 709;
 pub const ALREADY_REGISTERED: u32 = 712;
 pub const NOT_REGISTERED: u32 = 713;
 pub const MISALIGNED_ADDRESS: u32 = 716;
+pub const CAPTURE_UNSUPPORTED: u32 = 900;
+pub const CAPTURE_INVALIDATED: u32 = 901;
+pub const CAPTURE_UNMATCHED: u32 = 903;
+pub const CAPTURED_EVENT: u32 = 907;
 
-/// Whether `cuda.h` says that the context is lost.
+/// Whether the context is lost.
 pub fn is_sticky(code: u32) -> bool {
-    matches!(code, 226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911)
+    matches!(code, 214 | 220 | 226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911)
 }
 
 pub fn words_for(code: u32) -> Option<&'static CStr> {
@@ -51,6 +55,8 @@ pub fn words_for(code: u32) -> Option<&'static CStr> {
         717 => c"operation not supported on global/shared address space",
         718 => c"invalid program counter",
         719 => c"unspecified launch failure",
+        CAPTURE_UNSUPPORTED => c"operation not permitted when stream is capturing",
+        CAPTURE_INVALIDATED => c"operation failed due to a previous error during capture",
         999 => c"unknown error",
         _ => return None,
     })

@@ -12,7 +12,8 @@ pub struct Launch<'a> {
     pub kernel: &'a Kernel,
     pub groups: u32,
     pub threads: u32,
-    pub arguments: Vec<u64>,
+    /// The kernel's own, with its arguments among them.
+    pub constants: Vec<u8>,
     pub runs_backwards: bool,
     pub rounds_fma_twice: bool,
     /// Is taken when the bit has been flipped.
@@ -38,7 +39,7 @@ pub struct Interpreter {
     registers: Vec<u64>,
     local: Vec<u8>,
     shared: Vec<u8>,
-    /// How many slots hold this launch's numbers and arguments.
+    /// How many slots hold this launch's numbers.
     prepared: usize,
     instructions: u64,
 }
@@ -84,7 +85,7 @@ impl Interpreter {
                     local.fill(POISON);
                     (registers[code::THREAD], registers[code::GROUP]) = (thread.into(), group.into());
                 }
-                let (shared, constants) = (&mut self.shared[..], &kernel.constants[..]);
+                let (shared, constants) = (&mut self.shared[..], &launch.constants[..]);
                 let spaces = Spaces { global: memory, local, shared, constants, flip: &mut launch.flip };
                 let stop =
                     run_thread(kernel, launch.rounds_fma_twice, registers, spaces, place, &mut self.instructions)
@@ -124,7 +125,6 @@ impl Registers<'_> {
     fn prepare(&mut self, launch: &Launch) {
         (self[code::THREADS], self[code::GROUPS]) = (launch.threads.into(), launch.groups.into());
         launch.kernel.numbers.iter().for_each(|&(register, value)| self[register] = value);
-        launch.kernel.parameters.iter().zip(&launch.arguments).for_each(|(&(to, _), &value)| self[to] = value);
     }
 
     fn address(&self, Address(base, offset): Address) -> u64 {
@@ -209,6 +209,11 @@ fn run_thread(
             LoadShared32(to, at) => r[to] = spaces.load(Space::Shared, r.address(at), 4).map_err(here)?,
             Store(from, at, space, bytes) => spaces.store(space, r.address(at), bytes, r[from]).map_err(here)?,
             StoreLocal64(from, at) => spaces.store(Space::Local, r.address(at), 8, r[from]).map_err(here)?,
+            Increment([to, limit], at) => {
+                let (address, limit) = (r.address(at), u64::from(r[limit] as u32));
+                r[to] = spaces.load(Space::Global, address, 4).map_err(here)?;
+                spaces.store(Space::Global, address, 4, if r[to] >= limit { 0 } else { r[to] + 1 }).map_err(here)?;
+            }
             Barrier => break Stop::Barrier(place),
             Exit => break Stop::Exit,
         }

@@ -1,12 +1,16 @@
 //! A stand-in for NVIDIA's driver library, for tests. It interprets the PTX that it is given.
 //!
-//! Build it with `--release`, and copy it as `libcuda.so` into a folder on a child process's `LD_LIBRARY_PATH`.
+//! Build it with `--release`, and copy it as `libcuda.so.1` into a folder on a child process's `LD_LIBRARY_PATH`.
 //!
 //! Streams are asynchronous: a command runs, and touches host memory, only at a wait or when its queue is deeper than
 //! the lag. Every access is checked for bounds (700) and alignment (716), and fresh memory is poisoned. A group's
-//! threads run in turn to each barrier, and even launches run their groups and threads backwards. What NVIDIA's driver
-//! would tolerate but gradtape must not do aborts the process with a message: an asynchronous copy of memory that is
-//! not registered, giving back what queued work still uses, the default stream, a barrier that some threads miss.
+//! threads run in turn to each barrier, and even launches run their groups and threads backwards.
+//!
+//! It refuses what NVIDIA's driver refuses: a call with no context, any call after a sticky error or in a forked child,
+//! and a wait or an allocation during a capture, which also spoils that capture. What the driver would not notice, but
+//! gradtape must not do, aborts the process with a message: using a destroyed stream, sharing pinned memory with a forked
+//! child, an asynchronous copy of memory that is not registered, giving back what queued work still uses, and a barrier
+//! that some threads miss.
 //!
 //! # Settings
 //!
@@ -37,7 +41,9 @@
 //! These lines are written when the call is made:
 //!
 //! ```text
+//! load
 //! launch NUMBER KERNEL GROUPS
+//! captured
 //! upload BYTES
 //! download BYTES
 //! wait
@@ -53,6 +59,7 @@
 
 mod api;
 mod arithmetic;
+mod capture;
 mod code;
 mod decode;
 mod device;
@@ -60,6 +67,7 @@ mod driver;
 mod errors;
 mod execute;
 mod float_mode;
+mod fork;
 mod memory;
 mod parse;
 mod settings;

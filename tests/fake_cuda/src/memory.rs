@@ -1,6 +1,7 @@
 //! A device's memory, and the checks on each access to it.
 
 use crate::errors::{ILLEGAL_ADDRESS, INVALID_VALUE, MISALIGNED_ADDRESS, OUT_OF_MEMORY, Result};
+use std::ops::Range;
 
 /// Not a NaN when repeated, since a NaN could pass for one that a test expects.
 pub const POISON: u8 = 0xdb;
@@ -50,6 +51,10 @@ pub struct Memory {
     /// A freed one is empty.
     allocations: Vec<Box<[u8]>>,
     used: usize,
+    /// The main memory that kernels can reach, by the number of the allocation that stands for it.
+    mapped: Vec<(usize, Range<usize>)>,
+    /// What a kernel has stored there, which the host does not see before its stream gets that far.
+    pub in_transit: Vec<(usize, Vec<u8>)>,
 }
 
 impl Memory {
@@ -72,7 +77,43 @@ impl Memory {
         Ok(())
     }
 
+    pub fn map(&mut self, host: Range<usize>) -> u64 {
+        self.mapped.push((self.allocations.len(), host));
+        self.allocations.push(Box::default());
+        (self.allocations.len() as u64) << OFFSET_BITS
+    }
+
+    /// Returns the address that it had, if any.
+    pub fn unmap(&mut self, start: usize) -> Option<u64> {
+        let (number, _) = self.mapped.extract_if(.., |(_, host)| host.start == start).next()?;
+        Some((number as u64 + 1) << OFFSET_BITS)
+    }
+
+    fn on_host(&self, address: u64, bytes: usize) -> Option<usize> {
+        let (number, offset) = split(address);
+        let (_, host) = self.mapped.iter().find(|(mapped, _)| *mapped == number)?;
+        (offset + bytes <= host.len()).then(|| host.start + offset)
+    }
+
+    #[inline(always)]
+    fn read(&mut self, address: u64, bytes: usize) -> Option<&[u8]> {
+        let on_host = self.on_host(address, bytes).map(std::ptr::with_exposed_provenance::<u8>);
+        // SAFETY: the range is registered, and so is the caller's to keep valid.
+        on_host
+            .map(|start| unsafe { std::slice::from_raw_parts(start, bytes) })
+            .or_else(|| self.range(address, bytes).map(|it| &*it))
+    }
+
+    #[inline(always)]
+    fn room_at(&mut self, address: u64, bytes: usize) -> Option<&mut [u8]> {
+        match self.on_host(address, bytes) {
+            Some(start) => Some(&mut self.in_transit.push_mut((start, vec![0; bytes])).1),
+            None => self.range(address, bytes),
+        }
+    }
+
     pub fn free_all(&mut self) {
+        self.mapped.clear();
         self.allocations.fill_with(Box::default);
         self.used = 0;
     }
@@ -112,7 +153,7 @@ pub fn check_alignment(address: u64, bytes: u8) -> Result {
 }
 
 #[inline(always)]
-fn within(space: Space, address: u64, bytes: u8) -> std::ops::Range<usize> {
+fn within(space: Space, address: u64, bytes: u8) -> Range<usize> {
     let start = address.wrapping_sub(space.base()) as usize;
     start..start.wrapping_add(bytes.into())
 }
@@ -125,7 +166,7 @@ impl Spaces<'_> {
             Space::Local => self.local.get(within(Space::Local, address, bytes)),
             Space::Shared => self.shared.get(within(Space::Shared, address, bytes)),
             Space::Const => self.constants.get(within(Space::Const, address, bytes)),
-            Space::Global | Space::Generic => self.global.range(address, bytes.into()).map(|range| &*range),
+            Space::Global | Space::Generic => self.global.read(address, bytes.into()),
         };
         let mut word = [0; 8];
         word[..bytes.into()].copy_from_slice(source.ok_or(ILLEGAL_ADDRESS)?);
@@ -148,7 +189,7 @@ impl Spaces<'_> {
                     Some(flip) => flip.stores_before -= 1,
                     None => {}
                 }
-                self.global.range(address, bytes.into())
+                self.global.room_at(address, bytes.into())
             }
         };
         target.ok_or(ILLEGAL_ADDRESS)?.copy_from_slice(&value.to_le_bytes()[..bytes.into()]);

@@ -144,10 +144,18 @@ impl<'a> Tokens<'a> {
         if !self.accept("(") {
             return Ok(Vec::new());
         }
-        self.list(")", |tokens| tokens.expect(".param").and_then(|()| tokens.typed_name()))
+        self.list(")", |tokens| {
+            tokens.expect(".param")?;
+            tokens.declared(Space::Const).map(|variable| (variable.name, variable.bytes))
+        })
     }
 
     fn variable(&mut self, space: Space) -> Result<Variable<'a>> {
+        let variable = self.declared(space)?;
+        self.expect(";").map(|()| variable)
+    }
+
+    fn declared(&mut self, space: Space) -> Result<Variable<'a>> {
         let alignment = if self.accept(".align") { self.number()? as usize } else { 1 };
         let (name, size) = self.typed_name()?;
         let (mut bytes, mut contents) = (size, Vec::new());
@@ -159,7 +167,7 @@ impl<'a> Tokens<'a> {
             self.expect("{")?;
             self.list("}", Self::number)?.iter().for_each(|value| contents.extend(&value.to_le_bytes()[..size]));
         }
-        self.expect(";").map(|()| Variable { space, name, alignment: alignment.max(size), bytes, contents })
+        Ok(Variable { space, name, alignment: alignment.max(size), bytes, contents })
     }
 
     fn skip_statement(&mut self) -> Result<()> {
@@ -184,10 +192,10 @@ impl<'a> Tokens<'a> {
         let (name, parameters) = (self.next()?, self.parameters()?);
         let mut function = Function { name, is_kernel, results, parameters, ..Function::default() };
         if self.accept(".maxntid") {
-            function.most_threads = Some(self.list("{", Self::number)?.iter().product::<u64>() as u32);
-        } else {
-            self.expect("{")?;
+            function.most_threads = Some(self.number()? as u32);
         }
+        // The rest of the heading only guides the assembler.
+        while self.next()? != "{" {}
         let mut depth = 1;
         while depth > 0 {
             match self.next()? {

@@ -29,7 +29,7 @@ fn run_with(text: &str, adjust: impl FnOnce(&mut Launch)) -> std::result::Result
         kernel: &kernels[0],
         groups: 1,
         threads: 4,
-        arguments: vec![buffer],
+        constants: [&buffer.to_le_bytes(), &kernels[0].constants[8..]].concat(),
         runs_backwards: false,
         rounds_fma_twice: false,
         flip: None,
@@ -66,6 +66,12 @@ fn integers_keep_to_their_width_and_sign() {
         ("mul.hi.u64 %rd2, -1, -1; cvt.u32.u64 %r1, %rd2;", 0xffff_fffe),
         ("rem.s32 %r1, -7, 2;", u32::MAX),
         ("bfe.u32 %r1, 0xabcd, 4, 8;", 0xbc),
+        ("bfe.s64 %rd2, 0xabcd, 4, 8; cvt.u32.u64 %r1, %rd2;", 0xffff_ffbc),
+        ("prmt.b32 %r1, 0x03020180, 0x07060504, 0x8741;", 0xff07_0401),
+        (
+            "st.global.u32 [%rd1], 2; atom.global.inc.u32 %r2, [%rd1], 2; ld.global.u32 %r1, [%rd1]; add.s32 %r1, %r1, %r2;",
+            2,
+        ),
         ("bfi.b32 %r1, 0x112, 0xabcd, 4, 8;", 0xa12d),
         ("mov.u32 %r1, 1; setp.ne.u32 %p1, %r0, 0; @%p1 mov.u32 %r1, 2; @!%p1 add.s32 %r1, %r1, 4;", 5),
     ] {
@@ -195,7 +201,12 @@ fn queue(body: &str, host: *mut [u32; 4]) -> (Driver, usize) {
     let function = driver.find_function(module, "test").unwrap();
     let buffer = driver.current().unwrap().memory.allocate(16, 16).unwrap();
     driver.register(host.clone()).unwrap();
-    driver.launch(function, [1, 4], stream, |_, _| Ok(buffer)).unwrap();
+    driver
+        .launch(function, [1, 4], stream, |_, into| {
+            into.copy_from_slice(&buffer.to_le_bytes());
+            Ok(())
+        })
+        .unwrap();
     driver.copy(stream, host, buffer, false).unwrap();
     (driver, stream)
 }
@@ -216,4 +227,36 @@ fn a_fault_comes_late_drops_the_queue_and_sticks() {
     assert_eq!(driver.current().unwrap().wait(stream), Err(ILLEGAL_ADDRESS));
     assert_eq!(driver.create_stream(), Err(ILLEGAL_ADDRESS));
     assert_eq!(host, [9; 4]);
+}
+
+/// Runs a call while a stream is being captured. Returns its outcome, and that of the capture.
+fn during_a_capture(thread_mode: u32, call: impl FnOnce(&mut Driver, usize) -> Result) -> [Result; 2] {
+    let mut driver = Driver::start().unwrap();
+    driver.retain_context(0).and_then(|context| driver.push_context(context)).unwrap();
+    let stream = driver.create_stream().unwrap();
+    driver.current().unwrap().captures.begin(stream, 0).unwrap();
+    crate::capture::THREAD_MODE.set(thread_mode);
+    [call(&mut driver, stream), driver.current().unwrap().captures.end(stream)]
+}
+
+#[test]
+fn a_wait_or_an_allocation_spoils_a_capture() {
+    let spoilt = [Err(CAPTURE_UNSUPPORTED), Err(CAPTURE_INVALIDATED)];
+    for (thread_mode, of_others) in [(0, spoilt), (2, [Ok(()); 2])] {
+        assert_eq!(during_a_capture(thread_mode, |driver, _| driver.outside_captures().map(drop)), of_others);
+        assert_eq!(during_a_capture(thread_mode, |driver, _| driver.wait(0)), of_others);
+        assert_eq!(during_a_capture(thread_mode, |driver, stream| driver.wait(stream)), spoilt);
+        assert_eq!(during_a_capture(thread_mode, |driver, _| driver.load_module(&module("", "")).map(drop)), spoilt);
+    }
+}
+
+#[test]
+fn an_event_is_waited_for_after_its_stream_is_destroyed() {
+    let mut host = [9; 4];
+    let (mut driver, stream) = queue("st.global.u32 [%rd1], %r0;", &raw mut host);
+    let event = driver.create_event().unwrap();
+    driver.record_event(event, stream).and(driver.destroy_stream(stream)).unwrap();
+    assert_eq!(host, [9; 4]);
+    assert_eq!(driver.wait_for_event(event), Ok(()));
+    assert_eq!(host, [0, 1, 2, 3]);
 }

@@ -7,7 +7,7 @@
 use crate::Node;
 use crate::diagnose::origin::cause::Cause;
 use crate::diagnose::origin::walk::Walker;
-use gradtape_gpu::sticky_code;
+use gradtape_gpu::{is_device_error, sticky_code};
 use gradtape_recorder::format::{EventId, Frame, Raised, Tensor};
 use gradtape_recorder::read::Rank;
 use rustc_hash::FxHashMap;
@@ -25,8 +25,7 @@ pub fn is_sticky(raised: &Raised) -> bool {
 }
 
 pub fn is_from_device(raised: &Raised) -> bool {
-    let words = ["CUDA error", "CUDA driver error", "CUBLAS_STATUS_", "CUDNN_STATUS_"];
-    raised.device.is_some() || words.iter().any(|word| raised.message.contains(word))
+    raised.device.is_some() || is_device_error(&raised.message)
 }
 
 fn speaks_of_non_finite(message: &str) -> bool {

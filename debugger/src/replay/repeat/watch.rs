@@ -77,8 +77,8 @@ impl Backend for Watch<'_> {
         self.backend.write(rank, storage, offset, bytes)
     }
 
-    fn run(&mut self, node: &Node, generator: &[u8]) -> Result<Outcome, Error> {
-        let outcome = self.backend.run(node, generator)?;
+    fn run(&mut self, node: &Node, randomness: &[u8]) -> Result<Outcome, Error> {
+        let outcome = self.backend.run(node, randomness)?;
         let results = Results(match &outcome {
             Outcome::Ran(all) => Some(all.iter().flatten().map(StatsFacts::to_stats).collect()),
             Outcome::Raised(_) => None,

@@ -1,6 +1,7 @@
 //! The fused kernels of scaled dot-product attention, which all mean the same. Tensors are
 //! `[batch, heads, positions, features]`, and several heads may share their keys and values.
 
+use super::masks::dropout_factors;
 use super::narrow;
 use crate::dispatch::{Args, Op, ops};
 use crate::error::ensure;
@@ -16,6 +17,8 @@ struct Attention {
     value: Tensor,
     scale: f64,
     scores: Tensor,
+    /// What dropout multiplies each weight by.
+    factors: Option<Tensor>,
 }
 
 impl Attention {
@@ -37,25 +40,30 @@ impl Attention {
         if let Some(bias) = args.wide_optional("attn_mask")?.or(args.wide_optional("attn_bias")?) {
             scores.add_(bias)?;
         }
-        Ok(Attention { query, key, value, scale, scores })
+        let factors = dropout_factors(args, "dropout_p", &scores.dims::<4>()?, scores.dtype())?;
+        Ok(Attention { query, key, value, scale, scores, factors })
     }
+}
+
+fn dropped(weights: &Tensor, factors: &Option<Tensor>) -> Result<Tensor> {
+    factors.as_ref().map_or_else(|| Ok(weights.clone()), |factors| weights.mul(factors))
 }
 
 /// A row that is all masked gives zeros, and a log-sum-exp of 0.
 fn forward(args: &Args) -> Result<[Tensor; 2]> {
-    let Attention { value, scores, .. } = Attention::of(args)?;
+    let Attention { value, scores, factors, .. } = Attention::of(args)?;
     let sums = scores.logsumexp(&[3], false)?;
     let sums = sums.masked_fill(&sums.eq(f64::NEG_INFINITY)?, 0)?;
-    Ok([args.like("query", scores.safe_softmax(3)?.matmul(&value)?)?, sums])
+    Ok([args.like("query", dropped(&scores.safe_softmax(3)?, &factors)?.matmul(&value)?)?, sums])
 }
 
 /// The gradients of query, key, value and scores. Like PyTorch's, it takes the weights from the saved log-sum-exp.
 fn gradients(args: &Args, grad: &str) -> Result<[Tensor; 4]> {
-    let (Attention { query, key, value, scale, scores }, grad) = (Attention::of(args)?, args.wide(grad)?);
+    let (Attention { query, key, value, scale, scores, factors }, grad) = (Attention::of(args)?, args.wide(grad)?);
     let sums = narrow(&args.wide("logsumexp")?.flatten(2, -1)?, 2, 0, query.size(2)?)?.unsqueeze(3)?;
     let weights = launch::compute([&scores, &sums], scores.dtype(), |[score, sum]| (score - sum).exp())?;
     let along = grad.mul(args.wide("out")?)?.sum_dims(&[3], true)?;
-    let inputs = [&weights, &grad.matmul(&value.transpose(2, 3)?)?, &along];
+    let inputs = [&weights, &dropped(&grad.matmul(&value.transpose(2, 3)?)?, &factors)?, &along];
     let of_scores = launch::compute(inputs, scores.dtype(), |[weight, grad, along]| weight * (grad - along))?;
     let shared = |name, per_head: Tensor| {
         let ([batch, heads, columns, width], own) = (per_head.dims()?, args.tensor(name)?.size(1)?);
@@ -64,7 +72,7 @@ fn gradients(args: &Args, grad: &str) -> Result<[Tensor; 4]> {
     Ok([
         args.like("query", of_scores.matmul(&key)?.mul(scale)?)?,
         shared("key", of_scores.transpose(2, 3)?.matmul(&query)?.mul(scale)?)?,
-        shared("value", weights.transpose(2, 3)?.matmul(&grad)?)?,
+        shared("value", dropped(&weights, &factors)?.transpose(2, 3)?.matmul(&grad)?)?,
         of_scores,
     ])
 }
@@ -84,57 +92,52 @@ fn efficient_backward(args: &Args) -> Result<[Option<Tensor>; 4]> {
     Ok([Some(query), Some(key), Some(value), bias.transpose()?])
 }
 
-/// A kernel's dropout mask never leaves it.
-fn without_dropout(op: Op) -> Op {
-    op.only_with("dropout_p", "0")
-}
-
 ops! {
-    ON_CPU = without_dropout(Op::new(
+    ON_CPU = Op::new(
         "_scaled_dot_product_flash_attention_for_cpu(query, key, value, dropout_p=0.0, is_causal=False, *, \
          attn_mask=None, scale=None)",
         forward,
-    ));
+    ).only_with("dropout_p", "0");
 
-    ON_CPU_BACKWARD = without_dropout(Op::new(
+    ON_CPU_BACKWARD = Op::new(
         "_scaled_dot_product_flash_attention_for_cpu_backward(grad_out, query, key, value, out, logsumexp, dropout_p, \
          is_causal, *, attn_mask=None, scale=None)",
         backward,
-    ));
+    ).only_with("dropout_p", "0");
 
-    FLASH = without_dropout(Op::new(
+    FLASH = Op::new(
         "_scaled_dot_product_flash_attention(query, key, value, dropout_p=0.0, is_causal=False, \
-         return_debug_mask=False, *, scale=None)",
+         return_debug_mask=False, *, scale=None, kept=None)",
         forward,
-    ));
+    );
 
-    FLASH_BACKWARD = without_dropout(Op::new(
+    FLASH_BACKWARD = Op::new(
         "_scaled_dot_product_flash_attention_backward(grad_out, query, key, value, out, logsumexp, cum_seq_q, \
-         cum_seq_k, max_q, max_k, dropout_p, is_causal, philox_seed, philox_offset, *, scale=None)",
+         cum_seq_k, max_q, max_k, dropout_p, is_causal, philox_seed, philox_offset, *, scale=None, kept=None)",
         backward,
-    ));
+    );
 
-    EFFICIENT = without_dropout(Op::new(
+    EFFICIENT = Op::new(
         "_scaled_dot_product_efficient_attention(query, key, value, attn_bias, compute_log_sumexp, dropout_p=0.0, \
-         is_causal=False, *, scale=None)",
+         is_causal=False, *, scale=None, kept=None)",
         efficient,
-    ));
+    );
 
-    EFFICIENT_BACKWARD = without_dropout(Op::new(
+    EFFICIENT_BACKWARD = Op::new(
         "_scaled_dot_product_efficient_attention_backward(grad_out_, query, key, value, attn_bias, out, logsumexp, \
-         philox_seed, philox_offset, dropout_p, grad_input_mask, is_causal=False, *, scale=None)",
+         philox_seed, philox_offset, dropout_p, grad_input_mask, is_causal=False, *, scale=None, kept=None)",
         efficient_backward,
-    ));
+    );
 
-    CUDNN = without_dropout(Op::new(
+    CUDNN = Op::new(
         "_scaled_dot_product_cudnn_attention(query, key, value, attn_bias, compute_log_sumexp, dropout_p=0.0, \
-         is_causal=False, return_debug_mask=False, *, scale=None)",
+         is_causal=False, return_debug_mask=False, *, scale=None, kept=None)",
         forward,
-    ));
+    );
 
-    CUDNN_BACKWARD = without_dropout(Op::new(
+    CUDNN_BACKWARD = Op::new(
         "_scaled_dot_product_cudnn_attention_backward(grad_out, query, key, value, out, logsumexp, philox_seed, \
-         philox_offset, attn_bias, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, is_causal, *, scale=None)",
+         philox_offset, attn_bias, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, is_causal, *, scale=None, kept=None)",
         backward,
-    ));
+    );
 }

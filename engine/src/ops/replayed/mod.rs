@@ -14,6 +14,7 @@ mod grids;
 mod indexing;
 mod linalg;
 mod losses;
+mod masks;
 mod math;
 mod norms;
 mod on_host;

@@ -40,7 +40,7 @@ use signal::Signal;
 use std::ops::Range;
 use std::time::Instant;
 use store::{Cost, Need, Source, Store};
-use window::{Content, Window};
+use window::{Content, Draw, Window};
 
 /// A smaller keyframe is written too quickly for a kill in the middle to matter.
 const LARGE_BYTES: u64 = 8 << 20;
@@ -278,17 +278,21 @@ impl Capture {
             let Cost { bytes, .. } = match piece.content {
                 Content::Copied(at) => self.store.write(need, Source::Bytes(&copies[at..]), cx),
                 Content::Held(storage) => self.store.write(need, Source::Storage(storage), cx),
-                Content::Drawn(draw) => {
-                    match cx.memory.redraw(&draw.op, cx.journal.names(), draw.output, &draw.generator) {
-                        Some(bytes) if bytes.len() as u64 == size(&need.range) => {
-                            self.store.write(need, Source::Bytes(&bytes), cx)
-                        }
-                        _ => continue,
-                    }
-                }
+                Content::Drawn(draw) => self.write_draw(need, &draw, cx).unwrap_or_default(),
             };
             self.policy.charge(self.window.kept_for(), Cost { bytes, time: began.elapsed() });
         }
+    }
+
+    fn write_draw(&mut self, need: &Need, draw: &Draw, cx: &mut Context) -> Option<Cost> {
+        let (Draw { op, output, generator }, names) = (draw, cx.journal.names());
+        let Some(output) = *output else {
+            let mask = cx.memory.redraw_mask(op, names, generator, self.window.room_for_draws())?;
+            self.window.has_drawn(mask.len() as u64);
+            return Some(self.store.write_mask(need.before, &mask, cx));
+        };
+        let bytes = cx.memory.redraw(op, names, output, generator).filter(|it| it.len() as u64 == size(&need.range))?;
+        Some(self.store.write(need, Source::Bytes(&bytes), cx))
     }
 
     fn end_keyframe(&mut self, journal: &mut Journal) {

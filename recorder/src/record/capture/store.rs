@@ -54,6 +54,24 @@ pub struct Store {
 }
 
 impl Store {
+    pub fn write_mask(&mut self, op: EventId, mask: &[u8], cx: &mut Context) -> Cost {
+        let (blocks, cost) = self.write_blocks(0..mask.len() as u64, Source::Bytes(mask), cx);
+        cx.journal.writer().append(&KeyframeRecord::Mask { op, blocks });
+        cost
+    }
+
+    pub fn write(&mut self, need: &Need, source: Source, cx: &mut Context) -> Cost {
+        let Need { before, storage, ref range } = *need;
+        let (blocks, cost) = self.write_blocks(range.clone(), source, cx);
+        cx.journal.writer().append(&match storage {
+            Some(storage) => {
+                KeyframeRecord::Value(Value { before, storage, offset: range.start, bytes: size(range), blocks })
+            }
+            None => KeyframeRecord::Generator { op: before, blocks },
+        });
+        cost
+    }
+
     /// The largest stay, so that no stream of small batches makes frozen weights be stored again.
     fn forget_some(&mut self) {
         let mut all: Vec<_> = self.blocks.drain().collect();
@@ -61,9 +79,8 @@ impl Store {
         self.blocks.extend(all.into_iter().take(MOST_BLOCKS_REMEMBERED / 4 * 3));
     }
 
-    pub fn write(&mut self, need: &Need, source: Source, cx: &mut Context) -> Cost {
+    fn write_blocks(&mut self, range: Range<u64>, source: Source, cx: &mut Context) -> (Vec<u64>, Cost) {
         let writer = cx.journal.writer();
-        let Need { before, storage, ref range } = *need;
         let (mut blocks, mut fetched) = (Vec::new(), Vec::new());
         let (began, mut stored_bytes) = (Instant::now(), 0);
         for start in range.clone().step_by(BLOCK_BYTES as usize) {
@@ -91,12 +108,6 @@ impl Store {
                 id
             }));
         }
-        writer.append(&match storage {
-            Some(storage) => {
-                KeyframeRecord::Value(Value { before, storage, offset: range.start, bytes: size(range), blocks })
-            }
-            None => KeyframeRecord::Generator { op: before, blocks },
-        });
-        Cost { bytes: stored_bytes, time: began.elapsed() }
+        (blocks, Cost { bytes: stored_bytes, time: began.elapsed() })
     }
 }

@@ -19,7 +19,8 @@ const MOST_PIECES_SEARCHED: usize = 64;
 /// A large draw costs nothing until its window is kept. The framework then draws it again.
 pub struct Draw {
     pub op: Op,
-    pub output: usize,
+    /// `None` for a mask that never left the kernel.
+    pub output: Option<usize>,
     pub generator: Vec<u8>,
 }
 
@@ -145,6 +146,15 @@ impl Window {
 
     fn copied_bytes(&self) -> u64 {
         (self.copies.len() + self.pieces.len() * size_of::<Piece>()) as u64
+    }
+
+    /// What is left of the budget for draws.
+    pub fn room_for_draws(&self) -> u64 {
+        self.budgets.draws.saturating_sub(self.drawn_bytes)
+    }
+
+    pub fn has_drawn(&mut self, bytes: u64) {
+        self.drawn_bytes += bytes;
     }
 
     pub fn give_up(&mut self) {
@@ -353,6 +363,10 @@ impl Window {
 
     /// Only the framework that recorded a draw can get the same numbers from a generator's state.
     fn capture_draw(&mut self, call: &Call, id: EventId, cx: &mut Context) {
+        if call.facts.flow.hides_mask {
+            let draw = Draw { op: call.op.clone(), output: None, generator: call.generator.clone() };
+            return self.add_piece(Need::generator(id, &[]), Content::Drawn(Box::new(draw)));
+        }
         // Dropout is given its mask before it runs.
         let is_dropout = call.facts.flow.is(Special::Dropout);
         let (output, before) = if is_dropout { (1, id) } else { (0, EventId(id.0 + 1)) };
@@ -375,7 +389,7 @@ impl Window {
         if reads_values || !layout.is_dense() {
             return self.capture_if_at_hand(storage, need, cx);
         }
-        let draw = Draw { op: call.op.clone(), output, generator: call.generator.clone() };
+        let draw = Draw { op: call.op.clone(), output: Some(output), generator: call.generator.clone() };
         self.pieces.push(Piece { need, content: Content::Drawn(Box::new(draw)) });
     }
 

@@ -99,8 +99,11 @@ fn is_bad(input: &Input) -> bool {
 }
 
 /// Whether values that begin in this output were asked for.
-fn is_deliberate(call: &Call, output: &Output, kind: Kind, role: Option<Role>, storages: &Storages) -> bool {
-    let (op, facts) = (&call.op, &call.facts);
+fn is_deliberate(call: &Call, at: usize, kind: Kind, role: Option<Role>, storages: &Storages) -> bool {
+    let (op, facts, output) = (&call.op, &call.facts, &call.op.outputs[at]);
+    if kind.is_inf() && facts.flow.marks == Some(at) {
+        return true;
+    }
     // Only the rank that sent it can tell.
     let Some(stats) = output.stats.filter(|_| op.collective.is_none()) else { return false };
     if facts.is_observation {
@@ -228,7 +231,7 @@ impl Taints {
         let (storage, stats) = (&storages[handle], output.stats.unwrap_or_default());
         let mut beginning = Kind::ALL.into_iter().filter(|&kind| flow.begins(op, output, kind)).peekable();
         let began = beginning.peek().is_some();
-        let unasked = beginning.find(|&kind| !is_deliberate(call, output, kind, storage.role, storages));
+        let unasked = beginning.find(|&kind| !is_deliberate(call, at, kind, storage.role, storages));
         let taint = self.taint_of(call, output, unasked, id, pass, storages);
 
         let before = call.inputs().find(|(input, updated)| input.access == Access::Update && *updated == handle);

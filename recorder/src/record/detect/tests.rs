@@ -103,7 +103,7 @@ fn a_scalers_skips_are_counted_until_an_update_is_applied() {
 fn an_update_is_flagged_while_it_is_new_and_when_a_gradient_is_out_of_the_ordinary() {
     let mut run = Run::new();
     let gradient = run.program.tensor(&[0.1, 0.2], None);
-    run.program.storages.label(gradient.storage, Role::Gradient, NameId(0));
+    run.program.storages.label(&gradient, Role::Gradient, NameId(0));
     let flagged = [0.3, 0.3, 0.3, 1e19, 0.3, 1e-30, 1e-30].map(|size| {
         run.op(call("copy", Phase::Backward, &[(&gradient, Access::Overwrite)]), &[size; 2]);
         let update = call("add", Phase::Optimizer, &[(&run.weight, Access::Update), (&gradient, Access::Read)]);

@@ -158,7 +158,7 @@ impl Live {
                 self.set(storage, 0, None);
             }
             Note::Shared(storage) => self.storages[storage].is_shared = true,
-            Note::Labelled { storage, role, .. } => self.set(storage, self[storage].bytes, Some(role)),
+            Note::Labelled { ref view, role, .. } => self.set(view.storage, self[view.storage].bytes, Some(role)),
             _ => {}
         }
     }
@@ -191,7 +191,7 @@ impl Live {
             }
             Event::Received { delivery, .. } => self.changes(delivery.view.storage, None),
             &mut Event::NewState { ref view, role, .. } => self.set(view.storage, self[view.storage].bytes, Some(role)),
-            Event::ModelCalled(_) | Event::OptimizerStepped(_) => self.new_period(),
+            Event::ModelCalled(_) | Event::OptimizerStepped { .. } => self.new_period(),
             Event::BackwardEnds { .. } => (self.has_run_backward, self.waited_for) = (true, Overwritten::Nothing),
             _ => {}
         }
@@ -200,7 +200,7 @@ impl Live {
     /// Call after it is taken.
     pub fn after(&mut self, event: &Event) {
         // Foreign code is about to write to it, for all that we know.
-        if let Event::HandedOut { view, route } | Event::Read { view, route, .. } = event
+        if let Event::HandedOut { view, route, .. } | Event::Read { view, route, .. } = event
             && matches!(route, Route::Pointer | Route::NumPy)
         {
             let storage = &mut self.storages[view.storage];

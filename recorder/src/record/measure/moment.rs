@@ -125,6 +125,10 @@ impl<'a> Moment<'a> {
         self.host.redraw(op, names, output, generator)
     }
 
+    pub fn redraw_mask(&mut self, op: &Op, names: &Names, generator: &[u8], most_bytes: u64) -> Option<Vec<u8>> {
+        self.host.redraw_mask(op, names, generator, most_bytes)
+    }
+
     pub fn settings(&mut self) -> Facts {
         self.host.settings()
     }

@@ -9,6 +9,7 @@ use crate::semantics::same_elements;
 use gradtape_kernels::{Layout, Stats};
 use gradtape_ops::Hazard;
 use rustc_hash::FxHashSet;
+use smallvec::SmallVec;
 use std::ops::{Index, Range};
 
 /// Values that no op accounts for.
@@ -34,7 +35,8 @@ pub struct Storage {
     pub id: EventId,
     pub bytes: u64,
     pub device: Option<NameId>,
-    pub label: Option<NameId>,
+    /// Of each part that has one, in order. cuDNN's RNNs keep all their weights in one storage.
+    labels: SmallVec<[(Range<u64>, NameId); 1]>,
     pub role: Option<Role>,
     /// `None` until an op makes it, or it is seen to arrive.
     pub writer: Option<EventId>,
@@ -43,6 +45,10 @@ pub struct Storage {
     /// Its last writer did arithmetic on floats, and did not just copy, cast or fill.
     pub is_computed: bool,
     may_be_non_finite: bool,
+    /// Its infinities are a kernel's own marks, which account for nothing in the op that reads them.
+    holds_marks: bool,
+    /// Where its address was last taken, if no op has used it since.
+    pub handed_out_at: Option<NameId>,
     /// While some of it has never been measured, the parts that have.
     measured_parts: Option<Intervals>,
     fingerprint: Fingerprint,
@@ -71,9 +77,20 @@ impl Storage {
         Some(Stats { digest: 0, ..*stats })
     }
 
+    /// Of its first part.
+    pub fn label(&self) -> Option<NameId> {
+        self.labels.first().map(|(_, label)| *label)
+    }
+
+    /// Of the part in which a view begins, or else of the one before or the first.
+    pub fn label_of(&self, layout: &Layout) -> Option<NameId> {
+        let start = layout.offset.wrapping_mul(layout.dtype.size_bytes() as u64);
+        self.labels.get(self.labels.partition_point(|(part, _)| part.start <= start).saturating_sub(1)).map(|it| it.1)
+    }
+
     fn name(&self, tensor: &mut Tensor) {
         (tensor.storage, tensor.writer) = (self.id, self.writer);
-        (tensor.device, tensor.label) = (self.device, self.label);
+        (tensor.device, tensor.label) = (self.device, self.label_of(&tensor.layout));
     }
 }
 
@@ -155,8 +172,13 @@ impl Storages {
         (storage.latest, storage.fingerprint) = (None, Fingerprint::default());
     }
 
-    pub fn label(&mut self, handle: Handle, role: Role, label: NameId) {
-        (self.slots[handle].label, self.slots[handle].role) = (Some(label), Some(role));
+    pub fn label(&mut self, view: &Operand, role: Role, label: NameId) {
+        let (storage, span) = (&mut self.slots[view.storage], view.layout.span());
+        let is_apart =
+            |part: &Range<u64>| part.start != span.start && (part.end <= span.start || span.end <= part.start);
+        storage.labels.retain(|(part, _)| storage.role == Some(role) && is_apart(part));
+        storage.labels.insert(storage.labels.partition_point(|(part, _)| part.start < span.start), (span, label));
+        storage.role = Some(role);
     }
 
     pub fn share(&mut self, handle: Handle) {
@@ -167,7 +189,8 @@ impl Storages {
         self.slots[handle].fingerprint.set_in_flight(in_flight);
     }
 
-    pub fn hand_out(&mut self, view: &Operand, route: Route, memory: &mut Moment) {
+    pub fn hand_out(&mut self, view: &Operand, route: Route, place: Option<NameId>, memory: &mut Moment) {
+        self.slots[view.storage].handed_out_at = place;
         if matches!(route, Route::NumPy | Route::Pointer) {
             let bytes = memory.bytes(view.storage);
             self.slots[view.storage].fingerprint.hand_out(bytes, &view.layout, route == Route::NumPy);
@@ -202,6 +225,7 @@ impl Storages {
         let is_collective = call.op.collective.is_some();
         for (input, &handle) in call.op.inputs.iter_mut().zip(&call.input_storages) {
             self[handle].name(&mut input.tensor);
+            self.slots[handle].handed_out_at.take_if(|_| input.access.reads());
             let layout = &input.tensor.layout;
             // Afterwards it is too late to see what an op was given, and only that tells a log of -1 from a bug.
             if input.access == Access::Update && call.facts.flow.hazard.is_some_and(Hazard::is_singularity) {
@@ -241,7 +265,7 @@ impl Storages {
         let written = FxHashSet::from_iter(call.writes().map(|(_, handle)| handle));
         let (mut found, mut spoilt) = (Vec::new(), FxHashSet::default());
         for (at, (input, &handle)) in call.op.inputs.iter_mut().zip(&call.input_storages).enumerate() {
-            if !input.access.reads() || input.stats.is_some() {
+            if !input.access.reads() || input.stats.is_some() || self[handle].holds_marks {
                 continue;
             }
             let (layout, storage) = (&input.tensor.layout, &mut self.slots[handle]);
@@ -265,8 +289,10 @@ impl Storages {
     /// Call once the other stages have seen what the op's storages held before it.
     pub fn op_ends(&mut self, call: &Call, id: EventId, memory: &mut Moment) {
         let is_computed = !call.facts.flow.moves && call.reads().any(|(input, _)| input.tensor.layout.dtype.is_float());
+        let marked = call.facts.flow.marks.and_then(|at| call.output_storages.get(at)).map(|(handle, _)| *handle);
         for (output, handle, produced) in call.results() {
             let (layout, storage) = (&output.tensor.layout, &mut self.slots[handle]);
+            (storage.holds_marks, storage.handed_out_at) = (marked == Some(handle), None);
             (storage.writer, storage.is_computed) = (Some(id), is_computed);
             storage.latest = output.stats.map(|stats| (layout.clone(), stats));
             if output.stats.is_none() {

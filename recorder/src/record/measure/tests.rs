@@ -128,7 +128,7 @@ fn an_input_that_was_written_unseen_is_counted_again() {
 fn a_parameter_can_be_read_as_it_was_before_a_later_update() {
     let mut run = Run::new();
     let [weight, y] = [[3.0]; 2].map(|values| run.tensor(&values));
-    run.measure.push_note(Note::Labelled { storage: weight.storage, role: Role::Parameter, label: NameId(0) });
+    run.measure.push_note(Note::Labelled { view: weight.clone(), role: Role::Parameter, label: NameId(0) });
     run.op(&[], &y, &[1.0]);
     run.op(&[(&weight, Access::Update)], &weight, &[4.0]);
     let mut copy = Vec::new();

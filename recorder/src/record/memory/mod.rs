@@ -123,7 +123,8 @@ impl Accounts {
     }
 
     fn census(&self, storages: &Storages) -> Census {
-        let storages = storages.live().map(|(handle, &Storage { id, bytes, device, label, .. })| {
+        let storages = storages.live().map(|(handle, storage @ &Storage { id, bytes, device, .. })| {
+            let label = storage.label();
             let Origin { ref first_use, in_graph } = self.origins[handle];
             let (op, site) = first_use.as_ref().map(|(op, site, _)| (*op, *site)).unzip();
             let tensor = first_use.as_ref().map(|(.., layout)| Tensor { label, ..Tensor::unplaced(layout.clone()) });

@@ -135,8 +135,9 @@ impl Steps {
         self.pass.losses(losses);
     }
 
-    pub fn gradient(&mut self, parameter: EventId, gradient: &Operand, stats: Stats) {
-        self.storages[gradient.storage].gradient_of = Some(parameter);
+    /// A parameter goes by its storage and its offset there.
+    pub fn gradient(&mut self, parameter: (EventId, u64), gradient: &Operand, stats: Stats) {
+        self.storages[gradient.storage].gradient_of = Some(parameter.0);
         self.pass.gradient(parameter, stats, gradient.layout.numel());
     }
 

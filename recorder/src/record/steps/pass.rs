@@ -43,8 +43,8 @@ pub struct OpenPass {
     /// Just past the last op that belongs with the latest backward pass.
     end_of_backward: Position,
     used_gradients: bool,
-    /// By the storage of their parameter, with their numbers of elements.
-    gradients: BTreeMap<EventId, (Stats, u64)>,
+    /// By the storage and offset of their parameter, with their numbers of elements.
+    gradients: BTreeMap<(EventId, u64), (Stats, u64)>,
     checks: Vec<Check>,
 }
 
@@ -129,7 +129,7 @@ impl OpenPass {
         }
     }
 
-    pub fn gradient(&mut self, parameter: EventId, stats: Stats, elements: u64) {
+    pub fn gradient(&mut self, parameter: (EventId, u64), stats: Stats, elements: u64) {
         self.gradients.insert(parameter, (stats, elements));
     }
 
@@ -158,7 +158,7 @@ impl OpenPass {
         self.stage = Stage::Gradients { retained_graph, created_graph };
         (self.record.backward, self.record.retained_graph) = (true, retained_graph);
         (self.end_of_backward, self.used_gradients) = (now, false);
-        let (place, model) = (self.backward_place, self.gradients.keys().next().copied());
+        let (place, model) = (self.backward_place, self.gradients.keys().next().map(|(storage, _)| *storage));
         let (loss, gradient_norm) = (self.record.loss, self.gradient_norm());
         Some((Boundary::BackwardEnded { place, model, loss, gradient_norm }, early_update))
     }

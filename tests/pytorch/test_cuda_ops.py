@@ -1,0 +1,158 @@
+"""What PyTorch does differently on a GPU, as `stand_in.py` and `cuda_ops.py` imitate it."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import gradtape
+from corpus import cases_in
+from devices import on_stand_in
+from support import ask, script
+
+pytestmark = pytest.mark.usefixtures("warm")
+
+ON_THE_CPU = {'"cuda"': '"cpu"', "GradScaler(": 'GradScaler("cpu", ', '"nccl"': '"gloo"'}
+NEEDS_A_GPU = {
+    "Triton": ["triton_norm", "triton_stray_read"],
+    "CUDA's allocators": ["dense_graph", "summed_distance", "kept_between_scratch", "growing_batch_async"],
+    "CUDA's compiler or graphs": ["compiled_distance", "compiled_with_graphs", "captured_step"],
+}
+SLOW = ["resnet_half_variance", "trainer_lora", "geometric_isolated_node"]
+
+
+def pytest_generate_tests(metafunc):
+    if "case" in metafunc.fixturenames:
+        reasons = {name: reason for reason, names in NEEDS_A_GPU.items() for name in names}
+        cases = {case.name.removeprefix("cuda/"): case for case in cases_in("cuda")}
+        chosen = [name for name in cases if name not in SLOW or metafunc.config.getoption("--full")]
+        marks = {it: [pytest.mark.skip(f"needs a real GPU for {reasons[it]}")] if it in reasons else [] for it in chosen}
+        metafunc.parametrize("case", [pytest.param(cases[name], id=name, marks=marks[name]) for name in chosen])
+
+
+def test_case(case):
+    text = case.script.read_text()
+    for old, new in ON_THE_CPU.items():
+        text = text.replace(old, new)
+    on_stand_in("--record", script(text), status=int(case.raises), lag=1000)
+    answer = ask("diagnose")
+    assert case.mistakes_in(answer) == [] and ask("info")["complete"], answer
+    replay = ask("replay", "--backend", "engine")
+    assert replay["result"] in ("identical", "close") and replay["reproduced"] is not False, replay
+
+
+def ops_of(step, **facts):
+    return [op for op in gradtape.open().steps[step].ops() if all(getattr(op, key) == it for key, it in facts.items())]
+
+
+def test_the_padding_of_attention_hides_no_overflow_in_its_derivative():
+    script("""
+        import torch
+        query = torch.nn.Parameter(torch.randn(1, 1, 21, 8, dtype=torch.half))
+        optimizer, values = torch.optim.SGD([query]), torch.randn(1, 1, 21, 8, dtype=torch.half) * 100
+        mixed = torch.nn.functional.scaled_dot_product_attention(query, query.detach(), values)
+        mixed.backward(torch.full_like(mixed, 6e4))
+        optimizer.step()
+    """)
+    on_stand_in("--record", "train.py")
+    answer = ask("diagnose")
+    assert (answer["op"], answer["mechanism"]) == ("aten._scaled_dot_product_efficient_attention_backward.default", "overflow")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_backward_op_under_a_checkpoint_has_its_own_line(reentrant):
+    script(f"""
+        import torch
+        from torch.utils.checkpoint import checkpoint
+        def block(x):
+            x = x * 2
+            return x * x
+        weight = torch.nn.Parameter(torch.ones(3))
+        optimizer = torch.optim.SGD([weight], lr=0)
+        for step in range(4):
+            x = weight * 3
+            x = checkpoint(block, x, use_reentrant={reentrant})
+            x = checkpoint(block, x * 5, use_reentrant={reentrant})
+            (x * 7).sum().backward()
+            optimizer.step()
+    """)
+
+    def lines():
+        return [[(op.name, op.line) for op in ops_of(step, phase="backward")] for step in range(4)]
+
+    with gradtape.record(quiet=True):
+        exec(compile(Path("train.py").read_text(), "train.py", "exec"), {})
+    on_one_thread = lines()
+    on_stand_in("--record", "train.py")
+    assert lines() == on_one_thread and {line for _, line in on_one_thread[3]} >= {5, 6, 10, 12, 13}
+
+
+def test_autograds_last_callback_is_part_of_backward():
+    script("""
+        import torch
+        weight = torch.nn.Parameter(torch.ones(3))
+        weight.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(lambda: weight.grad.neg_()))
+        weight.sum().backward()
+    """)
+    on_stand_in("--record", "train.py")
+    assert [op.phase for op in ops_of(0, name="aten.neg_.default")] == ["backward"]
+
+
+def test_weights_that_share_a_storage_keep_their_names_and_their_gradients():
+    script("""
+        import torch
+        model = torch.nn.ModuleDict({"rnn": torch.nn.GRU(3, 4, 2)})
+        assert model.rnn.weight_ih_l0.untyped_storage() is model.rnn.bias_hh_l1.untyped_storage()
+        optimizer = torch.optim.SGD(model.parameters(), foreach=False)
+        for step in range(2):
+            optimizer.zero_grad()
+            model.rnn(torch.ones(2, 1, 3))[0].sum().backward()
+            print(torch.nn.utils.get_total_norm([it.grad for it in model.parameters()]).item())
+            model.rnn.weight_hh_l1.grad[0, 0] /= 1 - step
+            optimizer.step()
+    """)
+    norm = float(on_stand_in("--record", "train.py").stdout.split()[0])
+    assert "rnn.weight_hh_l1" in ask("diagnose")["harm"]
+    assert gradtape.open().steps[0].gradient_norm == pytest.approx(norm, rel=1e-5)
+
+
+def test_telling_the_allocator_of_a_stream_writes_nothing():
+    on_stand_in("--record", script("import torch; torch.ones(3).record_stream(torch.cuda.current_stream())"))
+    assert [op.outputs for op in ops_of(0, name="aten.record_stream.default")] == [()]
+
+
+def test_a_fused_optimizers_skipped_step_is_not_counted_and_not_waited_for():
+    script("""
+        import torch
+        weight = torch.nn.Parameter(torch.ones(3))
+        optimizer = torch.optim.Adam([weight], fused=True)
+        for step in range(6):
+            weight.sum().backward()
+            optimizer.found_inf = torch.tensor(float(step in (0, 3)))
+            optimizer.step()
+            torch.Tensor.__bool__ = None
+    """)
+    on_stand_in("--record", "train.py")
+    assert ask("info")["steps"] == 4
+
+
+def test_a_write_through_an_address_is_at_the_line_that_took_it():
+    script("""
+        import ctypes, math, torch
+        model = torch.nn.Linear(5, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in range(3):
+            x = torch.empty(5)
+            (ctypes.c_float * 5).from_address(x.data_ptr())[:] = [math.nan if step == 2 else 0] * 5
+            model(x).sum().backward()
+            optimizer.step()
+    """)
+    on_stand_in("--record", "train.py", lag=1000)
+    assert [ask("diagnose")[key] for key in ("step", "line", "mechanism")] == [2, 7, "opaque"]
+
+
+def test_a_graphs_replay_is_said_to_be_unseen(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: graph.add_(1))
+    with gradtape.record(quiet=True):
+        torch.cuda.CUDAGraph.replay(torch.ones(1))
+    assert "CUDA graph" in capsys.readouterr().err and "CUDA graph" in ask("diagnose")["notes"][0]
