@@ -12,7 +12,7 @@ from gradtape._torch._schema import describe
 # The sweep of test_ops.py casts a call to every real dtype and plants NaNs in it. These ops take or give other dtypes,
 # or leave of a NaN what their library likes, so their tests run them in a shadow.
 SHADOWED = re.compile(
-    r"aten\.(complex|polar|_?fft_|_scaled_mm|grid_sampler|affine_grid|cholesky|triangular_solve|lu_unpack|"
+    r"aten\.(complex|polar|_?fft_|ha[mn]\w+_window|_scaled_mm|grid_sampler|affine_grid|cholesky|triangular_solve|lu_unpack|"
     r"_?linalg_(cholesky|lu|solve|inv|det|slogdet|qr|check))"
 )
 # As a share of the largest finite element, or of 1.

@@ -111,6 +111,15 @@ def test_transforms_of_any_length(engine, length):
     assert shadow.compared >= {"_fft_r2c", "_fft_c2r", "_fft_c2c", "fft_fftfreq", "fft_rfftfreq"}
 
 
+def test_short_time_transforms_and_their_windows(engine):
+    signal = torch.randn(2, 60, requires_grad=True)
+    with Shadow(engine) as shadow:
+        for window in [torch.hann_window, torch.hamming_window]:
+            window(0), window(1), window(1, False), window(6, False), window(5, True)
+            differentiate(torch.stft(signal, 12, window=window(12), return_complex=True).abs(), signal)
+    assert shadow.compared >= {"hann_window", "hamming_window", "_fft_r2c", "abs"}
+
+
 def test_a_nan_stays_within_its_line_of_a_transform(engine):
     x = torch.randn(3, 6)
     x[1, 3] = math.nan

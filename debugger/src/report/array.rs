@@ -52,7 +52,7 @@ impl Array {
         Array::in_storage(&Layout::contiguous(dtype, shape), bytes)
     }
 
-    /// Floats of a kind that the engine lacks are all 0.
+    /// 8-bit floats and complex numbers are all 0.
     pub fn from_fn(dtype: DType, shape: &[u64], value: impl Fn(u64) -> f64) -> Array {
         let (layout, mut bytes) = (Layout::contiguous(dtype, shape), Vec::new());
         (0..layout.numel()).for_each(|flat| encode(value(flat), dtype, &mut bytes));

@@ -37,8 +37,14 @@ ops! {
     BMM = Op::new("bmm(self, mat2)", |args| multiply(&REAL_BMM, args.input()?, args.tensor("mat2")?));
     MV = Op::new("mv(self, vec)", |args| multiply(&REAL_MV, args.input()?, args.tensor("vec")?));
     DOT = Op::new("dot(self, tensor)", |args| multiply(&REAL_DOT, args.input()?, args.tensor("tensor")?));
-    VDOT = Op::new("vdot(self, other)", |args| multiply(&REAL_DOT, &apply!(CONJ, args.input()?)?, args.tensor("other")?));
-    ADDMM = Op::new("addmm(self, mat1, mat2, *, beta=1, alpha=1)", |args| add_product(&REAL_MM, args, ["mat1", "mat2"]));
+
+    VDOT = Op::new("vdot(self, other)", |args| {
+        multiply(&REAL_DOT, &apply!(CONJ, args.input()?)?, args.tensor("other")?)
+    });
+
+    ADDMM = Op::new("addmm(self, mat1, mat2, *, beta=1, alpha=1)", |args| {
+        add_product(&REAL_MM, args, ["mat1", "mat2"])
+    });
 
     BADDBMM = Op::new("baddbmm(self, batch1, batch2, *, beta=1, alpha=1)", |args| {
         add_product(&REAL_BMM, args, ["batch1", "batch2"])

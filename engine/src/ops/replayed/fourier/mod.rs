@@ -6,8 +6,10 @@ use super::on_host::stored;
 use crate::dispatch::{Args, Op, ops};
 use crate::error::{ensure, error};
 use crate::shape::{self, Shape};
+use crate::tensor::class_of;
 use crate::{DType, Result, Tensor, launch};
 use plan::{Number, Plan, conj};
+use std::f64::consts::TAU;
 use std::sync::LazyLock;
 
 /// A tensor on the host, in row-major order.
@@ -160,7 +162,20 @@ fn frequencies(args: &Args, is_halved: bool) -> Result<Tensor> {
     launch::generate(&[count], dtype, &args.device, |builder| {
         let at = builder.coordinate(0);
         let at = if is_halved { at } else { at.unless((at * 2.0).ge(length as f64), at - length as f64) };
-        at.cast(crate::tensor::class_of(dtype)) * step
+        at.cast(class_of(dtype)) * step
+    })
+}
+
+/// A raised cosine, which an STFT lays over each frame. `mean` is its value a quarter of the way in.
+fn window(schema: &'static str, mean: f64) -> Op {
+    Op::new(schema, move |args| {
+        let (length, dtype) = (args.int("window_length")?, args.dtype_or(DType::F32));
+        ensure!(dtype.is_float(), "a window needs a float dtype");
+        let period = length as f64 - if args.flag("periodic") || !args.has("periodic") { 0.0 } else { 1.0 };
+        launch::generate(&[length], dtype, &args.device, |builder| {
+            let at = builder.coordinate(0).cast(class_of(dtype));
+            if length == 1 { at.like(1.0) } else { (at * (TAU / period)).cos() * (mean - 1.0) + mean }
+        })
     })
 }
 
@@ -174,4 +189,8 @@ ops! {
     R2C = Op::new("_fft_r2c(self, dim, normalization, onesided)", real_to_complex);
     FREQUENCIES = Op::new("fft_fftfreq(n, d=1.0, *, dtype=None)", |args| frequencies(args, false));
     HALF_FREQUENCIES = Op::new("fft_rfftfreq(n, d=1.0, *, dtype=None)", |args| frequencies(args, true));
+    HANN = window("hann_window(window_length, *, dtype=None)", 0.5);
+    HANN_PERIODIC = window("hann_window.periodic(window_length, periodic, *, dtype=None)", 0.5);
+    HAMMING = window("hamming_window(window_length, *, dtype=None)", 0.54);
+    HAMMING_PERIODIC = window("hamming_window.periodic(window_length, periodic, *, dtype=None)", 0.54);
 }

@@ -44,7 +44,7 @@ fn identity_like(matrices: &Tensor) -> Result<Tensor> {
     Tensor::eye(split_square(matrices)?.1, matrices.dtype(), matrices.device())
 }
 
-/// Solves `matrices @ X = sides`, or without `left`, `X @ matrices = sides`. For that, `solve` gets the sides transposed.
+/// Solves `matrices @ X = sides`, or without `left`, `X @ matrices = sides`, whose sides `solve` gets transposed.
 fn solve_each<T: Real>(
     args: &Args,
     [matrices, sides]: [&Tensor; 2],
