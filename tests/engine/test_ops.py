@@ -13,7 +13,8 @@ import torch
 
 from engine import judge, variants
 from engine.calls import PLACEMENT, Call, overload, parameters, restored, tensors
-from engine.differences import KNOWN, ONLY_ON_GPUS, UNDERIVED, Finding, excuses_for, pytorchs
+from engine.differences.excuse import Finding, excuses_for, pytorchs
+from engine.differences.known import KNOWN, ONLY_ON_GPUS, UNDERIVED
 from engine.driver import DTYPES, Engine
 from engine.samples import harvest
 from engine.shadow import SHADOWED
@@ -162,7 +163,7 @@ def test_ops_match_pytorch(engine, samples, request, capsys):
     for name in names:
         counts = collections.Counter()
         for finding in findings_of(engine, name, cases(name, *samples[name], whole), counts):
-            if excuses := excuses_for(finding):
+            if excuses := excuses_for(finding, KNOWN):
                 known += 1
                 needed.update(excuses)
             else:
@@ -186,7 +187,7 @@ def example_of(excuse, engine, samples):
         calls = cases(name, *samples[name], whole=True)
         calls = ((variant, call) for variant, call in calls if excuse.is_for(call, variant))
         for finding in findings_of(engine, name, calls, collections.Counter()):
-            if excuse in excuses_for(finding):
+            if excuse in excuses_for(finding, KNOWN):
                 return finding
     return None
 
@@ -221,7 +222,8 @@ def is_excused_with(finding, ours):
     """Whether this would pass in place of the engine's result. PyTorch's is reused, as it may be unwritten memory."""
     stage, call = finding.stage, finding.call
     found = judge.differences({stage: [ours]}, {stage: [finding.theirs]}, {}, call.dtype, "backward" in call.name)
-    return all(excuses_for(dataclasses.replace(finding, **vars(other) | {"result": finding.result})) for other in found)
+    others = (dataclasses.replace(finding, **vars(other) | {"result": finding.result}) for other in found)
+    return all(excuses_for(other, KNOWN) for other in others)
 
 
 def test_no_excuse_covers_an_invented_answer(engine, samples):
@@ -258,7 +260,8 @@ def test_a_tie_excuses_only_the_right_places(name, arguments, ours, invented):
         places = torch.tensor(places)
         theirs = {"values": [values, torch.full_like(places, 99)]}
         (finding,) = judge.differences({"values": [values, places]}, theirs, {}, call.dtype)
-        return excuses_for(Finding(**vars(finding), call=call, variant="as_given", answer={"values": [values, places]}))
+        answer = {"values": [values, places]}
+        return excuses_for(Finding(**vars(finding), call=call, variant="as_given", answer=answer), KNOWN)
 
     assert passes(ours)
     assert not list(filter(passes, invented))
