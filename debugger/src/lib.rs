@@ -2,10 +2,16 @@
 //!
 //! This crate is internal to gradtape, and has no stable interface.
 
-/// The records of one kind in a rank's summary, as in `records!(rank, Summary::Spike)`.
+/// The records of one kind in a rank's summary, as in `records!(rank, Summary::Spike)`, or what one arm makes of them.
 macro_rules! records {
+    ($rank:expr, $record:pat $(if $guard:expr)? => $item:expr) => {
+        $rank.summary.iter().filter_map(move |record| match record {
+            $record $(if $guard)? => Some($item),
+            _ => None,
+        })
+    };
     ($rank:expr, $kind:path) => {
-        $rank.summary.iter().filter_map(|record| if let $kind(it) = record { Some(it) } else { None })
+        records!($rank, $kind(it) => it)
     };
 }
 

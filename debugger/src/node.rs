@@ -118,6 +118,11 @@ impl Place {
         Place::at(rank, event, frames().find(|frame| !frame.library).or_else(|| frames().next()))
     }
 
+    /// That of the op to blame, or else the line that raised.
+    pub(crate) fn of_error(rank: &Rank, raised: &Raised, op: Option<&Node>) -> Place {
+        op.map_or_else(|| Place::in_stack(rank, raised.before, raised.stack), Node::place)
+    }
+
     /// `aten.cat.default at train.py:12`.
     pub(crate) fn op_at(&self) -> String {
         format!("{} at {}", self.op.as_deref().unwrap_or("code that gradtape cannot see"), self.short_line())

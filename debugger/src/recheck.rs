@@ -1,6 +1,6 @@
 //! The ops that gave another result when the recording ran them again.
 
-use crate::Node;
+use crate::{Node, Run};
 use gradtape_recorder::format::Summary;
 use gradtape_recorder::read::Rank;
 
@@ -24,4 +24,17 @@ pub(crate) fn failed_rechecks(rank: &Rank) -> impl Iterator<Item = FailedRecheck
         let (output, node) = recent().find_map(|node| Some((own(&node)?, node))).or_else(latest)?;
         Some(FailedRecheck { node, output, is_outvoted: outvoted })
     })
+}
+
+/// The first in a run, and how many followed.
+pub(crate) struct Corruption<'r> {
+    pub first: FailedRecheck<'r>,
+    pub others: usize,
+}
+
+impl Corruption<'_> {
+    pub fn of(run: &Run) -> Option<Corruption<'_>> {
+        let mut all = run.ranks.iter().flat_map(failed_rechecks);
+        Some(Corruption { first: all.next()?, others: all.count() })
+    }
 }

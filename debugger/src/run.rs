@@ -1,6 +1,6 @@
 use crate::words::{counted, grouped, series};
 use crate::{Error, Framework, unanswerable};
-use gradtape_recorder::format::{EventId, Stream, Summary};
+use gradtape_recorder::format::{EventId, Exit, Stream, Summary};
 use gradtape_recorder::read::{Gap, Rank, Trace};
 use itertools::Itertools;
 use std::path::Path;
@@ -117,6 +117,24 @@ impl Run {
         !self.ranks.is_empty() && self.ranks.iter().all(Rank::is_complete)
     }
 
+    /// Whether some rank's trace just stops, as when it is still running or was killed.
+    pub(crate) fn is_cut(&self) -> bool {
+        self.ranks.iter().any(|rank| rank.end.is_none() && rank.exit().is_none())
+    }
+
+    /// The signal that asked it to stop, if one did.
+    pub(crate) fn stopped_by(&self) -> Option<&str> {
+        self.ranks.iter().find_map(|rank| {
+            let signal = rank.exit().filter(|exit| exit.is_stop()).and_then(Exit::signal);
+            signal.or_else(|| records!(rank, Summary::Terminated { .. } => "SIGTERM").next())
+        })
+    }
+
+    /// How many ranks it had, whether or not the trace has them.
+    pub(crate) fn world_size(&self) -> usize {
+        self.ranks.iter().map(|rank| rank.start.world_size as usize).max().unwrap_or(0)
+    }
+
     pub(crate) fn why_empty(&self) -> String {
         let path = self.trace.path.display();
         let gave_up = self.ranks.iter().find_map(|rank| rank.end.as_ref()?.gave_up.as_ref());
@@ -163,7 +181,7 @@ impl Run {
             let gaps = gaps.map(|gap| describe_gap(rank, &gap));
             missing.extend(ending.into_iter().chain(gaps).map(|text| format!("{whose}{text}")));
         }
-        let expected = self.ranks.iter().map(|rank| rank.start.world_size as usize).max().unwrap_or(0);
+        let expected = self.world_size();
         if expected > self.ranks.len() && !self.is_report() {
             missing.push(format!("only {} of the run's {expected} ranks are here", self.ranks.len()));
         }

@@ -130,6 +130,13 @@ def test_replay_does_not_depend_on_diagnosis() -> None:
     assert ("diagnose",) not in reached(graphs(sources("debugger"))[1], ("replay",))
 
 
+def test_no_analysis_depends_on_the_wording() -> None:
+    of_files, wording = graphs(sources("debugger"))[0], ("diagnose", "wording")
+    users = {module for module, imported in of_files.items() if any(other[:2] == wording for other in imported)}
+    # A report keeps the ops that the words mention.
+    assert {module for module in users if module[:2] != wording} == {("diagnose",), ("diagnose", "evidence")}
+
+
 def test_a_circle_is_found_through_a_re_export_and_not_through_a_comment() -> None:
     files = {
         "lib.rs": "mod a; mod b; mod c; pub use a::{inner::Tree as Wood};",

@@ -3,6 +3,7 @@
 use super::op_name;
 use super::page::*;
 use bytesize::ByteSize;
+use gradtape_debugger::diagnose::Memory;
 use gradtape_debugger::memory::{Account, Cause, Holder, Share};
 use gradtape_debugger::replay::{Replay, Room};
 use gradtape_debugger::words::counted;
@@ -52,7 +53,7 @@ fn shares(page: &mut Page, heading: &str, shares: &[Share]) {
 }
 
 /// `cause` is that of a failure.
-pub(super) fn account(page: &mut Page, account: &Account, cause: Option<Cause>) {
+pub(super) fn account(page: &mut Page, Memory { account, remedies, .. }: &Memory, cause: Option<Cause>) {
     if let Some(leak) = &account.leak {
         title(page, "The tensor that is kept");
         page.source("", &leak.kept.place);
@@ -68,10 +69,10 @@ pub(super) fn account(page: &mut Page, account: &Account, cause: Option<Cause>) 
         lines(page, "By line", &account.lines);
         shares(page, "By module", &account.modules);
     }
-    if !account.remedies.is_empty() {
+    if !remedies.is_empty() {
         title(page, if cause.is_some() { "Estimated peak as far as this op, if you" } else { "Estimated peak if you" });
         let is_over = |bytes| account.room_bytes().is_some_and(|room| bytes > room);
-        let rows = account.remedies.iter().map(|remedy| {
+        let rows = remedies.iter().map(|remedy| {
             let verdict = if is_over(remedy.estimated_peak_bytes) { "still too much" } else { "" };
             [(PLAIN, size(remedy.estimated_peak_bytes)), (PLAIN, remedy.change.clone()), (NOTICE, verdict.to_owned())]
         });
@@ -80,8 +81,8 @@ pub(super) fn account(page: &mut Page, account: &Account, cause: Option<Cause>) 
 }
 
 /// For a run that did not run out.
-pub(super) fn review(page: &mut Page, account: &Account) {
-    let Account { device, step, .. } = account;
+pub(super) fn review(page: &mut Page, memory: &Memory) {
+    let account @ Account { device, step, .. } = &memory.account;
     let against = match account.capacity_bytes.filter(|_| !account.kinds.is_empty()) {
         Some(limit) if limit < account.peak_bytes => format!(", which is more than {}", ByteSize(limit)),
         Some(limit) => format!(", which is within {}", ByteSize(limit)),
@@ -89,11 +90,11 @@ pub(super) fn review(page: &mut Page, account: &Account) {
     };
     let peak = ByteSize(account.peak_bytes);
     page.heading(PLAIN, &format!("Tensors took at most {peak} on {device}, in step {step}{against}."));
-    if let Some(warning) = &account.warning {
+    if let Some(warning) = &memory.warning {
         page.gap();
         page.paragraph(2, (NOTICE, "Leak: "), warning);
     }
-    self::account(page, account, None);
+    self::account(page, memory, None);
 }
 
 pub(super) fn replay(replay: &Replay, room: &Room) -> Page {

@@ -1,8 +1,9 @@
 //! The records that one failure's diagnosis rests on.
 
+use super::findings::Finding;
 use super::search::incident::{Symptom, Verdict};
 use super::search::{self, skips::Stall};
-use super::{Diagnosis, Question, summary};
+use super::{Diagnosis, Question, wording};
 use crate::recheck::failed_rechecks;
 use crate::{Node, Run};
 use gradtape_recorder::format::{EventId, Harm, HarmKind, Skip, Summary};
@@ -33,9 +34,9 @@ impl Evidence {
         let mut all = Vec::new();
         let searched = rank.consulted_by(|| all = search::incidents(run, &question.harmless));
         let incident = all.get(diagnosis.failures.iter().position(|listed| listed.shown)?)?;
+        let explain = || drop(wording::failure(incident, Finding::of(run, incident).as_ref()));
         // A shortage rests on whole ranges of events, which the report chooses.
-        let explain = || drop((diagnosis.verdict != Verdict::Oom).then(|| summary::failure(run, incident)));
-        let mut core = rank.consulted_by(explain);
+        let mut core = if diagnosis.verdict == Verdict::Oom { BTreeSet::new() } else { rank.consulted_by(explain) };
         let (mut symptoms, mut checks) = (Vec::new(), BTreeSet::new());
         // A report lacks what lay between two streaks at one check, so it would read them as one.
         let is_new =

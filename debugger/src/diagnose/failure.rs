@@ -4,7 +4,7 @@ use super::origin::rows::Rows;
 use super::origin::trend::TrendPoint;
 use super::search::incident::Waiting;
 use crate::describe::TensorFacts;
-use crate::memory::{Account, Cause, Holder};
+use crate::memory::{Cause, Holder};
 use crate::node::is_torch;
 use crate::replay::Witness;
 use crate::{Node, Place};
@@ -66,21 +66,19 @@ pub struct Failure {
     /// The `trend` shows that the values grew over several steps.
     #[serde(skip)]
     pub has_diverged: bool,
-    /// The error, if it was for want of memory, and where that memory was.
+    /// The error, if it was for want of memory.
     #[serde(skip)]
     pub(crate) shortage: Option<Raised>,
-    #[serde(skip)]
-    pub(super) memory: Option<Account>,
     #[serde(skip)]
     pub(crate) witness: Option<Witness>,
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Hop {
+pub struct Hop<Holds = String> {
     #[serde(flatten)]
     pub place: Place,
     /// What it left, as in `2 NaN`.
-    pub holds: String,
+    pub holds: Holds,
     /// The link from the previous hop is inferred.
     pub guess: bool,
 }
@@ -88,23 +86,6 @@ pub struct Hop {
 impl Hop {
     pub(super) fn at(node: &Node, holds: impl Into<String>) -> Hop {
         Hop { place: node.place(), holds: holds.into(), guess: false }
-    }
-}
-
-/// A finding in words.
-pub(super) struct Explanation {
-    pub mechanism: &'static str,
-    pub text: String,
-    pub advice: Option<String>,
-}
-
-impl Explanation {
-    pub fn new(mechanism: &'static str, text: impl Into<String>) -> Explanation {
-        Explanation { mechanism, text: text.into(), advice: None }
-    }
-
-    pub fn advising(self, advice: impl Into<String>) -> Explanation {
-        Explanation { advice: Some(advice.into()), ..self }
     }
 }
 
@@ -120,14 +101,25 @@ pub(super) fn derivative_of(node: &Node) -> Option<String> {
 }
 
 impl Failure {
-    pub(super) fn new(place: Place, Explanation { mechanism, text, advice }: Explanation) -> Failure {
-        Failure { place, mechanism, explanation: text, advice, ..Failure::default() }
+    pub(super) fn new(mechanism: &'static str, explanation: impl Into<String>) -> Failure {
+        Failure { mechanism, explanation: explanation.into(), ..Failure::default() }
+    }
+
+    pub(super) fn advising(self, advice: impl Into<String>) -> Failure {
+        Failure { advice: Some(advice.into()), ..self }
     }
 
     /// Adds the op that is at fault, and those of its inputs that matter.
     pub(super) fn with_op(self, node: &Node, inputs: impl IntoIterator<Item = usize>) -> Failure {
         let inputs = inputs.into_iter().take(MOST_INPUTS_SHOWN).map(|index| node.input_facts(index)).collect();
         Failure { inputs, derivative_of: derivative_of(node), ..self }
+    }
+
+    /// Adds where an error is to be blamed.
+    pub(super) fn with_error(self, rank: &Rank, raised: &Raised, op: Option<&Node>) -> Failure {
+        let failure = Failure { place: Place::of_error(rank, raised, op), ..self };
+        let Some(op) = op else { return failure.with_moment(rank, raised.before) };
+        failure.with_moment(rank, op.id).with_op(op, 0..op.inputs.len()).with_library(op)
     }
 
     pub(super) fn with_output(self, node: &Node, index: usize) -> Failure {

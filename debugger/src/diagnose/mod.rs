@@ -1,8 +1,10 @@
 //! From the harm that a run came to, back to its cause.
 //!
 //! `search` finds a run's incidents, with `origin` to follow a non-finite value back. The first rule in `findings` that
-//! fits an incident gives its typed facts. Only then does [`summary`] have them put into words.
+//! fits an incident gives its typed facts, and `remarks` and `spikes` give those of the rest. Only then does `wording`
+//! make sentences.
 
+mod answer;
 mod evidence;
 mod failure;
 mod findings;
@@ -10,25 +12,21 @@ mod origin;
 mod remarks;
 mod search;
 mod spikes;
-mod summary;
-mod terms;
+mod wording;
 
+pub use answer::{Coverage, Diagnosis, FailedAttempt, Listed, Memory, Remark, Remedy, Spike};
 pub(crate) use evidence::Evidence;
 pub use failure::{Failure, Hop};
 pub use origin::trend::TrendPoint;
-pub use remarks::Remark;
 pub use search::incident::{Verdict, Waiting};
-pub use spikes::{BatchTensor, Spike};
+pub use spikes::BatchTensor;
 
-use crate::memory::{self, Account};
+use crate::recheck::Corruption;
 use crate::replay::{Request, Target};
-use crate::words::grouped;
-use crate::{Error, Place, Run, unanswerable};
+use crate::{Error, Run, memory, unanswerable};
+use findings::{Fault, Finding};
 use gradtape_recorder::Harmless;
-use gradtape_recorder::format::{Exit, Summary};
-use gradtape_recorder::read::Rank;
 use search::incident::{Incident, Severity, Symptom};
-use serde::Serialize;
 
 #[derive(Clone, Debug, Default)]
 pub struct Question {
@@ -38,73 +36,6 @@ pub struct Question {
     pub harmless: Vec<Harmless>,
     /// For a healthy run, a size to hold its memory against.
     pub memory_limit: Option<u64>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Diagnosis {
-    pub verdict: Verdict,
-    #[serde(flatten)]
-    pub failure: Option<Failure>,
-    /// All of them, in the order in which they happened.
-    pub failures: Vec<Listed>,
-    /// The highest few of `spike_count`, in order.
-    pub spikes: Vec<Spike>,
-    pub spike_count: usize,
-    pub near_misses: Vec<Remark>,
-    /// Non-finite values that did no harm. Given for a run that is healthy or corrupt.
-    pub harmless: Vec<Remark>,
-    /// For a run that is healthy or out of memory.
-    pub memory: Option<Account>,
-    pub coverage: Coverage,
-    /// Other attempts of the trace that failed, the latest first.
-    pub failed_attempts: Vec<FailedAttempt>,
-    pub notes: Vec<String>,
-    pub missing: Vec<String>,
-}
-
-impl Diagnosis {
-    /// The word for a run with no failure. Only one that was seen whole is called healthy outright.
-    pub fn clean_bill(&self) -> &'static str {
-        match (&self.coverage.unfinished, self.missing.is_empty()) {
-            (Some(_), _) => "Nothing was wrong up to there.",
-            (None, false) => "Nothing is wrong in what is left of the trace.",
-            (None, true) => "Healthy.",
-        }
-    }
-}
-
-#[derive(Debug, Serialize)]
-pub struct Coverage {
-    pub attempt: u32,
-    pub ranks: usize,
-    pub steps: u64,
-    pub ops: u64,
-    pub skipped_updates: u64,
-    pub complete: bool,
-    /// Why this is not the whole run, in a sentence. `None` if it is, or if a failure ended it.
-    pub unfinished: Option<String>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct FailedAttempt {
-    pub attempt: u32,
-    pub verdict: Verdict,
-    pub harm: String,
-    /// It has an op or a line to blame, as a parent that only passes on its child's failure has not.
-    #[serde(skip)]
-    pub(crate) is_first_hand: bool,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Listed {
-    pub number: usize,
-    /// It is the one that this diagnosis explains.
-    pub shown: bool,
-    pub verdict: Verdict,
-    pub rank: u32,
-    #[serde(flatten)]
-    pub place: Place,
-    pub harm: String,
 }
 
 /// The place of the first among the most severe.
@@ -121,30 +52,8 @@ pub(crate) fn failure_in_brief(run: &Run) -> Option<FailedAttempt> {
         Symptom::Exit(exit) => exit.signal.is_some(),
         _ => true,
     };
-    let harm = summary::headline(run, incident);
+    let harm = wording::headline(incident);
     Some(FailedAttempt { attempt: run.attempt, verdict: incident.verdict(), harm, is_first_hand })
-}
-
-/// Why the trace does not show the whole run, in a sentence.
-fn unfinished(run: &Run) -> Option<String> {
-    let step = grouped(run.step_count());
-    fn stop(rank: &Rank) -> Option<&str> {
-        let is_terminated = || rank.summary.iter().any(|record| matches!(record, Summary::Terminated { .. }));
-        rank.exit().filter(|exit| exit.is_stop()).and_then(Exit::signal).or(is_terminated().then_some("SIGTERM"))
-    }
-    let expected = run.ranks.iter().map(|rank| rank.start.world_size as usize).max().unwrap_or(0);
-    match run.ranks.iter().find_map(stop) {
-        _ if run.is_report() => None,
-        Some("SIGINT") => Some(format!("The run was stopped by Ctrl-C at step {step}.")),
-        Some(signal) => Some(format!("The run was stopped by {signal} at step {step}.")),
-        None if run.ranks.iter().any(|rank| rank.end.is_none() && rank.exit().is_none()) => {
-            Some(format!("The run is still going, or was killed: its trace reaches step {step}."))
-        }
-        None if expected > run.ranks.len() => {
-            Some(format!("The trace has only {} of the run's {expected} ranks.", run.ranks.len()))
-        }
-        None => None,
-    }
 }
 
 pub fn diagnose(run: &Run, question: &Question) -> Result<Diagnosis, Error> {
@@ -162,33 +71,38 @@ pub fn diagnose(run: &Run, question: &Question) -> Result<Diagnosis, Error> {
         None => worst(&incidents),
     };
     let verdict = chosen.map_or(Verdict::Healthy, |index| incidents[index].verdict());
-    let mut failure = chosen.map(|index| summary::failure(run, &incidents[index]));
-    let memory = match &mut failure {
-        Some(failure) => failure.memory.take(),
-        None => memory::review(&run.ranks, question.memory_limit),
+    let finding = chosen.and_then(|index| Finding::of(run, &incidents[index]));
+    let account = match &finding {
+        Some(Finding::Error(_, Fault::OutOfMemory(shortage))) => Some(shortage.account.clone()),
+        _ if chosen.is_none() => memory::review(&run.ranks, question.memory_limit),
+        _ => None,
     };
+    let (spikes, spike_count) = spikes::spikes(run);
+    let is_unharmed = matches!(verdict, Verdict::Healthy | Verdict::Corrupt);
+    let harmless = if is_unharmed { remarks::harmless(run) } else { Vec::new() };
+    let unused = remarks::unused_declarations(run, &question.harmless);
+
     let listed = incidents.iter().enumerate().map(|(index, incident)| Listed {
         number: index + 1,
         shown: chosen == Some(index),
         verdict: incident.verdict(),
         rank: incident.guilty_rank(),
-        place: summary::place(run, incident),
-        harm: summary::headline(run, incident),
+        place: findings::place(incident),
+        harm: wording::headline(incident),
     });
     let passes = run.ranks.iter().take(1).flat_map(|rank| rank.steps.passes());
-    let (spikes, spike_count) = spikes::spikes(run);
-    let is_unharmed = matches!(verdict, Verdict::Healthy | Verdict::Corrupt);
-    let mut notes = Vec::from_iter(findings::recheck::note(run).filter(|_| !is_unharmed));
-    notes.extend(run.notes().into_iter().chain(remarks::unused_declarations(run, &question.harmless)));
+    let mut notes = Vec::from_iter(Corruption::of(run).filter(|_| !is_unharmed).map(|it| it.note()));
+    notes.extend(run.notes().into_iter().chain(unused.iter().map(wording::remarks::unused_declaration)));
+    let may_go_on = incidents.iter().all(|it| it.severity < Severity::Fatal);
     Ok(Diagnosis {
         verdict,
-        failure,
-        memory,
+        failure: chosen.map(|index| wording::failure(&incidents[index], finding.as_ref())),
+        memory: account.map(|account| wording::memory::account(account, run.framework())),
         failures: listed.collect(),
-        spikes,
+        spikes: spikes.into_iter().map(wording::remarks::spike).collect(),
         spike_count,
-        near_misses: remarks::near_misses(run),
-        harmless: if is_unharmed { remarks::harmless(run) } else { Vec::new() },
+        near_misses: remarks::near_misses(run).into_iter().map(wording::remarks::remark).collect(),
+        harmless: harmless.into_iter().map(wording::remarks::remark).collect(),
         coverage: Coverage {
             attempt: run.attempt,
             ranks: run.ranks.len(),
@@ -196,7 +110,7 @@ pub fn diagnose(run: &Run, question: &Question) -> Result<Diagnosis, Error> {
             ops: run.op_count(),
             skipped_updates: passes.filter(|numbered| numbered.pass.skipped).count() as u64,
             complete: run.is_complete(),
-            unfinished: unfinished(run).filter(|_| incidents.iter().all(|it| it.severity < Severity::Fatal)),
+            unfinished: wording::remarks::unfinished(run).filter(|_| may_go_on),
         },
         failed_attempts: Vec::new(),
         notes,

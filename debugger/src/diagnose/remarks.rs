@@ -3,26 +3,29 @@
 use super::origin::walk::Walker;
 use super::search::lineage::Lineage;
 use super::search::skips::{Judge, Streak, streaks};
-use crate::words::{counted, non_finite, number};
 use crate::{Node, Place, Run};
-use gradtape_kernels::DType;
+use gradtape_kernels::{DType, Stats};
 use gradtape_recorder::Harmless;
-use gradtape_recorder::format::{NearMiss, NearMissKind, Summary};
+use gradtape_recorder::format::{EventId, NearMissKind, Skip, Summary};
 use gradtape_recorder::read::Rank;
 use rustc_hash::FxHashSet;
-use serde::Serialize;
 
 const MOST_REMARKS_OF_A_KIND: usize = 5;
 const MOST_STREAKS_EXAMINED: usize = 8;
 
-#[derive(Clone, Debug, Serialize)]
 pub struct Remark {
-    /// `overflow`, `underflow` or `nonfinite`.
-    pub kind: &'static str,
     pub rank: u32,
-    #[serde(flatten)]
     pub place: Place,
-    pub text: String,
+    pub sign: Sign,
+}
+
+pub enum Sign {
+    /// With the share of the dtype's range that was reached.
+    Overflow(DType, f64),
+    /// With the share of a gradient that became 0.
+    Underflow(DType, f64),
+    /// An op gave these values, or they came in from outside. A streak of skips may have followed, up to this one.
+    NonFinite { stats: Stats, came_in: bool, skip: Option<Box<Skip>> },
 }
 
 /// The first few remarks, and only one for each line and module.
@@ -33,41 +36,31 @@ fn distinct(remarks: impl Iterator<Item = Remark>) -> impl Iterator<Item = Remar
         .take(MOST_REMARKS_OF_A_KIND)
 }
 
-fn describe(miss: &NearMiss) -> Option<(&'static str, String)> {
-    let (dtype, percent) = (DType::from_name(&miss.dtype)?, (miss.share * 100.0).floor());
-    match miss.kind {
-        NearMissKind::Overflow => Some((
-            "overflow",
-            format!("reached {}, {percent}% of the most that {dtype} holds", number(miss.share * dtype.largest())),
-        )),
-        NearMissKind::Underflow => {
-            Some(("underflow", format!("{percent}% of this gradient underflowed to zero in {dtype}")))
-        }
-        NearMissKind::Other => None,
-    }
-}
-
 /// The closest calls of each kind.
 pub(super) fn near_misses(run: &Run) -> Vec<Remark> {
     let of_ranks = run.ranks.iter().flat_map(|rank| records!(rank, Summary::NearMiss).map(move |miss| (rank, miss)));
     let mut misses = Vec::from_iter(of_ranks);
     misses.sort_by(|a, b| b.1.share.total_cmp(&a.1.share));
-    let of_kind = |wanted| {
-        distinct(misses.iter().filter(move |(_, miss)| miss.kind == wanted).filter_map(|(rank, miss)| {
-            let (kind, text) = describe(miss)?;
-            Some(Remark { kind, rank: rank.number, place: Place::of_site(rank, miss.op, miss.site), text })
+    let of_kind = |kind, sign: fn(DType, f64) -> Sign| {
+        distinct(misses.iter().filter(move |(_, miss)| miss.kind == kind).filter_map(move |(rank, miss)| {
+            let sign = sign(DType::from_name(&miss.dtype)?, miss.share);
+            Some(Remark { rank: rank.number, place: Place::of_site(rank, miss.op, miss.site), sign })
         }))
     };
-    of_kind(NearMissKind::Overflow).chain(of_kind(NearMissKind::Underflow)).collect()
+    of_kind(NearMissKind::Overflow, Sign::Overflow).chain(of_kind(NearMissKind::Underflow, Sign::Underflow)).collect()
+}
+
+fn non_finite(rank: &Rank, op: EventId, skip: Option<&Skip>) -> Option<Remark> {
+    let node = Node::get(rank, op)?;
+    let stats = node.outputs.iter().filter_map(|output| output.stats).find(|stats| !stats.is_finite())?;
+    let sign = Sign::NonFinite { stats, came_in: node.def().is_observation(), skip: skip.cloned().map(Box::new) };
+    Some(Remark { rank: rank.number, place: node.place(), sign })
 }
 
 /// Where non-finite values began that nobody asked for, and that came to nothing.
 pub(super) fn harmless(run: &Run) -> Vec<Remark> {
     let sightings = run.ranks.iter().flat_map(|rank| {
-        records!(rank, Summary::Sighting).filter(|sighting| sighting.began).filter_map(move |sighting| {
-            let node = Node::get(rank, sighting.op)?;
-            Some(Remark { kind: "nonfinite", rank: rank.number, place: node.place(), text: what_it_gave(&node)? })
-        })
+        records!(rank, Summary::Sighting).filter(|it| it.began).filter_map(|it| non_finite(rank, it.op, None))
     });
     distinct(run.ranks.iter().flat_map(skipped).chain(sightings)).collect()
 }
@@ -78,29 +71,16 @@ fn skipped(rank: &Rank) -> Vec<Remark> {
     let judge = Judge { rank, walker: &walker, lineage: &lineage };
     let remark = |streak: Streak| {
         let last = streak.skips.last()?;
-        let origin = judge.cause_of(last)?.origin.value;
-        let node = Node::get(rank, origin.op)?;
-        let sequel = match last.check {
-            Some(_) => format!("the scaler skipped {}", counted(last.streak.into(), "update")),
-            None => format!("the program gave up {}", counted(last.streak.into(), "batch")),
-        };
-        let text = format!("{}, and {sequel}", what_it_gave(&node)?);
-        Some(Remark { kind: "nonfinite", rank: rank.number, place: node.place(), text })
+        non_finite(rank, judge.cause_of(last)?.origin.value.op, Some(last))
     };
     streaks(rank).into_iter().take(MOST_STREAKS_EXAMINED).filter_map(remark).collect()
 }
 
-fn what_it_gave(node: &Node) -> Option<String> {
-    let stats = node.outputs.iter().filter_map(|output| output.stats).find(|stats| !stats.is_finite())?;
-    Some(format!("{} {}", if node.def().is_observation() { "came in with" } else { "gave" }, non_finite(&stats)))
-}
-
 /// A declaration that matches nothing is probably mistyped.
-pub(super) fn unused_declarations(run: &Run, added: &[Harmless]) -> Vec<String> {
+pub(super) fn unused_declarations(run: &Run, added: &[Harmless]) -> Vec<Harmless> {
     let recorded = run.ranks.iter().take(1).flat_map(|rank| &rank.start.harmless).map(|place| Harmless::parse(place));
     let is_used = |place: &Harmless| {
         run.ranks.iter().any(|rank| rank.names.sites().any(|(site, _)| place.covers(&rank.names, site)))
     };
-    let unused = recorded.chain(added.iter().cloned()).filter(|place| !is_used(place));
-    unused.map(|place| format!("{place} is declared harmless, but no op ran at such a line or module.")).collect()
+    recorded.chain(added.iter().cloned()).filter(|place| !is_used(place)).collect()
 }

@@ -1,12 +1,11 @@
 //! Spikes of the loss or the gradient norm: which batch came in, and which module first gave more than usual.
 
 use crate::replay::{keyframe_holding, stored_element};
-use crate::words::{number, series};
 use crate::{Node, Place, Run};
 use gradtape_kernels::Layout;
 use gradtape_ops::Dependence;
-use gradtape_recorder::format::{self, EventId, Leap, NameId, Phase, Summary, Tensor};
-use gradtape_recorder::read::Rank;
+use gradtape_recorder::format::{self, EventId, NameId, Phase, Summary, Tensor};
+use gradtape_recorder::read::{NumberedPass, Rank};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 use std::ops::Range;
@@ -24,35 +23,32 @@ const MOST_BATCH_TENSORS: usize = 4;
 const MOST_ROWS: u64 = 8;
 const MOST_WRITERS: usize = 16;
 
-#[derive(Clone, Debug, Serialize)]
-pub struct Spike {
-    pub step: u64,
-    /// Within the step, from 0.
-    pub pass: u32,
+pub struct Spike<'r> {
+    pub recorded: &'r format::Spike,
     pub rank: u32,
-    pub loss: Option<Leap>,
-    pub gradient_norm: Option<Leap>,
-    /// Both of those in words.
-    pub text: String,
-    /// The first op of the graph that gave much more than in the passes before.
-    pub began: Option<Place>,
-    /// That op's RMS over its usual one.
-    pub growth: Option<f64>,
-    pub batch: Vec<BatchTensor>,
-    /// The program's latest mark.
-    pub mark: Option<String>,
+    pub pass: &'r NumberedPass,
+    /// The first op of the graph that gave much more than in the passes before, and by what factor.
+    pub began: Option<(Place, f64)>,
+    pub batch: Vec<BatchTensor<Rows>>,
+    pub mark: Option<&'r str>,
     pub replayable: bool,
+}
+
+pub enum Rows {
+    /// The first few indices, and how many more there are.
+    Picked(Vec<f64>, u64),
+    Sliced(Range<u64>),
 }
 
 /// Data that the graph of a pass began from.
 #[derive(Clone, Debug, Serialize)]
-pub struct BatchTensor {
+pub struct BatchTensor<Rows = String> {
     /// As in `f32[32, 16]`.
     pub tensor: String,
     /// Where it was made, or cut from a data set.
     pub place: Place,
     /// Which rows of that data set, as in `64:96`.
-    pub rows: Option<String>,
+    pub rows: Option<Rows>,
     /// Its RMS over its usual one, if that is clearly more.
     pub growth: Option<f64>,
 }
@@ -97,24 +93,23 @@ fn beginning<'g, 'r>(growths: &'g [(Node<'r>, f64)]) -> Option<&'g (Node<'r>, f6
 }
 
 /// For `data[indices]`, if a keyframe has those.
-fn picked_rows(maker: &Node) -> Option<String> {
+fn picked_rows(maker: &Node) -> Option<Rows> {
     let indices = &maker.inputs.get(1).filter(|_| maker.traits().rows == Some(Dependence::Picked))?.tensor;
     let count = indices.layout.numel();
-    let first = (0..count.min(MOST_ROWS)).map(|at| Some(stored_element(maker, indices, at)?.to_string()));
-    let more = (count > MOST_ROWS).then(|| Some(format!("{} more", count - MOST_ROWS)));
-    first.chain(more).collect::<Option<Vec<_>>>().map(series)
+    let first = (0..count.min(MOST_ROWS)).map(|at| stored_element(maker, indices, at));
+    Some(Rows::Picked(first.collect::<Option<_>>()?, count.saturating_sub(MOST_ROWS)))
 }
 
 /// For `data[a:b]`. `whole` is the data set, unless the op that made it has been rotated out.
-fn sliced_rows(slice: &Layout, whole: Option<&Layout>) -> Option<String> {
+fn sliced_rows(slice: &Layout, whole: Option<&Layout>) -> Option<Rows> {
     let is_slice = whole.map_or(slice.offset > 0, |whole| slice.numel() < whole.numel());
     let stride = *whole.unwrap_or(slice).strides.first().filter(|_| is_slice)?;
     let last = (slice.span().end / slice.dtype.size_bytes() as u64).checked_sub(1)?;
-    Some(format!("{}:{}", slice.offset.checked_div(stride)?, last.checked_div(stride)? + 1))
+    Some(Rows::Sliced(slice.offset.checked_div(stride)?..last.checked_div(stride)? + 1))
 }
 
 /// `None` unless an input of the graph is a batch: new in this pass, or a slice of something older.
-fn as_batch(reader: &Node, tensor: &Tensor, first: EventId, growths: &[(Node, f64)]) -> Option<BatchTensor> {
+fn as_batch(reader: &Node, tensor: &Tensor, first: EventId, growths: &[(Node, f64)]) -> Option<BatchTensor<Rows>> {
     let is_old = tensor.storage < first;
     let maker = reader.writers_of(tensor).take(if is_old { MOST_WRITERS } else { 1 }).last();
     let whole = maker.as_ref().map(|(maker, output)| &maker.outputs[*output].tensor.layout);
@@ -130,7 +125,7 @@ fn as_batch(reader: &Node, tensor: &Tensor, first: EventId, growths: &[(Node, f6
     })
 }
 
-fn batch(rank: &Rank, events: Range<EventId>, growths: &[(Node, f64)]) -> Vec<BatchTensor> {
+fn batch(rank: &Rank, events: Range<EventId>, growths: &[(Node, f64)]) -> Vec<BatchTensor<Rows>> {
     let (mut seen, mut batch) = (FxHashSet::default(), Vec::new());
     let in_graph = Node::all_in(rank, events.clone()).filter(|node| node.node);
     for node in in_graph.filter(|node| node.phase() == Phase::Forward) {
@@ -142,32 +137,19 @@ fn batch(rank: &Rank, events: Range<EventId>, growths: &[(Node, f64)]) -> Vec<Ba
     batch
 }
 
-fn describe(rank: &Rank, spike: &format::Spike, spiking: &[EventId]) -> Option<Spike> {
+fn examine<'r>(rank: &'r Rank, spike: &'r format::Spike, spiking: &[EventId]) -> Option<Spike<'r>> {
     let last = EventId(spike.before.0.checked_sub(1)?);
     let numbered = rank.steps.pass_of(last)?;
     let first = numbered.pass.first_event;
     let events = first..spike.before.clamp(first, EventId(first.0.saturating_add(MOST_EVENTS_READ)));
     let growths = growths(rank, events.clone(), spiking);
-    let (began, growth) = beginning(&growths).map(|(node, growth)| (node.place(), *growth)).unzip();
-    let leaps = [("loss", spike.loss), ("gradient norm", spike.gradient_norm)];
-    let text = leaps.into_iter().filter_map(|(name, leap)| {
-        leap.map(|Leap { value, usual }| format!("the {name} leapt from {} to {}", number(usual), number(value)))
-    });
-    let mark = rank.summary.iter().rev().find_map(|record| match record {
-        Summary::Mark { before, text } if *before <= last => Some(text.clone()),
-        _ => None,
-    });
     Some(Spike {
-        step: numbered.step,
-        pass: numbered.number,
+        recorded: spike,
         rank: rank.number,
-        loss: spike.loss,
-        gradient_norm: spike.gradient_norm,
-        text: series(text),
-        began,
-        growth,
+        pass: numbered,
+        began: beginning(&growths).map(|(node, growth)| (node.place(), *growth)),
         batch: batch(rank, events, &growths),
-        mark,
+        mark: records!(rank, Summary::Mark { before, text } if *before <= last => text.as_str()).next_back(),
         replayable: keyframe_holding(rank, last).is_some(),
     })
 }
@@ -177,7 +159,7 @@ fn recorded(rank: &Rank) -> impl Iterator<Item = &format::Spike> {
 }
 
 /// The highest few, in the order of their steps, and how many there are in all.
-pub(super) fn spikes(run: &Run) -> (Vec<Spike>, usize) {
+pub(super) fn spikes(run: &Run) -> (Vec<Spike<'_>>, usize) {
     let mut all: Vec<_> = run.ranks.iter().flat_map(|rank| recorded(rank).map(move |spike| (rank, spike))).collect();
     let height = |spike: &format::Spike| {
         let leaps = spike.loss.into_iter().chain(spike.gradient_norm);
@@ -186,8 +168,8 @@ pub(super) fn spikes(run: &Run) -> (Vec<Spike>, usize) {
     all.sort_by(|a, b| height(b.1).total_cmp(&height(a.1)));
     let highest = all.iter().take(MOST_SPIKES);
     let mut listed: Vec<_> = highest
-        .filter_map(|(rank, spike)| describe(rank, spike, &Vec::from_iter(recorded(rank).map(|other| other.before))))
+        .filter_map(|(rank, spike)| examine(rank, spike, &Vec::from_iter(recorded(rank).map(|other| other.before))))
         .collect();
-    listed.sort_by_key(|spike| (spike.step, spike.pass, spike.rank));
+    listed.sort_by_key(|spike| (spike.pass.step, spike.pass.number, spike.rank));
     (listed, all.len())
 }

@@ -4,7 +4,7 @@ use super::Device;
 use super::fragmentation::Fragmentation;
 use super::history::{History, Life};
 use super::leak::{Finding, Leak};
-use super::remedies::Remedy;
+use super::remedies::{Estimate, Remedy};
 use super::shares::{Holder, Share, Weights, by_kind, by_line, by_module};
 use super::timeline::peak;
 use crate::describe::device_name;
@@ -42,9 +42,8 @@ pub struct Account {
     pub lines: Vec<Holder>,
     pub leak: Option<Leak>,
     pub fragmentation: Option<Fragmentation>,
-    pub remedies: Vec<Remedy>,
-    /// For a run that did not fail and leaks.
-    pub warning: Option<String>,
+    #[serde(skip)]
+    pub(crate) remedies: Vec<Estimate>,
 }
 
 impl Account {
@@ -64,8 +63,7 @@ impl Account {
     }
 
     pub(super) fn add_leak(&mut self, finding: Finding) {
-        let change = format!("stop keeping the tensor of {}", finding.leak.kept.place.short_line());
-        self.remedies.insert(0, Remedy { kind: "drop_reference", change, estimated_peak_bytes: peak(finding.mended) });
+        self.remedies.insert(0, (Remedy::DropReference(finding.leak.kept.place.clone()), peak(finding.mended)));
         self.leak = Some(finding.leak);
     }
 }

@@ -31,6 +31,14 @@ pub enum Way {
     Concatenation,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Period {
+    Step,
+    /// It grows within one step.
+    Batch,
+}
+
 #[derive(Clone, Debug, Serialize)]
 pub struct Leak {
     /// The tensor that the program keeps. Its `bytes` are all that have leaked.
@@ -39,8 +47,7 @@ pub struct Leak {
     /// As in `metric.scores`.
     pub variable: Option<String>,
     pub since_step: u64,
-    /// `step`, or `batch` where it grows within one step.
-    pub per: &'static str,
+    pub per: Period,
     pub growth_bytes: u64,
     /// The lines that made the leaked memory.
     pub pins: Vec<Holder>,
@@ -268,7 +275,7 @@ fn describe(
         way,
         variable: variable_of(history, keeper, main),
         since_step,
-        per: if per_step { "step" } else { "batch" },
+        per: if per_step { Period::Step } else { Period::Batch },
         growth_bytes: piled / if per_step { steps } else { main.rounds.max(1) },
         pins: by_line(history, weights, members).into_iter().take(MOST_PINS).collect(),
         steps_left: None,

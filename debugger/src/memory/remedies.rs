@@ -4,21 +4,25 @@ use super::history::{History, Life};
 use super::shares::{Weights, ancestors};
 use super::timeline::{Span, peak};
 use super::{Kind, total};
+use crate::Place;
 use gradtape_recorder::format::{EventId, NameId, Phase};
-use serde::Serialize;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 const MOST_MODULES_TRIED: usize = 12;
-const SHARES_OF_BATCH: [(u64, &str); 4] = [(2, "half"), (4, "a quarter of"), (8, "an eighth of"), (16, "a 16th of")];
+const DIVISORS_OF_BATCH: [u64; 4] = [2, 4, 8, 16];
 
-#[derive(Clone, Debug, Serialize)]
-pub struct Remedy {
-    /// `drop_reference`, `checkpoint` or `smaller_batch`.
-    pub kind: &'static str,
-    pub change: String,
-    pub estimated_peak_bytes: u64,
+#[derive(Clone, Debug)]
+pub(crate) enum Remedy {
+    /// To the tensor that is made there.
+    DropReference(Place),
+    /// A module's path, or a family's, as in `layers.*`.
+    Checkpoint(String),
+    DivideBatch(u64),
 }
+
+/// A remedy, and the peak with it.
+pub(crate) type Estimate = (Remedy, u64);
 
 /// One call of a module that would be checkpointed.
 struct Visit<'h> {
@@ -95,7 +99,7 @@ fn checkpointed(history: &History, request: Option<&Life>, module: &str) -> u64 
     peak(spans)
 }
 
-fn checkpointing(history: &History, request: Option<&Life>) -> Option<Remedy> {
+fn checkpointing(history: &History, request: Option<&Life>) -> Option<Estimate> {
     let mut by_site: BTreeMap<NameId, u64> = BTreeMap::new();
     for life in history.lives.iter().filter(|life| life.kind == Kind::Activation) {
         let bytes = life.site.map(|site| by_site.entry(site).or_default());
@@ -114,13 +118,8 @@ fn checkpointing(history: &History, request: Option<&Life>) -> Option<Remedy> {
         .into_iter()
         .take(MOST_MODULES_TRIED)
         .map(|(module, _)| (checkpointed(history, request, &module), module));
-    let (estimated_peak_bytes, module) = tried.min_by_key(|(peak, module)| (*peak, Reverse(module.len())))?;
-    let change = match module.strip_suffix('*') {
-        Some("") => "checkpoint each of the model's numbered layers".to_owned(),
-        Some(stem) => format!("checkpoint each module in {}", stem.trim_end_matches('.')),
-        None => format!("checkpoint module {module}"),
-    };
-    Some(Remedy { kind: "checkpoint", change, estimated_peak_bytes })
+    let (peak, module) = tried.min_by_key(|(peak, module)| (*peak, Reverse(module.len())))?;
+    Some((Remedy::Checkpoint(module), peak))
 }
 
 /// In the earlier pass most like a forward pass that failed: what it began with, and by what factor all that it had
@@ -145,7 +144,7 @@ pub(super) fn whole_pass(history: &History, request: &Life) -> Option<u64> {
 }
 
 /// The largest share that fits. All that a pass computes from more than weights is taken to shrink with the batch.
-fn smaller_batch(history: &History, weights: &Weights, request: Option<&Life>, capacity: u64) -> Option<Remedy> {
+fn smaller_batch(history: &History, weights: &Weights, request: Option<&Life>, capacity: u64) -> Option<Estimate> {
     if !history.has_batches {
         return None;
     }
@@ -157,11 +156,10 @@ fn smaller_batch(history: &History, weights: &Weights, request: Option<&Life>, c
             && !(is_data_set || life.lineage.from_weights || weights.behind(life).is_some())
     };
     let spans: Vec<_> = history.lives.iter().chain(request).map(|life| (Span::of(life), shrinks(life))).collect();
-    let mut remedies = SHARES_OF_BATCH.into_iter().map(|(divisor, share)| {
+    let mut remedies = DIVISORS_OF_BATCH.into_iter().map(|divisor| {
         let shrunk =
             |&(span, shrinks): &(Span, bool)| Span { bytes: span.bytes / if shrinks { divisor } else { 1 }, ..span };
-        let estimated_peak_bytes = peak(spans.iter().map(shrunk));
-        Remedy { kind: "smaller_batch", change: format!("use {share} the batch"), estimated_peak_bytes }
+        (Remedy::DivideBatch(divisor), peak(spans.iter().map(shrunk)))
     });
     // The rest of a pass that failed needs room too.
     let fixed = peak(spans.iter().filter(|(span, shrinks)| span.outlasts_trace() && !shrinks).map(|(span, _)| *span));
@@ -169,17 +167,17 @@ fn smaller_batch(history: &History, weights: &Weights, request: Option<&Life>, c
     let capacity = fixed.saturating_add((capacity.saturating_sub(fixed) as f64 / growth) as u64);
     remedies
         .clone()
-        .find(|remedy| remedy.estimated_peak_bytes <= capacity)
+        .find(|(_, peak)| *peak <= capacity)
         .or_else(|| if growth > 1.0 { remedies.next_back() } else { remedies.next() })
 }
 
 /// Those that lower the peak by a tenth, or far enough to fit.
-pub(super) fn for_peak(history: &History, weights: &Weights, request: Option<&Life>, capacity: u64) -> Vec<Remedy> {
+pub(super) fn for_peak(history: &History, weights: &Weights, request: Option<&Life>, capacity: u64) -> Vec<Estimate> {
     let now = peak(history.lives.iter().chain(request).map(|life| Span::of(life)));
     let enough = if now > capacity { capacity.max(now / 10 * 9) } else { now / 10 * 9 };
     let remedies =
         checkpointing(history, request).into_iter().chain(smaller_batch(history, weights, request, capacity));
-    remedies.filter(|remedy| remedy.estimated_peak_bytes <= enough).collect()
+    remedies.filter(|(_, peak)| *peak <= enough).collect()
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use super::account::Account;
 use super::history::History;
 use super::leak::{self, Finding};
 use super::shares::Weights;
-use super::{Device, explain, remedies};
+use super::{Device, remedies};
 use gradtape_recorder::format::{EventId, Usage};
 use gradtape_recorder::read::{NumberedPass, Rank};
 
@@ -54,7 +54,6 @@ pub(crate) fn review(ranks: &[Rank], limit: Option<u64>) -> Option<Account> {
     if let Some(mut found) = ongoing_leak(rank, usage.device, usage.peak_bytes) {
         let room = account.capacity_bytes.map(|capacity| capacity.saturating_sub(account.peak_bytes));
         found.leak.steps_left = room.and_then(|room| room.checked_div(found.leak.growth_bytes));
-        account.warning = Some(explain::warning(rank, &found.leak, account.capacity_bytes));
         account.add_leak(found);
     }
     Some(account)

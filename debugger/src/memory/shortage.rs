@@ -2,10 +2,11 @@
 
 use super::account::{Account, Cause};
 use super::history::{History, Life};
+use super::peak::{self, Peak};
 use super::refusal::Refusal;
 use super::shares::{Holder, Weights};
 use super::{Allocation, Kind, fragmentation, leak, remedies, total};
-use crate::Node;
+use crate::{Framework, Node};
 use gradtape_recorder::format::Phase;
 use gradtape_recorder::read::Rank;
 
@@ -13,8 +14,14 @@ pub(crate) struct Shortage<'r> {
     pub refusal: Refusal<'r>,
     pub cause: Cause,
     pub account: Account,
-    pub(super) history: History<'r>,
-    pub(super) request: Life,
+    pub request: Allocation,
+    pub live_bytes: u64,
+    pub peak: Peak,
+    /// No event on the way to it is missing.
+    pub is_whole: bool,
+    pub has_expandable_segments: bool,
+    /// The request may be for a sum of gradients that autograd would have made in place, had nothing recorded it.
+    pub may_be_avoidable: bool,
 }
 
 /// The part of the capacity that was neither the allocator's nor free.
@@ -77,7 +84,18 @@ impl<'r> Shortage<'r> {
         if let Some(found) = leak.filter(|found| leaked.is_some() || found.is_ongoing) {
             account.add_leak(found);
         }
-        Shortage { refusal, cause, account, history, request }
+        let joins_gradients = request.site.is_some_and(|site| crate::node::joins_gradients(rank, site));
+        Shortage {
+            refusal,
+            cause,
+            account,
+            peak: peak::find(&history, &request),
+            request: request.allocation,
+            live_bytes: history.live_bytes,
+            is_whole: history.is_whole,
+            has_expandable_segments: history.segments.iter().any(|segment| segment.is_expandable),
+            may_be_avoidable: joins_gradients && Framework::of(rank) == Framework::Torch,
+        }
     }
 
     /// The line to change comes first.

@@ -6,7 +6,7 @@
 
 use super::{Difference, Fidelity, Replay, Request, Room, Target};
 use crate::describe::device_name;
-use crate::memory::{Change, Device, Inventory, Refusal, Segment, Shortage};
+use crate::memory::{Change, Device, Inventory, Period, Refusal, Segment, Shortage};
 use crate::{Error, Place, Run, unanswerable};
 use bytesize::ByteSize;
 use gradtape_engine::raw::{Allocator, PaperDriver};
@@ -205,7 +205,8 @@ fn replay(run: &Run, rank: &Rank, refusal: Option<Refusal>, limit: Option<u64>) 
         && room.refused.is_none()
     {
         let account = Shortage::of(rank, refusal).account;
-        let (leak, left) = (account.leak.filter(|leak| leak.per == "step"), capacity.saturating_sub(room.peak_bytes));
+        let (leak, left) =
+            (account.leak.filter(|leak| leak.per == Period::Step), capacity.saturating_sub(room.peak_bytes));
         room.steps_left = leak.and_then(|leak| left.checked_div(leak.growth_bytes));
         room.estimated_peak_bytes = account.whole_pass_bytes;
     }

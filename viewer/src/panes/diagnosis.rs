@@ -7,8 +7,8 @@ use crate::widgets::{
     self, Ink, ROW_HEIGHT, badge, card, dim, link, op_link, op_name, remark, row, section, section_with, size,
 };
 use egui::{Color32, RichText, Ui, pos2, vec2};
-use gradtape_debugger::diagnose::{Diagnosis, Failure, Hop, Remark, Spike};
-use gradtape_debugger::memory::{Account, Holder};
+use gradtape_debugger::diagnose::{Diagnosis, Failure, Hop, Memory, Remark, Spike};
+use gradtape_debugger::memory::Holder;
 use gradtape_debugger::words::counted;
 
 pub type Answer = Result<Diagnosis, gradtape_debugger::Error>;
@@ -94,8 +94,13 @@ fn holders(ui: &mut Ui, title: &str, holders: &[Holder], rank: u32, explorer: &m
     }
 }
 
-fn memory(ui: &mut Ui, account: &Account, blamed: Option<&[Holder]>, explorer: &mut Explorer) {
-    if let Some(warning) = &account.warning {
+fn memory(
+    ui: &mut Ui,
+    Memory { account, remedies, warning }: &Memory,
+    blamed: Option<&[Holder]>,
+    explorer: &mut Explorer,
+) {
+    if let Some(warning) = warning {
         advice(ui, "Leak", warning, palette(ui).warning);
     }
     match &account.leak {
@@ -105,9 +110,9 @@ fn memory(ui: &mut Ui, account: &Account, blamed: Option<&[Holder]>, explorer: &
     if let Some(leak) = account.leak.as_ref().filter(|leak| leak.pins.len() > 1) {
         holders(ui, "What it keeps alive", &leak.pins, account.rank, explorer);
     }
-    if !account.remedies.is_empty() {
+    if !remedies.is_empty() {
         section(ui, "Estimated peak if you");
-        for remedy in &account.remedies {
+        for remedy in remedies {
             ui.horizontal_top(|ui| {
                 let figure = ui.label(RichText::new(size(remedy.estimated_peak_bytes)).font(strong(12.0)));
                 ui.add_space((60.0 - figure.rect.width()).max(0.0));

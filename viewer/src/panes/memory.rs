@@ -135,8 +135,8 @@ fn alive(ui: &mut Ui, snapshot: &Snapshot, cursor: EventId) -> Option<EventId> {
 }
 
 fn limits(diagnosis: Option<&Diagnosis>, rank: &Rank, device: Device) -> Option<Limits> {
-    let account =
-        diagnosis?.memory.as_ref().filter(|it| it.rank == rank.number && it.device == device_name(rank, device))?;
+    let account = diagnosis?.memory.as_ref().map(|memory| &memory.account);
+    let account = account.filter(|it| it.rank == rank.number && it.device == device_name(rank, device))?;
     let failure = diagnosis?.failure.as_ref().zip(account.requested_bytes);
     let refused = failure.map(|(it, request)| (it.place.event, account.peak_bytes.saturating_sub(request), request));
     Some(Limits { capacity_bytes: account.room_bytes(), refused })
@@ -165,7 +165,7 @@ impl MemoryPane {
 
     /// The user's choice, or else the device that ran out, or else the fullest.
     fn device(&self, chart: &Chart, rank: &Rank, diagnosis: Option<&Diagnosis>) -> Option<Device> {
-        let blamed = diagnosis.and_then(|diagnosis| diagnosis.memory.as_ref());
+        let blamed = diagnosis.and_then(|diagnosis| Some(&diagnosis.memory.as_ref()?.account));
         let named =
             chart.devices.keys().copied().find(|&it| blamed.is_some_and(|of| of.device == device_name(rank, it)));
         self.device.filter(|device| chart.devices.contains_key(device)).or(named).or(chart.fullest())

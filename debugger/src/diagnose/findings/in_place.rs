@@ -4,15 +4,9 @@
 //! Backward visits ops from the latest to the earliest, so the one that failed is the latest which it had not reached,
 //! and which saved such a tensor that was written to afterwards.
 
-use super::error::{self, numbers_in};
-use super::rule::Rule;
-use crate::describe::label_text;
-use crate::diagnose::failure::{Explanation, Failure, Hop};
-use crate::diagnose::search::incident::Incident;
-use crate::replay::Witness;
-use crate::words::counted;
-use crate::{Framework, Node, Run};
-use gradtape_ops::{Saves, Special, Syntax, aten};
+use super::error::numbers_in;
+use crate::{Framework, Node};
+use gradtape_ops::{Saves, Special, aten};
 use gradtape_recorder::format::{Effect, EventId, Phase, Raised, Tensor};
 use gradtape_recorder::read::Rank;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -21,10 +15,9 @@ const WORDS: &str = "modified by an inplace operation";
 const MOST_EVENTS_SINCE_SAVED: u64 = 2_000_000;
 
 pub struct ModifiedInPlace<'r> {
-    raised: &'r Raised,
     /// The first write since the tensor was saved. The suspect has the later ones.
-    write: Node<'r>,
-    suspect: Suspect<'r>,
+    pub write: Node<'r>,
+    pub suspect: Suspect<'r>,
 }
 
 /// What the error says of the tensor.
@@ -56,14 +49,14 @@ impl Complaint<'_> {
 }
 
 /// An op that may have saved the tensor, and the writes to it since, latest first.
-struct Suspect<'r> {
-    saver: Node<'r>,
-    tensor: Tensor,
-    is_result: bool,
-    writes: Vec<Node<'r>>,
+pub struct Suspect<'r> {
+    pub saver: Node<'r>,
+    pub tensor: Tensor,
+    pub is_result: bool,
+    pub writes: Vec<Node<'r>>,
     /// Which of these hold, the weightiest first: the op led to the loss, it has a derivative of its own, its name
     /// fits, and the versions fit.
-    fit: [bool; 4],
+    pub fit: [bool; 4],
 }
 
 /// The tensors that an op's derivative may need, and whether each is a result. In a custom function, any.
@@ -125,43 +118,7 @@ fn likeliest<'r>(rank: &'r Rank, complaint: &Complaint, before: EventId) -> Opti
     best
 }
 
-fn advice(write: &Node) -> &'static str {
-    match write.traits().syntax {
-        _ if write.phase() == Phase::Optimizer => {
-            "run every backward pass before the optimizer's step, or detach what is carried over from before it"
-        }
-        Syntax::Operator => "compute a new tensor, as x = x + y does and x += y does not",
-        Syntax::Assignment => "write into a clone, or collect the pieces and stack them",
-        Syntax::Method => "use the form of this op that returns a new tensor, or give it a clone",
-    }
-}
-
-impl<'r> Rule<'r> for ModifiedInPlace<'r> {
-    fn find(_: &'r Run, incident: &Incident<'r>) -> Option<Self> {
-        let (rank, raised) = (incident.rank, incident.error()?);
-        let mut suspect = likeliest(rank, &Complaint::parse(&raised.message, Framework::of(rank))?, raised.before)?;
-        Some(ModifiedInPlace { raised, write: suspect.writes.pop()?, suspect })
-    }
-
-    fn op(&self) -> Option<&Node<'r>> {
-        Some(&self.write)
-    }
-
-    fn describe(&self, incident: &Incident) -> Failure {
-        let Suspect { saver, tensor, is_result, writes, fit: [.., versions_fit] } = &self.suspect;
-        let name = saver.label(tensor).map(|label| format!(" ({})", label_text(label))).unwrap_or_default();
-        let (layout, op, role) = (&tensor.layout, saver.place().op_at(), if *is_result { "result" } else { "input" });
-        let mut text = format!("This op overwrote the {layout}{name} that {op} had saved for backward, as its {role}.");
-        if let Some(last) = writes.first() {
-            let more = counted(writes.len() as u64, "more write");
-            text += &format!(" {more} followed, the last by {}.", last.place().op_at());
-        }
-        if !versions_fit {
-            text += " The recorded writes do not add up to those versions, so this is the likeliest one only.";
-        }
-        let explanation = Explanation::new("modified_in_place", text).advising(advice(&self.write));
-        let path = vec![Hop::at(saver, format!("saves {layout}")), Hop::at(&self.write, "overwrites it")];
-        let witness = Some(Witness { saved_by: Some(saver.id), ..Witness::new(&self.write, None) });
-        Failure { witness, ..error::mistake(incident.rank, self.raised, self.op(), explanation, path) }
-    }
+pub fn find<'r>(rank: &'r Rank, raised: &Raised) -> Option<ModifiedInPlace<'r>> {
+    let mut suspect = likeliest(rank, &Complaint::parse(&raised.message, Framework::of(rank))?, raised.before)?;
+    Some(ModifiedInPlace { write: suspect.writes.pop()?, suspect })
 }

@@ -1,10 +1,7 @@
 //! Shapes or dtypes that do not fit: where each operand came from, and what differs from the pass that went well.
 
-use super::error::{self, LONGEST_TRAIL, brings_data, provenance};
-use super::rule::Rule;
-use crate::diagnose::failure::{Explanation, Failure, Hop};
-use crate::diagnose::search::incident::Incident;
-use crate::{Node, Run};
+use super::error::{self, LONGEST_TRAIL};
+use crate::Node;
 use gradtape_kernels::{DType, Layout};
 use gradtape_recorder::format::{EventId, NameId, Phase, Raised, Tensor};
 use gradtape_recorder::read::Rank;
@@ -19,17 +16,16 @@ const MOST_PASSES_BACK: usize = 4;
 const MOST_OPERANDS_TOLD: usize = 4;
 
 pub struct Mismatch<'r> {
-    raised: &'r Raised,
-    aspect: Aspect,
-    op: Option<Node<'r>>,
+    pub aspect: Aspect,
+    pub op: Option<Node<'r>>,
     /// Of its first few inputs.
-    makers: Vec<Option<Node<'r>>>,
-    change: Option<Change<'r>>,
+    pub makers: Vec<Option<Node<'r>>>,
+    pub change: Option<Change<'r>>,
     /// From where the change began, each op with what it handed on.
-    trail: Vec<(Node<'r>, Layout)>,
+    pub trail: Vec<(Node<'r>, Layout)>,
 }
 
-enum Change<'r> {
+pub enum Change<'r> {
     /// The op passed in an earlier step, with this input as `old`.
     Input {
         input: usize,
@@ -47,7 +43,7 @@ enum Change<'r> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Aspect {
+pub enum Aspect {
     Shape,
     Dtype,
 }
@@ -145,13 +141,6 @@ impl<'r> History<'r> {
     }
 }
 
-fn beginning(first: &Node, layout: &Layout) -> String {
-    match brings_data(first) {
-        true => format!("the {layout} that came in at {}", first.place().short_line()),
-        false => format!("{}, which gave {layout}", first.place().op_at()),
-    }
-}
-
 /// Of the operands, the one whose dtype is the least likely to be meant: not the model's own, nor the usual f32.
 fn odd_dtype(node: &Node) -> Option<usize> {
     let dtype = |input: usize| node.inputs[input].tensor.layout.dtype;
@@ -167,70 +156,23 @@ fn odd_dtype(node: &Node) -> Option<usize> {
     (0..node.inputs.len()).rev().max_by_key(oddness)
 }
 
-impl Mismatch<'_> {
-    fn operand_text(&self, input: usize) -> Option<String> {
-        let op = self.op.as_ref()?;
-        let (name, tensor) = (op.parameter_of(input).unwrap_or_default(), &op.inputs[input].tensor);
-        let origin = provenance(op, tensor, self.makers[input].as_ref()).map(|origin| format!(", {origin}"));
-        Some(format!("Its {name} is {}{}.", tensor.layout, origin.unwrap_or_default()))
-    }
-
-    fn change_text(&self) -> Option<String> {
-        let start = self.trail.first().map(|(first, new)| beginning(first, new));
-        Some(match self.change.as_ref()? {
-            Change::Input { input, old, step } => {
-                let name = self.op.as_ref()?.parameter_of(*input).unwrap_or_default();
-                let start = start.map(|start| format!(" The change begins with {start}.")).unwrap_or_default();
-                format!("At step {step} this op passed, and its {name} was {old}.{start}")
-            }
-            Change::OddDtype(dtype) => format!("The {} begins with {}.", dtype.name(), start?),
-            Change::Result { node, new, old, step } => {
-                format!("This pass first differs in {}, where step {step} had {old}.", beginning(node, new))
-            }
-        })
-    }
-}
-
-impl<'r> Rule<'r> for Mismatch<'r> {
-    fn find(_: &'r Run, incident: &Incident<'r>) -> Option<Self> {
-        let (rank, raised) = (incident.rank, incident.error()?);
-        let aspect = Aspect::of(raised)?;
-        let Some(op) = error::raising_op(rank, raised) else {
-            let change = Some(History::before(rank, raised.before).changed_result(aspect)?);
-            return Some(Mismatch { raised, aspect, op: None, makers: Vec::new(), change, trail: Vec::new() });
-        };
-        let history = History::before(rank, EventId(op.id.0.saturating_add(1)));
-        let makers = op.inputs.iter().take(MOST_OPERANDS_TOLD).map(|input| history.maker(&op, &input.tensor)).collect();
-        let (change, trail) = if let Some((input, old)) = history.changed_input(&op, aspect) {
-            let trail = history.trail(&op, input, |node| Some(history.changed_input(node, aspect)?.0));
-            (Some(Change::Input { input, old, step: history.like(&op)?.step() }), trail)
-        } else if let Some(input) = odd_dtype(&op).filter(|_| aspect == Aspect::Dtype) {
-            let dtype = op.inputs[input].tensor.layout.dtype;
-            let trail =
-                history.trail(&op, input, |node| node.inputs.iter().position(|it| it.tensor.layout.dtype == dtype));
-            (Some(Change::OddDtype(dtype)), trail)
-        } else {
-            (None, Vec::new())
-        };
-        Some(Mismatch { raised, aspect, op: Some(op), makers, change, trail })
-    }
-
-    fn op(&self) -> Option<&Node<'r>> {
-        self.op.as_ref()
-    }
-
-    fn describe(&self, incident: &Incident) -> Failure {
-        let operands = (0..self.makers.len()).filter_map(|input| self.operand_text(input));
-        let text = Vec::from_iter(operands.chain(self.change_text())).join(" ");
-        let explanation = match (self.aspect, self.trail.first()) {
-            (Aspect::Shape, _) => Explanation::new("shape_mismatch", text),
-            (Aspect::Dtype, first) => {
-                let advice = first.map(|(first, _)| format!("convert it at {}", first.place().short_line()));
-                Explanation { mechanism: "dtype_mismatch", text, advice }
-            }
-        };
-        let hops = self.trail.iter().map(|(node, layout)| Hop::at(node, layout.to_string()));
-        let path = hops.chain(self.op.iter().map(|op| Hop::at(op, "refuses it"))).collect();
-        error::mistake(incident.rank, self.raised, self.op(), explanation, path)
-    }
+pub fn find<'r>(rank: &'r Rank, raised: &Raised) -> Option<Mismatch<'r>> {
+    let aspect = Aspect::of(raised)?;
+    let Some(op) = error::raising_op(rank, raised) else {
+        let change = Some(History::before(rank, raised.before).changed_result(aspect)?);
+        return Some(Mismatch { aspect, op: None, makers: Vec::new(), change, trail: Vec::new() });
+    };
+    let history = History::before(rank, EventId(op.id.0.saturating_add(1)));
+    let makers = op.inputs.iter().take(MOST_OPERANDS_TOLD).map(|input| history.maker(&op, &input.tensor)).collect();
+    let (change, trail) = if let Some((input, old)) = history.changed_input(&op, aspect) {
+        let trail = history.trail(&op, input, |node| Some(history.changed_input(node, aspect)?.0));
+        (Some(Change::Input { input, old, step: history.like(&op)?.step() }), trail)
+    } else if let Some(input) = odd_dtype(&op).filter(|_| aspect == Aspect::Dtype) {
+        let dtype = op.inputs[input].tensor.layout.dtype;
+        let trail = history.trail(&op, input, |node| node.inputs.iter().position(|it| it.tensor.layout.dtype == dtype));
+        (Some(Change::OddDtype(dtype)), trail)
+    } else {
+        (None, Vec::new())
+    };
+    Some(Mismatch { aspect, op: Some(op), makers, change, trail })
 }

@@ -1,40 +1,17 @@
-//! An incident in words: the harm in a sentence, and then what its finding says.
+//! What an incident came to, in a sentence.
 
-use super::failure::Failure;
-use super::findings::{self, Finding};
-use super::origin::cause::Cause;
-use super::search::incident::{Incident, Spread, Symptom, Waiting};
-use super::search::skips::Stall;
+use super::ending::{harm_of_absence, harm_of_exit};
+use crate::Place;
 use crate::describe::label_text;
-use crate::memory::Cause as Shortage;
+use crate::diagnose::findings::{self, non_finite::applied_gradient};
+use crate::diagnose::origin::cause::Cause;
+use crate::diagnose::search::incident::{Incident, Spread, Symptom};
+use crate::diagnose::search::skips::Stall;
 use crate::node::traits_at;
-use crate::words::{capitalised, counted, grouped, number, ranks};
-use crate::{Node, Place, Run};
+use crate::words::{counted, grouped, number};
 use gradtape_ops::{Decision, aten};
 use gradtape_recorder::format::{Harm, HarmKind, Role};
 use gradtape_recorder::read::Rank;
-
-/// Where it began.
-pub(super) fn place(run: &Run, incident: &Incident) -> Place {
-    let rank = incident.rank;
-    match (&incident.cause, &incident.absence, incident.symptom) {
-        (Some(cause), ..) => cause.place(rank),
-        (_, Some(absence), _) => absence.place.clone(),
-        (.., Symptom::Error(raised)) => findings::place_of_error(run, rank, raised),
-        (.., Symptom::Exit(exit)) => findings::exit::place(rank, exit),
-        (.., symptom) => Place::of_event(rank, symptom.event()),
-    }
-}
-
-/// The name of the gradient that carried the value into an update.
-fn applied_gradient(rank: &Rank, cause: &Cause) -> Option<String> {
-    cause.path.windows(2).rev().find_map(|pair| {
-        let (from, to) = (Node::get(rank, pair[0].0.op)?, Node::get(rank, pair[1].0.op)?);
-        let storage = from.outputs.get(pair[0].0.output)?.tensor.storage;
-        let input = to.inputs.iter().find(|input| input.tensor.storage == storage)?;
-        to.label(&input.tensor).filter(|label| label.role == Role::Gradient).map(label_text)
-    })
-}
 
 fn of_harm(rank: &Rank, harm: &Harm, cause: &Cause) -> String {
     let kind = cause.last().kind.name();
@@ -58,7 +35,7 @@ fn of_harm(rank: &Rank, harm: &Harm, cause: &Cause) -> String {
             format!("{kind} in a model's output decided {what} at {line}, in step {step}")
         }
         (HarmKind::State, Some(label)) if label.role != Role::Buffer && cause.passes_backward(rank) => {
-            match applied_gradient(rank, cause) {
+            match applied_gradient(rank, cause).map(label_text) {
                 Some(gradient) => format!("{kind} in {gradient}, applied at step {step}"),
                 None => format!("{kind} in {}, from a gradient applied at step {step}", label_text(label)),
             }
@@ -103,73 +80,33 @@ fn of_stall(rank: &Rank, Stall { first, last, lost }: Stall, cause: &Cause) -> S
 }
 
 /// What went wrong in the end. `aside` ends its first sentence.
-fn harm(run: &Run, incident: &Incident, aside: &str) -> String {
+pub fn harm(incident: &Incident, aside: &str) -> String {
     let (rank, step) = (incident.rank, incident.step());
     let first = match (incident.symptom, &incident.cause, &incident.spread) {
         (Symptom::Harm(harm), Some(cause), _) => of_harm(rank, harm, cause),
         (Symptom::Stall(stall), Some(cause), _) => of_stall(rank, stall, cause),
         (Symptom::Sent(..), _, Some(Spread { first, .. })) => {
-            return format!("On rank {}: {}", first.rank.number, headline(run, first));
+            return format!("On rank {}: {}", first.rank.number, harm(first, ""));
         }
         (Symptom::Error(raised), Some(cause), _) => {
-            let line = findings::place_of_error(run, rank, raised).short_line();
+            let line = findings::place_of_error(rank, raised).short_line();
             format!("{} led to {} at {line}, step {step}", cause.last().kind.name(), raised.class)
         }
         (Symptom::Error(raised), ..) => {
             let what = if raised.memory.is_some() { "Out of memory" } else { &raised.class };
-            format!("{what} at step {}{}", place(run, incident).step, if raised.caught { ", caught" } else { "" })
+            format!("{what} at step {}{}", findings::place(incident).step, if raised.caught { ", caught" } else { "" })
         }
-        (Symptom::Exit(exit), ..) => findings::exit::harm(exit, step),
+        (Symptom::Exit(exit), ..) => harm_of_exit(exit, step),
         (Symptom::Recheck(_), ..) => format!("An op gave two results for the same inputs at step {step}"),
-        _ => incident.absence.as_ref().map(findings::absence::harm).unwrap_or_default(),
+        _ => incident.absence.as_ref().map(harm_of_absence).unwrap_or_default(),
     };
     let lasted = !incident.symptom.is(HarmKind::State) && incident.later.iter().any(|it| it.is(HarmKind::State));
     let ending = match incident.later.last() {
         Some(Symptom::Error(raised)) if !raised.caught => {
-            let line = findings::place_of_error(run, rank, raised).short_line();
+            let line = findings::place_of_error(rank, raised).short_line();
             format!(" The run ended with {} at {line}.", raised.class)
         }
         _ => String::new(),
     };
     format!("{first}{aside}{}.{ending}", if lasted { ", and from then on in the model" } else { "" })
-}
-
-pub(super) fn headline(run: &Run, incident: &Incident) -> String {
-    harm(run, incident, "")
-}
-
-fn of_shortage(failure: &Failure) -> Option<String> {
-    let why = match failure.cause? {
-        Shortage::Peak => "a peak",
-        Shortage::Leak => "a leak",
-        Shortage::Fragmentation => "fragmentation",
-    };
-    let line = failure.holders.as_ref()?.first().map(|first| format!(" at {}", first.place.short_line()));
-    Some(format!(": {why}{}", line.unwrap_or_default()))
-}
-
-fn of_spread(rank: &Rank, spread: &Spread) -> Option<String> {
-    let through = Node::get(rank, spread.through).filter(|_| !spread.harmed.is_empty())?;
-    let harmed = ranks(&Vec::from_iter(spread.harmed.iter().copied()));
-    Some(format!(" It began on rank {}, left by {}, and harmed {harmed}.", rank.number, through.place().op_at()))
-}
-
-fn of_waiting(Waiting { ranks: waiters, place, seconds }: &Waiting) -> String {
-    let time = seconds.map(|seconds| format!(", for {} s or more", number(seconds.floor()))).unwrap_or_default();
-    format!(" {} waited for it in {}, in step {}{time}.", capitalised(&ranks(waiters)), place.op_at(), place.step)
-}
-
-pub(super) fn failure(run: &Run, incident: &Incident) -> Failure {
-    let mut failure = Finding::of(run, incident).map(|finding| finding.describe(incident)).unwrap_or_default();
-    if let Some(spread) = &incident.spread {
-        failure.explanation.extend(of_spread(incident.rank, spread));
-        failure.spread_to = spread.harmed.iter().copied().collect();
-    }
-    if let Some(waiting) = &incident.waiting {
-        // An error's own message may have no full stop.
-        failure.explanation += if failure.explanation.ends_with('.') { "" } else { "." };
-        failure.explanation += &of_waiting(waiting);
-    }
-    let harm = harm(run, incident, &of_shortage(&failure).unwrap_or_default());
-    Failure { harm, rank: incident.guilty_rank(), waiting: incident.waiting.clone(), ..failure }
 }

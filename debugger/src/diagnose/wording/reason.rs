@@ -1,8 +1,8 @@
 //! The reason for a non-finite value, in words.
 
-use crate::diagnose::failure::Explanation;
+use super::terms::{advice, terms};
+use crate::diagnose::failure::Failure;
 use crate::diagnose::origin::reason::{Emptiness, Misuse, Overflow, Reason};
-use crate::diagnose::terms::{advice, terms};
 use crate::words::{counted, number, series};
 use crate::{Framework, Node, Place};
 use gradtape_kernels::DType;
@@ -19,8 +19,8 @@ pub struct Words<'a> {
     pub absent: Option<String>,
 }
 
-pub fn lost() -> Explanation {
-    Explanation::new(
+pub fn lost() -> Failure {
+    Failure::new(
         "lost",
         "The trail leads to ops that are missing from the trace, or further back than gradtape follows.",
     )
@@ -28,12 +28,12 @@ pub fn lost() -> Explanation {
 
 impl Words<'_> {
     /// With the remedy that the op's row has.
-    fn of_hazard(&self, mechanism: &'static str, text: impl Into<String>) -> Explanation {
+    fn of_hazard(&self, mechanism: &'static str, text: impl Into<String>) -> Failure {
         let advice = self.node.traits().remedy.map(|remedy| advice(remedy, self.framework).to_owned());
-        Explanation { mechanism, text: text.into(), advice }
+        Failure { advice, ..Failure::new(mechanism, text) }
     }
 
-    fn empty_average(&self, emptiness: Emptiness) -> Explanation {
+    fn empty_average(&self, emptiness: Emptiness) -> Failure {
         let name = self.node.base_name();
         let said = |text: String| self.of_hazard("empty_average", text);
         match emptiness {
@@ -50,7 +50,7 @@ impl Words<'_> {
         }
     }
 
-    fn overflow(&self, Overflow { samples, largest_input, adds_mask }: &Overflow) -> Explanation {
+    fn overflow(&self, Overflow { samples, largest_input, adds_mask }: &Overflow) -> Failure {
         let (name, traits, dtype) = (self.node.base_name(), self.node.traits(), self.dtype);
         let limit = format!("{dtype}, which ends at {}", number(dtype.largest()));
         let inputs = match (&samples[..], largest_input) {
@@ -78,7 +78,7 @@ impl Words<'_> {
         }
     }
 
-    fn mask(&self, misuse: Misuse, set_at: &str) -> Explanation {
+    fn mask(&self, misuse: Misuse, set_at: &str) -> Failure {
         let (name, select) = (self.node.base_name(), terms(self.framework).select);
         let (mechanism, text) = match misuse {
             Misuse::Selected => ("masked_target", format!("{name} takes in an entry that is masked out.")),
@@ -106,19 +106,18 @@ impl Words<'_> {
     }
 
     /// For a value that came out of a collective, and that no rank is seen to have put in.
-    fn received(&self) -> Explanation {
+    fn received(&self) -> Failure {
         let kind = self.kind.name();
         let Some(whose) = &self.absent else {
             let text = format!("Every rank put finite values into this collective, and this {kind} came out.");
             let advice = "if it adds large values, divide them first or reduce in float32; if not, suspect the network";
-            return Explanation::new("collective", text).advising(advice);
+            return Failure::new("collective", text).advising(advice);
         };
         let text = format!("This {kind} came in through a collective, and the trace lacks what {whose} put into it.");
-        Explanation::new("other_rank", text)
-            .advising("copy the folders of all ranks into this trace, if there are more")
+        Failure::new("other_rank", text).advising("copy the folders of all ranks into this trace, if there are more")
     }
 
-    pub fn explain(&self, reason: &Reason) -> Explanation {
+    pub fn explain(&self, reason: &Reason) -> Failure {
         let (name, kind, framework) = (self.node.base_name(), self.kind.name(), self.framework);
         let terms = terms(framework);
         let power =
@@ -156,17 +155,17 @@ impl Words<'_> {
             Reason::Mask(mask, misuse) => self.mask(misuse, &Place::of_event(self.node.rank, mask).short_line()),
             Reason::CustomOp => {
                 let op = &self.node.def().name;
-                Explanation::new(
+                Failure::new(
                     "opaque",
                     format!("{op} gave {kind} from finite inputs, and gradtape cannot see inside it."),
                 )
             }
             Reason::Unexplained => {
                 let text = format!("{name} gave NaN from finite inputs, for no reason that gradtape knows.");
-                Explanation::new("unexplained", text)
+                Failure::new("unexplained", text)
             }
             Reason::Constant => {
-                Explanation::new("constant", format!("The program itself supplies this {kind}, as {}.", terms.number))
+                Failure::new("constant", format!("The program itself supplies this {kind}, as {}.", terms.number))
                     .advising("find where that number comes from")
             }
             Reason::OptimizerSetting => {
@@ -174,11 +173,11 @@ impl Words<'_> {
                     "The optimizer was given this {kind} as {}, so its learning rate or another setting is not finite.",
                     terms.number
                 );
-                Explanation::new("constant", text).advising("check what the scheduler computes at this step")
+                Failure::new("constant", text).advising("check what the scheduler computes at this step")
             }
             Reason::InData => {
                 let text = format!("No op made this {kind}: it was in the data when that entered {framework}.");
-                Explanation::new("bad_input", text).advising(
+                Failure::new("bad_input", text).advising(
                     "check the data for missing values, and drop those samples or fill them in before the model sees them",
                 )
             }
@@ -188,19 +187,19 @@ impl Words<'_> {
                      began, or by code that gradtape cannot see: a compiled kernel, an extension or another process."
                 );
                 let advice = "start recording sooner, or if the model is compiled, record with --eager";
-                Explanation::new("opaque", text).advising(advice)
+                Failure::new("opaque", text).advising(advice)
             }
             Reason::OpaqueWrite => {
                 let text = format!(
                     "Code that gradtape cannot see wrote this {kind} into the tensor, some time before it was read \
                      here: an extension, a compiled kernel, NumPy or another thread."
                 );
-                Explanation::new("opaque", text).advising("check the inputs and the result of whatever wrote to it")
+                Failure::new("opaque", text).advising("check the inputs and the result of whatever wrote to it")
             }
             Reason::Received => self.received(),
             Reason::Unwritten => {
                 let text = format!("This memory was allocated by {name} and read before any recorded op wrote to it.");
-                Explanation::new("unwritten_memory", text).advising(format!("initialise it, or use {}", terms.zeros))
+                Failure::new("unwritten_memory", text).advising(format!("initialise it, or use {}", terms.zeros))
             }
             Reason::Lost => lost(),
         }

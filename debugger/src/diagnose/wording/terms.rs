@@ -1,6 +1,7 @@
 //! All the words that differ between frameworks.
 
 use crate::Framework::{self, Engine, Torch};
+use crate::memory::{Leak, Period, Way};
 use gradtape_ops::{Derivative, Remedy};
 
 /// How a framework's users write what a sentence mentions.
@@ -11,6 +12,7 @@ pub(super) struct Terms {
     pub no_autocast: &'static str,
     pub create_graph: &'static str,
     pub no_correction: &'static str,
+    pub less_state: &'static str,
 }
 
 pub(super) fn terms(framework: Framework) -> Terms {
@@ -22,6 +24,7 @@ pub(super) fn terms(framework: Framework) -> Terms {
             no_autocast: "autocast(enabled=False)",
             create_graph: "create_graph=True",
             no_correction: "correction=0",
+            less_state: "an optimizer with less state, or fused=True, which needs no temporaries",
         },
         Engine => Terms {
             number: "a plain number",
@@ -30,6 +33,7 @@ pub(super) fn terms(framework: Framework) -> Terms {
             no_autocast: "autocast(DType::F32, ..)",
             create_graph: "create_graph",
             no_correction: "a correction of 0",
+            less_state: "an optimizer with less state",
         },
     }
 }
@@ -127,6 +131,23 @@ pub(super) fn derivative(derivative: Derivative, framework: Framework) -> (&'sta
         }
         DividesByEigengaps => {
             ("divides by the gaps between eigenvalues", "add a little noise to separate repeated values")
+        }
+    }
+}
+
+pub(super) fn leak_advice(leak: &Leak, framework: Framework) -> &'static str {
+    match (leak.way, framework) {
+        (Way::Graph, _) if leak.per == Period::Batch => {
+            "keep its .detach() or .item(); or, if its gradient is wanted, run backward on each batch at once"
+        }
+        (Way::Graph, Torch) => {
+            "keep its .detach() or .item(), or compute it under torch.no_grad() if it needs no backward"
+        }
+        (Way::Graph, Engine) => "keep its .detach() or .item(), or compute it inside no_grad if it needs no backward",
+        (Way::View, Torch) => "keep a .clone() of the view, which lets the rest go",
+        (Way::View, Engine) => "keep a copy of the view, which lets the rest go",
+        (Way::Collection | Way::Concatenation, _) => {
+            "keep only what you need of it, such as a sum or an argmax, or move it off the device"
         }
     }
 }
