@@ -1,6 +1,6 @@
 //! Ops and tensors with every id resolved, as they go to JSON and to Python.
 
-use crate::{Node, Place};
+use crate::Node;
 use gradtape_kernels::{Layout, Stats};
 use gradtape_recorder::format::{Access, Argument, Effect, Label, NameId, Role, Tensor};
 use gradtape_recorder::read::Rank;
@@ -137,30 +137,16 @@ impl Node<'_> {
 
     /// The op in full, for a reader in another language.
     pub fn to_json(&self) -> Value {
-        #[derive(Serialize)]
-        struct Described {
-            id: u64,
-            name: String,
-            #[serde(flatten)]
-            place: Place,
-            pass: Option<u32>,
-            forward: Option<u64>,
-            arguments: Value,
-            inputs: Vec<TensorFacts>,
-            outputs: Vec<TensorFacts>,
-            error: Option<String>,
-        }
-        json!(Described {
-            id: self.id.0,
-            name: self.def().name.clone(),
-            place: self.place(),
-            pass: self.rank.steps.pass_of(self.id).map(|numbered| numbered.number),
-            forward: self.forward.map(|forward| forward.0),
-            arguments: self.arguments_json(),
-            inputs: self.all_input_facts().collect(),
-            outputs: (0..self.outputs.len()).map(|index| self.output_facts(index)).collect(),
-            error: self.error.clone(),
-        })
+        let mut op = json!(self.place());
+        op["id"] = json!(self.id.0);
+        op["name"] = json!(self.def().name);
+        op["pass"] = json!(self.rank.steps.pass_of(self.id).map(|numbered| numbered.number));
+        op["forward"] = json!(self.forward.map(|forward| forward.0));
+        op["arguments"] = self.arguments_json();
+        op["inputs"] = json!(Vec::from_iter(self.all_input_facts()));
+        op["outputs"] = (0..self.outputs.len()).map(|index| json!(self.output_facts(index))).collect();
+        op["error"] = json!(self.error);
+        op
     }
 
     /// What it takes to run the op again.

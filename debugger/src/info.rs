@@ -40,16 +40,10 @@ pub struct Mark {
 pub fn info(run: &Run) -> Info {
     let first = run.ranks.first();
     let start = first.map(|rank| &rank.start).filter(|start| !start.gradtape.is_empty());
-    let (mut optimizers, mut marks) = (Vec::new(), Vec::new());
-    for (rank, record) in first.iter().flat_map(|rank| rank.summary.iter().map(move |record| (rank, record))) {
-        match record {
-            Summary::Optimizer(optimizer) => optimizers.push(optimizer.name.clone()),
-            Summary::Mark { before, text } => {
-                marks.push(Mark { step: rank.steps.step_of(*before), text: text.clone() })
-            }
-            _ => {}
-        }
-    }
+    let optimizers = first.iter().flat_map(|rank| records!(rank, Summary::Optimizer));
+    let marks = first.into_iter().flat_map(|rank| {
+        records!(rank, Summary::Mark { before, text } => Mark { step: rank.steps.step_of(*before), text: text.clone() })
+    });
     Info {
         format: run.trace.version,
         ranks: run.ranks.len(),
@@ -63,9 +57,9 @@ pub fn info(run: &Run) -> Info {
         gradtape: start.map(|start| start.gradtape.clone()),
         started: start.map(|start| start.unix_seconds),
         seconds: first.and_then(|rank| rank.steps.passes().last()).map_or(0.0, |last| last.pass.seconds),
-        optimizers,
+        optimizers: optimizers.map(|optimizer| optimizer.name.clone()).collect(),
         replayable_steps: first.map(replayable_steps).unwrap_or_default(),
-        marks,
+        marks: marks.collect(),
         environment: first.map(|rank| rank.environment.clone()).unwrap_or_default(),
         notes: run.notes().into_iter().chain(first.and_then(why_running_on_ends)).collect(),
         missing: run.missing(),

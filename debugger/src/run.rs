@@ -157,8 +157,7 @@ impl Run {
 
     /// What the recorder told the user about its own limits.
     pub(crate) fn notes(&self) -> Vec<String> {
-        let records = self.ranks.iter().flat_map(|rank| &rank.summary);
-        let texts = records.filter_map(|record| if let Summary::Note { text } = record { Some(text) } else { None });
+        let texts = self.ranks.iter().flat_map(|rank| records!(rank, Summary::Note { text } => text));
         let of_ranks =
             [describe_rotation, describe_unknown, describe_rounding].map(|it| self.ranks.iter().find_map(it));
         texts.unique().cloned().chain(of_ranks.into_iter().flatten()).collect()

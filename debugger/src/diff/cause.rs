@@ -54,39 +54,29 @@ pub struct Side {
 /// An op, and one of its outputs.
 type Written<'r> = (Node<'r>, usize);
 
-pub(super) struct Cause<'r> {
-    pub kind: Kind,
-    nodes: [Option<Node<'r>>; 2],
-    tensors: [Option<TensorFacts>; 2],
-    explanation: String,
-}
+/// A [`Side`], if that run has the op.
+type Found<'n> = Option<(&'n Node<'n>, Option<TensorFacts>)>;
 
-impl<'r> Cause<'r> {
-    fn at_outputs(kind: Kind, pair: [Written<'r>; 2], explanation: String) -> Cause<'r> {
-        let tensors = pair.each_ref().map(|(node, at)| (*at < node.outputs.len()).then(|| node.output_facts(*at)));
-        Cause { kind, nodes: pair.map(|(node, _)| Some(node)), tensors, explanation }
-    }
-
-    pub fn describe(self) -> Parting {
-        let Cause { kind, nodes, tensors: [tensor_a, tensor_b], explanation } = self;
-        let first = nodes.iter().flatten().next();
-        let (place, rank) = first.map(|node| (node.place(), node.rank.number)).unwrap_or_default();
-        let side = |node: &Option<Node>, tensor| node.as_ref().map(|node| Side { place: node.place(), tensor });
-        Parting { place, rank, kind, explanation, a: side(&nodes[0], tensor_a), b: side(&nodes[1], tensor_b) }
+impl Parting {
+    fn new(kind: Kind, sides: [Found; 2], explanation: impl Into<String>) -> Parting {
+        let first = sides.iter().flatten().next();
+        let (place, rank) = first.map(|(node, _)| (node.place(), node.rank.number)).unwrap_or_default();
+        let [a, b] = sides.map(|side| side.map(|(node, tensor)| Side { place: node.place(), tensor }));
+        Parting { place, rank, kind, explanation: explanation.into(), a, b }
     }
 }
 
-/// An op that only one run has.
-pub(super) fn lone(nodes: Option<[Option<Node>; 2]>) -> Option<Cause> {
-    let nodes = nodes?;
-    let explanation = format!("Only {} runs this op.", RUNS[usize::from(nodes[0].is_none())]);
-    Some(Cause { kind: Kind::Op, nodes, tensors: [None, None], explanation })
+fn at_output<'n>((node, output): &'n Written) -> Found<'n> {
+    Some((node, (*output < node.outputs.len()).then(|| node.output_facts(*output))))
 }
 
-pub(super) fn end(nodes: [Option<Node>; 2]) -> Cause {
-    let longer = usize::from(nodes[0].is_none());
-    let explanation = format!("{} ends before this op, and {} goes on.", RUNS[1 - longer], RUNS[longer]);
-    Cause { kind: Kind::End, nodes, tensors: [None, None], explanation }
+/// An op that only one run has, since the other has ended or for any other reason.
+pub(super) fn lone(kind: Kind, side: usize, node: &Node) -> Parting {
+    let explanation = match kind {
+        Kind::End => format!("{} ends before this op, and {} goes on.", RUNS[1 - side], RUNS[side]),
+        _ => format!("Only {} runs this op.", RUNS[side]),
+    };
+    Parting::new(kind, [0, 1].map(|at| (at == side).then_some((node, None))), explanation)
 }
 
 fn argument_text(argument: Option<&Argument>) -> String {
@@ -125,7 +115,7 @@ fn same_argument(judge: &Judge, a: Option<&Argument>, b: Option<&Argument>) -> b
     }
 }
 
-pub(super) fn argument<'r>(judge: &Judge, pair: &[Node<'r>; 2], outputs: Option<[usize; 2]>) -> Option<Cause<'r>> {
+pub(super) fn argument<'r>(judge: &Judge, pair: &[Node<'r>; 2], outputs: Option<[usize; 2]>) -> Option<Parting> {
     let arguments = pair.each_ref().map(|node| node.named_arguments());
     let explanation = arguments.iter().flatten().find_map(|(name, _)| {
         let [a, b] = arguments.each_ref().map(|all| all.iter().find(|(known, _)| known == name).map(|(_, it)| it));
@@ -133,7 +123,7 @@ pub(super) fn argument<'r>(judge: &Judge, pair: &[Node<'r>; 2], outputs: Option<
         (!same_argument(judge, a, b)).then(text)
     })?;
     let written = [0, 1].map(|side| (pair[side].clone(), outputs.map_or(usize::MAX, |outputs| outputs[side])));
-    Some(Cause::at_outputs(Kind::Argument, written, explanation))
+    Some(Parting::new(Kind::Argument, written.each_ref().map(at_output), explanation))
 }
 
 fn agree(judge: &Judge, [(a, left), (b, right)]: [&Written; 2]) -> bool {
@@ -195,11 +185,11 @@ fn formula_text(ops: &[Node]) -> String {
 /// What a step of the descent finds.
 enum Lead<'r> {
     Earlier([Written<'r>; 2]),
-    Here(Box<Cause<'r>>),
+    Here(Box<Parting>),
 }
 
 fn here<'r>(kind: Kind, pair: &[Written<'r>; 2], explanation: impl Into<String>) -> Lead<'r> {
-    Lead::Here(Box::new(Cause::at_outputs(kind, pair.clone(), explanation.into())))
+    Lead::Here(Parting::new(kind, pair.each_ref().map(at_output), explanation).into())
 }
 
 fn by_formula<'r>(judge: &Judge, pair: &[Written<'r>; 2]) -> Option<Lead<'r>> {
@@ -230,10 +220,8 @@ fn by_copies<'r>(judge: &Judge, pair: &[Written<'r>; 2]) -> Option<Lead<'r>> {
     })?;
     let layout = &copy.0.outputs[copy.1].tensor.layout;
     let text = format!("Only {} makes this {layout} of a tensor on which the runs agree.", RUNS[side]);
-    let mut cause =
-        Cause::at_outputs(Kind::Op, [0, 1].map(|at| if at == side { &copy } else { &pair[at] }.clone()), text);
-    cause.nodes[1 - side] = None;
-    Some(Lead::Here(Box::new(cause)))
+    let sides = [0, 1].map(|at| at_output(&copy).filter(|_| at == side));
+    Some(Lead::Here(Parting::new(Kind::Op, sides, text).into()))
 }
 
 fn by_inputs<'r>(judge: &Judge, pair: &[Written<'r>; 2]) -> Option<Lead<'r>> {
@@ -254,47 +242,39 @@ fn by_inputs<'r>(judge: &Judge, pair: &[Written<'r>; 2]) -> Option<Lead<'r>> {
         Some((inputs, how))
     })?;
     let name = inputs[0].0.parameter_of(inputs[0].1).unwrap_or_default();
-    Some(Lead::Here(Box::new(Cause {
-        kind: Kind::Input,
-        nodes: inputs.map(|(node, _)| Some(node.clone())),
-        tensors: inputs.map(|(node, input)| Some(node.input_facts(input))),
-        explanation: format!("The runs give it different views of the same data: its {name} {how}."),
-    })))
+    let text = format!("The runs give it different views of the same data: its {name} {how}.");
+    let sides = inputs.map(|(node, input)| Some((node, Some(node.input_facts(input)))));
+    Some(Lead::Here(Parting::new(Kind::Input, sides, text).into()))
 }
 
-fn by_the_op<'r>(judge: &Judge, pair: &[Written<'r>; 2]) -> Lead<'r> {
+fn by_the_op(judge: &Judge, pair: &[Written; 2]) -> Parting {
     let (a, b) = (&pair[0].0, &pair[1].0);
-    if let Some(cause) = argument(judge, &[a.clone(), b.clone()], Some([pair[0].1, pair[1].1])) {
-        return Lead::Here(Box::new(cause));
+    if let Some(parting) = argument(judge, &[a.clone(), b.clone()], Some([pair[0].1, pair[1].1])) {
+        return parting;
     }
-    let label = a.outputs.get(pair[0].1).and_then(|output| a.label(&output.tensor)).map(label_text);
+    let label = a.outputs.get(pair[0].1).and_then(|output| a.label(&output.tensor));
+    let what = label.map(|label| format!(", as {}", label_text(label))).unwrap_or_default();
     let alike = if judge.is_exact() { "the same inputs" } else { "inputs that agree within the tolerance" };
     let raised = [a, b].into_iter().zip(RUNS).find_map(|(node, run)| Some((node.error.as_ref()?, run)));
-    match raised {
-        Some((error, run)) => here(Kind::Output, pair, format!("Given {alike}, it raised only in {run}: {error}")),
-        None if a.def().name == OpDef::OPAQUE => {
-            here(Kind::Input, pair, "Code that gradtape cannot see wrote different values here.")
+    let (kind, text): (_, &str) = match (raised, a.def().name.as_str()) {
+        (Some((error, run)), _) => (Kind::Output, &format!("Given {alike}, it raised only in {run}: {error}")),
+        (_, OpDef::OPAQUE) => (Kind::Input, "Code that gradtape cannot see wrote different values here."),
+        (_, OpDef::RECEIVED) => {
+            (Kind::Input, "A collective brought different values here, so compare the other ranks.")
         }
-        None if a.def().name == OpDef::RECEIVED => {
-            here(Kind::Input, pair, "A collective brought different values here, so compare the other ranks.")
-        }
-        None if a.def().is_observation() => {
-            let what = label.map(|label| format!(", as {label}")).unwrap_or_default();
-            here(Kind::Input, pair, format!("Different data came in here{what}."))
-        }
-        None if a.draws() => here(
+        _ if a.def().is_observation() => (Kind::Input, &format!("Different data came in here{what}.")),
+        _ if a.draws() => (
             Kind::Random,
-            pair,
             "It drew different random numbers: the seeds or the kinds of device differ, or one run drew more before.",
         ),
-        None if judge.is_exact() => here(
+        _ if judge.is_exact() => (
             Kind::Output,
-            pair,
             "Given the same inputs and arguments, it gave different results. So the runs had different kernels, or \
              its kernel is not deterministic, or the hardware made an error.",
         ),
-        None => here(Kind::Output, pair, format!("Given {alike}, it gave results that do not.")),
-    }
+        _ => (Kind::Output, &format!("Given {alike}, it gave results that do not.")),
+    };
+    Parting::new(kind, pair.each_ref().map(at_output), text)
 }
 
 fn lead<'r>(judge: &Judge, pair: &[Written<'r>; 2]) -> Lead<'r> {
@@ -307,16 +287,16 @@ fn lead<'r>(judge: &Judge, pair: &[Written<'r>; 2]) -> Lead<'r> {
         .or_else(|| by_names(a.base_name() != b.base_name()))
         .or_else(|| by_inputs(judge, pair))
         .or_else(|| by_names(has_lists(a) != has_lists(b)))
-        .unwrap_or_else(|| by_the_op(judge, pair))
+        .unwrap_or_else(|| Lead::Here(by_the_op(judge, pair).into()))
 }
 
-pub(super) fn behind<'r>(judge: &Judge, pair: [Node<'r>; 2], output: usize) -> Cause<'r> {
+pub(super) fn behind<'r>(judge: &Judge, pair: [Node<'r>; 2], output: usize) -> Parting {
     let mut pair = pair.map(|node| (node, output));
     for _ in 0..LONGEST_DESCENT {
         match lead(judge, &pair) {
             Lead::Earlier(earlier) => pair = earlier,
-            Lead::Here(cause) => return *cause,
+            Lead::Here(parting) => return *parting,
         }
     }
-    Cause::at_outputs(Kind::Input, pair, "Its inputs differ already.".to_owned())
+    Parting::new(Kind::Input, pair.each_ref().map(at_output), "Its inputs differ already.")
 }

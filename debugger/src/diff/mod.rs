@@ -14,7 +14,6 @@ use crate::words::{counted, ranges};
 use crate::{Error, Node, Run, unanswerable};
 use agreement::Judge;
 use align::{Aligned, Aligner, is_copy};
-use cause::Cause;
 use gradtape_recorder::format::{EventId, Stream};
 use gradtape_recorder::read::Rank;
 use serde::Serialize;
@@ -87,13 +86,17 @@ struct Comparison<'r> {
     agreed: u64,
     unpaired: [u64; 2],
     /// The first difference that changed no result by more than the tolerance.
-    slight: Option<Cause<'r>>,
-    /// The first op with no partner.
-    stray: Option<[Option<Node<'r>>; 2]>,
+    slight: Option<Parting>,
+    /// The first op with no partner, after the number of its run.
+    stray: Option<(usize, Node<'r>)>,
 }
 
 impl<'r> Comparison<'r> {
-    fn pair(&mut self, pair: [Node<'r>; 2]) -> Option<Cause<'r>> {
+    fn stray(&self) -> Option<Parting> {
+        self.stray.as_ref().map(|(side, node)| cause::lone(Kind::Op, *side, node))
+    }
+
+    fn pair(&mut self, pair: [Node<'r>; 2]) -> Option<Parting> {
         self.judge.notice_dtypes(&pair);
         if let Some(output) = self.judge.differing_output(&pair) {
             let cause = cause::behind(&self.judge, pair.clone(), output);
@@ -107,14 +110,14 @@ impl<'r> Comparison<'r> {
         if self.slight.is_none() {
             self.slight = match Judge::EXACT.differing_output(&pair) {
                 Some(output) => Some(cause::behind(&Judge::EXACT, pair, output)),
-                None => cause::lone(self.stray.clone()).or_else(|| cause::argument(&Judge::EXACT, &pair, None)),
+                None => self.stray().or_else(|| cause::argument(&Judge::EXACT, &pair, None)),
             };
         }
         self.agreed += 1;
         None
     }
 
-    fn step(&mut self, ranks: [&'r Rank; 2], step: u64) -> Option<Cause<'r>> {
+    fn step(&mut self, ranks: [&'r Rank; 2], step: u64) -> Option<Parting> {
         let (agreed, unpaired) = (self.agreed, self.unpaired);
         let mut first_unpaired: [Option<Node>; 2] = [None, None];
         for aligned in Aligner::new(ranks, step) {
@@ -126,7 +129,7 @@ impl<'r> Comparison<'r> {
                 Aligned::Only(side, node) => {
                     self.judge.notice_dtypes(std::slice::from_ref(&node));
                     self.unpaired[side] += 1;
-                    self.stray.get_or_insert_with(|| [0, 1].map(|at| (at == side).then(|| node.clone())));
+                    self.stray.get_or_insert_with(|| (side, node.clone()));
                     first_unpaired[side].get_or_insert(node);
                 }
             }
@@ -138,8 +141,8 @@ impl<'r> Comparison<'r> {
         };
         match first_unpaired {
             [Some(a), Some(b)] if self.agreed == agreed => Some(cause::behind(&self.judge, [a, b], 0)),
-            [Some(_), None] if self.agreed == agreed && has_ended(1) => Some(cause::end(first_unpaired)),
-            [None, Some(_)] if self.agreed == agreed && has_ended(0) => Some(cause::end(first_unpaired)),
+            [Some(a), None] if self.agreed == agreed && has_ended(1) => Some(cause::lone(Kind::End, 0, &a)),
+            [None, Some(b)] if self.agreed == agreed && has_ended(0) => Some(cause::lone(Kind::End, 1, &b)),
             _ => None,
         }
     }
@@ -153,8 +156,8 @@ fn diff_ranks(ranks: [&Rank; 2], tolerance: Option<Tolerance>, progress: &mut im
         progress(done as u64, steps.len() as u64);
         comparison.step(ranks, step)
     });
-    let Comparison { agreed, unpaired, slight, stray, .. } = comparison;
-    let slight = slight.or_else(|| cause::lone(stray));
+    let slight = comparison.slight.take().or_else(|| comparison.stray());
+    let Comparison { agreed, unpaired, .. } = comparison;
     let mut notes = Vec::new();
     let result = match (&parting, &slight) {
         (None, None) => Likeness::Identical,
@@ -168,7 +171,7 @@ fn diff_ranks(ranks: [&Rank; 2], tolerance: Option<Tolerance>, progress: &mut im
     Diff {
         identical: result == Likeness::Identical,
         result,
-        parting: parting.or(slight).map(Cause::describe),
+        parting: parting.or(slight),
         agreed,
         unpaired,
         environment: environments(ranks[0], ranks[1]),

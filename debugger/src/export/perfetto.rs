@@ -4,7 +4,7 @@
 
 use super::Excerpt;
 use crate::describe::{device_name, label_text};
-use crate::memory::{Change, Inventory};
+use crate::memory::{Change, Inventory, ancestors};
 use crate::words::{non_finite, number};
 use crate::{Node, STAMP};
 use gradtape_recorder::format::{EventId, HarmKind, Summary};
@@ -90,8 +90,7 @@ fn op_details(node: &Node) -> Value {
 /// An op's phase, and then each module around it, outermost first.
 fn scopes(node: &Node) -> Vec<String> {
     let path = node.rank.names.site_module(node.site).map_or("", |module| &module.path);
-    let ends = path.match_indices('.').map(|(at, _)| at).chain((!path.is_empty()).then_some(path.len()));
-    let modules = ends.take(DEEPEST_MODULE).map(|end| path[..end].to_owned());
+    let modules = ancestors(path).filter(|_| !path.is_empty()).take(DEEPEST_MODULE).map(str::to_owned);
     [node.phase().name().to_owned()].into_iter().chain(modules).collect()
 }
 

@@ -9,8 +9,7 @@ use gradtape_kernels::{DType, Layout};
 use gradtape_recorder::format::{Effect, EventId, Phase, Tensor};
 use gradtape_recorder::read::Rank;
 use rustc_hash::FxHashSet;
-use safetensors::tensor::{Dtype, TensorView};
-use std::collections::HashMap;
+use safetensors::tensor::TensorView;
 
 /// Which tensors to write.
 #[derive(Clone, Copy, Debug)]
@@ -91,27 +90,27 @@ fn batch<'r>(rank: &'r Rank, event: EventId) -> Vec<Wanted<'r>> {
     found
 }
 
-fn dtype_of(dtype: DType) -> Option<Dtype> {
-    let name = match dtype {
+fn view_of<'b>(layout: &Layout, bytes: &'b [u8]) -> Result<TensorView<'b>, String> {
+    let name = match layout.dtype {
         DType::F8E4M3Fn => "F8_E4M3".to_owned(),
         DType::F8E5M2 => "F8_E5M2".to_owned(),
         other => other.name().to_uppercase(),
     };
-    serde_json::from_value(name.into()).ok()
+    let shape = layout.shape.iter().map(|&size| size as usize).collect();
+    let view = serde_json::from_value(name.into()).ok().and_then(|dtype| TensorView::new(dtype, shape, bytes).ok());
+    view.ok_or_else(|| format!("safetensors has no {}", layout.dtype))
+}
+
+fn file(views: Vec<(&str, TensorView)>, op: &str, step: u64, more: &[(String, String)]) -> Result<Vec<u8>, Error> {
+    let about = [("op", op.to_owned()), ("step", step.to_string()), ("gradtape", STAMP.to_owned())];
+    let metadata = about.into_iter().map(|(key, value)| (key.to_owned(), value)).chain(more.iter().cloned());
+    safetensors::serialize(views, Some(metadata.collect())).map_err(|error| Error::Unanswerable(error.to_string()))
 }
 
 /// A file whose one tensor is named `tensor`.
-pub fn one_tensor(values: &Values) -> Result<Vec<u8>, Error> {
-    let Values { layout, bytes, place, .. } = values;
-    let shape = layout.shape.iter().map(|&size| size as usize).collect();
-    let Some(view) = dtype_of(layout.dtype).and_then(|dtype| TensorView::new(dtype, shape, bytes).ok()) else {
-        return unanswerable(format!("safetensors has no {}", layout.dtype));
-    };
-    let op = place.op.clone().unwrap_or_default();
-    let about =
-        [("op", op), ("step", place.step.to_string()), ("line", place.short_line()), ("gradtape", STAMP.to_owned())];
-    let metadata = about.map(|(key, value)| (key.to_owned(), value)).into();
-    safetensors::serialize([("tensor", view)], Some(metadata)).map_err(|error| Error::Unanswerable(error.to_string()))
+pub fn one_tensor(Values { layout, bytes, place, .. }: &Values) -> Result<Vec<u8>, Error> {
+    let (op, line) = (place.op.as_deref().unwrap_or_default(), ("line".to_owned(), place.short_line()));
+    file(vec![("tensor", view_of(layout, bytes).map_err(Error::Unanswerable)?)], op, place.step, &[line])
 }
 
 /// The values come by replay, from the first backend that has the most of them.
@@ -125,19 +124,17 @@ pub fn safetensors(
     let rank = run.rank(rank.or(failure.as_ref().map(|failure| failure.rank)))?;
     let guilty = failure.and_then(|failure| failure.witness).map(|witness| witness.op);
     let id = match selection {
-        Selection::Op(id) => EventId(id),
-        Selection::Failure => {
-            rank.reproducer().map(|reproducer| reproducer.witness).or(guilty).unwrap_or(EventId(u64::MAX))
-        }
-        Selection::Batch => guilty.unwrap_or(EventId(u64::MAX)),
+        Selection::Op(id) => Some(EventId(id)),
+        Selection::Failure => rank.reproducer().map(|reproducer| reproducer.witness).or(guilty),
+        Selection::Batch => guilty,
     };
-    let Some(node) = Node::get(rank, id) else {
+    let Some(node) = id.and_then(|id| Node::get(rank, id)) else {
         return unanswerable(match selection {
             Selection::Op(id) => format!("the trace has no op with the id {id}"),
             _ => "no op of this run failed; name one with --op".to_owned(),
         });
     };
-    let wanted = if matches!(selection, Selection::Batch) { batch(rank, id) } else { of_op(&node) };
+    let wanted = if matches!(selection, Selection::Batch) { batch(rank, node.id) } else { of_op(&node) };
     let mut best: Vec<Result<Vec<u8>, Error>> = Vec::new();
     let count = |all: &[Result<_, _>]| all.iter().flatten().count();
     for backend in backends {
@@ -150,14 +147,12 @@ pub fn safetensors(
     }
     let (mut views, mut contents, mut missing) = (Vec::new(), Vec::new(), Vec::new());
     for (Wanted { name, node, tensor, .. }, bytes) in wanted.iter().zip(&best) {
-        let shape = tensor.layout.shape.iter().map(|&size| size as usize).collect();
-        match bytes.as_ref().map(|bytes| TensorView::new(dtype_of(tensor.layout.dtype)?, shape, bytes).ok()) {
-            Ok(Some(view)) => {
+        match bytes.as_ref().map_err(Error::to_string).and_then(|bytes| view_of(&tensor.layout, bytes)) {
+            Ok(view) => {
                 let label = node.label(tensor).map(|label| format!(", {}", label_text(label))).unwrap_or_default();
                 contents.push((name.clone(), format!("{}{label}, at {}", tensor.layout, node.place().short_line())));
-                views.push((name, view));
+                views.push((name.as_str(), view));
             }
-            Ok(None) => missing.push(format!("{name}: safetensors has no {}", tensor.layout.dtype)),
             Err(error) => missing.push(format!("{name}: {error}")),
         }
     }
@@ -168,10 +163,5 @@ pub fn safetensors(
         };
         return unanswerable(missing.into_iter().next().unwrap_or(none.to_owned()));
     }
-    let about =
-        [("op", node.def().name.clone()), ("step", node.place().step.to_string()), ("gradtape", STAMP.to_owned())];
-    let about = about.map(|(key, value)| (key.to_owned(), value));
-    let metadata: HashMap<_, _> = about.into_iter().chain(contents.iter().cloned()).collect();
-    let file = safetensors::serialize(views, Some(metadata)).map_err(|error| Error::Unanswerable(error.to_string()))?;
-    Ok(Tensors { file, contents, missing })
+    Ok(Tensors { file: file(views, &node.def().name, node.step(), &contents)?, contents, missing })
 }

@@ -5,7 +5,7 @@ use super::fragmentation::Fragmentation;
 use super::history::{History, Life};
 use super::leak::{Finding, Leak};
 use super::remedies::{Estimate, Remedy};
-use super::shares::{Holder, Share, Weights, by_kind, by_line, by_module};
+use super::shares::{Holder, Share, Weights, by_line, by_module, shares};
 use super::timeline::peak;
 use crate::describe::device_name;
 use gradtape_recorder::read::Rank;
@@ -58,7 +58,8 @@ impl Account {
     }
 
     pub(super) fn divide(&mut self, history: &History, weights: &Weights, lives: &[&Life]) {
-        (self.kinds, self.modules) = (by_kind(lives), by_module(history, weights, lives));
+        self.kinds = shares(lives.iter().map(|life| (life.kind, life.bytes)));
+        self.modules = by_module(history, weights, lives);
         self.lines = by_line(history, weights, lives.iter().map(|life| (*life, life.bytes)));
     }
 

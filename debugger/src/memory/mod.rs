@@ -45,11 +45,13 @@ pub(crate) use peak::{Contributor, Outgrown, Peak};
 pub(crate) use refusal::Refusal;
 pub(crate) use remedies::Remedy;
 pub(crate) use review::review;
+pub(crate) use shares::ancestors;
 pub use shares::{Holder, Share};
 pub(crate) use shortage::Shortage;
 pub use snapshot::{Piece, Snapshot, Strip, Tally};
 
 use gradtape_recorder::format::NameId;
+use std::collections::BTreeMap;
 
 /// A device by its name in the trace. `None` is the CPU.
 pub type Device = Option<NameId>;
@@ -57,4 +59,13 @@ pub type Device = Option<NameId>;
 /// A sum that no forged size can overflow.
 pub(crate) fn total(sizes: impl IntoIterator<Item = u64>) -> u64 {
     sizes.into_iter().fold(0, u64::saturating_add)
+}
+
+/// Such a sum for each key.
+pub(crate) fn totals<Key: Ord>(sizes: impl IntoIterator<Item = (Key, u64)>) -> BTreeMap<Key, u64> {
+    let mut sums = BTreeMap::new();
+    for (key, bytes) in sizes {
+        sums.entry(key).and_modify(|sum: &mut u64| *sum = sum.saturating_add(bytes)).or_insert(bytes);
+    }
+    sums
 }

@@ -3,11 +3,11 @@
 use super::history::{History, Life};
 use super::shares::{Weights, ancestors};
 use super::timeline::{Span, peak};
-use super::{Kind, total};
+use super::{Kind, total, totals};
 use crate::Place;
 use gradtape_recorder::format::{EventId, NameId, Phase};
+use itertools::Itertools;
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 
 const MOST_MODULES_TRIED: usize = 12;
 const DIVISORS_OF_BATCH: [u64; 4] = [2, 4, 8, 16];
@@ -100,24 +100,13 @@ fn checkpointed(history: &History, request: Option<&Life>, module: &str) -> u64 
 }
 
 fn checkpointing(history: &History, request: Option<&Life>) -> Option<Estimate> {
-    let mut by_site: BTreeMap<NameId, u64> = BTreeMap::new();
-    for life in history.lives.iter().filter(|life| life.kind == Kind::Activation) {
-        let bytes = life.site.map(|site| by_site.entry(site).or_default());
-        bytes.into_iter().for_each(|bytes| *bytes = bytes.saturating_add(life.bytes));
-    }
-    let mut saved: BTreeMap<String, u64> = BTreeMap::new();
-    for (site, bytes) in by_site {
-        for module in ancestors(module_of(history, site)).filter(|path| !path.is_empty()) {
-            let sum = saved.entry(family(module)).or_default();
-            *sum = sum.saturating_add(bytes);
-        }
-    }
-    let mut modules = Vec::from_iter(saved);
-    modules.sort_by_key(|(_, bytes)| Reverse(*bytes));
-    let tried = modules
-        .into_iter()
-        .take(MOST_MODULES_TRIED)
-        .map(|(module, _)| (checkpointed(history, request, &module), module));
+    let activations = history.lives.iter().filter(|life| life.kind == Kind::Activation);
+    let by_site = totals(activations.filter_map(|life| Some((life.site?, life.bytes))));
+    let by_family = totals(by_site.into_iter().flat_map(|(site, bytes)| {
+        ancestors(module_of(history, site)).filter(|path| !path.is_empty()).map(move |path| (family(path), bytes))
+    }));
+    let largest = by_family.into_iter().sorted_by_key(|(_, bytes)| Reverse(*bytes)).take(MOST_MODULES_TRIED);
+    let tried = largest.map(|(module, _)| (checkpointed(history, request, &module), module));
     let (peak, module) = tried.min_by_key(|(peak, module)| (*peak, Reverse(module.len())))?;
     Some((Remedy::Checkpoint(module), peak))
 }

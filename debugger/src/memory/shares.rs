@@ -1,13 +1,12 @@
 //! Dividing live memory by kind, by module and by line.
 
 use super::history::{History, Life};
-use super::{Kind, total};
+use super::{Kind, total, totals};
 use crate::Place;
 use gradtape_recorder::format::{Frame, Names, Phase};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
 
 const MOST_LINES: usize = 10;
 const MOST_MODULES: usize = 10;
@@ -96,24 +95,16 @@ pub(super) fn owner_of(label: &str) -> &str {
     member.rsplit_once('.').map_or("", |(module, _)| module)
 }
 
-pub(super) fn by_kind(lives: &[&Life]) -> Vec<Share<Kind>> {
-    let mut sums: BTreeMap<Kind, u64> = BTreeMap::new();
-    for life in lives {
-        let sum = sums.entry(life.kind).or_default();
-        *sum = sum.saturating_add(life.bytes);
-    }
-    largest_first(sums)
-}
-
-fn largest_first<Name>(sums: impl IntoIterator<Item = (Name, u64)>) -> Vec<Share<Name>> {
-    let held = sums.into_iter().filter(|(_, bytes)| *bytes > 0);
+/// Added up by name, the largest first.
+pub(super) fn shares<Name: Ord>(sizes: impl IntoIterator<Item = (Name, u64)>) -> Vec<Share<Name>> {
+    let held = totals(sizes).into_iter().filter(|(_, bytes)| *bytes > 0);
     let mut shares: Vec<_> = held.map(|(name, bytes)| Share { name, bytes }).collect();
     shares.sort_by_key(|share| Reverse(share.bytes));
     shares
 }
 
 /// `a`, `a.b` and `a.b.c` for `a.b.c`.
-pub(super) fn ancestors(path: &str) -> impl Iterator<Item = &str> {
+pub(crate) fn ancestors(path: &str) -> impl Iterator<Item = &str> {
     path.match_indices('.').take(MOST_ANCESTORS).map(|(at, _)| &path[..at]).chain([path])
 }
 
@@ -126,17 +117,10 @@ pub(super) fn by_module(history: &History, weights: &Weights, lives: &[&Life]) -
             label => owner_of(label),
         };
     let paths: Vec<_> = lives.iter().map(|life| (module_of(life), life.bytes)).collect();
-    let add = |sums: &mut BTreeMap<_, u64>, name, bytes: u64| {
-        sums.entry(name).and_modify(|sum| *sum = sum.saturating_add(bytes)).or_insert(bytes);
-    };
-    let (mut subtrees, mut shown) = (BTreeMap::new(), BTreeMap::new());
-    paths.iter().for_each(|&(path, bytes)| ancestors(path).for_each(|above| add(&mut subtrees, above, bytes)));
+    let subtrees = totals(paths.iter().flat_map(|&(path, bytes)| ancestors(path).map(move |above| (above, bytes))));
     let quarter = total(paths.iter().map(|(_, bytes)| *bytes)) / 4;
-    for &(path, bytes) in &paths {
-        add(&mut shown, ancestors(path).find(|above| subtrees[above] <= quarter).unwrap_or(path), bytes);
-    }
-    let named = shown.into_iter().map(|(path, bytes)| (path.to_owned(), bytes));
-    largest_first(named).into_iter().take(MOST_MODULES).collect()
+    let shown = |path| ancestors(path).find(|above| subtrees[above] <= quarter).unwrap_or(path).to_owned();
+    shares(paths.iter().map(|&(path, bytes)| (shown(path), bytes))).into_iter().take(MOST_MODULES).collect()
 }
 
 /// Each life comes with the bytes to charge for it. A gradient counts at its parameter's line.
@@ -151,19 +135,16 @@ pub(super) fn by_line<'l>(
         let (kind, life) = (life.kind, weights.behind(life).unwrap_or(life));
         lines.entry(life.site.and_then(|site| rank.names.user_frame(site))).or_default().push((life, bytes, kind));
     }
-    let sum = |line: &[(&Life, u64, Kind)], wanted: Option<Kind>| {
-        total(line.iter().filter(|(.., kind)| wanted.is_none_or(|wanted| wanted == *kind)).map(|(_, bytes, _)| *bytes))
-    };
+    let sum = |line: &[(&Life, u64, Kind)]| total(line.iter().map(|(_, bytes, _)| *bytes));
     let mut lines: Vec<_> = lines.into_values().collect();
-    lines.sort_by_cached_key(|line| (Reverse(sum(line, None)), line[0].0.id));
+    lines.sort_by_cached_key(|line| (Reverse(sum(line)), line[0].0.id));
     let holder = |line: Vec<(&Life, u64, Kind)>| {
         let (largest, ..) = line.iter().rev().max_by_key(|(life, ..)| life.bytes)?;
-        let kinds: BTreeSet<_> = line.iter().map(|(.., kind)| *kind).collect();
         Some(Holder {
             place: largest.place(rank),
-            bytes: sum(&line, None),
+            bytes: sum(&line),
             tensors: line.len() as u64,
-            kind: kinds.into_iter().rev().max_by_key(|&kind| sum(&line, Some(kind)))?,
+            kind: shares(line.iter().map(|&(_, bytes, kind)| (kind, bytes))).first()?.name,
             shape: largest.shape_text(),
         })
     };

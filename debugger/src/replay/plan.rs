@@ -57,9 +57,8 @@ impl Plan {
 pub(super) fn computes(node: &Node) -> bool {
     let writes = node.outputs.iter().any(|output| matches!(output.effect, Effect::New | Effect::Written));
     // An op that was refused memory did nothing, and the replay of the allocations checks the refusal.
-    let is_refusal =
-        |record: &Summary| matches!(record, Summary::Error(it) if it.op == Some(node.id) && it.memory.is_some());
-    (writes || (node.error.is_some() && !node.rank.summary.iter().any(is_refusal))) && node.def().name != OpDef::ARRIVAL
+    let is_refused = || records!(node.rank, Summary::Error).any(|it| it.op == Some(node.id) && it.memory.is_some());
+    (writes || (node.error.is_some() && !is_refused())) && node.def().name != OpDef::ARRIVAL
 }
 
 pub(super) fn total_length(keyframes: &[Keyframe]) -> u64 {

@@ -174,10 +174,9 @@ fn best_draft(run: &Run, diagnosis: &Diagnosis, choices: &[Contents], output: &O
         let run = Run::open(file.path(), None)?;
         let likeness =
             diagnose(&run, &Question::default()).map_or(0, |own| likeness(diagnosis, &own, !contents.has_values));
-        let room = best
-            .as_ref()
-            .map_or(u64::MAX, |best| if best.run.trace.bytes > LARGEST_BYTES { u64::MAX } else { LARGEST_BYTES });
-        if run.trace.bytes > room && best.as_ref().is_some_and(|best| best.likeness > 0) {
+        // What has already grown too large may as well grow on.
+        let outgrows = |best: &Draft| best.run.trace.bytes <= LARGEST_BYTES && run.trace.bytes > LARGEST_BYTES;
+        if best.as_ref().is_some_and(|best| outgrows(best) && best.likeness > 0) {
             break;
         }
         if best.as_ref().is_none_or(|best| likeness > best.likeness) {

@@ -26,10 +26,7 @@ fn frames(rank: &Rank, library: bool) -> impl Iterator<Item = String> {
 /// By kind. The last has every string of every record once more, in case no other kind has it.
 pub fn texts(rank: &Rank) -> Vec<Texts> {
     let names = || rank.names.all().sorted_by_key(|(id, _)| *id).map(|(_, name)| name);
-    let marks = rank.summary.iter().filter_map(|record| match record {
-        Summary::Mark { text, .. } => Some(text.clone()),
-        _ => None,
-    });
+    let marks = records!(rank, Summary::Mark { text, .. } => text.clone());
     let parts = names().filter_map(|name| match name {
         Name::Module(module) => Some(format!("{} {}", module.class, module.path)),
         Name::Label(label) => Some(label.name.clone()),

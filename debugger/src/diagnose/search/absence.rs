@@ -56,16 +56,10 @@ impl<'r> Tail<'r> {
             went_on |= node.outputs.iter().any(|output| output.effect != Effect::Alias);
             last_op = last_op.or(Some(node).filter(|node| !node.def().is_observation()));
         }
-        let mut tail = Tail { rank, last_op, open, quiet: None, error: None, is_terminated: false };
-        for record in &rank.summary {
-            match record {
-                Summary::Quiet(quiet) if Some(quiet.before) > last_collective => tail.quiet = Some(quiet),
-                Summary::Error(raised) if !raised.caught => tail.error = Some(raised),
-                Summary::Terminated { .. } => tail.is_terminated = true,
-                _ => {}
-            }
-        }
-        tail
+        let quiet = records!(rank, Summary::Quiet).rfind(|quiet| Some(quiet.before) > last_collective);
+        let error = records!(rank, Summary::Error).rfind(|raised| !raised.caught);
+        let is_terminated = rank.summary.iter().any(|record| matches!(record, Summary::Terminated { .. }));
+        Tail { rank, last_op, open, quiet, error, is_terminated }
     }
 
     /// How long it had been quiet, if it ran no op after that was noted.
@@ -218,15 +212,15 @@ pub fn blame_absent<'r>(run: &'r Run, incidents: &mut Vec<Incident<'r>>) {
     // In a job that is cancelled whole, the last to go may yet notice the first.
     let is_cancelled = tails.iter().all(|tail| tail.is_terminated && !tail.has_own_error())
         && tails.iter().all(|tail| tail.quiet.is_none() && !tail.has_timed_out());
+    incidents.retain(|it| !it.error().is_some_and(is_of_communication));
     if is_cancelled {
-        return incidents.retain(|it| !it.error().is_some_and(is_of_communication));
+        return;
     }
     let waiting = collective.as_ref().map(|collective| Waiting {
         ranks: same.iter().map(|tail| tail.rank.number).collect(),
         place: collective.place(),
         seconds: same[0].idle_seconds(),
     });
-    incidents.retain(|it| !it.error().is_some_and(is_of_communication));
     let ends_culprit = |it: &&mut Incident| it.rank.number == *culprit && it.severity == Severity::Fatal;
     if let Some(own) = incidents.iter_mut().rfind(ends_culprit) {
         own.waiting = waiting;

@@ -173,8 +173,7 @@ impl<'r> Finder<'r> {
 }
 
 pub fn incidents<'r>(rank: &'r Rank, harmless: &[Harmless]) -> Vec<Incident<'r>> {
-    let handled =
-        rank.summary.iter().filter_map(|it| if let Summary::Handled { site } = it { Some(*site) } else { None });
+    let handled = records!(rank, Summary::Handled { site } => *site);
     let (walker, lineage) = (Walker::new(rank, harmless), Lineage::of(rank));
     let mut finder = Finder { rank, walker, lineage, handled: handled.collect(), incidents: Vec::new(), trial: 0 };
     let mut suspected = None;

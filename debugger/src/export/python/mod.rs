@@ -4,7 +4,7 @@ mod source;
 
 use crate::describe::device_name;
 use crate::diagnose::{Failure, Question, Verdict, diagnose};
-use crate::memory::{Inventory, Refusal};
+use crate::memory::{Inventory, Refusal, total, totals};
 use crate::replay::{Backend, keyframe_holding, values_in};
 use crate::report::{Array, NEEDS_VALUES, Options, draft};
 use crate::{Error, Node, Output, Run, unanswerable};
@@ -14,6 +14,7 @@ use gradtape_recorder::semantics::Kind;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use source::{Source, comment, dtype_name, quoted};
+use std::cmp::Reverse;
 
 const MOST_OPS: usize = 64;
 const MOST_LINES_OF_MEMORY: usize = 12;
@@ -76,9 +77,8 @@ fn allocations(source: &mut Source, refusal: &Refusal, rank: &Rank) {
         let place = live.place(rank);
         (format!("{}: {}", place.short_line(), place.source.as_deref().unwrap_or_default().trim()), live.bytes)
     });
-    let lines = live.into_grouping_map().fold(0u64, |sum, _, bytes| sum.saturating_add(bytes));
-    let mut lines: Vec<_> = lines.into_iter().sorted_by(|a, b| (b.1, &a.0).cmp(&(a.1, &b.0))).collect();
-    let rest = crate::memory::total(lines.drain(lines.len().min(MOST_LINES_OF_MEMORY)..).map(|(_, bytes)| bytes));
+    let mut lines = totals(live).into_iter().sorted_by_key(|(_, bytes)| Reverse(*bytes)).collect_vec();
+    let rest = total(lines.drain(lines.len().min(MOST_LINES_OF_MEMORY)..).map(|(_, bytes)| bytes));
     let capacity = refusal.step.as_ref().and_then(|step| step.capacity_bytes).or(fault.capacity_bytes);
     source.line(&format!("capacity = {}", capacity.map_or("inf".to_owned(), |bytes| bytes.to_string())));
     source.line(
@@ -106,7 +106,14 @@ def hold(size):
     }
 }
 
-fn from_report(run: &Run) -> Result<String, Error> {
+pub struct Script {
+    pub text: String,
+    /// Some of the run's own values are in it.
+    pub has_values: bool,
+}
+
+/// `run` is a report.
+fn script(run: &Run) -> Result<Script, Error> {
     let diagnosis = diagnose(run, &Question::default())?;
     let Some(failure @ Failure { witness, .. }) = &diagnosis.failure else {
         return unanswerable("the run is healthy, so there is no failure for a script to show");
@@ -130,18 +137,8 @@ fn from_report(run: &Run) -> Result<String, Error> {
         _ => return unanswerable("no op of this run fails when it is run alone, so a script cannot show the failure"),
     }
     let tensors = guilty.iter().flat_map(|node| &node.inputs).map(|input| device_name(rank, input.tensor.device));
-    Ok(source.finish(&heading, tensors.max().unwrap_or("cpu")))
-}
-
-pub struct Script {
-    pub text: String,
-    /// Some of the run's own values are in it.
-    pub has_values: bool,
-}
-
-fn script(report: &Run) -> Result<Script, Error> {
-    let has_values = report.ranks.iter().filter_map(Rank::reproducer).any(|reproducer| !reproducer.synthetic);
-    Ok(Script { text: from_report(report)?, has_values })
+    let has_values = run.ranks.iter().filter_map(Rank::reproducer).any(|reproducer| !reproducer.synthetic);
+    Ok(Script { text: source.finish(&heading, tensors.max().unwrap_or("cpu")), has_values })
 }
 
 /// The run is first cut down as for a report, on these backends, unless it is such a report already.
