@@ -168,12 +168,11 @@ impl Run {
         let mut missing = Vec::new();
         for rank in &self.ranks {
             let ending = match rank.end.as_ref().map(|end| &end.gave_up) {
-                None if rank.exit().is_some() => None,
-                None => Some(
+                None if rank.exit().is_none() => Some(
                     "the recording has no end: the run is still going, was killed, or the trace was cut".to_owned(),
                 ),
                 Some(Some(reason)) => Some(format!("recording stopped at step {}: {reason}", rank.steps.completed())),
-                Some(None) => None,
+                _ => None,
             };
             let whose = if self.ranks.len() > 1 { format!("rank {}: ", rank.number) } else { String::new() };
             let gaps = rank.gaps().into_iter().filter(|gap| !gap.rotated);

@@ -68,9 +68,10 @@ fn sizes(rank: &Rank, events: Range<EventId>) -> impl Iterator<Item = (Node<'_>,
 }
 
 /// The ops of a pass that gave more than usual, in order, and by what factor.
-fn growths<'r>(rank: &'r Rank, events: Range<EventId>, spiking: &[EventId]) -> Vec<(Node<'r>, f64)> {
+fn growths<'r>(rank: &'r Rank, events: Range<EventId>) -> Vec<(Node<'r>, f64)> {
     let passes = rank.steps.passes();
     let earlier = passes[..passes.partition_point(|it| it.pass.end_event <= events.start)].iter().rev();
+    let spiking = Vec::from_iter(records!(rank, Summary::Spike).map(|spike| spike.before));
     let calm = earlier.take(MOST_PASSES_BACK).map(|numbered| &numbered.pass).filter(|pass| {
         pass.backward && !spiking.iter().any(|&before| pass.first_event < before && before <= pass.end_event)
     });
@@ -137,12 +138,12 @@ fn batch(rank: &Rank, events: Range<EventId>, growths: &[(Node, f64)]) -> Vec<Ba
     batch
 }
 
-fn examine<'r>(rank: &'r Rank, spike: &'r format::Spike, spiking: &[EventId]) -> Option<Spike<'r>> {
+fn examine<'r>(rank: &'r Rank, spike: &'r format::Spike) -> Option<Spike<'r>> {
     let last = EventId(spike.before.0.checked_sub(1)?);
     let numbered = rank.steps.pass_of(last)?;
     let first = numbered.pass.first_event;
     let events = first..spike.before.clamp(first, EventId(first.0.saturating_add(MOST_EVENTS_READ)));
-    let growths = growths(rank, events.clone(), spiking);
+    let growths = growths(rank, events.clone());
     Some(Spike {
         recorded: spike,
         rank: rank.number,
@@ -154,22 +155,16 @@ fn examine<'r>(rank: &'r Rank, spike: &'r format::Spike, spiking: &[EventId]) ->
     })
 }
 
-fn recorded(rank: &Rank) -> impl Iterator<Item = &format::Spike> {
-    records!(rank, Summary::Spike)
-}
-
 /// The highest few, in the order of their steps, and how many there are in all.
 pub(super) fn spikes(run: &Run) -> (Vec<Spike<'_>>, usize) {
-    let mut all: Vec<_> = run.ranks.iter().flat_map(|rank| recorded(rank).map(move |spike| (rank, spike))).collect();
+    let of_ranks = run.ranks.iter().flat_map(|rank| records!(rank, Summary::Spike).map(move |spike| (rank, spike)));
+    let mut all = Vec::from_iter(of_ranks);
     let height = |spike: &format::Spike| {
         let leaps = spike.loss.into_iter().chain(spike.gradient_norm);
         leaps.map(|leap| (leap.value - leap.usual) / leap.usual.abs()).fold(0.0, f64::max)
     };
     all.sort_by(|a, b| height(b.1).total_cmp(&height(a.1)));
-    let highest = all.iter().take(MOST_SPIKES);
-    let mut listed: Vec<_> = highest
-        .filter_map(|(rank, spike)| examine(rank, spike, &Vec::from_iter(recorded(rank).map(|other| other.before))))
-        .collect();
+    let mut listed: Vec<_> = all.iter().take(MOST_SPIKES).filter_map(|(rank, spike)| examine(rank, spike)).collect();
     listed.sort_by_key(|spike| (spike.pass.step, spike.pass.number, spike.rank));
     (listed, all.len())
 }

@@ -24,26 +24,24 @@ struct Finder<'r> {
 }
 
 impl<'r> Finder<'r> {
-    /// Whether a failure is an earlier one again, or only follows from it.
-    fn continues(&self, index: usize, cause: &Cause, symptom: Symptom) -> bool {
-        let earlier = &self.incidents[index];
-        let Some(first) = &earlier.cause else { return false };
+    /// The incident that a failure repeats, or only follows from.
+    fn continued(&self, cause: &Cause, symptom: Symptom) -> Option<usize> {
         let step = |symptom: Symptom| self.rank.steps.step_of(symptom.event());
-        let follows_bad_loss =
-            earlier.symptom.is(HarmKind::Loss) && symptom.is(HarmKind::State) && step(earlier.symptom) == step(symptom);
-        let in_trial = index >= self.trial;
         let on_path = |cause: &Cause| FxHashSet::from_iter(cause.path.iter().map(|(value, _)| value.op));
-        first.origin.value.op == cause.origin.value.op
-            || !on_path(first).is_disjoint(&on_path(cause))
-            || follows_bad_loss
-            || (in_trial && earlier.is_retried_in(cause))
-            || (in_trial && (cause.origin.source == Source::Lost || earlier.begins_like(cause)))
+        self.incidents.iter().enumerate().position(|(index, earlier)| {
+            let Some(first) = &earlier.cause else { return false };
+            let follows_bad_loss = earlier.symptom.is(HarmKind::Loss) && symptom.is(HarmKind::State);
+            let in_trial = index >= self.trial;
+            first.origin.value.op == cause.origin.value.op
+                || !on_path(first).is_disjoint(&on_path(cause))
+                || (follows_bad_loss && step(earlier.symptom) == step(symptom))
+                || (in_trial && earlier.is_retried_in(cause))
+                || (in_trial && (cause.origin.source == Source::Lost || earlier.begins_like(cause)))
+        })
     }
 
     fn add(&mut self, cause: Option<Cause>, severity: Severity, symptom: Symptom<'r>) {
-        let same = cause
-            .as_ref()
-            .and_then(|cause| (0..self.incidents.len()).find(|&index| self.continues(index, cause, symptom)));
+        let same = cause.as_ref().and_then(|cause| self.continued(cause, symptom));
         let fresh = Incident::new(self.rank, cause, severity, symptom);
         match same.map(|index| &mut self.incidents[index]) {
             Some(earlier) if earlier.severity == Severity::Minor && severity > Severity::Minor => *earlier = fresh,
@@ -55,7 +53,7 @@ impl<'r> Finder<'r> {
     /// Each skipped batch may go wrong at another layer. The failure of the first is the failure of them all.
     fn stall(&mut self, cause: Cause, stall: Stall<'r>) {
         let (of_first, stall) = (self.walker.cause_of(&stall.first.value), Symptom::Stall(stall));
-        let continued = |cause: &Cause| (0..self.incidents.len()).find(|&index| self.continues(index, cause, stall));
+        let continued = |cause: &Cause| self.continued(cause, stall);
         let first = of_first.filter(|_| continued(&cause).is_none()).and_then(|cause| continued(&cause));
         match first.map(|index| &mut self.incidents[index]) {
             Some(first) => first.add(stall, Severity::Harmful),

@@ -50,13 +50,7 @@ pub(super) struct Sighting {
 struct Watch<'b> {
     backend: &'b mut dyn Backend,
     alternative: Option<&'static Alternative>,
-    pub seen: Sighting,
-}
-
-impl<'b> Watch<'b> {
-    pub fn new(backend: &'b mut dyn Backend, alternative: Option<&'static Alternative>) -> Watch<'b> {
-        Watch { backend, alternative, seen: Sighting::default() }
-    }
+    seen: Sighting,
 }
 
 impl Backend for Watch<'_> {
@@ -124,7 +118,7 @@ impl Trial {
         alternative: Option<&'static Alternative>,
         progress: &mut impl FnMut(u64, u64),
     ) -> Result<Trial, Error> {
-        let mut watch = Watch::new(backend, alternative);
+        let mut watch = Watch { backend, alternative, seen: Sighting::default() };
         let replay = replay(run, request, &mut watch, progress)?;
         Ok(Trial { replay, seen: watch.seen })
     }
@@ -138,7 +132,7 @@ pub(super) fn search(
     progress: &mut impl FnMut(u64, u64),
 ) -> Result<Sighting, Error> {
     let end = last_step.and_then(|step| rank.steps.events_in(step)).map_or(rank.end_event(), |events| events.end);
-    let (mut watch, mut reached) = (Watch::new(backend, None), EventId(0));
+    let (mut watch, mut reached) = (Watch { backend, alternative: None, seen: Sighting::default() }, EventId(0));
     for keyframe in rank.keyframes.iter().filter(|keyframe| keyframe.events.start < end) {
         let far = keyframe.runs_on_to.unwrap_or(keyframe.events.end).min(end);
         if far <= reached {
