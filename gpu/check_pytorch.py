@@ -85,11 +85,12 @@ def pack(root: Path, archive: Path, report: str) -> None:
 
 
 def main() -> int:
-    deadline = time.monotonic() + MOST_SECONDS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="parts of the names of the checks to run, such as cases or lstm")
     parser.add_argument("-o", "--output", type=Path, default="gpu-check.zip")
+    parser.add_argument("--seconds", type=float, default=MOST_SECONDS, help="after which the remaining checks fail")
     options = parser.parse_args()
+    deadline = time.monotonic() + options.seconds
     if not torch.cuda.is_available():
         parser.exit(2, f"PyTorch {torch.__version__} finds no CUDA GPU.\n")
     versions = f"gradtape {gradtape.__version__}, PyTorch {torch.__version__}, CUDA {torch.version.cuda}"

@@ -1,6 +1,7 @@
 //! Finding one collective on each rank that took part in it.
 
 use crate::{Node, Run};
+use gradtape_ops::Collective;
 use gradtape_recorder::format::{EventId, Group};
 use gradtape_recorder::read::Rank;
 
@@ -38,6 +39,16 @@ impl<'r> Node<'r> {
         let found = found.or_else(|| { later }.find(|node| number(node) >= Some(wanted)))?;
         // Asking for it by its id tells a report that it is needed.
         Node::get(rank, found.id).filter(|node| number(node) == Some(wanted))
+    }
+
+    /// For the result of an all-gather, that collective on each rank of its group in order, if the trace has it.
+    pub(crate) fn gathered_from(&self) -> Option<impl Iterator<Item = Option<Node<'r>>>> {
+        let own = self.collective_on(self.rank).filter(|own| own.traits().collective == Some(Collective::AllGather))?;
+        let on = move |&number: &u32| match number == own.rank.number {
+            true => Some(own.clone()),
+            false => own.collective_on(own.rank.peer(number)?),
+        };
+        Some(self.group()?.0.ranks.iter().map(on))
     }
 
     /// Ranks mostly run the same program, so it is about as far into the same pass.

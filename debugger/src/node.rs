@@ -8,6 +8,9 @@ use serde::Serialize;
 use std::ops::{Deref, Range};
 use std::sync::{Arc, LazyLock};
 
+/// The parameters by which fused kernels take it.
+pub(crate) const DROPOUT_RATES: [&str; 2] = ["dropout_p", "dropout"];
+
 /// Stands in for a definition that damage has taken.
 static UNKNOWN_OP: LazyLock<OpDef> = LazyLock::new(|| OpDef { name: "unknown.unknown".into(), ..OpDef::default() });
 
@@ -178,13 +181,26 @@ impl<'r> Node<'r> {
     /// Whether it used its generator. Attention and RNNs count as random ops even with no dropout.
     pub(crate) fn draws(&self) -> bool {
         let is_on = |argument: Argument| argument != Argument::Bool(false) && argument.as_number() != Some(0.0);
-        self.def().random && self.traits().draws(|parameter| self.argument(parameter).is_some_and(is_on))
+        self.def().random && self.traits().draws(|it| self.argument(it).is_some_and(is_on)) && !self.has_one_layer()
+    }
+
+    /// An RNN drops only between its layers.
+    fn has_one_layer(&self) -> bool {
+        self.number("num_layers") == Some(1.0)
     }
 
     /// Whether it is a fused kernel, or the derivative of one, whose dropout mask never leaves it.
     pub(crate) fn has_hidden_dropout(&self) -> bool {
-        let drops = || self.number("dropout_p").or(self.number("dropout")).is_some_and(|rate| rate > 0.0);
-        self.traits().product.is_some() && drops() && self.argument("train") != Some(Argument::Bool(false))
+        let drops = || DROPOUT_RATES.iter().any(|name| self.number(name).is_some_and(|rate| rate > 0.0));
+        let trains = || self.argument("train") != Some(Argument::Bool(false));
+        self.traits().product.is_some() && drops() && trains() && !self.has_one_layer()
+    }
+
+    /// The ops that may have drawn that mask, likeliest first. A derivative takes the kernel's own results last.
+    pub(crate) fn mask_makers(&self) -> impl Iterator<Item = EventId> {
+        let (is_kernel, has_mask) = (self.traits().hides_mask, self.has_hidden_dropout());
+        let writers = self.inputs.iter().rev().filter_map(|input| input.tensor.writer).filter(move |_| !is_kernel);
+        [self.id].into_iter().chain(writers).filter(move |_| has_mask)
     }
 
     pub(crate) fn number(&self, parameter: &str) -> Option<f64> {

@@ -29,7 +29,7 @@ pub fn complex_ops() -> impl Iterator<Item = &'static Op> {
 fn overloads(family: &str) -> Vec<&'static Op> {
     static FAMILIES: LazyLock<FxHashMap<&str, Vec<&Op>>> = LazyLock::new(|| {
         let mut families = FxHashMap::<_, Vec<_>>::default();
-        for op in raw::ops().chain(crate::ops::replayed::sparse_ops()).chain(complex_ops()) {
+        for op in raw::ops().chain(crate::ops::replayed::unlisted()).chain(complex_ops()) {
             families.entry(family_of(op.name()).unwrap_or_default()).or_default().push(op);
         }
         families
@@ -43,6 +43,9 @@ fn overloads(family: &str) -> Vec<&'static Op> {
 
 /// The ops that may do a recorded one's work, and whether it takes a call for each tensor of its lists.
 fn candidates(name: &str) -> (Vec<&'static Op>, bool) {
+    if let Some((family, _)) = name.strip_prefix("fsdp.").and_then(|rest| rest.split_once('.')) {
+        return (overloads(&format!("fsdp_{family}")), false);
+    }
     let family = family_of(name).unwrap_or_default();
     match family.strip_prefix("_foreach_") {
         Some("norm") => (overloads("linalg_vector_norm"), true),

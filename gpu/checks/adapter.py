@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import re
 import subprocess
@@ -13,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gradtape
 
@@ -117,6 +119,36 @@ class Checks:
         self.recorded(program)
         return "a transformer layer's forward and backward ran ahead of the GPU"
 
+    def replays_closely(self, loss: Callable[[], torch.Tensor], op: str) -> None:
+        trace = self.recorded(lambda: loss().backward())
+        require(any(op in it.name for it in trace.ops()), f"no op is a {op}")
+        for backend in ["engine", "torch"]:
+            done = command("replay", self.trace, "--backend", backend, "--json")
+            require(done.returncode == 0 and not json.loads(done.stdout)["substituted"], op + done.stdout + done.stderr)
+
+    def attention_with_dropout(self) -> str:
+        kernels = {"flash": "FLASH_ATTENTION", "efficient": "EFFICIENT_ATTENTION", "cudnn": "CUDNN_ATTENTION"}
+        for (op, kernel), is_causal in zip(kernels.items(), [True, False, True], strict=True):
+            given = [torch.randn(2, 3, 75, 32, device=self.device).half().requires_grad_() for _ in range(3)]
+            attend = functools.partial(nn.functional.scaled_dot_product_attention, *given, None, 0.3, is_causal)
+            with sdpa_kernel(getattr(SDPBackend, kernel)):
+                self.replays_closely(lambda attend=attend: attend().float().square().sum(), op)
+        return "flash, efficient and cuDNN attention replay with their masks"
+
+    def recurrent_with_dropout(self) -> str:
+        layers = [
+            nn.LSTM(5, 24, 3, dropout=0.3, bidirectional=True),
+            nn.LSTM(5, 32, 2, dropout=0.5, proj_size=17, batch_first=True),
+            nn.GRU(5, 40, 4, dropout=0.2, bias=False).half(),
+            nn.RNN(5, 16, 3, dropout=0.2, nonlinearity="relu"),
+        ]
+        for layer in layers:
+            batch = torch.randn(7, 6, 5, device=self.device, dtype=layer.to(self.device).weight_ih_l0.dtype)
+            self.replays_closely(lambda layer=layer, batch=batch: layer(batch)[0].float().square().sum(), "cudnn_rnn")
+        packed = nn.utils.rnn.pack_padded_sequence(batch, [7, 7, 4, 3, 1, 1])
+        self.replays_closely(lambda: layers[0](packed)[0].data.square().sum(), "cudnn_rnn")
+        return "an LSTM, a GRU and a plain RNN replay with their masks"
+
     def a_leak(self) -> str:
         size = 2048 * max(self.width, 32)
 
@@ -171,6 +203,7 @@ class Checks:
 
 
 NAMES = ["statistics", "a_nan", "streams_and_graphs", "never_waits", "a_leak", "a_bad_index"]
+NAMES += ["attention_with_dropout", "recurrent_with_dropout"]
 TIMED = ["engine", "recording_speed"]
 
 

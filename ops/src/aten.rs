@@ -48,6 +48,7 @@ impl<'a> Name<'a> {
                 "batch_p2p_ops" => "batch_of_messages",
                 "broadcast" => "broadcast",
                 "gather" | "gather_into_tensor" => "gather_to_root",
+                "allgather_base" | "all_gather_into_tensor" | "all_gather_into_tensor_out" => "all_gather",
                 "reduce_scatter" | "reduce_scatter_base" | "reduce_scatter_tensor" => "reduce_scatter",
                 "reduce_scatter_tensor_coalesced" | "reduce_scatter_tensor_out" => "reduce_scatter",
                 "barrier" | "monitored_barrier" => "barrier",
@@ -55,9 +56,8 @@ impl<'a> Name<'a> {
                 _ => return None,
             },
             ("fsdp", "all_gather_copy_in") => "copy_shards_in",
-            ("fsdp", "all_gather_copy_out" | "split_with_sizes_copy" | "chunk_cat" | "chunk_cat_mixed_dtype") => {
-                "copy_shards"
-            }
+            ("fsdp", "all_gather_copy_out") => "copy_shards_out",
+            ("fsdp", "split_with_sizes_copy" | "chunk_cat" | "chunk_cat_mixed_dtype") => "copy_shards",
             _ => return None,
         })
     }

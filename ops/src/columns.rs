@@ -197,6 +197,8 @@ pub enum Collective {
     Broadcast,
     /// Only the root is written to.
     Gather,
+    /// Its one result is what each rank put in, joined in their order.
+    AllGather,
     /// A backend may deliver its result by a copy inside the wait.
     ReduceScatter,
     Barrier,

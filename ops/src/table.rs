@@ -59,6 +59,7 @@ const ATTENTION_KERNEL: Traits = OP.product(Product::Attention).random(&["dropou
 const ATTENTION: Traits = ATTENTION_KERNEL.fails(Hazard::Softmax, UnmaskOnePosition);
 const FUSED_ATTENTION: Traits = ATTENTION.rows(Dependence::PerSample).saves(Saves::Both);
 const RNN: Traits = OP.product(Product::Recurrent);
+const STACKED_RNN: Traits = RNN.random(&["dropout", "train"]).scratch(&[3]).saves(Saves::Both);
 const NORM: Traits = OP.fails(Hazard::Normalises, RaiseEpsilon);
 const RUNNING: &[&str] = &["running_mean", "running_var"];
 const LOSS: Traits = OP.is_loss();
@@ -307,9 +308,11 @@ table! {
     fused_sdp_choice = OP.random(&["dropout_p"]);
     native_multi_head_attention | transformer_encoder_layer_fwd = SOFTMAX.product(Product::Layer);
     mkldnn_rnn_layer = RNN.scratch(&[3]).saves(Saves::Both);
-    cudnn_rnn | miopen_rnn = RNN.random(&["dropout", "train"]).scratch(&[3]).saves(Saves::Both);
+    miopen_rnn = STACKED_RNN;
+    cudnn_rnn = STACKED_RNN.hides_mask().generator("dropout_state");
+    cudnn_rnn_backward = RNN.generator("dropout_state");
     lstm_mps = RNN.random(&["dropout", "train"]);
-    mkldnn_rnn_layer_backward | cudnn_rnn_backward | miopen_rnn_backward = RNN;
+    mkldnn_rnn_layer_backward | miopen_rnn_backward = RNN;
     cudnn_init_dropout_state = OP.random(&["dropout", "train"]).scratch(&[0]);
     thnn_fused_lstm_cell = OP.scratch(&[2]);
     thnn_fused_gru_cell = OP.scratch(&[1]);
@@ -351,11 +354,13 @@ table! {
     batch_of_messages = Traits::CUSTOM.collective(Collective::Batch);
     broadcast = Traits::CUSTOM.collective(Collective::Broadcast);
     gather_to_root = Traits::CUSTOM.collective(Collective::Gather);
+    all_gather = Traits::CUSTOM.collective(Collective::AllGather);
     reduce_scatter = Traits::CUSTOM.collective(Collective::ReduceScatter);
     barrier = Traits::CUSTOM.collective(Collective::Barrier);
     wait = Traits::CUSTOM.results(Results::Views);
-    copy_shards = MOVE.custom();
-    copy_shards_in = MOVE.custom().results(Results::SliceAndWhole);
+    copy_shards = MOVE;
+    copy_shards_out = MOVE.custom();
+    copy_shards_in = MOVE.results(Results::SliceAndWhole);
 }
 
 #[cfg(test)]

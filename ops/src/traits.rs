@@ -85,6 +85,8 @@ columns! {
         collective: Collective,
         /// The result in which infinities mark padding and empty rows, for its derivative alone.
         marks: usize,
+        /// The parameter that holds its own generator's state, which it advances though its schema does not say so.
+        generator: &'static str,
     }
     others {
         first: FirstArgument = FirstArgument::Read,

@@ -1,11 +1,17 @@
 """CPU kernels for ops that only CUDA has, and the layers that call them. PyTorch's meta kernels give their shapes."""
 
+import _thread
+import functools
+import queue
+from types import SimpleNamespace
+
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
 LIBRARY = torch.library.Library("aten", "IMPL")
+MODES = ["rnn_relu", "rnn_tanh", "lstm", "gru"]
 
 
 def blank_results(op, *arguments, **keywords):
@@ -47,13 +53,79 @@ def fused_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=
     return op(query, key, value, attn_mask, True, dropout_p, is_causal, scale=scale)[0]
 
 
+def flatten_weights(weights, *_):
+    """As with cuDNN, all of the weights become views of one storage."""
+    flat = torch.cat([weight.flatten() for weight in weights])
+    for weight, part in zip(weights, flat.split([weight.numel() for weight in weights]), strict=True):
+        weight.set_(part.view_as(weight))
+    return flat
+
+
+@torch.no_grad()
 def flatten_parameters(layer):
-    """As with cuDNN, all of the weights are views of one storage."""
-    weights = layer._flat_weights
-    with torch.no_grad():
-        flat = torch.cat([weight.flatten() for weight in weights])
-        for weight, part in zip(weights, flat.split([weight.numel() for weight in weights]), strict=True):
-            weight.set_(part.view_as(weight))
+    flatten_weights(layer._flat_weights)
+
+
+def recurrent_formula(sequence, weights, stride, state, mode, layers, batch_first, rate, train, both_ways, sizes, seed):
+    """PyTorch's own layers for the CPU, one at a time."""
+    count, ends = 1 + both_ways, []
+    for layer in range(layers):
+        if layer and train:
+            sequence = sequence * dropout_factors(seed + layer, sequence.shape, rate).to(sequence.dtype)
+        start = [it[layer * count : (layer + 1) * count] for it in state]
+        own = weights[layer * count * stride : (layer + 1) * count * stride]
+        given = start if mode == 2 else start[0], own, stride >= 4, 1, 0.0, train, both_ways
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            call = getattr(torch, MODES[mode])
+            sequence, *end = call(sequence, torch.tensor(sizes), *given) if sizes else call(sequence, *given, batch_first)
+        ends.append(end)
+    return sequence, *map(torch.cat, zip(*ends, strict=True))
+
+
+def recurrent(sequence, weights, stride, flat, hx, cx, mode, _, __, layers, first, rate, train, both, sizes, generator):
+    """It advances its own generator unseen, and leaves what its derivative needs in a reserve."""
+    seed = torch.zeros(4, dtype=torch.uint8) if generator is None else generator[-4:].clone()
+    if generator is not None:
+        generator.numpy()[-4:] += 1
+    state, options = [hx, cx][: 1 + (mode == 2)], (mode, layers, first, rate, train, both, sizes, int(seed.sum()))
+    results = recurrent_formula(sequence, weights, stride, state, *options)
+    return *results, *[hx.new_empty(0)] * (mode != 2), seed, flat
+
+
+def recurrent_backward(sequence, weights, stride, _, hx, cx, __, *rest):
+    (*grads, mode, _, _, layers, first, rate, train, both, sizes, _, seed, _), answer = rest, queue.SimpleQueue()
+
+    def differentiate():
+        leaves = [it.detach().requires_grad_() for it in [sequence, hx, *[cx] * (mode == 2), *weights]]
+        state, options = leaves[1 : -len(weights)], (mode, layers, first, rate, train, both, sizes, int(seed.sum()))
+        results = recurrent_formula(leaves[0], leaves[-len(weights) :], stride, state, *options)
+        total = sum((result * grad).sum() for result, grad in zip(results, grads, strict=False) if grad is not None)
+        run_backward = torch.autograd.Variable._execution_engine.run_backward
+        answer.put(run_backward((total,), (torch.ones_like(total),), False, False, tuple(leaves), False, False))
+
+    # A thread that is new to PyTorch has autograd, and no dispatch mode.
+    _thread.start_new_thread(differentiate, ())
+    found = answer.get(timeout=60)
+    return found[0], found[1], found[2] if mode == 2 else None, list(found[-len(weights) :])
+
+
+@functools.cache
+def generator_state():
+    return torch.randint(256, (3 << 19,), dtype=torch.uint8)
+
+
+def by_cudnn(mode, sequence, *arguments):
+    if torch.is_tensor(arguments[0]) and not arguments[0].is_floating_point():
+        sizes, (*arguments, batch_first) = arguments[0].tolist(), (*arguments[1:], False)
+    else:
+        sizes, (*arguments, batch_first) = [], arguments
+    state, weights, _, layers, rate, train, both_ways = arguments
+    hx, cx = state if mode == 2 else (state, None)
+    hidden = (hx if cx is None else cx).shape[-1]
+    flat = hx.new_empty(0).set_(weights[0].untyped_storage())
+    given = sequence, weights, len(weights) // len(hx), flat, hx, cx, mode, hidden, hx.shape[-1] % hidden, layers
+    generator = generator_state() if rate and train else None
+    return aten._cudnn_rnn(*given, batch_first, rate, train, both_ways, sizes, generator)[: 2 + (mode == 2)]
 
 
 def install():
@@ -63,3 +135,8 @@ def install():
     torch.Tensor.record_stream = lambda tensor, _: aten.record_stream(tensor, torch.Stream("cpu"))
     nn.functional.scaled_dot_product_attention = fused_attention
     nn.RNNBase.flatten_parameters = flatten_parameters
+    LIBRARY.impl("_cudnn_rnn", recurrent, "CPU")
+    LIBRARY.impl("_cudnn_rnn_backward", recurrent_backward, "CPU")
+    LIBRARY.impl("_cudnn_rnn_flatten_weight", flatten_weights, "CPU")
+    layers = {name: functools.partial(by_cudnn, mode) for mode, name in enumerate(MODES)}
+    nn.modules.rnn._VF = SimpleNamespace(**layers)

@@ -21,8 +21,8 @@ _context = multiprocessing.get_context("forkserver" if os.name == "posix" else "
 _context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor", "pytest"])
 
 
-def _run_rank(program, rank, world_size, store, options):
-    os.environ.update(LOOPBACK)
+def _run_rank(program, rank, world_size, store, options, variables):
+    os.environ.update(LOOPBACK | dict(variables))
     torch.set_num_threads(1)
     torch.manual_seed(0)
     timeout = datetime.timedelta(minutes=5)
@@ -34,10 +34,10 @@ def _run_rank(program, rank, world_size, store, options):
 
 
 @contextlib.contextmanager
-def started(program, world_size=2, *, recorded=True, **options):
+def started(program, world_size=2, *, recorded=True, env=(), **options):
     """`program` takes its rank. Yields the processes, and kills those that are left at the end."""
     store = Path(tempfile.mkdtemp(dir="."), "store").absolute().as_uri()
-    shared = world_size, store, options if recorded else None
+    shared = world_size, store, options if recorded else None, env
     processes = [_context.Process(target=_run_rank, args=(program, rank, *shared)) for rank in range(world_size)]
     for process in processes:
         process.start()

@@ -374,10 +374,10 @@ def test_the_rows_name_real_ops_and_parameters() -> None:
         if schema.name.startswith("aten::"):
             parameters[schema.name.removeprefix("aten::").strip("_")].update(it.name for it in schema.arguments)
     rows = {name: row for name in op_rows() if not (row := row_of(f"aten.{name}.default")).custom}
-    # That row is for one overload of `add`.
-    assert rows.keys() - parameters.keys() == {"add_tensors"}
+    # Those are for one overload of `add`, and for FSDP's ops.
+    assert rows.keys() - parameters.keys() == {"add_tensors", "copy_shards", "copy_shards_in"}
     for name, row in rows.items():
         hazard, indexing = variant(row.hazard)[1] or {}, row.indexing or {}
         named = [hazard.get(key) for key in ("parameter", "numerator", "divisor")]
-        named += [indexing.get("positions"), indexing.get("table"), variant(row.bound)[1], *row.updates]
+        named += [indexing.get("positions"), indexing.get("table"), variant(row.bound)[1], row.generator, *row.updates]
         assert {*filter(None, named), *(row.random or [])} <= parameters[name], name

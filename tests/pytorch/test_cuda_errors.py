@@ -105,3 +105,17 @@ def test_a_status_with_no_fault_behind_it_gets_its_usual_cause(monkeypatch):
     answer = diagnosed_on(gpu, None, monkeypatch)
     assert answer["op"] == "aten.mm.default" and "workspace" in answer["explanation"], answer
     assert "restart" not in answer["explanation"]
+
+
+@pytest.mark.parametrize(
+    ("reported", "words"),
+    [
+        ("CUDA error: invalid configuration argument" + HINT, "65,535"),
+        ("CUDA error: operation not permitted when stream is capturing" + HINT, "CUDA graph"),
+        ("cuDNN Frontend error: No valid execution plans built for CUDA.", "no kernel for these sizes"),
+    ],
+)
+def test_a_call_that_cuda_refuses_at_once_is_itself_the_cause(reported, words, monkeypatch):
+    answer = diagnosed_on(Gpu(reported), bad_token, monkeypatch)
+    assert answer["op"] == "aten.mm.default" and words in answer["explanation"], answer
+    assert "late" not in answer["explanation"] and "restart" not in answer["explanation"]

@@ -8,7 +8,7 @@ import torch
 import gradtape
 from corpus import cases_in
 from devices import on_stand_in
-from support import ask, script
+from support import ask, assert_report_reproduces, script
 
 pytestmark = pytest.mark.usefixtures("warm")
 
@@ -113,7 +113,7 @@ def test_weights_that_share_a_storage_keep_their_names_and_their_gradients():
     """)
     norm = float(on_stand_in("--record", "train.py").stdout.split()[0])
     assert "rnn.weight_hh_l1" in ask("diagnose")["harm"]
-    assert gradtape.open().steps[0].gradient_norm == pytest.approx(norm, rel=1e-5)
+    assert gradtape.open().steps[0].passes[0].gradient_norm == pytest.approx(norm, rel=1e-5)
 
 
 def test_telling_the_allocator_of_a_stream_writes_nothing():
@@ -156,3 +156,47 @@ def test_a_graphs_replay_is_said_to_be_unseen(monkeypatch, capsys):
     with gradtape.record(quiet=True):
         torch.cuda.CUDAGraph.replay(torch.ones(1))
     assert "CUDA graph" in capsys.readouterr().err and "CUDA graph" in ask("diagnose")["notes"][0]
+
+
+RECURRENT = {
+    "lstm": "LSTM(3, 11, 3, dropout=0.3, bidirectional=True)",
+    "projected": "LSTM(3, 16, 2, dropout=0.5, proj_size=9, batch_first=True)",
+    "gru": "GRU(3, 20, 4, dropout=0.2, bias=False)",
+    "relu": "RNN(3, 16, 3, dropout=0.2, nonlinearity='relu')",
+    "one_layer": "GRU(3, 8, dropout=0.2)",
+}
+
+
+@pytest.mark.parametrize(("layer", "is_packed"), [*((name, False) for name in RECURRENT), ("lstm", True)])
+def test_dropout_between_recurrent_layers_replays_on_the_engine(layer, is_packed):
+    script(f"""
+        import torch
+        model = torch.nn.{RECURRENT[layer]}
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in range(3):
+            x = torch.randn(5, 4, 3)
+            x = torch.nn.utils.rnn.pack_padded_sequence(x, [5, 3, 3, 1]) if {is_packed} else x
+            result = model(x)[0]
+            ((result[0] if {is_packed} else result).square().sum() * (2 - step)).sqrt().backward()
+            optimizer.step()
+    """)
+    on_stand_in("--record", "train.py", lag=1000)
+    assert len(ops_of(2, name="aten._cudnn_rnn_backward.default")) == 1
+    for step in [0, 2]:
+        replay = ask("replay", "--step", step)
+        assert (replay["backend"], replay["skipped"], replay["substituted"]) == ("engine", 0, 0), replay
+        assert replay["result"] in ("identical", "close"), replay
+
+
+def test_a_failure_inside_attention_with_dropout_fits_in_a_report():
+    script("""
+        import torch
+        query = torch.nn.Parameter(torch.randn(2, 2, 9, 8))
+        optimizer, bias = torch.optim.SGD([query]), torch.zeros(2, 2, 9, 9)
+        bias[1, 0, 3, 3] = 3e38
+        torch.nn.functional.scaled_dot_product_attention(query * 1e19, query * 1e19, query, bias, 0.2).sum().backward()
+        optimizer.step()
+    """)
+    on_stand_in("--record", "train.py")
+    assert "attention" in ask("diagnose")["op"] and ask("replay")["reproduced"]
+    assert_report_reproduces()

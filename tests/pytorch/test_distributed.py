@@ -17,7 +17,7 @@ import torch.distributed._functional_collectives as functional
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import gradtape
@@ -69,12 +69,8 @@ def train(rank, wrapper="ddp", bad_rank=None, before_step=lambda rank, step: Non
 
 def assert_replays_alone(backend, *args, reproduced=True):
     answer = ask("replay", "run.tape", "--backend", backend, *args)
-    results = ["partial"] if answer["skipped"] else ["identical", *["close"] * (backend == "engine")]
-    assert answer["result"] in results, answer
+    assert answer["result"] in ["identical", *["close"] * (backend == "engine")], answer
     assert answer["reproduced"] == reproduced, answer
-    # FSDP gathers weights for backward that it may not read, so the results of those copies are in no keyframe.
-    left_out = [note for note in answer["notes"] if "did not run" in note and "other ranks" not in note]
-    assert all("fsdp." in note for note in left_out) and (left_out or answer["skipped"] == 0), answer
     return answer
 
 
@@ -115,6 +111,32 @@ def test_a_nan_is_blamed_on_the_rank_that_made_it(wrapper, pytestconfig):
     if pytestconfig.getoption("--full"):
         assert_replays_alone("torch")
     assert_report_reproduces()
+
+
+def train_large_shards(rank, dtype):
+    """The first layer's derivative fails, by when the others have been gathered and freed twice."""
+    torch.manual_seed(0)
+    mesh, policy = init_device_mesh("cpu", (2,)), MixedPrecisionPolicy(dtype)
+    layers = [nn.Linear(8, 1501), nn.Linear(1501, 1501), nn.Linear(1501, 1501), nn.Linear(1501, 1501)]
+    model = fully_shard(nn.Sequential(*(fully_shard(it, mesh=mesh, mp_policy=policy) for it in layers)), mesh=mesh)
+    optimizer, scale = torch.optim.SGD(model.parameters()), [1]
+    layers[0].register_forward_hook(lambda *call: (call[-1].square() * scale[0]).sqrt())
+    for step in range(3):
+        scale[0] = float((rank, step) != (1, 2))
+        model(torch.randn(2, 8) + rank).float().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_large_sharded_step_replays_whole_from_the_shards_of_all_ranks(dtype):
+    ranks.run(functools.partial(train_large_shards, dtype=dtype), env={"GRADTAPE_TEST_DELAY": "1"})
+    whole = assert_replays_alone("engine")
+    assert (whole["step"], whole["rank"], whole["skipped"]) == (2, 1, 0)
+    assert not any("% of" in note for note in whole["notes"]), whole
+    shutil.rmtree("run.tape/attempt-0/rank-0")
+    alone = ask("replay", "--backend", "engine")
+    assert alone["result"] == "partial" and any("every rank" in note for note in alone["notes"]), alone
 
 
 def test_a_trace_without_the_guilty_rank_says_which_it_lacks_until_that_is_copied_in():

@@ -32,7 +32,7 @@ pub fn needs_torch(run: &Run, request: &Request, has_imports: bool) -> Result<Op
             };
             if node.def().is_observation() || (node.traits().custom && !has_imports) {
                 None
-            } else if node.draws() && node.error.is_none() && !masks.contains(&node.id) {
+            } else if node.draws() && node.error.is_none() && !node.mask_makers().any(|op| masks.contains(&op)) {
                 (!node.outputs.iter().any(is_stored)).then(|| format!("the trace lacks the numbers that {name} drew"))
             } else {
                 lack(&node)

@@ -1,7 +1,7 @@
 //! A place in a keyframe, up to which a backend has run.
 
 use super::plan::{computes, keyframe_holding, no_keyframe};
-use super::{Backend, Outcome, Ready};
+use super::{Backend, EngineBackend, Outcome, Ready};
 use crate::describe::{StatsFacts, device_name};
 use crate::{Error, Framework, Node, unanswerable};
 use gradtape_kernels::{Class, Layout, View};
@@ -9,11 +9,13 @@ use gradtape_ops::Special;
 use gradtape_recorder::format::*;
 use gradtape_recorder::read::{Keyframe, Rank};
 use gradtape_recorder::record::Intervals;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Ops to look at when finding out which device a keyframe is on.
 const OPS_SAMPLED: usize = 256;
-const MOST_GENERATOR_BLOCKS: usize = 1;
+const MOST_GENERATOR_BLOCKS: usize = 8;
+
+const RECEIVED: &str = "the trace has what the other ranks sent";
 
 /// What became of an op that computes something.
 pub(super) enum Execution {
@@ -44,6 +46,12 @@ pub struct Cursor {
     masks: FxHashMap<EventId, Vec<u64>>,
     /// The bytes of each storage that the backend has.
     known: FxHashMap<EventId, Intervals>,
+    /// Each rank that an all-gather has needed, and how far its keyframe has run.
+    senders: FxHashMap<u32, (Option<Cursor>, EngineBackend)>,
+    /// It is a sender's, whose shards are only copied and cast on their way.
+    only_copies: bool,
+    /// The results of all-gathers that lack a rank's part.
+    ungathered: FxHashSet<EventId>,
 }
 
 impl Cursor {
@@ -67,10 +75,10 @@ impl Cursor {
             ready.differences.insert(0, format!("The recording ran on {recorded}."));
         }
         let events = keyframe.events.clone();
-        Ok((
-            Cursor { next: events.start, events, values, last_loaded, generators, masks, known: FxHashMap::default() },
-            ready,
-        ))
+        let (next, (known, senders, only_copies, ungathered)) = (events.start, Default::default());
+        let cursor =
+            Cursor { next, events, values, last_loaded, generators, masks, known, senders, only_copies, ungathered };
+        Ok((cursor, ready))
     }
 
     fn load(&mut self, rank: &Rank, value: &Value, backend: &mut dyn Backend) -> Result<(), Error> {
@@ -152,11 +160,44 @@ impl Cursor {
         self.values.extract_if(first_due.., is_result).for_each(drop);
     }
 
-    /// The dropout mask inside a fused kernel. Its derivative has the same, and takes the kernel's own results last.
+    /// The dropout mask inside a fused kernel.
     fn hidden_mask(&self, node: &Node) -> Option<Vec<u8>> {
-        let forward = node.inputs.iter().rev().filter_map(|input| input.tensor.writer).filter(|_| !node.draws());
-        let blocks = [node.id].into_iter().chain(forward).find_map(|op| self.masks.get(&op))?;
+        let blocks = node.mask_makers().find_map(|op| self.masks.get(&op))?;
         Some(blocks.iter().map(|&block| node.rank.block(block)).collect::<Option<Vec<_>>>()?.concat())
+    }
+
+    /// What a rank put into a collective, from its own keyframe.
+    fn part_of(&mut self, sent: &Node) -> Option<Vec<u8>> {
+        if !self.senders.contains_key(&sent.rank.number) {
+            let engine = self.senders.values().next().map(|(_, engine)| engine.another());
+            self.senders.insert(sent.rank.number, (None, engine.or_else(|| EngineBackend::new(None).ok())?));
+        }
+        let (cursor, engine) = self.senders.get_mut(&sent.rank.number)?;
+        let keyframe = keyframe_holding(sent.rank, sent.id)?;
+        if cursor.as_ref().is_none_or(|cursor| cursor.events != keyframe.events || cursor.next > sent.id) {
+            *cursor = Some(Cursor { only_copies: true, ..Cursor::begin(sent.rank, &keyframe, engine).ok()?.0 });
+        }
+        let input = sent.inputs.iter().position(|input| input.access == Access::Read)?;
+        Cursor::values(cursor, sent, Operand::Input(input), engine).ok()
+    }
+
+    /// A keyframe leaves out large weights that its rank gathered, since each rank's has its own shard of them.
+    fn receive(&mut self, node: &Node, is_stored: bool, backend: &mut dyn Backend) -> Result<Option<Execution>, Error> {
+        node.writes().for_each(|output| _ = self.known.remove(&output.tensor.storage));
+        if let Some(Output { tensor, .. }) = node.outputs.first().filter(|_| !self.only_copies)
+            && let Some(senders) = node.gathered_from().filter(|_| tensor.layout.is_dense())
+        {
+            let parts: Option<Vec<_>> = senders.map(|sent| self.part_of(&sent?)).collect();
+            let span = tensor.layout.span();
+            if let Some(whole) = parts.map(|it| it.concat()).filter(|it| it.len() as u64 == span.end - span.start) {
+                backend.write(node.rank, tensor.storage, span.start, &whole)?;
+                self.known.entry(tensor.storage).or_default().insert(span);
+                return Ok(Some(Execution::Substituted(RECEIVED.to_owned())));
+            }
+            self.ungathered.insert(tensor.storage);
+        }
+        // A result that nothing went on to read is not stored, and no loss.
+        Ok(is_stored.then(|| Execution::Substituted(RECEIVED.to_owned())))
     }
 
     fn run(&mut self, node: &Node, backend: &mut dyn Backend) -> Result<Option<Execution>, Error> {
@@ -170,15 +211,14 @@ impl Cursor {
         let is_stored = |storage| self.last_loaded.get(&storage).is_some_and(|&before| before > node.id);
         let (recorded, has_outputs) = (Framework::behind(node.rank, node.id), changed().any(is_stored));
         if node.def().name == OpDef::RECEIVED {
-            // A result that nothing went on to read is not stored, and no loss.
+            return self.receive(node, has_outputs, backend);
+        } else if self.only_copies && !node.traits().moves {
             changed().for_each(|storage| _ = self.known.remove(&storage));
-            return Ok(
-                has_outputs.then(|| Execution::Substituted("the trace has what the other ranks sent".to_owned()))
-            );
+            return Ok(None);
         }
         let is_own = recorded == backend.framework();
         // An op that raised drew nothing, and dropout needs no generator once its mask is there.
-        let hidden_mask = (!is_own && node.has_hidden_dropout()).then(|| self.hidden_mask(node)).flatten();
+        let hidden_mask = (!is_own).then(|| self.hidden_mask(node)).flatten();
         let has_mask = hidden_mask.is_some()
             || node.traits().is(Special::Dropout) && node.outputs.get(1).is_some_and(|mask| self.has(&mask.tensor));
         let is_foreign_draw = !is_own && node.draws() && node.error.is_none() && !has_mask;
@@ -186,6 +226,8 @@ impl Cursor {
             Outcome::Refused("code that gradtape cannot see wrote to a tensor".to_owned())
         } else if is_foreign_draw {
             Outcome::Refused(format!("only {recorded} can draw the same random numbers"))
+        } else if node.inputs.iter().any(|input| lacks(input) && self.ungathered.contains(&input.tensor.storage)) {
+            Outcome::Refused("gathered weights need this step's keyframe from every rank".to_owned())
         } else if node.inputs.iter().any(lacks) || (is_own && node.draws() && generator.is_empty()) {
             Outcome::Refused("an input is not in the trace".to_owned())
         } else {

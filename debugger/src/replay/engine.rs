@@ -76,6 +76,11 @@ impl EngineBackend {
         EngineBackend { device, storages, latest_inputs: None, latest_mask: Vec::new(), expects_other_bits: false }
     }
 
+    /// Another on the same device.
+    pub(super) fn another(&self) -> EngineBackend {
+        EngineBackend::on(self.device.clone(), None)
+    }
+
     /// Another on the same device, in which no float is narrower than `wide`.
     pub(super) fn widened(&self, wide: DType) -> EngineBackend {
         EngineBackend::on(self.device.clone(), Some(wide))

@@ -2,7 +2,7 @@
 
 use super::array::{Array, narrow};
 use crate::Node;
-use crate::node::{dense_bytes, written_input};
+use crate::node::{DROPOUT_RATES, dense_bytes, written_input};
 use gradtape_kernels::Layout;
 use gradtape_recorder::format::{Arg, Op};
 use std::ops::Range;
@@ -39,7 +39,22 @@ pub(super) fn end_of_value(tokens: &[Arg], mut at: usize) -> usize {
     at
 }
 
-impl Piece<'_> {
+impl<'r> Piece<'r> {
+    /// A dropout mask inside the op would fit no cut, so the piece must fail without it.
+    pub fn new(node: Node<'r>, values: Vec<Option<Array>>) -> Piece<'r> {
+        let (mut op, mut at, mut positional) = ((*node).clone(), 0, node.def().parameters.iter());
+        while at < op.args.len() && node.has_hidden_dropout() {
+            let keyword = if let Arg::Keyword(name) = op.args[at] { node.rank.names.text(name) } else { None };
+            let name = keyword.or_else(|| positional.next().map(String::as_str));
+            at += usize::from(keyword.is_some());
+            if let Some(rate) = op.args.get_mut(at).filter(|_| name.is_some_and(|name| DROPOUT_RATES.contains(&name))) {
+                *rate = Arg::Float(0.0);
+            }
+            at = end_of_value(&op.args, at);
+        }
+        Piece { node, op, values }
+    }
+
     /// The input that an output is, if the op wrote it in place.
     pub fn input_behind(&self, output: usize) -> Option<usize> {
         written_input(&self.op, &self.op.outputs[output])

@@ -64,7 +64,7 @@ fn fetch<'r>(mut nodes: Vec<Node<'r>>, last_output: usize, backend: &mut dyn Bac
                 false => None,
             });
         }
-        Some(Piece { op: (*node).clone(), node, values })
+        Some(Piece::new(node, values))
     };
     nodes.into_iter().filter_map(piece).collect()
 }
@@ -213,7 +213,7 @@ pub(super) fn reduce(
             Some(source) => fetch(nodes.collect(), output, backends[source]),
             // If the real values do not fail, made-up ones that did would tell a false story.
             None if had_values => break,
-            None => vec![Piece { node: node.clone(), op: (*node).clone(), values: vec![None; node.inputs.len()] }],
+            None => vec![Piece::new(node.clone(), vec![None; node.inputs.len()])],
         };
         had_values |= pieces.last().is_some_and(|piece| piece.node.id == node.id);
         for backend in backends.iter_mut().take(source.map_or(usize::MAX, |source| source + 1)) {

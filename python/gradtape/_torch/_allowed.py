@@ -17,6 +17,7 @@ _TEXT_PARAMETERS = {
     *("interpolation", "mode", "norm", "ord", "p", "pad_mode", "padding", "padding_side", "reduce", "rounding_mode"),
     "side",
 }
+_FSDP_COPIES = {"all_gather_copy_in", "split_with_sizes_copy", "chunk_cat", "chunk_cat_mixed_dtype"}
 
 
 class Refusal(Exception):
@@ -65,6 +66,9 @@ class AllowedOps:
 
     def find(self, name: str) -> Any:
         namespace, base, overload = [*name.split(".", 2), "", ""][:3]
+        if namespace == "fsdp" and base in _FSDP_COPIES:
+            importlib.import_module("torch.distributed.fsdp")
+            return getattr(torch.ops.fsdp, base).default
         key = f"{namespace}::{base}" + ("" if overload == "default" else f".{overload}")
         if key not in self._custom and namespace not in self._pytorch_namespaces:
             raise Refusal(f"{name} is a custom op, which runs only if --import loads the module that defines it")

@@ -1,11 +1,11 @@
 """Drawing a random op's numbers again for a keyframe, without disturbing the program's own generators."""
 
-import math
 from typing import Any
 
 import torch
 
 from gradtape._torch import _masks, _tensors
+from gradtape._torch._traits import traits
 
 
 def _rebuilt(value: Any) -> Any:
@@ -16,6 +16,8 @@ def _rebuilt(value: Any) -> Any:
             return torch.device(name)
         case tuple(("tensor", dtype, shape, strides, device)):
             return torch.empty_strided(shape, strides, dtype=_tensors.DTYPES[dtype], device=device)
+        case list():
+            return [_rebuilt(item) for item in value]
     return value
 
 
@@ -23,6 +25,9 @@ def _called(name: str, arguments: dict[str, Any], state: bytes) -> Any:
     family = getattr(torch.ops.aten, name.split(".")[1])
     overloads = [getattr(family, overload) for overload in family.overloads()]
     own = getattr(family, name.split(".")[2])
+    if traits(own).generator:
+        arguments[traits(own).generator].copy_(_tensors.from_bytes(state))
+        return own._op(**arguments)
     device = _tensors.device_among(list(arguments.values()))
 
     def parameters(op: Any) -> set[str]:
@@ -49,8 +54,7 @@ def result(name: str, described: dict[str, Any], output: int, state: bytes) -> b
 
 def mask(name: str, described: dict[str, Any], state: bytes, most_bytes: int) -> bytes | None:
     """The dropout mask inside a fused kernel, unless it is too large."""
-    (_, _, query_shape, *_), (_, _, key_shape, *_) = described["query"], described["key"]
-    if math.prod(query_shape[:-1]) * key_shape[-2] > 8 * most_bytes:
-        return None
     arguments = {key: _rebuilt(value) for key, value in described.items()}
-    return _tensors.to_bytes(_masks.of_attention(lambda given: _called(name, given, state)[0], arguments))
+    find = _masks.of_attention if "query" in arguments else _masks.of_recurrent_layers
+    found = find(lambda given: _called(name, given, state)[0], arguments, most_bytes)
+    return None if found is None else _tensors.to_bytes(found)

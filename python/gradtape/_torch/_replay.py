@@ -13,6 +13,7 @@ import torch
 
 from gradtape._torch import _alternatives, _environment, _statistics, _tensors
 from gradtape._torch._allowed import AllowedOps, Refusal
+from gradtape._torch._traits import traits
 
 Json = dict[str, Any]
 
@@ -129,7 +130,9 @@ class Replayer:
                 self._storage(operand["view"]["storage"], operand["view"]["end"], None)
             inputs = [self.view(operand["view"]) for operand in call["inputs"]]
             arguments = {name: self._argument(value, inputs) for name, value in call["arguments"]}
-            if generator:
+            if generator and (own := traits(op).generator):
+                arguments[own].copy_(_tensors.from_bytes(generator))
+            elif generator:
                 _seed(_tensors.device_among([*arguments.values(), *inputs]), generator)
         except Refusal as reason:
             return {"refused": str(reason)}

@@ -53,7 +53,7 @@ def _access(row: Any, index: int, parameter: Any) -> str:
         return "overwrite" if parameter.is_out or (index == 0 and row.first == "Overwritten") else "update"
     if parameter.name in row.updates:
         return "update"
-    return "ignore" if index == 0 and row.first == "ShapeOnly" else "read"
+    return "ignore" if (index == 0 and row.first == "ShapeOnly") or parameter.name == row.generator else "read"
 
 
 def _produces(row: Any, index: int, result: Any) -> str:

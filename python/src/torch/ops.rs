@@ -8,7 +8,7 @@ use super::errors::Errors;
 use super::schema::{Invocation, Schema, Schemas};
 use super::sites::Sites;
 use super::tensors::Tensors;
-use gradtape_recorder::format::{Arg, NameId, Phase};
+use gradtape_recorder::format::{Access, Arg, NameId, Phase};
 use gradtape_recorder::record::Running;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -98,10 +98,13 @@ impl Ops {
             let autocast = cx.recording.text("autocast");
             call.op.args.extend([Arg::Keyword(autocast), Arg::Opaque(autocast)]);
         }
-        if schema.draws(invocation)
-            && let Ok(state) = cx.ask("generator_state", (invocation.args, invocation.kwargs))?.cast::<PyBytes>()
-        {
-            call.generator.extend_from_slice(state.as_bytes());
+        if schema.draws(invocation) {
+            if schema.has_own_generator() {
+                call.generator_input = call.op.inputs.iter().position(|input| input.access == Access::Ignore);
+            } else if let Ok(state) = cx.ask("generator_state", (invocation.args, invocation.kwargs))?.cast::<PyBytes>()
+            {
+                call.generator.extend_from_slice(state.as_bytes());
+            }
         }
         let next_node = bridge.sequence_number.bind(py).call0()?.extract()?;
         call.op.node = self.autograd.has_new_node(next_node);

@@ -58,6 +58,11 @@ pub(super) struct Schema {
 }
 
 impl Schema {
+    /// Its state is then the one argument that the op is said to ignore.
+    pub fn has_own_generator(&self) -> bool {
+        self.traits.generator.is_some()
+    }
+
     /// Whether this call may use its generator.
     pub fn draws(&self, Invocation { args, kwargs, .. }: Invocation) -> bool {
         let given = |name: &str| {

@@ -69,6 +69,8 @@ impl EventChunk {
     }
 }
 
+type ChunksOfRank = (u32, Vec<Chunk>);
+
 pub struct Rank {
     pub attempt: u32,
     pub number: u32,
@@ -82,6 +84,8 @@ pub struct Rank {
     /// `None` while the run goes on, or if it was killed.
     pub end: Option<End>,
     pub(crate) run: u64,
+    /// The chunks of the attempt's ranks, if it has several, and those ranks once they have been asked for.
+    pub(super) peers: (Arc<Vec<ChunksOfRank>>, OnceLock<Vec<Rank>>),
     /// Set if this is a report.
     pub report: Option<Report>,
     streams: [Index; 5],
@@ -114,6 +118,7 @@ impl Rank {
             summary: Vec::new(),
             end: None,
             run: run.unwrap_or(0),
+            peers: Default::default(),
             report: None,
             streams: Default::default(),
             censuses: index(Stream::Censuses),
@@ -245,6 +250,13 @@ impl Rank {
 
     pub fn is_launched_with(&self, other: &Rank) -> bool {
         self.launch().zip(other.launch()).is_none_or(|(own, others)| own == others)
+    }
+
+    /// Another rank of its attempt.
+    pub fn peer(&self, number: u32) -> Option<&Rank> {
+        let (all, loaded) = &self.peers;
+        let load = || all.iter().map(|(number, chunks)| Rank::load(self.attempt, *number, chunks)).collect();
+        loaded.get_or_init(load).iter().find(|rank| rank.number == number && rank.is_launched_with(self))
     }
 
     pub(crate) fn summary_end(&self) -> u64 {

@@ -2,6 +2,7 @@ use super::{Rank, chunks};
 use crate::format::{End, Start, Stream, Summary};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 /// Every attempt and rank under one path. Only chunk headers have been read.
 #[derive(Clone)]
@@ -42,10 +43,13 @@ impl Trace {
     /// Reads the names and the summary of each rank of an attempt.
     pub fn ranks(&self, attempt: u32) -> Vec<Rank> {
         let ranks = self.ranks.range((attempt, 0)..=(attempt, u32::MAX));
+        let has_peers = ranks.clone().count() > 1;
+        let peers = ranks.clone().filter(|_| has_peers).map(|(&(_, number), chunks)| (number, chunks.clone()));
+        let peers = Arc::new(Vec::from_iter(peers));
         let load = |(place @ &(attempt, number), chunks): (_, &Vec<_>)| {
             let mut rank = Rank::load(attempt, number, chunks);
             let stopped = self.stopped.get(place).map(|reason| End { gave_up: Some(reason.clone()), ..End::default() });
-            rank.end = rank.end.or(stopped);
+            (rank.end, rank.peers.0) = (rank.end.or(stopped), Arc::clone(&peers));
             rank
         };
         ranks.map(load).collect()

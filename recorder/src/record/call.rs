@@ -5,6 +5,7 @@ use super::sites::SiteFacts;
 use super::{Handle, size};
 use crate::format::{Access, Arg, Collective, Effect, Input, NameId, Op, Output, Tensor};
 use gradtape_kernels::Layout;
+use std::ops::Range;
 use std::sync::Arc;
 
 /// A tensor as the front end sees it.
@@ -51,7 +52,7 @@ pub(super) struct Prepared {
     /// What the updated inputs held, joined, if the op looked likely to ruin them.
     pub guard: Option<Vec<u8>>,
     /// Its first input stays out of the keyframe, and its result goes in.
-    pub picks_from_data_set: bool,
+    pub result_stands_in: bool,
 }
 
 /// An op that is about to run. Calls are reused, so that recording one allocates nothing.
@@ -64,6 +65,8 @@ pub struct Call {
     pub grows_graph: bool,
     /// The state of the generator that the op is about to draw from.
     pub generator: Vec<u8>,
+    /// Or the input that holds that state. It is copied in the device's own time.
+    pub generator_input: Option<usize>,
     /// The engine lacks this op, so a replay on it can go on only from the op's results.
     pub is_beyond_engine: bool,
     pub(super) facts: SiteFacts,
@@ -86,7 +89,7 @@ impl Call {
         self.input_storages.clear();
         self.output_storages.clear();
         (self.forward, self.grows_graph, self.is_beyond_engine) = (None, false, false);
-        (self.facts, self.prepared) = (facts, Prepared::default());
+        (self.facts, self.prepared, self.generator_input) = (facts, Prepared::default(), None);
     }
 
     /// The caller pushes the matching `Arg::Tensor`.
@@ -97,6 +100,11 @@ impl Call {
 
     pub fn inputs(&self) -> impl Iterator<Item = (&Input, Handle)> + Clone {
         self.op.inputs.iter().zip(self.input_storages.iter().copied())
+    }
+
+    /// Where [`Call::generator_input`] lies.
+    pub(super) fn generator_bytes(&self) -> Option<(Handle, Range<u64>)> {
+        self.inputs().nth(self.generator_input?).map(|(input, storage)| (storage, input.tensor.layout.span()))
     }
 
     /// The largest span of bytes among its inputs.

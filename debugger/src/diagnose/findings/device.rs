@@ -4,8 +4,8 @@ use super::error;
 use super::index::OutOfRange;
 use crate::Node;
 use crate::diagnose::search::exceptions::is_from_device;
-use gradtape_gpu::sticky_code;
-use gradtape_recorder::format::{Effect, EventId, Output, Raised};
+use gradtape_gpu::{is_immediate, sticky_code};
+use gradtape_recorder::format::{Effect, EventId, OpDef, Output, Raised};
 use gradtape_recorder::read::Rank;
 
 const ASSERT: i64 = 710;
@@ -22,6 +22,8 @@ pub struct DeviceError<'r> {
 pub enum Suspect<'r> {
     BadIndex(OutOfRange<'r>),
     Running(Node<'r>),
+    /// The call was refused before anything of it ran.
+    Refused(Option<Node<'r>>),
     OneOf {
         first: Node<'r>,
         last: Node<'r>,
@@ -57,8 +59,8 @@ fn running<'r>(rank: &'r Rank, raised: &Raised) -> Suspect<'r> {
     let after = fault.last_finished.map_or(0, |op| op.0.saturating_add(1));
     let first = EventId(after.max(raised.before.0.saturating_sub(MOST_EVENTS_IN_FLIGHT)));
     let computes = |output: &Output| matches!(output.effect, Effect::New | Effect::Written);
-    let launches =
-        |node: &Node| node.error.is_some() || (!node.def().is_observation() && node.outputs.iter().any(computes));
+    let is_kernel = |node: &Node| !node.def().is_observation() || node.def().name == OpDef::OPAQUE;
+    let launches = |node: &Node| node.error.is_some() || (is_kernel(node) && node.outputs.iter().any(computes));
     let window: Vec<_> = Node::all_in(rank, first..raised.before).filter(launches).collect();
     let is_lost =
         |node: &&Node| node.outputs.iter().filter(|output| computes(output)).all(|output| output.stats.is_none());
@@ -71,15 +73,17 @@ fn running<'r>(rank: &'r Rank, raised: &Raised) -> Suspect<'r> {
 
 fn bad_index<'r>(rank: &'r Rank, raised: &Raised) -> Option<OutOfRange<'r>> {
     // An assert leaves cuBLAS and cuDNN with nothing to say but that they failed.
-    let may_be_assert =
-        sticky_code(&raised.message).is_none_or(|code| code == ASSERT) && !raised.message.contains("no kernel image");
+    let may_be_assert = sticky_code(&raised.message).is_none_or(|code| code == ASSERT);
     let recent = may_be_assert.then(|| Node::before(rank, raised.before, MOST_EVENTS_IN_FLIGHT))?;
     recent.filter(|node| node.error.is_none() || Some(node.id) == raised.op).find_map(|node| OutOfRange::of(&node))
 }
 
 pub fn find<'r>(rank: &'r Rank, raised: &'r Raised) -> Option<DeviceError<'r>> {
     is_from_device(raised).then(|| {
-        let suspect = bad_index(rank, raised).map_or_else(|| running(rank, raised), Suspect::BadIndex);
+        let suspect = match raised.device.is_none() && is_immediate(&raised.message) {
+            true => Suspect::Refused(error::raising_op(rank, raised)),
+            false => bad_index(rank, raised).map_or_else(|| running(rank, raised), Suspect::BadIndex),
+        };
         DeviceError { raised, suspect, trouble: hardware_trouble(rank).collect() }
     })
 }
@@ -90,7 +94,7 @@ impl<'r> DeviceError<'r> {
             Suspect::BadIndex(OutOfRange { node, .. }) | Suspect::Running(node) | Suspect::OneOf { last: node, .. } => {
                 Some(node)
             }
-            Suspect::Reporter(node) | Suspect::NoOp(node) => node.as_ref(),
+            Suspect::Refused(node) | Suspect::Reporter(node) | Suspect::NoOp(node) => node.as_ref(),
         }
     }
 }

@@ -5,7 +5,7 @@ use crate::diagnose::findings::device::{DeviceError, Suspect, Trouble};
 use crate::diagnose::search::exceptions::is_sticky;
 
 /// Words that an error may have, its usual cause, and what to try. The first that matches counts.
-const CAUSES: [(&[&str], &str, &str); 8] = [
+const CAUSES: [(&[&str], &str, &str); 11] = [
     (
         &["device-side assert"],
         "A kernel refused a value. Usually that is an index or a label out of range, or a probability outside 0 to 1.",
@@ -17,6 +17,7 @@ const CAUSES: [(&[&str], &str, &str); 8] = [
             "CUBLAS_STATUS_NOT_INITIALIZED",
             "CUDNN_STATUS_ALLOC_FAILED",
             "ALLOCATION_FAILED",
+            "CUFFT_ALLOC_FAILED",
             "CUDNN_STATUS_NOT_INITIALIZED",
         ],
         "The library could not set itself up. Usually there is no memory left for its workspace, which it takes outside \
@@ -30,12 +31,15 @@ const CAUSES: [(&[&str], &str, &str); 8] = [
             "CUDNN_STATUS_NOT_SUPPORTED",
             "CUDNN_STATUS_BAD_PARAM",
             "ARCH_MISMATCH",
+            "CUFFT_INVALID_SIZE",
+            "execution plans",
+            "unable to find an engine",
         ],
         "The library has no kernel for these sizes, strides or dtypes on this GPU.",
         "make the inputs contiguous, keep each below 2^31 elements, or use another dtype",
     ),
     (
-        &["_STATUS_EXECUTION_FAILED", "_STATUS_INTERNAL_ERROR", "_STATUS_MAPPING_ERROR"],
+        &["_STATUS_EXECUTION_FAILED", "_STATUS_INTERNAL_ERROR", "_STATUS_MAPPING_ERROR", "CUFFT_EXEC_FAILED"],
         "This status hides its cause. Usually an earlier kernel has failed, there is no memory for a workspace, or the \
          library does not match the driver.",
         "lower the batch size, and check that no other CUDA library comes before PyTorch's own on the library path",
@@ -45,6 +49,22 @@ const CAUSES: [(&[&str], &str, &str); 8] = [
         "A kernel went outside its memory. Usually that is a bug in an extension's kernel, a tensor of 2^31 elements or \
          more, or a tensor on another GPU.",
         "run under compute-sanitizer, which names the kernel and the address",
+    ),
+    (
+        &["invalid configuration argument", "too many resources requested"],
+        "A kernel was launched with more blocks, threads or registers than the GPU has. Usually a dimension is too long \
+         for that kernel, such as a batch of over 65,535.",
+        "split the batch, or the longest dimension",
+    ),
+    (
+        &["stream is capturing", "during capture"],
+        "Work that is being captured into a CUDA graph may not wait for the GPU, or read a value from it.",
+        "move that call, such as item() or a print, out of the capture",
+    ),
+    (
+        &["ncclInvalidUsage", "ncclInvalidArgument", "ncclInternalError", "ncclUnhandledCudaError"],
+        "NCCL gives its reason only in its own log. Often two ranks are on one GPU.",
+        "run with NCCL_DEBUG=WARN, and check that each rank calls torch.cuda.set_device",
     ),
     (
         &["launch timed out"],
@@ -70,6 +90,11 @@ impl DeviceError<'_> {
                 let is_late = Some(bad.node.id) != self.raised.op && self.raised.device.is_none();
                 let late = if is_late { " A GPU reports errors late, so the one that raised is innocent." } else { "" };
                 format!("This op was given an index out of range. {}{late}", bad.text())
+            }
+            Suspect::Refused(_) => "This call was refused before any of it ran, so the cause is here.".to_owned(),
+            Suspect::Running(node) if node.def().is_observation() => {
+                "The device had finished every op before this line, which gave a tensor to a kernel that is no op."
+                    .to_owned()
             }
             Suspect::Running(_) => "The device had finished every earlier op, so it was running this one.".to_owned(),
             Suspect::OneOf { first, count, .. } => format!(

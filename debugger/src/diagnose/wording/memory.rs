@@ -18,6 +18,9 @@ fn request_text(Shortage { refusal, request, account, live_bytes, .. }: &Shortag
              tensors held {held}."
         );
     }
+    if request.bytes == 0 {
+        return format!("The error does not say how much was asked for. Tensors held {held}.");
+    }
     let shape = request.shape_text().map(|shape| format!(" for {shape}")).unwrap_or_default();
     format!("It asked for {}{shape} when tensors already held {held}.", ByteSize(request.bytes))
 }

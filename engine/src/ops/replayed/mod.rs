@@ -26,6 +26,7 @@ mod recurrent;
 mod reductions;
 mod resampling;
 mod scaled;
+mod shards;
 mod sparse;
 mod special;
 mod synced_norm;
@@ -69,9 +70,9 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Op> {
     families.into_iter().flatten().map(|op| &***op)
 }
 
-/// These have the names of ops on dense tensors.
-pub(crate) fn sparse_ops() -> impl Iterator<Item = &'static Op> {
-    sparse::ALL.iter().map(|op| &***op)
+/// Those that no name in ATen stands for: the sparse ones have the names of ops on dense tensors.
+pub(crate) fn unlisted() -> impl Iterator<Item = &'static Op> {
+    sparse::ALL.iter().chain(shards::ALL).map(|op| &***op)
 }
 
 impl Args {

@@ -3,6 +3,7 @@
 //! A layer's workspace is its library's secret, so a backward op here runs the layer again.
 
 use super::indexing::{MASKED_SCATTER, MASKED_SELECT};
+use super::masks::dropout_factors;
 use super::parts;
 use crate::dispatch::{Args, Op, Value, apply, ops};
 use crate::error::{ensure, error};
@@ -281,17 +282,30 @@ fn as_given(args: &Args, sequence: Tensor) -> Result<Tensor> {
     args.like("input", arranged)
 }
 
+/// What a layer is given of the output of the one below, or the reverse for a gradient.
+fn dropped(args: &Args, layer: usize, sequence: Tensor) -> Result<Tensor> {
+    if layer == 0 || !args.flag("train") || !args.flag("dropout") {
+        return Ok(sequence);
+    }
+    let given = args.tensor("input")?.shape().split_last().map_or(&[][..], |(_, rows)| rows);
+    let shape = [&[args.int("num_layers")?.saturating_sub(1)], given, &[sequence.size(-1)?]].concat();
+    match dropout_factors(args, "dropout", &shape, sequence.dtype())? {
+        Some(factors) => sequence.mul(time_first(args, factors.select(0, layer as i64 - 1)?)?),
+        None => Ok(sequence),
+    }
+}
+
 /// Every layer and direction in cuDNN's order, and the last layer's output.
 fn cudnn_passes(args: &Args) -> Result<(Vec<Pass>, Tensor)> {
-    ensure!(!args.flag("train") || !args.flag("dropout"), "cuDNN's dropout cannot be drawn again");
     let weights = args.tensors("weight")?.into_iter().map(Tensor::widened).collect::<Result<Vec<_>>>()?;
     let (stride, directions) =
         (args.int("weight_stride0")?.clamp(1, 8) as usize, 1 + usize::from(args.flag("bidirectional")));
     let (hidden, mut sequence) = (args.wide("hx")?, time_first(args, args.wide("input")?)?);
     let (memory, mut passes) = (or_zeros(args, "cx", &hidden)?, Vec::<Pass>::new());
     let is_present = presence(args)?;
-    for layer in weights.chunks(stride * directions) {
+    for (number, layer) in weights.chunks(stride * directions).enumerate() {
         let mut outputs = Vec::new();
+        sequence = dropped(args, number, sequence)?;
         for (direction, parameters) in layer.chunks(stride).enumerate() {
             let start = [hidden.select(0, passes.len() as i64)?, memory.select(0, passes.len() as i64)?];
             outputs.push(
@@ -339,7 +353,7 @@ fn cudnn_backward(args: &Args) -> Result<Vec<Value>> {
         }
         let sum = below.take().map_or(Ok(of_input.clone()), |other| other.add(&of_input))?;
         if at % directions == 0 {
-            of_sequence = sum
+            of_sequence = dropped(args, at / directions, sum)?
         } else {
             below = Some(sum)
         }
@@ -397,17 +411,16 @@ ops! {
 
     CUDNN = Op::new(
         "_cudnn_rnn(input, weight, weight_stride0, weight_buf, hx, cx, mode, hidden_size, proj_size, num_layers, \
-         batch_first, dropout, train, bidirectional, batch_sizes, dropout_state)",
+         batch_first, dropout, train, bidirectional, batch_sizes, dropout_state, *, kept=None)",
         cudnn,
     );
 
     CUDNN_BACKWARD = Op::new(
         "_cudnn_rnn_backward(input, weight, weight_stride0, weight_buf, hx, cx, output, grad_output, grad_hy, \
          grad_cy, mode, hidden_size, proj_size, num_layers, batch_first, dropout, train, bidirectional, batch_sizes, \
-         dropout_state, reserve, output_mask)",
+         dropout_state, reserve, output_mask, *, kept=None)",
         cudnn_backward,
-    )
-    .only_with("dropout", "0");
+    );
 
     LSTM_CELL =
         Op::new("_thnn_fused_lstm_cell(input_gates, hidden_gates, cx, input_bias=None, hidden_bias=None)", |args| {

@@ -115,19 +115,22 @@ impl Capture {
 
     /// `may_go_wrong` is asked of an op that updates its inputs while the window is broken.
     pub fn op_begins(&mut self, call: &mut Call, may_go_wrong: impl FnOnce(&Call) -> bool, cx: &mut Context) {
-        let picks_from_data_set = self.window.picks_from_data_set(call, cx.storages);
+        let result_stands_in = self.window.result_stands_in(call, cx.storages);
         for (at, (input, storage)) in call.inputs().enumerate() {
-            if input.access.reads() && !(at == 0 && picks_from_data_set) {
+            if input.access.reads() && !(at == 0 && result_stands_in) {
                 self.will_read(storage, input.tensor.layout.span(), cx);
             }
             if input.access.writes() {
                 self.window.will_write(storage, input.tensor.layout.span(), cx.storages, &mut cx.memory);
             }
         }
+        if let Some((storage, span)) = call.generator_bytes().filter(|(_, span)| self.window.has_room_to_spare(span)) {
+            cx.memory.copy_at_hand(storage, span, &mut call.generator);
+        }
         let updates = || call.op.collective.is_none() && call.inputs().any(|(it, _)| it.access == Access::Update);
         let guard =
             (self.window.is_broken() && updates() && may_go_wrong(call)).then(|| self.guard(call, cx)).flatten();
-        call.prepared = Prepared { window: self.window.number(), guard, picks_from_data_set };
+        call.prepared = Prepared { window: self.window.number(), guard, result_stands_in };
     }
 
     fn guard(&self, call: &Call, cx: &mut Context) -> Option<Vec<u8>> {
@@ -144,7 +147,11 @@ impl Capture {
             return call.results().for_each(|(_, storage, _)| self.window.is_filled_from_outside(storage));
         }
         self.has_ops = true;
-        let starts_over = self.window.is_broken() && (is_news || call.op.error.is_some());
+        // A non-finite value will reach the other ranks and have them keep their windows. An error will not.
+        let starts_over = match call.op.error {
+            Some(_) => self.window.is_broken() || (self.window.needs_other_ranks() && !self.window.is_kept()),
+            None => self.window.is_broken() && is_news,
+        };
         // Another thread may have begun a new window while this op ran.
         if starts_over || call.prepared.window != self.window.number() {
             self.capture_inputs_late(call, starts_over, id, cx);
@@ -153,7 +160,7 @@ impl Capture {
             self.feed.generator(id, &call.generator, &mut self.store, cx);
             self.window.add_bytes(Need::generator(id, &call.generator), &call.generator);
         }
-        self.window.op_ends(call, id, call.prepared.picks_from_data_set, cx);
+        self.window.op_ends(call, id, cx);
         self.write_if_kept(cx);
     }
 
@@ -167,7 +174,7 @@ impl Capture {
             self.cut(cx.journal);
             self.window.began_mid_pass();
         }
-        let inputs = call.inputs().skip(call.prepared.picks_from_data_set.into());
+        let inputs = call.inputs().skip(call.prepared.result_stands_in.into());
         for (input, storage) in inputs.filter(|(input, _)| input.access.reads()) {
             let span = input.tensor.layout.span();
             match &mut guard {
@@ -255,6 +262,9 @@ impl Capture {
         let (first_record, settings) = (cx.journal.writer().next_id(Stream::Keyframes), cx.memory.settings());
         self.window.keep(reason, cx.journal.space().keyframe_bytes);
         self.write_pieces(cx);
+        if let Some((call, id)) = latest_op.filter(|_| self.window.needs_other_ranks()) {
+            spare::write_inputs(call, id, &mut self.store, cx);
+        }
         // It is announced only now, so that a keyframe which a trace shows has all that its events need.
         let reason = policy::name(reason).to_owned();
         let start = KeyframeStart { first_event, first_record, reason, settings, spare: false };

@@ -18,6 +18,13 @@ pub fn write(call: &Call, op: EventId, store: &mut Store, cx: &mut Context) {
     cx.journal.summarise(Summary::KeyframeStart(start));
     cx.journal.writer().flush();
 
+    write_inputs(call, op, store, cx);
+    let end_record = cx.journal.writer().next_id(Stream::Keyframes);
+    cx.journal.summarise(Summary::KeyframeEnd { end_event: EventId(op.0 + 1), end_record, runs_on: false });
+}
+
+/// With these, an op replays whatever becomes of those before it.
+pub fn write_inputs(call: &Call, op: EventId, store: &mut Store, cx: &mut Context) {
     let intact = call.reads().filter(|(_, storage)| call.writes().all(|(_, written)| written != *storage));
     // Weights are in the whole keyframe too, and are stored once.
     let extra = intact.clone().filter(|(_, storage)| !cx.storages[*storage].is_state());
@@ -31,6 +38,4 @@ pub fn write(call: &Call, op: EventId, store: &mut Store, cx: &mut Context) {
             store.write(&Need::generator(op, &call.generator), Source::Bytes(&call.generator), cx);
         }
     }
-    let end_record = cx.journal.writer().next_id(Stream::Keyframes);
-    cx.journal.summarise(Summary::KeyframeEnd { end_event: EventId(op.0 + 1), end_record, runs_on: false });
 }

@@ -2,13 +2,13 @@
 
 use super::store::Need;
 use super::{Budgets, Context, DRAW_BYTES, SMALL_BYTES};
-use crate::format::{Effect, EventId, Op, Role};
+use crate::format::{Effect, EventId, Op, Phase, Role};
 use crate::record::detect::Reason;
 use crate::record::handle::PerStorage;
 use crate::record::measure::{Moment, Storages};
 use crate::record::{Call, Handle, Intervals, Produced, size};
 use gradtape_kernels::Class;
-use gradtape_ops::Special;
+use gradtape_ops::{Collective, Special};
 use smallvec::SmallVec;
 use std::ops::Range;
 
@@ -36,13 +36,27 @@ pub struct Piece {
     pub content: Content,
 }
 
+/// How a storage came by what it holds.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Origin {
+    /// It is from before the window, or is a copy or a cast of such values.
+    #[default]
+    Earlier,
+    Computed,
+    /// Each rank put in such earlier values, as with sharded weights. So their keyframes have it between them.
+    Gathered,
+    /// From any other collective, perhaps scaled or cast since.
+    Received,
+}
+
 /// A storage's part in a replay.
 #[derive(Default)]
 struct Presence {
-    /// The window that `known` and `held` belong to.
+    /// The window that `known`, `origin` and `held` belong to.
     window: u64,
     /// The bytes that a replay of that window would have by now.
     known: Intervals,
+    origin: Origin,
     /// The same for a replay that runs on from the latest keyframe.
     running_on: Intervals,
     /// Its places among the window's pieces that are not copied yet.
@@ -86,6 +100,8 @@ pub struct Window {
     is_broken: bool,
     /// It took over from a broken one.
     began_mid_pass: bool,
+    /// It leaves out weights that were gathered.
+    needs_other_ranks: bool,
 }
 
 /// Whether the engine could not run a call that its own framework can. A plain draw is kept anyway.
@@ -129,6 +145,10 @@ impl Window {
 
     pub fn is_broken(&self) -> bool {
         self.is_broken
+    }
+
+    pub fn needs_other_ranks(&self) -> bool {
+        self.needs_other_ranks
     }
 
     /// Whether the next pass would do better in a window of its own.
@@ -197,6 +217,7 @@ impl Window {
         self.pieces.clear();
         self.previous_bytes = std::mem::take(&mut self.bytes);
         (self.parameter_bytes, self.drawn_bytes, self.is_broken, self.began_mid_pass) = (0, 0, false, false);
+        self.needs_other_ranks = false;
     }
 }
 
@@ -205,7 +226,7 @@ impl Window {
     fn presence(&mut self, storage: Handle) -> &mut Presence {
         let presence = &mut self.storages[storage];
         if presence.window != self.number {
-            presence.window = self.number;
+            (presence.window, presence.origin) = (self.number, Origin::Earlier);
             presence.known.clear();
             presence.held.clear();
         }
@@ -241,23 +262,50 @@ impl Window {
         running_on.first_gap(span).inspect(|gap| running_on.insert(gap.clone()))
     }
 
-    /// Whether this op picks from a large tensor that a replay would not otherwise have.
-    pub fn picks_from_data_set(&mut self, call: &Call, storages: &Storages) -> bool {
-        let source = call.inputs().next().filter(|_| call.facts.flow.selects && call.facts.flow.moves);
-        let Some((span, storage)) = source.map(|(input, storage)| (input.tensor.layout.span(), storage)) else {
+    /// Whether a replay had better be given this op's result than its first input. It may pick from a data set, or scale
+    /// or cast gradients that have come from other ranks and will not last.
+    pub fn result_stands_in(&mut self, call: &Call, storages: &Storages) -> bool {
+        let flow = &call.facts.flow;
+        let picks = flow.selects && flow.moves;
+        let converts = (flow.copies || flow.in_place) && call.facts.site.phase == Phase::Backward;
+        let Some((input, storage)) = call.inputs().next().filter(|_| picks || (converts && call.op.inputs.len() == 1))
+        else {
             return false;
         };
-        size(&span) > DATA_SET_BYTES
+        let (span, presence) = (input.tensor.layout.span(), self.presence(storage));
+        let is_large = if picks { size(&span) > DATA_SET_BYTES } else { size(&span) > SMALL_BYTES };
+        is_large
+            && (picks || presence.origin == Origin::Received)
             && storages[storage].role.is_none()
-            && self.presence(storage).known.first_gap(span).is_some()
+            && presence.known.first_gap(span).is_some()
+    }
+
+    fn origin_of_results(&mut self, call: &Call) -> Origin {
+        let flow = &call.facts.flow;
+        let mut reads_earlier = || call.reads().all(|(_, storage)| self.presence(storage).origin == Origin::Earlier);
+        match call.op.collective {
+            Some(_) if flow.collective == Some(Collective::AllGather) && reads_earlier() => Origin::Gathered,
+            Some(_) => Origin::Received,
+            None if call.prepared.result_stands_in && !flow.selects => Origin::Received,
+            None if flow.moves && reads_earlier() => Origin::Earlier,
+            None => Origin::Computed,
+        }
     }
 
     pub fn will_read(&mut self, storage: Handle, span: Range<u64>, cx: &mut Context) {
         while !self.is_broken
             && let Some(gap) = self.presence(storage).known.first_gap(span.clone())
         {
-            self.is_given(storage, gap.clone());
-            self.capture(storage, gap, cx.journal.next_event(), cx);
+            let before = cx.journal.next_event();
+            if self.storages[storage].origin == Origin::Gathered {
+                let (id, range) = (cx.storages[storage].id, 0..cx.storages[storage].bytes.max(gap.end));
+                self.is_given(storage, range.clone());
+                self.needs_other_ranks |=
+                    !self.capture_if_at_hand(storage, Need { before, storage: Some(id), range }, cx);
+            } else {
+                self.is_given(storage, gap.clone());
+                self.capture(storage, gap, before, cx);
+            }
         }
     }
 
@@ -291,11 +339,12 @@ impl Window {
         }
     }
 
-    pub fn op_ends(&mut self, call: &Call, id: EventId, picks_from_data_set: bool, cx: &mut Context) {
+    pub fn op_ends(&mut self, call: &Call, id: EventId, cx: &mut Context) {
         let (is_foreign, number) = (call.is_foreign(), self.number);
-        let replays = !is_foreign && !picks_from_data_set;
+        let (replays, origin) = (!is_foreign && !call.prepared.result_stands_in, self.origin_of_results(call));
         for (output, storage, produced) in call.results() {
             let (layout, presence) = (&output.tensor.layout, self.presence(storage));
+            presence.origin = origin;
             match output.effect {
                 Effect::Written if replays && layout.is_dense() => presence.compute(layout.span()),
                 Effect::Written if replays => {}
@@ -347,18 +396,20 @@ impl Window {
     }
 
     /// Adds what a replay can do without, unless that would crowd out what it cannot.
-    fn capture_if_at_hand(&mut self, storage: Handle, need: Need, cx: &mut Context) {
-        if self.copied_bytes() + size(&need.range) > self.budgets.copies / 4 {
-            return;
+    fn capture_if_at_hand(&mut self, storage: Handle, need: Need, cx: &mut Context) -> bool {
+        if !self.has_room_to_spare(&need.range) {
+            return false;
         }
         let content = if self.is_kept() {
             Some(Content::Held(storage))
         } else {
             self.copy(storage, need.range.clone(), &mut cx.memory)
         };
-        if let Some(content) = content {
-            self.add_piece(need, content);
-        }
+        content.map(|content| self.add_piece(need, content)).is_some()
+    }
+
+    pub fn has_room_to_spare(&self, range: &Range<u64>) -> bool {
+        self.copied_bytes() + size(range) <= self.budgets.copies / 4
     }
 
     /// Only the framework that recorded a draw can get the same numbers from a generator's state.
@@ -387,7 +438,8 @@ impl Window {
         self.drawn_bytes = drawn_bytes;
         let need = Need { before, storage: Some(drawn.tensor.storage), range };
         if reads_values || !layout.is_dense() {
-            return self.capture_if_at_hand(storage, need, cx);
+            self.capture_if_at_hand(storage, need, cx);
+            return;
         }
         let draw = Draw { op: call.op.clone(), output: Some(output), generator: call.generator.clone() };
         self.pieces.push(Piece { need, content: Content::Drawn(Box::new(draw)) });

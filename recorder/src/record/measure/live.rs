@@ -16,6 +16,8 @@ use std::ops::{Index, Range};
 const MOST_VIEWS_REMEMBERED: usize = 8;
 /// More than this in main memory is a data set, which will still be there.
 const LARGEST_BATCH_BYTES: u64 = 64 << 20;
+/// Copied in one period, of ops that keep their own generators.
+const MOST_GENERATOR_BYTES: u64 = 32 << 20;
 /// No optimizer is given a larger number in a run that goes well.
 const LARGEST_USUAL_SCALAR: f64 = 1e9;
 
@@ -83,6 +85,7 @@ pub struct Live {
     /// Counts the places where a window may have begun.
     period: u64,
     has_run_backward: bool,
+    generator_bytes: u64,
     /// Since the latest model call or backward pass.
     waited_for: Overwritten,
     /// By the op that is about to run.
@@ -102,7 +105,8 @@ impl Index<Handle> for Live {
 /// A replay takes a draw, and the results of an op that it cannot run, from the trace.
 pub fn largest_copied_output(call: &Call) -> u64 {
     let is_lacking = call.is_beyond_engine || call.facts.flow.custom;
-    if is_lacking { SMALL_BYTES } else { DRAW_BYTES * u64::from(!call.generator.is_empty()) }
+    let gives_a_draw = !call.generator.is_empty() && !call.facts.flow.hides_mask;
+    if is_lacking { SMALL_BYTES } else { DRAW_BYTES * u64::from(gives_a_draw) }
 }
 
 /// Following the program.
@@ -139,6 +143,7 @@ impl Live {
 
     fn new_period(&mut self) {
         (self.period, self.has_run_backward, self.waited_for) = (self.period + 1, false, Overwritten::Nothing);
+        self.generator_bytes = 0;
     }
 
     pub fn note(&mut self, note: &Note) {
@@ -310,6 +315,11 @@ impl Live {
                 let intact = (access == Access::Read).then(|| (input.list_index, layout.clone()));
                 views.push(Measured { intact, ..self.measure((handle, layout), host) });
             }
+        }
+        if let Some((handle, span)) = call.generator_bytes().filter(|_| !is_awaited) {
+            self.generator_bytes += size(&span);
+            self.storages[handle].copy = None;
+            copies.extend((self.generator_bytes <= MOST_GENERATOR_BYTES).then(|| self.copy(handle, span, host)));
         }
         Snapshot::new(self.clock, views, copies).awaited(is_awaited)
     }
