@@ -56,7 +56,9 @@ def main() -> None:
     # Run from the root, it has the features of the tests' build, and so reuses that.
     command = ["cargo", "run", "--quiet", "--release", "--example", "cuda_source"]
     for path in FILES:
-        ptx = compiled(subprocess.run([*command, path.name], cwd=FOLDER.parent, check=True, stdout=subprocess.PIPE).stdout)
+        ptx = compiled(
+            subprocess.run([*command, path.name], cwd=FOLDER.parent, check=True, stdout=subprocess.PIPE).stdout
+        )
         if ptx == path.read_bytes().replace(b"\r\n", b"\n"):
             print(f"{path.name} is up to date")
         elif checks:

@@ -26,7 +26,7 @@ import gradtape
 
 BENCHMARKS = Path(__file__).resolve().parents[1] / "benchmarks"
 WORKLOADS = ["gpt2", "llama", "resnet", "lstm", "bert"]
-MOST_SECONDS, MOST_SECONDS_FOR_ONE = 520, 200
+MOST_SECONDS, MOST_SECONDS_FOR_ONE = 520, 150
 LARGEST_KEPT_FOLDER = 4 << 20
 
 
@@ -43,7 +43,10 @@ class Job:
 def jobs() -> list[Job]:
     overhead = [str(BENCHMARKS / "gpu_overhead.py"), "--kernels"]
     return [
-        *(Job(f"cases/{it}", [cases.__file__, it], excuse=case.expected.get("fails")) for it, case in cases.CASES.items()),
+        *(
+            Job(f"cases/{it}", [cases.__file__, it], excuse=case.expected.get("fails"))
+            for it, case in cases.CASES.items()
+        ),
         *(Job(f"adapter/{it}", [adapter.__file__, it], it in adapter.TIMED) for it in adapter.NAMES + adapter.TIMED),
         Job("speed/statistics", [str(BENCHMARKS / "gpu_statistics.py")], is_timed=True),
         *(Job(f"speed/{it}", [*overhead, it], is_timed=True) for it in WORKLOADS),

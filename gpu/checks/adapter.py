@@ -35,12 +35,12 @@ class Checks:
     def wait(self) -> None:
         torch.get_device_module(self.device).synchronize()
 
-    def recorded(self, program: Callable[[], Any], memory_limit: int | None = None) -> gradtape.Trace:
+    def recorded(self, program: Callable[[], Any], memory_limit: int | None = None, notes: int = 0) -> gradtape.Trace:
         with gradtape.record(self.trace, quiet=True, memory_limit=memory_limit):
             program()
         trace = gradtape.open(self.trace)
         info = trace.info()
-        require(info["complete"] and not info["notes"], info["missing"] + info["notes"])
+        require(info["complete"] and len(info["notes"]) == notes, info["missing"] + info["notes"])
         return trace
 
     def train(self, steps: int, fails_at: int | None = None) -> tuple[torch.Tensor, float]:
@@ -98,7 +98,7 @@ class Checks:
             graph.replay()
             require(values.sum().item() == 32, "recording changed the result")
 
-        require(self.recorded(program).diagnose()["verdict"] == "healthy", "it is not called healthy")
+        require(self.recorded(program, notes=1).diagnose()["verdict"] == "healthy", "it is not called healthy")
         return "a second stream and a CUDA graph run as they do unrecorded"
 
     def never_waits(self) -> str:
@@ -148,6 +148,26 @@ class Checks:
         packed = nn.utils.rnn.pack_padded_sequence(batch, [7, 7, 4, 3, 1, 1])
         self.replays_closely(lambda: layers[0](packed)[0].data.square().sum(), "cudnn_rnn")
         return "an LSTM, a GRU and a plain RNN replay with their masks"
+
+    def same_random_numbers(self) -> str:
+        """Drawing a mask again must not have cuDNN seed its RNNs anew."""
+        losses: list[float] = []
+
+        def program() -> None:
+            torch.manual_seed(0)
+            rnn, dropout = nn.LSTM(8, 256, 2, dropout=0.2).to(self.device), nn.Dropout()
+            optimizer = torch.optim.SGD(rnn.parameters())
+            for _ in range(3):
+                rnn.flatten_parameters()
+                loss = dropout(rnn(torch.randn(64, 32, 8, device=self.device))[0]).square().mean()
+                loss.backward()
+                optimizer.step()
+                losses.append(loss.item())
+
+        program()
+        self.recorded(program)
+        require(losses[:3] == losses[3:], losses)
+        return "an LSTM with dropout gives the same losses, recorded or not"
 
     def a_leak(self) -> str:
         size = 2048 * max(self.width, 32)
@@ -203,7 +223,7 @@ class Checks:
 
 
 NAMES = ["statistics", "a_nan", "streams_and_graphs", "never_waits", "a_leak", "a_bad_index"]
-NAMES += ["attention_with_dropout", "recurrent_with_dropout"]
+NAMES += ["attention_with_dropout", "recurrent_with_dropout", "same_random_numbers"]
 TIMED = ["engine", "recording_speed"]
 
 

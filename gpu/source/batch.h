@@ -11,6 +11,12 @@ typedef struct {
     u64 inverse;
 } Dim;
 
+// The top half of the product with the inverse. PoCL 3.1 crashes on `mul_hi` here.
+INLINE u32 divided(u32 number, Dim dim) {
+    u64 low = (u64)number * (u32)dim.inverse;
+    return (u32)(((u64)number * (u32)(dim.inverse >> 32) + (low >> 32)) >> 32);
+}
+
 // Its dimensions follow it, the innermost in memory first. With none it is dense and in row-major order.
 typedef struct {
     u64 address;

@@ -66,7 +66,7 @@ INLINE void tally_element(LOCAL const Tensor* tensor, Bytes memory, u64 number, 
 #pragma unroll 1
     for (u32 at = 0; at < rank; at++) {
         Dim dim = dims_of(tensor)[at];
-        u64 rest = (number | dim.size) >> 32 ? number / dim.size : high_product(number, dim.inverse);
+        u64 rest = (number | dim.size) >> 32 ? number / dim.size : divided((u32)number, dim);
         address += (number - rest * dim.size) * dim.stride;
         position += (number - rest * dim.size) * dim.distance;
         number = rest;
@@ -146,9 +146,7 @@ INLINE u64 tally_vectors(const u32 format, LOCAL const Tensor* tensor, Bytes mem
                 Dim dim = dims_of(tensor)[number];
 #pragma unroll
                 for (u32 at = 0; at < RUN; at++) {
-                    u64 low = (u64)numbers[at] * (u32)dim.inverse;
-                    u32 rest = (u32)(((u64)numbers[at] * (u32)(dim.inverse >> 32) + (low >> 32)) >> 32);
-                    u32 steps = numbers[at] - rest * (u32)dim.size;
+                    u32 rest = divided(numbers[at], dim), steps = numbers[at] - rest * (u32)dim.size;
                     offsets[at] += (u64)steps * (u32)dim.stride;
                     keys[at] += steps * ((u32)dim.distance * KEY_FACTOR);
                     numbers[at] = rest;
@@ -208,7 +206,7 @@ INLINE void tally_share(LOCAL const Tensor* tensor, Bytes memory, u32 group, u32
     u64 units = elements_of(tensor) >> log_width, stride = (u64)groups * RUN * GROUP;
 #pragma unroll 1
     for (u64 first = (u64)group * RUN * GROUP + THREAD; first < units; first += stride) {
-        if (log_width == 4) first = tally_vectors(DType_U8, tensor, memory, first, stride, table, tally);
+        if (log_width == 4 && READS_BYTES_IN_VECTORS) first = tally_vectors(DType_U8, tensor, memory, first, stride, table, tally);
         if (log_width == 2) first = tally_vectors(DType_F32, tensor, memory, first, stride, table, tally);
         if (log_width == 3 && dtype == DType_F16) first = tally_vectors(DType_F16, tensor, memory, first, stride, table, tally);
         if (log_width == 3 && dtype == DType_BF16) first = tally_vectors(DType_BF16, tensor, memory, first, stride, table, tally);

@@ -47,26 +47,56 @@ fn statistics_of_every_dtype_are_those_of_the_cpu() {
             let contents =
                 if gradtape_kernels::Class::of(dtype).is_some() { dice.contents() } else { Contents::AnyBits };
             let tensor = arena.add(dice, layout, contents);
-            let bytes: Vec<u8> = arena
-                .bits(&tensor)
-                .iter()
-                .flat_map(|bits| bits.to_le_bytes().into_iter().take(dtype.size_bytes()))
-                .collect();
-            let expected = View::new(&bytes, &Layout::contiguous(dtype, &shape)).unwrap().stats(&Serial);
-            let ((queued, direct), _) = arena.run(&mut devices[0], |gpu| {
-                let queued = gpu.outbox().unwrap().measure_later(&tensor, &[], [false; 3]).unwrap();
-                let direct = gpu.measure(&tensor).unwrap();
-                (queued.get().map(|it| it.stats), direct)
-            });
-            assert_eq!(queued, Some(direct));
-            assert_eq!(Stats { mean: expected.mean, rms: expected.rms, ..direct }, expected, "{tensor:?}");
-            let is_near = |a: f64, b: f64| (a - b).abs() <= 1e-5 * expected.rms + 1e-320;
-            assert!(
-                is_near(direct.mean, expected.mean) && is_near(direct.rms, expected.rms),
-                "{direct:?} {expected:?}"
-            );
+            assert_measured_as_on_the_cpu(&mut arena, &tensor, &mut devices[0]);
         }
     });
+}
+
+/// Rows of whole vectors, in any order and with gaps between, and values that only the exact pass can sum.
+#[test]
+fn tensors_that_are_read_in_vectors_have_the_statistics_of_the_cpu() {
+    arena::for_each_seed(8, |dice, devices| {
+        for dtype in [DType::F32, DType::F16, DType::BF16, DType::F8E4M3Fn, DType::I8, DType::Bool] {
+            let (mut arena, rows) = (arena::Arena::default(), dice.pick(&[3, 40, 150]));
+            let mut layout = Layout::contiguous(dtype, &[rows, 5, 64]);
+            match dice.below(4) {
+                0 => layout = Layout::contiguous(dtype, &[rows * 320 + 7]),
+                1 => layout.shape[2] = 48,
+                _ => {
+                    let (a, b) = dice.pick(&[(0, 1), (1, 2), (0, 2)]);
+                    layout.shape.swap(a, b);
+                    layout.strides.swap(a, b);
+                }
+            }
+            // As bits: the least, ordinary ones, and the greatest of the wider floats.
+            let (top, bits) = (dice.pick(&[0x00, 0x3c, 0x7b, 0x7e]), 8 * dtype.size_bytes() as u32);
+            let tensor = arena.add_with(layout, || match dtype {
+                DType::Bool => dice.below(2),
+                _ if dice.one_in(5000) => u64::MAX >> (64 - bits),
+                _ if dice.one_in(9) => 0,
+                _ => (top << 24 | dice.below(1 << 24) | u64::from(dice.one_in(2)) << 31) >> (32 - bits),
+            });
+            assert_measured_as_on_the_cpu(&mut arena, &tensor, &mut devices[0]);
+        }
+    });
+}
+
+fn assert_measured_as_on_the_cpu(arena: &mut arena::Arena, tensor: &gradtape_kernels::Operand, gpu: &mut Gpu) {
+    let Layout { dtype, ref shape, .. } = tensor.layout;
+    let bytes = |bits: &u128| bits.to_le_bytes().into_iter().take(dtype.size_bytes());
+    let bytes = Vec::from_iter(arena.bits(tensor).iter().flat_map(bytes));
+    let expected = View::new(&bytes, &Layout::contiguous(dtype, shape)).unwrap().stats(&Serial);
+    let ((queued, direct), _) = arena.run(gpu, |gpu| {
+        let queued = gpu.outbox().unwrap().measure_later(tensor, &[], [false; 3]).unwrap();
+        let direct = gpu.measure(tensor).unwrap();
+        (queued.get().map(|it| it.stats), direct)
+    });
+    // Two requests in one launch may be shared out otherwise, and so be summed in another order.
+    for found in [queued.unwrap(), direct] {
+        assert_eq!(Stats { mean: expected.mean, rms: expected.rms, ..found }, expected, "{tensor:?}");
+        let is_near = |a: f64, b: f64| (a - b).abs() <= 1e-5 * expected.rms + 1e-320;
+        assert!(is_near(found.mean, expected.mean) && is_near(found.rms, expected.rms), "{found:?} {expected:?}");
+    }
 }
 
 #[test]

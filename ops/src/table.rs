@@ -59,7 +59,7 @@ const ATTENTION_KERNEL: Traits = OP.product(Product::Attention).random(&["dropou
 const ATTENTION: Traits = ATTENTION_KERNEL.fails(Hazard::Softmax, UnmaskOnePosition);
 const FUSED_ATTENTION: Traits = ATTENTION.rows(Dependence::PerSample).saves(Saves::Both);
 const RNN: Traits = OP.product(Product::Recurrent);
-const STACKED_RNN: Traits = RNN.random(&["dropout", "train"]).scratch(&[3]).saves(Saves::Both);
+const STACKED_RNN: Traits = RNN.random(&["dropout", "train"]).scratch(&[3, 4]).saves(Saves::Both);
 const NORM: Traits = OP.fails(Hazard::Normalises, RaiseEpsilon);
 const RUNNING: &[&str] = &["running_mean", "running_var"];
 const LOSS: Traits = OP.is_loss();
@@ -311,6 +311,8 @@ table! {
     miopen_rnn = STACKED_RNN;
     cudnn_rnn = STACKED_RNN.hides_mask().generator("dropout_state");
     cudnn_rnn_backward = RNN.generator("dropout_state");
+    // The weights move into its result unseen, and a keyframe takes them from there.
+    cudnn_rnn_flatten_weight = OP.first(FirstArgument::ShapeOnly).results(Results::Unwritten);
     lstm_mps = RNN.random(&["dropout", "train"]);
     mkldnn_rnn_layer_backward | miopen_rnn_backward = RNN;
     cudnn_init_dropout_state = OP.random(&["dropout", "train"]).scratch(&[0]);
@@ -321,7 +323,7 @@ table! {
     native_layer_norm | fused_rms_norm = NORM.rows(Dependence::AlongDim);
     native_group_norm = NORM.rows(Dependence::PerSample);
     native_batch_norm = NORM.rows(Dependence::PerChannel).updates(RUNNING);
-    cudnn_batch_norm = OP.updates(RUNNING).scratch(&[3]);
+    cudnn_batch_norm = NORM.rows(Dependence::PerChannel).updates(RUNNING).scratch(&[3]);
     batch_norm | batch_norm_impl_index | miopen_batch_norm | batch_norm_update_stats | batch_norm_gather_stats
         | batch_norm_gather_stats_with_counts = OP.updates(RUNNING);
     batch_norm_with_update | batch_norm_no_update = OP.scratch(&[3]);

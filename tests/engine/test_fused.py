@@ -128,6 +128,12 @@ def test_recurrent_layers(engine, mode, projected, is_packed, options):
     assert_close(found, list(torch.autograd.grad(expected, [sequence, *start, *weights], grads)))
 
 
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_packing(engine, batch_first):
+    given = dict(input=normal(4, 4, 2, 3), lengths=torch.tensor([3, 3, 2, 1]), batch_first=batch_first)
+    assert_close(run(engine, "_pack_padded_sequence", **given), list(torch._pack_padded_sequence(**given)))
+
+
 def test_recurrent_cells(engine):
     x, hidden, memory, grads = normal(5, 3), normal(5, 4), normal(5, 4), [normal(5, 4), normal(5, 4)]
 

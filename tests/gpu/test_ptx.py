@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 BUILDER = Path(__file__).resolve().parents[2] / "gpu" / "build_ptx.py"
-PTX = BUILDER.with_name("kernels.ptx")
+PTX, MEASURING_PTX = BUILDER.with_name("kernels.ptx"), BUILDER.with_name("measure.ptx")
 NVCC = "nvidia-cuda-nvcc==13.0.88"
 ARCHITECTURES = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
 SAMPLE = ["sm_75", "sm_90", "sm_120"]
@@ -74,8 +74,18 @@ def test_it_assembles_with_no_spills_in_the_products(ptxas, architecture):
     assert {name: spilled[name] for name in PRODUCTS} == dict.fromkeys(PRODUCTS, 0)
 
 
-def test_every_floating_point_instruction_is_exact():
-    assert flaws(PTX.read_text()) == {}
+@needs_nvidia_wheels
+def test_the_kernels_that_measure_assemble_with_few_spills(ptxas, architecture):
+    command = [ptxas, "--verbose", f"--gpu-name={architecture}", "--output-file=measure.cubin", MEASURING_PTX]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=900)
+    assert done.returncode == 0, done.stderr
+    spilled = spilled_bytes(done.stdout + done.stderr)
+    assert max(spilled["measure_few"], spilled["measure_many"]) <= 256, spilled
+
+
+@pytest.mark.parametrize("ptx", [PTX, MEASURING_PTX], ids=lambda path: path.name)
+def test_every_floating_point_instruction_is_exact(ptx):
+    assert flaws(ptx.read_text()) == {}
 
 
 def test_the_lint_notices_lost_rounding_modes_in_the_real_text():

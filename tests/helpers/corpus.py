@@ -41,7 +41,9 @@ class Case:
         found |= {"steps": answer.get("step"), "lines": place.get("line")}
         found["ops"] = answer.get("op") and answer["op"].split(".")[1]
         allowed = {key: it if isinstance(it, list) else [it] for key, it in self.expected.items() if it}
-        wrong = [f"{key}: {it} is not in {allowed[key]}" for key, it in found.items() if it not in allowed.get(key, [it])]
+        wrong = [
+            f"{key}: {it} is not in {allowed[key]}" for key, it in found.items() if it not in allowed.get(key, [it])
+        ]
         if "lines" in allowed and Path(place.get("file") or "").name != "train.py":
             wrong.append(f"the file is {place.get('file')}")
         words = f"{answer.get('explanation')} {answer.get('advice')}"

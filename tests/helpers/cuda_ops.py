@@ -40,7 +40,9 @@ def attention(query, key, value, bias, _, dropout_p=0.0, is_causal=False, *, sca
     return out.copy_(result), sums, seed, offset
 
 
-def attention_backward(grad, query, key, value, bias, out, _, seed, __, dropout_p, wanted, is_causal=False, *, scale=None):
+def attention_backward(
+    grad, query, key, value, bias, out, _, seed, __, dropout_p, wanted, is_causal=False, *, scale=None
+):
     *_, weights, factors = attention_formula(query, key, value, bias, seed, dropout_p, is_causal, scale)
     grad, scale = grad.float(), scale or query.shape[-1] ** -0.5
     of_scores = weights * (grad @ value.float().mT * factors - (grad * out).sum(-1, keepdim=True))
@@ -48,7 +50,41 @@ def attention_backward(grad, query, key, value, bias, out, _, seed, __, dropout_
     return *(it.to(query.dtype) for it in found), of_scores.to(query.dtype) if wanted[3] else None
 
 
+def flash(query, key, value, dropout_p=0.0, is_causal=False, _=False, *, scale=None):
+    out, sums, seed, _ = attention(query, key, value, None, True, dropout_p, is_causal, scale=scale)
+    state, unused = (torch.tensor(it, dtype=torch.uint64) for it in ([int(seed), 0], 0))
+    lengths = query.shape[-2], key.shape[-2]
+    return out, sums[..., : lengths[0]].clone(), None, None, *lengths, state, unused, query.new_empty(0)
+
+
+def flash_backward(grad, query, key, value, out, sums, *rest, scale=None):
+    *_, dropout_p, is_causal, state, _ = rest
+    given = grad, query, key, value, None, out, sums, state.tolist()[0], None, dropout_p, [False] * 4, is_causal
+    return attention_backward(*given, scale=scale)[:3]
+
+
+def batch_norm(x, weight, bias, mean, variance, training, momentum, eps):
+    """Its reserve holds what only cuDNN can read."""
+    results = aten.native_batch_norm(x, weight, bias, mean, variance, training, momentum, eps)
+    return *results, torch.full([64], 255, dtype=torch.uint8)
+
+
+def batch_norm_backward(x, grad, weight, mean, variance, saved_mean, saved_scale, eps, _):
+    given = grad, x, weight, mean, variance, saved_mean, saved_scale
+    return aten.native_batch_norm_backward(*given, True, eps, [True] * 3)
+
+
+def by_cudnn_batch_norm(x, weight, bias, *rest):
+    return (
+        aten.cudnn_batch_norm(x, weight, bias, *rest[:-1])
+        if weight is not None
+        else batch_norm(x, None, None, *rest[:-1])
+    )[0]
+
+
 def fused_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, **_):
+    if query.dtype == torch.bfloat16 and attn_mask is None:
+        return aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
     op = aten._scaled_dot_product_efficient_attention
     return op(query, key, value, attn_mask, True, dropout_p, is_causal, scale=scale)[0]
 
@@ -63,7 +99,7 @@ def flatten_weights(weights, *_):
 
 @torch.no_grad()
 def flatten_parameters(layer):
-    flatten_weights(layer._flat_weights)
+    torch._cudnn_rnn_flatten_weight(layer._flat_weights, 0, 0, 0, 0, 0, 0, False, False)
 
 
 def recurrent_formula(sequence, weights, stride, state, mode, layers, batch_first, rate, train, both_ways, sizes, seed):
@@ -77,7 +113,9 @@ def recurrent_formula(sequence, weights, stride, state, mode, layers, batch_firs
         given = start if mode == 2 else start[0], own, stride >= 4, 1, 0.0, train, both_ways
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             call = getattr(torch, MODES[mode])
-            sequence, *end = call(sequence, torch.tensor(sizes), *given) if sizes else call(sequence, *given, batch_first)
+            sequence, *end = (
+                call(sequence, torch.tensor(sizes), *given) if sizes else call(sequence, *given, batch_first)
+            )
         ends.append(end)
     return sequence, *map(torch.cat, zip(*ends, strict=True))
 
@@ -131,6 +169,11 @@ def by_cudnn(mode, sequence, *arguments):
 def install():
     LIBRARY.impl("_scaled_dot_product_efficient_attention", attention, "CPU")
     LIBRARY.impl("_scaled_dot_product_efficient_attention_backward", attention_backward, "CPU")
+    LIBRARY.impl("_scaled_dot_product_flash_attention", flash, "CPU")
+    LIBRARY.impl("_scaled_dot_product_flash_attention_backward", flash_backward, "CPU")
+    LIBRARY.impl("cudnn_batch_norm", batch_norm, "CPU")
+    LIBRARY.impl("cudnn_batch_norm_backward", batch_norm_backward, "CPU")
+    torch.batch_norm = by_cudnn_batch_norm
     LIBRARY.impl("record_stream", lambda tensor, stream: None, "CPU")
     torch.Tensor.record_stream = lambda tensor, _: aten.record_stream(tensor, torch.Stream("cpu"))
     nn.functional.scaled_dot_product_attention = fused_attention

@@ -106,9 +106,7 @@ def test_a_failure_replays_with_a_wait_after_each_op():
 
 
 # Once the program has met the fault, any question to CUDA may raise it, and a random op begins with one.
-@pytest.mark.parametrize(
-    "ending", ["pass", "stand_in.meet_any_fault()", "stand_in.meet_any_fault(); x.normal_()"]
-)
+@pytest.mark.parametrize("ending", ["pass", "stand_in.meet_any_fault()", "stand_in.meet_any_fault(); x.normal_()"])
 def test_a_fault_is_at_the_first_op_whose_statistics_never_came(ending):
     text = """
         import torch, stand_in

@@ -155,6 +155,6 @@ def test_the_drivers_own_pool_keeps_a_limit(monkeypatch):
     card, limits = Card(20 * MIB), []
     card.has_history, card.limit = lambda: False, lambda number, size: limits.append(size) or limits.clear
     with standing_in(card, monkeypatch), gradtape.record(quiet=True, memory_limit=MIB):
-        floats(2 * MIB)
+        floats(4), floats(2 * MIB)
         assert limits == [MIB]
     assert limits == [] and not card.is_on

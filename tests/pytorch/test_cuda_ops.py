@@ -26,7 +26,9 @@ def pytest_generate_tests(metafunc):
         reasons = {name: reason for reason, names in NEEDS_A_GPU.items() for name in names}
         cases = {case.name.removeprefix("cuda/"): case for case in cases_in("cuda")}
         chosen = [name for name in cases if name not in SLOW or metafunc.config.getoption("--full")]
-        marks = {it: [pytest.mark.skip(f"needs a real GPU for {reasons[it]}")] if it in reasons else [] for it in chosen}
+        marks = {
+            it: [pytest.mark.skip(f"needs a real GPU for {reasons[it]}")] if it in reasons else [] for it in chosen
+        }
         metafunc.parametrize("case", [pytest.param(cases[name], id=name, marks=marks[name]) for name in chosen])
 
 
@@ -56,7 +58,10 @@ def test_the_padding_of_attention_hides_no_overflow_in_its_derivative():
     """)
     on_stand_in("--record", "train.py")
     answer = ask("diagnose")
-    assert (answer["op"], answer["mechanism"]) == ("aten._scaled_dot_product_efficient_attention_backward.default", "overflow")
+    assert (answer["op"], answer["mechanism"]) == (
+        "aten._scaled_dot_product_efficient_attention_backward.default",
+        "overflow",
+    )
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -182,10 +187,9 @@ def test_dropout_between_recurrent_layers_replays_on_the_engine(layer, is_packed
     """)
     on_stand_in("--record", "train.py", lag=1000)
     assert len(ops_of(2, name="aten._cudnn_rnn_backward.default")) == 1
-    for step in [0, 2]:
-        replay = ask("replay", "--step", step)
-        assert (replay["backend"], replay["skipped"], replay["substituted"]) == ("engine", 0, 0), replay
-        assert replay["result"] in ("identical", "close"), replay
+    replay = ask("replay")
+    assert [replay[key] for key in ("step", "backend", "skipped", "substituted")] == [2, "engine", 0, 0], replay
+    assert replay["result"] in ("identical", "close") and replay["reproduced"], replay
 
 
 def test_a_failure_inside_attention_with_dropout_fits_in_a_report():
@@ -200,3 +204,32 @@ def test_a_failure_inside_attention_with_dropout_fits_in_a_report():
     on_stand_in("--record", "train.py")
     assert "attention" in ask("diagnose")["op"] and ask("replay")["reproduced"]
     assert_report_reproduces()
+
+
+STEPS = {
+    "flash attention": (
+        "Linear(8, 8).bfloat16()",
+        "F.scaled_dot_product_attention(*[model(x.bfloat16())] * 3, None, 0.3)",
+    ),
+    "batch norm": ("BatchNorm2d(2)", "model(x)"),
+    "weights that are flattened at each step": ("GRU(8, 8)", "model.flatten_parameters() or model(x[0])[0]"),
+}
+
+
+@pytest.mark.parametrize("kind", STEPS)
+def test_a_failing_step_replays_whole_on_the_engine(kind):
+    layer, result = STEPS[kind]
+    script(f"""
+        import torch, torch.nn.functional as F
+        model = torch.nn.{layer}
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in range(3):
+            x = torch.randn(3, 2, 5, 8)
+            (({result}).square().sum() * (2 - step)).sqrt().backward()
+            optimizer.step()
+    """)
+    on_stand_in("--record", "train.py", lag=1000)
+    replay = ask("replay")
+    assert [replay[key] for key in ("step", "backend", "skipped", "substituted")] == [2, "engine", 0, 0], replay
+    assert replay["result"] in ("identical", "close") and replay["reproduced"], replay
+    assert not any("% of" in note for note in replay["notes"]), replay

@@ -106,7 +106,9 @@ step()
 
 def test_ops_share_their_launches():
     def launches(body):
-        log = recorded(f"tensors = [torch.ones(3) for _ in range(400)]\nstand_in.driver.cuStreamSynchronize(None)\n{body}")
+        log = recorded(
+            f"tensors = [torch.ones(3) for _ in range(400)]\nstand_in.driver.cuStreamSynchronize(None)\n{body}"
+        )
         Path("calls.log").unlink()
         return sum(line.startswith(("launch", "upload", "download")) for line in log)
 

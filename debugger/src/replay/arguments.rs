@@ -4,6 +4,7 @@ use crate::Node;
 use gradtape_engine::Tensor;
 use gradtape_engine::raw::{self, Lowered, Value};
 use gradtape_kernels::DType;
+use gradtape_ops::Product;
 use gradtape_recorder::format::{Access, Argument};
 
 /// From a recorded dtype to the one to compute in.
@@ -50,6 +51,12 @@ pub(super) fn lower(node: &Node, inputs: &[Value], kept: Option<Tensor>, widen: 
     for (name, argument) in node.named_arguments().iter().filter(|(name, _)| !outs.contains(name)) {
         named.push((*name, value_of(argument, inputs, widen)?));
     }
+    // CUDA may give all of the gradients, whichever were asked for.
+    for (_, mask) in
+        named.iter_mut().filter(|(name, it)| *name == "output_mask" && it.items().len() == node.outputs.len())
+    {
+        *mask = Value::List(vec![Value::Bool(true); node.outputs.len()]);
+    }
     // A factory that is not told a dtype takes the program's default, which only its output shows.
     let is_factory = node.inputs.is_empty() && node.def().parameters.iter().any(|name| name == "dtype");
     if let Some(output) = node.outputs.first().filter(|_| is_factory)
@@ -65,7 +72,9 @@ pub(super) fn lack(node: &Node) -> Option<String> {
     let outputs = node.outputs.iter().filter(|output| output.stats.is_some()).map(|output| &output.tensor);
     for tensor in node.inputs.iter().map(|input| &input.tensor).chain(outputs) {
         let dtype = tensor.layout.dtype;
-        if !raw::computes_with(dtype) {
+        // Flash attention passes its generator's state to its derivative, which has the mask here.
+        let is_seed = dtype == DType::U64 && node.traits().product == Some(Product::Attention);
+        if !raw::computes_with(dtype) && !is_seed {
             return Some(format!("the engine does not compute with {dtype}"));
         } else if dtype.is_float8() && node.error.is_some() {
             // PyTorch has few kernels for these, and those take few shapes. The engine would take the call.

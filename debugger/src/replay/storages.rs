@@ -44,7 +44,9 @@ impl Storages {
     }
 
     fn layout(&self, recorded: &Layout) -> Layout {
-        Layout { dtype: self.held_as(recorded.dtype), ..recorded.clone() }
+        // The engine only passes these along.
+        let dtype = if recorded.dtype == DType::U64 { DType::I64 } else { self.held_as(recorded.dtype) };
+        Layout { dtype, ..recorded.clone() }
     }
 
     pub fn clear(&mut self) {

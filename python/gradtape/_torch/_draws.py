@@ -37,12 +37,8 @@ def _called(name: str, arguments: dict[str, Any], state: bytes) -> Any:
     if seeded is not None:
         generator = torch.Generator(device).set_state(_tensors.from_bytes(state))
         return seeded._op(**arguments | {"generator": generator})
-    present = _tensors.generator_state(device)
-    try:
-        _tensors.set_generator_state(device, _tensors.from_bytes(state))
+    with _tensors.drawing_from(device, _tensors.from_bytes(state)):
         return own._op(**arguments)
-    finally:
-        _tensors.set_generator_state(device, present)
 
 
 def result(name: str, described: dict[str, Any], output: int, state: bytes) -> bytes:

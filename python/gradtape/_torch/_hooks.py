@@ -184,7 +184,9 @@ class _Steps:
                 if isinstance(parameter, torch.Tensor) and isinstance(state, dict):
                     name = self._session.naming.name_parameter(parameter) or "a parameter"
                     for key, value in state.items():
-                        tensors += [(it, f"{key} of {name}") for it in _tensors.inner_tensors(value) if torch.is_tensor(it)]
+                        tensors += [
+                            (it, f"{key} of {name}") for it in _tensors.inner_tensors(value) if torch.is_tensor(it)
+                        ]
         recorder.optimizer_stepped(self._ids[optimizer], tensors, skipped)
 
 

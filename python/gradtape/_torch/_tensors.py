@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -128,6 +129,23 @@ def set_generator_state(device: torch.device, state: torch.Tensor) -> None:
         torch.set_rng_state(state)
     else:
         torch.get_device_module(device).set_rng_state(state, device)
+
+
+@contextlib.contextmanager
+def drawing_from(device: torch.device, state: torch.Tensor) -> Iterator[None]:
+    """The device's own generator has this state for a while, and is then as it was."""
+    if device.type == "cuda":
+        # Setting its state would have cuDNN's RNNs seed their dropout anew. Exchanging it does not.
+        generator = torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+        put, present = generator.graphsafe_set_state, generator.graphsafe_get_state()
+        put(torch.Generator(generator.device).set_state(state))
+    else:
+        put, present = functools.partial(set_generator_state, device), generator_state(device)  # type: ignore[assignment]
+        put(state)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        put(present)
 
 
 def describe_meta(tensor: torch.Tensor) -> tuple[str, list[int], list[int], int] | None:

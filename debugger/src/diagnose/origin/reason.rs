@@ -185,7 +185,8 @@ impl Case<'_> {
 
     /// A hazard that lies in the inputs as a whole.
     fn by_inputs(&self, hazard: Hazard) -> Option<Reason> {
-        let has_epsilon = || self.operand("eps").and_then(|eps| eps.value).is_some_and(|eps| eps != 0.0);
+        let has_epsilon =
+            || self.operand("eps").or(self.operand("epsilon")).and_then(|eps| eps.value).is_some_and(|eps| eps != 0.0);
         let has_infinite_factor = || self.kind == Kind::Nan && self.node.flow().is_given(self.node, Kind::PosInf);
         match hazard {
             Hazard::Normalises if !has_epsilon() && !self.has_large_input() => Some(Reason::NoEpsilon),

@@ -22,7 +22,7 @@ struct Attention {
 }
 
 impl Attention {
-    fn of(args: &Args) -> Result<Attention> {
+    fn of(args: &Args, is_flash: bool) -> Result<Attention> {
         let query = args.wide("query")?;
         let [batch, heads, rows, features] = query.dims()?;
         let [key, value] = ["key", "value"].map(|name| {
@@ -34,7 +34,9 @@ impl Attention {
         let (key, value, scale) = (key?, value?, args.float_or("scale", 1.0 / (features as f64).sqrt()));
         let mut scores = query.matmul(&key.transpose(2, 3)?)?.mul(scale)?;
         if args.flag("is_causal") && scores.numel() > 0 {
-            let is_ahead = Tensor::ones(&[rows, key.size(2)?], DType::Bool, &args.device)?.triu(1)?;
+            // CUDA's flash attention lines the last query up with the last key, and the others the first with the first.
+            let shift = if is_flash { key.size(2)? - rows } else { 0 };
+            let is_ahead = Tensor::ones(&[rows, key.size(2)?], DType::Bool, &args.device)?.triu(1 + shift)?;
             scores = scores.masked_fill(&is_ahead, f64::NEG_INFINITY)?;
         }
         if let Some(bias) = args.wide_optional("attn_mask")?.or(args.wide_optional("attn_bias")?) {
@@ -50,16 +52,17 @@ fn dropped(weights: &Tensor, factors: &Option<Tensor>) -> Result<Tensor> {
 }
 
 /// A row that is all masked gives zeros, and a log-sum-exp of 0.
-fn forward(args: &Args) -> Result<[Tensor; 2]> {
-    let Attention { value, scores, factors, .. } = Attention::of(args)?;
+fn forward<const IS_FLASH: bool>(args: &Args) -> Result<[Tensor; 2]> {
+    let Attention { value, scores, factors, .. } = Attention::of(args, IS_FLASH)?;
     let sums = scores.logsumexp(&[3], false)?;
     let sums = sums.masked_fill(&sums.eq(f64::NEG_INFINITY)?, 0)?;
     Ok([args.like("query", dropped(&scores.safe_softmax(3)?, &factors)?.matmul(&value)?)?, sums])
 }
 
 /// The gradients of query, key, value and scores. Like PyTorch's, it takes the weights from the saved log-sum-exp.
-fn gradients(args: &Args, grad: &str) -> Result<[Tensor; 4]> {
-    let (Attention { query, key, value, scale, scores, factors }, grad) = (Attention::of(args)?, args.wide(grad)?);
+fn gradients(args: &Args, grad: &str, is_flash: bool) -> Result<[Tensor; 4]> {
+    let (Attention { query, key, value, scale, scores, factors }, grad) =
+        (Attention::of(args, is_flash)?, args.wide(grad)?);
     let sums = narrow(&args.wide("logsumexp")?.flatten(2, -1)?, 2, 0, query.size(2)?)?.unsqueeze(3)?;
     let weights = launch::compute([&scores, &sums], scores.dtype(), |[score, sum]| (score - sum).exp())?;
     let along = grad.mul(args.wide("out")?)?.sum_dims(&[3], true)?;
@@ -77,17 +80,17 @@ fn gradients(args: &Args, grad: &str) -> Result<[Tensor; 4]> {
     ])
 }
 
-fn backward(args: &Args) -> Result<Vec<Tensor>> {
-    Ok(gradients(args, "grad_out")?[..3].to_vec())
+fn backward<const IS_FLASH: bool>(args: &Args) -> Result<Vec<Tensor>> {
+    Ok(gradients(args, "grad_out", IS_FLASH)?[..3].to_vec())
 }
 
 fn efficient(args: &Args) -> Result<[Tensor; 2]> {
-    let [output, sums] = forward(args)?;
+    let [output, sums] = forward::<false>(args)?;
     Ok([output, sums.pad(&[0, (-sums.size(2)?).rem_euclid(EFFICIENT_ALIGNMENT)], f64::INFINITY)?])
 }
 
 fn efficient_backward(args: &Args) -> Result<[Option<Tensor>; 4]> {
-    let [query, key, value, scores] = gradients(args, "grad_out_")?;
+    let [query, key, value, scores] = gradients(args, "grad_out_", false)?;
     let bias = (args.has("attn_bias") && args.wants("grad_input_mask", 3)).then(|| args.like("attn_bias", scores));
     Ok([Some(query), Some(key), Some(value), bias.transpose()?])
 }
@@ -96,25 +99,25 @@ ops! {
     ON_CPU = Op::new(
         "_scaled_dot_product_flash_attention_for_cpu(query, key, value, dropout_p=0.0, is_causal=False, *, \
          attn_mask=None, scale=None)",
-        forward,
+        forward::<false>,
     ).only_with("dropout_p", "0");
 
     ON_CPU_BACKWARD = Op::new(
         "_scaled_dot_product_flash_attention_for_cpu_backward(grad_out, query, key, value, out, logsumexp, dropout_p, \
          is_causal, *, attn_mask=None, scale=None)",
-        backward,
+        backward::<false>,
     ).only_with("dropout_p", "0");
 
     FLASH = Op::new(
         "_scaled_dot_product_flash_attention(query, key, value, dropout_p=0.0, is_causal=False, \
          return_debug_mask=False, *, scale=None, kept=None)",
-        forward,
+        forward::<true>,
     );
 
     FLASH_BACKWARD = Op::new(
         "_scaled_dot_product_flash_attention_backward(grad_out, query, key, value, out, logsumexp, cum_seq_q, \
          cum_seq_k, max_q, max_k, dropout_p, is_causal, philox_seed, philox_offset, *, scale=None, kept=None)",
-        backward,
+        backward::<true>,
     );
 
     EFFICIENT = Op::new(
@@ -132,12 +135,12 @@ ops! {
     CUDNN = Op::new(
         "_scaled_dot_product_cudnn_attention(query, key, value, attn_bias, compute_log_sumexp, dropout_p=0.0, \
          is_causal=False, return_debug_mask=False, *, scale=None, kept=None)",
-        forward,
+        forward::<false>,
     );
 
     CUDNN_BACKWARD = Op::new(
         "_scaled_dot_product_cudnn_attention_backward(grad_out, query, key, value, out, logsumexp, philox_seed, \
          philox_offset, attn_bias, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, is_causal, *, scale=None, kept=None)",
-        backward,
+        backward::<false>,
     );
 }

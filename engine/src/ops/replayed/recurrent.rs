@@ -368,6 +368,18 @@ fn cudnn_backward(args: &Args) -> Result<Vec<Value>> {
     Ok(results)
 }
 
+/// The steps that each sample has, time first, and how many samples have each.
+fn pack(args: &Args) -> Result<[Tensor; 2]> {
+    let (given, lengths) = (args.tensor("input")?, args.tensor("lengths")?);
+    let sequence = if args.flag("batch_first") { given.transpose(0, 1)? } else { given.clone() };
+    let longest = args.listed("lengths")?.first().copied().unwrap_or(0);
+    let sequence = super::narrow(&sequence, 0, 0, longest)?;
+    let is_present = Tensor::arange(0, longest, DType::I64, &args.device)?.unsqueeze(1)?.lt(lengths)?;
+    let (features, sizes) = (&sequence.shape()[2.min(sequence.rank())..], is_present.sum_dims(&[1], false)?);
+    let mask = is_present.view(&[is_present.shape(), &vec![1; features.len()]].concat())?;
+    Ok([apply!(MASKED_SELECT, &sequence, mask)?.view(&[&[-1], features].concat())?, sizes])
+}
+
 fn fused_cell(args: &Args, cell: Cell, state: &str) -> Result<Vec<Tensor>> {
     let biased = |gates, bias| args.wide_optional(bias)?.map_or(args.wide(gates), |bias| args.wide(gates)?.add(bias));
     let (of_input, of_hidden) = (biased("input_gates", "input_bias")?, biased("hidden_gates", "hidden_bias")?);
@@ -421,6 +433,8 @@ ops! {
          dropout_state, reserve, output_mask, *, kept=None)",
         cudnn_backward,
     );
+
+    PACK = Op::new("_pack_padded_sequence(input, lengths, batch_first)", pack);
 
     LSTM_CELL =
         Op::new("_thnn_fused_lstm_cell(input_gates, hidden_gates, cx, input_bias=None, hidden_bias=None)", |args| {

@@ -8,7 +8,7 @@ use crate::record::handle::PerStorage;
 use crate::record::measure::{Moment, Storages};
 use crate::record::{Call, Handle, Intervals, Produced, size};
 use gradtape_kernels::Class;
-use gradtape_ops::{Collective, Special};
+use gradtape_ops::{Collective, Product, Special};
 use smallvec::SmallVec;
 use std::ops::Range;
 
@@ -110,7 +110,8 @@ fn needs_substitute(call: &Call) -> bool {
     let mut tensors = inputs.map(|input| &input.tensor).chain(outputs.clone().map(|output| &output.tensor));
     // As a randomised activation does, beside its result.
     let fills_with_noise = !call.generator.is_empty() && outputs.clone().any(|output| output.effect == Effect::Written);
-    let is_lacking = call.is_beyond_engine || tensors.any(|tensor| Class::of(tensor.layout.dtype).is_none());
+    let is_attention = call.facts.flow.product == Some(Product::Attention);
+    let is_lacking = call.is_beyond_engine || (!is_attention && tensors.any(|it| Class::of(it.layout.dtype).is_none()));
     (is_lacking || fills_with_noise) && !call.gives_a_draw()
 }
 
@@ -342,9 +343,12 @@ impl Window {
     pub fn op_ends(&mut self, call: &Call, id: EventId, cx: &mut Context) {
         let (is_foreign, number) = (call.is_foreign(), self.number);
         let (replays, origin) = (!is_foreign && !call.prepared.result_stands_in, self.origin_of_results(call));
+        // A collective's results are only views until they have been received.
+        for &(storage, _) in call.output_storages.iter().filter(|(_, produced)| *produced != Produced::View) {
+            self.presence(storage).origin = origin;
+        }
         for (output, storage, produced) in call.results() {
             let (layout, presence) = (&output.tensor.layout, self.presence(storage));
-            presence.origin = origin;
             match output.effect {
                 Effect::Written if replays && layout.is_dense() => presence.compute(layout.span()),
                 Effect::Written if replays => {}

@@ -150,7 +150,9 @@ impl Detect {
         self.flags
             .extend(verdicts.iter().filter_map(|it| it.sighting.clone()).map(|it| Flag::Found(Summary::Sighting(it))));
         self.near_misses.op_ends(call, id, pass, storages, &mut self.flags);
-        let reasons = || verdicts.iter().filter_map(|verdict| verdict.keep).filter(|_| !call.facts.is_observation);
+        // The rank that sent a bad value may need this rank's shards to replay its step.
+        let may_keep = !call.facts.is_observation || call.op.collective.is_some();
+        let reasons = || verdicts.iter().filter_map(|verdict| verdict.keep).filter(|_| may_keep);
         let news = reasons().find(|&reason| reason == Reason::FirstNonFinite).or_else(|| reasons().next());
         self.flags.extend(news.map(Flag::Keep));
         for verdict in &verdicts {

@@ -16,8 +16,10 @@ use std::ops::{Index, Range};
 const MOST_VIEWS_REMEMBERED: usize = 8;
 /// More than this in main memory is a data set, which will still be there.
 const LARGEST_BATCH_BYTES: u64 = 64 << 20;
-/// Copied in one period, of ops that keep their own generators.
-const MOST_GENERATOR_BYTES: u64 = 32 << 20;
+/// Copied in one period, of ops' own generators and of results that the engine cannot compute.
+const MOST_EXTRA_BYTES: u64 = 32 << 20;
+/// The program would have to wait for a larger one.
+const LARGEST_SUBSTITUTE_BYTES: u64 = 4 << 20;
 /// No optimizer is given a larger number in a run that goes well.
 const LARGEST_USUAL_SCALAR: f64 = 1e9;
 
@@ -85,7 +87,8 @@ pub struct Live {
     /// Counts the places where a window may have begun.
     period: u64,
     has_run_backward: bool,
-    generator_bytes: u64,
+    has_grown_graph: bool,
+    extra_bytes: u64,
     /// Since the latest model call or backward pass.
     waited_for: Overwritten,
     /// By the op that is about to run.
@@ -104,9 +107,12 @@ impl Index<Handle> for Live {
 
 /// A replay takes a draw, and the results of an op that it cannot run, from the trace.
 pub fn largest_copied_output(call: &Call) -> u64 {
-    let is_lacking = call.is_beyond_engine || call.facts.flow.custom;
     let gives_a_draw = !call.generator.is_empty() && !call.facts.flow.hides_mask;
-    if is_lacking { SMALL_BYTES } else { DRAW_BYTES * u64::from(gives_a_draw) }
+    match call.facts.flow.custom {
+        true => SMALL_BYTES,
+        false if call.is_beyond_engine => LARGEST_SUBSTITUTE_BYTES,
+        false => DRAW_BYTES * u64::from(gives_a_draw),
+    }
 }
 
 /// Following the program.
@@ -143,7 +149,7 @@ impl Live {
 
     fn new_period(&mut self) {
         (self.period, self.has_run_backward, self.waited_for) = (self.period + 1, false, Overwritten::Nothing);
-        self.generator_bytes = 0;
+        self.extra_bytes = 0;
     }
 
     pub fn note(&mut self, note: &Note) {
@@ -216,7 +222,8 @@ impl Live {
 
     /// That is once a step, at the first update of a parameter, and at any update by a number that is out of bounds.
     pub fn loses_old_values(&mut self, call: &Call) -> bool {
-        if call.grows_graph && self.has_run_backward {
+        // The first graph begins a window too, whether or not a model was called.
+        if call.grows_graph && (!std::mem::replace(&mut self.has_grown_graph, true) || self.has_run_backward) {
             self.new_period();
         }
         let old = call.writes().map(|(_, storage)| &self[storage]).filter(|it| it.written_in != Some(self.period));
@@ -317,9 +324,9 @@ impl Live {
             }
         }
         if let Some((handle, span)) = call.generator_bytes().filter(|_| !is_awaited) {
-            self.generator_bytes += size(&span);
+            self.extra_bytes += size(&span);
             self.storages[handle].copy = None;
-            copies.extend((self.generator_bytes <= MOST_GENERATOR_BYTES).then(|| self.copy(handle, span, host)));
+            copies.extend((self.extra_bytes <= MOST_EXTRA_BYTES).then(|| self.copy(handle, span, host)));
         }
         Snapshot::new(self.clock, views, copies).awaited(is_awaited)
     }
@@ -334,7 +341,9 @@ impl Live {
             if matches!(produced, Produced::View | Produced::Unwritten) {
                 continue;
             }
-            if size(&layout.span()) <= running.copied_bytes {
+            let bytes = size(&layout.span());
+            if bytes <= running.copied_bytes && (bytes <= SMALL_BYTES || self.extra_bytes + bytes <= MOST_EXTRA_BYTES) {
+                self.extra_bytes += if bytes > SMALL_BYTES { bytes } else { 0 };
                 copies.push(self.copy(handle, layout.span(), host));
             }
             if produced != Produced::Scratch {
