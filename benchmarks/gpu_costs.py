@@ -75,18 +75,18 @@ def machine_code(ptx: bytes, kernel: str) -> Code:
 
 
 def turns(code: Code, pick: Callable[..., list[str]]) -> Iterator[list[str]]:
-    """For each loop, the longest or the shortest way through it that loads something."""
+    """For each loop, the longest or the shortest way through it that adds to a digest."""
     for end, (_, starts) in enumerate(code):
 
         @functools.cache
-        def way(at: int, has_loaded: bool, end: int = end) -> list[str] | None:
+        def way(at: int, has_digest: bool, end: int = end) -> list[str] | None:
             text, targets = code[at]
-            has_loaded |= "LDG" in text
+            has_digest |= DIGEST_FACTOR in text
             if at == end:
-                return [text] if has_loaded else None
+                return [text] if has_digest else None
             goes_on = text.startswith("@") or not re.match(r"BRA `|BRX|EXIT", text)
             onward = [it for it in [at + 1] * goes_on + targets if at < it <= end]
-            ways = [found for it in onward if (found := way(it, has_loaded))]
+            ways = [found for it in onward if (found := way(it, has_digest))]
             return [text, *pick(ways, key=len)] if ways else None
 
         if starts and starts[0] < end and (found := way(starts[0], False)):
@@ -106,8 +106,7 @@ def vector_loops() -> dict[int, int]:
 def scalar_loop(revision: str) -> int:
     """The fewest instructions for one element, in the kernel that took them one at a time."""
     ptx = subprocess.check_output(["git", "show", f"{revision}:gpu/kernels.ptx"], cwd=ROOT)
-    digests = (turn for turn in turns(machine_code(ptx, "measure"), min) if DIGEST_FACTOR in " ".join(turn))
-    return min(map(len, digests))
+    return min(map(len, turns(machine_code(ptx, "measure"), min)))
 
 
 def main() -> int:

@@ -8,8 +8,12 @@
 #define ALL_MEMORY b0, b1, b2, b3, b4, b5
 #define MEMORY(number) ((number) == 0 ? b0 : (number) == 1 ? b1 : (number) == 2 ? b2 : (number) == 3 ? b3 : (number) == 4 ? b4 : b5)
 
-// PoCL 3.1 crashes as it compiles that loop, so bytes go one at a time.
-#define READS_BYTES_IN_VECTORS 0
+// PoCL 3.1 crashes as it compiles those loops.
+#ifdef POCL_DEVICE_ADDRESS_BITS
+#define READS_VECTORS 0
+#else
+#define READS_VECTORS 1
+#endif
 
 INLINE f32 f16_value(u32 bits) { return f32_from_bits(widen_f16(bits)); }
 INLINE f32 one_unless_zero(f32 value) { return value != 0 ? 1.0f : 0.0f; }
@@ -28,7 +32,7 @@ INLINE void copy_bytes(Bytes from, Bytes to, u32 bytes) {}
 #define MEMORY_ARGUMENTS Bytes origin
 #define ALL_MEMORY origin
 #define MEMORY(number) origin
-#define READS_BYTES_IN_VECTORS 1
+#define READS_VECTORS 1
 
 INLINE f32 f16_value(u32 bits) {
     f32 value;
