@@ -124,9 +124,8 @@ def main() -> int:
         loops, earlier = vector_loops(), scalar_loop(before) if before else None
         for size, length in sorted(loops.items(), reverse=True):
             then = f", and at least {earlier / size:.1f} before" if earlier else ""
-            print(
-                f"instructions for each byte of {8 * size}-bit floats: at most {length / VECTOR_BYTES_IN_A_TURN:.1f}{then}"
-            )
+            now = length / VECTOR_BYTES_IN_A_TURN
+            print(f"instructions for each byte of {8 * size}-bit floats: at most {now:.1f}{then}")
         os.chdir(ROOT)
     return 0 if (waits, calls[0]) == (1, 1) else 1
 

@@ -36,17 +36,12 @@ class Job:
     arguments: list[str]
     is_timed: bool = False
     """Then it has the GPU to itself."""
-    excuse: str | None = None
-    """Why it is expected to fail."""
 
 
 def jobs() -> list[Job]:
     overhead = [str(BENCHMARKS / "gpu_overhead.py"), "--kernels"]
     return [
-        *(
-            Job(f"cases/{it}", [cases.__file__, it], excuse=case.expected.get("fails"))
-            for it, case in cases.CASES.items()
-        ),
+        *(Job(f"cases/{it}", [cases.__file__, it]) for it in cases.CASES),
         *(Job(f"adapter/{it}", [adapter.__file__, it], it in adapter.TIMED) for it in adapter.NAMES + adapter.TIMED),
         Job("speed/statistics", [str(BENCHMARKS / "gpu_statistics.py")], is_timed=True),
         *(Job(f"speed/{it}", [*overhead, it], is_timed=True) for it in WORKLOADS),
@@ -68,8 +63,6 @@ def run(job: Job, folder: Path, deadline: float) -> tuple[bool, str]:
         outcome, said = "FAILED", f"it ran out of time. {said}"
     elif missing := re.search(r"No module named '\w+'", said if process.returncode else ""):
         outcome, said = "skipped", missing[0]
-    elif process.returncode and job.excuse:
-        outcome, said = "known", f"{job.excuse} {said}"
     else:
         outcome = "FAILED" if process.returncode else "ok"
     line = f"{outcome:8}{job.name} ({time.monotonic() - began:.0f} s) {said}"

@@ -146,6 +146,7 @@ impl Node<'_> {
         op["inputs"] = json!(Vec::from_iter(self.all_input_facts()));
         op["outputs"] = (0..self.outputs.len()).map(|index| json!(self.output_facts(index))).collect();
         op["error"] = json!(self.error);
+        op["run_again"] = json!(self.site_facts().again);
         op
     }
 

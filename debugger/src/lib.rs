@@ -28,6 +28,7 @@ pub mod inspect;
 pub mod memory;
 mod node;
 mod recheck;
+mod regions;
 pub mod replay;
 pub mod report;
 mod run;

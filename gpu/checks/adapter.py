@@ -35,12 +35,12 @@ class Checks:
     def wait(self) -> None:
         torch.get_device_module(self.device).synchronize()
 
-    def recorded(self, program: Callable[[], Any], memory_limit: int | None = None, notes: int = 0) -> gradtape.Trace:
+    def recorded(self, program: Callable[[], Any], memory_limit: int | None = None) -> gradtape.Trace:
         with gradtape.record(self.trace, quiet=True, memory_limit=memory_limit):
             program()
         trace = gradtape.open(self.trace)
         info = trace.info()
-        require(info["complete"] and len(info["notes"]) == notes, info["missing"] + info["notes"])
+        require(info["complete"] and not info["notes"], info["missing"] + info["notes"])
         return trace
 
     def train(self, steps: int, fails_at: int | None = None) -> tuple[torch.Tensor, float]:
@@ -98,7 +98,7 @@ class Checks:
             graph.replay()
             require(values.sum().item() == 32, "recording changed the result")
 
-        require(self.recorded(program, notes=1).diagnose()["verdict"] == "healthy", "it is not called healthy")
+        require(self.recorded(program).diagnose()["verdict"] == "healthy", "it is not called healthy")
         return "a second stream and a CUDA graph run as they do unrecorded"
 
     def never_waits(self) -> str:

@@ -82,6 +82,8 @@ class Op:
     forward: int | None = field(repr=False)
     """For a backward op, the id of the op that it differentiates."""
     error: str | None = field(repr=False)
+    run_again: bool = field(repr=False)
+    """The program ran it inside compiled code, and gradtape ran it again by itself."""
 
 
 def _plain(value: Any, inputs: tuple[Tensor, ...] = ()) -> Any:
@@ -111,7 +113,7 @@ def _ops(reader: Reader, first: int, end: int) -> Iterator[Op]:
     for start in range(first, end, _EVENTS_AT_A_TIME):
         for op in json.loads(reader.ops(start, min(start + _EVENTS_AT_A_TIME, end))):
             inputs = tuple(tensors(op, "inputs"))
-            keys = "id", "name", "step", "phase", "module", "file", "line", "source", "forward", "error"
+            keys = "id", "name", "step", "phase", "module", "file", "line", "source", "forward", "error", "run_again"
             arguments = {name: _plain(value, inputs) for name, value in op["arguments"]}
             yield Op(
                 **{key: op[key] for key in keys}, arguments=arguments, inputs=inputs, outputs=(*tensors(op, "outputs"),)

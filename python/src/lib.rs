@@ -17,7 +17,7 @@ mod _native {
     #[pymodule_export]
     use crate::reader::{Reader, TraceError};
     #[pymodule_export]
-    use crate::torch::{Recorder, Threads, measure};
+    use crate::torch::{Recorder, RegionCall, Threads, measure};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -1,7 +1,7 @@
 """Runs a script with its CPU tensors as a GPU's, on the stand-in driver: `on_stand_in` in devices.py starts it.
 
-It plays PyTorch's part as well as it can: a context, streams and captures, a thread of autograd's own, and ops that have
-the results of CUDA's. A script can import it, to provoke what only a GPU does.
+It plays PyTorch's part as well as it can: a context, streams and captures, a thread of autograd's own, and ops that
+have the results of CUDA's. A script can import it, to provoke what only a GPU does.
 """
 
 import _thread
@@ -14,7 +14,8 @@ import threading
 import warnings
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_map_only
 
 import cuda_ops
 import gradtape
@@ -69,6 +70,49 @@ def capture(side=None):
         check(driver.cuStreamBeginCapture_v2(current.stream.handle, 0))
         yield
         check(driver.cuStreamEndCapture(current.stream.handle, ctypes.byref(ctypes.c_void_p())))
+
+
+class CUDAGraph(TorchDispatchMode):
+    """The CPU has to run what is captured, so its writes are undone. A replay runs the ops again in the same memory."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        for tensor in _tensors.strided_tensors([args, [*(kwargs or {}).values()]]):
+            self.before.setdefault(tensor.untyped_storage(), tensor.untyped_storage().clone())
+        result = op(*args, **(kwargs or {}))
+        # Aliases, so that only the program decides which of its own objects last, and when a gradient is taken over.
+        if op.namespace == "aten":
+            self.ops.append(tree_map_only(torch.Tensor, torch.Tensor.detach, (op, args, kwargs or {}, result)))
+        return result
+
+    def capture_begin(self):
+        self.ops, self.before, self.during = [], {}, contextlib.ExitStack()
+        self.during.enter_context(capture())
+        # The lowest mode, as a driver is below them all.
+        modes = [torch._C._pop_torch_dispatch_stack(None) for _ in _get_current_dispatch_mode_stack()]
+        for mode in [self, *reversed(modes)]:
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+    def capture_end(self):
+        modes = [torch._C._pop_torch_dispatch_stack(None) for _ in _get_current_dispatch_mode_stack()]
+        for storage, before in self.before.items():
+            storage.copy_(before)
+        for mode in reversed(modes[:-1]):
+            torch._C._push_on_torch_dispatch_stack(mode)
+        self.during.close()
+
+    def replay(self):
+        with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+            for op, args, kwargs, result in self.ops:
+                for place, value in zip(*map(_tensors.strided_tensors, [result, op(*args, **kwargs)]), strict=True):
+                    if not op.is_view:
+                        place.copy_(value)
+
+
+@contextlib.contextmanager
+def graph(captured):
+    captured.capture_begin()
+    yield
+    captured.capture_end()
 
 
 def is_capturing():
@@ -142,6 +186,7 @@ def install():
     Bridge.current_stream = staticmethod(lambda device: current.stream.handle.value or 0)
     torch.autograd._engine_run_backward = on_a_thread(torch.autograd._engine_run_backward)
     torch.cuda.Stream, torch.cuda.stream, torch.cuda.current_stream = Stream, stream, lambda *_: current.stream
+    torch.cuda.CUDAGraph, torch.cuda.graph = CUDAGraph, graph
     torch.cuda.set_device, torch.cuda.set_sync_debug_mode = lambda _: None, lambda _: None
     torch.Tensor.cuda, torch.nn.Module.cuda = lambda tensor, **_: tensor.to("cpu", copy=True), lambda module: module
     torch.Tensor.__bool__, torch.Tensor.__int__ = waiting(torch.Tensor.__bool__), waiting(torch.Tensor.__int__)

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import pytest
-import torch
 
 import gradtape
 from corpus import cases_in
@@ -12,13 +11,13 @@ from support import ask, assert_report_reproduces, script
 
 pytestmark = pytest.mark.usefixtures("warm")
 
-ON_THE_CPU = {'"cuda"': '"cpu"', "GradScaler(": 'GradScaler("cpu", ', '"nccl"': '"gloo"'}
+ON_THE_CPU = {'"cuda"': '"cpu"', "GradScaler(": 'GradScaler("cpu", ', '"nccl"': '"gloo"', "capturable": "fused"}
 NEEDS_A_GPU = {
     "Triton": ["triton_norm", "triton_stray_read"],
     "CUDA's allocators": ["dense_graph", "summed_distance", "kept_between_scratch", "growing_batch_async"],
-    "CUDA's compiler or graphs": ["compiled_distance", "compiled_with_graphs", "captured_step"],
+    "Inductor's CUDA graphs": ["compiled_with_graphs"],
 }
-SLOW = ["resnet_half_variance", "trainer_lora", "geometric_isolated_node"]
+SLOW = ["resnet_half_variance", "trainer_lora", "geometric_isolated_node", "compiled_distance"]
 
 
 def pytest_generate_tests(metafunc):
@@ -96,7 +95,8 @@ def test_autograds_last_callback_is_part_of_backward():
     script("""
         import torch
         weight = torch.nn.Parameter(torch.ones(3))
-        weight.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(lambda: weight.grad.neg_()))
+        engine = torch.autograd.Variable._execution_engine
+        weight.register_hook(lambda _: engine.queue_callback(lambda: weight.grad.neg_()))
         weight.sum().backward()
     """)
     on_stand_in("--record", "train.py")
@@ -156,11 +156,43 @@ def test_a_write_through_an_address_is_at_the_line_that_took_it():
     assert [ask("diagnose")[key] for key in ("step", "line", "mechanism")] == [2, 7, "opaque"]
 
 
-def test_a_graphs_replay_is_said_to_be_unseen(monkeypatch, capsys):
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: graph.add_(1))
-    with gradtape.record(quiet=True):
-        torch.cuda.CUDAGraph.replay(torch.ones(1))
-    assert "CUDA graph" in capsys.readouterr().err and "CUDA graph" in ask("diagnose")["notes"][0]
+CAPTURED = """
+    import sys, torch
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 9), torch.nn.Dropout(), torch.nn.Linear(9, 1))
+    optimizer, scale = torch.optim.SGD(model.parameters(), momentum=0.9), torch.ones(())
+    def step():
+        optimizer.zero_grad()
+        (model(torch.randn(5, 4)).square().sum() * scale).sqrt().backward()
+        optimizer.step()
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    for number in range(4):
+        scale.fill_(number != int(sys.argv[1]))
+        graph.replay()
+    print(model[0].weight.tolist(), torch.rand(1).item())
+"""
+
+
+def test_a_cuda_graphs_replays_are_steps_and_give_what_they_would():
+    assert on_stand_in("--record", script(CAPTURED), -1, lag=1000).stdout == on_stand_in("train.py", -1).stdout
+    answer = ask("diagnose")
+    assert (answer["verdict"], answer["coverage"]["steps"], answer["notes"]) == ("healthy", 5, [])
+    assert [op.name for op in ops_of(3) if not op.name.startswith("gradtape")][-1] == "compiled.cuda_graph.default"
+
+
+def test_a_nan_in_a_cuda_graphs_replay_gets_its_op():
+    on_stand_in("--record", script(CAPTURED), 2, lag=1000)
+    answer = ask("diagnose")
+    assert [answer[key] for key in ("step", "phase", "op", "line")] == [3, "backward", "aten.div.Tensor", 8], answer
+    assert "derivative of sqrt" in answer["explanation"] and ask("replay")["reproduced"]
+
+
+def test_a_cuda_graph_with_a_kernel_of_its_own_stays_closed_and_says_so():
+    on_stand_in("--record", script(CAPTURED.replace("optimizer.zero_grad()", "scale.data_ptr()")), 2)
+    answer = ask("diagnose")
+    assert (answer["step"], answer["op"]) == (3, "compiled.cuda_graph.default") and "no op" in answer["explanation"]
 
 
 RECURRENT = {

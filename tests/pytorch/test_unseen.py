@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+import gradtape
 from support import ask, assert_replays, command, diagnosed, python, recorded, script, train
 
 
@@ -125,26 +126,20 @@ COMPILED = """
 """
 
 
-def test_compiled_code_runs_as_it_would_and_the_user_is_told_once():
-    script(COMPILED)
-    done = command("record", "--quiet", "train.py", -1)
-    assert done.returncode == 0, done.stderr
+def test_compiled_code_runs_as_it_would():
+    done = command("record", "--quiet", script(COMPILED), -1)
+    assert done.returncode == 0 and "gradtape" not in done.stderr, done.stderr
     assert done.stdout == python("train.py", "-1").stdout
-    assert done.stderr.count("gradtape:") == 1
-    assert "--eager" in done.stderr
     answer = ask("diagnose")
-    assert (answer["verdict"], answer["coverage"]["steps"]) == ("healthy", 4)
-    assert "torch.compile" in answer["notes"][0]
+    assert (answer["verdict"], answer["coverage"]["steps"], answer["notes"]) == ("healthy", 4, [])
 
 
-def test_a_nan_in_compiled_code_is_opaque_until_recorded_eagerly():
-    script(COMPILED)
-    command("record", "train.py", 2)
-    answer = ask("diagnose")
-    assert (answer["step"], answer["op"], answer["mechanism"]) == (2, None, "opaque")
-    command("record", "--eager", "train.py", 2)
+@pytest.mark.parametrize("flags", [[], ["--eager"]], ids=str)
+def test_a_nan_in_compiled_code_has_its_op(flags):
+    command("record", *flags, script(COMPILED), 2)
     answer = ask("diagnose")
     assert (answer["step"], answer["op"], answer["line"]) == (2, "aten.log.default", 12)
+    assert any(op.run_again for op in gradtape.open().ops()) != bool(flags)
 
 
 HIGHER_ORDER = """

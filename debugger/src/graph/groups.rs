@@ -48,7 +48,15 @@ fn nest(sheet: &Sheet, names: &Names) -> (Vec<Group>, Vec<Member>) {
     for run in homed.chunk_by(|a, b| section(a) == section(b)) {
         let (pass, phase) = section(&run[0]);
         let title = if has_passes { format!("{}, pass {pass}", phase.name()) } else { phase.name().to_owned() };
-        let members = nester.members(run, 0);
+        let mut members = Vec::new();
+        for part in run.chunk_by(|a, b| sheet.row(a.0).region == sheet.row(b.0).region) {
+            let inner = nester.members(part, 0);
+            match sheet.row(part[0].0).region {
+                Some(_) => members.push(nester.add("compiled code".to_owned(), "run again op by op", inner, false)),
+                None => members.extend(inner),
+            }
+        }
+        let members = nester.divided(members);
         top.push(nester.add(title, "", members, false));
     }
     let top = nester.divided(top);

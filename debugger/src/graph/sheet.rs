@@ -4,7 +4,7 @@ use crate::describe::label_text;
 use crate::node::{dense_bytes, is_torch};
 use crate::{Node, Place};
 use gradtape_kernels::{DType, Dims};
-use gradtape_recorder::format::{Access, Effect, EventId, Frame, NameId, Phase, Role};
+use gradtape_recorder::format::{Access, Effect, EventId, Frame, NameId, Phase, Role, RunAgain};
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::{Flow, Kind};
 use itertools::Itertools;
@@ -64,6 +64,8 @@ pub struct Row {
     pub new_bytes: u64,
     /// It computed nothing, and only made another view of a storage.
     pub is_view: bool,
+    /// The call of compiled code that it was run again for, or that it is.
+    pub(super) region: Option<EventId>,
     pub(super) pass: u32,
     pub(super) site: u32,
     /// Of the first of its tensors that has one.
@@ -111,7 +113,9 @@ pub struct Sheet {
     pub rank: u32,
     pub step: u64,
     pub events: Range<EventId>,
+    /// In the order of their events, but that what was run again goes before the call that it explains.
     pub rows: Vec<Row>,
+    by_event: Vec<u32>,
     pub groups: Vec<Group>,
     /// What no group holds: the phases of each pass.
     pub top: Vec<Member>,
@@ -125,6 +129,16 @@ pub struct Sheet {
 pub fn short_name(full: &str) -> &str {
     let name = gradtape_ops::aten::short_name(full);
     name.strip_prefix("gradtape.").unwrap_or(name)
+}
+
+fn in_causal_order(rank: &Rank, events: Range<EventId>) -> impl Iterator<Item = Node<'_>> {
+    let Range { start, end } = events;
+    let is_here = move |run: &&RunAgain| start <= run.call && run.end_event <= end;
+    let own = Node::all_in(rank, events).filter(move |node| rank.regions.run_around(node.id).filter(is_here).is_none());
+    own.flat_map(move |node| {
+        let inside = rank.regions.run_of(node.id).filter(is_here).map(|run| run.first_event..run.end_event);
+        inside.into_iter().flat_map(move |events| Node::all_in(rank, events)).chain([node])
+    })
 }
 
 /// What loading has worked out so far. A deep model has many sites, but few kinds of op, lines and shapes.
@@ -184,11 +198,12 @@ impl Sheet {
         std::thread::scope(|scope| {
             let (sender, batches) = sync_channel(BATCHES_AHEAD);
             scope.spawn(move || {
-                let nodes = Node::all_in(rank, events.start..EventId(events.start.0 + length)).chunks(OPS_IN_BATCH);
+                let nodes = in_causal_order(rank, events.start..EventId(events.start.0 + length)).chunks(OPS_IN_BATCH);
                 nodes.into_iter().try_for_each(|batch| sender.send(batch.collect_vec())).ok()
             });
             batches.into_iter().flatten().for_each(|node| sheet.push(&node, &mut known));
         });
+        sheet.by_event = known.rows.into_iter().flatten().collect();
         sheet
     }
 
@@ -202,9 +217,12 @@ impl Sheet {
         let only_views = !node.outputs.is_empty() && node.outputs.iter().all(|it| it.effect == Effect::Alias);
         let is_view = only_views && node.error.is_none();
         let first_read = self.reads.len();
-        for input in node.inputs.iter().filter(|input| is_view || input.access != Access::Ignore) {
-            let Some(from) = input.tensor.writer.and_then(row_of) else { continue };
-            let is_state = node.label(&input.tensor).is_some_and(|label| label.role != Role::Gradient);
+        let results = node.run_again().into_iter().flat_map(|run| run.results.iter().flatten());
+        let is_open = results.clone().any(|result| result.writer.and_then(row_of).is_some());
+        let inputs = node.inputs.iter().filter(|input| !is_open && (is_view || input.access != Access::Ignore));
+        for tensor in inputs.map(|input| &input.tensor).chain(results) {
+            let Some(from) = tensor.writer.and_then(row_of) else { continue };
+            let is_state = node.label(tensor).is_some_and(|label| label.role != Role::Gradient);
             self.reads.push(Read { from, is_state });
         }
         let stats = node.outputs.iter().filter_map(|output| output.stats);
@@ -235,6 +253,7 @@ impl Sheet {
             bytes: bytes(|_| true),
             new_bytes: bytes(|effect| matches!(effect, Effect::New | Effect::Unset)),
             is_view,
+            region: node.rank.regions.run_around(node.id).map(|run| run.call).or(is_open.then_some(node.id)),
             pass: node.rank.steps.pass_of(node.id).map_or(0, |numbered| numbered.number),
             site,
             label: labelled.map(|(id, _)| id),
@@ -265,12 +284,12 @@ impl Sheet {
     }
 
     pub fn row_of(&self, op: EventId) -> Option<u32> {
-        self.rows.binary_search_by_key(&op, |row| row.id).ok().map(|row| row as u32)
+        self.by_event.binary_search_by_key(&op, |&row| self.row(row).id).ok().map(|at| self.by_event[at])
     }
 
     /// The row of an event, or else the nearest before it, or else the first.
     pub fn row_near(&self, event: EventId) -> Option<u32> {
-        (!self.rows.is_empty()).then(|| self.rows.partition_point(|row| row.id <= event).saturating_sub(1) as u32)
+        self.by_event.get(self.by_event.partition_point(|&row| self.row(row).id <= event).saturating_sub(1)).copied()
     }
 
     /// The row that does in this sheet what one does in another: the same op of the same line and module.

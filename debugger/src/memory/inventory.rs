@@ -283,11 +283,13 @@ impl<'r> Inventory<'r> {
     fn op(&mut self, node: &Node, visit: &mut Visitor<'_, 'r>) {
         let site = node.site_facts();
         let accumulates = node.is_built_in_backward() && node.autograd_node().is_some_and(aten::is_accumulator);
-        let inputs = node.inputs.iter().map(|input| (&input.tensor, false));
-        for (tensor, is_output) in node.outputs.iter().map(|output| (&output.tensor, true)).chain(inputs) {
+        let inputs = node.inputs.iter().map(|input| (&input.tensor, None));
+        for (tensor, output) in node.outputs.iter().enumerate().map(|(at, it)| (&it.tensor, Some(at))).chain(inputs) {
+            let is_output = output.is_some();
             let Some(allocation) = self.known.get_mut(&tensor.storage) else { continue };
             if allocation.op.is_none() {
-                (allocation.op, allocation.site) = (Some(node.id), Some(node.site));
+                (allocation.op, allocation.site) =
+                    (Some(node.id), Some(output.map_or(node.site, |at| node.site_of_output(at))));
                 allocation.layout = Some(tensor.layout.clone());
             }
             allocation.label = tensor.label.or(allocation.label);

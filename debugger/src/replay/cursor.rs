@@ -23,6 +23,8 @@ pub(super) enum Execution {
     Ran(Result<Vec<Option<StatsFacts>>, String>),
     /// Another framework drew its random numbers, and the trace has them.
     Drawn,
+    /// It is a call of compiled code, and the ops that it was run again as gave its outputs.
+    Opened,
     /// It did not run, for this reason, and the trace has its outputs.
     Substituted(String),
     Skipped(String),
@@ -200,6 +202,39 @@ impl Cursor {
         Ok(is_stored.then(|| Execution::Substituted(RECEIVED.to_owned())))
     }
 
+    /// The ops lie later in the trace than what reads the call's outputs. So they run here, and again in their turn.
+    fn open(&mut self, call: &Node, run: &RunAgain, backend: &mut dyn Backend) -> Result<(), Error> {
+        let (rank, events) = (call.rank, run.first_event..run.end_event);
+        let is_theirs = |value: &&Value| (events.start..=events.end).contains(&value.before);
+        let mut values = Vec::from_iter(self.values.iter().filter(is_theirs).cloned());
+        for (id, event) in rank.events(events.clone()) {
+            while let Some(value) = values.pop_if(|value| value.before <= id) {
+                self.load(rank, &value, backend)?;
+            }
+            if let Event::Free { storage } = *event
+                && events.contains(&storage)
+            {
+                self.known.remove(&storage);
+                backend.free(storage);
+            }
+            if let Some(node) = Node::new(rank, id, event).filter(|node| node.site_facts().again && !node.is_region()) {
+                self.run(&node, backend)?;
+            }
+        }
+        values.iter().rev().try_for_each(|value| self.load(rank, value, backend))?;
+        for (at, Output { tensor, .. }) in call.outputs.iter().enumerate().filter(|(_, it)| it.stats.is_some()) {
+            let Some(result) = call.result_again(at).filter(|result| self.has(result)) else {
+                self.known.remove(&tensor.storage);
+                continue;
+            };
+            super::limit::check_tensors(call)?;
+            let bytes = backend.read(rank, result)?;
+            super::placing::write(backend, rank, tensor, &bytes)?;
+            self.known.entry(tensor.storage).or_default().insert(tensor.layout.span());
+        }
+        Ok(())
+    }
+
     fn run(&mut self, node: &Node, backend: &mut dyn Backend) -> Result<Option<Execution>, Error> {
         let changed = || node.writes().map(|output| output.tensor.storage);
         if !computes(node) {
@@ -212,6 +247,8 @@ impl Cursor {
         let (recorded, has_outputs) = (Framework::behind(node.rank, node.id), changed().any(is_stored));
         if node.def().name == OpDef::RECEIVED {
             return self.receive(node, has_outputs, backend);
+        } else if let Some(run) = node.run_again().filter(|run| run.end_event <= self.events.end && !self.only_copies) {
+            return self.open(node, run, backend).map(|()| Some(Execution::Opened));
         } else if self.only_copies && !node.traits().moves {
             changed().for_each(|storage| _ = self.known.remove(&storage));
             return Ok(None);
@@ -224,6 +261,8 @@ impl Cursor {
         let is_foreign_draw = !is_own && node.draws() && node.error.is_none() && !has_mask;
         let outcome = if node.def().name == OpDef::OPAQUE {
             Outcome::Refused("code that gradtape cannot see wrote to a tensor".to_owned())
+        } else if node.is_region() {
+            Outcome::Refused("compiled code was not run again op by op".to_owned())
         } else if is_foreign_draw {
             Outcome::Refused(format!("only {recorded} can draw the same random numbers"))
         } else if node.inputs.iter().any(|input| lacks(input) && self.ungathered.contains(&input.tensor.storage)) {

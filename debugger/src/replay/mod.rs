@@ -7,6 +7,7 @@ mod choice;
 mod cursor;
 mod engine;
 mod limit;
+mod placing;
 mod plan;
 mod precision;
 mod repeat;

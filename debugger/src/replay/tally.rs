@@ -51,6 +51,10 @@ impl Tally {
     pub fn count(&mut self, node: &Node, execution: Execution, backend: &mut dyn Backend) {
         let outcome = match execution {
             Execution::Drawn => return,
+            Execution::Opened => {
+                self.lenient = true;
+                return self.drift.opens(node);
+            }
             Execution::Substituted(reason) => {
                 self.replay.substituted += 1;
                 *self.refusals.entry(reason).or_default() += 1;

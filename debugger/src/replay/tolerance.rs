@@ -195,6 +195,22 @@ impl Drift {
         node.inputs.iter().any(|input| input.access.reads() && self.doubt(&input.tensor).is_stray)
     }
 
+    /// Compiled code rounds otherwise than its ops do, whose results the replay goes on with.
+    pub fn opens(&mut self, call: &Node) {
+        let grains = call.ops_inside().flat_map(|node| {
+            let may_use_tf32 = |tensor: &Tensor| node.traits().product.is_some() && tensor.device.is_some();
+            Vec::from_iter(node.tensors().map(|tensor| Grain::of(tensor, may_use_tf32(tensor))))
+        });
+        let own = Doubt { grain: grains.fold(Grain::default(), Grain::coarser), ..Doubt::default() };
+        let Doubt { grain, has_jumped, .. } =
+            call.inputs.iter().fold(own, |it, input| it.with(self.doubt(&input.tensor)));
+        for (tensor, stats) in call.outputs.iter().filter_map(|output| Some((&output.tensor, output.stats?))) {
+            let (error, has_jumped) =
+                (ROUNDINGS * grain.epsilon * stats.rms, has_jumped || !tensor.layout.dtype.is_float());
+            self.0.insert(tensor.storage, Doubt { grain, error, has_jumped, is_stray: false });
+        }
+    }
+
     fn compare(&self, node: &Node, output: &Output, replayed: Stats) -> Option<Comparison> {
         let recorded = output.stats.filter(|recorded| recorded.digest != replayed.digest)?;
         let may_use_tf32 = node.traits().product.is_some() && output.tensor.device.is_some();

@@ -222,6 +222,10 @@ impl<W: Write> Packer<'_, W> {
             Summary::Exit(exit) => self.named.extend(exit.stack.into_iter().chain(exit.running)),
             Summary::Harm(Harm { site, value, .. }) => self.named.extend(names_of(value).chain([*site])),
             Summary::Skip(skip) => self.named.extend(names_of(&skip.value)),
+            Summary::RunAgain(run) => {
+                self.named.extend(run.results.iter().flatten().flat_map(names_of));
+                self.named.extend(run.repeat.iter().flat_map(|repeat| &repeat.sites));
+            }
             Summary::NearMiss(near) => _ = self.named.insert(near.site),
             Summary::Pass(pass) => self.named.extend(pass.memory.iter().flat_map(|usage| usage.device)),
             Summary::Census(census) => {
@@ -258,6 +262,7 @@ impl<W: Write> Packer<'_, W> {
                 Summary::Optimizer(optimizer) => (optimizer.id as usize) < MOST_REMARKS,
                 Summary::Mark { .. } | Summary::NearMiss(_) | Summary::Note { .. } => true,
                 Summary::Sighting(sighting) => self.named.contains(&sighting.site),
+                Summary::RunAgain(run) => contents.has(run.call),
                 Summary::Variable(_) => contents.is_for_memory,
                 _ => false,
             };
@@ -293,6 +298,10 @@ impl<W: Write> Packer<'_, W> {
                     .flatten()
                     .collect(),
                 Some(Name::Stack(frames)) => frames.clone(),
+                Some(Name::Op(def)) => def.graph.into_iter().collect(),
+                Some(Name::Graph(graph)) if self.contents.is_for_memory => {
+                    graph.results.iter().filter_map(|&at| Some(graph.nodes.get(at? as usize)?.site)).collect()
+                }
                 _ => Vec::new(),
             };
             waiting.extend(more.into_iter().filter(|&id| self.named.insert(id)));
@@ -300,6 +309,8 @@ impl<W: Write> Packer<'_, W> {
         for (id, mut name) in self.named.iter().sorted().filter_map(|&id| Some((id, names.get(id)?.clone()))) {
             match &mut name {
                 Name::Text(text) => self.message(text),
+                // Only an account of memory asks where each of its results was made.
+                Name::Graph(graph) if !self.contents.is_for_memory => (graph.nodes, graph.results) = Default::default(),
                 Name::Frame(frame) => {
                     if !shown.contains(frame) {
                         frame.source.clear();
@@ -316,6 +327,10 @@ impl<W: Write> Packer<'_, W> {
 }
 
 impl Contents<'_> {
+    fn has(&self, event: EventId) -> bool {
+        self.events.contains(&event) || self.ranges.iter().any(|range| range.contains(&event))
+    }
+
     /// `step` is where the failure began.
     pub fn write(&self, rank: &Rank, scrubber: &Scrubber, step: u64, file: impl Write) -> io::Result<Written> {
         let (pack, rounding) = (Pack::new(file, 0, rank.number)?, (!self.has_values).then(Rounding::default));

@@ -73,6 +73,7 @@ impl Recorder {
         let module = context.place.and_then(|place| place.0.module);
         let traits = gradtape_ops::aten::traits(&op.name);
         let site = Site {
+            again: false,
             op: self.recording.define_op(op, traits),
             phase: context.phase,
             stack: self.stack(context, line),
@@ -102,7 +103,13 @@ impl Recorder {
             return site;
         }
         let parameters = op.parameters.iter().map(|parameter| parameter.name.to_owned()).collect();
-        let def = OpDef { name: op.name().to_owned(), parameters, pointwise: op.is_pointwise, random: op.is_random };
+        let def = OpDef {
+            name: op.name().to_owned(),
+            parameters,
+            pointwise: op.is_pointwise,
+            random: op.is_random,
+            graph: None,
+        };
         let site = self.new_site(def, context, line);
         self.sites.known.insert(key, site);
         site

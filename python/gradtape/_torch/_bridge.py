@@ -25,6 +25,7 @@ from gradtape._torch import (
     _threads,
     _variables,
 )
+from gradtape._torch._compiled._region import Region
 
 if TYPE_CHECKING:
     from gradtape._torch._session import Session
@@ -79,6 +80,8 @@ class Bridge:
         self.watch_allocator = session.allocator.watch
         self.limit_memory = session.allocator.limit
         self.drain_allocator = session.allocator.drain
+        self.run_regions_again = session.calls.run_again
+        self.region_aborted = session.calls.aborted
         self.opened = session.opened
         self.fault = session.fault
 
@@ -93,6 +96,8 @@ class Bridge:
         self._session.stop_at_harm()
 
     def describe_op(self, op: Any) -> _schema.Schema:
+        if isinstance(op, Region):
+            return op.schema()
         if isinstance(op, torch._ops.HigherOrderOperator):
             self._session.notice(f"{op.name()} is recorded as one op: gradtape cannot see inside it, or replay it.")
         return _schema.describe(op)

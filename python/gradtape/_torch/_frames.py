@@ -9,7 +9,7 @@ import sysconfig
 from functools import cache, lru_cache
 from pathlib import PurePath
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradtape._options import as_text
 
@@ -30,6 +30,12 @@ _MARKS = {
     ("gradtape._torch._dispatch_keys", None): "plumbing",
     ("gradtape._torch._endings", None): "plumbing",
     ("gradtape._torch._recheck", None): "plumbing",
+    ("gradtape._torch._compiled._calls", "_in_an_optimizer"): "compiled optimizer",
+    ("gradtape._torch._compiled._calls", None): "plumbing",
+    ("gradtape._torch._compiled._compiler", None): "plumbing",
+    ("gradtape._torch._compiled._region", None): "plumbing",
+    ("gradtape._torch._compiled._capture", None): "plumbing",
+    ("gradtape._torch._compiled._cuda_graphs", None): "plumbing",
 }
 
 
@@ -74,12 +80,28 @@ def _lines_listing_infinity(code: CodeType) -> set[int | None]:
     return lists & {lines.get(it.offset) for it in instructions if _is_infinity(it.argval)}
 
 
-def describe(frame: FrameType, line: int | None) -> Frame:
-    file, function = frame.f_code.co_filename, frame.f_code.co_name
+def forget_code() -> None:
+    """Code that Dynamo made must not outlive Dynamo, which has a callback for its end."""
+    _lines_listing_infinity.cache_clear()
+
+
+def describe_line(file: str, line: int, function: str, variables: dict[str, Any] | None = None) -> Frame:
+    """`variables` are the globals of its module."""
+    source = linecache.getline(file, line, variables).rstrip()[:_LONGEST_SOURCE]
+    library = _is_library(file, str((variables or {}).get("__name__")).partition(".")[0])
+    return Frame(as_text(_notebook_name(file) or file), line, as_text(function), as_text(source), library, "")
+
+
+def _mark(frame: FrameType) -> str:
     module = str(frame.f_globals.get("__name__"))
-    line = max(line or 0, 0)
-    source = linecache.getline(file, line, frame.f_globals).rstrip()[:_LONGEST_SOURCE]
-    mark = _MARKS.get((module, function)) or _MARKS.get((module, None), "")
-    mark = mark or ("infinity" if line in _lines_listing_infinity(frame.f_code) else "")
-    library = _is_library(file, module.partition(".")[0])
-    return Frame(as_text(_notebook_name(file) or file), line, as_text(function), as_text(source), library, mark)
+    return _MARKS.get((module, frame.f_code.co_name)) or _MARKS.get((module, None), "")
+
+
+def is_plumbing(frame: FrameType) -> bool:
+    return _mark(frame) == "plumbing"
+
+
+def describe(frame: FrameType, line: int | None) -> Frame:
+    function, line = frame.f_code.co_name, max(line or 0, 0)
+    mark = _mark(frame) or ("infinity" if line in _lines_listing_infinity(frame.f_code) else "")
+    return describe_line(frame.f_code.co_filename, line, function, frame.f_globals)._replace(mark=mark)

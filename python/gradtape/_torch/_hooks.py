@@ -44,7 +44,6 @@ def _watch_backward(session: "Session", original: Function) -> Function:
             retained, created = args[1:3] if len(args) > 2 else (False, False)
             with DisableTorchFunction():
                 session.recorder.backward_ends(_unwrapped(gradients or ()), bool(retained), bool(created))
-            session.look_for_compiled_code()
 
     run_engine = functools.partial(_inside_backward, original)
     return run_backward
@@ -66,6 +65,7 @@ def _is_saving(caller: FrameType) -> bool:
 def _watch_exit(session: "Session", route: str, original: Function) -> Function:
     def leave(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling():
+            session.cuda_graphs.has_unseen_work("a kernel that is no op")
             with DisableTorchFunction():
                 session.recorder.leaving(tensor, "save" if _is_saving(sys._getframe(1)) else route)
         return original(tensor, *args, **kwargs)
@@ -88,17 +88,6 @@ def _watch_history(session: "Session", original: Function) -> Function:
         return original(*args, **kwargs)
 
     return record_history
-
-
-def _watch_graph(session: "Session", original: Function) -> Function:
-    def replay(*args: Any, **kwargs: Any) -> Any:
-        session.notice(
-            "This program replays a CUDA graph, and gradtape cannot see the ops in it, so a NaN there may go unnoticed. "
-            "Run the step without the graph to have it recorded."
-        )
-        return original(*args, **kwargs)
-
-    return replay
 
 
 def _watch_thread(session: "Session", original: Function) -> Function:
@@ -163,9 +152,15 @@ class _Steps:
         frame = step.f_back
         while frame is not None and frame.f_code is not step.f_code:
             frame = frame.f_back
-        if frame is None:
-            with self._session.shielded(), _tensors.own_work():
-                self._record(optimizer)
+        if frame is None and (capture := self._session.cuda_graphs.capture):
+            capture.after_each_replay.append(functools.partial(self._stepped, optimizer))
+        elif frame is None:
+            self._stepped(optimizer)
+
+    def _stepped(self, optimizer: Optimizer) -> None:
+        with self._session.shielded(), _tensors.own_work():
+            self._record(optimizer)
+        self._session.calls.release()
 
     def _record(self, optimizer: Optimizer) -> None:
         # A fused optimizer is told of the scaler's verdict, and may then step without changing anything.
@@ -196,7 +191,6 @@ def install(session: "Session", undo: contextlib.ExitStack) -> None:
         (threading.Thread, "_bootstrap_inner", functools.partial(_watch_thread, session)),
         (torch.cuda.memory, "_record_memory_history_impl", functools.partial(_watch_history, session)),
         (torch.cuda.memory, "_record_memory_history_legacy", functools.partial(_watch_history, session)),
-        (torch.cuda.CUDAGraph, "replay", functools.partial(_watch_graph, session)),
         (torch.UntypedStorage, "resize_", functools.partial(_watch_resize, session)),
         *((torch._C.Future, way, functools.partial(_watch_callback, session)) for way in ("then", "add_done_callback")),
         (torch.Tensor, "_reduce_ex_internal", functools.partial(_watch_exit, session, "save")),
@@ -206,7 +200,7 @@ def install(session: "Session", undo: contextlib.ExitStack) -> None:
         undo.enter_context(wrapped(owner, name, wrap))
     hide_from_compiler(_inside_backward)
     # These never call back into the program.
-    for function in (_unwrapped, _watch_buffers, _mark_closure, _Steps.after_step, session.look_for_compiled_code):
+    for function in (_unwrapped, _watch_buffers, _mark_closure, _Steps.after_step):
         hide_from_compiler(function, and_its_calls=True)
     undo.enter_context(register_module_buffer_registration_hook(functools.partial(_watch_buffers, session)))
     undo.enter_context(register_optimizer_step_pre_hook(_mark_closure))

@@ -7,7 +7,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode,
+    _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
 
 
 class RecordingMode(TorchDispatchMode):
@@ -31,6 +37,18 @@ class RecordingMode(TorchDispatchMode):
             yield
         finally:
             self.leave_this_thread()
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Spares ops the way through it, if it is the innermost mode."""
+        is_innermost = _get_current_dispatch_mode() is self
+        if is_innermost:
+            _pop_mode()
+        try:
+            yield
+        finally:
+            if is_innermost:
+                _push_mode(self)
 
     def is_on_this_thread(self) -> bool:
         return any(mode is self for mode in _get_current_dispatch_mode_stack())

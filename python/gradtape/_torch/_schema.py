@@ -34,6 +34,8 @@ class Schema(NamedTuple):
     collective: bool = False
     """Then `_collectives.describe` gives the access of each call."""
     feels_autocast: bool = False
+    graph: int | None = None
+    """Its name in the trace, if this is compiled code."""
 
 
 def _is_view(op: Any) -> bool:

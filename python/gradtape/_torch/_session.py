@@ -14,9 +14,12 @@ import torch
 
 from gradtape import _native, _trials
 from gradtape._options import PARENT_PLACE_VARIABLE, PATH_VARIABLE, HarmError, Options, as_text, say
-from gradtape._torch import _endings, _environment, _hooks, _threads
+from gradtape._torch import _endings, _environment, _frames, _hooks, _threads
 from gradtape._torch._allocator import Allocator
 from gradtape._torch._bridge import Bridge
+from gradtape._torch._compiled import _compiler
+from gradtape._torch._compiled._calls import Calls
+from gradtape._torch._compiled._cuda_graphs import CudaGraphs
 from gradtape._torch._endings import Ending, ProcessEnding, frames_of, signal_handled_in
 from gradtape._torch._mode import RecordingMode
 from gradtape._torch._naming import Naming
@@ -35,6 +38,7 @@ class Session:
         self.options = options
         self.naming = Naming()
         self.allocator = Allocator(options.memory_limit)
+        self.calls, self.cuda_graphs = Calls(self), CudaGraphs(self)
         self.recorder = _native.Recorder(Bridge(self), options.stop_on_harm, dormant)
         dispatch = self.recorder.dispatch
         self.mode = RecordingMode(Rechecker(self, dispatch) if options.recheck else dispatch)
@@ -55,7 +59,11 @@ class Session:
             if self.options.eager and not self._dormant:
                 self.notice("torch.compile is off for this run, as asked, so that every op is recorded.")
             _hooks.install(self, undo)
+            _compiler.install(self, undo)
+            self.cuda_graphs.install(undo)
             _endings.install(self, undo)
+            undo.callback(self.calls.release)
+            undo.callback(_frames.forget_code)
             undo.enter_context(_trials.watched(functools.partial(self._record_error, caught=True)))
             undo.callback(self._release_allocator)
             undo.enter_context(self.mode.on_this_thread())
@@ -100,14 +108,6 @@ class Session:
             self.recorder.note(text)
             say(text)
 
-    def look_for_compiled_code(self) -> None:
-        compiler = sys.modules.get("torch._dynamo.convert_frame")
-        if getattr(compiler, "FRAME_COUNTER", 0) and not self.options.eager:
-            self.notice(
-                "This program uses PyTorch's compiler, and gradtape cannot see inside the kernels that torch.compile "
-                "makes. Record with --eager to see every op at its own line."
-            )
-
     @contextlib.contextmanager
     def shielded(self) -> Iterator[None]:
         """Turns a fault in the body into the end of the recording, and not of the program."""
@@ -134,7 +134,6 @@ class Session:
     def _close(self) -> None:
         if not self._closed:
             with self.shielded():
-                self.look_for_compiled_code()
                 if failure := self.recorder.close(_environment.describe(self.options.memory_limit), None):
                     raise OSError(failure)
             self._closed = True

@@ -40,12 +40,19 @@ def is_capturing() -> bool:
 
 
 @contextlib.contextmanager
-def own_work() -> Iterator[None]:
-    """No mode of the program's sees these ops, and they may wait for a GPU though the program has forbidden that."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), contextlib.ExitStack() as undo:
+def free_to_wait() -> Iterator[None]:
+    """These ops may wait for a GPU, though the program has forbidden that."""
+    with contextlib.ExitStack() as undo:
         if torch.cuda.is_initialized() and (mode := torch.cuda.get_sync_debug_mode()):
             torch.cuda.set_sync_debug_mode(0)
             undo.callback(torch.cuda.set_sync_debug_mode, mode)
+        yield
+
+
+@contextlib.contextmanager
+def own_work() -> Iterator[None]:
+    """No mode sees these ops, and they may wait."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), free_to_wait():
         yield
 
 

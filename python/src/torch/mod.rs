@@ -19,6 +19,7 @@ mod modules;
 mod ops;
 mod places;
 mod recorder;
+mod regions;
 mod schema;
 mod shortage;
 mod sites;
@@ -27,6 +28,7 @@ mod tensors;
 mod threads;
 
 pub use recorder::Recorder;
+pub use regions::RegionCall;
 pub use threads::{Threads, measure};
 
 use pyo3::prelude::*;

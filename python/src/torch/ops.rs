@@ -5,11 +5,12 @@ use super::autograd::Autograd;
 use super::collectives::Groups;
 use super::context::Context;
 use super::errors::Errors;
+use super::regions::running_node;
 use super::schema::{Invocation, Schema, Schemas};
 use super::sites::Sites;
 use super::tensors::Tensors;
 use gradtape_recorder::format::{Access, Arg, NameId, Phase};
-use gradtape_recorder::record::Running;
+use gradtape_recorder::record::{OpNumber, Running};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use std::cell::Cell;
@@ -24,7 +25,7 @@ thread_local! {
 }
 
 pub(super) fn may_add_in_place() -> bool {
-    WATCHED_NODE.get().is_some()
+    WATCHED_NODE.get().is_some() && running_node().is_none()
 }
 
 /// An op that has begun.
@@ -107,7 +108,7 @@ impl Ops {
             }
         }
         let next_node = bridge.sequence_number.bind(py).call0()?.extract()?;
-        call.op.node = self.autograd.has_new_node(next_node);
+        call.op.node = running_node().is_none() && self.autograd.has_new_node(next_node);
         call.grows_graph = site.phase == Phase::Forward && call.op.node;
         let (variable, derivative) = site.node.map(|node| (node.variable, node.number)).unwrap_or_default();
         let has_large_input = derivative.is_some() && call.largest_bytes() >= LEAST_BYTES_ADDED_IN_PLACE;
@@ -124,16 +125,18 @@ impl Ops {
         result: &mut PyResult<Bound<'py, PyAny>>,
         (tensors, errors): (&mut Tensors, &mut Errors),
         cx: &mut Context<'_, 'py>,
-    ) -> PyResult<()> {
+    ) -> PyResult<OpNumber> {
         let Begun { mut running, written, next_node, variable, derivative, has_large_input, source } = begun;
         self.running = None;
         let (site, wrote) = (running.site(), !written.is_empty());
-        let over_limit = errors.enforce_limit(site, result, tensors, cx)?;
+        // What is only run again is none of the program's ops, memory or errors.
+        let is_again = running_node().is_some();
+        let over_limit = if is_again { None } else { errors.enforce_limit(site, result, tensors, cx)? };
         match result {
             Ok(result) => add_results(&mut running, schema, result, written, tensors, cx)?,
             Err(error) => running.error = Some(error.value(cx.py).str()?.to_string_lossy().into_owned()),
         }
-        if WATCHED_NODE.get() != derivative {
+        if WATCHED_NODE.get() != derivative && !is_again {
             let is_large =
                 has_large_input || (derivative.is_some() && running.largest_bytes() >= LEAST_BYTES_ADDED_IN_PLACE);
             let is_watched = is_large && cx.ask("watch_node", ())?.is_truthy()?;
@@ -147,6 +150,9 @@ impl Ops {
         }
         let error = running.error.clone();
         let op = cx.with_host(|recording, host| recording.op_ends(running, host));
+        if is_again {
+            return Ok(op);
+        }
         self.autograd.credit(next_node, (op, site), wrote);
         if let Some(message) = error {
             errors.op_raised(op, message, over_limit, tensors, cx)?;
@@ -158,6 +164,6 @@ impl Ops {
         {
             cx.with_host(|recording, host| recording.gradient(Some(leaf), gradient, host));
         }
-        Ok(())
+        Ok(op)
     }
 }

@@ -87,13 +87,13 @@ impl Places {
             };
             match mark.as_str() {
                 "closure" => in_closure = true,
-                "optimizer" => stack.in_optimizer |= !in_closure,
+                "optimizer" | "compiled optimizer" => stack.in_optimizer |= !in_closure,
                 "scaler" => stack.in_scaler |= !in_closure && !stack.in_optimizer,
                 "checkpoint" => stack.in_checkpoint = true,
                 "infinity" => spells_infinity |= ids.is_empty(),
                 _ => {}
             }
-            if !matches!(mark.as_str(), "plumbing" | "closure") {
+            if !matches!(mark.as_str(), "plumbing" | "closure" | "compiled optimizer") {
                 ids.push(*id);
             }
         }

@@ -8,12 +8,13 @@ use super::errors::{Errors, notice_device_fault};
 use super::host::{Arrived, TorchHost};
 use super::ops::{Ops, may_add_in_place};
 use super::places::{Frames, stack_of};
+use super::regions::{self, NodeSite, RegionCall};
 use super::schema::Invocation;
 use super::storages::Storages;
 use super::tensors::Tensors;
 use crate::opening::Opening;
 use crate::termination::before_a_signal_kills;
-use gradtape_recorder::format::{Exit, Facts, OpDef, Quiet, Raised, Role, Summary};
+use gradtape_recorder::format::{Exit, Facts, NameId, OpDef, Quiet, Raised, Repeat, Role, Summary};
 use gradtape_recorder::record::{Host, Options, Recording, Route};
 use pyo3::exceptions::{PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
@@ -56,6 +57,8 @@ pub struct Recorder {
     /// Notes can be made while the recording is taken, so they wait here.
     notes: Mutex<Vec<String>>,
     has_notes: AtomicBool,
+    /// The Python half has calls of regions that it could run again.
+    has_regions: AtomicBool,
 }
 
 impl Recorder {
@@ -126,7 +129,7 @@ impl Recorder {
         if self.dormant.load(Ordering::Relaxed) {
             return Ok(None);
         }
-        let mut value = None;
+        let (mut value, mut wants_regions) = (None, false);
         let is_harmed = self.exclusively(py, |open| {
             let open = match open {
                 Some(open) => open,
@@ -135,8 +138,12 @@ impl Recorder {
             let (parts, mut cx) = self.enter(py, open);
             let outcome = work(parts, &mut cx);
             value = cx.devices.set_aside(outcome);
+            wants_regions = self.has_regions.load(Ordering::Relaxed) && cx.recording.wants_regions();
             Self::leave(&mut cx).map(Some)
         });
+        if wants_regions && is_harmed.is_ok() && self.has_regions.swap(false, Ordering::Relaxed) {
+            self.bridge.ask(py, "run_regions_again", ())?;
+        }
         match is_harmed {
             Ok(Some(true)) if self.stop_on_harm => self.bridge.ask(py, "stop_at_harm", ()).map(|_| None),
             Ok(_) => Ok(value),
@@ -185,7 +192,7 @@ impl Recorder {
 impl Recorder {
     #[new]
     fn new(bridge: &Bound<'_, PyAny>, stop_on_harm: bool, dormant: bool) -> PyResult<Recorder> {
-        let (ended, open, notes, has_notes) = Default::default();
+        let (ended, open, notes, has_notes, has_regions) = Default::default();
         Ok(Recorder {
             bridge: Bridge::new(bridge)?,
             stop_on_harm,
@@ -194,6 +201,7 @@ impl Recorder {
             open,
             notes,
             has_notes,
+            has_regions,
         })
     }
 
@@ -232,9 +240,102 @@ impl Recorder {
         };
         let mut result = schema.call.bind(py).call(args, kwargs);
         if let Some(begun) = begun {
-            self.act(py, |it, cx| it.ops.end((&schema, begun), &mut result, (&mut it.tensors, &mut it.errors), cx))?;
+            self.record(py, |it, cx| it.ops.end((&schema, begun), &mut result, (&mut it.tensors, &mut it.errors), cx))?;
         }
         result
+    }
+
+    /// The path of the module that this thread is in, and its phase.
+    fn place(&self, py: Python<'_>) -> PyResult<Option<(String, &'static str)>> {
+        self.record(py, |Parts { ops, tensors, .. }, cx| {
+            let (site, names) = (ops.site_of("gradtape.place", tensors, cx)?, cx.recording.names());
+            let path = names.site_module(site).map(|module| module.path.clone()).unwrap_or_default();
+            Ok((path, names.site(site).map(|site| site.phase).unwrap_or_default().name()))
+        })
+    }
+
+    fn define_graph(
+        &self,
+        py: Python<'_>,
+        nodes: Vec<NodeSite>,
+        results: Vec<Option<u32>>,
+        closed: Option<String>,
+    ) -> PyResult<Option<(u32, Vec<u32>)>> {
+        self.record(py, |_, cx| Ok(regions::define(nodes, results, closed, cx)))
+    }
+
+    /// Says whether to record nothing of this thread from now on. Returns whether that was so.
+    fn ignore_this_thread(&self, ignores: bool) -> bool {
+        HAS_RECORDING.replace(ignores)
+    }
+
+    /// Records a call of compiled code as one op of `args`. `run` makes the call, and is told whether it may ruin what it
+    /// updates. `recorded` is then given the call, whether or not it has raised.
+    fn call_region<'py>(
+        &self,
+        region: &Bound<'py, PyAny>,
+        args: &Bound<'py, PyTuple>,
+        run: &Bound<'py, PyAny>,
+        recorded: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (py, invocation) = (region.py(), Invocation { op: region, args, kwargs: None });
+        let begun = self.record(py, |it, cx| {
+            let (schema, begun) = it.ops.begin(invocation, &mut it.tensors, cx)?;
+            let is_risky = schema.access.iter().any(|access| access.writes()) && cx.recording.may_ruin_state();
+            Ok((schema, begun, is_risky))
+        })?;
+        let mut result = run.call1((begun.as_ref().is_some_and(|it| it.2),));
+        // Whatever this call gives must wait until the Python half knows of it.
+        self.has_regions.store(false, Ordering::Relaxed);
+        if let Some((schema, Some(begun), _)) = begun
+            && let Some(op) = self
+                .record(py, |it, cx| it.ops.end((&schema, begun), &mut result, (&mut it.tensors, &mut it.errors), cx))?
+        {
+            recorded.call1((RegionCall(op),))?;
+            self.has_regions.store(true, Ordering::Relaxed);
+            self.act(py, |_, _| Ok(()))?;
+        }
+        result
+    }
+
+    /// Waits for the devices, so that the calls which turn out to matter are run again now.
+    fn catch_up(&self, py: Python<'_>) -> PyResult<()> {
+        self.tell(py, |recording, host| recording.catch_up(host))
+    }
+
+    /// The ops of this thread are those of the node with this site from now on, or with `None` the program's again.
+    fn run_node(&self, site: Option<u32>) {
+        regions::run_node(site.map(NameId));
+    }
+
+    /// Call before a call's first node. Returns whether the call gave a non-finite value that may matter.
+    fn runs_again(&self, py: Python<'_>, call: &RegionCall) -> PyResult<bool> {
+        let is_suspect = self.record(py, |_, cx| {
+            cx.catch_up();
+            cx.recording.runs_again();
+            Ok(cx.recording.is_suspect(call.0))
+        });
+        Ok(is_suspect?.unwrap_or_default())
+    }
+
+    /// `repeat` is as the format has it.
+    fn ran_again<'py>(
+        &self,
+        py: Python<'py>,
+        call: &RegionCall,
+        results: Vec<Bound<'py, PyAny>>,
+        repeat: Option<(bool, Option<String>, Vec<u32>)>,
+    ) -> PyResult<()> {
+        self.act(py, |Parts { tensors, .. }, cx| {
+            let results = results.iter().map(|result| tensors.operand(result, cx)).collect::<PyResult<_>>()?;
+            let repeat = repeat.map(|(recurs, kernel, sites)| Repeat {
+                recurs,
+                kernel,
+                sites: sites.into_iter().map(NameId).collect(),
+            });
+            cx.recording.ran_again(call.0, results, repeat);
+            Ok(())
+        })
     }
 
     fn backward_begins<'py>(&self, py: Python<'py>, roots: Vec<Bound<'py, PyAny>>) -> PyResult<()> {
@@ -339,10 +440,12 @@ impl Recorder {
 
     fn watch_for_signals(this: Py<Self>) -> PyResult<()> {
         Ok(before_a_signal_kills(Box::new(move |signal| {
-            let mut open = this.get().open.lock().unwrap_or_else(PoisonError::into_inner);
+            let lock = || this.get().open.lock().unwrap_or_else(PoisonError::into_inner);
+            let (mut open, mut is_in_region) = (lock(), false);
             if let Some(Open { recording, devices, parts, .. }) = open.as_mut() {
                 recording.catch_up(&mut Arrived(devices));
                 let (before, running) = (recording.next_event(), parts.ops.running());
+                is_in_region = running.and_then(|site| recording.names().site_op(site)?.graph).is_some();
                 if signal == "SIGTERM" {
                     recording.summarise(Summary::Terminated { before });
                 } else {
@@ -351,6 +454,12 @@ impl Recorder {
                     recording.summarise(Summary::Exit(exit));
                 }
                 recording.flush();
+            }
+            // A generated kernel's failed check aborts if it is on one of OpenMP's threads. Python is still sound then.
+            if is_in_region && signal == "SIGABRT" {
+                drop(open);
+                Python::try_attach(|py| this.get().bridge.ask(py, "region_aborted", ()).map(drop));
+                open = lock();
             }
             // The program gets no further than its next op.
             std::mem::forget(open);

@@ -35,6 +35,7 @@ struct Described {
     has_beta: bool,
     collective: bool,
     feels_autocast: bool,
+    graph: Option<u32>,
 }
 
 pub(super) struct Schema {
@@ -101,13 +102,15 @@ impl Schemas {
             "view" => Produced::View,
             _ => Produced::Result,
         });
-        let traits = aten::traits(&name);
+        let (traits, graph) = (aten::traits(&name), found.graph.map(NameId));
         let schema = Arc::new(Schema {
             _op: op.clone().unbind(),
             call,
-            is_beyond_engine: !EngineBackend::may_have(&name),
+            is_beyond_engine: graph.is_none() && !EngineBackend::may_have(&name),
             keywords: parameters.iter().map(|name| (name.clone(), cx.recording.text(name))).collect(),
-            id: found.recorded.then(|| cx.recording.define_op(OpDef { name, parameters, pointwise, random }, traits)),
+            id: found
+                .recorded
+                .then(|| cx.recording.define_op(OpDef { name, parameters, pointwise, random, graph }, traits)),
             access: access.collect(),
             produces: produces.collect(),
             random,

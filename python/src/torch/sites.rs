@@ -4,6 +4,7 @@ use super::autograd::{Autograd, Node};
 use super::context::Context;
 use super::modules::Modules;
 use super::places::Places;
+use super::regions::running_node;
 use super::tensors::Tensors;
 use gradtape_recorder::format::{Name, NameId, OpDef, Phase, Site};
 use pyo3::prelude::*;
@@ -33,6 +34,9 @@ impl Sites {
         tensors: &mut Tensors,
         cx: &mut Context<'_, 'py>,
     ) -> PyResult<Found<'py>> {
+        if let Some(&node) = running_node().and_then(|site| cx.recording.names().site(site)) {
+            return Ok(Found { id: self.intern(Site { op, ..node }, cx), phase: node.phase, node: None });
+        }
         let (place, mut node) = (self.places.find(cx)?, autograd.running_node(cx)?);
         // A gradient hook runs under the node that accumulates the gradient, but its ops make no gradient.
         if let Some(node) = node.as_mut().filter(|_| place.stack.has_frames) {
@@ -61,9 +65,13 @@ impl Sites {
             forward: linked.or(autograd.backward_site()).filter(|_| in_backward),
             recomputed: in_backward && place.stack.in_checkpoint,
             scaler: place.stack.in_scaler,
+            again: false,
         };
-        let id = *self.ids.entry(site).or_insert_with(|| cx.recording.intern(Name::Site(site)));
-        Ok(Found { id, phase, node })
+        Ok(Found { id: self.intern(site, cx), phase, node })
+    }
+
+    fn intern(&mut self, site: Site, cx: &mut Context) -> NameId {
+        *self.ids.entry(site).or_insert_with(|| cx.recording.intern(Name::Site(site)))
     }
 
     /// Of something that the program does which is no op.

@@ -1,6 +1,6 @@
 //! Things that many records refer to. Their number follows the size of the program, not the length of the run.
 
-use super::{Record, Stream, is_default};
+use super::{Graph, Record, Stream, is_default};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +20,7 @@ pub enum Name {
     Site(Site),
     Label(Label),
     Group(Group),
+    Graph(Graph),
 }
 
 impl Record for Name {
@@ -27,7 +28,7 @@ impl Record for Name {
 
     /// A group's name may be a hash, which looks like a key and is what tells it from other groups.
     fn may_hold_text(&self) -> bool {
-        !matches!(self, Name::Stack(_) | Name::Site(_) | Name::Op(_) | Name::Group(_))
+        !matches!(self, Name::Stack(_) | Name::Site(_) | Name::Op(_) | Name::Group(_) | Name::Graph(_))
     }
 }
 
@@ -62,6 +63,9 @@ pub struct OpDef {
     /// It draws from a generator.
     #[serde(default, skip_serializing_if = "is_default")]
     pub random: bool,
+    /// Set in a region: compiled code, each call of which is one op.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub graph: Option<NameId>,
 }
 
 impl OpDef {
@@ -122,6 +126,9 @@ pub struct Site {
     /// It belongs to a gradient scaler.
     #[serde(default, skip_serializing_if = "is_default")]
     pub scaler: bool,
+    /// It is a node of a region's graph. The program ran the compiled code, and the recorder runs this afterwards.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub again: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -188,7 +195,8 @@ impl Names {
         op: Op -> OpDef,
         site: Site -> Site,
         label: Label -> Label,
-        group: Group -> Group
+        group: Group -> Group,
+        graph: Graph -> Graph
     );
 
     /// In no order.

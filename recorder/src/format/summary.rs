@@ -1,6 +1,6 @@
 //! The summary: a few records a pass, kept for the whole run, from which every question starts.
 
-use super::{Census, EventId, MemoryFault, NameId, Record, Stream, Tensor, Usage, Variable, is_default};
+use super::{Census, EventId, MemoryFault, NameId, Record, RunAgain, Stream, Tensor, Usage, Variable, is_default};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -30,6 +30,7 @@ pub enum Summary {
     Sighting(Sighting),
     NearMiss(NearMiss),
     Spike(Spike),
+    RunAgain(RunAgain),
     Error(Raised),
     /// The last error that an op raised, if no update followed it. It matters only if the process then fails.
     Caught(Raised),

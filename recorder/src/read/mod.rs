@@ -7,6 +7,7 @@ mod chunks;
 mod error;
 mod rank;
 mod records;
+mod regions;
 mod scan;
 mod skipped;
 mod steps;
@@ -14,5 +15,6 @@ mod trace;
 
 pub use error::OpenError;
 pub use rank::{Gap, Keyframe, Rank};
+pub use regions::Regions;
 pub use steps::{NumberedPass, Steps};
 pub use trace::Trace;

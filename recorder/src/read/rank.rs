@@ -1,9 +1,9 @@
 //! One process's share of one attempt.
 
-use super::Steps;
 use super::chunks::{Chunk, Entry, Index};
 use super::records::Records;
 use super::skipped::Reason;
+use super::{Regions, Steps};
 use crate::format::*;
 use parking_lot::Mutex;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -79,6 +79,7 @@ pub struct Rank {
     pub environment: Facts,
     pub steps: Steps,
     pub keyframes: Vec<Keyframe>,
+    pub regions: Regions,
     /// The summary's other records, in order.
     pub summary: Vec<Summary>,
     /// `None` while the run goes on, or if it was killed.
@@ -115,6 +116,7 @@ impl Rank {
             environment: Facts::new(),
             steps: Steps::default(),
             keyframes: Vec::new(),
+            regions: Regions::default(),
             summary: Vec::new(),
             end: None,
             run: run.unwrap_or(0),
@@ -165,7 +167,7 @@ impl Rank {
                 other => rank.summary.push(other),
             }
         }
-        rank.streams = streams;
+        (rank.streams, rank.regions) = (streams, Regions::new(&rank.summary));
         rank.forget_rotated_keyframes();
         rank.steps = Steps::new(passes, rank.end_event());
         rank.steps.reproducer = rank.reproducer().map(|reproducer| (reproducer.first_event, reproducer.step));

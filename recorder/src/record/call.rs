@@ -133,7 +133,7 @@ impl Call {
 
     /// No framework but its own could run it.
     pub(super) fn is_foreign(&self) -> bool {
-        self.facts.flow.custom || self.op.args.iter().any(|arg| matches!(arg, Arg::Opaque(_)))
+        !self.facts.opens && (self.facts.flow.custom || self.op.args.iter().any(|arg| matches!(arg, Arg::Opaque(_))))
     }
 
     /// Attention and RNNs count as random too, but give several tensors, of which none is a draw.

@@ -2,7 +2,7 @@
 
 use super::measure::Delivery;
 use super::{Call, Handle, OpNumber, Operand, Running};
-use crate::format::{AllocatorEvent, NameId, Optimizer, Role};
+use crate::format::{AllocatorEvent, NameId, Optimizer, Repeat, Role};
 
 /// Something that the stages may need memory to follow.
 pub(super) enum Event {
@@ -95,6 +95,13 @@ pub(super) enum Note {
         name: String,
         tensors: u64,
         sample: Vec<Operand>,
+    },
+    /// The ops from here on run a region's call again.
+    RunsAgain,
+    RanAgain {
+        call: OpNumber,
+        results: Vec<Option<Operand>>,
+        repeat: Option<Repeat>,
     },
     NewOptimizer(Optimizer),
     Mark(String),

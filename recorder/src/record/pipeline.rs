@@ -48,6 +48,8 @@ pub(super) struct Pipeline {
     accounts: Accounts,
     journal: Journal,
     op_ids: OpIds,
+    /// Where the latest call of a region began to run again.
+    again_from: EventId,
     running: Vec<Box<Call>>,
     spare_calls: Vec<Box<Call>>,
 }
@@ -64,6 +66,7 @@ impl Pipeline {
             accounts: Accounts::new(options.joins_out_of_place),
             journal,
             op_ids: OpIds::default(),
+            again_from: EventId(0),
             running: Vec::new(),
             spare_calls: Vec::new(),
         }
@@ -102,6 +105,22 @@ impl Pipeline {
     /// For the op that begins an update, or one that is out of the ordinary in it.
     pub fn update_may_go_wrong(&mut self, call: &Call) -> bool {
         self.capture.cannot_undo_update(&self.storages) && self.detect.update_may_go_wrong(call, &self.storages)
+    }
+
+    /// The same for the op that began last.
+    pub fn running_update_may_go_wrong(&mut self) -> bool {
+        let Some(call) = self.running.pop() else { return false };
+        let answer = self.update_may_go_wrong(&call);
+        self.running.push(call);
+        answer
+    }
+
+    pub fn wants_regions(&mut self) -> bool {
+        self.detect.suspect_calls().take_news() || self.is_keeping()
+    }
+
+    pub fn is_suspect(&mut self, call: OpNumber) -> bool {
+        self.event_of(call).is_some_and(|call| self.detect.suspect_calls().contains(call))
     }
 
     pub fn take_notices(&mut self) -> Vec<String> {
@@ -232,6 +251,23 @@ impl Pipeline {
                 let sample = sample.into_iter().map(|view| self.storages.tensor(view)).collect();
                 journal.summarise(Summary::Variable(format::Variable { before, name, tensors, sample }));
             }
+            Note::RunsAgain => self.again_from = before,
+            Note::RanAgain { call, results, repeat } => {
+                let Some(call) = self.op_ids.get(Some(call)) else { return };
+                let results = results.into_iter().map(|view| Some(self.storages.tensor(view?))).collect();
+                let (first_event, end_event) = (self.again_from, before);
+                self.steps.ran_again(end_event);
+                if self.detect.suspect_calls().contains(call) {
+                    journal.writer().hold(call.0..end_event.0, Priority::Wanted);
+                }
+                journal.summarise(Summary::RunAgain(format::RunAgain {
+                    call,
+                    first_event,
+                    end_event,
+                    results,
+                    repeat,
+                }));
+            }
             Note::NewOptimizer(optimizer) => {
                 self.detect.new_trial();
                 journal.summarise(Summary::Optimizer(optimizer));
@@ -304,7 +340,9 @@ impl Pipeline {
             self.measure_inputs(&mut call, memory);
         }
         let (id, pass) = (self.journal.next_event(), self.steps.state());
-        self.steps.op_ends(&call, id, &self.storages, memory);
+        if !call.facts.site.again {
+            self.steps.op_ends(&call, id, &self.storages, memory);
+        }
         let is_news = self.detect.op_ends(&mut call, id, pass, &self.storages, memory);
         self.capture.op_ends(&call, id, is_news, &mut Context::new(&self.storages, memory.again(), &mut self.journal));
         self.accounts.op_ends(&call, id);

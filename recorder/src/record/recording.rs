@@ -386,6 +386,35 @@ impl Recording {
     }
 }
 
+/// Regions. A call of compiled code is an op whose definition has a graph. The front end holds on to its inputs, and when
+/// it is wanted runs that graph as ops whose sites say `again`.
+impl Recording {
+    /// Whether the calls so far should be run again now, before their inputs change.
+    #[inline]
+    pub fn wants_regions(&mut self) -> bool {
+        self.pipeline.wants_regions()
+    }
+
+    /// Whether a call gave a non-finite value that may matter, as of the last [`Recording::catch_up`] or later.
+    pub fn is_suspect(&mut self, call: OpNumber) -> bool {
+        self.pipeline.is_suspect(call)
+    }
+
+    /// Whether the op that has just begun is worth a copy of all that it is about to overwrite.
+    pub fn may_ruin_state(&mut self) -> bool {
+        self.keeps_up() || (self.measure.is_idle() && self.pipeline.running_update_may_go_wrong())
+    }
+
+    pub fn runs_again(&mut self) {
+        self.note(Note::RunsAgain);
+    }
+
+    /// `results` are in the order of the call's outputs.
+    pub fn ran_again(&mut self, call: OpNumber, results: Vec<Option<Operand>>, repeat: Option<format::Repeat>) {
+        self.note(Note::RanAgain { call, results, repeat });
+    }
+}
+
 /// The boundaries of a step.
 impl Recording {
     /// The program calls a module directly. `model` is any number that tells live modules apart.

@@ -17,6 +17,9 @@ pub(super) struct SiteFacts {
     pub joins_gradients: bool,
     /// Which of the op's parameters it divides by.
     pub divisor: Option<usize>,
+    /// It is compiled code that can be run again op by op, which is how a replay gets its results.
+    pub opens: bool,
+    pub is_region: bool,
     pub harmless: bool,
     pub spells_infinity: bool,
 }
@@ -59,6 +62,8 @@ impl Sites {
                     Some(Hazard::Divides { divisor, .. }) => def.parameters.iter().position(|it| it == divisor),
                     _ => None,
                 },
+                opens: def.graph.and_then(|graph| names.graph(graph)).is_some_and(|graph| graph.closed.is_none()),
+                is_region: def.graph.is_some(),
                 harmless: self.harmless.iter().any(|place| place.covers(names, id)),
                 spells_infinity: self.stacks_with_infinity.contains(&site.stack),
             }

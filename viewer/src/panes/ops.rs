@@ -106,7 +106,7 @@ impl OpList {
         let mut area = ScrollArea::vertical().id_salt("ops").auto_shrink(false).min_scrolled_height(0.0);
         let now = Some((explorer.moves, Same::as_(&found), self.is_raised));
         if self.followed != now {
-            let at = rows.partition_point(|&row| sheet.row(row).id < explorer.event);
+            let at = rows.partition_point(|&row| Some(row) < sheet.row_near(explorer.event));
             let is_same_list = self
                 .followed
                 .as_ref()

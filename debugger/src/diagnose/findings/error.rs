@@ -8,8 +8,12 @@ use gradtape_recorder::read::Rank;
 /// No trail is followed through more ops than this.
 pub const LONGEST_TRAIL: usize = 1000;
 
+/// In compiled code, it is the op that raised when the call was run again.
 pub fn raising_op<'r>(rank: &'r Rank, raised: &Raised) -> Option<Node<'r>> {
-    Node::get(rank, raised.op?)
+    let node = Node::get(rank, raised.op?)?;
+    let inside = node.ops_inside().next_back().filter(|last| last.error.is_some() && raised.memory.is_none());
+    // Asking for it by its id tells a report that it is needed.
+    inside.map_or(Some(node), |inside| Node::get(rank, inside.id))
 }
 
 /// Whether the op only marks values coming in from a list, an array, a file or another process.

@@ -98,6 +98,7 @@ impl<'r> AtOrigin<'r> {
     fn is_unseen(&self) -> bool {
         match self.reason {
             Reason::Received => self.absent.as_ref().is_none_or(|absent| !absent.is_empty()),
+            Reason::Compiled(_) => true,
             _ => matches!(self.reason, Reason::CustomOp | Reason::BeforeRecording | Reason::OpaqueWrite),
         }
     }

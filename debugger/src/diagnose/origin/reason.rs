@@ -4,7 +4,7 @@ use super::cause::{Origin, Source};
 use crate::{Framework, Node};
 use gradtape_kernels::{DType, Stats};
 use gradtape_ops::{Hazard, Special};
-use gradtape_recorder::format::{Arg, Argument, EventId, Output, Phase};
+use gradtape_recorder::format::{Arg, Argument, EventId, Output, Phase, Repeat};
 use gradtape_recorder::semantics::{Kind, inputs_of};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -33,6 +33,8 @@ pub enum Reason {
     InfiniteFactor,
     Overflow(Overflow),
     CustomOp,
+    /// No op of the region's graph is seen to have made it.
+    Compiled(Compiled),
     Unexplained,
     /// It misused an infinity that this op set on purpose.
     Mask(EventId, Misuse),
@@ -44,6 +46,14 @@ pub enum Reason {
     Received,
     Unwritten,
     Lost,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Compiled {
+    /// With the reason, if it never can be.
+    NotRunAgain(Option<String>),
+    /// Its ops stayed finite.
+    Differs(Option<Repeat>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -239,6 +249,12 @@ pub fn blame(node: &Node, origin: &Origin) -> Blame {
     let Some(output) = node.outputs.get(origin.value.output) else { return (Reason::Lost, None) };
     let case = Case { node, output, kind: origin.value.kind };
     let reason = match origin.source {
+        Source::Computed | Source::FromMask(_) if node.is_region() => {
+            Reason::Compiled(match node.run_again().filter(|_| node.result_again(origin.value.output).is_some()) {
+                Some(run) => Compiled::Differs(run.repeat.clone()),
+                None => Compiled::NotRunAgain(node.graph().and_then(|graph| graph.closed.clone())),
+            })
+        }
         Source::Computed => return case.of_finite_inputs(),
         Source::FromMask(mask) => Reason::Mask(mask, case.misuse()),
         Source::Constant if node.phase() == Phase::Optimizer => Reason::OptimizerSetting,

@@ -113,15 +113,17 @@ impl<'r> Walker<'r> {
     }
 
     fn walk(&self, roots: &[Value]) -> Option<Cause> {
-        let mut waiting: BTreeSet<_> = roots.iter().copied().collect();
+        let in_order = |value: &Value| (self.rank.regions.order_of(value.op), *value);
+        let mut waiting: BTreeSet<_> = roots.iter().map(in_order).collect();
         let mut visits = BTreeMap::new();
-        while let Some(value) = waiting.pop_last() {
-            let visit = self.visit(value, visits.len() < MOST_VALUES);
-            waiting.extend(visit.sources.iter().map(|(source, _)| *source));
-            visits.insert(value, visit);
+        while let Some(place @ (_, value)) = waiting.pop_last() {
+            let mut visit = self.visit(value, visits.len() < MOST_VALUES);
+            visit.sources.retain(|(source, _)| in_order(source) < place);
+            waiting.extend(visit.sources.iter().map(|(source, _)| in_order(source)));
+            visits.insert(place, visit);
         }
         let mut best: BTreeMap<Value, Best> = BTreeMap::new();
-        for (&value, visit) in &visits {
+        for (&(_, value), visit) in &visits {
             let inherited = visit
                 .sources
                 .iter()
@@ -176,9 +178,20 @@ impl<'r> Walker<'r> {
         Origin { harmless, deliberate, habitual, ..Origin::new(value, source) }
     }
 
+    /// A call of compiled code only hands on what its ops gave when they were run again, if that is not finite either.
+    fn visit_inside(&self, call: &Node, value: Value) -> Option<Visit> {
+        let (result, end) = (call.result_again(value.output)?, call.run_again()?.end_event);
+        let mut written = [value.kind].into_iter().chain(Kind::ALL).map(|kind| self.producers(result, kind, end).0);
+        let sources = written.find(|it| !it.is_empty())?.into_iter().map(|source| (source, Link::Carries));
+        Some(Visit { site: call.site, sources: sources.collect(), ..Visit::default() })
+    }
+
     fn visit(&self, value: Value, may_go_on: bool) -> Visit {
         let node = Node::get(self.rank, value.op).filter(|node| may_go_on && value.output < node.outputs.len());
         let Some(node) = node else { return Visit { own: Some(Origin::new(value, Source::Lost)), ..Visit::default() } };
+        if let Some(inside) = self.visit_inside(&node, value) {
+            return inside;
+        }
         let (output, kind, flow) = (&node.outputs[value.output], value.kind, node.flow());
         let mut sources = Vec::new();
         let mut follow = |input: usize, kind: Kind, link: Link| {

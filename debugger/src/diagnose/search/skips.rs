@@ -46,11 +46,15 @@ fn has_bad_loss(pass: &Pass) -> bool {
 
 /// Whether a lower loss scale could prevent it.
 fn is_scaled_overflow(node: &Node, origin: &Origin) -> bool {
-    use Reason::{BeforeRecording, CustomOp, OpaqueWrite, Overflow, Received, Unexplained};
+    use Reason::{BeforeRecording, Compiled, CustomOp, OpaqueWrite, Overflow, Received, Unexplained};
     let site = node.site_facts();
     let is_scaled = (site.phase == Phase::Backward && !site.recomputed) || site.scaler;
     let (reason, _) = blame(node, origin);
-    is_scaled && matches!(reason, Overflow(_) | Unexplained | CustomOp | BeforeRecording | OpaqueWrite | Received)
+    is_scaled
+        && matches!(
+            reason,
+            Overflow(_) | Compiled(_) | Unexplained | CustomOp | BeforeRecording | OpaqueWrite | Received
+        )
 }
 
 /// In the order in which they began. Micro-batches that went into an update after all are left out.

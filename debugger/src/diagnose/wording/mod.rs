@@ -1,5 +1,6 @@
 //! The last stage: every sentence of a diagnosis, made from typed facts for the framework of the trace.
 
+mod compiled;
 mod device;
 mod ending;
 mod error;

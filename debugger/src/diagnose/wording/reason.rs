@@ -160,6 +160,7 @@ impl Words<'_> {
                     format!("{op} gave {kind} from finite inputs, and gradtape cannot see inside it."),
                 )
             }
+            Reason::Compiled(ref compiled) => super::compiled::explain(self.node, kind, compiled),
             Reason::Unexplained => {
                 let text = format!("{name} gave NaN from finite inputs, for no reason that gradtape knows.");
                 Failure::new("unexplained", text)
@@ -184,15 +185,15 @@ impl Words<'_> {
             Reason::BeforeRecording => {
                 let text = format!(
                     "No recorded op made this {kind}. The tensor was first seen here, so it was made before recording \
-                     began, or by code that gradtape cannot see: a compiled kernel, an extension or another process."
+                     began, or by code that gradtape cannot see: an extension or another process."
                 );
-                let advice = "start recording sooner, or if the model is compiled, record with --eager";
+                let advice = "start recording sooner, or check what made the tensor";
                 Failure::new("opaque", text).advising(advice)
             }
             Reason::OpaqueWrite => {
                 let text = format!(
                     "Code that gradtape cannot see wrote this {kind} into the tensor, some time before it was read \
-                     here: an extension, a compiled kernel, NumPy or another thread."
+                     here: an extension, a Triton kernel, NumPy or another thread."
                 );
                 Failure::new("opaque", text).advising("check the inputs and the result of whatever wrote to it")
             }

@@ -6,6 +6,7 @@
 mod flag;
 mod harm;
 mod near_miss;
+mod regions;
 mod risk;
 mod skips;
 mod spikes;
@@ -25,10 +26,11 @@ use gradtape_kernels::{DType, Stats};
 use gradtape_ops::{Decision, Special};
 use harm::Harms;
 use near_miss::NearMisses;
+use regions::SuspectCalls;
 use risk::Risks;
 use skips::Skips;
 use spikes::Spikes;
-use taint::{Class, Taint, Taints};
+use taint::{Class, Taint, Taints, Verdict};
 
 #[derive(Default)]
 pub(super) struct Detect {
@@ -38,6 +40,7 @@ pub(super) struct Detect {
     spikes: Spikes,
     near_misses: NearMisses,
     risks: Risks,
+    suspect_calls: SuspectCalls,
     flags: Vec<Flag>,
 }
 
@@ -80,6 +83,11 @@ impl Detect {
 
     pub fn update_may_go_wrong(&mut self, call: &Call, storages: &Storages) -> bool {
         self.risks.update_may_go_wrong(call, storages, &self.taints)
+    }
+
+    /// The calls of regions that gave a non-finite value which may matter.
+    pub fn suspect_calls(&mut self) -> &mut SuspectCalls {
+        &mut self.suspect_calls
     }
 
     pub fn add(&mut self, storage: Handle) {
@@ -147,6 +155,14 @@ impl Detect {
         memory: &mut Moment,
     ) -> bool {
         let verdicts = self.taints.op_ends(call, id, pass, storages, memory);
+        // The program never sees these values.
+        if call.facts.site.again {
+            verdicts.iter().for_each(|it| self.taints.join(call.output_storages[it.output].0, it.taint));
+            return false;
+        }
+        if call.facts.is_region && verdicts.iter().any(|verdict| self.may_need_explaining(verdict)) {
+            self.suspect_calls.add(id);
+        }
         self.flags
             .extend(verdicts.iter().filter_map(|it| it.sighting.clone()).map(|it| Flag::Found(Summary::Sighting(it))));
         self.near_misses.op_ends(call, id, pass, storages, &mut self.flags);
@@ -168,6 +184,12 @@ impl Detect {
         }
         self.look_at_use(call, id, pass, storages, memory);
         news.is_some()
+    }
+
+    /// A streak of skipped updates is explained by its last, which nothing foretells.
+    fn may_need_explaining(&self, Verdict { taint, keep, .. }: &Verdict) -> bool {
+        let may_be_skipped = matches!(taint.class, Class::Scaled | Class::Gradient) || self.skips.may_have_stalled();
+        taint.class >= Class::Scaled && !self.taints.is_reported(taint) && (keep.is_some() || may_be_skipped)
     }
 
     /// Reports a non-finite value, unless its history makes it routine in this place. Returns whether it counts.

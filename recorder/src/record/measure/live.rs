@@ -109,7 +109,7 @@ impl Index<Handle> for Live {
 pub fn largest_copied_output(call: &Call) -> u64 {
     let gives_a_draw = !call.generator.is_empty() && !call.facts.flow.hides_mask;
     match call.facts.flow.custom {
-        true => SMALL_BYTES,
+        true => SMALL_BYTES * u64::from(!call.facts.opens),
         false if call.is_beyond_engine => LARGEST_SUBSTITUTE_BYTES,
         false => DRAW_BYTES * u64::from(gives_a_draw),
     }

@@ -78,9 +78,10 @@ impl Accounts {
         }
     }
 
-    /// Call after each op. Two gradients that autograd would have added in place make no peak.
+    /// Call after each op. Two gradients that autograd would have added in place make no peak, and nor does what
+    /// is only run again.
     pub fn note_peak(&mut self, facts: &SiteFacts) {
-        if !(self.joins_out_of_place && facts.joins_gradients) {
+        if !(facts.site.again || (self.joins_out_of_place && facts.joins_gradients)) {
             self.usage.iter_mut().for_each(|usage| usage.peak_bytes = usage.peak_bytes.max(usage.end_bytes));
         }
     }

@@ -161,6 +161,10 @@ impl Steps {
         self.boundaries.push_back(Boundary::StepBegins);
     }
 
+    pub fn ran_again(&mut self, now: EventId) {
+        self.pass.lasts_until(self.at(now));
+    }
+
     fn count_update(&mut self, optimizer: Option<u32>) -> Update {
         let count = self.updates.entry(optimizer).or_default();
         *count += 1;

@@ -105,6 +105,11 @@ impl OpenPass {
         (self.used_gradients, self.end_of_backward) = (true, until.unwrap_or(self.end_of_backward));
     }
 
+    /// What has just been run again belongs to this pass, even after its backward.
+    pub fn lasts_until(&mut self, position: Position) {
+        self.end_of_backward = position;
+    }
+
     pub fn scales_loss(&mut self, scale: Option<f64>) {
         (self.is_scaled, self.record.loss_scale) = (true, scale);
     }

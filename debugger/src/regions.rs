@@ -1,0 +1,38 @@
+//! From a call of compiled code to the ops that it was run again as.
+
+use crate::Node;
+use gradtape_recorder::format::{Graph, NameId, RunAgain, Tensor};
+
+impl<'r> Node<'r> {
+    /// Whether it is a call of compiled code.
+    pub(crate) fn is_region(&self) -> bool {
+        self.def().graph.is_some()
+    }
+
+    pub(crate) fn graph(&self) -> Option<&'r Graph> {
+        self.rank.names.graph(self.def().graph?)
+    }
+
+    pub(crate) fn run_again(&self) -> Option<&'r RunAgain> {
+        self.rank.regions.run_of(self.id).filter(|_| self.is_region())
+    }
+
+    /// The ops that it was run again as. Other threads' may lie among them.
+    pub(crate) fn ops_inside(&self) -> impl DoubleEndedIterator<Item = Node<'r>> + use<'r> {
+        let events = self.run_again().map(|run| run.first_event..run.end_event).unwrap_or_default();
+        Node::all_in(self.rank, events).filter(|node| node.site_facts().again && !node.is_region())
+    }
+
+    /// What those ops gave in place of one of its outputs.
+    pub(crate) fn result_again(&self, output: usize) -> Option<&'r Tensor> {
+        let (own, result) =
+            (&self.outputs.get(output)?.tensor.layout, self.run_again()?.results.get(output)?.as_ref()?);
+        ((own.dtype, &own.shape) == (result.layout.dtype, &result.layout.shape)).then_some(result)
+    }
+
+    /// Where an output was made. In compiled code, that is the node of the graph that gives it.
+    pub(crate) fn site_of_output(&self, output: usize) -> NameId {
+        let node = self.graph().and_then(|graph| graph.nodes.get((*graph.results.get(output)?)? as usize));
+        node.map_or(self.site, |node| node.site)
+    }
+}
