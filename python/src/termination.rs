@@ -6,6 +6,10 @@
 /// What to do before dying, given the signal's name. A later recording replaces an earlier one's.
 type Callback = Box<dyn FnOnce(&'static str) + Send>;
 
+/// The longest that a dying process is held up.
+#[cfg(unix)]
+pub const PATIENCE: std::time::Duration = std::time::Duration::from_secs(2);
+
 /// It leaves alone each signal that the program has a handler for, and one that the program sets later replaces this one.
 #[cfg(unix)]
 pub fn before_a_signal_kills(callback: Callback) -> std::io::Result<()> {
@@ -17,7 +21,6 @@ pub fn before_a_signal_kills(callback: Callback) -> std::io::Result<()> {
     use std::sync::{Mutex, PoisonError, mpsc};
     use std::{process, thread};
 
-    const PATIENCE: std::time::Duration = std::time::Duration::from_secs(2);
     static CALLBACK: Mutex<Option<Callback>> = Mutex::new(None);
     /// The process whose thread listens at the pipe. A forked child has the handler and no such thread.
     static LISTENER: AtomicU32 = AtomicU32::new(0);

@@ -149,8 +149,8 @@ impl Host for TorchHost<'_> {
 
     fn copy_later(&mut self, storage: Handle, range: Range<u64>) -> Option<Later<Vec<u8>>> {
         let whole = self.addresses(storage).filter(|whole| range.is_empty() || range.end <= whole.end - whole.start);
-        // SAFETY: as above.
         self.by_probe(storage, |probe| {
+            // SAFETY: as above.
             Some(unsafe { probe.read_later(whole?.start + range.start, range.end - range.start) })
         })
     }

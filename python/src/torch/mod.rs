@@ -15,6 +15,7 @@ mod dlpack;
 mod draws;
 mod errors;
 mod host;
+mod last_words;
 mod modules;
 mod ops;
 mod places;

@@ -6,6 +6,7 @@ use super::context::Context;
 use super::devices::Devices;
 use super::errors::{Errors, notice_device_fault};
 use super::host::{Arrived, TorchHost};
+use super::last_words;
 use super::ops::{Ops, may_add_in_place};
 use super::places::{Frames, stack_of};
 use super::regions::{self, NodeSite, RegionCall};
@@ -284,6 +285,7 @@ impl Recorder {
             let is_risky = schema.access.iter().any(|access| access.writes()) && cx.recording.may_ruin_state();
             Ok((schema, begun, is_risky))
         })?;
+        last_words::note_caller();
         let mut result = run.call1((begun.as_ref().is_some_and(|it| it.2),));
         // Whatever this call gives must wait until the Python half knows of it.
         self.has_regions.store(false, Ordering::Relaxed);
@@ -455,10 +457,12 @@ impl Recorder {
                 }
                 recording.flush();
             }
-            // A generated kernel's failed check aborts if it is on one of OpenMP's threads. Python is still sound then.
             if is_in_region && signal == "SIGABRT" {
                 drop(open);
-                Python::try_attach(|py| this.get().bridge.ask(py, "region_aborted", ()).map(drop));
+                last_words::say(|py| {
+                    let _ = this.get().bridge.ask(py, "region_aborted", ());
+                    lock().iter_mut().for_each(|open| open.recording.flush());
+                });
                 open = lock();
             }
             // The program gets no further than its next op.

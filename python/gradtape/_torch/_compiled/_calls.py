@@ -74,11 +74,13 @@ class Calls:
 
     def _region_of(self, compiled: Any, forward: Call | None) -> Region:
         if (region := self._regions.get(compiled)) is None:
-            graph, closed = None, "its graph is not known. It may have been compiled before recording began"
+            graph: _graph.Graph | None = None
+            closed: str | None = "its graph is not known. It may have been compiled before recording began"
             with contextlib.suppress(Exception), self.unseen():
                 known = getattr(compiled, GRAPH_ATTRIBUTE)
                 graph, closed = known if isinstance(known, _graph.Graph) else _graph.from_bytes(known), None
-            region = self._regions[compiled] = Region(graph, closed, forward and forward.region, self._session.recorder)
+            region = Region(graph, closed, forward.region if forward else None, self._session.recorder)
+            self._regions[compiled] = region
             if region.closed:
                 self._session.notice(f"gradtape cannot see inside some compiled code, since {region.closed}.")
         return region  # type: ignore[no-any-return]
@@ -120,7 +122,7 @@ class Calls:
                 # Without the memory for its copies, the call goes ahead and cannot be run again.
                 with contextlib.suppress(RuntimeError), torch._C.DisableTorchFunction():
                     call.keep(arguments, may_go_wrong)
-            self._running = call and (call, arguments, threading.get_ident())
+            self._running = (call, arguments, threading.get_ident()) if call else None
             try:
                 return code(inputs)
             finally:

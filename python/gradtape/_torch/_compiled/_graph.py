@@ -154,8 +154,11 @@ def copy_of(module: Any, visible: int | None = None, in_backward: bool = False) 
     is_backward = any(node.op == "placeholder" and node.name.startswith("tangents") for node in own)
     in_backward |= is_backward
 
+    def result_of(node: Any) -> Any:
+        return Result(places[node])
+
     def plain(value: Any) -> Any:
-        return torch.fx.node.map_arg(value, lambda node: Result(places[node]))
+        return torch.fx.node.map_arg(value, result_of)
 
     nodes, updates, devices = [], [], set()
     obstacles = [_obstacle(node) for node in own]
