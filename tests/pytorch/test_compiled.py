@@ -251,6 +251,14 @@ def test_a_warm_cache_gives_the_right_file_and_line(warm):
     assert run(f"\n\n{CACHED}", "second.py") == (["0", "0"], ("aten.log.default", "second.py", 8))
 
 
+def test_a_graph_with_no_derivative_is_cached_and_seen_into():
+    for _ in range(2):
+        torch.compiler.reset()
+        answer = diagnosed(lambda: torch.compile(lambda x: x.acos().sum())(torch.full([3], 2.0)).item())
+        assert answer["op"] == "aten.acos.default", answer
+    assert counters["aot_autograd"]["autograd_cache_hit"] > 0
+
+
 def test_compiled_code_that_differs_from_its_graph_is_narrowed_to_a_kernel():
     def miscompile(graph):
         for node in graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default):

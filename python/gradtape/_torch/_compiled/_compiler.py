@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import inspect
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -35,10 +36,16 @@ def _pickled(module: Any) -> bytes | None:
         return None
 
 
+def _in_order(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """A call's arguments, whether it names them or not."""
+    named = (kwargs[name] for name in list(inspect.signature(function).parameters)[len(args) :] if name in kwargs)
+    return [*args, *named]
+
+
 def _watch_inductor(original: Function) -> Function:
-    def compile_graph(module: Any, *args: Any, **kwargs: Any) -> Any:
+    def compile_graph(*args: Any, **kwargs: Any) -> Any:
         # Inductor rewrites the module in place.
-        graph, compiled = _pickled(module), original(module, *args, **kwargs)
+        graph, compiled = _pickled(_in_order(original, args, kwargs)[0]), original(*args, **kwargs)
         with contextlib.suppress(AttributeError):
             setattr(compiled, GRAPH_ATTRIBUTE, graph)
         return compiled
@@ -55,14 +62,14 @@ def _watch_calls(original: Function) -> Function:
 
 
 def _watch_aot_eager(original: Function) -> Function:
-    def compile_graph(module: Any, *args: Any, **kwargs: Any) -> Any:
-        code = original(module, *args, **kwargs)
+    def compile_graph(*args: Any, **kwargs: Any) -> Any:
+        code = original(*args, **kwargs)
 
         @functools.wraps(code)
         def call(inputs: list[Any]) -> Any:
             return _calls[-1].call(code, code, inputs) if _calls else code(inputs)
 
-        setattr(code, GRAPH_ATTRIBUTE, _pickled(module))
+        setattr(code, GRAPH_ATTRIBUTE, _pickled(_in_order(original, args, kwargs)[0]))
         return call
 
     return compile_graph
@@ -71,8 +78,8 @@ def _watch_aot_eager(original: Function) -> Function:
 def _watch_key(original: Function) -> Function:
     """AOTAutograd's cache takes two programs for one if only their files, lines or modules' names differ."""
 
-    def key_with_lines(module: Any, *args: Any, **kwargs: Any) -> Any:
-        key, *rest = original(module, *args, **kwargs)
+    def key_with_lines(*args: Any, **kwargs: Any) -> Any:
+        (key, *rest), module = original(*args, **kwargs), _in_order(original, args, kwargs)[0]
         graphs = (it.graph for it in getattr(module, "gm", module).modules() if isinstance(it, torch.fx.GraphModule))
         notes = [node.meta for graph in graphs for node in graph.nodes]
         places = [(it.get("stack_trace"), [path for path, _ in it.get("nn_module_stack", {}).values()]) for it in notes]
@@ -87,10 +94,12 @@ def _hand_on(source: Any, target: Any) -> None:
 
 
 def _watch_entries(original: Function) -> Function:
-    def make_entry(forward: Any, backward: Any, *args: Any, **kwargs: Any) -> Any:
-        entry = original(forward, backward, *args, **kwargs)
-        _hand_on(forward, entry.compiled_fw)
-        _hand_on(backward, entry.compiled_bw)
+    def make_entry(*args: Any, **kwargs: Any) -> Any:
+        entry = original(*args, **kwargs)
+        with contextlib.suppress(Exception):
+            forward, backward, *_ = _in_order(original, args, kwargs)
+            _hand_on(forward, entry.compiled_fw)
+            _hand_on(backward, entry.compiled_bw)
         return entry
 
     return make_entry
@@ -98,7 +107,9 @@ def _watch_entries(original: Function) -> Function:
 
 def _watch_loads(original: Function) -> Function:
     def load(entry: Any, *args: Any, **kwargs: Any) -> Any:
-        _hand_on(entry, compiled := original(entry, *args, **kwargs))
+        compiled = original(entry, *args, **kwargs)
+        with contextlib.suppress(Exception):
+            _hand_on(entry, compiled)
         return compiled
 
     return load
