@@ -101,6 +101,20 @@ def test_a_model_with_dropout_is_explained_and_replays(seed, monkeypatch):
     assert loss.outputs[0].stats.mean == pytest.approx(trace.steps[0].passes[0].loss, rel=1e-5)
 
 
+def test_common_layers_replay_on_the_engine_after_a_validation_pass():
+    layers = [nn.Embedding(9, 8), nn.TransformerEncoderLayer(8, 2, 8, 0), nn.Conv2d(2, 2, 3), nn.MaxPool2d(2)]
+    model = nn.Sequential(*layers, nn.ZeroPad2d(1), nn.Upsample(scale_factor=2), nn.Flatten())
+    loss = torch.compile(lambda model: F.cross_entropy(model(torch.ones(2, 6).long()), torch.zeros(2).long()))
+
+    def program():
+        with torch.no_grad():
+            loss(model)
+        train(lambda model, x, step: loss(model), model=model, steps=1)
+
+    recorded(program)
+    assert_close_on_engine("--step", 0, reproduced=None)
+
+
 def test_recording_changes_no_bit_and_compiles_nothing_more():
     def program():
         torch.compiler.reset()

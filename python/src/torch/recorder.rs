@@ -305,6 +305,10 @@ impl Recorder {
         self.tell(py, |recording, host| recording.catch_up(host))
     }
 
+    fn is_first_pass(&self, py: Python<'_>) -> PyResult<bool> {
+        Ok(self.record(py, |_, cx| Ok(cx.recording.is_first_pass()))?.unwrap_or_default())
+    }
+
     /// The ops of this thread are those of the node with this site from now on, or with `None` the program's again.
     fn run_node(&self, site: Option<u32>) {
         regions::run_node(site.map(NameId));

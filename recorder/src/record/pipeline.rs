@@ -119,6 +119,10 @@ impl Pipeline {
         self.detect.suspect_calls().take_news() || self.is_keeping()
     }
 
+    pub fn is_first_pass(&self) -> bool {
+        self.capture.keeps_any_pass()
+    }
+
     pub fn is_suspect(&mut self, call: OpNumber) -> bool {
         self.event_of(call).is_some_and(|call| self.detect.suspect_calls().contains(call))
     }

@@ -395,6 +395,11 @@ impl Recording {
         self.pipeline.wants_regions()
     }
 
+    /// With no backward, that pass is kept only as the next begins, which is too late to run its calls again.
+    pub fn is_first_pass(&self) -> bool {
+        self.pipeline.is_first_pass()
+    }
+
     /// Whether a call gave a non-finite value that may matter, as of the last [`Recording::catch_up`] or later.
     pub fn is_suspect(&mut self, call: OpNumber) -> bool {
         self.pipeline.is_suspect(call)

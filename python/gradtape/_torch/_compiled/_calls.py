@@ -129,11 +129,14 @@ class Calls:
                 self._running = None
 
         try:
-            return self._record(region, call, arguments, run)
+            results = self._record(region, call, arguments, run)
         except RuntimeError as error:
             if not isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
                 self.run_again()
             raise
+        if not self._forwards and session.recorder.is_first_pass():
+            self.run_again()
+        return results
 
     def _record(
         self, region: Region, call: Call | None, arguments: tuple[Any, ...], run: Callable[[bool], Any]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 from torch._ops import HigherOrderOperator, OpOverload
 
 from gradtape._torch import _tensors
@@ -14,6 +15,9 @@ from gradtape._torch._compiled._graph import Graph, Node, Result, is_update, nam
 # These give other numbers as ops than in a kernel, where each depends on only a seed and a position.
 _KERNEL_DRAWS = {"prims.inductor_random.default": 0, "prims.inductor_randint.default": 2}
 """The place of the size among the arguments. The seed follows it."""
+
+# Only Inductor makes these, as for an embedding's derivative. The engine has the ops that they stand for.
+_TAKEN_APART = {"aten._unsafe_masked_index.default", "aten._unsafe_masked_index_put_accumulate.default"}
 
 
 @functools.lru_cache(maxsize=64)
@@ -81,6 +85,8 @@ class Evaluation:
             return self._call_higher_order(op, args, kwargs)
         if op is view_of:
             return self._unseen(op, *args)
+        if name_of(op) in _TAKEN_APART:
+            return decomposition_table[op](*(list(it) if isinstance(it, list) else it for it in args), **kwargs)
         if not isinstance(op, OpOverload) or op.namespace != "prims":
             return op(*args, **kwargs)
         if name_of(op) in _KERNEL_DRAWS:

@@ -83,6 +83,10 @@ impl Capture {
         self.window.is_kept()
     }
 
+    pub fn keeps_any_pass(&self) -> bool {
+        self.policy.keeps_any_pass()
+    }
+
     /// Whether the model is too large to be copied before each update.
     pub fn cannot_undo_update(&self, storages: &Storages) -> bool {
         storages.bytes(|storage| storage.role == Some(Role::Parameter)) > self.budgets.undo

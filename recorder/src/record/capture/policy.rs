@@ -79,6 +79,10 @@ impl Policy {
         (self.runs_on && trains == self.has_kept_training).then_some(Reason::Periodic)
     }
 
+    pub fn keeps_any_pass(&self) -> bool {
+        !self.has_kept_any
+    }
+
     fn period(&self, next_bytes: u64) -> Duration {
         let expected = Duration::from_secs_f64(next_bytes as f64 / EXPECTED_BYTES_PER_SECOND);
         let affordable = self.latest.time.max(expected).div_f64(PERIODIC_SHARE_OF_TIME);
