@@ -82,7 +82,7 @@ class Checks:
         answer = self.recorded(lambda: self.train(4, fails_at=2)).diagnose()
         found = [answer.get(key) for key in ("verdict", "step", "phase", "op")]
         require(found == ["nonfinite", 2, "backward", "aten.div.Tensor"], found)
-        done = command("replay", self.trace, "--backend", "torch", "--json")
+        done = command("replay", self.trace, "--json")
         require(done.stdout and json.loads(done.stdout)["reproduced"], done.stdout + done.stderr)
         return "named, and reproduced by a replay"
 

@@ -3,6 +3,9 @@
 
 #ifdef __OPENCL_VERSION__
 
+// PoCL 3.1 loses the address of a kernel's shared memory in a function that stays a call.
+#undef INLINE
+#define INLINE static inline __attribute__((always_inline))
 #define MEASURING_KERNEL KERNEL
 #define MEMORY_ARGUMENTS Bytes b0, Bytes b1, Bytes b2, Bytes b3, Bytes b4, Bytes b5
 #define ALL_MEMORY b0, b1, b2, b3, b4, b5

@@ -123,6 +123,8 @@ def test_schemas_are_atens(engine):
             for key, parameter in parameters(name).items()
             if key != "generator" and not (parameter.kwarg_only and key in PLACEMENT)
         ]
+        # The mask of a kernel's own dropout is the engine's to add.
+        ours = [parameter for parameter in ours if parameter[0] != "kept"]
         if [(key, default) for key, _, default in ours] != theirs:
             wrong[name] = theirs
         assert all(is_keyword for key, is_keyword, _ in ours if parameters(name)[key].kwarg_only), name

@@ -16,7 +16,7 @@ PROGRAM = """
     from torch import nn
 
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 6))
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8, affine=False), nn.Dropout(0.1), nn.Linear(8, 6))
     optimizer = torch.optim.Adam(model.parameters(), foreach=True)
     mask = torch.full((8, 8), -torch.inf).triu(1)
     for step in range(6):
@@ -103,6 +103,12 @@ def test_a_failure_replays_with_a_wait_after_each_op():
     on_stand_in("--record", script(PROGRAM), "4", env={"CUDA_LAUNCH_BLOCKING": "1"})
     assert_replays()
     assert_replays("--step", "0", reproduced=None)
+
+
+def test_an_op_that_only_a_gpu_has_is_skipped_by_pytorch_on_the_cpu():
+    on_stand_in("--record", script(PROGRAM.replace("affine=False", "affine=True")), "4")
+    answer = ask("replay", "--backend", "torch")
+    assert answer["result"] == "partial" and "no aten.cudnn_batch_norm.default" in str(answer["notes"]), answer
 
 
 # Once the program has met the fault, any question to CUDA may raise it, and a random op begins with one.

@@ -98,7 +98,7 @@ def test_a_model_with_dropout_is_explained_and_replays(seed, monkeypatch):
     assert_close_on_engine("--step", 0, reproduced=None)
     # The ops gave the compiled code's loss, so they had its mask.
     loss = next(op for op in reversed(list(trace.steps[0].ops())) if op.name == "aten.mean.default")
-    assert loss.outputs[0].stats.mean == pytest.approx(trace.steps[0].passes[0].loss, rel=1e-5)
+    assert loss.outputs[0].stats.mean == pytest.approx(trace.steps[0].passes[-1].loss, rel=1e-5)
 
 
 def test_common_layers_replay_on_the_engine_after_a_validation_pass():

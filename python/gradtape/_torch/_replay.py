@@ -158,6 +158,9 @@ class Replayer:
         except Refusal as reason:
             return {"refused": str(reason)}
         except Exception as error:
+            # It had outputs, so it ran where it was recorded.
+            if isinstance(error, NotImplementedError) and call["outputs"]:
+                return {"refused": f"PyTorch has no {call['name']} for this device"}
             return {"raised": str(error)}
 
 

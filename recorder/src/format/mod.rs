@@ -20,7 +20,7 @@ pub use events::*;
 pub use keyframes::*;
 pub use memory::*;
 pub use names::*;
-pub use regions::{Graph, GraphNode, Repeat, RunAgain};
+pub use regions::{Repeat, RunAgain};
 pub use summary::*;
 pub use tensor::{EventId, Tensor};
 pub use texts::texts_of;

@@ -1,6 +1,6 @@
 //! Things that many records refer to. Their number follows the size of the program, not the length of the run.
 
-use super::{Graph, Record, Stream, is_default};
+use super::{Record, Stream, is_default};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -129,6 +129,28 @@ pub struct Site {
     /// It is a node of a region's graph. The program ran the compiled code, and the recorder runs this afterwards.
     #[serde(default, skip_serializing_if = "is_default")]
     pub again: bool,
+}
+
+/// What a region computes, as it was before the compiler fused it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Graph {
+    /// In the order in which they run. There are none if the graph is not known.
+    pub nodes: Vec<GraphNode>,
+    /// For each output of a call, the node that gives it.
+    pub results: Vec<Option<u32>>,
+    /// Why it cannot be run again. It completes the sentence "It was not run again, since ...".
+    #[serde(skip_serializing_if = "is_default")]
+    pub closed: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GraphNode {
+    pub site: NameId,
+    /// The earlier nodes whose results it takes.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub inputs: Vec<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -1,29 +1,7 @@
-//! Regions: compiled code, whose calls are watched from outside and run again op by op when they matter.
+//! The calls of regions, which are watched from outside and run again op by op when they matter.
 
 use super::{EventId, NameId, Tensor, is_default};
 use serde::{Deserialize, Serialize};
-
-/// What a region computes, as it was before the compiler fused it.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Graph {
-    /// In the order in which they run. There are none if the graph is not known.
-    pub nodes: Vec<GraphNode>,
-    /// For each output of a call, the node that gives it.
-    pub results: Vec<Option<u32>>,
-    /// Why it cannot be run again. It completes the sentence "It was not run again, since ...".
-    #[serde(skip_serializing_if = "is_default")]
-    pub closed: Option<String>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(default)]
-pub struct GraphNode {
-    pub site: NameId,
-    /// The earlier nodes whose results it takes.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub inputs: Vec<u32>,
-}
 
 /// A region's call ran again, as the ops among these events whose sites say so.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
