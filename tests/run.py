@@ -17,7 +17,7 @@ OLDEST_TESTS = [
     "debugger/test_mechanisms.py",
     "debugger/test_runtime_errors.py",
     "pytorch/test_accessors.py",
-    "pytorch/test_compiled.py::test_a_model_with_dropout_is_explained_and_replays",
+    "pytorch/test_compiled.py::test_a_model_with_dropout_is_explained_and_replays[on time]",
     "pytorch/test_compiled.py::test_a_warm_cache_gives_the_right_file_and_line",
     "pytorch/test_fan_in.py",
     "pytorch/test_modules.py::test_a_deep_graph_is_freed_without_overflowing_the_stack",

@@ -45,9 +45,10 @@ INLINE void find_positions(LOCAL const Tensor* tensor, Bytes memory, u32 kind, u
     }
 }
 
-INLINE void count_again(LOCAL const Tensor* input, Bytes memory, LOCAL u64* shared, LOCAL u64* counts) {
+// Its barriers are passed even if it is not wanted, since PoCL 3.1 miscompiles those of a branch in a loop.
+INLINE void count_again(bool is_wanted, LOCAL const Tensor* input, Bytes memory, LOCAL u64* shared, LOCAL u64* counts) {
     u32 dtype = dtype_of(input), bytes = bytes_of(dtype), infinity = dtype == DType_F16 ? 0x7c000000 : 0x7f800000;
-    u64 elements = elements_of(input), runs = has_vectors(input) ? elements * bytes / (16 * RUN * GROUP) : 0;
+    u64 elements = is_wanted ? elements_of(input) : 0, runs = has_vectors(input) ? elements * bytes / (16 * RUN * GROUP) : 0;
     u64 own[KINDS] = {0, 0, 0};
     memory += input->address;
 #pragma unroll 1
@@ -80,7 +81,7 @@ INLINE void count_again(LOCAL const Tensor* input, Bytes memory, LOCAL u64* shar
 #pragma unroll
     for (u32 kind = 0; kind < KINDS; kind++) shared[kind * GROUP + THREAD] = own[kind];
     BARRIER();
-    if (THREAD < KINDS) {
+    if (is_wanted && THREAD < KINDS) {
         u64 count = 0;
 #pragma unroll 4
         for (u32 thread = 0; thread < GROUP; thread++) count += shared[THREAD * GROUP + thread];
@@ -105,9 +106,8 @@ INLINE void inspect(LOCAL const Tensor* tensor, MEMORY_ARGUMENTS, u32 kinds, LOC
             u64 stored = stored_at(bytes_of(dtype_of(input)), memory + address_at(input, report[FIRSTS + THREAD]));
             inspection[SAMPLES + number * KINDS + THREAD] = widened(dtype_of(input), stored);
         }
-        if (is_countable(input) && (kinds & suspects_of(tensor))) {
-            count_again(input, memory, shared, inspection + RECOUNTS + number * KINDS);
-        }
+        bool is_wanted = is_countable(input) && (kinds & suspects_of(tensor));
+        count_again(is_wanted, input, memory, shared, inspection + RECOUNTS + number * KINDS);
     }
     BARRIER();
 }

@@ -74,12 +74,8 @@ def batch_norm_backward(x, grad, weight, mean, variance, saved_mean, saved_scale
     return aten.native_batch_norm_backward(*given, True, eps, [True] * 3)
 
 
-def by_cudnn_batch_norm(x, weight, bias, *rest):
-    return (
-        aten.cudnn_batch_norm(x, weight, bias, *rest[:-1])
-        if weight is not None
-        else batch_norm(x, None, None, *rest[:-1])
-    )[0]
+def by_cudnn_batch_norm(x, weight, bias, *rest, plain=torch.batch_norm):
+    return plain(x, weight, bias, *rest) if weight is None else aten.cudnn_batch_norm(x, weight, bias, *rest[:-1])[0]
 
 
 def fused_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, **_):
