@@ -65,21 +65,22 @@ def test_the_ptx_is_not_stale():
     assert done.returncode == 0, done.stderr
 
 
-@needs_nvidia_wheels
-def test_it_assembles_with_no_spills_in_the_products(ptxas, architecture):
-    command = [ptxas, "--verbose", f"--gpu-name={architecture}", "--output-file=kernels.cubin", PTX]
+def spills_in(ptx, ptxas, architecture):
+    command = [ptxas, "--verbose", f"--gpu-name={architecture}", "--output-file=kernels.cubin", ptx]
     done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=900)
     assert done.returncode == 0, done.stderr
-    spilled = spilled_bytes(done.stdout + done.stderr)
+    return spilled_bytes(done.stdout + done.stderr)
+
+
+@needs_nvidia_wheels
+def test_it_assembles_with_no_spills_in_the_products(ptxas, architecture):
+    spilled = spills_in(PTX, ptxas, architecture)
     assert {name: spilled[name] for name in PRODUCTS} == dict.fromkeys(PRODUCTS, 0)
 
 
 @needs_nvidia_wheels
 def test_the_kernels_that_measure_assemble_with_few_spills(ptxas, architecture):
-    command = [ptxas, "--verbose", f"--gpu-name={architecture}", "--output-file=measure.cubin", MEASURING_PTX]
-    done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=900)
-    assert done.returncode == 0, done.stderr
-    spilled = spilled_bytes(done.stdout + done.stderr)
+    spilled = spills_in(MEASURING_PTX, ptxas, architecture)
     assert max(spilled["measure_few"], spilled["measure_many"]) <= 256, spilled
 
 
