@@ -22,6 +22,7 @@ pub mod diagnose;
 pub mod diff;
 pub mod export;
 mod framework;
+mod gaps;
 pub mod graph;
 pub mod info;
 pub mod inspect;
