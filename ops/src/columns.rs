@@ -127,11 +127,11 @@ pub enum Dependence {
     Elementwise,
     /// Its last two inputs are multiplied as matrices.
     Matrices,
-    /// Each sample of the first input is computed alone, and lies along the first dimension.
+    /// Each sample of the first input is computed alone, and lies along the first dimension, unless it pads that.
     PerSample,
     /// Its statistics have an element for each channel.
     PerChannel,
-    /// It keeps the shape and mixes along `dim`, or else along the last dimension.
+    /// It keeps the shape, and mixes along `dim` or `dims`, or else along the last dimensions that it normalises.
     AlongDim,
     /// It reduces along `dim`.
     Reduced,
@@ -197,7 +197,7 @@ pub enum Collective {
     Broadcast,
     /// Only the root is written to.
     Gather,
-    /// Its one result is what each rank put in, joined in their order.
+    /// Its results, or the parts of its only one, are what each rank put in, in their order.
     AllGather,
     /// A backend may deliver its result by a copy inside the wait.
     ReduceScatter,

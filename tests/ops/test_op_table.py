@@ -19,6 +19,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.flop_counter import flop_registry
 
 from gradtape._native import op_rows, op_traits
 
@@ -74,6 +75,9 @@ class Call:
     @property
     def first(self) -> str:
         return next(iter(self.arguments), "")
+
+    def inputs(self) -> list[torch.Tensor]:
+        return tensors([self.arguments.get(it.name) for it in self.op._schema.arguments if not it.is_out])
 
     def copies(self) -> dict[str, Any]:
         return tree_map_only(torch.Tensor, torch.clone, self.arguments)
@@ -324,6 +328,67 @@ def saved_tensors(call: Call) -> bool | None:
     return (may_have_input or not has_input) and (may_have_result or not has_result)
 
 
+def products(call: Call) -> bool | None:
+    """Whatever PyTorch counts multiplications for is a product, and a plain product is linear in each factor."""
+    if call.row.product not in ("Matrix", "Convolution"):
+        return call.row.product is not None if call.op.overloadpacket in flop_registry else None
+    scaled = (
+        [call.changed(lambda tensor, scale=scale: tensor * scale, name).values() for scale in (-1, 0, 1)]
+        for name in filter(call.has_floats, call.arguments)
+    )
+    return all(torch.allclose(down + up, 2 * middle, atol=1e-6, equal_nan=True) for down, middle, up in scaled)
+
+
+def reach(call: Call, place: int, at: list[int], result: torch.Tensor) -> list[int | None] | None:
+    """The coordinates of a result that may depend on one element of an input, as the row has it. None is any."""
+    inputs, arguments = call.inputs(), call.arguments
+    shape, rank, dims = inputs[place].shape, len(at), tree_leaves(arguments.get("dim", arguments.get("dims", [None])))
+    dims = None if None in dims else {dim % rank for dim in dims or range(rank)}
+    match call.row.rows:
+        case "Elementwise" if rank <= result.ndim:
+            own = zip(at, shape, result.shape[-rank:], strict=True)
+            return [None] * (result.ndim - rank) + [it if size == whole else None for it, size, whole in own]
+        case "Matrices" if rank == result.ndim and place + 2 >= len(inputs):
+            return [*at[:-1], None] if place + 2 == len(inputs) else [*at[:-2], None, at[-1]]
+        case "PerSample" if place == 0 and len(arguments.get("pad", [])) != 2 * rank:
+            return at[:1]
+        case "PerChannel" if place == 0 and result.ndim == 1:
+            return at[1:2]
+        case "AlongDim" if shape == result.shape:
+            mixed = dims or range(rank - len(arguments.get("normalized_shape", [0])), rank)
+            return [None if dim in mixed else it for dim, it in enumerate(at)]
+        case "Reduced" if dims:
+            return [0 if dim in dims else it for dim, it in enumerate(at) if dim not in dims or rank == result.ndim]
+        case "Embedded" if place == 1:
+            return list(at)
+        case "Concatenated":
+            before = sum(it.shape[min(dims or {0})] for it in inputs[:place] if it.ndim == rank)
+            return [it + before * (dim in (dims or {0})) for dim, it in enumerate(at)]
+        case "Stacked":
+            along = arguments.get("dim", 0) % result.ndim
+            return [*at[:along], place, *at[along:]]
+        case "Picked" if place == rank == 1 and len(tree_leaves(arguments)) == 2 + (
+            dims == {0} == {arguments.get("dim")}
+        ):
+            return at if result.ndim == inputs[0].ndim else None
+    return None
+
+
+def dependence(call: Call) -> bool | None:
+    """A change to one element of an input changes no more of the results than the row says."""
+    verdicts, before = [], call.results() if call.row.rows else []
+    for place, given in enumerate(call.inputs() if before else []):
+        if not given.numel() or not given.ndim:
+            continue
+        other, at = Call(call.op, call.copies()), [size // 3 for size in given.shape]
+        other.inputs()[place][tuple(at)] = 77 if given.is_floating_point() else 0
+        for old, new in zip(before, other.results(), strict=True):
+            if (allowed := reach(call, place, at, old)) is not None and old.shape == new.shape:
+                changed = (~torch.isclose(old, new, rtol=1e-9, atol=1e-9, equal_nan=True)).nonzero().tolist()
+                verdicts += [all(it in (None, own) for it, own in zip(allowed, row, strict=False)) for row in changed]
+    return all(verdicts) if verdicts else None
+
+
 def domain(low: float, poles: list[float]) -> dict[str, Any]:
     return {"Domain": {"parameter": "self", "low": low, "high": None, "poles": poles}}
 
@@ -343,6 +408,8 @@ CHECKS: dict[Check, tuple[str, dict[str, Any]]] = {
     singular_points: ("aten.log1p.default", {"hazard": domain(0, [0])}),
     no_other_singular_points: ("aten.erfinv.default", {"hazard": None}),
     saved_tensors: ("aten.exp.default", {"saves": "Inputs"}),
+    products: ("aten.mm.default", {"product": None}),
+    dependence: ("aten.cumsum.default", {"rows": "Elementwise"}),
 }
 for_each_check = pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
 pytestmark = pytest.mark.filterwarnings("ignore")

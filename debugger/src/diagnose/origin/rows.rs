@@ -77,25 +77,31 @@ impl Region {
 }
 
 fn dimensions(node: &Node, rank: usize) -> Option<Vec<usize>> {
-    let items = match node.argument("dim")? {
+    let items = match node.argument("dim").or_else(|| node.argument("dims"))? {
+        Argument::List(items) if items.is_empty() => return Some(Vec::from_iter(0..rank)),
         Argument::List(items) => items,
         single => vec![single],
     };
     items.iter().map(|item| Some((item.as_number()? as i64).rem_euclid(rank.max(1) as i64) as usize)).collect()
 }
 
+fn length_of(node: &Node, parameter: &str) -> Option<usize> {
+    if let Argument::List(items) = node.argument(parameter)? { Some(items.len()) } else { None }
+}
+
 /// The part of an input that a region of an output depends on.
 fn dependency(node: &Node, output: &Layout, region: &Region, input: usize) -> Option<Region> {
     let shape = node.inputs[input].tensor.layout.shape.as_slice();
     let (rank, out_rank) = (shape.len(), output.shape.len());
+    let reads = node.inputs.iter().filter(|input| input.access.reads()).count();
     let is_pointwise = node.def().pointwise || node.outputs[0].list_index.is_some();
     Some(match if is_pointwise { Dependence::Elementwise } else { node.traits().rows? } {
         Dependence::Elementwise => {
             let skipped = out_rank.checked_sub(rank)?;
             region.project(shape, |at| (shape[at] == output.shape[at + skipped]).then_some(at + skipped))
         }
-        Dependence::Matrices if rank == out_rank && input + 2 >= node.inputs.len() => {
-            let summed = if input + 2 == node.inputs.len() { rank.checked_sub(1)? } else { rank.checked_sub(2)? };
+        Dependence::Matrices if rank == out_rank && input + 2 >= reads => {
+            let summed = if input + 2 == reads { rank.checked_sub(1)? } else { rank.checked_sub(2)? };
             region.project(shape, |at| (at != summed).then_some(at))
         }
         Dependence::PerChannel if input == 0 && out_rank == 1 => region.project(shape, |at| (at == 1).then_some(0)),
@@ -113,9 +119,12 @@ fn dependency(node: &Node, output: &Layout, region: &Region, input: usize) -> Op
             (own.0[along].0 <= own.0[along].1).then_some(())?;
             own.project(shape, |at| Some(if is_stack && at >= along { at + 1 } else { at }))
         }
-        Dependence::PerSample if input == 0 => region.project(shape, |at| (at == 0).then_some(0)),
+        Dependence::PerSample if input == 0 && length_of(node, "pad") != Some(2 * rank) => {
+            region.project(shape, |at| (at == 0).then_some(0))
+        }
         Dependence::AlongDim if shape == output.shape.as_slice() => {
-            let mixed = dimensions(node, rank).unwrap_or(vec![rank.checked_sub(1)?]);
+            let first_normalised = rank.checked_sub(length_of(node, "normalized_shape").unwrap_or(1))?;
+            let mixed = dimensions(node, rank).unwrap_or_else(|| Vec::from_iter(first_normalised..rank));
             region.project(shape, |at| (!mixed.contains(&at)).then_some(at))
         }
         Dependence::Reduced => {
