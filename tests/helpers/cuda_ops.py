@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import torch
 from torch import nn
+from torch.nn.attention.bias import causal_lower_right
 from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
@@ -50,8 +51,13 @@ def attention_backward(
     return *(it.to(query.dtype) for it in found), of_scores.to(query.dtype) if wanted[3] else None
 
 
+def as_bias(is_seen):
+    return None if is_seen is None else is_seen.float().log()
+
+
 def flash(query, key, value, dropout_p=0.0, is_causal=False, _=False, *, scale=None):
-    out, sums, seed, _ = attention(query, key, value, None, True, dropout_p, is_causal, scale=scale)
+    bias = causal_lower_right(query.shape[-2], key.shape[-2])._materialize() if is_causal else None
+    out, sums, seed, _ = attention(query, key, value, as_bias(bias), True, dropout_p, scale=scale)
     state, unused = (torch.tensor(it, dtype=torch.uint64) for it in ([int(seed), 0], 0))
     lengths = query.shape[-2], key.shape[-2]
     return out, sums[..., : lengths[0]].clone(), None, None, *lengths, state, unused, query.new_empty(0)
@@ -59,8 +65,27 @@ def flash(query, key, value, dropout_p=0.0, is_causal=False, _=False, *, scale=N
 
 def flash_backward(grad, query, key, value, out, sums, *rest, scale=None):
     *_, dropout_p, is_causal, state, _ = rest
-    given = grad, query, key, value, None, out, sums, state.tolist()[0], None, dropout_p, [False] * 4, is_causal
+    bias = causal_lower_right(query.shape[-2], key.shape[-2])._materialize() if is_causal else None
+    given = grad, query, key, value, as_bias(bias), out, sums, state.tolist()[0], None, dropout_p, [False] * 4
     return attention_backward(*given, scale=scale)[:3]
+
+
+def cudnn_attention(query, key, value, bias, _, dropout_p=0.0, is_causal=False, __=False, *, scale=None):
+    """Its log-sum-exp has no padding, and a last dimension of 1."""
+    out, sums, seed, offset = attention(query, key, value, bias, True, dropout_p, is_causal, scale=scale)
+    lengths = query.shape[-2], key.shape[-2]
+    return out, sums[..., : lengths[0], None].clone(), None, None, *lengths, seed, offset, None
+
+
+def cudnn_attention_backward(grad, query, key, value, out, sums, seed, offset, bias, *rest, scale=None):
+    given = grad, query, key, value, bias, out, sums, seed, offset, rest[-2], [False] * 4, rest[-1]
+    return attention_backward(*given, scale=scale)[:3]
+
+
+def convolution_backward(grad, x, weight, _, *rest):
+    """cuDNN may give a gradient that was not asked for."""
+    *options, wanted = rest
+    return aten._slow_conv2d_backward(grad, x, weight, weight.shape[2:], *options[:2], [True, True, wanted[2]])
 
 
 def batch_norm(x, weight, bias, mean, variance, training, momentum, eps):
@@ -167,6 +192,8 @@ def install():
     LIBRARY.impl("_scaled_dot_product_efficient_attention_backward", attention_backward, "CPU")
     LIBRARY.impl("_scaled_dot_product_flash_attention", flash, "CPU")
     LIBRARY.impl("_scaled_dot_product_flash_attention_backward", flash_backward, "CPU")
+    LIBRARY.impl("_scaled_dot_product_cudnn_attention", cudnn_attention, "CPU")
+    LIBRARY.impl("_scaled_dot_product_cudnn_attention_backward", cudnn_attention_backward, "CPU")
     LIBRARY.impl("cudnn_batch_norm", batch_norm, "CPU")
     LIBRARY.impl("cudnn_batch_norm_backward", batch_norm_backward, "CPU")
     torch.batch_norm = by_cudnn_batch_norm

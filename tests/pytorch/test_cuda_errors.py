@@ -100,6 +100,18 @@ def test_the_op_that_was_running_is_named_and_not_the_one_that_raised(monkeypatc
     assert answer["inputs"][0]["stats"]["rms"] > 0 and len(answer["failures"]) == 1
 
 
+def test_a_kernel_that_is_no_op_can_be_the_one_that_was_running(monkeypatch):
+    gpu = Gpu(CUBLAS.format("EXECUTION_FAILED"))
+
+    def loss(model, x, step):
+        x = torch.empty_like(x) if step == 3 else x
+        gpu.is_lost = step == 3 and x.data_ptr() > 0  # here
+        return model(x).sum()
+
+    answer = diagnosed_on(gpu, loss, monkeypatch, waiting=ILLEGAL)
+    assert [answer[key] for key in ("step", "op", "line")] == [3, None, line_of(loss)], answer
+
+
 def test_a_status_with_no_fault_behind_it_gets_its_usual_cause(monkeypatch):
     gpu = Gpu(CUBLAS.format("ALLOC_FAILED"), fails=lambda op: True)
     answer = diagnosed_on(gpu, None, monkeypatch)

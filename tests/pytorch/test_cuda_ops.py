@@ -243,6 +243,18 @@ STEPS = {
         "Linear(8, 8).bfloat16()",
         "F.scaled_dot_product_attention(*[model(x.bfloat16())] * 3, None, 0.3)",
     ),
+    "causal flash attention with fewer queries than keys": (
+        "Linear(8, 8).bfloat16()",
+        "F.scaled_dot_product_attention(model(x[:, :, :2].bfloat16()), *[x.bfloat16()] * 2, is_causal=True)",
+    ),
+    "cuDNN's attention": (
+        "Linear(8, 8)",
+        "torch.ops.aten._scaled_dot_product_cudnn_attention(*[model(x)] * 3, x[..., :5], True, 0.3, True)[0]",
+    ),
+    "a derivative that gives more than was asked for": (
+        "Conv2d(2, 3, 2); cuda_ops.LIBRARY.impl('convolution_backward', cuda_ops.convolution_backward, 'CPU')",
+        "model(x)",
+    ),
     "batch norm": ("BatchNorm2d(2)", "model(x)"),
     "weights that are flattened at each step": ("GRU(8, 8)", "model.flatten_parameters() or model(x[0])[0]"),
 }
@@ -252,7 +264,7 @@ STEPS = {
 def test_a_failing_step_replays_whole_on_the_engine(kind):
     layer, result = STEPS[kind]
     script(f"""
-        import torch, torch.nn.functional as F
+        import cuda_ops, torch, torch.nn.functional as F
         model = torch.nn.{layer}
         optimizer = torch.optim.SGD(model.parameters())
         for step in range(3):
