@@ -2,7 +2,7 @@
 
 use crate::{Node, Run};
 use gradtape_ops::Collective;
-use gradtape_recorder::format::{EventId, Group};
+use gradtape_recorder::format::{EventId, Group, Output};
 use gradtape_recorder::read::Rank;
 
 /// How far from where it is expected a collective is looked for.
@@ -41,14 +41,20 @@ impl<'r> Node<'r> {
         Node::get(rank, found.id).filter(|node| number(node) == Some(wanted))
     }
 
-    /// For the result of an all-gather, that collective on each rank of its group in order, if the trace has it.
+    /// For a result of an all-gather, that collective on each rank whose part it has, in order, if the trace has it.
     pub(crate) fn gathered_from(&self) -> Option<impl Iterator<Item = Option<Node<'r>>>> {
         let own = self.collective_on(self.rank).filter(|own| own.traits().collective == Some(Collective::AllGather))?;
+        let (ranks, result) = (&self.group()?.0.ranks, &self.outputs.first()?.tensor);
+        let is_result = |it: &Output| (it.tensor.storage, &it.tensor.layout) == (result.storage, &result.layout);
+        let senders = match own.outputs.len() {
+            1 => ranks,
+            _ => std::slice::from_ref(ranks.get(own.outputs.iter().position(is_result)?)?),
+        };
         let on = move |&number: &u32| match number == own.rank.number {
             true => Some(own.clone()),
             false => own.collective_on(own.rank.peer(number)?),
         };
-        Some(self.group()?.0.ranks.iter().map(on))
+        Some(senders.iter().map(on))
     }
 
     /// Ranks mostly run the same program, so it is about as far into the same pass.

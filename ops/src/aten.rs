@@ -48,7 +48,9 @@ impl<'a> Name<'a> {
                 "batch_p2p_ops" => "batch_of_messages",
                 "broadcast" => "broadcast",
                 "gather" | "gather_into_tensor" => "gather_to_root",
-                "allgather_base" | "all_gather_into_tensor" | "all_gather_into_tensor_out" => "all_gather",
+                "allgather" | "allgather_base" | "all_gather_into_tensor" | "all_gather_into_tensor_out" => {
+                    "all_gather"
+                }
                 "reduce_scatter" | "reduce_scatter_base" | "reduce_scatter_tensor" => "reduce_scatter",
                 "reduce_scatter_tensor_coalesced" | "reduce_scatter_tensor_out" => "reduce_scatter",
                 "barrier" | "monitored_barrier" => "barrier",

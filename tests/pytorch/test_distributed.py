@@ -17,7 +17,7 @@ import torch.distributed._functional_collectives as functional
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import gradtape
@@ -113,12 +113,15 @@ def test_a_nan_is_blamed_on_the_rank_that_made_it(wrapper, pytestconfig):
     assert_report_reproduces()
 
 
-def train_large_shards(rank, dtype):
+def train_large_shards(rank, dtype, is_older):
     """The first layer's derivative fails, by when the others have been gathered and freed twice."""
     torch.manual_seed(0)
     mesh, policy = init_device_mesh("cpu", (2,)), MixedPrecisionPolicy(dtype)
     layers = [nn.Linear(8, 1501), nn.Linear(1501, 1501), nn.Linear(1501, 1501), nn.Linear(1501, 1501)]
-    model = fully_shard(nn.Sequential(*(fully_shard(it, mesh=mesh, mp_policy=policy) for it in layers)), mesh=mesh)
+    shard = functools.partial(fully_shard, mesh=mesh, mp_policy=policy)
+    if is_older:
+        shard = functools.partial(WRAPPERS["older_fsdp"], mixed_precision=MixedPrecision(dtype))
+    model = shard(nn.Sequential(*map(shard, layers)))
     optimizer, scale = torch.optim.SGD(model.parameters()), [1]
     layers[0].register_forward_hook(lambda *call: (call[-1].square() * scale[0]).sqrt())
     for step in range(3):
@@ -128,9 +131,10 @@ def train_large_shards(rank, dtype):
         optimizer.zero_grad()
 
 
+@pytest.mark.parametrize("is_older", [False, True], ids=["fully_shard", "older_fsdp"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_large_sharded_step_replays_whole_from_the_shards_of_all_ranks(dtype):
-    ranks.run(functools.partial(train_large_shards, dtype=dtype), env={"GRADTAPE_TEST_DELAY": "1"})
+def test_a_large_sharded_step_replays_whole_from_the_shards_of_all_ranks(dtype, is_older):
+    ranks.run(functools.partial(train_large_shards, dtype=dtype, is_older=is_older), env={"GRADTAPE_TEST_DELAY": "1"})
     whole = assert_replays_alone("engine")
     assert (whole["step"], whole["rank"], whole["skipped"]) == (2, 1, 0)
     assert not any("% of" in note for note in whole["notes"]), whole

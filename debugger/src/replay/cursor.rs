@@ -185,7 +185,6 @@ impl Cursor {
 
     /// A keyframe leaves out large weights that its rank gathered, since each rank's has its own shard of them.
     fn receive(&mut self, node: &Node, is_stored: bool, backend: &mut dyn Backend) -> Result<Option<Execution>, Error> {
-        node.writes().for_each(|output| _ = self.known.remove(&output.tensor.storage));
         if let Some(Output { tensor, .. }) = node.outputs.first().filter(|_| !self.only_copies)
             && let Some(senders) = node.gathered_from().filter(|_| tensor.layout.is_dense())
         {
@@ -198,6 +197,7 @@ impl Cursor {
             }
             self.ungathered.insert(tensor.storage);
         }
+        node.writes().for_each(|output| _ = self.known.remove(&output.tensor.storage));
         // A result that nothing went on to read is not stored, and no loss.
         Ok(is_stored.then(|| Execution::Substituted(RECEIVED.to_owned())))
     }
