@@ -75,6 +75,14 @@ fn main_memory() -> u64 {
     if bytes == 0 { u64::MAX } else { bytes.saturating_add(system.total_swap()) }
 }
 
+/// What this process could still take of that, on a system that kills for more.
+pub fn free_main_memory() -> u64 {
+    let Ok(mut system) = sysinfo::System::new() else { return u64::MAX };
+    system.refresh_memory();
+    let in_container = system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
+    in_container.into_iter().chain([system.available_memory()]).filter(|&bytes| bytes > 0).min().unwrap_or(u64::MAX)
+}
+
 impl Device {
     /// The processor, with a thread for each core. [`Flags`](crate::Flags) offers more.
     pub fn cpu() -> Device {

@@ -1,6 +1,7 @@
 //! Ops by their ATen names, and memory by its bytes: what a replay needs. This is no part of the stable API.
 
 pub use crate::allocator::{Allocator, PaperDriver};
+pub use crate::device::free_main_memory;
 pub use crate::dispatch::{Op, Value};
 pub use crate::output::{Output, OutputError, STAMP};
 pub use crate::record::{embed_source, parse_max_size, parse_share, parse_size, typed_dtype, typed_path};

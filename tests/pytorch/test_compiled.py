@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import gradtape
 import ranks
 from corpus import cases_in
+from gradtape._torch import _memory
 from support import (
     ask,
     assert_close_on_engine,
@@ -326,6 +327,35 @@ def test_the_memory_that_compiled_code_holds_is_at_the_users_lines():
     assert answer["verdict"] == "oom" and f":{line_of(loss)}" in json.dumps(answer), answer
 
 
+def all_distances(points, scale):
+    """Fused, it never holds the differences, which take 16 MiB."""
+    return ((points[:, None] - points).square().sum(-1) * scale + scale).sqrt().mean()  # here
+
+
+@pytest.mark.parametrize("short_of", ["the limit", "main memory"])
+def test_ops_that_there_is_no_memory_to_run_again_are_run_from_the_keyframe(short_of, monkeypatch):
+    loss, grid = torch.compile(all_distances), torch.randn(256, 4)
+    monkeypatch.setattr(_memory, "free_main_memory", lambda: 8 << 20 if short_of == "main memory" else None)
+    trace = recorded(
+        lambda: train(lambda model, x, step: loss(model(grid), off_at(step)), model=nn.Linear(4, 64)),
+        memory_limit="8MiB" if short_of == "the limit" else None,
+    )
+    assert [op.outputs[0].stats for op in trace.steps[0].ops() if op.name == "aten.sqrt.default"] == [None]
+    answer = trace.diagnose()
+    assert_blames(answer, all_distances, "div.Tensor", phase="backward")
+    assert (answer["mechanism"], answer["elements"][0]) == ("division_by_zero", [0, 0])
+    assert ask("replay")["reproduced"]
+    assert_report_reproduces()
+
+
+def test_a_failure_in_an_eager_optimizer_after_a_compiled_model_replays():
+    loss = quickly(lambda model, x, scale: model(x).sum() * scale)
+    adam = functools.partial(torch.optim.Adam, eps=0, betas=(0.0, 0.0))
+    answer = diagnosed(lambda: train(lambda model, x, step: loss(model, x, off_at(step)), optimizer=adam))
+    assert (answer["step"], answer["phase"]) == (3, "optimizer")
+    assert_close_on_engine()
+
+
 def pytest_generate_tests(metafunc):
     if "nan_case" in metafunc.fixturenames:
         cases = cases_in("nan")[:: 1 if metafunc.config.getoption("--full") else 7]
@@ -361,5 +391,10 @@ COMPILING = """
         return plain(module, *args, **kwargs)
 
     torch.nn.Module.__call__ = wrapped
+    for name in dir(torch.nn.functional):
+        if name.endswith(("_loss", "cross_entropy", "with_logits")):
+            plain = getattr(torch.nn.functional, name)
+            compiled = torch.compile(plain, backend="{backend}")
+            setattr(torch.nn.functional, name, compiled)
     runpy.run_path("train.py", run_name="__main__")
 """

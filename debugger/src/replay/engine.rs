@@ -66,6 +66,13 @@ impl EngineBackend {
         Ok(EngineBackend::on(device, None))
     }
 
+    /// On the CPU, for work that nobody has asked for, and that must not have the process killed.
+    pub(super) fn within_free_memory() -> Result<EngineBackend, Error> {
+        let engine = EngineBackend::new(None)?;
+        engine.device.set_memory_limit(engine.device.memory().capacity.min(raw::free_main_memory() / 4 * 3));
+        Ok(engine)
+    }
+
     /// Whether it runs an op of this name, at least with some arguments.
     pub fn may_have(op: &str) -> bool {
         raw::Lowered::is_possible(op)

@@ -4,6 +4,7 @@ mod allocations;
 mod arguments;
 mod backend;
 mod choice;
+mod completion;
 mod cursor;
 mod engine;
 mod limit;
@@ -21,6 +22,7 @@ mod torch;
 
 pub use backend::{Backend, Noise, Outcome, Ready};
 pub use choice::needs_torch;
+pub(crate) use completion::measure_after_the_fact;
 pub use cursor::{Cursor, Operand};
 pub(crate) use cursor::{stored_element, values_in};
 pub use engine::EngineBackend;

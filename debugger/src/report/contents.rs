@@ -293,10 +293,12 @@ impl<W: Write> Packer<'_, W> {
         let mut waiting: Vec<_> = self.named.iter().copied().collect();
         while let Some(id) = waiting.pop() {
             let more = match names.get(id) {
-                Some(Name::Site(site)) => [Some(site.op), Some(site.stack), site.module, site.node, site.forward]
-                    .into_iter()
-                    .flatten()
-                    .collect(),
+                Some(Name::Site(site)) => {
+                    [Some(site.op), Some(site.stack), site.module, site.node, site.forward, site.called]
+                        .into_iter()
+                        .flatten()
+                        .collect()
+                }
                 Some(Name::Stack(frames)) => frames.clone(),
                 Some(Name::Op(def)) => def.graph.into_iter().collect(),
                 Some(Name::Graph(graph)) if self.contents.is_for_memory => {

@@ -73,7 +73,6 @@ impl Recorder {
         let module = context.place.and_then(|place| place.0.module);
         let traits = gradtape_ops::aten::traits(&op.name);
         let site = Site {
-            again: false,
             op: self.recording.define_op(op, traits),
             phase: context.phase,
             stack: self.stack(context, line),
@@ -84,6 +83,7 @@ impl Recorder {
             forward: forward_site(context),
             recomputed: context.recomputed,
             scaler: context.scaler,
+            ..Site::default()
         };
         self.recording.intern(Name::Site(site))
     }

@@ -50,6 +50,16 @@ def main_memory() -> int | None:
     return min(sizes, default=None)
 
 
+def free_main_memory() -> int | None:
+    """On Linux, which kills a process that takes too much. Other systems refuse it."""
+    sizes = []
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        sizes.append(int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) << 10)
+        limit, usage = (Path("/sys/fs/cgroup", name).read_text() for name in ("memory.max", "memory.stat"))
+        sizes.append(int(limit) - int(usage.split("anon ")[1].split()[0]))
+    return min(sizes, default=None)
+
+
 def _of_the_drivers_pool(device: str, message: str) -> Refusal:
     """Under `backend:cudaMallocAsync`."""
     total, free = _size(r"Device limit\s*: SIZE", message), _size(r"according to CUDA\): SIZE", message)

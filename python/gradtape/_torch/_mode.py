@@ -16,6 +16,17 @@ from torch.utils._python_dispatch import (
 )
 
 
+@contextlib.contextmanager
+def lifted(kind: type[TorchDispatchMode]) -> Iterator[None]:
+    """Spares ops the way through the innermost mode, if it is of this kind."""
+    mode = _pop_mode() if isinstance(_get_current_dispatch_mode(), kind) else None
+    try:
+        yield
+    finally:
+        if mode is not None:
+            _push_mode(mode)
+
+
 class RecordingMode(TorchDispatchMode):
     # Without these two, torch.cond and flex_attention raise, and torch.compile quietly runs eagerly.
     supports_higher_order_operators = True
@@ -37,18 +48,6 @@ class RecordingMode(TorchDispatchMode):
             yield
         finally:
             self.leave_this_thread()
-
-    @contextlib.contextmanager
-    def lifted(self) -> Iterator[None]:
-        """Spares ops the way through it, if it is the innermost mode."""
-        is_innermost = _get_current_dispatch_mode() is self
-        if is_innermost:
-            _pop_mode()
-        try:
-            yield
-        finally:
-            if is_innermost:
-                _push_mode(self)
 
     def is_on_this_thread(self) -> bool:
         return any(mode is self for mode in _get_current_dispatch_mode_stack())

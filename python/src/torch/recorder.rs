@@ -305,6 +305,11 @@ impl Recorder {
         self.tell(py, |recording, host| recording.catch_up(host))
     }
 
+    /// What the storages in main memory hold.
+    fn live_bytes(&self, py: Python<'_>) -> PyResult<u64> {
+        Ok(self.record(py, |_, cx| Ok(cx.recording.live_bytes(|device| device.is_none())))?.unwrap_or_default())
+    }
+
     fn is_first_pass(&self, py: Python<'_>) -> PyResult<bool> {
         Ok(self.record(py, |_, cx| Ok(cx.recording.is_first_pass()))?.unwrap_or_default())
     }

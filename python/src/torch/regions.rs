@@ -28,6 +28,7 @@ pub struct RegionCall(pub(super) OpNumber);
 #[derive(FromPyObject)]
 pub(super) struct NodeSite {
     op: String,
+    called: Option<String>,
     frames: Vec<(String, u32, String, String, bool, String)>,
     module: Option<(String, String)>,
     phase: String,
@@ -51,6 +52,7 @@ impl NodeSite {
             module: self.module.map(|(path, class)| intern(Name::Module(Module { path, class }))),
             recomputed: self.is_recomputed,
             again: true,
+            called: self.called.map(named).map(&mut intern),
             ..Site::default()
         };
         // As in eager code, a built-in derivative has no frames but those of its forward op.

@@ -65,7 +65,7 @@ impl Sites {
             forward: linked.or(autograd.backward_site()).filter(|_| in_backward),
             recomputed: in_backward && place.stack.in_checkpoint,
             scaler: place.stack.in_scaler,
-            again: false,
+            ..Site::default()
         };
         Ok(Found { id: self.intern(site, cx), phase, node })
     }

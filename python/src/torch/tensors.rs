@@ -3,6 +3,7 @@
 use super::address;
 use super::context::Context;
 use super::dlpack::Described;
+use super::regions::running_node;
 use super::storages::addresses_of;
 use gradtape_kernels::{DType, Layout};
 use gradtape_recorder::format::Role;
@@ -69,7 +70,7 @@ impl Tensors {
             return Ok(None);
         }
         let found = match bridge.exchange.describe(tensor) {
-            None if self.reads_meta => describe_meta(tensor, cx)?,
+            None if self.reads_meta || running_node().is_some() => describe_meta(tensor, cx)?,
             found => found,
         };
         Ok(found.and_then(|found| Some((found, bridge.untyped_storage.of(tensor).ok()?))))

@@ -141,6 +141,13 @@ pub struct Output {
     pub bad: Vec<u64>,
 }
 
+impl Output {
+    /// Whether it has values, and no statistics of them.
+    pub fn is_unmeasured(&self) -> bool {
+        matches!(self.effect, Effect::New | Effect::Written) && self.stats.is_none()
+    }
+}
+
 /// A step of a caching allocator: blocks are what tensors get, segments are what the driver gives.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AllocatorEvent {

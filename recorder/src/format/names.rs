@@ -129,6 +129,9 @@ pub struct Site {
     /// It is a node of a region's graph. The program ran the compiled code, and the recorder runs this afterwards.
     #[serde(default, skip_serializing_if = "is_default")]
     pub again: bool,
+    /// In such a node, the op that the program called, if the compiler took that apart.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub called: Option<NameId>,
 }
 
 /// What a region computes, as it was before the compiler fused it.

@@ -14,6 +14,9 @@ pub struct RunAgain {
     pub results: Vec<Option<Tensor>>,
     #[serde(skip_serializing_if = "is_default")]
     pub repeat: Option<Repeat>,
+    /// Memory was short, so some of the ops did not run, and have no statistics. A replay can give them those.
+    #[serde(skip_serializing_if = "is_default")]
+    pub unmeasured: bool,
 }
 
 /// The ops stayed finite where the compiled code did not, so that ran again too.

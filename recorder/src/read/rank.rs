@@ -95,6 +95,8 @@ pub struct Rank {
     in_unknown_streams: u64,
     /// While someone is watching, the events that are asked for one by one.
     consulted: Mutex<Option<BTreeSet<EventId>>>,
+    /// Ops that have been given their statistics after the fact.
+    completed: OnceLock<BTreeMap<EventId, Arc<Event>>>,
     /// Most recently used first.
     cached_events: Mutex<VecDeque<Arc<EventChunk>>>,
     cached_blocks: Mutex<(u64, Vec<Option<Block>>)>,
@@ -126,6 +128,7 @@ impl Rank {
             censuses: index(Stream::Censuses),
             in_unknown_streams: unknown.map(|chunk| u64::from(chunk.header.count)).sum(),
             consulted: Mutex::default(),
+            completed: OnceLock::new(),
             cached_events: Mutex::default(),
             cached_blocks: Mutex::default(),
         };
@@ -314,7 +317,13 @@ impl Rank {
             let index = |id: EventId| id.0.saturating_sub(chunk.first).min(chunk.records.len() as u64) as usize;
             (index(range.start)..index(range.end))
                 .filter_map(move |index| is_wanted(&chunk.records, index).then(|| chunk.get(index))?)
+                .map(|(id, event)| (id, self.completed.get().and_then(|ops| ops.get(&id)).cloned().unwrap_or(event)))
         })
+    }
+
+    /// From now on, these ops stand in for the recorded ones. Only the first call does anything.
+    pub fn complete_ops(&self, work: impl FnOnce() -> BTreeMap<EventId, Arc<Event>>) {
+        self.completed.get_or_init(work);
     }
 
     /// The events in a range that can be read. They are decoded as the iterator reaches them.

@@ -35,6 +35,7 @@ pub use event::Route;
 pub use handle::Handle;
 pub use host::{Host, ViewOf};
 pub use intervals::Intervals;
+pub use measure::{element_at, positions};
 pub use recording::Recording;
 
 use crate::Harmless;

@@ -8,7 +8,7 @@ use super::measure::{Moment, Storages, Unseen};
 use super::memory::Accounts;
 use super::steps::{Boundary, Steps};
 use super::{Call, Closed, Handle, Host, OpNumber, Operand, Options, Produced, Route, size};
-use crate::format::{self, Access, AllocatorEvent, Arg, EventId, NameId, OpDef, Role, Summary};
+use crate::format::{self, Access, AllocatorEvent, Arg, EventId, NameId, OpDef, Role, RunAgain, Summary};
 use crate::write::{Priority, Writer};
 use gradtape_kernels::Layout;
 use std::collections::VecDeque;
@@ -48,8 +48,8 @@ pub(super) struct Pipeline {
     accounts: Accounts,
     journal: Journal,
     op_ids: OpIds,
-    /// Where the latest call of a region began to run again.
-    again_from: EventId,
+    /// The call of a region that is being run again.
+    again: RunAgain,
     running: Vec<Box<Call>>,
     spare_calls: Vec<Box<Call>>,
 }
@@ -66,7 +66,7 @@ impl Pipeline {
             accounts: Accounts::new(options.joins_out_of_place),
             journal,
             op_ids: OpIds::default(),
-            again_from: EventId(0),
+            again: RunAgain::default(),
             running: Vec::new(),
             spare_calls: Vec::new(),
         }
@@ -255,22 +255,16 @@ impl Pipeline {
                 let sample = sample.into_iter().map(|view| self.storages.tensor(view)).collect();
                 journal.summarise(Summary::Variable(format::Variable { before, name, tensors, sample }));
             }
-            Note::RunsAgain => self.again_from = before,
+            Note::RunsAgain => self.again = RunAgain { first_event: before, ..RunAgain::default() },
             Note::RanAgain { call, results, repeat } => {
                 let Some(call) = self.op_ids.get(Some(call)) else { return };
                 let results = results.into_iter().map(|view| Some(self.storages.tensor(view?))).collect();
-                let (first_event, end_event) = (self.again_from, before);
-                self.steps.ran_again(end_event);
+                self.steps.ran_again(before);
                 if self.detect.suspect_calls().contains(call) {
-                    journal.writer().hold(call.0..end_event.0, Priority::Wanted);
+                    journal.writer().hold(call.0..before.0, Priority::Wanted);
                 }
-                journal.summarise(Summary::RunAgain(format::RunAgain {
-                    call,
-                    first_event,
-                    end_event,
-                    results,
-                    repeat,
-                }));
+                let run = RunAgain { call, end_event: before, results, repeat, ..std::mem::take(&mut self.again) };
+                journal.summarise(Summary::RunAgain(run));
             }
             Note::NewOptimizer(optimizer) => {
                 self.detect.new_trial();
@@ -344,7 +338,9 @@ impl Pipeline {
             self.measure_inputs(&mut call, memory);
         }
         let (id, pass) = (self.journal.next_event(), self.steps.state());
-        if !call.facts.site.again {
+        if call.facts.site.again {
+            self.again.unmeasured |= call.op.outputs.iter().any(format::Output::is_unmeasured);
+        } else {
             self.steps.op_ends(&call, id, &self.storages, memory);
         }
         let is_news = self.detect.op_ends(&mut call, id, pass, &self.storages, memory);

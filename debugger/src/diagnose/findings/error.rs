@@ -11,7 +11,7 @@ pub const LONGEST_TRAIL: usize = 1000;
 /// In compiled code, it is the op that raised when the call was run again.
 pub fn raising_op<'r>(rank: &'r Rank, raised: &Raised) -> Option<Node<'r>> {
     let node = Node::get(rank, raised.op?)?;
-    let inside = node.ops_inside().next_back().filter(|last| last.error.is_some() && raised.memory.is_none());
+    let inside = node.ops_inside().find(|op| op.error.is_some() && raised.memory.is_none());
     // Asking for it by its id tells a report that it is needed.
     inside.map_or(Some(node), |inside| Node::get(rank, inside.id))
 }

@@ -52,6 +52,8 @@ pub enum Reason {
 pub enum Compiled {
     /// With the reason, if it never can be.
     NotRunAgain(Option<String>),
+    /// Neither the recording nor a replay could run all of its ops.
+    Unmeasured,
     /// Its ops stayed finite.
     Differs(Option<Repeat>),
 }
@@ -251,6 +253,9 @@ pub fn blame(node: &Node, origin: &Origin) -> Blame {
     let reason = match origin.source {
         Source::Computed | Source::FromMask(_) if node.is_region() => {
             Reason::Compiled(match node.run_again().filter(|_| node.result_again(origin.value.output).is_some()) {
+                Some(_) if node.ops_inside().any(|op| op.outputs.iter().any(Output::is_unmeasured)) => {
+                    Compiled::Unmeasured
+                }
                 Some(run) => Compiled::Differs(run.repeat.clone()),
                 None => Compiled::NotRunAgain(node.graph().and_then(|graph| graph.closed.clone())),
             })

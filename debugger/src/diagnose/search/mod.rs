@@ -10,6 +10,7 @@ mod spread;
 
 use crate::Run;
 use crate::recheck::failed_rechecks;
+use crate::replay::measure_after_the_fact;
 use gradtape_recorder::Harmless;
 use incident::{Incident, Severity, Symptom};
 
@@ -28,6 +29,7 @@ fn bad_exit<'r>(run: &'r Run, others: &[Incident]) -> Option<Incident<'r>> {
 
 /// In the order in which they happened.
 pub fn incidents<'r>(run: &'r Run, harmless: &[Harmless]) -> Vec<Incident<'r>> {
+    run.ranks.iter().for_each(measure_after_the_fact);
     let own = run.ranks.iter().flat_map(|rank| rank::incidents(rank, harmless)).collect();
     let mut all = spread::blame_senders(run, harmless, own);
     absence::blame_absent(run, &mut all);

@@ -28,6 +28,13 @@ pub fn explain(call: &Node, kind: &str, compiled: &Compiled) -> Failure {
                 format!("Compiled code gave this {kind}. It was not run again op by op{why}, so the op is not known.");
             Failure::new("opaque", text).advising("record with --eager")
         }
+        Compiled::Unmeasured => {
+            let text = format!(
+                "Compiled code gave this {kind}. There was no memory to run it again op by op, and the engine could \
+                 not run it from the trace here, so the op is not known."
+            );
+            Failure::new("opaque", text).advising("diagnose this trace on a machine with more memory")
+        }
         Compiled::Differs(None) => {
             Failure::new("opaque", format!("{lead} The compiled code itself was not run again."))
                 .advising("record with --eager, and see whether it still happens")

@@ -100,10 +100,10 @@ class Call:
                 unseen(undo.close)
                 if is_suspect and not unseen(any, map(_kernels.holds_garbage, [*outputs[: graph.visible], *updated])):
                     repeat = unseen(self._repeat)
+            recorder.ran_again(self.recorded, results or [], repeat)
         finally:
             recorder.run_node(None)
         self.has_raised = results is None
-        recorder.ran_again(self.recorded, results or [], repeat)
         if self.forward:
             self.forward._saved = None
 

@@ -17,6 +17,8 @@ from gradtape._torch import _tensors
 from gradtape._torch._compiled import _graph
 from gradtape._torch._compiled._call import Call, Code
 from gradtape._torch._compiled._region import Region
+from gradtape._torch._compiled._shortage import WithinMemory
+from gradtape._torch._mode import RecordingMode, lifted
 
 if TYPE_CHECKING:
     from gradtape._torch._session import Session
@@ -58,7 +60,7 @@ class Calls:
         was_busy, self._thread.is_busy = self._thread.is_busy, True
         was_ignored = self._session.recorder.ignore_this_thread(True)
         try:
-            with self._session.mode.lifted():
+            with lifted(RecordingMode), lifted(WithinMemory):
                 yield
         finally:
             self._session.recorder.ignore_this_thread(was_ignored)
@@ -186,6 +188,7 @@ class Calls:
         with (
             _disable_current_modes(),
             torch._C._ForceDispatchKeyGuard(*call.keys),
+            WithinMemory(self._session.options.memory_limit, self._session.recorder.live_bytes),
             self._session.mode.on_this_thread(),
             torch.no_grad(),
             torch._C._DisableAutocast(),

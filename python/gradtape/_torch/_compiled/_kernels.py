@@ -11,7 +11,7 @@ import torch
 
 def holds_garbage(value: Any) -> bool:
     """-Inf is how a mask is written."""
-    if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+    if not isinstance(value, torch.Tensor) or not value.is_floating_point() or value.is_meta:
         return False
     return not bool((value.to(torch.promote_types(value.dtype, torch.half)) < torch.inf).all())
 

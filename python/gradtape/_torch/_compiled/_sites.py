@@ -16,6 +16,8 @@ _OPTIMIZERS = os.path.join(os.path.dirname(torch.__file__), "optim", "")
 
 class NodeSite(NamedTuple):
     op: str
+    called: str | None
+    """The op that the program called, if the compiler took that apart."""
     frames: tuple[_frames.Frame, ...]
     """Innermost first."""
     module: tuple[str, str] | None
@@ -76,6 +78,7 @@ def sites_of(graph: Graph, caller: Caller, phase: str, ops: dict[int | None, str
         direction = "backward" if node.is_derivative or graph.is_backward else "forward"
         return NodeSite(
             op=name_of(node.target),
+            called=None if node.is_derivative or node.origin == name_of(node.target) else node.origin,
             frames=frames + caller.frames if all(frame.library for frame in frames) else frames,
             module=node.module and (_path(node.module[0], caller.module), node.module[1]),
             phase="optimizer" if phase == "optimizer" or _OPTIMIZERS in node.stack else direction,

@@ -17,6 +17,7 @@ mod storages;
 mod tests;
 
 pub(super) use collectives::{Delivery, InFlight};
+pub use inspect::{element_at, positions};
 pub(super) use moment::Moment;
 pub(super) use snapshot::Snapshot;
 pub(super) use storages::{Storage, Storages, Unseen};
