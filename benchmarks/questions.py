@@ -1,4 +1,4 @@
-"""The time, CPU time and peak memory of `info` and `diagnose` on some traces: the best of three runs. Needs Unix.
+"""The time, CPU time and peak memory of `info`, `diagnose` and `layers` on some traces: the best of three runs. Needs Unix.
 
 python benchmarks/questions.py target/release/gradtape small.tape large.tape
 """
@@ -18,6 +18,6 @@ def cost(command: list[str]) -> tuple[float, float, int]:
 
 
 for trace in sys.argv[2:]:
-    for verb in ("info", "diagnose"):
+    for verb in ("info", "diagnose", "layers"):
         seconds, cpu_seconds, kib = min(cost([sys.argv[1], verb, trace]) for _ in range(3))
         print(f"{verb} {trace}: {seconds:.2f} s, {cpu_seconds:.2f} s of CPU, {kib * 1024 / 1e6:.0f} MB", flush=True)

@@ -3,7 +3,7 @@
 use clap::{Args, ValueEnum};
 use gradtape_debugger::diagnose::Question;
 use gradtape_engine::DType;
-use gradtape_engine::raw::{Output, OutputError, parse_size, typed_dtype, typed_path};
+use gradtape_engine::raw::{Output, OutputError, parse_size, parse_step, typed_dtype, typed_path};
 use gradtape_recorder::Harmless;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -56,7 +56,7 @@ impl Force {
 
 #[derive(Args)]
 pub struct Declared {
-    /// A line (train.py:41) or module (encoder.attention) whose NaNs and Infs are no harm; may be repeated
+    /// A line (train.py:41) or module (encoder.attention) whose NaNs, Infs or suspect ways are meant; may be repeated
     #[arg(long, value_name = "PLACE", value_delimiter = ',')]
     pub harmless: Vec<String>,
 }
@@ -72,6 +72,9 @@ pub struct Record {
     /// Run out of memory as a device of this size would, such as 16GiB or 500MB
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub memory_limit: Option<u64>,
+    /// Keep the values of these steps, such as 100,200, so that they replay
+    #[arg(long, value_name = "STEPS", value_delimiter = ',', value_parser = parse_step)]
+    pub keep: Vec<u64>,
     /// Stop the program at its first harm
     #[arg(long)]
     pub stop_on_harm: bool,
@@ -145,6 +148,7 @@ pub enum Pane {
     Values,
     Memory,
     Run,
+    Layers,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -172,6 +176,12 @@ pub struct View {
     /// Which failure, counting from 1 [default: the one that ended the run, or else the first]
     #[arg(long, value_name = "N")]
     pub failure: Option<usize>,
+    /// Open at this step [default: that of the failure, or else the last]
+    #[arg(long, value_name = "N")]
+    pub step: Option<u64>,
+    /// Open at the op with this id. With --step, at the same op in that step
+    #[arg(long, value_name = "ID")]
+    pub op: Option<u64>,
     /// What to show in the middle [default: the pane that has the answer]
     #[arg(long, value_enum, ignore_case = true)]
     pub pane: Option<Pane>,

@@ -1,7 +1,7 @@
 //! The command line's commands, with their help.
 
 use crate::args::{Demo, Devices, Diagnose, Info, Record, Replay, View};
-use crate::{diff, export, report, train};
+use crate::{ask, diff, export, report, train};
 use clap::builder::styling::{AnsiColor, Styles};
 use clap::{Parser, Subcommand};
 
@@ -40,13 +40,13 @@ Exits as the program did. The diagnosis goes to standard error.")]
 
 Exits 0 when it has trained, and 2 if it could not: for an error, or a loss that is not finite.")]
     Train(train::Model),
-    /// Name the op behind a run's failure, or say that the run is healthy
+    /// Name the op behind a run's failure, say why it does not learn, or say that it is healthy
     #[command(after_help = "Examples:
   gradtape diagnose run.tape
   gradtape diagnose run.tape --failure 2 --json
   gradtape diagnose run.tape --harmless metrics.py:30
 
-Exits 0 for a healthy run, 1 for a failure, and 2 if the trace cannot answer.")]
+Exits 0 for a healthy run, 1 for one that failed or is suspect, and 2 if the trace cannot answer.")]
     Diagnose(Diagnose),
     /// Open a trace in the desktop viewer, at the op where it went wrong
     #[command(after_help = "Examples:
@@ -70,6 +70,12 @@ With --dtype it exits 0 if it could tell whether that helps.")]
     Report(report::Options),
     /// Find the op at which two runs part, and what differs in their environments
     Diff(diff::Options),
+    /// Show each module's and parameter's history over the run, with the odd ones marked
+    Layers(ask::LayersOptions),
+    /// List the ops of a step, or search among them
+    Ops(ask::OpsOptions),
+    /// Show one op, with the values of its tensors
+    Show(ask::ShowOptions),
     /// Show what a trace holds, and the environment that it was recorded in
     #[command(after_help = "Examples:
   gradtape info run.tape

@@ -3,7 +3,7 @@
 use crate::args::{DEFAULT_TRACE, Force, Python, Which};
 use crate::render;
 use crate::report::{Values, with_backends};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use gradtape_debugger::export::{self, Excerpt, Selection, memory_viz, perfetto};
 use gradtape_debugger::report;
@@ -23,6 +23,8 @@ enum Format {
     Python,
     /// The inputs and outputs of the failing op, or of another, or the batch
     Safetensors,
+    /// The history of the loss and of every layer, as a folder for TensorBoard
+    Tensorboard,
 }
 
 #[derive(Args)]
@@ -30,14 +32,15 @@ enum Format {
   gradtape export run.tape --format memory-viz -o memory.pickle
   gradtape export run.tape --format perfetto --steps 410-412 -o timeline.json
   gradtape export run.tape --format python -o repro.py
-  gradtape export run.tape --format safetensors --batch -o batch.safetensors")]
+  gradtape export run.tape --format safetensors --batch -o batch.safetensors
+  gradtape export run.tape --format tensorboard -o logs/run")]
 pub struct Options {
     /// A recording's folder, or a packed trace
     #[arg(default_value = DEFAULT_TRACE)]
     trace: PathBuf,
     #[arg(long, value_enum, ignore_case = true)]
     format: Format,
-    /// The file to write
+    /// The file to write, or for tensorboard the folder
     #[arg(short, long, value_name = "FILE", value_parser = gradtape_engine::raw::typed_path())]
     output: PathBuf,
     #[command(flatten)]
@@ -54,9 +57,12 @@ pub struct Options {
     /// For safetensors: the op with this id, as the viewer and Python give it [default: the failing one]
     #[arg(long, value_name = "ID")]
     op: Option<u64>,
-    /// For safetensors: what the model and the loss were given in the failing pass
+    /// For safetensors: what the model and the loss were given in the failing pass, or else in that of the highest spike
     #[arg(long, conflicts_with = "op")]
     batch: bool,
+    /// With --batch: the step whose batch to write
+    #[arg(long, value_name = "N", requires = "batch")]
+    step: Option<u64>,
     #[command(flatten)]
     values: Values,
     /// For python and safetensors: load a Python module, and let the custom ops that it defines run; may be repeated
@@ -74,7 +80,7 @@ impl Options {
         let (is_script, is_tensors) = (self.format == Format::Python, self.format == Format::Safetensors);
         let replays = is_script || is_tensors;
         let flags = [
-            ("--steps", self.steps.is_some() && replays),
+            ("--steps", self.steps.is_some() && (replays || self.format == Format::Tensorboard)),
             ("--rank", self.rank.is_some() && is_script),
             ("--op", self.op.is_some() && !is_tensors),
             ("--batch", self.batch && !is_tensors),
@@ -120,7 +126,8 @@ fn timeline(
 }
 
 fn script(options: &Options, (run, output): (&Run, &Output), python: OsString) -> Result<String> {
-    let wishes = report::Options { question: options.which.question(), full: false, values: options.values.values };
+    let wishes =
+        report::Options { question: options.which.question(), values: options.values.values, ..Default::default() };
     let script =
         with_backends(run, (python, options.imports.clone()), |all| export::python(run, &wishes, all, output))?;
     output.write(|file| file.write_all(script.text.as_bytes()))?;
@@ -133,7 +140,9 @@ fn script(options: &Options, (run, output): (&Run, &Output), python: OsString) -
 }
 
 fn tensors(options: &Options, (run, output): (&Run, &Output), python: OsString) -> Result<String> {
-    let selection = options.op.map_or(if options.batch { Selection::Batch } else { Selection::Failure }, Selection::Op);
+    let selection = options
+        .op
+        .map_or(if options.batch { Selection::Batch(options.step) } else { Selection::Failure }, Selection::Op);
     let question = options.which.question();
     let found = with_backends(run, (python, options.imports.clone()), |backends| {
         // What recorded the run gives its very bits.
@@ -150,18 +159,31 @@ fn tensors(options: &Options, (run, output): (&Run, &Output), python: OsString) 
     ))
 }
 
+/// A file's name is that of its attempt and rank, so only an earlier export of the same is ever replaced.
+fn histories(options: &Options, run: &Run) -> Result<String> {
+    let (rank, folder) = (run.rank(options.rank)?, &options.output);
+    std::fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))?;
+    Output::new(&folder.join(export::tensorboard_name(rank)), true)?.write(|file| export::tensorboard(rank, file))?;
+    Ok(format!(
+        "Wrote the run's history. See it with: tensorboard --logdir {}\n\
+         It discloses the loss, and the names and sizes of modules' outputs, weights, gradients and updates.",
+        folder.display()
+    ))
+}
+
 pub fn run(options: &Options, python: OsString) -> Result<i32> {
     if let Some(flag) = options.stray_flag() {
         anyhow::bail!("{flag} does not go with this format; see gradtape export --help");
     }
     let run = gradtape_debugger::attempts::open(&options.trace, options.attempt)?;
     run.spare(&options.output)?;
-    let ends = (&run, &options.force.output(&options.output)?);
+    let output = || options.force.output(&options.output);
     let done = match options.format {
-        Format::MemoryViz => timeline(options, ends, memory_viz, "https://pytorch.org/memory_viz")?,
-        Format::Perfetto => timeline(options, ends, perfetto, "https://ui.perfetto.dev")?,
-        Format::Python => script(options, ends, python)?,
-        Format::Safetensors => tensors(options, ends, python)?,
+        Format::MemoryViz => timeline(options, (&run, &output()?), memory_viz, "https://pytorch.org/memory_viz")?,
+        Format::Perfetto => timeline(options, (&run, &output()?), perfetto, "https://ui.perfetto.dev")?,
+        Format::Python => script(options, (&run, &output()?), python)?,
+        Format::Safetensors => tensors(options, (&run, &output()?), python)?,
+        Format::Tensorboard => histories(options, &run)?,
     };
     let _ = render::exported(&done, &run).write_to(io::stderr());
     Ok(0)

@@ -5,7 +5,7 @@
 
 use crate::args::Record;
 use crate::output::complain;
-use crate::{ending, killed};
+use crate::{Watcher, ending, killed};
 use anyhow::{Context, Result, bail};
 use gradtape_recorder::format::{Exit, Start};
 use gradtape_recorder::write::{FolderError, Launch, Process, begin_attempt};
@@ -75,8 +75,14 @@ pub fn record(options: &Record, python: &OsString) -> Result<(i32, Option<String
     command.envs(
         (!options.declared.harmless.is_empty()).then(|| ("GRADTAPE_HARMLESS", options.declared.harmless.join(","))),
     );
+    let steps = Vec::from_iter(options.keep.iter().map(u64::to_string));
+    command.envs((!steps.is_empty()).then(|| ("GRADTAPE_KEEP", steps.join(","))));
 
+    let own_job = job.clone();
+    let watcher =
+        (!options.quiet).then(|| Watcher::printing(options.output.clone(), move |start| start.job == own_job));
     let (outcome, saw_kill) = killed::watch(|| supervise(&mut command));
+    drop(watcher);
     let Ended { code, signal, pid } = outcome.map_err(|error| {
         // Left behind, the empty attempt would hide the one before it.
         let _ = std::fs::remove_dir(folder);

@@ -3,6 +3,7 @@
 //! This crate is internal to gradtape, and has no stable interface.
 
 mod args;
+mod ask;
 mod command;
 mod demo;
 mod devices;
@@ -21,9 +22,11 @@ mod survey;
 mod train;
 #[cfg(feature = "viewer")]
 mod view;
+mod watch;
 
 pub use diagnose::diagnosis_text;
-pub use gradtape_engine::raw::{parse_max_size, parse_size};
+pub use gradtape_engine::raw::{parse_max_size, parse_size, parse_step};
+pub use watch::Watcher;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
@@ -67,6 +70,9 @@ fn execute(command: Command, own_python: Option<OsString>) -> Result<i32> {
         Command::Diff(options) => diff::run(&options),
         Command::Export(options) => export::run(&options, python(&options.python)),
         Command::Report(options) => report::run(&options, python(&options.python)),
+        Command::Layers(options) => ask::layers(&options),
+        Command::Ops(options) => ask::ops(&options),
+        Command::Show(options) => ask::show(&options, python(&options.python)),
         Command::Info(options) => run_info(&options),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -30,6 +30,9 @@ pub struct Options {
     output: PathBuf,
     #[command(flatten)]
     force: Force,
+    /// For a run with no failure, the step to keep [default: that of its highest spike]
+    #[arg(long, value_name = "N")]
+    step: Option<u64>,
     /// Keep the whole step, with every weight that it reads and its batch
     #[arg(long, conflicts_with = "no_values")]
     full: bool,
@@ -79,8 +82,12 @@ pub fn run(options: &Options, python: OsString) -> Result<i32> {
     let run = gradtape_debugger::attempts::open(&options.source.trace, options.source.attempt)?;
     let output = options.force.output(&options.output)?;
     anyhow::ensure!(output.is_file(), "a report must go to a file, which {} is not", options.output.display());
-    let wishes =
-        report::Options { question: options.which.question(), full: options.full, values: options.values.values };
+    let wishes = report::Options {
+        question: options.which.question(),
+        full: options.full,
+        values: options.values.values,
+        step: options.step,
+    };
     let made = with_backends(&run, (python, options.imports.clone()), |all| report(&run, &wishes, all, &output))?;
     // From the file, so that the text tells what the file does.
     let packed = Run::open(&options.output, None)?;

@@ -199,10 +199,13 @@ pub fn train(model: &Model) -> Result<Result<i32>> {
 
 pub fn run(model: &Model) -> Result<i32> {
     let began = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs_f64();
-    let (outcome, (common, _)) = (train(model)?, model.parts());
+    let (common, _) = model.parts();
     let trace = common.flags.record.as_ref().filter(|_| !common.json);
     // In a container, every run has the same id.
-    let is_own = |start: &Start| start.pid == std::process::id() && start.unix_seconds >= began;
+    let is_own = move |start: &Start| start.pid == std::process::id() && start.unix_seconds >= began;
+    let watcher = trace.map(|trace| crate::Watcher::printing(trace.clone(), is_own));
+    let outcome = train(model)?;
+    drop(watcher);
     if let (Some(trace), Ok(INTERRUPTED)) = (trace, &outcome) {
         ending::tell(trace, is_own, std::process::id(), Exit { code: Some(INTERRUPTED.into()), ..Exit::default() })?;
     }

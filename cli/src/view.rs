@@ -3,9 +3,10 @@
 use crate::args::{DEFAULT_TRACE, Pane, Theme, View};
 use crate::output::CANNOT_ANSWER;
 use crate::render;
-use anyhow::{Error, Result};
-use gradtape_debugger::Run;
+use anyhow::{Error, Result, bail};
 use gradtape_debugger::diagnose::{Question, diagnose};
+use gradtape_debugger::{Node, Run};
+use gradtape_recorder::format::EventId;
 use gradtape_viewer::{self as viewer, Options};
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
@@ -52,7 +53,19 @@ pub fn run(view: &View, own_python: Option<OsString>, python: OsString) -> Resul
             &Question { failure: view.failure, ..Question::default() },
         )?;
     }
+    if let Some(trace) = view.trace.as_ref().filter(|_| view.step.is_some() || view.op.is_some()) {
+        let run = gradtape_debugger::attempts::open(trace, view.attempt)?;
+        let has_op = |op| run.ranks.iter().any(|rank| Node::get(rank, EventId(op)).is_some());
+        if let Some(op) = view.op.filter(|&op| !has_op(op)) {
+            bail!("the trace has no op {op}; `gradtape ops` lists a step's ops with their ids");
+        }
+        if let Some(step) = view.step.filter(|&step| run.ranks.iter().all(|it| it.steps.events_in(step).is_none())) {
+            bail!("the run ended before step {step}");
+        }
+    }
     let options = Options {
+        step: view.step,
+        op: view.op.map(EventId),
         trace: view.trace.clone(),
         other: view.other.clone(),
         attempt: view.attempt,
@@ -62,6 +75,7 @@ pub fn run(view: &View, own_python: Option<OsString>, python: OsString) -> Resul
             Pane::Values => viewer::Pane::Values,
             Pane::Memory => viewer::Pane::Memory,
             Pane::Run => viewer::Pane::Run,
+            Pane::Layers => viewer::Pane::Layers,
         }),
         theme: view.theme.map(|theme| viewer::Theme::from_dark_mode(matches!(theme, Theme::Dark))),
         python: Some(python),

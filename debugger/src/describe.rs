@@ -135,6 +135,12 @@ impl Node<'_> {
         self.tensor_facts(&output.tensor, None, output.stats.map(|stats| StatsFacts::new(&stats, has_digest)))
     }
 
+    /// One that is not finite, or else the first.
+    pub fn main_output(&self) -> Option<TensorFacts> {
+        let bad = self.outputs.iter().position(|output| output.stats.is_some_and(|stats| !stats.is_finite()));
+        (!self.outputs.is_empty()).then(|| self.output_facts(bad.unwrap_or(0)))
+    }
+
     /// The op in full, for a reader in another language.
     pub fn to_json(&self) -> Value {
         let mut op = json!(self.place());

@@ -26,6 +26,7 @@ mod gaps;
 pub mod graph;
 pub mod info;
 pub mod inspect;
+pub mod layers;
 pub mod memory;
 mod node;
 mod recheck;

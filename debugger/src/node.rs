@@ -5,6 +5,7 @@ use gradtape_recorder::format::*;
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::{self, Flow};
 use serde::Serialize;
+use serde::ser::SerializeStruct;
 use std::ops::{Deref, Range};
 use std::sync::{Arc, LazyLock};
 
@@ -34,22 +35,33 @@ impl Deref for Node<'_> {
 }
 
 /// When and where something happened, as a user would name it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Place {
     /// The op, or the event nearest to what no op did.
-    #[serde(skip)]
     pub event: EventId,
     pub step: u64,
     pub phase: &'static str,
     /// `None` if no op did it.
     pub op: Option<String>,
     pub module: Option<String>,
-    #[serde(skip)]
     pub module_class: Option<String>,
     pub file: Option<String>,
     pub line: Option<u32>,
     pub function: Option<String>,
     pub source: Option<String>,
+}
+
+impl Serialize for Place {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Place { event, step, phase, op, module, file, line, function, source, .. } = self;
+        let id = op.as_ref().map(|_| event.0);
+        let mut place = serializer.serialize_struct("Place", 9)?;
+        macro_rules! fields {
+            ($($field:ident),*) => { $(place.serialize_field(stringify!($field), &$field)?;)* };
+        }
+        fields!(id, step, phase, op, module, file, line, function, source);
+        place.end()
+    }
 }
 
 /// Whether a frame lies inside PyTorch itself.
@@ -171,6 +183,15 @@ impl<'r> Node<'r> {
     /// Whether it is part of a derivative that the framework has built in, and of no custom function.
     pub(crate) fn is_built_in_backward(&self) -> bool {
         self.phase() == Phase::Backward && self.rank.names.frames(self.site_facts().stack).next().is_none()
+    }
+
+    /// Whether its line is the user's to change. A built-in derivative has its forward op's.
+    pub(crate) fn is_written_by_user(&self) -> bool {
+        self.rank
+            .names
+            .site_frames(self.site)
+            .next()
+            .is_none_or(|frame| !frame.library || frame.file.ends_with("_tensor.py"))
     }
 
     /// The autograd node that ran it, as in `SqrtBackward0`.

@@ -1,12 +1,19 @@
 //! From a call of compiled code to the ops that it was run again as.
 
-use crate::Node;
+use crate::{Framework, Node};
+use gradtape_ops::Traits;
 use gradtape_recorder::format::{Graph, NameId, RunAgain, Tensor};
 
 impl<'r> Node<'r> {
     /// Whether it is a call of compiled code.
     pub(crate) fn is_region(&self) -> bool {
         self.def().graph.is_some()
+    }
+
+    /// The row of the op that the program called, which a compiler may have taken apart into this one and others.
+    pub(crate) fn called_traits(&self) -> &'static Traits {
+        let called = self.site_facts().called.and_then(|called| self.rank.names.op(called));
+        called.map_or_else(|| self.traits(), |def| Framework::of(self.rank).traits(&def.name))
     }
 
     pub(crate) fn graph(&self) -> Option<&'r Graph> {

@@ -121,3 +121,16 @@ pub fn buckets(rank: &Rank, shown: Range<usize>, most: usize) -> Vec<Bucket> {
     };
     (0..count).map(bucket).collect()
 }
+
+/// What follows it may be half written, or only the program's end.
+pub fn latest_trained_pass(rank: &Rank) -> usize {
+    rank.steps
+        .passes()
+        .iter()
+        .rposition(|numbered| numbered.pass.backward)
+        .unwrap_or(pass_count(rank).saturating_sub(1))
+}
+
+pub fn latest_trained_step(rank: &Rank) -> u64 {
+    rank.steps.passes().get(latest_trained_pass(rank)).map_or(0, |numbered| numbered.step)
+}

@@ -4,7 +4,7 @@ pub use crate::allocator::{Allocator, PaperDriver};
 pub use crate::device::free_main_memory;
 pub use crate::dispatch::{Op, Value};
 pub use crate::output::{Output, OutputError, STAMP};
-pub use crate::record::{embed_source, parse_max_size, parse_share, parse_size, typed_dtype, typed_path};
+pub use crate::record::{embed_source, parse_max_size, parse_share, parse_size, parse_step, typed_dtype, typed_path};
 pub use crate::recorded::{Lowered, complex_ops};
 pub use gradtape_gpu::plain_name as plain_device_name;
 

@@ -26,6 +26,33 @@ pub enum Special {
     UpdateScale,
     /// It raises if a solver's status is bad.
     CheckSolver,
+    /// It gives its input's values without their graph.
+    Detach,
+    /// It drops dimensions of size 1.
+    Squeeze,
+    /// It adds one.
+    Unsqueeze,
+}
+
+/// How an op squashes its input, as far as that can keep a model from learning.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum Activation {
+    /// It gives 0 and passes no gradient where its input is far below 0.
+    Rectifier,
+    Sigmoid,
+    Tanh,
+    Softmax,
+    LogSoftmax,
+    /// It is a loss that begins with a sigmoid of its own.
+    SigmoidLoss,
+}
+
+/// The values of a parameter outside which an op raises.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Accepts {
+    pub parameter: &'static str,
+    pub low: f64,
+    pub high: f64,
 }
 
 /// What an op does with its first argument.

@@ -83,6 +83,17 @@ pub enum Remedy {
     DropLongTargets,
 }
 
+impl Remedy {
+    /// Whether it changes the op's own line, by keeping a value away from where the op fails.
+    pub fn is_a_clamp(self) -> bool {
+        use Remedy::*;
+        let of_divisors = matches!(self, ClampDivisor | AddToDivisor | ClampBeforeReciprocal);
+        let of_logs = matches!(self, ClampBeforeLog | ClampLogArgument | ClampAboveMinusOne | ClampProbability);
+        let of_roots = matches!(self, ClampBeforeRoot | AddBeforeRoot | ClampBase | KeepPositive);
+        of_divisors || of_logs || of_roots || matches!(self, ClampCosine | ClampInsideOne | ClampAboveOne)
+    }
+}
+
 /// What a derivative does that can go wrong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub enum Derivative {

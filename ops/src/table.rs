@@ -26,6 +26,10 @@ const fn wrapping(positions: &'static str, along: Along) -> Indexing {
     Indexing { wraps: true, ..index(positions, "self", along) }
 }
 
+const fn within(parameter: &'static str, low: f64, high: f64) -> Accepts {
+    Accepts { parameter, low, high }
+}
+
 const OP: Traits = Traits::UNKNOWN;
 const MOVE: Traits = OP.moves().signs(Signs::Kept).bound(Bound::Input);
 const SHUFFLE: Traits = MOVE.saves(Saves::Nothing);
@@ -33,6 +37,8 @@ const SELECT: Traits = MOVE.selects();
 const CAST: Traits = SHUFFLE.copies().pointwise().decides(Decision::Cast);
 const CONSTANT: Traits = OP.bound(Bound::One);
 const RANDOM: Traits = OP.random(&[]);
+const DRAW: Traits = RANDOM.first(FirstArgument::Overwritten);
+const RECTIFIER: Traits = OP.activation(Activation::Rectifier).bound(Bound::Input);
 const LINEAR: Traits = OP.bound(Bound::Linear);
 const ARITHMETIC: Traits = LINEAR.syntax(Syntax::Operator);
 const ADD: Traits =
@@ -55,6 +61,7 @@ const MATMUL: Traits = PRODUCT.product(Product::Matrix).bound(Bound::Linear).row
 const ADD_TO_PRODUCT: Traits = OP.signs(Signs::KeptForFirstInput).first(FirstArgument::ScaledByBeta);
 const CONVOLUTION: Traits = OP.product(Product::Convolution);
 const SOFTMAX: Traits = OP.fails(Hazard::Softmax, UnmaskOnePosition);
+const SHARES: Traits = SOFTMAX.bound(Bound::One).floor(Floor::Zero).rows(Dependence::AlongDim).saves(Saves::Result);
 const ATTENTION_KERNEL: Traits = OP.product(Product::Attention).random(&["dropout_p"]);
 const ATTENTION: Traits = ATTENTION_KERNEL.fails(Hazard::Softmax, UnmaskOnePosition);
 const FUSED_ATTENTION: Traits = ATTENTION.rows(Dependence::PerSample).saves(Saves::Both);
@@ -101,16 +108,21 @@ table! {
     lift_fresh_copy = MOVE.copies().special(Special::Import);
 
     // Random numbers
-    rand | randn | randint | randperm | multinomial | poisson | binomial | standard_gamma | sample_dirichlet = RANDOM;
+    rand | randn | randint | randperm | binomial | standard_gamma | sample_dirichlet = RANDOM;
+    multinomial | poisson = RANDOM.accepts(&[within("self", 0.0, INF)]);
     rand_like | randn_like | randint_like = RANDOM.first(FirstArgument::ShapeOnly);
-    bernoulli | cauchy | exponential | geometric | log_normal | normal | random | uniform
-        = RANDOM.first(FirstArgument::Overwritten);
+    cauchy | exponential | geometric | log_normal | random | uniform = DRAW;
+    bernoulli = DRAW.accepts(&[within("self", 0.0, 1.0), within("p", 0.0, 1.0)]);
+    normal = DRAW.accepts(&[within("std", 0.0, INF)]);
     native_dropout
         = OP.random(&["train"]).special(Special::Dropout).bound(Bound::Dropout).rows(Dependence::Elementwise).saves(Saves::Nothing);
     rrelu_with_noise | rrelu_with_noise_functional = OP.random(&["training"]);
 
     // Views, and questions about a tensor
     unsafe_view | unsafe_split | unsafe_split_with_sizes | unsafe_chunk | reshape_alias | record_stream = OP.results(Results::Views);
+    detach = OP.special(Special::Detach);
+    squeeze = OP.special(Special::Squeeze);
+    unsqueeze = OP.special(Special::Unsqueeze);
     is_same_size | is_pinned = OP.first(FirstArgument::ShapeOnly);
     local_scalar_dense | item = OP.special(Special::Item).saves(Saves::Nothing);
 
@@ -206,18 +218,21 @@ table! {
     hypot = OP.derivative(DividesByRadius).saves(Saves::Both);
 
     // Activations
-    relu = OP.bound(Bound::Input).floor(Floor::Zero).saves(Saves::Result);
-    tanh = OP.bound(Bound::One).saves(Saves::Result);
-    sigmoid = OP.bound(Bound::One).floor(Floor::Zero).saves(Saves::Result);
+    relu = RECTIFIER.floor(Floor::Zero).saves(Saves::Result);
+    tanh = OP.activation(Activation::Tanh).bound(Bound::One).saves(Saves::Result);
+    sigmoid = OP.activation(Activation::Sigmoid).bound(Bound::One).floor(Floor::Zero).saves(Saves::Result);
     hardsigmoid = OP.bound(Bound::One);
-    gelu = OP.bound(Bound::Input).rows(Dependence::Elementwise);
-    silu | hardtanh | threshold_backward = OP.bound(Bound::Input);
+    gelu = RECTIFIER.rows(Dependence::Elementwise);
+    silu | hardtanh = RECTIFIER;
+    threshold_backward = OP.bound(Bound::Input);
     softplus = OP.rows(Dependence::Elementwise);
     leaky_relu = LINEAR.saves(Saves::Both);
     elu | celu = OP.saves(Saves::Both);
     log_sigmoid_forward = OP.scratch(&[1]);
-    softmax | safe_softmax = SOFTMAX.bound(Bound::One).floor(Floor::Zero).rows(Dependence::AlongDim).saves(Saves::Result);
-    log_softmax = SOFTMAX.bound(Bound::Input).signs(Signs::Kept).rows(Dependence::AlongDim).saves(Saves::Result);
+    softmax = SHARES.activation(Activation::Softmax);
+    safe_softmax = SHARES;
+    log_softmax = SOFTMAX.activation(Activation::LogSoftmax).bound(Bound::Input).signs(Signs::Kept)
+        .rows(Dependence::AlongDim).saves(Saves::Result);
     masked_softmax = SOFTMAX;
     gelu_backward | silu_backward | native_dropout_backward | embedding_dense_backward = LINEAR;
     tanh_backward | sigmoid_backward = OP.bound(Bound::Quadratic);
@@ -331,7 +346,9 @@ table! {
 
     // Losses
     mse_loss = MEAN_LOSS.rows(Dependence::Elementwise);
-    l1_loss | smooth_l1_loss | huber_loss | binary_cross_entropy | binary_cross_entropy_with_logits = MEAN_LOSS;
+    l1_loss | smooth_l1_loss | huber_loss = MEAN_LOSS;
+    binary_cross_entropy = MEAN_LOSS.accepts(&[within("self", 0.0, 1.0), within("target", 0.0, 1.0)]);
+    binary_cross_entropy_with_logits = MEAN_LOSS.activation(Activation::SigmoidLoss);
     nll_loss_forward | nll_loss2d_forward = CLASS_LOSS.selects().indexing(CLASSES);
     cross_entropy_loss = CLASS_LOSS;
     multi_margin_loss = LOSS.indexing(CLASSES);

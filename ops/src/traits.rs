@@ -71,6 +71,7 @@ columns! {
         random: &'static [&'static str],
         /// Where it gives integers or flags, those look sound whatever it was given.
         decides: Decision,
+        activation: Activation,
         hazard: Hazard,
         /// What helps when the hazard strikes.
         remedy: Remedy,
@@ -92,6 +93,7 @@ columns! {
         first: FirstArgument = FirstArgument::Read,
         /// Parameters that it updates while training, though its schema does not say so.
         updates: &'static [&'static str] = &[],
+        accepts: &'static [Accepts] = &[],
         results: Results = Results::Computed,
         /// Workspaces and reserves, by their place among the results.
         scratch: &'static [usize] = &[],

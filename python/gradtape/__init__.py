@@ -12,10 +12,11 @@ from gradtape._native import VERSION as __version__
 from gradtape._native import TraceError
 from gradtape._options import HarmError
 from gradtape._recording import keep, mark, record
-from gradtape._trace import Op, Pass, Stats, Step, Tensor, Trace, open
+from gradtape._trace import Layer, Op, Pass, Stats, Step, Tensor, Trace, diff, open
 
 __all__ = [
     "HarmError",
+    "Layer",
     "Op",
     "Pass",
     "Stats",
@@ -24,6 +25,7 @@ __all__ = [
     "Trace",
     "TraceError",
     "__version__",
+    "diff",
     "keep",
     "mark",
     "open",

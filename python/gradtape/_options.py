@@ -5,13 +5,15 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 PATH_VARIABLE = "GRADTAPE_RECORD"
 PARENT_VARIABLE = "GRADTAPE_PARENT_RECORDS"
 """Takes the place of the other once a process is recorded. Its children then are too, from when they train."""
 PARENT_PLACE_VARIABLE = "GRADTAPE_PARENT_PLACE"
 JOB_VARIABLE = "GRADTAPE_JOB"
+
+_Value = TypeVar("_Value")
 
 
 class HarmError(RuntimeError):
@@ -30,6 +32,7 @@ class Opening(NamedTuple):
     environment: dict[str, str]
     max_size: int | None
     tells_all: bool
+    keep: list[int]
 
 
 def as_text(text: str) -> str:
@@ -79,13 +82,20 @@ def as_max_size(size: int | str) -> int:
     return parse_max_size(str(size))
 
 
-def _size(variable: str, parse: Callable[[str], int]) -> int | None:
+def _parsed(variable: str, parse: Callable[[str], _Value]) -> _Value | None:
     text = os.environ.get(variable, "").strip()
     try:
         return parse(text) if text else None
     except ValueError as reason:
         say(f"{variable} is ignored: {reason}")
         return None
+
+
+def as_steps(steps: int | str | Iterable[int]) -> list[int]:
+    from gradtape._native import parse_step
+
+    listed = steps.split(",") if isinstance(steps, str) else steps if isinstance(steps, Iterable) else [steps]
+    return [parse_step(str(step)) for step in listed if str(step).strip()]
 
 
 @dataclass
@@ -100,6 +110,7 @@ class Options:
     max_size: int | None = None
     tells_all: bool = True
     """Whether to say that a failure will be replayable, and not only that it will not."""
+    keep: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if not 0 <= self.recheck <= 1:
@@ -119,6 +130,7 @@ class Options:
             "GRADTAPE_RECHECK": str(self.recheck),
             "GRADTAPE_MEMORY_LIMIT": str(self.memory_limit or ""),
             "GRADTAPE_MAX_SIZE": str(self.max_size or ""),
+            "GRADTAPE_KEEP": ",".join(map(str, self.keep)),
         }
 
     @classmethod
@@ -127,7 +139,8 @@ class Options:
         path = path.strip().strip('"')
         harmless = [place.strip() for place in os.environ.get("GRADTAPE_HARMLESS", "").split(",") if place.strip()]
         switches = _is_on("GRADTAPE_STOP_ON_HARM"), _is_on("GRADTAPE_EAGER"), _is_on("GRADTAPE_QUIET")
-        sizes = _size("GRADTAPE_MEMORY_LIMIT", as_bytes), _size("GRADTAPE_MAX_SIZE", as_max_size)
+        sizes = _parsed("GRADTAPE_MEMORY_LIMIT", as_bytes), _parsed("GRADTAPE_MAX_SIZE", as_max_size)
         # `gradtape record` prints the diagnosis itself, and silences only that.
         tells_all = not _is_on("GRADTAPE_QUIET") or os.environ["GRADTAPE_QUIET"] == "diagnosis"
-        return cls(path, harmless, *switches, _share("GRADTAPE_RECHECK"), *sizes, tells_all)
+        keep = _parsed("GRADTAPE_KEEP", as_steps) or []
+        return cls(path, harmless, *switches, _share("GRADTAPE_RECHECK"), *sizes, tells_all, keep)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from gradtape._native import new_job
-from gradtape._options import JOB_VARIABLE, Options, as_bytes, as_list, as_max_size, as_text, check_torch, say
+from gradtape._options import JOB_VARIABLE, Options, as_bytes, as_list, as_max_size, as_steps, as_text, check_torch, say
 
 if TYPE_CHECKING:
     from gradtape._torch._session import Session
@@ -24,6 +24,7 @@ def record(
     recheck: float = 0.0,
     memory_limit: int | str | None = None,
     max_size: int | str | None = None,
+    keep: int | Iterable[int] = (),
 ) -> Iterator[None]:
     """Records the PyTorch ops of a `with` block, and prints the diagnosis when the block ends.
 
@@ -31,7 +32,7 @@ def record(
 
     Args:
         path: The trace's folder.
-        harmless: Lines (`"train.py:41"`) and modules (`"encoder.attention"`) whose NaNs and Infs are no harm.
+        harmless: Lines (`"train.py:41"`) and modules (`"encoder.attention"`) whose NaNs, Infs or mistakes are meant.
         stop_on_harm: Raise `HarmError` at the first harm.
         eager: Turn `torch.compile` off, so that every op is recorded.
         quiet: Print only warnings, and no diagnosis.
@@ -39,6 +40,7 @@ def record(
         memory_limit: Raise `torch.OutOfMemoryError` as a device of this size would: bytes, or as in `"16GiB"`.
         max_size: The most that the trace may take: by default 16 GiB, or a quarter of the disk's free space if that
             is less. The oldest ops make room for new ones.
+        keep: The steps whose values to keep, so that they replay.
 
     Raises:
         FileExistsError: The path holds something other than a trace. Any other fault only ends the recording, with a
@@ -51,6 +53,7 @@ def record(
     limit = None if memory_limit is None else as_bytes(memory_limit)
     size = None if max_size is None else as_max_size(max_size)
     options = Options(os.fspath(path), as_list(harmless), stop_on_harm, eager, quiet, recheck, limit, size, not quiet)
+    options.keep = as_steps(keep)
     if _session.current is not None and _session.current.is_dormant():
         _session.current.finish(None)
     if _session.current is not None:

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -48,7 +48,11 @@ class Tensor:
     """What it is to the model, as in `parameter fc.weight`."""
     stats: Stats | None
     """None for a view that an op only made, for unwritten memory, and for most inputs that are part of a tensor."""
-    _source: tuple[Reader, int, bool, int] = field(repr=False, compare=False)
+    source: InitVar[tuple[Reader, int, bool, int]]
+
+    def __post_init__(self, source: tuple[Reader, int, bool, int]) -> None:
+        # It is no field, since `dataclasses.asdict`, which pandas calls, would copy it.
+        vars(self)["source"] = source
 
     def values(self) -> "torch.Tensor":
         """Computes the tensor by replaying its step up to this op, in another process.
@@ -58,7 +62,7 @@ class Tensor:
         """
         from gradtape._torch import _tensors
 
-        reader, op, is_output, index = self._source
+        reader, op, is_output, index = vars(self)["source"]
         data = _tensors.from_bytes(reader.values(op, is_output, index))
         dtype = _tensors.DTYPES[self.dtype]
         return data.view(dtype).reshape(self.shape) if len(data) else data.new_empty(self.shape, dtype=dtype)
@@ -124,15 +128,20 @@ def _ops(reader: Reader, first: int, end: int) -> Iterator[Op]:
 class Pass:
     """A micro-batch, a skipped update, a validation batch, or the whole of a plain step."""
 
+    step: int
     number: int
     loss: float | None
     gradient_norm: float | None
     loss_scale: float | None
+    learning_rate: float | None
     skipped: bool
-    _source: tuple[Reader, int, int] = field(repr=False, compare=False)
+    source: InitVar[tuple[Reader, int, int]]
+
+    def __post_init__(self, source: tuple[Reader, int, int]) -> None:
+        vars(self)["source"] = source
 
     def ops(self) -> Iterator[Op]:
-        return _ops(*self._source)
+        return _ops(*vars(self)["source"])
 
 
 @dataclass(frozen=True)
@@ -142,6 +151,23 @@ class Step:
 
     def ops(self) -> Iterator[Op]:
         return itertools.chain.from_iterable(each.ops() for each in self.passes)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A module or a parameter in one step. None is not measured, and Inf stands for a tensor that was not finite."""
+
+    step: int
+    name: str
+    kind: str
+    """`module` or `parameter`."""
+    output_rms: float | None = None
+    zero_share: float | None = None
+    weight_rms: float | None = None
+    gradient_norm: float | None = None
+    """Before clipping."""
+    update_ratio: float | None = None
+    """The size of the update, relative to the weight."""
 
 
 class Trace:
@@ -166,15 +192,23 @@ class Trace:
         """In order. Whatever ran after the last update is one more."""
 
         def as_pass(facts: dict[str, Any]) -> Pass:
-            figures = {key: _plain(facts[key]) for key in ("number", "loss", "gradient_norm", "loss_scale", "skipped")}
-            first, end = facts["events"]
-            return Pass(**figures, _source=(self._reader, first, end))
+            first, end = facts.pop("events")
+            return Pass(**{key: _plain(value) for key, value in facts.items()}, source=(self._reader, first, end))
 
         by_step = itertools.groupby(json.loads(self._reader.passes()), lambda facts: facts["step"])
         return tuple(Step(number, tuple(map(as_pass, passes))) for number, passes in by_step)
 
     def ops(self) -> Iterator[Op]:
         return itertools.chain.from_iterable(step.ops() for step in self.steps)
+
+    def passes(self) -> list[Pass]:
+        """Of all the steps, in order."""
+        return [each for step in self.steps for each in step.passes]
+
+    def layers(self, *names: str) -> list[Layer]:
+        """The history of the modules and parameters that have one of these in their names, or else of all."""
+        rows = self._reader.layers(list(names))
+        return [Layer(step, name, "parameter" if trains else "module", **known) for step, name, trains, known in rows]
 
     def op(self, id: int) -> Op:
         for found in _ops(self._reader, id, id + 1):
@@ -202,3 +236,20 @@ def open(
         TraceError: It is no trace, or has a newer format.
     """
     return Trace(Reader(os.path.expanduser(path), attempt, rank, sys.executable, as_list(imports)))
+
+
+def diff(
+    a: Trace | str | os.PathLike[str], b: Trace | str | os.PathLike[str], *, tolerance: float | str | None = None
+) -> dict[str, Any]:
+    """What `gradtape diff --json` prints.
+
+    Args:
+        a: A trace, or its path.
+        b: Another.
+        tolerance: Compare statistics and not bits: `"auto"`, or a share such as `1e-4`.
+    """
+    share = None if tolerance is None or tolerance == "auto" else float(tolerance)
+    if share is not None and not 0 <= share < 1:
+        raise ValueError(f'tolerance is "auto" or a number from 0 to below 1, not {tolerance}')
+    first, second = (it if isinstance(it, Trace) else open(it) for it in (a, b))
+    return dict(json.loads(first._reader.diff(second._reader, tolerance is not None, share)))

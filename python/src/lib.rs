@@ -4,6 +4,7 @@ mod opening;
 mod reader;
 mod termination;
 mod torch;
+mod watcher;
 
 use pyo3::prelude::*;
 
@@ -18,6 +19,8 @@ mod _native {
     use crate::reader::{Reader, TraceError};
     #[pymodule_export]
     use crate::torch::{Recorder, RegionCall, Threads, measure};
+    #[pymodule_export]
+    use crate::watcher::Watcher;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -36,6 +39,11 @@ mod _native {
     #[pyfunction]
     fn parse_max_size(text: &str) -> PyResult<u64> {
         gradtape_cli::parse_max_size(text).map_err(pyo3::exceptions::PyValueError::new_err)
+    }
+
+    #[pyfunction]
+    fn parse_step(text: &str) -> PyResult<u64> {
+        gradtape_cli::parse_step(text).map_err(pyo3::exceptions::PyValueError::new_err)
     }
 
     /// What NVML says of a GPU, with its errors since the first call.

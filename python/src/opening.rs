@@ -18,6 +18,7 @@ pub struct Opening {
     environment: Facts,
     max_size: Option<u64>,
     tells_all: bool,
+    keep: Vec<u64>,
 }
 
 impl Opening {
@@ -34,8 +35,15 @@ impl Opening {
         // Every rank has the same good news.
         let tells_all = self.tells_all && launch.rank == 0;
         let harmless = self.harmless.iter().map(|place| Harmless::parse(place)).collect();
-        let options =
-            Options { world_size, job: launch.job, restarts: launch.restarts, harmless, tells_all, ..options };
+        let options = Options {
+            world_size,
+            job: launch.job,
+            restarts: launch.restarts,
+            harmless,
+            tells_all,
+            keep: self.keep,
+            ..options
+        };
         let mut recording = Recording::new(Writer::within(&folder, Share::new(self.max_size, world_size))?, options);
         recording.summarise(Summary::Environment(self.environment));
         // A process that dies at once must not look like one that was never recorded.

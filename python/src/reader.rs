@@ -2,6 +2,8 @@
 
 use gradtape_debugger::describe::float_json;
 use gradtape_debugger::diagnose::Question;
+use gradtape_debugger::diff::{Tolerance, diff};
+use gradtape_debugger::layers::Layers;
 use gradtape_debugger::replay::{Backend, Cursor, EngineBackend, Operand, TorchBackend};
 use gradtape_debugger::{Error, Framework, Node, Run, attempts, info::info};
 use gradtape_recorder::Harmless;
@@ -10,6 +12,7 @@ use gradtape_recorder::read::{NumberedPass, OpenError, Rank};
 use pyo3::exceptions::{PyFileNotFoundError, PyValueError};
 use pyo3::prelude::*;
 use serde_json::{Value, json};
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
@@ -22,6 +25,8 @@ pub fn raise(error: Error) -> PyErr {
         _ => TraceError::new_err(error.to_string()),
     }
 }
+
+type LayerRow = (u64, String, bool, HashMap<&'static str, f32>);
 
 #[pyclass(frozen, module = "gradtape._native")]
 pub struct Reader {
@@ -78,10 +83,10 @@ impl Reader {
 
     fn passes(&self) -> String {
         let describe = |NumberedPass { step, number, pass, .. }: &NumberedPass| {
-            let [loss, gradient_norm, loss_scale] =
-                [pass.loss, pass.gradient_norm, pass.loss_scale].map(|value| value.map(float_json));
+            let [loss, gradient_norm, loss_scale, learning_rate] =
+                [pass.loss, pass.gradient_norm, pass.loss_scale, pass.learning_rate].map(|value| value.map(float_json));
             let events = [pass.first_event.0, pass.end_event.0];
-            json!({"step": step, "number": number, "events": events, "loss": loss, "gradient_norm": gradient_norm, "loss_scale": loss_scale, "skipped": pass.skipped})
+            json!({"step": step, "number": number, "events": events, "loss": loss, "gradient_norm": gradient_norm, "loss_scale": loss_scale, "learning_rate": learning_rate, "skipped": pass.skipped})
         };
         let Ok(rank) = self.rank() else { return json!([]).to_string() };
         let passes = match rank.steps.passes() {
@@ -96,6 +101,27 @@ impl Reader {
             all => all,
         };
         passes.iter().map(describe).collect::<Value>().to_string()
+    }
+
+    /// A row for each layer and step that has a value: the step, the layer's name, whether it is a parameter, and its measures.
+    fn layers(&self, py: Python<'_>, parts: Vec<String>) -> PyResult<Vec<LayerRow>> {
+        let rank = self.rank()?;
+        let layers = py.detach(|| Layers::asked(rank, &parts)).map_err(raise)?;
+        let rows = layers.steps.iter().enumerate().flat_map(|(column, &step)| {
+            layers.all().map(move |layer| {
+                let known = layer.measures().filter(|(_, series)| !series[column].is_nan());
+                let known = known.map(|(measure, series)| (measure.names()[0], series[column])).collect();
+                (step, layer.name.clone(), layer.is_parameter, known)
+            })
+        });
+        Ok(rows.filter(|row: &LayerRow| !row.3.is_empty()).collect())
+    }
+
+    fn diff(&self, py: Python<'_>, other: &Reader, is_tolerant: bool, share: Option<f64>) -> PyResult<String> {
+        let tolerance = is_tolerant.then(|| share.map_or(Tolerance::Auto, Tolerance::Share));
+        py.detach(|| diff(&self.run, &other.run, tolerance, |_, _| {}))
+            .map(|found| json!(found).to_string())
+            .map_err(raise)
     }
 
     /// The ops among a range of events.

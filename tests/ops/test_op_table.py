@@ -389,6 +389,38 @@ def dependence(call: Call) -> bool | None:
     return all(verdicts) if verdicts else None
 
 
+def activations(call: Call) -> bool | None:
+    kind = call.row.activation
+    if kind in (None, "SigmoidLoss") or not call.has_floats("self") or "min_val" in call.arguments:
+        return None
+    low, high = (call.filled(value, "self").values().double() for value in (-50, 50))
+    if kind in ("Softmax", "LogSoftmax"):
+        shares = call.results()[0].double()
+        sums = (shares if kind == "Softmax" else shares.exp()).sum(call.arguments["dim"])
+        return torch.allclose(sums, torch.ones_like(sums), atol=0.02)
+    ends = {"Rectifier": (0, 50), "Sigmoid": (0, 1), "Tanh": (-1, 1)}[kind]
+    return all(((found - end).abs() < 1e-6).all() for found, end in zip((low, high), ends, strict=True))
+
+
+def accepted_values(call: Call) -> bool | None:
+    def refuses(value: float, name: str) -> bool:
+        try:
+            call.with_one(value, name).results()
+        except RuntimeError:
+            return True
+        return False
+
+    verdicts = [
+        refuses(end + beyond, it["parameter"]) and not refuses(end - beyond, it["parameter"])
+        for it in call.row.accepts
+        if call.has_floats(it["parameter"]) and call.arguments[it["parameter"]].numel() > 1
+        if it["parameter"] != "self" or not call.op._schema.is_mutable
+        for end, beyond in [(it["low"], -0.25), (it["high"], 0.25)]
+        if end is not None
+    ]
+    return all(verdicts) if verdicts else None
+
+
 def domain(low: float, poles: list[float]) -> dict[str, Any]:
     return {"Domain": {"parameter": "self", "low": low, "high": None, "poles": poles}}
 
@@ -409,6 +441,8 @@ CHECKS: dict[Check, tuple[str, dict[str, Any]]] = {
     no_other_singular_points: ("aten.erfinv.default", {"hazard": None}),
     saved_tensors: ("aten.exp.default", {"saves": "Inputs"}),
     products: ("aten.mm.default", {"product": None}),
+    activations: ("aten.tanh.default", {"activation": "Sigmoid"}),
+    accepted_values: ("aten.bernoulli.default", {"accepts": [{"parameter": "self", "low": 0, "high": 0.5}]}),
     dependence: ("aten.cumsum.default", {"rows": "Elementwise"}),
 }
 for_each_check = pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)

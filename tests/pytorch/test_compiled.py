@@ -358,7 +358,9 @@ def test_a_failure_in_an_eager_optimizer_after_a_compiled_model_replays():
 
 def pytest_generate_tests(metafunc):
     if "nan_case" in metafunc.fixturenames:
-        cases = cases_in("nan")[:: 1 if metafunc.config.getoption("--full") else 7]
+        # PyTorch cannot differentiate compiled code twice.
+        cases = [case for case in cases_in("nan") if case.name != "nan/create_graph_half"]
+        cases = cases[:: 1 if metafunc.config.getoption("--full") else 7]
         metafunc.parametrize("nan_case", cases, ids=[case.name for case in cases])
 
 

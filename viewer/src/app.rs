@@ -144,6 +144,7 @@ impl Viewer {
         }
         // These were about the command line's trace alone.
         (self.options.failure, self.options.pane, self.problem) = (None, None, None);
+        (self.options.step, self.options.op) = (None, None);
     }
 
     fn ask(&mut self, purpose: Purpose) {

@@ -73,13 +73,14 @@ const TOPICS: [Topic; 3] = {
             "View",
             &[
                 (
-                    "Graph, values, memory, run or diff",
+                    "Graph, values, memory, run, diff or layers",
                     &[
                         plain(Key::Num1, Show(Pane::Graph)),
                         plain(Key::Num2, Show(Pane::Values)),
                         plain(Key::Num3, Show(Pane::Memory)),
                         plain(Key::Num4, Show(Pane::Run)),
                         plain(Key::Num5, Show(Pane::Diff)),
+                        plain(Key::Num6, Show(Pane::Layers)),
                     ],
                 ),
                 ("Fit the graph", &[plain(Key::F, Fit)]),

@@ -1,6 +1,7 @@
 //! What the window is opened with.
 
 use egui::Theme;
+use gradtape_recorder::format::EventId;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,6 +14,7 @@ pub enum Pane {
     Memory,
     Run,
     Diff,
+    Layers,
 }
 
 /// Records a run that fails at the given path.
@@ -26,6 +28,9 @@ pub struct Options {
     pub attempt: Option<u32>,
     /// Counting from 1.
     pub failure: Option<usize>,
+    /// Where to begin, if not at the answer. With both, it is the same op in that step.
+    pub step: Option<u64>,
+    pub op: Option<EventId>,
     /// By default, the one that shows the answer.
     pub pane: Option<Pane>,
     pub theme: Option<Theme>,

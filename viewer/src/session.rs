@@ -11,7 +11,7 @@ use crate::{Options, Pane};
 use egui::{CentralPanel, Frame, Panel, Ui};
 use gradtape_debugger::Run;
 use gradtape_debugger::diagnose::{Failure, Question, Verdict, diagnose};
-use gradtape_debugger::timeline::{pass_count, pass_index};
+use gradtape_debugger::timeline::{latest_trained_pass, pass_index};
 use gradtape_recorder::format::EventId;
 use gradtape_recorder::read::Trace;
 use std::sync::Arc;
@@ -33,6 +33,9 @@ pub struct Session {
     keeps_pane: bool,
     /// The failure that the selection last went to, or `Some(None)` for the end of a healthy run.
     shown: Option<Option<(u32, EventId)>>,
+    /// The op and the step that the command line asked for, until the selection has gone there.
+    asked: (Option<EventId>, Option<u64>),
+    layers: panes::layers::LayersPane,
     ops: panes::ops::OpList,
     inspector: panes::inspector::Inspector,
     timeline: panes::timeline::Timeline,
@@ -64,6 +67,8 @@ impl Session {
             shown: None,
             values: panes::values::ValuesPane::new(options.python.clone()),
             graph: Default::default(),
+            asked: (options.op, options.step),
+            layers: Default::default(),
             ops: Default::default(),
             inspector: Default::default(),
             timeline: Default::default(),
@@ -93,7 +98,7 @@ impl Session {
                 };
                 explorer.show_failure(failure.rank, &failure.place, flag, failure.trail.clone());
             }
-            None => explorer.go_to_pass(explorer.rank, latest_whole_pass(explorer)),
+            None => explorer.go_to_pass(explorer.rank, latest_trained_pass(explorer.rank())),
         }
     }
 
@@ -109,6 +114,24 @@ impl Session {
             self.go_to_answer();
             self.pane = if is_oom && !self.keeps_pane { Pane::Memory } else { self.pane };
         }
+    }
+
+    /// From the answer, and one move at a time, since a move to another step keeps to the selected op.
+    fn go_where_asked(&mut self, pool: &Pool) {
+        let explorer = &mut self.explorer;
+        if self.answer.is_none() || explorer.is_loading() || self.asked == (None, None) {
+            return;
+        }
+        match self.asked.0.take() {
+            Some(op) => explorer.go(op),
+            None => {
+                let events = self.asked.1.take().and_then(|step| explorer.rank().steps.events_in(step));
+                let is_elsewhere = |events: &std::ops::Range<EventId>| !events.contains(&explorer.event);
+                let pass = events.filter(is_elsewhere).map(|events| pass_index(explorer.rank(), events.start));
+                pass.into_iter().for_each(|pass| explorer.go_to_pass(explorer.rank, pass));
+            }
+        }
+        pool.unsettle();
     }
 
     /// The selection stays at the newest step, unless the user has taken it elsewhere or the run has failed.
@@ -127,10 +150,10 @@ impl Session {
         self.look = (self.look.0 + 1, now);
         let Some(run) = &*grown else { return };
         let explorer = &mut self.explorer;
-        let was_newest = pass_index(explorer.rank(), explorer.event) >= latest_whole_pass(explorer);
+        let was_newest = pass_index(explorer.rank(), explorer.event) >= latest_trained_pass(explorer.rank());
         (explorer.run, self.is_following) = (Arc::clone(run), can_grow(run));
         if was_newest && failure_of(&self.answer).is_none() {
-            explorer.go_to_pass(explorer.rank, latest_whole_pass(explorer));
+            explorer.go_to_pass(explorer.rank, latest_trained_pass(explorer.rank()));
         }
         pool.unsettle();
     }
@@ -193,6 +216,7 @@ impl Session {
             return comparison.show(ui, pool);
         }
         self.explorer.update(pool);
+        self.go_where_asked(pool);
         if self.is_following {
             self.follow(ui, pool);
         }
@@ -229,6 +253,7 @@ impl Session {
             Pane::Graph | Pane::Diff => self.graph.show(ui, pool, &mut self.explorer),
             Pane::Values => self.values.show(ui, pool, &self.explorer, requests),
             Pane::Memory => self.memory.show(ui, pool, &mut self.explorer, diagnosis),
+            Pane::Layers => self.layers.show(ui, pool, &mut self.explorer, requests),
             Pane::Run => self.facts.show(ui, pool, &mut self.explorer, requests),
         });
         // A click in one pane is for the others to show.
@@ -240,10 +265,4 @@ impl Session {
 
 pub fn can_grow(run: &Run) -> bool {
     run.ranks.iter().any(|rank| rank.end.is_none()) && run.trace.path.is_dir()
-}
-
-/// The latest pass that trained, since what follows it may be half written or only the program's end.
-fn latest_whole_pass(explorer: &Explorer) -> usize {
-    let passes = explorer.rank().steps.passes();
-    passes.iter().rposition(|numbered| numbered.pass.backward).unwrap_or(pass_count(explorer.rank()).saturating_sub(1))
 }

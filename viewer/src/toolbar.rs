@@ -35,6 +35,7 @@ fn identity(ui: &mut Ui, session: &mut Session) {
             Verdict::Healthy => ("Healthy", colours.good),
             Verdict::Nonfinite => ("Non-finite", colours.bad),
             Verdict::Oom => ("Out of memory", colours.bad),
+            Verdict::Suspect => ("Suspect", colours.warning),
             Verdict::Error => ("Error", colours.bad),
             Verdict::Corrupt => ("Corrupt result", colours.bad),
         };
@@ -79,10 +80,11 @@ pub fn show(ui: &mut Ui, mut session: Option<&mut Session>, recent: &[PathBuf], 
             };
             ui.spacing_mut().item_spacing.x = 2.0;
             if let Some(session) = &session {
-                ui.add_space((width / 2.0 - 150.0 - ui.cursor().left()).max(12.0));
+                ui.add_space((width / 2.0 - 180.0 - ui.cursor().left()).max(12.0));
                 let panes = [(Pane::Graph, "Graph"), (Pane::Values, "Values"), (Pane::Memory, "Memory")];
                 let diff = session.comparison.as_ref().map(|_| (Pane::Diff, "Diff"));
-                for (pane, name) in panes.into_iter().chain([(Pane::Run, "Run")]).chain(diff) {
+                for (pane, name) in panes.into_iter().chain([(Pane::Layers, "Layers"), (Pane::Run, "Run")]).chain(diff)
+                {
                     offer(ui, session.pane == pane, name, Command::Show(pane));
                 }
             }

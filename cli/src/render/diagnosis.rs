@@ -15,7 +15,7 @@ pub(super) fn type_text(tensor: &TensorFacts) -> String {
     format!("{}{:?}", tensor.dtype, tensor.shape)
 }
 
-fn elements_of(tensor: &TensorFacts) -> u64 {
+pub(super) fn elements_of(tensor: &TensorFacts) -> u64 {
     tensor.shape.iter().fold(1, |count, &size| count.saturating_mul(size))
 }
 
@@ -69,13 +69,7 @@ fn evidence(page: &mut Page, failure: &Failure) {
         shown.extend((total > shown.len() as u64).then(|| format!("{} more", total - shown.len() as u64)));
         rows.push(row("Elements", series(shown)));
     }
-    if let Some(source) = &failure.rows {
-        let sample = source.batch_row.map(|row| format!("row {row} of the batch, which is ")).unwrap_or_default();
-        rows.push(row(
-            "From",
-            format!("{sample}{} of the {} made at {}", source.index, source.tensor, source.place.short_line()),
-        ));
-    }
+    rows.extend(failure.rows.as_ref().map(|source| row("From", source.text())));
     if failure.has_diverged {
         let points: Vec<_> =
             failure.trend.iter().map(|point| format!("{}: {}", point.step, number(point.peak))).collect();
@@ -135,6 +129,7 @@ fn healthy(page: &mut Page, diagnosis: &Diagnosis) {
         (skipped_updates > 0).then(|| format!(" The gradient scaler skipped {}.", counted(skipped_updates, "update"))),
     );
     page.line(0, [(GOOD, diagnosis.clean_bill()), (PLAIN, " "), (PLAIN, &text)]);
+    diagnosis.coverage.losses().iter().for_each(|losses| page.heading(PLAIN, losses));
     diagnosis.memory.iter().for_each(|account| memory::review(page, account));
     remarks(page, "Near misses", &diagnosis.near_misses);
     remarks(page, "NaN and Inf that did no harm", &diagnosis.harmless);
@@ -172,7 +167,11 @@ fn next_steps(page: &mut Page, diagnosis: &Diagnosis, failure: &Failure, run: &R
     if cfg!(feature = "viewer") {
         commands.push((format!("gradtape view {trace}{which}"), "see it in the graph".to_owned()));
     }
-    if diagnosis.verdict == Verdict::Oom {
+    if diagnosis.verdict == Verdict::Suspect {
+        commands.push((format!("gradtape layers {trace}"), "see each layer over the run".to_owned()));
+        let declared = format!("gradtape diagnose {trace} --harmless {}", failure.place.short_line());
+        commands.extend(failure.place.line.map(|_| (declared, "if this is meant".to_owned())));
+    } else if diagnosis.verdict == Verdict::Oom {
         let command = format!("gradtape replay {trace}{which} --memory-limit SIZE");
         commands.push((command, "see whether another device would do".to_owned()));
     } else if !failure.is_absence
@@ -211,9 +210,13 @@ pub(super) fn findings(diagnosis: &Diagnosis) -> Page {
                 Verdict::Oom if failure.place.op.is_some() => " The op that failed:",
                 _ => "",
             };
-            page.heading(BAD, &format!("{}{lead}", failure.harm));
+            let is_suspect = diagnosis.verdict == Verdict::Suspect;
+            page.heading(BAD, &format!("{}{}{lead}", if is_suspect { "Suspect. " } else { "" }, failure.harm));
             page.gap();
-            origin(&mut page, failure, &diagnosis.coverage);
+            match is_suspect {
+                true => page.source("", &failure.place),
+                false => origin(&mut page, failure, &diagnosis.coverage),
+            }
             page.gap();
             page.paragraph(2, (PLAIN, ""), &failure.explanation);
             if let Some(advice) = &failure.advice {

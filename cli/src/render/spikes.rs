@@ -21,7 +21,14 @@ fn rows(spike: &Spike, trace: &str, names_rank: bool) -> Vec<(&'static str, Stri
         spike.batch.iter().enumerate().map(|(at, batch)| (if at == 0 { "Batch" } else { "" }, batch_text(batch)));
     let rank = if names_rank { format!(" --rank {}", spike.rank) } else { String::new() };
     let replay = spike.replayable.then(|| ("Replay", format!("gradtape replay {trace} --step {}{rank}", spike.step)));
-    began.into_iter().chain(batch).chain(spike.mark.clone().map(|mark| ("Latest mark", mark))).chain(replay).collect()
+    let sample = spike.rows.as_ref().map(|rows| ("Mostly from", rows.text()));
+    began
+        .into_iter()
+        .chain(batch)
+        .chain(sample)
+        .chain(spike.mark.clone().map(|mark| ("Latest mark", mark)))
+        .chain(replay)
+        .collect()
 }
 
 pub(super) fn spikes(page: &mut Page, diagnosis: &Diagnosis, trace: &str) {

@@ -1,6 +1,7 @@
 //! A diagnosis as the faces get it, and as its JSON has it.
 
 use super::failure::Failure;
+use super::origin::rows::Rows;
 use super::search::incident::Verdict;
 use super::spikes::BatchTensor;
 use crate::Place;
@@ -37,9 +38,20 @@ pub struct Coverage {
     pub steps: u64,
     pub ops: u64,
     pub skipped_updates: u64,
+    /// Of the first backward pass, and of the last.
+    pub first_loss: Option<f64>,
+    pub last_loss: Option<f64>,
     pub complete: bool,
     /// Why this is not the whole run, in a sentence. `None` if it is, or if a failure ended it.
     pub unfinished: Option<String>,
+}
+
+impl Coverage {
+    /// The first and the last, in a sentence.
+    pub fn losses(&self) -> Option<String> {
+        let [first, last] = [self.first_loss?, self.last_loss?].map(crate::words::number);
+        (self.steps > 1).then(|| format!("The loss went from {first} to {last}."))
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -89,6 +101,8 @@ pub struct Spike {
     /// That op's RMS over its usual one.
     pub growth: Option<f64>,
     pub batch: Vec<BatchTensor>,
+    /// The one sample that accounts for most of it.
+    pub rows: Option<Rows>,
     /// The program's latest mark.
     pub mark: Option<String>,
     pub replayable: bool,

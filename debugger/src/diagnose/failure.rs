@@ -55,6 +55,9 @@ pub struct Failure {
     /// The collective in which other ranks waited for this one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub waiting: Option<Waiting>,
+    /// For a run that does not learn, the names of those that it is about.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parameters: Option<Vec<String>>,
     /// Why memory ran out, and the lines that held it, the one to change first.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cause: Option<Cause>,

@@ -1,5 +1,6 @@
 //! Spikes of the loss or the gradient norm: which batch came in, and which module first gave more than usual.
 
+use super::origin::{outlier, rows};
 use crate::replay::{keyframe_holding, stored_element};
 use crate::{Node, Place, Run};
 use gradtape_kernels::Layout;
@@ -30,6 +31,7 @@ pub struct Spike<'r> {
     /// The first op of the graph that gave much more than in the passes before, and by what factor.
     pub began: Option<(Place, f64)>,
     pub batch: Vec<BatchTensor<Rows>>,
+    pub rows: Option<rows::Rows>,
     pub mark: Option<&'r str>,
     pub replayable: bool,
 }
@@ -126,13 +128,33 @@ fn as_batch(reader: &Node, tensor: &Tensor, first: EventId, growths: &[(Node, f6
     })
 }
 
-fn batch(rank: &Rank, events: Range<EventId>, growths: &[(Node, f64)]) -> Vec<BatchTensor<Rows>> {
-    let (mut seen, mut batch) = (FxHashSet::default(), Vec::new());
+/// Each with the op that reads it, and its place among that op's inputs.
+fn batch<'r>(
+    rank: &'r Rank,
+    events: Range<EventId>,
+    growths: &[(Node, f64)],
+) -> Vec<(BatchTensor<Rows>, Node<'r>, usize)> {
+    let (mut seen, mut batch, loaded) = (FxHashSet::default(), Vec::new(), rows::batches_around(rank, events.start));
+    let from_loader = |tensor: &Tensor| {
+        let copied =
+            || Some(Node::get(rank, tensor.writer?).filter(|it| it.traits().copies)?.inputs.last()?.tensor.storage);
+        let indices = loaded.get(&tensor.storage).or_else(|| loaded.get(&copied()?))?;
+        let first = indices.iter().take(MOST_ROWS as usize).map(|&index| index as f64);
+        Some(Rows::Picked(first.collect(), (indices.len() as u64).saturating_sub(MOST_ROWS)))
+    };
     let in_graph = Node::all_in(rank, events.clone()).filter(|node| node.node);
     for node in in_graph.filter(|node| node.phase() == Phase::Forward) {
-        let read = node.inputs.iter().filter(|input| input.access.reads()).map(|input| &input.tensor);
-        let fresh = read.filter(|it| it.label.is_none() && it.layout.numel() > 1 && seen.insert(it.storage));
-        batch.extend(fresh.filter_map(|tensor| as_batch(&node, tensor, events.start, growths)));
+        for (at, tensor) in
+            node.inputs.iter().enumerate().filter(|(_, it)| it.access.reads()).map(|(at, it)| (at, &it.tensor))
+        {
+            if tensor.label.is_none()
+                && tensor.layout.numel() > 1
+                && seen.insert(tensor.storage)
+                && let Some(found) = as_batch(&node, tensor, events.start, growths)
+            {
+                batch.push((BatchTensor { rows: from_loader(tensor).or(found.rows), ..found }, node.clone(), at));
+            }
+        }
     }
     batch.truncate(MOST_BATCH_TENSORS);
     batch
@@ -144,25 +166,45 @@ fn examine<'r>(rank: &'r Rank, spike: &'r format::Spike) -> Option<Spike<'r>> {
     let first = numbered.pass.first_event;
     let events = first..spike.before.clamp(first, EventId(first.0.saturating_add(MOST_EVENTS_READ)));
     let growths = growths(rank, events.clone());
+    let batch = batch(rank, events, &growths);
+    let by_loss = || {
+        let reduces = |node: &Node| {
+            node.inputs.first().is_some_and(|it| it.tensor.layout.numel() > 1)
+                && node.outputs.first().is_some_and(|it| it.tensor.layout.numel() == 1)
+        };
+        let mut grown = growths.iter().map(|(node, _)| node).filter(|node| node.node && node.phase() == Phase::Forward);
+        outlier::in_loss(grown.rfind(|node| reduces(node))?)
+    };
     Some(Spike {
+        rows: batch.iter().find_map(|(_, reader, input)| outlier::in_batch(reader, *input)).or_else(by_loss),
         recorded: spike,
         rank: rank.number,
         pass: numbered,
         began: beginning(&growths).map(|(node, growth)| (node.place(), *growth)),
-        batch: batch(rank, events, &growths),
+        batch: batch.into_iter().map(|(tensor, ..)| tensor).collect(),
         mark: records!(rank, Summary::Mark { before, text } if *before <= last => text.as_str()).next_back(),
         replayable: keyframe_holding(rank, last).is_some(),
     })
+}
+
+fn height(spike: &format::Spike) -> f64 {
+    let leaps = spike.loss.into_iter().chain(spike.gradient_norm);
+    leaps.map(|leap| (leap.value - leap.usual) / leap.usual.abs()).fold(0.0, f64::max)
+}
+
+/// The last event of the backward pass of a rank's highest spike, in a step or else in any. One with values goes first.
+pub fn highest(rank: &Rank, step: Option<u64>) -> Option<EventId> {
+    let all = records!(rank, Summary::Spike)
+        .filter_map(|spike| Some((EventId(spike.before.0.checked_sub(1)?), height(spike))));
+    let wanted = all.filter(|&(last, _)| step.is_none_or(|step| step == rank.steps.step_of(last)));
+    let has_values = |last| keyframe_holding(rank, last).is_some();
+    wanted.max_by(|a, b| has_values(a.0).cmp(&has_values(b.0)).then(a.1.total_cmp(&b.1))).map(|(last, _)| last)
 }
 
 /// The highest few, in the order of their steps, and how many there are in all.
 pub(super) fn spikes(run: &Run) -> (Vec<Spike<'_>>, usize) {
     let of_ranks = run.ranks.iter().flat_map(|rank| records!(rank, Summary::Spike).map(move |spike| (rank, spike)));
     let mut all = Vec::from_iter(of_ranks);
-    let height = |spike: &format::Spike| {
-        let leaps = spike.loss.into_iter().chain(spike.gradient_norm);
-        leaps.map(|leap| (leap.value - leap.usual) / leap.usual.abs()).fold(0.0, f64::max)
-    };
     all.sort_by(|a, b| height(b.1).total_cmp(&height(a.1)));
     let mut listed: Vec<_> = all.iter().take(MOST_SPIKES).filter_map(|(rank, spike)| examine(rank, spike)).collect();
     listed.sort_by_key(|spike| (spike.pass.step, spike.pass.number, spike.rank));

@@ -6,6 +6,7 @@
 mod agreement;
 mod align;
 mod cause;
+mod training;
 
 pub use agreement::Tolerance;
 pub use cause::{Kind, Parting, Side};
@@ -168,10 +169,12 @@ fn diff_ranks(ranks: [&Rank; 2], tolerance: Option<Tolerance>, progress: &mut im
         notes.push("This changed no result of the ops that both runs computed.".to_owned());
     }
     notes.extend((!lost.is_empty()).then(|| format!("Steps not compared, since ops are missing: {}.", ranges(&lost))));
+    let mut parting = parting.or(slight);
+    parting.iter_mut().for_each(|parting| training::explain(ranks, parting));
     Diff {
         identical: result == Likeness::Identical,
         result,
-        parting: parting.or(slight),
+        parting,
         agreed,
         unpaired,
         environment: environments(ranks[0], ranks[1]),

@@ -4,11 +4,13 @@ mod memory_viz;
 mod perfetto;
 mod pickle;
 mod python;
+mod tensorboard;
 mod tensors;
 
 pub use memory_viz::memory_viz;
 pub use perfetto::perfetto;
 pub use python::{Script, python};
+pub use tensorboard::{tensorboard, tensorboard_name};
 pub use tensors::{Selection, Tensors, one_tensor, safetensors};
 
 use crate::diagnose::{Question, diagnose};

@@ -1,7 +1,7 @@
 //! An op's tensors, or a batch, as a safetensors file.
 
 use crate::describe::label_text;
-use crate::diagnose::{Question, diagnose};
+use crate::diagnose::{Question, diagnose, highest_spike};
 use crate::inspect::Values;
 use crate::replay::{Backend, Cursor, Operand};
 use crate::{Error, Node, Run, STAMP, unanswerable};
@@ -18,8 +18,8 @@ pub enum Selection {
     Failure,
     /// Those of the op with this id.
     Op(u64),
-    /// What the model and the loss were given, in the pass where the failure began.
-    Batch,
+    /// What the model and the loss were given: in this step, or else where the failure began or the highest spike is.
+    Batch(Option<u64>),
 }
 
 pub struct Tensors {
@@ -126,15 +126,29 @@ pub fn safetensors(
     let id = match selection {
         Selection::Op(id) => Some(EventId(id)),
         Selection::Failure => rank.reproducer().map(|reproducer| reproducer.witness).or(guilty),
-        Selection::Batch => guilty,
+        Selection::Batch(step) => {
+            let in_step =
+                |step| rank.steps.passes_in(step).iter().find(|it| it.pass.backward).map(|it| it.pass.first_event);
+            let own = guilty.filter(|&op| step.is_none_or(|step| step == rank.steps.step_of(op)));
+            let pass = own
+                .or_else(|| highest_spike(rank, step))
+                .or_else(|| in_step(step?))
+                .and_then(|it| rank.steps.pass_of(it));
+            pass.and_then(|it| Node::all_in(rank, it.pass.first_event..it.pass.end_event).next_back())
+                .map(|node| node.id)
+        }
     };
     let Some(node) = id.and_then(|id| Node::get(rank, id)) else {
         return unanswerable(match selection {
             Selection::Op(id) => format!("the trace has no op with the id {id}"),
-            _ => "no op of this run failed; name one with --op".to_owned(),
+            Selection::Batch(Some(step)) => format!("the trace has no training pass in step {step}"),
+            Selection::Batch(None) => {
+                "no op of this run failed, and it has no spike; name a step with --step".to_owned()
+            }
+            Selection::Failure => "no op of this run failed; name one with --op".to_owned(),
         });
     };
-    let wanted = if matches!(selection, Selection::Batch) { batch(rank, node.id) } else { of_op(&node) };
+    let wanted = if matches!(selection, Selection::Batch(_)) { batch(rank, node.id) } else { of_op(&node) };
     let mut best: Vec<Result<Vec<u8>, Error>> = Vec::new();
     let count = |all: &[Result<_, _>]| all.iter().flatten().count();
     for backend in backends {
@@ -158,7 +172,7 @@ pub fn safetensors(
     }
     if views.is_empty() {
         let none = match selection {
-            Selection::Batch => "no batch had reached the model in the pass that failed",
+            Selection::Batch(_) => "no batch had reached the model in the pass that failed",
             _ => "that op has no tensor with values",
         };
         return unanswerable(missing.into_iter().next().unwrap_or(none.to_owned()));

@@ -11,5 +11,5 @@ mod sheet;
 
 pub use layered::Link;
 pub use scene::{Item, Scene, View};
-pub use search::Filter;
+pub use search::{Filter, ops_in_step};
 pub use sheet::{Group, Health, Member, Row, Sheet, SiteText, short_name};

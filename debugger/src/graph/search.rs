@@ -1,6 +1,7 @@
 //! Finding ops in a sheet, and in the steps beyond it.
 
 use super::{Row, Sheet};
+use crate::{Error, unanswerable};
 use bytesize::ByteSize;
 use gradtape_recorder::format::EventId;
 use gradtape_recorder::read::Rank;
@@ -81,5 +82,26 @@ impl Sheet {
             searched = next;
         }
         found
+    }
+}
+
+/// The ops of a step that pass a filter, causes first.
+pub fn ops_in_step(rank: &Rank, step: u64, filter: &Filter) -> Result<Vec<EventId>, Error> {
+    let Some(events) = rank.steps.events_in(step) else {
+        let last = rank.steps.passes().last().map_or(0, |last| last.step);
+        return unanswerable(format!("the run ended before step {step}; its last is {last}"));
+    };
+    let (mut found, mut next, mut has_ops) = (Vec::new(), events.start, false);
+    while let Some(window) = Some(Sheet::window(rank, next)).filter(|it| next < events.end && it.end > next) {
+        next = window.end;
+        let sheet = Sheet::flat(rank, window);
+        has_ops |= !sheet.rows.is_empty();
+        found.extend(sheet.search(filter).into_iter().map(|row| sheet.row(row).id));
+    }
+    match !has_ops && rank.is_rotated(events) {
+        true => {
+            unanswerable(format!("the ops of step {step} were rotated out; `gradtape layers` still has its layers"))
+        }
+        false => Ok(found),
     }
 }

@@ -188,7 +188,7 @@ impl Sheet {
     }
 
     /// With no groups yet.
-    pub(super) fn flat(rank: &Rank, events: Range<EventId>) -> Sheet {
+    pub(crate) fn flat(rank: &Rank, events: Range<EventId>) -> Sheet {
         let step = rank.steps.pass_of(events.start).map_or(0, |numbered| numbered.step);
         let shapes = vec![String::new()];
         let mut sheet = Sheet { rank: rank.number, step, events: events.clone(), shapes, ..Sheet::default() };

@@ -2,8 +2,10 @@
 
 mod detail;
 mod history;
+mod opened;
 mod values;
 
 pub use detail::{Detail, Operand, SourceLine};
 pub use history::{Sample, history};
+pub use opened::Opened;
 pub use values::{Cell, Histogram, Plane, Replayer, Values, way_to};

@@ -201,6 +201,7 @@ impl<'r> Inventory<'r> {
                 Event::Free { storage } => _ = self.free(storage, id, &mut visit),
                 Event::Allocator(ref step) => self.allocator_step(step, id, &mut visit),
                 Event::Op(_) => Node::new(rank, id, event).iter().for_each(|node| self.op(node, &mut visit)),
+                Event::Samples(_) => {}
             }
         });
         let end = end.min(rank.end_event());

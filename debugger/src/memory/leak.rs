@@ -25,6 +25,8 @@ pub enum Way {
     Graph,
     /// It is a small view of a large storage.
     View,
+    /// A custom function keeps its own result on its context, so that each holds the other.
+    Context,
     /// The program keeps one each time.
     Collection,
     /// It is replaced by a larger copy of itself.
@@ -253,8 +255,16 @@ fn describe(
     let layout = outputs.map(|output| &output.tensor).find(|it| it.storage == keeper.storage).map(|it| &it.layout);
     let storage = history.alive().find(|life| life.id == keeper.storage);
     let is_sliver = |life: &Life| layout.is_some_and(|it| dense_bytes(it) <= life.bytes / 2);
+    let variable = variable_of(history, keeper, main);
+    // Gradients are off in a custom function, whose ops still build a graph. What it saves properly, backward frees.
+    let builds_graph = history.calls.iter().any(|call| call.id == keeper.op && !call.outputs.is_empty());
+    let is_in_function = builds_graph && Node::get(rank, keeper.op).is_some_and(|op| !op.grad && !op.is_region());
+    let is_on_context = is_in_function
+        && variable.as_ref().is_none_or(|name| name.starts_with("ctx."))
+        && storage.is_some_and(|life| life.is_read_by_backward);
     let way = match main.is_concatenation {
         true => Way::Concatenation,
+        false if is_on_context => Way::Context,
         false if is_by_graph => Way::Graph,
         false if view.is_some() && storage.is_some_and(is_sliver) => Way::View,
         false => Way::Collection,
@@ -273,7 +283,7 @@ fn describe(
             shape: layout.map(ToString::to_string).or_else(|| storage?.shape_text()),
         },
         way,
-        variable: variable_of(history, keeper, main),
+        variable,
         since_step,
         per: if per_step { Period::Step } else { Period::Batch },
         growth_bytes: piled / if per_step { steps } else { main.rounds.max(1) },

@@ -83,6 +83,12 @@ impl Cursor {
         Ok((cursor, ready))
     }
 
+    /// It leaves out these storages, and with `only_copies` every op that does arithmetic.
+    pub(super) fn without(mut self, storages: &FxHashSet<EventId>, only_copies: bool) -> Cursor {
+        self.values.retain(|value| !storages.contains(&value.storage));
+        Cursor { only_copies, ..self }
+    }
+
     fn load(&mut self, rank: &Rank, value: &Value, backend: &mut dyn Backend) -> Result<(), Error> {
         let mut loaded = 0;
         for bytes in value.blocks.iter().map_while(|&block| rank.block(block)) {

@@ -4,6 +4,7 @@ use super::privacy::{Scrubber, without_tensors};
 use super::reduce::Reduced;
 use super::rounding::{DIGITS, Rounding, nearest, round_pass};
 use crate::Node;
+use crate::diagnose::parameter_counts;
 use crate::memory::Inventory;
 use crate::node::is_torch;
 use gradtape_recorder::format::*;
@@ -36,6 +37,10 @@ pub(super) struct Contents<'a> {
     pub guilty: Option<EventId>,
     /// The run's own numbers may go in.
     pub has_values: bool,
+    /// It is about a run that does not learn, and has the counts of its parameters.
+    pub has_counts: bool,
+    /// The last event of the spike that it is about.
+    pub spike: Option<EventId>,
 }
 
 /// What went into a report, for telling its user.
@@ -91,6 +96,8 @@ impl<W: Write> Packer<'_, W> {
                 self.named.extend(*device)
             }
             Event::Resize { .. } | Event::Free { .. } => {}
+            // Which samples a run has seen is the user's.
+            Event::Samples(_) => return Ok(()),
         }
         self.steps.insert(self.rank.steps.step_of(id));
         self.pack.add_event(id, event)
@@ -226,6 +233,10 @@ impl<W: Write> Packer<'_, W> {
                 self.named.extend(run.results.iter().flatten().flat_map(names_of));
                 self.named.extend(run.repeat.iter().flat_map(|repeat| &repeat.sites));
             }
+            Summary::Parameters(counts) => {
+                self.named.extend(counts.parameters.iter().flat_map(|it| [it.label, it.used, it.cleared]).flatten());
+                self.named.extend(counts.holders.iter().flat_map(|it| [it.made, it.step]).flatten());
+            }
             Summary::NearMiss(near) => _ = self.named.insert(near.site),
             Summary::Pass(pass) => self.named.extend(pass.memory.iter().flat_map(|usage| usage.device)),
             Summary::Census(census) => {
@@ -237,6 +248,14 @@ impl<W: Write> Packer<'_, W> {
         }
         match (&mut self.rounding, &mut record) {
             (Some(_), Summary::Pass(pass)) => round_pass(pass),
+            (Some(_), Summary::Parameters(it)) => {
+                it.parameters.iter_mut().for_each(|it| it.gradient_rms = nearest(it.gradient_rms))
+            }
+            (Some(_), Summary::Spike(spike)) => {
+                for Leap { value, usual } in spike.loss.iter_mut().chain(&mut spike.gradient_norm) {
+                    (*value, *usual) = (nearest(*value), nearest(*usual));
+                }
+            }
             (Some(_), Summary::NearMiss(near)) => near.share = nearest(near.share),
             (Some(rounding), Summary::Mismatch { digest, .. }) => *digest = rounding.digest(*digest),
             _ => {}
@@ -263,12 +282,18 @@ impl<W: Write> Packer<'_, W> {
                 Summary::Mark { .. } | Summary::NearMiss(_) | Summary::Note { .. } => true,
                 Summary::Sighting(sighting) => self.named.contains(&sighting.site),
                 Summary::RunAgain(run) => contents.has(run.call),
+                Summary::Spike(spike) => {
+                    contents.spike.is_some_and(|last| spike.before.0.checked_sub(1) == Some(last.0))
+                }
                 Summary::Variable(_) => contents.is_for_memory,
                 _ => false,
             };
             if is_kept {
                 self.record(record.clone())?;
             }
+        }
+        if let Some(counts) = parameter_counts(rank).filter(|_| contents.has_counts) {
+            self.record(Summary::Parameters(counts.clone()))?;
         }
         contents.symptoms.iter().try_for_each(|symptom| self.record(symptom.clone()))?;
         self.passes()

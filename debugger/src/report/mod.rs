@@ -19,8 +19,10 @@ mod upstream;
 pub(crate) use array::Array;
 pub use texts::{Texts, texts};
 
-use crate::diagnose::{Diagnosis, Evidence, Question, Verdict, diagnose, replay_request};
-use crate::replay::{Backend, Witness, replay};
+use crate::diagnose::{
+    Diagnosis, Evidence, Question, Verdict, diagnose, highest_spike, replay_request, sampled_events,
+};
+use crate::replay::{Backend, Request, Witness, replay};
 use crate::words::counted;
 use crate::{Error, Output, Run, unanswerable};
 use bytesize::ByteSize;
@@ -31,12 +33,15 @@ use privacy::Scrubber;
 use reduce::Reduction;
 use serde::Serialize;
 use std::io::BufWriter;
+use std::ops::Range;
 use tempfile::NamedTempFile;
 
 /// More evidence is added only while the file stays below this.
 const LARGEST_BYTES: u64 = 900_000;
 /// No more events than this could fit, so they are not tried.
 const MOST_EVENTS: u64 = 4 << 20;
+const STEPS_BEFORE_A_SPIKE: u64 = 4;
+const MOST_EVENTS_OF_A_SPIKE: u64 = 30_000;
 const TOO_LARGE: &str = "The failing op's inputs are too large to keep, or the trace cannot give them, so they are made up from their statistics.";
 pub(crate) const NEEDS_VALUES: &str =
     "Only the real values make the op fail: no made-up ones did. If you may share them, add --values.";
@@ -49,6 +54,8 @@ pub struct Options {
     pub full: bool,
     /// Keep the real values that the failing ops read, and exact statistics.
     pub values: bool,
+    /// In a run with no failure, the step to keep. By default it is that of the highest spike.
+    pub step: Option<u64>,
 }
 
 /// Whose values a report holds.
@@ -132,9 +139,28 @@ fn choices<'a>(rank: &Rank, diagnosis: &Diagnosis, evidence: &Evidence, base: Co
         let ranges = [just_before].into_iter().filter(|range| range.start > back_by(0).start).chain(ranges);
         return ranges.map(|range| Contents { is_for_memory: true, ..with_range(range) }).collect();
     }
+    if diagnosis.verdict == Verdict::Suspect {
+        let (base, sampled) = (Contents { has_counts: true, ..base }, sampled_events(rank));
+        let with = |count: usize| Contents {
+            ranges: [&base.ranges, &sampled[..count.min(sampled.len())]].concat(),
+            ..base.clone()
+        };
+        return [0, 1, usize::MAX].map(with).into();
+    }
     let searched = |contents| Contents { events: evidence.searched.clone(), ..contents };
     let core = Contents { events: evidence.core.clone(), ..base.clone() };
     vec![core, searched(base.clone()), searched(with_range(back_by(0))), searched(with_range(back_by(2)))]
+}
+
+/// The events of a step, with the few before that show what is usual, if they are not too many.
+fn around(rank: &Rank, step: u64) -> Result<Range<EventId>, Error> {
+    let Some(own) = rank.steps.events_in(step).filter(|events| !rank.is_rotated(events.clone())) else {
+        return unanswerable(format!("the trace has no ops of step {step}"));
+    };
+    let starts = (step.saturating_sub(STEPS_BEFORE_A_SPIKE)..step).filter_map(|step| rank.steps.events_in(step));
+    let start =
+        starts.map(|events| events.start).find(|start| own.end.0.saturating_sub(start.0) <= MOST_EVENTS_OF_A_SPIKE);
+    Ok(start.unwrap_or(own.start)..own.end)
 }
 
 /// How much of a diagnosis another one repeats, from 0 to 3.
@@ -222,8 +248,15 @@ pub(crate) fn draft(
         let op = rank.reproducer().map_or(witness.op, |reproducer| reproducer.witness);
         reduce::reduce(rank, Witness { op, ..witness }, backends, has_values)
     });
+    let spike = highest_spike(rank, options.step).filter(|_| failure.is_none());
+    let step = match (options.step, failure) {
+        (Some(_), Some(_)) => {
+            return unanswerable("--step is for a run with no failure; choose one of those with --failure");
+        }
+        (step, _) => step.or(spike.map(|last| rank.steps.step_of(last))),
+    };
     let keyframes = match options.full && !is_oom {
-        true => replay_request(run, &options.question)?.aim(run)?.plan.keyframes,
+        true => Request { step, ..replay_request(run, &options.question)? }.aim(run)?.plan.keyframes,
         false => Vec::new(),
     };
     let (reduced, note) = match &reduction {
@@ -242,7 +275,12 @@ pub(crate) fn draft(
         has_values,
         ..Contents::default()
     };
-    let mut choices = choices(rank, &diagnosis, &evidence, base);
+    let mut choices = match step {
+        Some(step) => {
+            vec![Contents { ranges: [base.ranges.clone(), vec![around(rank, step)?]].concat(), spike, ..base }]
+        }
+        None => choices(rank, &diagnosis, &evidence, base),
+    };
     if options.full && is_oom {
         choices.drain(..choices.len().saturating_sub(1));
     }

@@ -3,6 +3,7 @@
 mod endings;
 mod failures;
 mod forged;
+mod learning;
 mod memory;
 mod mistakes;
 mod programs;

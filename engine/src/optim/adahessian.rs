@@ -17,6 +17,7 @@ pub struct AdaHessian {
 
 impl AdaHessian {
     /// With betas of 0.9 and 0.999, an eps of 1e-4, and no decay. Rates near 0.1 are usual.
+    #[track_caller]
     pub fn new(parameters: Vec<Tensor>, learning_rate: f64) -> AdaHessian {
         let group = Group::new("AdaHessian", parameters, learning_rate);
         AdaHessian { group, betas: (0.9, 0.999), eps: 1e-4, weight_decay: 0.0 }

@@ -17,12 +17,14 @@ pub struct Adam {
 
 impl Adam {
     /// With betas of 0.9 and 0.999, an eps of 1e-8, and no decay.
+    #[track_caller]
     pub fn new(parameters: Vec<Tensor>, learning_rate: f64) -> Adam {
         let group = Group::new("Adam", parameters, learning_rate);
         Adam { group, betas: (0.9, 0.999), eps: 1e-8, weight_decay: 0.0, is_decoupled: false }
     }
 
     /// AdamW, with a decay of 0.01.
+    #[track_caller]
     pub fn adamw(parameters: Vec<Tensor>, learning_rate: f64) -> Adam {
         let group = Group::new("AdamW", parameters, learning_rate);
         Adam { group, weight_decay: 0.01, is_decoupled: true, ..Adam::new(Vec::new(), learning_rate) }

@@ -55,15 +55,18 @@ pub struct Group {
     name: &'static str,
     /// What the recording knows the optimizer as.
     id: Option<u32>,
+    holder: Option<u32>,
 }
 
 impl Group {
     /// `name` is the optimizer's in a recording. A parameter that is given twice counts once.
+    #[track_caller]
     pub fn new(name: &'static str, parameters: Vec<Tensor>, learning_rate: f64) -> Group {
+        let holder = if let Some(first) = parameters.first() { first.device().note_holder(&parameters) } else { None };
         let mut seen = FxHashSet::default();
         let distinct = parameters.into_iter().filter(|parameter| seen.insert(Arc::as_ptr(&parameter.0)));
         let states = distinct.map(|parameter| State { parameter, tensors: BTreeMap::new() }).collect();
-        Group { learning_rate, states, name, id: None }
+        Group { learning_rate, states, name, id: None, holder }
     }
 
     /// What it updates.
@@ -85,7 +88,9 @@ impl Group {
         }
         let device = self.states[0].parameter.device();
         self.id = self.id.or_else(|| device.note_optimizer(name));
-        self.id.into_iter().for_each(|id| device.note_update(id));
+        if let Some(id) = self.id {
+            device.note_update(id, self.holder, rate);
+        }
         Ok(())
     }
 

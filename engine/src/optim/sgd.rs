@@ -13,6 +13,7 @@ pub struct Sgd {
 
 impl Sgd {
     /// With no momentum and no decay.
+    #[track_caller]
     pub fn new(parameters: Vec<Tensor>, learning_rate: f64) -> Sgd {
         let group = Group::new("SGD", parameters, learning_rate);
         Sgd { group, momentum: 0.0, is_nesterov: false, weight_decay: 0.0 }

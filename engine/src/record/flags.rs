@@ -44,6 +44,9 @@ pub struct Flags {
     /// Room in the trace for batches. Any step replays for as long as they fit [default: 512MiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, hide_short_help = true)]
     pub keep_batches: Option<u64>,
+    /// Keep the values of these steps, such as 100,200, even once the batches have outgrown their room
+    #[arg(long, value_name = "STEPS", env = "GRADTAPE_KEEP", hide_env = true, value_delimiter = ',', value_parser = parse_step, hide_short_help = true)]
+    pub keep: Vec<u64>,
     /// While recording, run this share of ops twice and compare the bits, to catch faulty hardware
     #[arg(long, value_name = "SHARE", value_parser = super::parse_share, requires = "record", hide_short_help = true)]
     pub recheck: Option<f64>,
@@ -97,6 +100,11 @@ pub fn typed_dtype(allowed: &'static [DType]) -> impl TypedValueParser<Value = D
     };
     let named = move |typed: String| allowed.iter().copied().find(|dtype| value(dtype).matches(&typed, true));
     PossibleValuesParser::new(allowed.iter().map(value)).try_map(move |typed| named(typed).ok_or("it is no dtype"))
+}
+
+/// One of a list, as in `100, 200`.
+pub fn parse_step(text: &str) -> Result<u64, &'static str> {
+    text.trim().replace('_', "").parse().map_err(|_| "give steps as whole numbers with commas between, such as 100,200")
 }
 
 /// A size that a trace can keep to.

@@ -11,7 +11,7 @@ mod recheck;
 mod sites;
 mod training;
 
-pub use flags::{Flags, parse_max_size, parse_size, typed_dtype, typed_path};
+pub use flags::{Flags, parse_max_size, parse_size, parse_step, typed_dtype, typed_path};
 pub use ops::{DTYPE_NAMES, GENERATOR_BYTES};
 pub use recheck::parse_share;
 pub use sites::embed_source;
@@ -224,7 +224,16 @@ impl Device {
         let (usual, source, tells_all) = (Budgets::default(), "engine".to_owned(), flags.tells_all);
         let budgets = Budgets { batches: flags.keep_batches.unwrap_or(usual.batches), ..usual };
         let job = std::env::var(Launch::JOB_VARIABLE).unwrap_or_else(|_| Launch::new_job());
-        let options = Options { source, world_size: 1, job, budgets, runs_on: true, tells_all, ..Options::default() };
+        let options = Options {
+            source,
+            world_size: 1,
+            job,
+            budgets,
+            keep: flags.keep.clone(),
+            runs_on: true,
+            tells_all,
+            ..Options::default()
+        };
         let share = Share::new(flags.max_size, 1);
         let mut recording = Recording::new(Writer::within(&folder, share).map_err(|cause| cannot(&cause))?, options);
         panics::watch();

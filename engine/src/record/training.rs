@@ -4,7 +4,7 @@ use super::Locked;
 use crate::context::{Context, Line};
 use crate::{Device, Tensor};
 use gradtape_recorder::format::{NameId, OpDef, Role};
-use gradtape_recorder::record::Route;
+use gradtape_recorder::record::{Optimizing, Route};
 use std::panic::Location;
 
 impl Locked<'_> {
@@ -61,8 +61,29 @@ impl Device {
         self.record(|locked| locked.recorder.recording.new_optimizer(name, 0))
     }
 
-    pub(crate) fn note_update(&self, optimizer: u32) {
-        self.record(|locked| locked.with_host(|recording, host| recording.optimizer_stepped(optimizer, None, host)));
+    /// The program is making an optimizer of these. Returns the number that the recording knows it by.
+    #[track_caller]
+    pub(crate) fn note_holder(&self, parameters: &[Tensor]) -> Option<u32> {
+        let (context, line) = (Context::current(), Location::caller());
+        let own = Vec::from_iter(parameters.iter().filter(|it| it.device().is(self) && it.requires_grad()));
+        self.record(|locked| {
+            let site = locked.site_of("gradtape.optimizer", &context, line);
+            let holder = locked.recorder.recording.optimizer_made(Some(site));
+            let held = own.into_iter().map(|parameter| (locked.operand(parameter), None)).collect();
+            locked.recorder.recording.optimizing(Optimizing::Holds(holder, held));
+            holder
+        })
+    }
+
+    #[track_caller]
+    pub(crate) fn note_update(&self, optimizer: u32, holder: Option<u32>, learning_rate: f64) {
+        let (context, line) = (Context::current(), Location::caller());
+        self.record(|locked| {
+            let (site, learning_rate) = (locked.site_of("gradtape.optimizer", &context, line), Some(learning_rate));
+            let stepped = holder.map(|holder| Optimizing::Stepped { holder, site, learning_rate });
+            stepped.into_iter().for_each(|stepped| locked.recorder.recording.optimizing(stepped));
+            locked.with_host(|recording, host| recording.optimizer_stepped(optimizer, None, host));
+        });
     }
 
     /// The program has made a tensor of its own data.

@@ -88,7 +88,7 @@ class Bridge:
     def opening(self) -> tuple[Opening, Threads, int | None]:
         options = self._session.options
         place, facts = _collectives.place_in_world(), _environment.describe(options.memory_limit)
-        limits = options.max_size, options.tells_all
+        limits = options.max_size, options.tells_all, options.keep
         opening = Opening(options.path, place, _processes.worker(), options.harmless, facts, *limits)
         return opening, _threads.threads(), options.memory_limit
 

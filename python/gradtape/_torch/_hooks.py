@@ -1,4 +1,4 @@
-"""What the dispatch mode cannot see: backward calls, optimizer steps, new threads, and values that leave PyTorch."""
+"""What the dispatch mode cannot see: backward calls, new threads, and values that leave PyTorch."""
 
 import contextlib
 import functools
@@ -12,9 +12,6 @@ import torch
 from torch._C import DisableTorchFunction
 from torch.compiler import is_compiling
 from torch.nn.modules.module import register_module_buffer_registration_hook
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from gradtape._torch import _tensors
 from gradtape._torch._endings import watch_thread
@@ -42,6 +39,7 @@ def _watch_backward(session: "Session", original: Function) -> Function:
             return gradients
         finally:
             retained, created = args[1:3] if len(args) > 2 else (False, False)
+            session.optimizers.backward_ends()
             with DisableTorchFunction():
                 session.recorder.backward_ends(_unwrapped(gradients or ()), bool(retained), bool(created))
 
@@ -119,72 +117,6 @@ def _watch_buffers(session: "Session", module: torch.nn.Module, attribute: str, 
             session.recorder.buffer_replaced(buffer, session.naming.name_member(module, attribute))
 
 
-def _mark_closure(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A closure runs inside `step`, yet its ops are forward ones."""
-    if is_compiling():
-        return None
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if not callable(closure):
-        return None
-
-    @functools.wraps(closure)
-    def closure_of_the_program(*args: Any, **kwargs: Any) -> Any:
-        return closure(*args, **kwargs)
-
-    if len(args) > 1:
-        return (args[0], closure_of_the_program, *args[2:]), kwargs
-    return args, kwargs | {"closure": closure_of_the_program}
-
-
-class _Steps:
-    """Tells the recorder of each optimizer step that really updated."""
-
-    def __init__(self, session: "Session") -> None:
-        self._session = session
-        self._ids = WeakIdKeyDictionary()
-        self._labelled = WeakIdKeyDictionary()
-
-    def after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if is_compiling():
-            return
-        # The hooks nest when a step calls another, and only the outermost counts.
-        step = sys._getframe(1)
-        frame = step.f_back
-        while frame is not None and frame.f_code is not step.f_code:
-            frame = frame.f_back
-        if frame is None and (capture := self._session.cuda_graphs.capture):
-            capture.after_each_replay.append(functools.partial(self._stepped, optimizer))
-        elif frame is None:
-            self._stepped(optimizer)
-
-    def _stepped(self, optimizer: Optimizer) -> None:
-        with self._session.shielded(), _tensors.own_work():
-            self._record(optimizer)
-        self._session.calls.release()
-
-    def _record(self, optimizer: Optimizer) -> None:
-        # A fused optimizer is told of the scaler's verdict, and may then step without changing anything.
-        skipped = getattr(optimizer, "found_inf", None)
-        recorder, states = self._session.recorder, getattr(optimizer, "state", {})
-        if optimizer not in self._ids:
-            first, earlier = next(iter(states.values()), None), 0
-            # Both may be on a GPU, and reading them would end a capture.
-            if isinstance(first, dict) and not _tensors.is_capturing():
-                earlier = max(int(first.get("step", 1)) - (not skipped), 0)
-            self._ids[optimizer] = recorder.new_optimizer(type(optimizer).__name__, earlier)
-        tensors = []
-        if self._labelled.get(optimizer) != (id(states), len(states)):
-            self._labelled[optimizer] = id(states), len(states)
-            for parameter, state in states.items():
-                if isinstance(parameter, torch.Tensor) and isinstance(state, dict):
-                    name = self._session.naming.name_parameter(parameter) or "a parameter"
-                    for key, value in state.items():
-                        tensors += [
-                            (it, f"{key} of {name}") for it in _tensors.inner_tensors(value) if torch.is_tensor(it)
-                        ]
-        recorder.optimizer_stepped(self._ids[optimizer], tensors, skipped)
-
-
 def install(session: "Session", undo: contextlib.ExitStack) -> None:
     for owner, name, wrap in [
         (torch.autograd, "_engine_run_backward", functools.partial(_watch_backward, session)),
@@ -200,8 +132,6 @@ def install(session: "Session", undo: contextlib.ExitStack) -> None:
         undo.enter_context(wrapped(owner, name, wrap))
     hide_from_compiler(_inside_backward)
     # These never call back into the program.
-    for function in (_unwrapped, _watch_buffers, _mark_closure, _Steps.after_step):
+    for function in (_unwrapped, _watch_buffers):
         hide_from_compiler(function, and_its_calls=True)
     undo.enter_context(register_module_buffer_registration_hook(functools.partial(_watch_buffers, session)))
-    undo.enter_context(register_optimizer_step_pre_hook(_mark_closure))
-    undo.enter_context(register_optimizer_step_post_hook(_Steps(session).after_step))

@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from typing import NoReturn
 
@@ -23,8 +24,10 @@ from gradtape._torch._compiled._cuda_graphs import CudaGraphs
 from gradtape._torch._endings import Ending, ProcessEnding, frames_of, signal_handled_in
 from gradtape._torch._mode import RecordingMode
 from gradtape._torch._naming import Naming
+from gradtape._torch._optimizers import Optimizers
 from gradtape._torch._patching import wrapped
 from gradtape._torch._recheck import Rechecker
+from gradtape._torch._samples import Samples
 from gradtape._watchdog import Watchdog
 
 _LONGEST_MESSAGE = 20_000
@@ -39,6 +42,7 @@ class Session:
         self.naming = Naming()
         self.allocator = Allocator(options.memory_limit)
         self.calls, self.cuda_graphs = Calls(self), CudaGraphs(self)
+        self.optimizers = Optimizers(self)
         self.recorder = _native.Recorder(Bridge(self), options.stop_on_harm, dormant)
         dispatch = self.recorder.dispatch
         self.mode = RecordingMode(Rechecker(self, dispatch) if options.recheck else dispatch)
@@ -50,6 +54,8 @@ class Session:
         self._closed = self._gave_up = self._has_ending = self._finished = False
         self._thread, self._process = threading.get_ident(), os.getpid()
         self._watchdog: Watchdog | None = None
+        self._watcher: _native.Watcher | None = None
+        self._began = time.time()
 
     def start(self) -> None:
         global current
@@ -59,6 +65,8 @@ class Session:
             if self.options.eager and not self._dormant:
                 self.notice("torch.compile is off for this run, as asked, so that every op is recorded.")
             _hooks.install(self, undo)
+            self.optimizers.install(undo)
+            Samples(self).install(undo)
             _compiler.install(self, undo)
             self.cuda_graphs.install(undo)
             _endings.install(self, undo)
@@ -98,6 +106,8 @@ class Session:
         self.recorder.watch_for_signals()
         if world_size > 1:
             self.watchdog()
+        if rank == 0 and not self.options.quiet:
+            self._watcher = _native.Watcher(self.options.path, self._began, say)
         os.environ.pop(PATH_VARIABLE, None)
         os.environ.update(self.options.for_children() | {PARENT_PLACE_VARIABLE: f"{rank}/{world_size}"})
 
@@ -164,6 +174,8 @@ class Session:
         current = None
         if self._watchdog is not None:
             self._watchdog.stop()
+        if self._watcher is not None:
+            self._watcher.stop()
         self._undo.close()
 
     def finish(self, ending: Ending | None, *, is_at_exit: bool = False) -> None:
@@ -193,6 +205,8 @@ class Session:
         """Runs in the child, which gets a session of its own."""
         is_recorded = self._attempt is not None
         self.recorder.abandon()
+        if self._watcher is not None:
+            self._watcher.abandon()
         self._closed, self._finished, self._attempt = True, True, None
         self._detach()
         _threads.threads.cache_clear()

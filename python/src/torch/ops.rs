@@ -89,6 +89,7 @@ impl Ops {
         let mut call = cx.recording.new_call(site.id);
         (call.op.thread, call.is_beyond_engine) = (thread, schema.is_beyond_engine);
         call.op.grad = bridge.is_grad_enabled.bind(py).call0()?.is_truthy()?;
+        call.op.inference = !call.op.grad && bridge.is_inference_mode.bind(py).call0()?.is_truthy()?;
         call.forward = site.node.as_ref().and_then(|node| node.forward).map(|(op, _)| op);
         let (collective, access) = schema.collective.then(|| self.groups.begin(invocation, cx)).transpose()?.unzip();
         call.op.collective = collective;

@@ -16,7 +16,7 @@ use super::tensors::Tensors;
 use crate::opening::Opening;
 use crate::termination::before_a_signal_kills;
 use gradtape_recorder::format::{Exit, Facts, NameId, OpDef, Quiet, Raised, Repeat, Role, Summary};
-use gradtape_recorder::record::{Host, Options, Recording, Route};
+use gradtape_recorder::record::{Host, Optimizing, Options, Recording, Route};
 use pyo3::exceptions::{PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
@@ -399,6 +399,56 @@ impl Recorder {
             let skipped = tensors.values_among(&[skipped], cx)?.pop();
             cx.with_host(|recording, host| recording.optimizer_stepped(optimizer, skipped, host));
             errors.optimizer_stepped(tensors, cx)
+        })
+    }
+
+    /// The number of an optimizer that the program is making here, or else has made.
+    fn optimizer_made(&self, py: Python<'_>, is_made_here: bool) -> PyResult<Option<u32>> {
+        self.record(py, |Parts { ops, tensors, .. }, cx| {
+            let site = is_made_here.then(|| ops.site_of("gradtape.optimizer", tensors, cx)).transpose()?;
+            Ok(cx.recording.optimizer_made(site))
+        })
+    }
+
+    /// Each parameter comes with its learning rate.
+    fn optimizer_holds<'py>(
+        &self,
+        py: Python<'py>,
+        holder: u32,
+        parameters: Vec<(Bound<'py, PyAny>, Option<f64>)>,
+    ) -> PyResult<()> {
+        self.act(py, |Parts { tensors, .. }, cx| {
+            let mut held = Vec::new();
+            for (parameter, rate) in parameters {
+                held.extend(tensors.operand(&parameter, cx)?.map(|view| (view, rate)));
+            }
+            cx.recording.optimizing(Optimizing::Holds(holder, held));
+            Ok(())
+        })
+    }
+
+    fn holder_stepped(&self, py: Python<'_>, holder: u32, learning_rate: Option<f64>) -> PyResult<()> {
+        self.act(py, |Parts { ops, tensors, .. }, cx| {
+            let site = ops.site_of("gradtape.optimizer", tensors, cx)?;
+            cx.recording.optimizing(Optimizing::Stepped { holder, site, learning_rate });
+            Ok(())
+        })
+    }
+
+    fn will_clear_gradients(&self, py: Python<'_>) -> PyResult<()> {
+        self.act(py, |Parts { ops, tensors, .. }, cx| {
+            let site = ops.site_of("gradtape.optimizer", tensors, cx)?;
+            cx.recording.optimizing(Optimizing::Clears(site));
+            Ok(())
+        })
+    }
+
+    /// Each tensor has a row for each of these places in a data set.
+    fn samples<'py>(&self, py: Python<'py>, batch: Vec<Bound<'py, PyAny>>, indices: Vec<u64>) -> PyResult<()> {
+        self.act(py, |Parts { tensors, .. }, cx| {
+            let storages = tensors.values_among(&batch, cx)?.iter().map(|view| view.storage).collect();
+            cx.recording.samples(storages, indices);
+            Ok(())
         })
     }
 

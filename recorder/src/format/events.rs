@@ -22,6 +22,14 @@ pub enum Event {
         storage: EventId,
     },
     Allocator(AllocatorEvent),
+    Samples(Samples),
+}
+
+/// A data loader has given a batch. Each of its storages has a row for each of these places in the data set.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Samples {
+    pub storages: Vec<EventId>,
+    pub indices: Vec<u64>,
 }
 
 impl Record for Event {
@@ -43,6 +51,9 @@ pub struct Op {
     /// It added a node to an autograd graph, which may keep its tensors alive.
     #[serde(default, skip_serializing_if = "is_default")]
     pub node: bool,
+    /// It ran in inference mode, so autograd refuses its results.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub inference: bool,
     /// The op that this one differentiates.
     #[serde(default, skip_serializing_if = "is_default")]
     pub forward: Option<EventId>,
@@ -205,6 +216,7 @@ impl Event {
             }
             Event::Resize { storage, .. } | Event::Free { storage } => visit(storage),
             Event::Allocator(event) => event.op.iter_mut().chain(&mut event.storage).for_each(visit),
+            Event::Samples(samples) => samples.storages.iter_mut().for_each(visit),
             Event::Storage { .. } => {}
         }
     }

@@ -1,6 +1,9 @@
 //! The summary: a few records a pass, kept for the whole run, from which every question starts.
 
-use super::{Census, EventId, MemoryFault, NameId, Record, RunAgain, Stream, Tensor, Usage, Variable, is_default};
+use super::{
+    Census, EventId, Layers, MemoryFault, NameId, Parameters, Record, RunAgain, Stream, Tensor, Usage, Variable,
+    is_default,
+};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -31,6 +34,8 @@ pub enum Summary {
     NearMiss(NearMiss),
     Spike(Spike),
     RunAgain(RunAgain),
+    Parameters(Parameters),
+    Layers(Layers),
     Error(Raised),
     /// The last error that an op raised, if no update followed it. It matters only if the process then fails.
     Caught(Raised),
@@ -86,7 +91,10 @@ impl Record for Summary {
     const STREAM: Stream = Stream::Summary;
 
     fn may_hold_text(&self) -> bool {
-        !matches!(self, Summary::Pass(_) | Summary::Skip(_) | Summary::Census(_))
+        !matches!(
+            self,
+            Summary::Pass(_) | Summary::Skip(_) | Summary::Census(_) | Summary::Parameters(_) | Summary::Layers(_)
+        )
     }
 }
 
@@ -148,6 +156,9 @@ pub struct Pass {
     pub skipped: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub update: Option<Update>,
+    /// Of that update: the largest among its optimizer's groups.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub learning_rate: Option<f64>,
     /// Backward left the graph's saved tensors alive.
     #[serde(skip_serializing_if = "is_default")]
     pub retained_graph: bool,

@@ -355,6 +355,12 @@ impl Rank {
         likely.filter(|(_, event)| matches!(**event, Event::Op(_)))
     }
 
+    /// Likewise the batches of data loaders.
+    pub fn samples(&self, range: Range<EventId>) -> impl Iterator<Item = Samples> {
+        let likely = self.events_where(range, |records, index| records.may_be(index, "samples"));
+        likely.filter_map(|(_, event)| if let Event::Samples(it) = &*event { Some(it.clone()) } else { None })
+    }
+
     /// Gives the events that `work` asks for by their ids, and not those that it only passes in a range.
     pub fn consulted_by(&self, work: impl FnOnce()) -> BTreeSet<EventId> {
         *self.consulted.lock() = Some(BTreeSet::new());

@@ -1,7 +1,7 @@
 //! All that a front end can say.
 
 use super::measure::Delivery;
-use super::{Call, Handle, OpNumber, Operand, Running};
+use super::{Call, Handle, OpNumber, Operand, Optimizing, Running};
 use crate::format::{AllocatorEvent, NameId, Optimizer, Repeat, Role};
 
 /// Something that the stages may need memory to follow.
@@ -104,6 +104,12 @@ pub(super) enum Note {
         repeat: Option<Repeat>,
     },
     NewOptimizer(Optimizer),
+    Optimizing(Optimizing),
+    /// Each storage has a row for each of these places in a data set.
+    Samples {
+        storages: Vec<Handle>,
+        indices: Vec<u64>,
+    },
     Mark(String),
 }
 

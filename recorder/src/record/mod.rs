@@ -1,12 +1,13 @@
 //! Recording a run. A front end tells a [`Recording`] what happens, and stages take each event in one direction:
 //!
 //! ```text
-//! front end ─► measure ─► steps ─► detect ─► capture ─► write
+//! front end ─► measure ─► steps ─► detect, learning ─► capture ─► write
 //! ```
 //!
 //! - `measure` asks a device for statistics, and holds each event back until they have come. The CPU's come at once.
 //! - `steps` divides the run into passes and steps.
 //! - `detect` raises flags: harm, skipped updates, spikes and near misses.
+//! - `learning` counts what becomes of parameters and gradients, and keeps the layers' history.
 //! - `capture` keeps what a replay needs, and makes a keyframe of it when a flag asks for one.
 //! - The `journal` hands records to [`crate::write`], along with the accounts of `memory`.
 //!
@@ -20,6 +21,7 @@ mod handle;
 mod host;
 mod intervals;
 mod journal;
+mod learning;
 mod measure;
 mod memory;
 mod pipeline;
@@ -35,6 +37,7 @@ pub use event::Route;
 pub use handle::Handle;
 pub use host::{Host, ViewOf};
 pub use intervals::Intervals;
+pub use learning::Optimizing;
 pub use measure::{element_at, positions};
 pub use recording::Recording;
 
@@ -50,6 +53,8 @@ pub struct Options {
     pub restarts: u32,
     pub harmless: Vec<Harmless>,
     pub budgets: Budgets,
+    /// The steps whose values the user wants.
+    pub keep: Vec<u64>,
     /// The front end gives the same bits every time, so a replay can run on from a keyframe through later steps.
     pub runs_on: bool,
     /// Being recorded may keep the front end from adding gradients in place.

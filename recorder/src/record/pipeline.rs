@@ -4,6 +4,7 @@ use super::capture::{Capture, Context};
 use super::detect::{Detect, Flag, Reason};
 use super::event::{Event, Note};
 use super::journal::Journal;
+use super::learning::Learning;
 use super::measure::{Moment, Storages, Unseen};
 use super::memory::Accounts;
 use super::steps::{Boundary, Steps};
@@ -44,6 +45,7 @@ pub(super) struct Pipeline {
     storages: Storages,
     steps: Steps,
     detect: Detect,
+    learning: Learning,
     capture: Capture,
     accounts: Accounts,
     journal: Journal,
@@ -62,6 +64,7 @@ impl Pipeline {
             storages: Storages::default(),
             steps: Steps::default(),
             detect: Detect::default(),
+            learning: Learning::default(),
             capture: Capture::new(options, journal.space()),
             accounts: Accounts::new(options.joins_out_of_place),
             journal,
@@ -116,7 +119,7 @@ impl Pipeline {
     }
 
     pub fn wants_regions(&mut self) -> bool {
-        self.detect.suspect_calls().take_news() || self.is_keeping()
+        self.detect.suspect_calls().take_news() | self.learning.take_wish_for_regions() || self.is_keeping()
     }
 
     pub fn is_first_pass(&self) -> bool {
@@ -147,13 +150,15 @@ impl Pipeline {
         let memory = &mut Moment::now(host);
         self.steps.run_ends(gave_up.is_none(), self.journal.next_event());
         self.pass_on(None, memory);
+        self.learning.run_ends(memory, &mut self.journal);
         if self.detect.may_have_stalled() {
             self.journal.writer().hold_all_wanted();
             self.journal.hold_from(self.journal.next_event(), Priority::Failure);
         }
         // Only what is on the disk has made room for itself.
         self.journal.writer().flush();
-        self.capture.cut(&mut self.journal);
+        let cx = &mut Context::new(&self.storages, memory.again(), &mut self.journal);
+        self.capture.run_ends(gave_up.is_none(), cx);
         Closed { notices: self.capture.take_notices(), failure: self.journal.close(gave_up).err() }
     }
 }
@@ -193,10 +198,13 @@ impl Pipeline {
             Event::Read { place, view, route } => self.read(place, view, route, memory),
             Event::WillShrink(storage) => self.capture.will_shrink(storage, &self.storages, memory),
             Event::NewState { view, role, label } => {
-                self.storages.label(&view, role, label);
+                self.label(&view, role, label);
                 self.detect.new_state(view, &self.storages, memory);
             }
-            Event::ModelCalled(model) => self.steps.model_called(model, now),
+            Event::ModelCalled(model) => {
+                self.steps.model_called(model, now);
+                self.learning.model_called(model);
+            }
             Event::BackwardBegins { place, roots } => self.backward_begins(place, roots, memory),
             Event::Gradient { parameter, view } => self.gradient(parameter.as_deref(), view, memory),
             Event::BackwardEnds { retained_graph, created_graph } => {
@@ -220,6 +228,7 @@ impl Pipeline {
                 self.storages.add(storage, before, bytes, device);
                 self.steps.add(storage);
                 self.detect.add(storage);
+                self.learning.add(storage);
                 self.capture.add(storage);
                 self.accounts.add(storage, bytes, device);
                 journal.emit(&mut format::Event::Storage { bytes, device });
@@ -234,6 +243,7 @@ impl Pipeline {
                 if self.steps.drops_gradient(&self.storages[storage]) {
                     self.detect.boundary(&Boundary::GradientsDropped, before);
                 }
+                self.learning.free(storage);
                 self.capture.loses(storage);
                 self.accounts.resize(&self.storages[storage], 0);
                 journal.emit(&mut format::Event::Free { storage: self.storages[storage].id });
@@ -242,7 +252,7 @@ impl Pipeline {
             Note::Moved { storage, address } => self.accounts.is_at(&self.storages[storage], address),
             Note::Shared(storage) => self.storages.share(storage),
             Note::InFlight(storage) => self.storages.set_in_flight(storage, true),
-            Note::Labelled { view, role, label } => self.storages.label(&view, role, label),
+            Note::Labelled { view, role, label } => self.label(&view, role, label),
             Note::Allocator { step, op, storage } => {
                 let (op, storage) = (self.op_ids.get(op), storage.map(|storage| self.storages[storage].id));
                 self.accounts.allocator_step(AllocatorEvent { op, storage, ..step }, journal);
@@ -270,7 +280,19 @@ impl Pipeline {
                 self.detect.new_trial();
                 journal.summarise(Summary::Optimizer(optimizer));
             }
+            Note::Optimizing(what) => self.learning.optimizing(what, before, &self.storages),
+            Note::Samples { storages, indices } => {
+                let storages = storages.into_iter().map(|storage| self.storages[storage].id).collect();
+                journal.emit(&mut format::Event::Samples(format::Samples { storages, indices }));
+            }
             Note::Mark(text) => journal.summarise(Summary::Mark { before, text }),
+        }
+    }
+
+    fn label(&mut self, view: &Operand, role: Role, label: NameId) {
+        self.storages.label(view, role, label);
+        if role == Role::Parameter {
+            self.learning.is_parameter(view, self.steps.is_in_backward(), &self.storages);
         }
     }
 
@@ -283,10 +305,12 @@ impl Pipeline {
         while let Some(boundary) = self.steps.next_boundary() {
             self.detect.boundary(&boundary, self.journal.next_event());
             self.act_on_flags(None, memory);
+            self.learning.boundary(&boundary, memory, &mut self.journal);
             self.capture.boundary(&boundary, &mut Context::new(&self.storages, memory.again(), &mut self.journal));
             if let Boundary::PassEnded(pass) = boundary {
                 let (seconds, memory) = (self.journal.elapsed().as_secs_f64(), self.accounts.end_pass());
-                self.journal.summarise(Summary::Pass(format::Pass { seconds, memory, ..pass.record }));
+                let learning_rate = self.learning.take_learning_rate().filter(|_| pass.record.update.is_some());
+                self.journal.summarise(Summary::Pass(format::Pass { seconds, memory, learning_rate, ..pass.record }));
             }
         }
     }
@@ -345,6 +369,7 @@ impl Pipeline {
         }
         let is_news = self.detect.op_ends(&mut call, id, pass, &self.storages, memory);
         self.capture.op_ends(&call, id, is_news, &mut Context::new(&self.storages, memory.again(), &mut self.journal));
+        self.learning.op_ends(&call, id, &self.storages, &self.journal);
         self.accounts.op_ends(&call, id);
         self.storages.op_ends(&call, id, memory);
         // The op is in the trace before its keyframe is, in case the job is killed meanwhile.
@@ -414,6 +439,7 @@ impl Pipeline {
         if !self.steps.backward_begins(place) {
             return;
         }
+        self.learning.backward_begins();
         let (facts, mut losses) = (self.journal.facts(place), Vec::new());
         for root in roots.into_iter().filter(|root| root.layout.numel() == 1) {
             self.account_for(place, root.storage, &root.layout, true, memory);
@@ -429,6 +455,7 @@ impl Pipeline {
         let Some(stats) = self.storages.stats(view.storage, &view.layout, memory) else { return };
         if let Some(parameter) = parameter {
             self.steps.gradient((self.storages[parameter.storage].id, parameter.layout.offset), &view, stats);
+            self.learning.gradient(parameter, &view, &stats, &self.storages);
             if !self.storages[view.storage].is_state() {
                 let label = self.journal.gradient_label(self.storages[parameter.storage].label_of(&parameter.layout));
                 self.storages.label(&view, Role::Gradient, label);

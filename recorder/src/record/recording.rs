@@ -4,7 +4,7 @@ use super::detect::Reason;
 use super::event::{Event, Note};
 use super::measure::{InFlight, Measure};
 use super::pipeline::Pipeline;
-use super::{Call, Closed, Handle, Host, OpNumber, Operand, Options, Route, Running};
+use super::{Call, Closed, Handle, Host, OpNumber, Operand, Optimizing, Options, Route, Running};
 use crate::format::{self, Access, AllocatorEvent, EventId, Label, Name, NameId, Names, Raised, Role, Summary};
 use crate::write::Writer;
 use gradtape_kernels::Layout;
@@ -24,6 +24,7 @@ pub struct Recording {
     ops_begun: u64,
     ops: u64,
     optimizers: u32,
+    holders: u32,
     mismatches: u64,
 }
 
@@ -90,6 +91,7 @@ impl Recording {
             ops_begun: 0,
             ops: 0,
             optimizers: 0,
+            holders: 0,
             mismatches: 0,
         }
     }
@@ -453,6 +455,23 @@ impl Recording {
         self.optimizers += 1;
         self.note(Note::NewOptimizer(format::Optimizer { id, name: name.to_owned(), earlier_steps }));
         id
+    }
+
+    /// Says that the program has made an optimizer at a site, or has one. Returns its number for [`Optimizing`].
+    pub fn optimizer_made(&mut self, site: Option<NameId>) -> u32 {
+        self.holders += 1;
+        self.optimizing(Optimizing::Made(site));
+        self.holders - 1
+    }
+
+    /// Tell of a step just before [`Recording::optimizer_stepped`].
+    pub fn optimizing(&mut self, what: Optimizing) {
+        self.note(Note::Optimizing(what));
+    }
+
+    /// A data loader has given a batch.
+    pub fn samples(&mut self, storages: Vec<Handle>, indices: Vec<u64>) {
+        self.note(Note::Samples { storages, indices });
     }
 
     /// The step does not count if `skipped` holds anything but 0. Reading that here would take a wait.

@@ -135,6 +135,8 @@ fn evidence(ui: &mut Ui, failure: &Failure, explorer: &mut Explorer, requests: &
         if let Some(rows) = &failure.rows {
             let sample = rows.batch_row.map(|row| format!("row {row} of the batch: ")).unwrap_or_default();
             let [index, tensor] = [&rows.index, &rows.tensor].map(|text| text.replace(' ', "\u{a0}"));
+            let index =
+                rows.sample.map_or(index, |sample| format!("sample {sample} of the data set, in {}", rows.index));
             dim(ui, format!("which comes from {sample}{index} of the {tensor} made at"));
             if ui.link(RichText::new(rows.place.short_line()).size(12.0)).clicked() {
                 explorer.go_on(failure.rank, rows.place.event);
@@ -146,7 +148,11 @@ fn evidence(ui: &mut Ui, failure: &Failure, explorer: &mut Explorer, requests: &
 fn failed(ui: &mut Ui, failure: &Failure, explorer: &mut Explorer, requests: &mut Vec<Request>) {
     let (colours, place) = (palette(ui), &failure.place);
     headline(ui, &failure.harm, colours.bad);
-    let role = if failure.path.is_empty() { "Failed at" } else { "Began at" };
+    let role = match failure.path.is_empty() {
+        _ if failure.parameters.is_some() => "Look at",
+        true => "Failed at",
+        false => "Began at",
+    };
     if op_link(ui, role, place, &format!("step {}", place.step)).clicked() {
         explorer.go_on(failure.rank, place.event);
     }
@@ -184,6 +190,7 @@ fn healthy(ui: &mut Ui, diagnosis: &Diagnosis, explorer: &mut Explorer) {
     headline(ui, diagnosis.clean_bill(), palette(ui).good);
     let (steps, ops) = (counted(coverage.steps, "step"), counted(coverage.ops, "op"));
     ui.label(format!("No NaN or Inf did harm in {steps} and {ops}."));
+    coverage.losses().into_iter().for_each(|losses| _ = ui.label(losses));
     remarks(ui, "Near misses", &diagnosis.near_misses, explorer);
     remarks(ui, "NaN and Inf that did no harm", &diagnosis.harmless, explorer);
 }
@@ -194,6 +201,7 @@ fn spikes(ui: &mut Ui, spikes: &[Spike], explorer: &mut Explorer) {
     }
     for spike in spikes {
         dim(ui, format!("Step {}: {}", spike.step, spike.text));
+        spike.rows.iter().for_each(|rows| _ = dim(ui, format!("Mostly from {}", rows.text())));
         let began = spike.began.iter().map(|place| ("Grew first in", place));
         for (role, place) in began.chain(spike.batch.iter().map(|batch| ("Batch from", &batch.place))) {
             if op_link(ui, role, place, "").clicked() {

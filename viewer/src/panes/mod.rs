@@ -7,6 +7,7 @@ pub mod graph;
 mod graph_paint;
 mod heat_map;
 pub mod inspector;
+pub mod layers;
 pub mod memory;
 mod memory_chart;
 pub mod ops;

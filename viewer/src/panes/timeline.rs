@@ -14,6 +14,8 @@ use std::ops::Range;
 
 const MEASURES: [&str; 3] = ["Loss", "Gradient norm", "Memory"];
 const GUTTER: f32 = 176.0;
+/// For the ends of each track's scale, at the right.
+const SCALE_WIDTH: f32 = 62.0;
 const AXIS_HEIGHT: f32 = 24.0;
 const LEAST_SHOWN: f64 = 8.0;
 
@@ -50,7 +52,30 @@ impl Axis {
 
 fn value_text(measure: usize, extent: &Extent) -> Option<String> {
     let value = extent.non_finite.or(extent.finite.map(|[_, high]| high))?;
-    Some(if measure == 2 { size(value as u64) } else { number(value) })
+    Some(in_units(measure, value))
+}
+
+fn in_units(measure: usize, value: f64) -> String {
+    if measure == 2 { size(value as u64) } else { number(value) }
+}
+
+fn scale_of(buckets: &[Bucket], measure: usize) -> Option<Scale> {
+    let from_zero = (measure == 2).then_some(0.0);
+    Scale::over(buckets.iter().flat_map(|bucket| bucket.measures[measure].finite).flatten().chain(from_zero))
+}
+
+/// The values at a track's top and bottom, beside it.
+fn scale_ends(painter: &Painter, row: Rect, scale: &Scale, measure: usize, colours: &Palette) {
+    let (ink, x) = (Ink(mono(8.5), colours.dim), row.right() + 7.0);
+    let [low, high] = scale.ends.map(|end| in_units(measure, end));
+    ink.fit(painter, pos2(x, row.top()), Align2::LEFT_TOP, &high, SCALE_WIDTH);
+    ink.fit(
+        painter,
+        pos2(x, row.bottom()),
+        Align2::LEFT_BOTTOM,
+        &(low + if scale.is_log { " log" } else { "" }),
+        SCALE_WIDTH + 6.0,
+    );
 }
 
 fn track(
@@ -63,8 +88,7 @@ fn track(
     colours: &Palette,
 ) {
     let extents = || buckets.iter().map(|bucket| (axis.middle(&bucket.passes), bucket.measures[measure]));
-    let from_zero = (measure == 2).then_some(0.0);
-    if let Some(scale) = Scale::over(extents().flat_map(|(_, extent)| extent.finite).flatten().chain(from_zero)) {
+    if let Some(scale) = scale_of(buckets, measure) {
         let finite =
             extents().filter_map(|(x, extent)| Some(extent.finite?.map(|value| pos2(x, scale.y(rect, value)))));
         let spans: Vec<[Pos2; 2]> = finite.collect();
@@ -176,8 +200,10 @@ impl Timeline {
     ) {
         let ((rect, _), colours) =
             (ui.allocate_exact_size(vec2(ui.available_width(), height), Sense::hover()), palette(ui));
-        let (source, plot) =
-            (explorer.source(), Rect::from_min_max(rect.min + vec2(GUTTER, 0.0), rect.max - vec2(0.0, AXIS_HEIGHT)));
+        let (source, plot) = (
+            explorer.source(),
+            Rect::from_min_max(rect.min + vec2(GUTTER, 0.0), rect.max - vec2(SCALE_WIDTH, AXIS_HEIGHT)),
+        );
         let (rank, painter) = (source.rank(), ui.painter_at(rect.expand(6.0)));
         let current = pass_index(rank, explorer.event);
         let count = pass_count(rank).max(current + 1).min(rank.steps.passes().len());
@@ -212,6 +238,7 @@ impl Timeline {
             let row = plot.with_min_y(top).with_max_y(top + plot.height() / 3.0);
             painter.hline(plot.x_range(), row.bottom(), (1.0, colours.border.gamma_multiply(0.6)));
             track(&inside, &axis, row.shrink2(vec2(0.0, 4.0)), &all, measure, colour, colours);
+            scale_of(&all, measure).iter().for_each(|scale| scale_ends(&painter, row, scale, measure, colours));
             let mut line = row.with_min_x(rect.left()).with_max_x(plot.left() - 12.0);
             Ink(strong(11.5), colour).left(&painter, &mut line, MEASURES[measure]);
             let tone = own[measure].non_finite.map_or(colours.text, |value| colours.non_finite(value));

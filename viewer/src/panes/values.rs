@@ -131,7 +131,13 @@ impl ValuesPane {
         let output = explorer.own_detail().and_then(|detail| detail.main_operand()).map(|operand| operand.which);
         let Some(operand @ Operand::Output(_)) = output else { return };
         let Some(way) = way_to(explorer.rank(), explorer.event) else {
-            return remark(ui, "No values: no keyframe holds this op.");
+            return remark(
+                ui,
+                &format!(
+                    "No values. To have them, record again with --keep {}.",
+                    explorer.rank().steps.step_of(explorer.event)
+                ),
+            );
         };
         let events = way.end.0.saturating_sub(way.start.0);
         if explorer.run.trace.bytes > MOST_BYTES_UNASKED || events > MOST_EVENTS_UNASKED {

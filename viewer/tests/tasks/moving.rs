@@ -39,6 +39,33 @@ fn a_parameter_is_followed_across_steps() {
 }
 
 #[test]
+fn a_cell_of_the_layers_leads_to_its_op() {
+    let tape = Tape::healthy(0.1);
+    let mut window = Window::open(tape.path());
+    window.press(Key::Num6);
+    window.click("Output RMS");
+    window.click_at(window.rect("History of encoder").lerp_inside(vec2(2.5 / 6.0, 0.5)));
+    assert_eq!(window.selected(), "aten.sqrt.default, step 2");
+    window.click("Update / weight");
+    window.click_at(window.rect("History of head.bias").lerp_inside(vec2(0.5 / 6.0, 0.5)));
+    assert_eq!(window.selected(), "aten.add_.Tensor, step 0");
+}
+
+#[test]
+fn it_opens_at_a_step_an_op_or_that_op_in_a_step() {
+    let tape = Tape::healthy(0.1);
+    let run = Run::open(tape.path(), None).unwrap();
+    let mut ops = Node::all_in(&run.ranks[0], run.ranks[0].steps.events_in(1).unwrap());
+    let root = ops.find(|node| node.base_name() == "sqrt").map(|node| node.id);
+    let opened = |step, op| {
+        Window::with(Options { trace: Some(tape.path()), step, op, ..Options::default() }, [1600.0, 1200.0]).selected()
+    };
+    assert_eq!(opened(Some(3), None), "aten.addmm.default, step 3");
+    assert_eq!(opened(None, root), "aten.sqrt.default, step 1");
+    assert_eq!(opened(Some(4), root), "aten.sqrt.default, step 4");
+}
+
+#[test]
 fn a_replay_that_was_called_off_goes_on_to_the_recorded_bits() {
     let tape = Tape::healthy(0.1);
     let run = Run::open(tape.path(), None).unwrap();

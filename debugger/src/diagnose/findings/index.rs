@@ -2,6 +2,8 @@
 
 use super::error::{self, LONGEST_TRAIL, numbers_in};
 use crate::Node;
+use crate::diagnose::origin::rows::{self, Rows};
+use crate::replay::copied_values;
 use gradtape_kernels::Stats;
 use gradtape_ops::{Along, Indexing};
 use gradtape_recorder::format::{Arg, Argument, Raised, Tensor};
@@ -26,6 +28,8 @@ pub struct OutOfRange<'r> {
     pub dim: usize,
     pub valid: Range<f64>,
     pub trail: Trail<'r>,
+    /// The input that has the value.
+    pub positions: usize,
 }
 
 /// A value, and the outputs that handed it on, from the one that first had it.
@@ -61,13 +65,13 @@ fn writer_of<'r>(node: &Node<'r>, tensor: &Tensor, value: f64) -> Option<(Node<'
         let output = &writer.outputs[*output];
         let (written, read) = (output.tensor.layout.span(), tensor.layout.span());
         // A cast to integers drops the fraction.
-        let holds = |stats: Stats| (stats.min.trunc()..=stats.max.trunc()).contains(&value);
+        let holds = |Stats { min, max, .. }| (min.min(min.trunc())..=max.max(max.trunc())).contains(&value);
         written.start < read.end && read.start < written.end && output.stats.is_none_or(holds)
     })
 }
 
 impl<'r> Trail<'r> {
-    fn to(node: &Node<'r>, positions: &Tensor, value: f64) -> Trail<'r> {
+    pub fn to(node: &Node<'r>, positions: &Tensor, value: f64) -> Trail<'r> {
         let earlier = |(node, output): &(Node<'r>, usize)| {
             let names = node.input_names();
             let is_position = |input: usize| matches!(names[input], Some("index" | "indices" | "mask"));
@@ -106,8 +110,14 @@ impl<'r> OutOfRange<'r> {
                 [stats.max, stats.min].into_iter().chain(named.filter(|it| (stats.min..=stats.max).contains(it)));
             let value = values.find(|value| !valid.contains(value) && Some(*value) != node.number("ignore_index"))?;
             let trail = Trail::to(node, positions, value);
-            Some(OutOfRange { node: node.clone(), indexing, table, dim, valid, trail })
+            Some(OutOfRange { node: node.clone(), indexing, table, dim, valid, trail, positions: input })
         })
+    }
+
+    /// The sample that has the value, if a keyframe gives the positions.
+    pub fn rows(&self) -> Option<Rows> {
+        let position = copied_values(&self.node, self.positions)?.iter().position(|&it| it == self.trail.value)?;
+        rows::behind_input(&self.node, self.positions, position as u64)
     }
 
     pub fn table_maker(&self) -> Option<Node<'r>> {

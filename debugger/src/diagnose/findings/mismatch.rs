@@ -3,6 +3,7 @@
 use super::error::{self, LONGEST_TRAIL};
 use crate::Node;
 use gradtape_kernels::{DType, Layout};
+use gradtape_ops::Special;
 use gradtape_recorder::format::{EventId, NameId, Phase, Raised, Tensor};
 use gradtape_recorder::read::Rank;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -23,6 +24,12 @@ pub struct Mismatch<'r> {
     pub change: Option<Change<'r>>,
     /// From where the change began, each op with what it handed on.
     pub trail: Vec<(Node<'r>, Layout)>,
+}
+
+/// A squeeze that took a dimension which it had left alone in an earlier step.
+pub struct Squeezed<'r> {
+    pub op: Node<'r>,
+    pub earlier: Node<'r>,
 }
 
 pub enum Change<'r> {
@@ -80,11 +87,12 @@ fn numbered(rank: &Rank, events: Range<EventId>) -> Vec<((NameId, u32), Node<'_>
 struct History<'r>(Vec<(Node<'r>, Option<Node<'r>>)>);
 
 impl<'r> History<'r> {
-    fn before(rank: &'r Rank, end: EventId) -> History<'r> {
+    /// The earlier pass is the latest that also had the last op that `is_wanted`.
+    fn before(rank: &'r Rank, end: EventId, is_wanted: impl Fn(&Node) -> bool) -> History<'r> {
         let passes = rank.steps.passes();
         let earlier = &passes[..passes.partition_point(|numbered| numbered.pass.end_event < end)];
         let own = numbered(rank, earlier.last().map_or(EventId(0), |last| last.pass.end_event)..end);
-        let last = own.last().map(|(key, _)| *key);
+        let last = own.iter().rfind(|(_, node)| is_wanted(node)).map(|(key, _)| *key);
         let mut candidates = earlier.iter().rev().take(MOST_PASSES_BACK).map(|numbered_pass| {
             FxHashMap::from_iter(numbered(rank, numbered_pass.pass.first_event..numbered_pass.pass.end_event))
         });
@@ -156,13 +164,24 @@ fn odd_dtype(node: &Node) -> Option<usize> {
     (0..node.inputs.len()).rev().max_by_key(oddness)
 }
 
+pub fn squeezed<'r>(rank: &'r Rank, raised: &Raised) -> Option<Squeezed<'r>> {
+    let is_of_shapes =
+        Aspect::of(raised) == Some(Aspect::Shape) || matches!(raised.class.as_str(), "IndexError" | "ValueError");
+    let rank_of = |node: &Node| Some(node.outputs.first()?.tensor.layout.shape.len());
+    let is_squeeze = |op: &Node| op.traits().is(Special::Squeeze) && op.error.is_none();
+    let History(ops) = is_of_shapes.then(|| History::before(rank, raised.before, is_squeeze))?;
+    let mut squeezes = ops.into_iter().rev().filter(|(op, _)| is_squeeze(op));
+    squeezes
+        .find_map(|(op, like)| like.filter(|like| rank_of(&op) < rank_of(like)).map(|earlier| Squeezed { op, earlier }))
+}
+
 pub fn find<'r>(rank: &'r Rank, raised: &Raised) -> Option<Mismatch<'r>> {
     let aspect = Aspect::of(raised)?;
     let Some(op) = error::raising_op(rank, raised) else {
-        let change = Some(History::before(rank, raised.before).changed_result(aspect)?);
+        let change = Some(History::before(rank, raised.before, |_| true).changed_result(aspect)?);
         return Some(Mismatch { aspect, op: None, makers: Vec::new(), change, trail: Vec::new() });
     };
-    let history = History::before(rank, EventId(op.id.0.saturating_add(1)));
+    let history = History::before(rank, EventId(op.id.0.saturating_add(1)), |_| true);
     let makers = op.inputs.iter().take(MOST_OPERANDS_TOLD).map(|input| history.maker(&op, &input.tensor)).collect();
     let (change, trail) = if let Some((input, old)) = history.changed_input(&op, aspect) {
         let trail = history.trail(&op, input, |node| Some(history.changed_input(node, aspect)?.0));

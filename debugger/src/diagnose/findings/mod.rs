@@ -3,13 +3,17 @@
 //! A rule is the `find` of its file. It sees no other rule's facts, and makes no words.
 
 pub mod device;
+pub mod domain;
 pub mod error;
 pub mod exit;
+pub mod freed_graph;
 pub mod impossible;
 pub mod in_place;
 pub mod index;
+pub mod inference;
 pub mod mismatch;
 pub mod non_finite;
+pub mod other_device;
 
 use super::search::incident::{Absence, Incident, Symptom};
 use crate::memory::{Refusal, Shortage};
@@ -35,6 +39,11 @@ pub enum Fault<'r> {
     Device(device::DeviceError<'r>),
     ModifiedInPlace(in_place::ModifiedInPlace<'r>),
     IndexOutOfRange(index::Refused<'r>),
+    FreedGraph(freed_graph::FreedGraph<'r>),
+    InferenceTensor(inference::InferenceTensor<'r>),
+    OtherDevice(other_device::OtherDevice<'r>),
+    OutsideDomain(domain::OutsideDomain<'r>),
+    Squeezed(mismatch::Squeezed<'r>),
     Mismatch(Box<mismatch::Mismatch<'r>>),
     /// Its own message has to explain it.
     Unknown,
@@ -59,6 +68,11 @@ impl<'r> Fault<'r> {
             .or_else(|| device::find(rank, raised).map(Fault::Device))
             .or_else(|| in_place::find(rank, raised).map(Fault::ModifiedInPlace))
             .or_else(|| index::find(rank, raised).map(Fault::IndexOutOfRange))
+            .or_else(|| freed_graph::find(rank, raised).map(Fault::FreedGraph))
+            .or_else(|| inference::find(rank, raised).map(Fault::InferenceTensor))
+            .or_else(|| other_device::find(rank, raised).map(Fault::OtherDevice))
+            .or_else(|| domain::find(rank, raised).map(Fault::OutsideDomain))
+            .or_else(|| mismatch::squeezed(rank, raised).map(Fault::Squeezed))
             .or_else(|| mismatch::find(rank, raised).map(|found| Fault::Mismatch(found.into())))
             .unwrap_or(Fault::Unknown)
     }
@@ -69,13 +83,35 @@ impl<'r> Fault<'r> {
             Fault::Device(error) => error.op().cloned(),
             Fault::ModifiedInPlace(modified) => Some(modified.write.clone()),
             Fault::IndexOutOfRange(index::Refused::ByOneHot(..)) => None,
+            Fault::FreedGraph(freed) => Some(freed.kept.clone()),
+            Fault::InferenceTensor(tensor) => Some(tensor.maker.clone()),
+            Fault::OtherDevice(stray) => Some(stray.trail.first().unwrap_or(&stray.op).clone()),
+            Fault::Squeezed(squeezed) => Some(squeezed.op.clone()),
             _ => error::raising_op(rank, raised),
         }
     }
 
-    pub fn witness(&self, op: &Node) -> Witness {
-        let saved_by = if let Fault::ModifiedInPlace(modified) = self { Some(modified.suspect.saver.id) } else { None };
-        Witness { saved_by, ..Witness::new(op, None) }
+    /// A tensor that was kept has the line that made it, and the step in which it was refused.
+    pub fn place(&self, rank: &'r Rank, raised: &Raised) -> Place {
+        let place = Place::of_error(rank, raised, self.op(rank, raised).as_ref());
+        match self {
+            Fault::FreedGraph(_) | Fault::InferenceTensor(_) | Fault::OtherDevice(_) => {
+                Place { step: rank.steps.step_of(raised.before), ..place }
+            }
+            _ => place,
+        }
+    }
+
+    /// `op` is the one to blame. A replay has no autograd, and one device.
+    pub fn witness(&self, op: &Node, raised: &Raised) -> Option<Witness> {
+        match self {
+            Fault::ModifiedInPlace(it) => {
+                Some(Witness { saved_by: Some(it.suspect.saver.id), ..Witness::new(op, None) })
+            }
+            Fault::FreedGraph(_) | Fault::InferenceTensor(_) | Fault::OtherDevice(_) => None,
+            Fault::Squeezed(_) => error::raising_op(op.rank, raised).map(|op| Witness::new(&op, None)),
+            _ => Some(Witness::new(op, None)),
+        }
     }
 }
 
@@ -83,7 +119,7 @@ impl<'r> Fault<'r> {
 pub fn place_of_error(rank: &Rank, raised: &Raised) -> Place {
     // The place of a shortage needs no account of the memory.
     let fault = if raised.memory.is_some() { Fault::Unknown } else { Fault::of(rank, raised) };
-    Place::of_error(rank, raised, fault.op(rank, raised).as_ref())
+    fault.place(rank, raised)
 }
 
 /// Where an incident began.

@@ -1,6 +1,7 @@
 //! A NaN or an Inf that did harm: where it began, why, and its path from there.
 
 use crate::diagnose::failure::Hop;
+use crate::diagnose::origin::ancestry::Ancestry;
 use crate::diagnose::origin::cause::{Cause, place_on_path};
 use crate::diagnose::origin::reason::{Reason, blame, vanished_epsilon};
 use crate::diagnose::origin::rows::{self, Rows};
@@ -36,6 +37,8 @@ pub struct AtOrigin<'r> {
     /// Of an overflow, with the point from which the values grew, if they did.
     pub trend: Vec<TrendPoint>,
     pub growing_since: Option<TrendPoint>,
+    /// What grew is computed from the parameters, and not from data alone.
+    pub is_of_the_model: bool,
     pub rows: Option<Rows>,
     /// Of a collective, the members whose part the trace lacks. `None` if it does not say who they are.
     pub absent: Option<Vec<u32>>,
@@ -87,11 +90,13 @@ impl<'r> AtOrigin<'r> {
         let overflows = matches!(reason, Reason::Overflow(_));
         let trend = if overflows { trend::trend(&node, index) } else { Vec::new() };
         let growing_since = trend::growing_since(&trend, output.tensor.layout.dtype.largest());
-        let has_rows = growing_since.is_none() && cause.place(rank).op.is_some();
-        let rows = has_rows.then(|| rows::behind(&node, index, culprit, cause)).flatten();
+        let has_parameters = || Ancestry::in_pass(&node).0.last().is_some_and(|own| own.is_of_the_model);
+        let is_of_the_model = growing_since.is_some() && (node.phase() != Phase::Forward || has_parameters());
+        let rows = growing_since.is_none().then(|| rows::behind(&node, index, culprit, cause)).flatten();
+        let rows = rows.filter(|rows| rows.sample.is_some() || cause.place(rank).op.is_some());
         let vanished_epsilon = culprit.filter(|_| !overflows).and_then(|input| vanished_epsilon(&node, input));
         let absent = (reason == Reason::Received).then(|| absent_members(run, &node)).flatten();
-        Some(AtOrigin { node, reason, vanished_epsilon, trend, growing_since, rows, absent })
+        Some(AtOrigin { node, reason, vanished_epsilon, trend, growing_since, is_of_the_model, rows, absent })
     }
 
     /// Whether a replay cannot stand in for what made the value, as it can for data, a constant and unwritten memory.

@@ -1,8 +1,10 @@
 //! Where a non-finite value began, and why. Everything here is facts, and nothing is words.
 
+pub mod ancestry;
 pub mod bounds;
 pub mod cause;
 mod garbage;
+pub mod outlier;
 pub mod reason;
 pub mod rows;
 pub mod trend;

@@ -153,7 +153,10 @@ impl Case<'_> {
             Hazard::Divides { numerator, divisor } => {
                 let divisor = self.operand(divisor).filter(|divisor| divisor.may_be(0.0))?;
                 match numerator.map_or(Some(1.0), |numerator| self.operand(numerator)?.value) {
-                    None | Some(0.0) if is_nan => (Reason::ZeroOverZero, divisor),
+                    None | Some(0.0) if is_nan => {
+                        let emptiness = numerator.and_then(|it| self.ignored_targets(it));
+                        (emptiness.map_or(Reason::ZeroOverZero, Reason::EmptyAverage), divisor)
+                    }
                     numerator => (Reason::DivisionByZero { numerator }, divisor),
                 }
             }
@@ -176,6 +179,14 @@ impl Case<'_> {
             _ => return None,
         };
         Some((reason, operand.input))
+    }
+
+    /// A loss may be summed, and then divided by its count of targets.
+    fn ignored_targets(&self, numerator: &str) -> Option<Emptiness> {
+        let (loss, _) = self.node.writers_of(&self.node.inputs[self.operand(numerator)?.input?].tensor).next()?;
+        let total_weight = loss.outputs.get(1).filter(|_| loss.traits().hazard == Some(Hazard::AveragesTargets))?;
+        let targets = loss.inputs[loss.argument("target")?.as_input()?].tensor.layout.numel();
+        (total_weight.stats?.zeros > 0).then_some(Emptiness::AllIgnored { targets })
     }
 
     fn emptiness(&self, hazard: Hazard) -> Option<Emptiness> {

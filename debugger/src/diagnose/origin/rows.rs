@@ -8,25 +8,42 @@ use crate::replay::stored_element;
 use crate::{Node, Place};
 use gradtape_kernels::{Dims, Layout};
 use gradtape_ops::{Along, Dependence};
-use gradtape_recorder::format::{Argument, Phase};
+use gradtape_recorder::format::{Argument, EventId, Input, Phase, Tensor};
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::inputs_of;
 use itertools::Itertools;
+use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 const MOST_OPS_TRIED: u32 = 4000;
 const DEEPEST: u32 = 1000;
+const MOST_EVENTS_TO_LOADER: u64 = 200_000;
+/// From the op that fills a batch's storage to the first that shows its shape.
+const MOST_EVENTS_TO_BATCH: u64 = 256;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Rows {
     /// Which sample of the batch, if the batch was seen to be cut from a larger tensor.
     pub batch_row: Option<u64>,
+    /// Its index in the data set, if a data loader gave the batch.
+    pub sample: Option<u64>,
     /// As in `[22, 3, :]`.
     pub index: String,
     /// As in `f32[36, 5, 16]`.
     pub tensor: String,
     /// Where that tensor was made.
     pub place: Place,
+}
+
+impl Rows {
+    /// As in `row 3 of the batch, which is sample 517 of the data set`.
+    pub fn text(&self) -> String {
+        let row = self.batch_row.map(|row| format!("row {row} of the batch, which is ")).unwrap_or_default();
+        match self.sample {
+            Some(sample) => format!("{row}sample {sample} of the data set"),
+            None => format!("{row}{} of the {} made at {}", self.index, self.tensor, self.place.short_line()),
+        }
+    }
 }
 
 /// For each dimension, the first and the last coordinate.
@@ -36,6 +53,14 @@ struct Region(Vec<(u64, u64)>);
 impl Region {
     fn whole(shape: &[u64]) -> Region {
         Region(shape.iter().map(|size| (0, size.saturating_sub(1))).collect())
+    }
+
+    fn at(layout: &Layout, position: u64) -> Region {
+        Region(layout.unravel(position).iter().map(|&at| (at, at)).collect())
+    }
+
+    fn row(layout: &Layout, row: u64) -> Region {
+        Region(vec![(row, row)]).project(&layout.shape, |dimension| (dimension == 0).then_some(0))
     }
 
     /// The whole of `shape`, but for the dimensions that `source` maps to one of this region's.
@@ -154,11 +179,42 @@ fn looked_up(node: &Node, region: &Region) -> Option<Region> {
     Some(found)
 }
 
+/// What the data loaders gave in an event's pass and just before it: for each storage, its rows' places in the data set.
+pub fn batches_around(rank: &Rank, event: EventId) -> FxHashMap<EventId, Vec<u64>> {
+    let Some(own) = rank.steps.pass_of(event).map(|numbered| &numbered.pass) else { return FxHashMap::default() };
+    let start_before =
+        |event: EventId| rank.steps.pass_of(EventId(event.0.saturating_sub(1))).map_or(event, |it| it.pass.first_event);
+    let first = start_before(start_before(own.first_event)).max(EventId(event.0.saturating_sub(MOST_EVENTS_TO_LOADER)));
+    let end = own.end_event.max(event).min(EventId(event.0.saturating_add(MOST_EVENTS_TO_LOADER)));
+    rank.samples(first..end)
+        .flat_map(|it| it.storages.into_iter().map(move |storage| (storage, it.indices.clone())))
+        .collect()
+}
+
 struct Search {
     tries: u32,
+    batches: FxHashMap<EventId, Vec<u64>>,
 }
 
 impl Search {
+    fn from(node: &Node) -> Search {
+        Search { tries: 0, batches: batches_around(node.rank, node.id) }
+    }
+
+    /// If a view is of a loader's batch, the row that a region of it lies in. `maker` gave the whole.
+    fn in_batch(&self, tensor: &Tensor, region: &Region, maker: &Node) -> Option<Rows> {
+        let indices = self.batches.get(&tensor.storage)?;
+        let views = Node::all_in(maker.rank, maker.id..EventId(maker.id.0.saturating_add(MOST_EVENTS_TO_BATCH)));
+        let is_whole =
+            |it: &Tensor| it.storage == tensor.storage && it.layout.shape.first() == Some(&(indices.len() as u64));
+        let whole =
+            views.filter_map(|view| view.tensors().find(|it| is_whole(it)).map(|it| it.layout.clone())).next()?;
+        let found = region.seen_through(&tensor.layout, &whole)?;
+        let (batch_row, index) = (found.single(0)?, found.text(&whole.shape));
+        let sample = indices.get(batch_row as usize).copied();
+        Some(Rows { batch_row: Some(batch_row), sample, index, tensor: whole.to_string(), place: maker.place() })
+    }
+
     fn through_op(
         &mut self,
         node: &Node,
@@ -170,11 +226,14 @@ impl Search {
         self.tries += 1;
         let written = node.outputs.get(output).filter(|_| self.tries < MOST_OPS_TRIED && depth < DEEPEST)?;
         let layout = &written.tensor.layout;
-        if !region.narrows(&layout.shape) {
+        if let Some(rows) = self.in_batch(&written.tensor, region, node) {
+            return Some(rows);
+        } else if !region.narrows(&layout.shape) {
             return None;
         }
         let here = || Rows {
             batch_row: None,
+            sample: None,
             index: region.text(&layout.shape),
             tensor: layout.to_string(),
             place: node.place(),
@@ -206,6 +265,9 @@ impl Search {
             region.seen_through(&tensor.layout, &writer.outputs[*output].tensor.layout)
         };
         let (maker, made) = node.writers_of(tensor).take(DEEPEST as usize).last()?;
+        if let Some(rows) = self.in_batch(tensor, region, &maker) {
+            return Some(rows);
+        }
         let whole = &maker.outputs[made].tensor.layout;
         let is_older = maker.step() < node.step();
         // A batch that was cut from a data set made beforehand.
@@ -217,8 +279,13 @@ impl Search {
                 .filter(|batch| batch.narrows(&whole.shape) && batch.single(0).is_none())
                 .and_then(|batch| Some(batch.0.first()?.0));
             let batch_row = found.single(0).zip(first_row).and_then(|(row, first)| row.checked_sub(first));
-            let rows =
-                Rows { batch_row, index: found.text(&whole.shape), tensor: whole.to_string(), place: maker.place() };
+            let rows = Rows {
+                batch_row,
+                sample: None,
+                index: found.text(&whole.shape),
+                tensor: whole.to_string(),
+                place: maker.place(),
+            };
             return (maker.phase() == Phase::Forward && maker.site_facts().module.is_none()).then_some(rows);
         }
         let (region, (writer, output)) =
@@ -230,17 +297,39 @@ impl Search {
 /// The data behind an output's first bad element. `culprit` is the input to try first.
 pub fn behind(node: &Node, output: usize, culprit: Option<usize>, cause: &Cause) -> Option<Rows> {
     let written = &node.outputs[output];
-    let region = Region(written.tensor.layout.unravel(*written.bad.first()?).iter().map(|&at| (at, at)).collect());
-    let rows = Search { tries: 0 }.through_op(node, output, &region, culprit, 0)?;
-    Some(Rows { batch_row: rows.batch_row.or_else(|| place_in_batch(node.rank, cause)), ..rows })
+    let mut search = Search::from(node);
+    let rows = written
+        .bad
+        .first()
+        .and_then(|&bad| search.through_op(node, output, &Region::at(&written.tensor.layout, bad), culprit, 0));
+    let Some((stack, row)) =
+        place_in_batch(node.rank, cause).filter(|_| rows.as_ref().is_none_or(|it| it.batch_row.is_none()))
+    else {
+        return rows;
+    };
+    let batch = &stack.outputs.first()?.tensor;
+    let loaded = Search::from(&stack).in_batch(batch, &Region::row(&batch.layout, row), &stack);
+    rows.map(|rows| Rows { batch_row: Some(row), sample: loaded.as_ref().and_then(|it| it.sample), ..rows }).or(loaded)
+}
+
+/// The data behind one element of an input, by its row-major position.
+pub fn behind_input(node: &Node, input: usize, position: u64) -> Option<Rows> {
+    Search::from(node).through_input(node, input, &Region::at(&node.inputs.get(input)?.tensor.layout, position), 0)
+}
+
+/// The data behind one row of an input.
+pub fn behind_row(node: &Node, input: usize, row: u64) -> Option<Rows> {
+    Search::from(node).through_input(node, input, &Region::row(&node.inputs.get(input)?.tensor.layout, row), 0)
 }
 
 /// Where a value that began in one sample went when the samples were stacked.
-fn place_in_batch(rank: &Rank, cause: &Cause) -> Option<u64> {
+fn place_in_batch<'r>(rank: &'r Rank, cause: &Cause) -> Option<(Node<'r>, u64)> {
     let nodes = cause.path.iter().map_while(|(value, _)| Node::get(rank, value.op));
     let nodes = nodes.take_while(|node| node.site_facts().module.is_none());
     let (before, stack) = nodes.tuple_windows().find(|(_, node)| node.traits().rows == Some(Dependence::Stacked))?;
     let along_first = dimensions(&stack, stack.outputs.first()?.tensor.layout.shape.len()).is_none_or(|it| it == [0]);
-    let row = stack.inputs.iter().position(|input| input.tensor.writer == Some(before.id))?;
-    along_first.then_some(row as u64)
+    // Samples that are views of one data set all have the same writer.
+    let is_bad = |input: &Input| input.stats.is_some_and(|stats| !stats.is_finite());
+    let row = stack.inputs.iter().position(|input| input.tensor.writer == Some(before.id) && is_bad(input))?;
+    along_first.then_some((stack, row as u64))
 }

@@ -35,6 +35,28 @@ pub fn growing_since(trend: &[TrendPoint], limit: f64) -> Option<TrendPoint> {
     let low = earlier.iter().copied().filter(|point| point.peak > 0.0).min_by(|a, b| a.peak.total_cmp(&b.peak))?;
     let (growth, leap) = (last.peak / low.peak, limit / last.peak);
     let is_gradual = growth >= 2.0 && leap.ln() <= growth.ln();
-    let has_grown = growth >= EXPLOSIVE_GROWTH || is_gradual;
+    // One low point makes no rise. Nor does an early one that has long since levelled off.
+    let exceeds = |points: &[TrendPoint]| points.iter().all(|point| last.peak >= 2.0 * point.peak);
+    let recent = &earlier[earlier.len().saturating_sub(RECENT_STEPS as usize - 1)..];
+    let is_rising = recent.iter().any(|point| last.peak >= 2.0 * point.peak)
+        && recent.iter().all(|point| last.peak >= point.peak / 2.0);
+    let has_risen = exceeds(&earlier[..earlier.len().div_ceil(3)]);
+    let has_grown = has_risen && (is_gradual || (growth >= EXPLOSIVE_GROWTH && is_rising));
     has_grown.then_some(low)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_peaks_that_rise_have_grown() {
+        let has_grown = |peaks: &[f64]| {
+            let trend = Vec::from_iter((0..).zip(peaks).map(|(step, &peak)| TrendPoint { step, peak }));
+            growing_since(&trend, 65504.0).is_some()
+        };
+        assert!(has_grown(&[1.0, 10.0, 100.0, 1e3, 1e4]) && has_grown(&[9e3, 1e4, 2e4, 3e4, 5e4]));
+        assert!(!has_grown(&[4e4, 3e4, 9e3, 5e4, 3e4, 4e4]));
+        assert!(!has_grown(&[0.001, 5.0, 5.0, 5.0, 5.0, 5.0, 5.0, 5.0, 5.0]));
+    }
 }

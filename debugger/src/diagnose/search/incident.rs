@@ -17,6 +17,8 @@ pub enum Verdict {
     Error,
     /// An op gave another result when the recording ran it again.
     Corrupt,
+    /// Nothing failed, and the trace shows why the model does not learn as it should.
+    Suspect,
 }
 
 /// How a failure showed.

@@ -10,7 +10,7 @@ use gradtape_kernels::Stats;
 use gradtape_ops::Along;
 
 fn whole(value: f64) -> String {
-    if value.abs() < 1e15 { (value as i64).to_string() } else { number(value) }
+    if value.abs() < 1e15 && value.fract() == 0.0 { (value as i64).to_string() } else { number(value) }
 }
 
 fn range_text(stats: Option<Stats>) -> String {
@@ -23,7 +23,7 @@ fn range_text(stats: Option<Stats>) -> String {
 
 impl Trail<'_> {
     /// Where the value came from, with a space before it.
-    fn text(&self) -> String {
+    pub fn text(&self) -> String {
         let Some((source, output)) = self.writes.first() else { return String::new() };
         let (place, written) = (source.place(), &source.outputs[*output]);
         let (layout, range) = (&written.tensor.layout, range_text(written.stats));
@@ -35,7 +35,7 @@ impl Trail<'_> {
         format!(" It comes from {}, which gave {range}{given}.", place.op_at())
     }
 
-    fn hops(&self, reader: &Node) -> Vec<Hop> {
+    pub fn hops(&self, reader: &Node) -> Vec<Hop> {
         let hops = self.writes.iter().map(|(node, output)| Hop::at(node, range_text(node.outputs[*output].stats)));
         hops.chain([Hop::at(reader, format!("refuses {}", whole(self.value)))]).collect()
     }
@@ -82,6 +82,7 @@ impl Refused<'_> {
                 (text, "number the classes from 0, and keep them below num_classes".to_owned(), trail.hops(extreme))
             }
         };
-        Failure { path, ..Failure::new("index_out_of_range", text).advising(advice) }
+        let rows = if let Refused::ByOp(bad) = self { bad.rows() } else { None };
+        Failure { path, rows, ..Failure::new("index_out_of_range", text).advising(advice) }
     }
 }

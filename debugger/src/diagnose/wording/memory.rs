@@ -58,6 +58,10 @@ fn leak_text(leak: &Leak) -> String {
             "The program keeps the {tensor} of {line}{name}. It is a view, and pins the whole {pinned_shape} of \
              {pinned_line}."
         ),
+        Way::Context => format!(
+            "A custom function keeps its own result, the {tensor} of {line}{name}, for its backward. The result and ctx then \
+             hold each other, until Python's garbage collector runs."
+        ),
         Way::Collection => format!("The program keeps every {tensor} of {line}{name}."),
         Way::Concatenation => format!(
             "{line} replaces a tensor{name} with a longer one each time, now {tensor}, and needs room for both as it does."

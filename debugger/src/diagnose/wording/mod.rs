@@ -8,15 +8,18 @@ mod hardware;
 mod harm;
 mod in_place;
 mod index;
+pub mod learning;
 pub mod memory;
 mod mismatch;
 mod non_finite;
 mod reason;
+mod refused;
 pub mod remarks;
 mod terms;
 
 use super::failure::Failure;
 use super::findings::{Fault, Finding};
+use super::origin::rows::Rows;
 use super::search::incident::{Incident, Spread, Waiting};
 use crate::memory::Cause;
 use crate::words::{capitalised, number, ranks};
@@ -31,6 +34,11 @@ fn of_error(rank: &Rank, raised: &Raised, fault: &Fault) -> Failure {
         Fault::ModifiedInPlace(modified) => error::mistake(raised, modified.describe()),
         Fault::IndexOutOfRange(refused) => error::mistake(raised, refused.describe()),
         Fault::Mismatch(mismatch) => error::mistake(raised, mismatch.describe()),
+        Fault::FreedGraph(freed) => error::mistake(raised, freed.describe()),
+        Fault::InferenceTensor(tensor) => error::mistake(raised, tensor.describe()),
+        Fault::OtherDevice(stray) => error::mistake(raised, stray.describe()),
+        Fault::Squeezed(squeezed) => error::mistake(raised, squeezed.describe()),
+        Fault::OutsideDomain(outside) => error::mistake(raised, outside.describe()),
         Fault::Unknown => Failure::new("exception", error::message(raised)),
     }
 }
@@ -42,8 +50,12 @@ fn of_finding(incident: &Incident, finding: &Finding) -> Failure {
         Finding::NonFinite(value) => value.describe(incident),
         Finding::Error(raised, fault) => {
             let op = fault.op(rank, raised);
-            let witness = op.as_ref().map(|op| fault.witness(op));
-            Failure { witness, ..of_error(rank, raised, fault).with_error(rank, raised, op.as_ref()) }
+            let witness = op.as_ref().and_then(|op| fault.witness(op, raised));
+            Failure {
+                witness,
+                place: fault.place(rank, raised),
+                ..of_error(rank, raised, fault).with_error(rank, raised, op.as_ref())
+            }
         }
         Finding::BadExit(exit) => exit.describe(),
         Finding::AbsentRank(it) => Failure { place: it.place.clone(), is_absence: true, ..ending::of_absence(it) },
@@ -78,6 +90,10 @@ fn of_waiting(Waiting { ranks: waiters, place, seconds }: &Waiting) -> String {
 
 pub fn failure(incident: &Incident, finding: Option<&Finding>) -> Failure {
     let mut failure = finding.map(|finding| of_finding(incident, finding)).unwrap_or_default();
+    if let Some(Rows { sample: Some(sample), batch_row: Some(row), .. }) = &failure.rows {
+        failure.explanation +=
+            &format!(" It comes from sample {sample} of the data set, which is row {row} of its batch.");
+    }
     if let Some(spread) = &incident.spread {
         failure.explanation.extend(of_spread(incident.rank, spread));
         failure.spread_to = spread.harmed.iter().copied().collect();

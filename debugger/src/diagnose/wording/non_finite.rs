@@ -21,7 +21,10 @@ fn in_derivative(node: &Node, said: Failure, framework: Framework) -> Failure {
     let Some(forward) = derivative_of(node).filter(|_| node.is_built_in_backward()) else { return said };
     let derivative = node.autograd_node().and_then(|name| aten::traits_of_node(name).derivative);
     let (lead, said) = match derivative.map(|derivative| terms::derivative(derivative, framework)) {
-        Some((fact, advice)) => (format!("The derivative of {forward} {fact}."), said.advising(advice)),
+        Some((fact, advice)) => {
+            let advice = node.is_written_by_user().then(|| advice.to_owned());
+            (format!("The derivative of {forward} {fact}."), Failure { advice, ..said })
+        }
         None => (format!("This op is part of the derivative of {forward}."), said),
     };
     let mut text = format!("{lead} {}", said.explanation);
@@ -62,8 +65,10 @@ impl AtOrigin<'_> {
             number(low.peak),
             low.step
         );
-        Failure::new("divergence", text)
-            .advising("lower the learning rate, warm it up for longer, or clip the gradients")
+        let advice = self
+            .is_of_the_model
+            .then(|| "lower the learning rate, warm it up for longer, or clip the gradients".to_owned());
+        Failure { advice, ..Failure::new("divergence", text) }
     }
 }
 

@@ -6,8 +6,11 @@ use crate::diagnose::origin::reason::{Emptiness, Misuse, Overflow, Reason};
 use crate::words::{counted, number, series};
 use crate::{Framework, Node, Place};
 use gradtape_kernels::DType;
-use gradtape_ops::Hazard;
+use gradtape_ops::{Hazard, Remedy};
 use gradtape_recorder::semantics::Kind;
+
+/// How far rounding in f32 may carry a value out of a domain, as in a difference of two large squares.
+const MOST_ROUNDING: f64 = 1e-3;
 
 /// What the sentences speak of.
 pub struct Words<'a> {
@@ -29,8 +32,23 @@ pub fn lost() -> Failure {
 impl Words<'_> {
     /// With the remedy that the op's row has.
     fn of_hazard(&self, mechanism: &'static str, text: impl Into<String>) -> Failure {
-        let advice = self.node.traits().remedy.map(|remedy| advice(remedy, self.framework).to_owned());
-        Failure { advice, ..Failure::new(mechanism, text) }
+        let remedy = self.node.traits().remedy.filter(|remedy| !remedy.is_a_clamp() || self.node.is_written_by_user());
+        Failure {
+            advice: remedy.map(|remedy| advice(remedy, self.framework).to_owned()),
+            ..Failure::new(mechanism, text)
+        }
+    }
+
+    /// `excess` is how far the value lies outside.
+    fn outside_domain(&self, text: String, excess: f64) -> Failure {
+        let said = self.of_hazard("out_of_domain", text);
+        let rounding = if self.dtype.size_bytes() <= 2 { MOST_ROUNDING * 30.0 } else { MOST_ROUNDING };
+        match self.node.traits().remedy.is_some_and(Remedy::is_a_clamp) && excess > rounding {
+            true => said.advising(
+                "correct what computes this input. It is too far out for rounding, so a clamp would only hide that",
+            ),
+            false => said,
+        }
     }
 
     fn empty_average(&self, emptiness: Emptiness) -> Failure {
@@ -46,6 +64,10 @@ impl Words<'_> {
             Emptiness::AllIgnored { targets } => {
                 let targets = counted(targets, "target");
                 said(format!("The loss is a mean over no targets, which is 0 / 0: all {targets} are ignored."))
+                    .advising(match self.node.is_written_by_user() || self.node.traits().is_loss {
+                        true => advice(Remedy::DropSamplesWithoutTarget, self.framework),
+                        false => "drop samples that have no target",
+                    })
             }
         }
     }
@@ -131,11 +153,14 @@ impl Words<'_> {
             }
             Reason::OutsideDomain { value, low, high } => {
                 let bounds = if high.is_finite() { format!("outside {low} to {high}") } else { format!("below {low}") };
-                out_of_domain(format!("{name} is not defined {bounds}, and it was given {}.", number(value)))
+                self.outside_domain(
+                    format!("{name} is not defined {bounds}, and it was given {}.", number(value)),
+                    (low - value).max(value - high),
+                )
             }
             Reason::AtPole(pole) => out_of_domain(format!("{name} was given {pole}, where it is {kind}.")),
             Reason::NegativeBase { base, exponent } => {
-                out_of_domain(format!("{} to {} has no real value.", number(base), power(exponent)))
+                self.outside_domain(format!("{} to {} has no real value.", number(base), power(exponent)), -base)
             }
             Reason::ZeroBase { exponent } => out_of_domain(format!("0 to {} is {kind}.", power(exponent))),
             Reason::NoAlignment => out_of_domain("A target is too long for its input, so no alignment exists.".into()),

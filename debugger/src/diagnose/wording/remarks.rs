@@ -67,12 +67,12 @@ fn batch_tensor(BatchTensor { tensor, place, rows, growth }: BatchTensor<Rows>) 
     BatchTensor { tensor, place, rows, growth }
 }
 
-pub fn spike(Spike { recorded, rank, pass, began, batch, mark, replayable }: Spike) -> answer::Spike {
+pub fn spike(Spike { recorded, rank, pass, began, batch, rows, mark, replayable }: Spike) -> answer::Spike {
     let (loss, gradient_norm) = (recorded.loss, recorded.gradient_norm);
     let text = series([("loss", loss), ("gradient norm", gradient_norm)].into_iter().filter_map(|(name, leap)| {
         leap.map(|Leap { value, usual }| format!("the {name} leapt from {} to {}", number(usual), number(value)))
     }));
     let (step, pass, mark) = (pass.step, pass.number, mark.map(str::to_owned));
     let ((began, growth), batch) = (began.unzip(), batch.into_iter().map(batch_tensor).collect());
-    answer::Spike { step, pass, rank, loss, gradient_norm, text, began, growth, batch, mark, replayable }
+    answer::Spike { step, pass, rank, loss, gradient_norm, text, began, growth, batch, rows, mark, replayable }
 }

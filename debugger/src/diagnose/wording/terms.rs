@@ -13,6 +13,9 @@ pub(super) struct Terms {
     pub create_graph: &'static str,
     pub no_correction: &'static str,
     pub less_state: &'static str,
+    pub detach: &'static str,
+    pub no_grad: &'static str,
+    pub register: &'static str,
 }
 
 pub(super) fn terms(framework: Framework) -> Terms {
@@ -25,6 +28,9 @@ pub(super) fn terms(framework: Framework) -> Terms {
             create_graph: "create_graph=True",
             no_correction: "correction=0",
             less_state: "an optimizer with less state, or fused=True, which needs no temporaries",
+            detach: ".detach() or .data",
+            no_grad: "torch.no_grad()",
+            register: "keep such layers in an nn.ModuleList or an nn.ModuleDict",
         },
         Engine => Terms {
             number: "a plain number",
@@ -34,6 +40,9 @@ pub(super) fn terms(framework: Framework) -> Terms {
             create_graph: "create_graph",
             no_correction: "a correction of 0",
             less_state: "an optimizer with less state",
+            detach: "detach()",
+            no_grad: "no_grad",
+            register: "make such layers through the model's module",
         },
     }
 }
@@ -144,6 +153,7 @@ pub(super) fn leak_advice(leak: &Leak, framework: Framework) -> &'static str {
             "keep its .detach() or .item(), or compute it under torch.no_grad() if it needs no backward"
         }
         (Way::Graph, Engine) => "keep its .detach() or .item(), or compute it inside no_grad if it needs no backward",
+        (Way::Context, _) => "keep it with ctx.save_for_backward, and read it from ctx.saved_tensors",
         (Way::View, Torch) => "keep a .clone() of the view, which lets the rest go",
         (Way::View, Engine) => "keep a copy of the view, which lets the rest go",
         (Way::Collection | Way::Concatenation, _) => {

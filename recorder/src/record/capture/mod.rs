@@ -12,6 +12,7 @@
 mod budgets;
 mod context;
 mod feed;
+mod last_step;
 mod notices;
 mod policy;
 mod signal;
@@ -20,6 +21,7 @@ mod store;
 #[cfg(test)]
 mod tests;
 mod window;
+mod wishes;
 
 pub use budgets::Budgets;
 pub(super) use budgets::{DRAW_BYTES, SMALL_BYTES, STATE_FOR_A_PARAMETER};
@@ -34,13 +36,15 @@ use super::{Call, Handle, Options, size};
 use crate::format::{Access, EventId, KeyframeStart, Role, Stream, Summary};
 use crate::write::{Priority, Space};
 use feed::Feed;
+use last_step::LastStep;
 use notices::Notices;
 use policy::Policy;
 use signal::Signal;
 use std::ops::Range;
 use std::time::Instant;
 use store::{Cost, Need, Source, Store};
-use window::{Content, Draw, Window};
+use window::{Content, Draw, Piece, Window};
+use wishes::Wishes;
 
 /// A smaller keyframe is written too quickly for a kill in the middle to matter.
 const LARGE_BYTES: u64 = 8 << 20;
@@ -54,6 +58,10 @@ pub(super) struct Capture {
     store: Store,
     notices: Notices,
     signal: Signal,
+    wishes: Wishes,
+    last_step: LastStep,
+    /// The window has had a backward pass.
+    has_trained: bool,
     has_ops: bool,
     is_training: bool,
     /// The user has asked for a step, and none has been kept since.
@@ -73,6 +81,9 @@ impl Capture {
             store: Store::default(),
             notices: Notices::new(tells_all),
             signal: Signal::listen(),
+            wishes: Wishes::new(options.keep.clone()),
+            last_step: LastStep::default(),
+            has_trained: false,
             has_ops: false,
             is_training: false,
             is_asked: false,
@@ -201,7 +212,12 @@ impl Capture {
 impl Capture {
     pub fn boundary(&mut self, boundary: &Boundary, cx: &mut Context) {
         match *boundary {
-            Boundary::StepBegins => self.cut(cx.journal),
+            Boundary::StepBegins => {
+                self.set_aside(cx);
+                self.cut(cx.journal);
+                self.is_asked |= self.wishes.has_this_step();
+            }
+            Boundary::PassEnded(ref pass) => pass.record.update.into_iter().for_each(|it| self.wishes.updated(it)),
             Boundary::ForwardBegins if self.window.is_spent() => self.cut(cx.journal),
             Boundary::FirstModelCall if self.window.is_broken() => self.cut(cx.journal),
             Boundary::TrainingBegins => {
@@ -212,6 +228,7 @@ impl Capture {
                 }
             }
             Boundary::PassIsWhole { trains } => {
+                self.has_trained |= trains;
                 if self.is_training {
                     self.notices.forecast(&self.window, cx);
                 }
@@ -222,6 +239,37 @@ impl Capture {
             }
             _ => {}
         }
+    }
+
+    /// Where a replay can run on, it reaches the last step anyway.
+    fn set_aside(&mut self, cx: &mut Context) {
+        let (window, last_step) = (&mut self.window, &mut self.last_step);
+        let room = cx.journal.space().spare_bytes.min(self.budgets.undo * (STATE_FOR_A_PARAMETER + 1));
+        if !self.has_trained || self.runs_on {
+            return;
+        }
+        if window.is_kept() || window.is_broken() || window.needs_other_ranks() || window.bytes() > room {
+            return last_step.forget();
+        }
+        let events = window.first_event()..cx.journal.next_event();
+        window.hand_on(|pieces, copies| last_step.replace(events, pieces, copies, cx));
+    }
+
+    /// `is_whole` is false if the recorder gave up.
+    pub fn run_ends(&mut self, is_whole: bool, cx: &mut Context) {
+        let keeps_last = is_whole && cx.journal.first_failure().is_none();
+        if keeps_last {
+            self.set_aside(cx);
+        }
+        self.cut(cx.journal);
+        let Some((events, pieces, copies)) = self.last_step.take(cx).filter(|_| keeps_last) else { return };
+        cx.journal.writer().begin_keyframe(events.start.0, policy::priority(Reason::LastStep));
+        let (first_record, settings) = (cx.journal.writer().next_id(Stream::Keyframes), cx.memory.settings());
+        self.write_all(pieces, &copies, cx);
+        let reason = policy::name(Reason::LastStep).to_owned();
+        let start = KeyframeStart { first_event: events.start, first_record, reason, settings, spare: false };
+        cx.journal.summarise(Summary::KeyframeStart(start));
+        Self::announce_end(events.end, false, cx.journal);
     }
 
     /// Before backward has ended, the window may yet be cut or lack what is to come, so the request waits.
@@ -256,6 +304,8 @@ impl Capture {
         if self.window.is_kept() || self.window.is_broken() || !self.policy.admits(reason, &self.window, cx) {
             return;
         }
+        // Keyframes lie in the order of their events.
+        self.last_step.forget();
         cx.journal.writer().begin_keyframe(first_event.0, priority);
         if self.window.expected_bytes() > LARGE_BYTES {
             if let (Some((call, id)), Reason::FirstNonFinite | Reason::NonFiniteAgain) = (latest_op, reason) {
@@ -287,6 +337,10 @@ impl Capture {
 
     fn write_pieces(&mut self, cx: &mut Context) {
         let (pieces, copies) = self.window.take_pieces();
+        self.write_all(pieces, &copies, cx);
+    }
+
+    fn write_all(&mut self, pieces: Vec<Piece>, copies: &[u8], cx: &mut Context) {
         for piece in pieces {
             let (began, need) = (Instant::now(), &piece.need);
             let Cost { bytes, .. } = match piece.content {
@@ -309,11 +363,15 @@ impl Capture {
         Some(self.store.write(need, Source::Bytes(&bytes), cx))
     }
 
+    fn announce_end(end_event: EventId, runs_on: bool, journal: &mut Journal) {
+        journal.writer().end_keyframe();
+        let end_record = journal.writer().next_id(Stream::Keyframes);
+        journal.summarise(Summary::KeyframeEnd { end_event, end_record, runs_on });
+    }
+
     fn end_keyframe(&mut self, journal: &mut Journal) {
         let Some(runs_on) = self.window.end_keyframe() else { return };
-        journal.writer().end_keyframe();
-        let (end_event, end_record) = (journal.next_event(), journal.writer().next_id(Stream::Keyframes));
-        journal.summarise(Summary::KeyframeEnd { end_event, end_record, runs_on });
+        Self::announce_end(journal.next_event(), runs_on, journal);
         if runs_on {
             self.feed.begin_at(self.window.number());
         }
@@ -331,6 +389,7 @@ impl Capture {
     /// Begins a new window.
     pub fn cut(&mut self, journal: &mut Journal) {
         self.end_keyframe(journal);
+        self.has_trained = false;
         journal.begin_window();
         self.window.cut(journal.next_event(), self.notices.check_space(journal).keyframe_bytes);
     }

@@ -28,6 +28,7 @@ pub fn name(reason: Reason) -> &'static str {
         Reason::Skips => "skipped updates",
         Reason::FirstNonFinite | Reason::NonFiniteAgain => "non-finite value",
         Reason::FirstStep => "first step",
+        Reason::LastStep => "last step",
         Reason::Periodic => "periodic",
         Reason::Asked => "asked for",
         Reason::Spike => "spike",
@@ -39,7 +40,7 @@ pub fn priority(reason: Reason) -> Priority {
         Reason::Harm | Reason::Error => Priority::Failure,
         Reason::Skips | Reason::FirstNonFinite | Reason::Asked => Priority::Wanted,
         Reason::NonFiniteAgain | Reason::Spike | Reason::FirstStep => Priority::Notable,
-        Reason::Periodic => Priority::Routine,
+        Reason::Periodic | Reason::LastStep => Priority::Routine,
     }
 }
 

@@ -200,6 +200,12 @@ impl Window {
         (std::mem::take(&mut self.pieces), std::mem::take(&mut self.copies))
     }
 
+    /// Hands its pieces and its copies on just before a cut, in exchange for room for the next window's.
+    pub fn hand_on(&mut self, take: impl FnOnce(Vec<Piece>, Vec<u8>) -> Vec<u8>) {
+        let room = Vec::with_capacity(self.pieces.len());
+        self.copies = take(std::mem::replace(&mut self.pieces, room), std::mem::take(&mut self.copies));
+    }
+
     /// If it was kept, returns whether a replay can run on from it.
     pub fn end_keyframe(&mut self) -> Option<bool> {
         self.kept_for.take()?;

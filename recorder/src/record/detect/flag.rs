@@ -13,6 +13,7 @@ pub enum Reason {
     Asked,
     Spike,
     FirstStep,
+    LastStep,
     Periodic,
 }
 

@@ -1,8 +1,9 @@
 //! Finding non-finite elements, and what an op's inputs held there, on the CPU. A GPU does that as it measures.
 
-use crate::record::{Host, ViewOf};
+use crate::record::{Handle, Host, ViewOf};
 use crate::semantics::Kind;
-use gradtape_kernels::{Dims, InspectedInput, Inspection, Layout, MOST_POSITIONS, Measurement, View};
+use gradtape_kernels::{Dims, InspectedInput, Inspection, Later, Layout, MOST_POSITIONS, Measurement, View};
+use std::ops::Range;
 
 pub fn positions(view: &View, kind: Kind, most: usize) -> Vec<u64> {
     view.find(most, |value| Kind::of(value) == Some(kind))
@@ -37,4 +38,12 @@ pub fn measure_at_once(
         counts: recounts.then(|| host.measure(storage, layout)).flatten().map(|it| [it.nan, it.pos_inf, it.neg_inf]),
     });
     Some(Measurement { stats, inspection: Some(Box::new(Inspection { inputs: inputs.collect(), positions })) })
+}
+
+/// From a device in its own time, and from main memory at once.
+pub fn copy_later(host: &mut dyn Host, storage: Handle, range: Range<u64>) -> Later<Vec<u8>> {
+    host.copy_later(storage, range.clone()).unwrap_or_else(|| {
+        let mut bytes = Vec::new();
+        Later::settled(host.copy(storage, range, &mut bytes).then_some(bytes))
+    })
 }

@@ -1,6 +1,6 @@
 //! The little that is known of storages as the program goes, which is enough to tell what a snapshot should have.
 
-use super::inspect::measure_at_once;
+use super::inspect::{copy_later, measure_at_once};
 use super::snapshot::{Copied, Measured, Snapshot};
 use crate::format::{Access, NameId, Phase, Role};
 use crate::record::capture::{DRAW_BYTES, SMALL_BYTES, STATE_FOR_A_PARAMETER};
@@ -280,10 +280,7 @@ impl Live {
         let storage = &mut self.storages[handle];
         let range = if storage.bytes <= SMALL_BYTES { 0..storage.bytes } else { span };
         let copy = storage.copy.clone().unwrap_or_else(|| {
-            let bytes = host.copy_later(handle, range.clone()).unwrap_or_else(|| {
-                let mut bytes = Vec::new();
-                Later::settled(host.copy(handle, range.clone(), &mut bytes).then_some(bytes))
-            });
+            let bytes = copy_later(host, handle, range.clone());
             Copied { storage: handle, range, bytes, unchanged_since: storage.changed_at }
         });
         storage.copy = (storage.remembers() && storage.bytes <= SMALL_BYTES).then(|| copy.clone());

@@ -1,11 +1,11 @@
-use super::inspect::{element_at, positions};
+use super::inspect::{copy_later, element_at, positions};
 use super::live::Live;
 use super::queue::Queue;
 use super::snapshot::Snapshot;
 use crate::format::{Facts, Names, Op};
 use crate::record::{Handle, Host, ViewOf, size};
 use crate::semantics::Kind;
-use gradtape_kernels::{Layout, Stats, View};
+use gradtape_kernels::{Later, Layout, Stats, View};
 use std::ops::Range;
 
 const LARGEST_FETCHED_BYTES: u64 = 256 << 20;
@@ -84,6 +84,16 @@ impl<'a> Moment<'a> {
             found => found.or_else(|| self.copied_later(storage, &range)),
         };
         bytes.map(|bytes| into.extend_from_slice(bytes)).is_some()
+    }
+
+    /// A copy that costs no wait, if the storage is still as it was.
+    pub fn copy_later(&mut self, storage: Handle, range: Range<u64>) -> Option<Later<Vec<u8>>> {
+        self.is_unchanged(storage).then(|| copy_later(self.host, storage, range))
+    }
+
+    /// For such copies.
+    pub fn wait(&mut self) {
+        self.host.wait();
     }
 
     /// A copy that is made at every step in case it is needed, and so is not worth a wait.

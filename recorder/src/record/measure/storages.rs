@@ -60,6 +60,11 @@ impl Storage {
         layout.span() == (0..self.bytes) && layout.is_dense()
     }
 
+    /// Whether it is that storage, and nothing has been written to it from this event on.
+    pub fn is_as_before(&self, id: EventId, event: EventId) -> bool {
+        self.is_live && self.id == id && self.writer < Some(event)
+    }
+
     /// Parameters and the like: long-lived, and the same from one update to the next.
     pub fn is_state(&self) -> bool {
         matches!(self.role, Some(Role::Parameter | Role::Buffer | Role::OptimizerState))

@@ -49,6 +49,10 @@ impl Steps {
         self.pass.state()
     }
 
+    pub fn is_in_backward(&self) -> bool {
+        matches!(self.pass.stage(), Stage::Backward { .. })
+    }
+
     pub fn has_run_backward(&self) -> bool {
         self.pass.has_run_backward()
     }
@@ -59,7 +63,7 @@ impl Steps {
 
     /// Whether freeing or zeroing this storage now gives a gradient up.
     pub fn drops_gradient(&self, storage: &Storage) -> bool {
-        storage.role == Some(Role::Gradient) && !matches!(self.pass.stage(), Stage::Backward { .. })
+        storage.role == Some(Role::Gradient) && !self.is_in_backward()
     }
 
     fn at(&self, event: EventId) -> Position {
@@ -98,7 +102,7 @@ impl Steps {
     }
 
     fn forward_begins(&mut self, follows_backward: bool, repeats: bool, now: EventId) {
-        if matches!(self.pass.stage(), Stage::Backward { .. }) {
+        if self.is_in_backward() {
             return;
         }
         let mut is_new_step = false;

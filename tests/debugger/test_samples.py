@@ -1,0 +1,90 @@
+"""Which sample of a data set lies behind a NaN, a bad label or a spike."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, random_split
+
+import gradtape
+from support import ask, command, diagnosed
+
+ODD = 117
+
+
+def data(size=1.0, label=0):
+    """The third tensor is each sample's own index, which tells the test what the loader really gave."""
+    x, y = torch.randn(400, 4), torch.randint(3, (400,))
+    x[ODD] *= size
+    y[ODD] = label
+    return TensorDataset(x, y, torch.arange(400))
+
+
+def fit(loader, seen, loss_of=F.cross_entropy, epochs=1):
+    model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 3))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-5)
+    for _ in range(epochs):
+        for x, y, indices in loader:
+            seen.append(indices.tolist())
+            loss = loss_of(model(x), y)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+
+def assert_names_the_sample(found, seen):
+    row = next(batch.index(ODD) for batch in seen if ODD in batch)
+    assert (found["rows"]["sample"], found["rows"]["batch_row"]) == (ODD, row), found
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_nan_names_its_sample(workers):
+    seen = []
+    answer = diagnosed(lambda: fit(DataLoader(data(torch.nan), 8, shuffle=True, num_workers=workers), seen))
+    assert_names_the_sample(answer, seen)
+    assert f"sample {ODD} of the data set" in command("diagnose").stdout
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_bad_label_names_its_sample_through_a_split(workers):
+    seen = []
+    with pytest.raises(IndexError), gradtape.record(quiet=True):
+        for part in random_split(data(label=3), [200, 200]):
+            fit(DataLoader(part, 8, shuffle=True, num_workers=workers), seen)
+    assert_names_the_sample(gradtape.open().diagnose(), seen)
+
+
+def test_lasting_workers_are_followed_after_an_epoch_that_was_left_early():
+    seen = []
+
+    def program():
+        loader = DataLoader(data(torch.nan), 8, shuffle=True, num_workers=2, persistent_workers=True)
+        next(iter(loader))
+        fit(loader, seen)
+
+    assert_names_the_sample(diagnosed(program), seen)
+
+
+def test_batches_that_come_in_any_order_name_no_sample():
+    answer = diagnosed(lambda: fit(DataLoader(data(torch.nan), 8, num_workers=2, in_order=False), []))
+    assert answer["verdict"] == "nonfinite" and (answer["rows"] or {}).get("sample") is None
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_spike_names_its_sample_and_its_batch_can_be_exported_and_reported(workers, warm):
+    seen, order = [], [*torch.randperm(280).add(120).tolist(), *torch.randperm(120).tolist()]
+    loader = DataLoader(samples := data(300.0), 8, sampler=order, num_workers=workers)
+    answer = diagnosed(lambda: fit(loader, seen, lambda scores, _: scores.square().mean()))
+    (spike,) = answer["spikes"]
+    assert_names_the_sample(spike, seen)
+
+    for flags in ([], ["--step", spike["step"]]):
+        done = command("export", "--format", "safetensors", "--batch", "-o", "batch.safetensors", *flags)
+        assert done.returncode == 0, done.stderr
+        expected = samples[seen[spike["step"]]][0]
+        assert any(tensor.equal(expected) for tensor in load_file("batch.safetensors").values())
+
+    assert ask("report")["ops"] > 0
+    (reported,) = ask("diagnose", "bug.tape")["spikes"]
+    assert (reported["step"], reported["began"]["line"]) == (spike["step"], spike["began"]["line"])
