@@ -130,8 +130,7 @@ class Options:
             "GRADTAPE_RECHECK": str(self.recheck),
             "GRADTAPE_MEMORY_LIMIT": str(self.memory_limit or ""),
             "GRADTAPE_MAX_SIZE": str(self.max_size or ""),
-            "GRADTAPE_KEEP": ",".join(map(str, self.keep)),
-        }
+        } | ({"GRADTAPE_KEEP": ",".join(map(str, self.keep))} if self.keep else {})
 
     @classmethod
     def from_environment(cls, path: str) -> "Options":

@@ -52,7 +52,7 @@ class Tensor:
 
     def __post_init__(self, source: tuple[Reader, int, bool, int]) -> None:
         # It is no field, since `dataclasses.asdict`, which pandas calls, would copy it.
-        vars(self)["source"] = source
+        vars(self)["_source"] = source
 
     def values(self) -> "torch.Tensor":
         """Computes the tensor by replaying its step up to this op, in another process.
@@ -62,7 +62,7 @@ class Tensor:
         """
         from gradtape._torch import _tensors
 
-        reader, op, is_output, index = vars(self)["source"]
+        reader, op, is_output, index = vars(self)["_source"]
         data = _tensors.from_bytes(reader.values(op, is_output, index))
         dtype = _tensors.DTYPES[self.dtype]
         return data.view(dtype).reshape(self.shape) if len(data) else data.new_empty(self.shape, dtype=dtype)
@@ -138,10 +138,10 @@ class Pass:
     source: InitVar[tuple[Reader, int, int]]
 
     def __post_init__(self, source: tuple[Reader, int, int]) -> None:
-        vars(self)["source"] = source
+        vars(self)["_source"] = source
 
     def ops(self) -> Iterator[Op]:
-        return _ops(*vars(self)["source"])
+        return _ops(*vars(self)["_source"])
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ def test_a_negative_square_is_not_the_fault_of_the_root_that_takes_it():
 def test_a_small_difference_alone_is_never_called_a_fault_on_pytorch():
     with Flips(aten.tanh.default, [0], bit=0):
         recorded(train)
-    answer = repeated()
+    answer = repeated("--step", 0)
     assert (answer["verdict"], answer["suspect"]["op"]) == ("undetermined", "aten.tanh.default")
 
 

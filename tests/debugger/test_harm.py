@@ -188,7 +188,7 @@ def test_a_model_that_fills_its_own_gaps_at_every_layer_is_healthy():
             return y
 
     trace = recorded(lambda: train(model=Filling(4, 4)), stop_on_harm=True)
-    assert (trace.diagnose()["verdict"], trace.info()["replayable_steps"]) == ("healthy", [0])
+    assert (trace.diagnose()["verdict"], trace.info()["replayable_steps"]) == ("healthy", [0, 4])
 
 
 def test_one_of_two_optimizers_can_stall_while_the_other_goes_on():

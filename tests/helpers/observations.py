@@ -52,7 +52,8 @@ class Build:
                 text = text.replace(json.dumps(f"{folder}{os.sep}")[1:-1], "")
                 for pattern, name in _VARYING:
                     text = pattern.sub(name, text)
-                return json.loads(text)
+                # An id also counts the storages that were freed so far, which depends on timing.
+                return json.loads(text, object_pairs_hook=lambda pairs: {key: it for key, it in pairs if key != "id"})
 
             def ask(*arguments: str) -> dict[str, Any]:
                 return answer("-m", "gradtape", *arguments, "--json")

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.utils import counters
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -354,6 +355,25 @@ def test_a_failure_in_an_eager_optimizer_after_a_compiled_model_replays():
     answer = diagnosed(lambda: train(lambda model, x, step: loss(model, x, off_at(step)), optimizer=adam))
     assert (answer["step"], answer["phase"]) == (3, "optimizer")
     assert_close_on_engine()
+
+
+def test_the_inputs_of_a_call_are_let_go_once_the_update_has_begun():
+    batches, were_held = [], []
+
+    class Looking(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for parameter in self.param_groups[0]["params"][:3]:
+                were_held.append(not batches[-1].expired())
+                parameter.add_(parameter.grad, alpha=-0.01)
+
+    def loss(model, x, _):
+        batches.append(StorageWeakRef((own := x * 2).untyped_storage()))
+        return compiled(model, own)
+
+    compiled = quickly(lambda model, x: model(x).square().mean())
+    recorded(lambda: train(loss, optimizer=Looking))
+    assert were_held[-3:] == [True, True, False]
 
 
 def pytest_generate_tests(metafunc):

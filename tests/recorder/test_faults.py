@@ -150,6 +150,7 @@ def test_a_trace_leaves_room_on_a_small_disk_and_gives_it_back():
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         for step in range(300):
             gradtape.keep()
+            optimizer.zero_grad()
             model(torch.randn(6, 200)).square().mean().backward()
             optimizer.step()
         print(trace_bytes())

@@ -118,7 +118,7 @@ def test_sigusr1_keeps_a_step_unless_the_program_has_a_use_for_it(has_handler):
         steps = recorded(lambda: train(loss)).info()["replayable_steps"]
     finally:
         signal.signal(signal.SIGUSR1, previous)
-    assert (steps, calls) == (([0], [1]) if has_handler else ([0, 3], []))
+    assert (steps, calls) == (([0, 4], [1]) if has_handler else ([0, 3, 4], []))
 
 
 def test_touching_the_keep_file_keeps_one_step():
@@ -131,4 +131,5 @@ def test_touching_the_keep_file_keeps_one_step():
             time.sleep(0.2)
         train(steps=2)
 
-    assert len(recorded(program).info()["replayable_steps"]) == 2
+    # The first and the last are kept anyway.
+    assert len(recorded(program).info()["replayable_steps"]) == 3

@@ -223,8 +223,12 @@ pub(super) fn findings(diagnosis: &Diagnosis) -> Page {
                 page.paragraph(2, (GOOD, "Try: "), advice);
             }
             match &diagnosis.memory {
-                Some(account) => memory::account(&mut page, account, failure.cause),
-                None => evidence(&mut page, failure),
+                Some(account) if !is_suspect => memory::account(&mut page, account, failure.cause),
+                _ => evidence(&mut page, failure),
+            }
+            if let Some(account) = diagnosis.memory.as_ref().filter(|_| is_suspect) {
+                page.gap();
+                memory::review(&mut page, account);
             }
             path(&mut page, &failure.path);
         }

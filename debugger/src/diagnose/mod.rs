@@ -84,7 +84,7 @@ pub fn diagnose(run: &Run, question: &Question) -> Result<Diagnosis, Error> {
     let finding = chosen.and_then(|index| Finding::of(run, &incidents[index]));
     let account = match &finding {
         Some(Finding::Error(_, Fault::OutOfMemory(shortage))) => Some(shortage.account.clone()),
-        _ if verdict == Verdict::Healthy => memory::review(&run.ranks, question.memory_limit),
+        _ if chosen.is_none() => memory::review(&run.ranks, question.memory_limit),
         _ => None,
     };
     let (spikes, spike_count) = spikes::spikes(run);

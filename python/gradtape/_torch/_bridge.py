@@ -81,6 +81,7 @@ class Bridge:
         self.limit_memory = session.allocator.limit
         self.drain_allocator = session.allocator.drain
         self.run_regions_again = session.calls.run_again
+        self.update_has_begun = session.calls.forget_spoilt
         self.region_aborted = session.calls.aborted
         self.opened = session.opened
         self.fault = session.fault

@@ -22,6 +22,7 @@ mod places;
 mod recorder;
 mod regions;
 mod schema;
+mod shared;
 mod shortage;
 mod sites;
 mod storages;

@@ -9,7 +9,7 @@ use super::regions::running_node;
 use super::schema::{Invocation, Schema, Schemas};
 use super::sites::Sites;
 use super::tensors::Tensors;
-use gradtape_recorder::format::{Access, Arg, NameId, Phase};
+use gradtape_recorder::format::{Access, Arg, NameId, Phase, Role};
 use gradtape_recorder::record::{OpNumber, Running};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -51,6 +51,18 @@ pub(super) struct Ops {
     groups: Groups,
     /// The site of the op that is under way.
     running: Option<NameId>,
+    update: Update,
+}
+
+/// How far the update after the latest backward pass has come.
+#[derive(Default, PartialEq)]
+enum Update {
+    #[default]
+    Told,
+    Awaited,
+    HasWritten,
+    /// Another op has begun, so the parameter has its new version.
+    IsNews,
 }
 
 impl Ops {
@@ -74,6 +86,16 @@ impl Ops {
 
     pub fn backward_ends(&mut self) {
         self.autograd.backward_ends();
+        self.update = Update::Awaited;
+    }
+
+    /// Whether a parameter has just been written, for the first time since backward.
+    pub fn take_news_of_update(&mut self) -> bool {
+        let is_news = self.update == Update::IsNews;
+        if is_news {
+            self.update = Update::Told;
+        }
+        is_news
     }
 
     pub fn begin<'py>(
@@ -84,6 +106,9 @@ impl Ops {
     ) -> PyResult<(Arc<Schema>, Option<Begun<'py>>)> {
         let (py, bridge, schema) = (cx.py, cx.bridge, self.schemas.of(invocation.op, cx)?);
         let Some(name) = schema.id else { return Ok((schema, None)) };
+        if self.update == Update::HasWritten {
+            self.update = Update::IsNews;
+        }
         let thread = self.autograd.this_thread();
         let site = self.sites.find(name, &mut self.autograd, tensors, cx)?;
         let mut call = cx.recording.new_call(site.id);
@@ -148,6 +173,10 @@ impl Ops {
             && running.result_storages().any(|storage| cx.storages.device(storage).is_none())
         {
             cx.devices.set_aside(cx.ask("wait_for", (cx.recording.names().text(device),)));
+        }
+        let is_parameter = |storage| cx.recording.role(storage) == Some(Role::Parameter);
+        if wrote && !is_again && self.update == Update::Awaited && running.result_storages().any(is_parameter) {
+            self.update = Update::HasWritten;
         }
         let error = running.error.clone();
         let op = cx.with_host(|recording, host| recording.op_ends(running, host));

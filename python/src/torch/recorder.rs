@@ -1,191 +1,27 @@
-//! The object that Python talks to. Whatever goes wrong in here ends the recording, and never the program.
+//! The object that Python talks to: one method for each thing that the program does.
 
-use super::Threads;
 use super::bridge::Bridge;
-use super::context::Context;
-use super::devices::Devices;
-use super::errors::{Errors, notice_device_fault};
-use super::host::{Arrived, TorchHost};
 use super::last_words;
-use super::ops::{Ops, may_add_in_place};
+use super::ops::may_add_in_place;
 use super::places::{Frames, stack_of};
 use super::regions::{self, NodeSite, RegionCall};
 use super::schema::Invocation;
-use super::storages::Storages;
-use super::tensors::Tensors;
-use crate::opening::Opening;
+use super::shared::{Parts, Shared};
 use crate::termination::before_a_signal_kills;
 use gradtape_recorder::format::{Exit, Facts, NameId, OpDef, Quiet, Raised, Repeat, Role, Summary};
-use gradtape_recorder::record::{Host, Optimizing, Options, Recording, Route};
-use pyo3::exceptions::{PyOSError, PyRuntimeError, PyValueError};
+use gradtape_recorder::record::{Optimizing, Route};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::sync::MutexExt;
 use pyo3::types::{PyDict, PyTuple};
-use std::cell::Cell;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
-
-thread_local! {
-    /// This thread has the recording, so any op that it runs is the recorder's own, or a signal handler's.
-    static HAS_RECORDING: Cell<bool> = const { Cell::new(false) };
-}
-
-/// The parts that each follow one side of the program.
-struct Parts {
-    ops: Ops,
-    tensors: Tensors,
-    errors: Errors,
-}
-
-/// A recording in progress. Only one thread at a time has it.
-struct Open {
-    recording: Recording,
-    storages: Storages,
-    devices: Devices,
-    parts: Parts,
-}
 
 #[pyclass(frozen, module = "gradtape._native")]
-pub struct Recorder {
-    bridge: Bridge,
-    stop_on_harm: bool,
-    ended: AtomicBool,
-    /// The process is a child of a recorded one, and has not begun to train.
-    dormant: AtomicBool,
-    /// `None` until the first op, so that a launcher which runs none takes no rank.
-    open: Mutex<Option<Open>>,
-    /// Notes can be made while the recording is taken, so they wait here.
-    notes: Mutex<Vec<String>>,
-    has_notes: AtomicBool,
-    /// The Python half has calls of regions that it could run again.
-    has_regions: AtomicBool,
-}
+pub struct Recorder(Shared);
 
 impl Recorder {
-    fn begin(&self, py: Python<'_>) -> PyResult<Open> {
-        let (opening, threads, memory_limit): (Opening, Py<Threads>, Option<u64>) =
-            self.bridge.ask(py, "opening", ())?.extract()?;
-        let options = Options { source: "torch".to_owned(), joins_out_of_place: true, ..Options::default() };
-        let (recording, place) = opening.begin(options)?;
-        self.bridge.ask(py, "opened", place)?;
-        let (tensors, errors) = (Tensors::new(memory_limit.is_some()), Errors::new(memory_limit));
-        let storages = Storages::new(py, Arc::clone(&threads.get().0))?;
-        Ok(Open {
-            recording,
-            storages,
-            devices: Devices::default(),
-            parts: Parts { ops: Ops::default(), tensors, errors },
-        })
-    }
-
-    /// Runs `work` with the recording to itself, turning a panic into an error. `None` if there is none to act on.
-    #[inline]
-    fn exclusively<T>(
-        &self,
-        py: Python<'_>,
-        work: impl FnOnce(&mut Option<Open>) -> PyResult<Option<T>>,
-    ) -> PyResult<Option<T>> {
-        if self.ended.load(Ordering::Relaxed) || HAS_RECORDING.replace(true) {
-            return Ok(None);
-        }
-        let mut open = self.open.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner);
-        let ended = self.ended.load(Ordering::Relaxed);
-        // A finaliser that ran now could wait for a lock whose holder is waiting for the recording.
-        // SAFETY: the thread is attached to Python, here and below.
-        let collects = unsafe { pyo3::ffi::PyGC_Disable() } != 0;
-        let outcome = catch_unwind(AssertUnwindSafe(|| if ended { Ok(None) } else { work(&mut open) }));
-        if let Some(open) = open.as_mut() {
-            open.devices.submit();
-            open.storages.unpin(py);
-        }
-        if collects {
-            // SAFETY: as above.
-            unsafe { pyo3::ffi::PyGC_Enable() };
-        }
-        drop(open);
-        HAS_RECORDING.set(false);
-        outcome.unwrap_or_else(|_| Err(PyRuntimeError::new_err("a bug in gradtape made it panic")))
-    }
-
-    /// Brings the recording up to date with what has happened since it was last taken.
-    fn enter<'a, 'py>(&'a self, py: Python<'py>, open: &'a mut Open) -> (&'a mut Parts, Context<'a, 'py>) {
-        let Open { recording, storages, devices, parts } = open;
-        storages.record_frees(py, recording);
-        if self.has_notes.load(Ordering::Relaxed) {
-            self.has_notes.store(false, Ordering::Relaxed);
-            let mut notes = self.notes.lock().unwrap_or_else(PoisonError::into_inner);
-            notes.drain(..).for_each(|text| recording.summarise(Summary::Note { text }));
-        }
-        (parts, Context { py, bridge: &self.bridge, recording, storages, devices })
-    }
-
-    /// It raises only what the program should see: an interrupt, or the harm that it asked for.
-    #[inline]
-    fn record<'py, T>(
-        &self,
-        py: Python<'py>,
-        work: impl FnOnce(&mut Parts, &mut Context<'_, 'py>) -> PyResult<T>,
-    ) -> PyResult<Option<T>> {
-        if self.dormant.load(Ordering::Relaxed) {
-            return Ok(None);
-        }
-        let (mut value, mut wants_regions) = (None, false);
-        let is_harmed = self.exclusively(py, |open| {
-            let open = match open {
-                Some(open) => open,
-                None => open.insert(self.begin(py)?),
-            };
-            let (parts, mut cx) = self.enter(py, open);
-            let outcome = work(parts, &mut cx);
-            value = cx.devices.set_aside(outcome);
-            wants_regions = self.has_regions.load(Ordering::Relaxed) && cx.recording.wants_regions();
-            Self::leave(&mut cx).map(Some)
-        });
-        if wants_regions && is_harmed.is_ok() && self.has_regions.swap(false, Ordering::Relaxed) {
-            self.bridge.ask(py, "run_regions_again", ())?;
-        }
-        match is_harmed {
-            Ok(Some(true)) if self.stop_on_harm => self.bridge.ask(py, "stop_at_harm", ()).map(|_| None),
-            Ok(_) => Ok(value),
-            Err(error) => self.bridge.ask(py, "fault", (error,)).map(|_| None),
-        }
-    }
-
-    /// Returns whether the run has been harmed.
-    fn leave(cx: &mut Context) -> PyResult<bool> {
-        notice_device_fault(cx)?;
-        for text in cx.recording.take_notices() {
-            cx.ask("tell", (text,))?;
-        }
-        cx.devices.take_error()?;
-        match cx.recording.failure() {
-            Some(failure) => Err(PyOSError::new_err(failure.to_owned())),
-            None => Ok(cx.recording.take_harm()),
-        }
-    }
-
-    fn act<'py>(
-        &self,
-        py: Python<'py>,
-        work: impl FnOnce(&mut Parts, &mut Context<'_, 'py>) -> PyResult<()>,
-    ) -> PyResult<()> {
-        self.record(py, work).map(drop)
-    }
-
-    /// For what takes nothing but the recording.
-    fn tell(&self, py: Python<'_>, work: impl FnOnce(&mut Recording, &mut dyn Host)) -> PyResult<()> {
-        self.record(py, |_, cx| {
-            cx.with_host(work);
-            Ok(())
-        })
-        .map(drop)
-    }
-
     /// Asked without the recording, which holds references of its own.
     fn adds_in_place(&self, args: &Bound<'_, PyTuple>) -> PyResult<bool> {
-        let answer = self.bridge.ask(args.py(), "adds_in_place", (args,)).and_then(|answer| answer.is_truthy());
-        answer.or_else(|error| self.bridge.ask(args.py(), "fault", (error,)).map(|_| false))
+        let answer = self.0.bridge().ask(args.py(), "adds_in_place", (args,)).and_then(|answer| answer.is_truthy());
+        answer.or_else(|error| self.0.bridge().ask(args.py(), "fault", (error,)).map(|_| false))
     }
 }
 
@@ -193,22 +29,12 @@ impl Recorder {
 impl Recorder {
     #[new]
     fn new(bridge: &Bound<'_, PyAny>, stop_on_harm: bool, dormant: bool) -> PyResult<Recorder> {
-        let (ended, open, notes, has_notes, has_regions) = Default::default();
-        Ok(Recorder {
-            bridge: Bridge::new(bridge)?,
-            stop_on_harm,
-            ended,
-            dormant: dormant.into(),
-            open,
-            notes,
-            has_notes,
-            has_regions,
-        })
+        Ok(Recorder(Shared::new(Bridge::new(bridge)?, stop_on_harm, dormant)))
     }
 
     /// Claims a place in the trace now, and raises if that fails.
     fn open(&self, py: Python<'_>) -> PyResult<()> {
-        self.exclusively(py, |open| Ok(open.replace(self.begin(py)?))).map(drop)
+        self.0.open(py)
     }
 
     /// The dispatch mode's `__torch_dispatch__`.
@@ -221,7 +47,7 @@ impl Recorder {
         args: &Bound<'py, PyTuple>,
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (py, bridge, kwargs) = (op.py(), &self.bridge, kwargs.filter(|kwargs| !kwargs.is_empty()));
+        let (py, bridge, kwargs) = (op.py(), self.0.bridge(), kwargs.filter(|kwargs| !kwargs.is_empty()));
         if types.is_truthy()? && bridge.ask(py, "unwraps_itself", (op, types))?.is_truthy()? {
             return Ok(py.NotImplemented().into_bound(py));
         }
@@ -230,25 +56,25 @@ impl Recorder {
         {
             return bridge.ask(py, "take_apart", (mode, op, args, kwargs));
         }
-        if self.dormant.load(Ordering::Relaxed) && bridge.ask(py, "trains", (op, args))?.is_truthy()? {
-            self.dormant.store(false, Ordering::Relaxed);
-        }
+        self.0.wake_if(|| bridge.ask(py, "trains", (op, args))?.is_truthy())?;
         let in_place = op.is(&bridge.add) && may_add_in_place() && kwargs.is_none() && self.adds_in_place(args)?;
         let op = if in_place { bridge.add_in_place.bind(py) } else { op };
         let invocation = Invocation { op, args, kwargs };
-        let Some((schema, begun)) = self.record(py, |it, cx| it.ops.begin(invocation, &mut it.tensors, cx))? else {
+        let Some((schema, begun)) = self.0.record(py, |it, cx| it.ops.begin(invocation, &mut it.tensors, cx))? else {
             return bridge.ask(py, "callable_for", (op,))?.call(args, kwargs);
         };
         let mut result = schema.call.bind(py).call(args, kwargs);
         if let Some(begun) = begun {
-            self.record(py, |it, cx| it.ops.end((&schema, begun), &mut result, (&mut it.tensors, &mut it.errors), cx))?;
+            self.0.record(py, |it, cx| {
+                it.ops.end((&schema, begun), &mut result, (&mut it.tensors, &mut it.errors), cx)
+            })?;
         }
         result
     }
 
     /// The path of the module that this thread is in, and its phase.
     fn place(&self, py: Python<'_>) -> PyResult<Option<(String, &'static str)>> {
-        self.record(py, |Parts { ops, tensors, .. }, cx| {
+        self.0.record(py, |Parts { ops, tensors, .. }, cx| {
             let (site, names) = (ops.site_of("gradtape.place", tensors, cx)?, cx.recording.names());
             let path = names.site_module(site).map(|module| module.path.clone()).unwrap_or_default();
             Ok((path, names.site(site).map(|site| site.phase).unwrap_or_default().name()))
@@ -262,12 +88,12 @@ impl Recorder {
         results: Vec<Option<u32>>,
         closed: Option<String>,
     ) -> PyResult<Option<(u32, Vec<u32>)>> {
-        self.record(py, |_, cx| Ok(regions::define(nodes, results, closed, cx)))
+        self.0.record(py, |_, cx| Ok(regions::define(nodes, results, closed, cx)))
     }
 
     /// Says whether to record nothing of this thread from now on. Returns whether that was so.
     fn ignore_this_thread(&self, ignores: bool) -> bool {
-        HAS_RECORDING.replace(ignores)
+        Shared::ignore_this_thread(ignores)
     }
 
     /// Records a call of compiled code as one op of `args`. `run` makes the call, and is told whether it may ruin what it
@@ -280,7 +106,7 @@ impl Recorder {
         recorded: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, invocation) = (region.py(), Invocation { op: region, args, kwargs: None });
-        let begun = self.record(py, |it, cx| {
+        let begun = self.0.record(py, |it, cx| {
             let (schema, begun) = it.ops.begin(invocation, &mut it.tensors, cx)?;
             let is_risky = schema.access.iter().any(|access| access.writes()) && cx.recording.may_ruin_state();
             Ok((schema, begun, is_risky))
@@ -288,30 +114,31 @@ impl Recorder {
         last_words::note_caller();
         let mut result = run.call1((begun.as_ref().is_some_and(|it| it.2),));
         // Whatever this call gives must wait until the Python half knows of it.
-        self.has_regions.store(false, Ordering::Relaxed);
+        self.0.set_has_regions(false);
         if let Some((schema, Some(begun), _)) = begun
             && let Some(op) = self
+                .0
                 .record(py, |it, cx| it.ops.end((&schema, begun), &mut result, (&mut it.tensors, &mut it.errors), cx))?
         {
             recorded.call1((RegionCall(op),))?;
-            self.has_regions.store(true, Ordering::Relaxed);
-            self.act(py, |_, _| Ok(()))?;
+            self.0.set_has_regions(true);
+            self.0.act(py, |_, _| Ok(()))?;
         }
         result
     }
 
     /// Waits for the devices, so that the calls which turn out to matter are run again now.
     fn catch_up(&self, py: Python<'_>) -> PyResult<()> {
-        self.tell(py, |recording, host| recording.catch_up(host))
+        self.0.tell(py, |recording, host| recording.catch_up(host))
     }
 
     /// What the storages in main memory hold.
     fn live_bytes(&self, py: Python<'_>) -> PyResult<u64> {
-        Ok(self.record(py, |_, cx| Ok(cx.recording.live_bytes(|device| device.is_none())))?.unwrap_or_default())
+        Ok(self.0.record(py, |_, cx| Ok(cx.recording.live_bytes(|device| device.is_none())))?.unwrap_or_default())
     }
 
     fn is_first_pass(&self, py: Python<'_>) -> PyResult<bool> {
-        Ok(self.record(py, |_, cx| Ok(cx.recording.is_first_pass()))?.unwrap_or_default())
+        Ok(self.0.record(py, |_, cx| Ok(cx.recording.is_first_pass()))?.unwrap_or_default())
     }
 
     /// The ops of this thread are those of the node with this site from now on, or with `None` the program's again.
@@ -321,7 +148,7 @@ impl Recorder {
 
     /// Call before a call's first node. Returns whether the call gave a non-finite value that may matter.
     fn runs_again(&self, py: Python<'_>, call: &RegionCall) -> PyResult<bool> {
-        let is_suspect = self.record(py, |_, cx| {
+        let is_suspect = self.0.record(py, |_, cx| {
             cx.catch_up();
             cx.recording.runs_again();
             Ok(cx.recording.is_suspect(call.0))
@@ -337,7 +164,7 @@ impl Recorder {
         results: Vec<Bound<'py, PyAny>>,
         repeat: Option<(bool, Option<String>, Vec<u32>)>,
     ) -> PyResult<()> {
-        self.act(py, |Parts { tensors, .. }, cx| {
+        self.0.act(py, |Parts { tensors, .. }, cx| {
             let results = results.iter().map(|result| tensors.operand(result, cx)).collect::<PyResult<_>>()?;
             let repeat = repeat.map(|(recurs, kernel, sites)| Repeat {
                 recurs,
@@ -350,7 +177,7 @@ impl Recorder {
     }
 
     fn backward_begins<'py>(&self, py: Python<'py>, roots: Vec<Bound<'py, PyAny>>) -> PyResult<()> {
-        self.act(py, |Parts { ops, tensors, .. }, cx| {
+        self.0.act(py, |Parts { ops, tensors, .. }, cx| {
             let (place, roots) = (ops.backward_begins(tensors, cx)?, tensors.values_among(&roots, cx)?);
             cx.with_host(|recording, host| recording.backward_begins(place, roots, host));
             Ok(())
@@ -365,7 +192,7 @@ impl Recorder {
         retained_graph: bool,
         created_graph: bool,
     ) -> PyResult<()> {
-        self.act(py, |Parts { ops, tensors, .. }, cx| {
+        self.0.act(py, |Parts { ops, tensors, .. }, cx| {
             ops.backward_ends();
             for gradient in tensors.values_among(&gradients, cx)? {
                 cx.with_host(|recording, host| recording.gradient(None, gradient, host));
@@ -376,7 +203,7 @@ impl Recorder {
     }
 
     fn new_optimizer(&self, py: Python<'_>, name: &str, earlier_steps: u64) -> PyResult<u32> {
-        Ok(self.record(py, |_, cx| Ok(cx.recording.new_optimizer(name, earlier_steps)))?.unwrap_or_default())
+        Ok(self.0.record(py, |_, cx| Ok(cx.recording.new_optimizer(name, earlier_steps)))?.unwrap_or_default())
     }
 
     /// `new_state` is the optimizer's tensors with their names, if there may be new ones among them. `skipped`
@@ -388,7 +215,7 @@ impl Recorder {
         new_state: Vec<(Bound<'py, PyAny>, String)>,
         skipped: Bound<'py, PyAny>,
     ) -> PyResult<()> {
-        self.act(py, |Parts { tensors, errors, .. }, cx| {
+        self.0.act(py, |Parts { tensors, errors, .. }, cx| {
             for (tensor, name) in new_state {
                 for operand in tensors.operands(&tensor, cx)? {
                     if cx.recording.role(operand.storage).is_none() {
@@ -404,7 +231,7 @@ impl Recorder {
 
     /// The number of an optimizer that the program is making here, or else has made.
     fn optimizer_made(&self, py: Python<'_>, is_made_here: bool) -> PyResult<Option<u32>> {
-        self.record(py, |Parts { ops, tensors, .. }, cx| {
+        self.0.record(py, |Parts { ops, tensors, .. }, cx| {
             let site = is_made_here.then(|| ops.site_of("gradtape.optimizer", tensors, cx)).transpose()?;
             Ok(cx.recording.optimizer_made(site))
         })
@@ -417,7 +244,7 @@ impl Recorder {
         holder: u32,
         parameters: Vec<(Bound<'py, PyAny>, Option<f64>)>,
     ) -> PyResult<()> {
-        self.act(py, |Parts { tensors, .. }, cx| {
+        self.0.act(py, |Parts { tensors, .. }, cx| {
             let mut held = Vec::new();
             for (parameter, rate) in parameters {
                 held.extend(tensors.operand(&parameter, cx)?.map(|view| (view, rate)));
@@ -428,7 +255,7 @@ impl Recorder {
     }
 
     fn holder_stepped(&self, py: Python<'_>, holder: u32, learning_rate: Option<f64>) -> PyResult<()> {
-        self.act(py, |Parts { ops, tensors, .. }, cx| {
+        self.0.act(py, |Parts { ops, tensors, .. }, cx| {
             let site = ops.site_of("gradtape.optimizer", tensors, cx)?;
             cx.recording.optimizing(Optimizing::Stepped { holder, site, learning_rate });
             Ok(())
@@ -436,7 +263,7 @@ impl Recorder {
     }
 
     fn will_clear_gradients(&self, py: Python<'_>) -> PyResult<()> {
-        self.act(py, |Parts { ops, tensors, .. }, cx| {
+        self.0.act(py, |Parts { ops, tensors, .. }, cx| {
             let site = ops.site_of("gradtape.optimizer", tensors, cx)?;
             cx.recording.optimizing(Optimizing::Clears(site));
             Ok(())
@@ -445,7 +272,7 @@ impl Recorder {
 
     /// Each tensor has a row for each of these places in a data set.
     fn samples<'py>(&self, py: Python<'py>, batch: Vec<Bound<'py, PyAny>>, indices: Vec<u64>) -> PyResult<()> {
-        self.act(py, |Parts { tensors, .. }, cx| {
+        self.0.act(py, |Parts { tensors, .. }, cx| {
             let storages = tensors.values_among(&batch, cx)?.iter().map(|view| view.storage).collect();
             cx.recording.samples(storages, indices);
             Ok(())
@@ -453,7 +280,7 @@ impl Recorder {
     }
 
     fn buffer_replaced(&self, buffer: Bound<'_, PyAny>, name: &str) -> PyResult<()> {
-        self.act(buffer.py(), |Parts { tensors, .. }, cx| {
+        self.0.act(buffer.py(), |Parts { tensors, .. }, cx| {
             for operand in tensors.values_among(&[buffer], cx)? {
                 cx.with_host(|recording, host| recording.new_state(operand, Role::Buffer, name, host));
             }
@@ -465,7 +292,7 @@ impl Recorder {
     fn leaving(&self, tensor: &Bound<'_, PyAny>, route: &str) -> PyResult<()> {
         let route = Route::ALL.into_iter().find(|known| known.name() == route);
         let route = route.ok_or_else(|| PyValueError::new_err("no such route"))?;
-        self.act(tensor.py(), |Parts { ops, tensors, .. }, cx| {
+        self.0.act(tensor.py(), |Parts { ops, tensors, .. }, cx| {
             let operand = cx.bridge.is_tensor(tensor).then(|| tensors.operand(tensor, cx)).transpose()?;
             let Some(operand) = operand.flatten() else { return Ok(()) };
             let taken_at = (route == Route::Pointer).then(|| ops.site_of(OpDef::EXIT, tensors, cx)).transpose()?;
@@ -482,7 +309,7 @@ impl Recorder {
     }
 
     fn resizing(&self, storage: &Bound<'_, PyAny>, bytes: u64) -> PyResult<()> {
-        self.act(storage.py(), |_, cx| {
+        self.0.act(storage.py(), |_, cx| {
             if let Some(handle) = cx.storages.handle(storage, cx.recording) {
                 cx.with_host(|recording, host| recording.storage_will_have(handle, bytes, host));
             }
@@ -492,7 +319,7 @@ impl Recorder {
 
     /// The program has begun no collective for this long, and is in these frames.
     fn quiet<'py>(&self, py: Python<'py>, seconds: f64, frames: Frames<'py>) -> PyResult<()> {
-        self.act(py, |_, cx| {
+        self.0.act(py, |_, cx| {
             let (stack, before) = (stack_of(&frames, cx)?, cx.recording.next_event());
             cx.recording.summarise(Summary::Quiet(Quiet { before, seconds, stack }));
             Ok(())
@@ -500,38 +327,12 @@ impl Recorder {
     }
 
     fn watch_for_signals(this: Py<Self>) -> PyResult<()> {
-        Ok(before_a_signal_kills(Box::new(move |signal| {
-            let lock = || this.get().open.lock().unwrap_or_else(PoisonError::into_inner);
-            let (mut open, mut is_in_region) = (lock(), false);
-            if let Some(Open { recording, devices, parts, .. }) = open.as_mut() {
-                recording.catch_up(&mut Arrived(devices));
-                let (before, running) = (recording.next_event(), parts.ops.running());
-                is_in_region = running.and_then(|site| recording.names().site_op(site)?.graph).is_some();
-                if signal == "SIGTERM" {
-                    recording.summarise(Summary::Terminated { before });
-                } else {
-                    parts.errors.note_caught(recording);
-                    let exit = Exit { before, signal: Some(signal.to_owned()), running, ..Exit::default() };
-                    recording.summarise(Summary::Exit(exit));
-                }
-                recording.flush();
-            }
-            if is_in_region && signal == "SIGABRT" {
-                drop(open);
-                last_words::say(|py| {
-                    let _ = this.get().bridge.ask(py, "region_aborted", ());
-                    lock().iter_mut().for_each(|open| open.recording.flush());
-                });
-                open = lock();
-            }
-            // The program gets no further than its next op.
-            std::mem::forget(open);
-        }))?)
+        Ok(before_a_signal_kills(Box::new(move |signal| this.get().0.will_die(signal)))?)
     }
 
     /// Whether this thread has run an op that was recorded.
     fn has_seen_this_thread(&self, py: Python<'_>) -> PyResult<bool> {
-        Ok(self.record(py, |parts, _| Ok(parts.ops.have_run_on_this_thread()))?.unwrap_or_default())
+        Ok(self.0.record(py, |parts, _| Ok(parts.ops.have_run_on_this_thread()))?.unwrap_or_default())
     }
 
     /// The program is ending with this status, or because of this signal.
@@ -542,7 +343,7 @@ impl Recorder {
         signal: Option<String>,
         frames: Frames<'py>,
     ) -> PyResult<()> {
-        self.act(py, |parts, cx| {
+        self.0.act(py, |parts, cx| {
             let stack = Some(stack_of(&frames, cx)?);
             parts.errors.exiting(Exit { code, signal, stack, ..Exit::default() }, cx);
             Ok(())
@@ -550,20 +351,19 @@ impl Recorder {
     }
 
     fn note(&self, text: String) {
-        self.notes.lock().unwrap_or_else(PoisonError::into_inner).push(text);
-        self.has_notes.store(true, Ordering::Relaxed);
+        self.0.note(text);
     }
 
     fn mark(&self, py: Python<'_>, text: String) -> PyResult<()> {
-        self.tell(py, |recording, _| recording.mark(text))
+        self.0.tell(py, |recording, _| recording.mark(text))
     }
 
     fn keep(&self, py: Python<'_>) -> PyResult<()> {
-        self.tell(py, |recording, host| recording.keep(host))
+        self.0.tell(py, |recording, host| recording.keep(host))
     }
 
     fn mismatch(&self, py: Python<'_>, digest: u64, outvoted: bool) -> PyResult<()> {
-        self.tell(py, |recording, host| recording.mismatch(digest, outvoted, host))
+        self.0.tell(py, |recording, host| recording.mismatch(digest, outvoted, host))
     }
 
     fn raised<'py>(
@@ -574,7 +374,7 @@ impl Recorder {
         frames: Frames<'py>,
         caught: bool,
     ) -> PyResult<()> {
-        self.act(py, |Parts { tensors, errors, .. }, cx| {
+        self.0.act(py, |Parts { tensors, errors, .. }, cx| {
             let stack = Some(stack_of(&frames, cx)?);
             errors.raised(Raised { class, message, stack, caught, ..Raised::default() }, tensors, cx)
         })
@@ -582,29 +382,12 @@ impl Recorder {
 
     /// Ends the recording. Returns why the trace could not be written, if it could not.
     fn close(&self, py: Python<'_>, environment: Facts, gave_up: Option<String>) -> PyResult<Option<String>> {
-        let failure = self.exclusively(py, |open| {
-            self.ended.store(true, Ordering::Relaxed);
-            let Some(mut open) = open.take() else { return Ok(None) };
-            let (Parts { tensors, errors, .. }, mut cx) = self.enter(py, &mut open);
-            if gave_up.is_none() {
-                errors.last_look(tensors, &mut cx)?;
-            }
-            cx.catch_up();
-            notice_device_fault(&mut cx)?;
-            errors.note_caught(cx.recording);
-            cx.recording.summarise(Summary::Environment(environment));
-            let host = &mut TorchHost::new(py, &self.bridge, &mut open.storages, &mut open.devices);
-            let closed = open.recording.close(gave_up, host);
-            closed.notices.iter().try_for_each(|text| self.bridge.ask(py, "tell", (text,)).map(drop))?;
-            Ok(closed.failure)
-        });
-        self.ended.store(true, Ordering::Relaxed);
-        failure
+        self.0.close(py, environment, gave_up)
     }
 
     /// For a forked child, which has the parent's recording but not its writer thread, and must touch neither.
     fn abandon(this: Bound<'_, Self>) {
-        this.get().ended.store(true, Ordering::Relaxed);
+        this.get().0.end();
         std::mem::forget(this);
     }
 }

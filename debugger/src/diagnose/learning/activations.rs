@@ -1,7 +1,7 @@
 //! Activations that are applied twice, and those that pass no gradient.
 
+use super::evidence::{Evidence, Suspected};
 use super::passes::{Pass, at_every_call};
-use super::{Evidence, Sign, Suspicion};
 use crate::Node;
 use crate::diagnose::origin::ancestry::Vertex;
 use gradtape_kernels::Stats;
@@ -55,7 +55,7 @@ fn is_over_one_element(vertex: &Vertex) -> Option<bool> {
     Some(vertex.is_tracked() && shape[(dim as i64).checked_rem_euclid(shape.len() as i64)? as usize] == 1)
 }
 
-pub fn double<'r>(evidence: &Evidence<'r>) -> Vec<Suspicion<'r>> {
+pub fn double<'r>(evidence: &Evidence<'r>) -> Vec<Suspected<'r, Double<'r>>> {
     let test = |pass: &Pass<'r>, place: usize| {
         let vertex = &pass.graph.0[place];
         let over_one = || {
@@ -69,7 +69,7 @@ pub fn double<'r>(evidence: &Evidence<'r>) -> Vec<Suspicion<'r>> {
     let suspect = |(vertex, (double, is_doubt)): (&Vertex, (Double<'r>, bool))| {
         let (Double::IntoLoss { activation: node, .. } | Double::OverOneElement(node)) = &double;
         let (place, sites) = (node.place(), vec![node.site, vertex.node.site]);
-        Suspicion { is_doubt, sites, ..evidence.suspect(Sign::DoubleActivation(double), (place, None), Vec::new()) }
+        Suspected { is_doubt, sites, ..evidence.suspect(double, (place, None), Vec::new()) }
     };
     at_every_call(&evidence.passes, test).into_iter().map(suspect).collect()
 }
@@ -102,7 +102,7 @@ fn layer_before<'p, 'r>(pass: &'p Pass<'r>, place: usize) -> Option<&'p Vertex<'
     chain.map(|place| &pass.graph.0[place]).find(is_layer)
 }
 
-pub fn dead<'r>(evidence: &Evidence<'r>) -> Vec<Suspicion<'r>> {
+pub fn dead<'r>(evidence: &Evidence<'r>) -> Vec<Suspected<'r, Dead<'r>>> {
     let first_loss = evidence.rank.steps.passes().iter().find_map(|numbered| numbered.pass.loss).unwrap_or(0.0);
     // What a layer did before its gradients ended says nothing of it now.
     let streaks = evidence.parameters().map(|it| it.zero_streak).filter(|&streak| streak >= LEAST_DEAD_STEPS);
@@ -129,8 +129,7 @@ pub fn dead<'r>(evidence: &Evidence<'r>) -> Vec<Suspicion<'r>> {
         let since = seen.map(|pass| evidence.rank.steps.step_of(pass.events.start)).min()?;
         let steps = parameters.iter().map(|it| it.zero_streak).min()?.max(node.step().saturating_sub(since) + 1);
         let dead = Dead { activation: node.clone(), kind, input: node.input_stats(0), steps };
-        (steps >= LEAST_DEAD_STEPS)
-            .then(|| evidence.suspect(Sign::DeadUnits(dead), (node.place(), Some(node.site)), parameters))
+        (steps >= LEAST_DEAD_STEPS).then(|| evidence.suspect(dead, (node.place(), Some(node.site)), parameters))
     };
     at_every_call(passes, test).into_iter().filter_map(suspect).collect()
 }

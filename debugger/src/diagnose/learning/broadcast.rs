@@ -1,7 +1,7 @@
 //! Two values of the same samples that meet as [N] and [N, 1] on the way to the loss.
 
+use super::evidence::{Evidence, Suspected};
 use super::passes::{Pass, at_every_call};
-use super::{Evidence, Sign, Suspicion};
 use crate::Node;
 use crate::diagnose::origin::ancestry::Vertex;
 use gradtape_kernels::Layout;
@@ -81,9 +81,9 @@ fn at<'r>(pass: &Pass<'r>, place: usize) -> Option<Broadcast<'r>> {
     is_mistake.then(|| Broadcast { op: node.clone(), samples, makers: makers.map(|it| Some(it?.node.clone())) })
 }
 
-pub fn find<'r>(evidence: &Evidence<'r>) -> Vec<Suspicion<'r>> {
+pub fn find<'r>(evidence: &Evidence<'r>) -> Vec<Suspected<'r, Broadcast<'r>>> {
     let suspect = |(Vertex { node, .. }, broadcast): (&Vertex, _)| {
-        evidence.suspect(Sign::BroadcastLoss(broadcast), (node.place(), Some(node.site)), Vec::new())
+        evidence.suspect(broadcast, (node.place(), Some(node.site)), Vec::new())
     };
     at_every_call(&evidence.passes, at).into_iter().map(suspect).collect()
 }

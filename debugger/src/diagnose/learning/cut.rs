@@ -1,7 +1,7 @@
 //! Parameters that an optimizer holds feed the loss, and never get a gradient.
 
+use super::evidence::{Evidence, Suspected};
 use super::passes::Pass;
-use super::{Evidence, Sign, Suspicion};
 use crate::diagnose::origin::ancestry::{Edge, Vertex};
 use crate::node::is_torch;
 use crate::{Node, Place};
@@ -99,7 +99,7 @@ fn locate<'r>(pass: &Pass<'r>, path: &[(&Vertex<'r>, Option<Edge>)], storages: &
     before.map(|last| (Cut::Before(last.place().into()), last.clone()))
 }
 
-pub fn find<'r>(evidence: &Evidence<'r>) -> Vec<Suspicion<'r>> {
+pub fn find<'r>(evidence: &Evidence<'r>) -> Vec<Suspected<'r, Cut>> {
     let is_starved = |it: &&Parameter| it.holder.is_some() && it.gradients == 0 && it.writes == 0;
     let mut starved = Vec::from_iter(evidence.parameters().filter(is_starved));
     let mut found = Vec::new();
@@ -114,7 +114,7 @@ pub fn find<'r>(evidence: &Evidence<'r>) -> Vec<Suspicion<'r>> {
         let Some((cut, node)) = locate(pass, &path, &storages) else { continue };
         let feeding = FxHashSet::from_iter(pass.graph.0.iter().flat_map(read));
         let own = starved.extract_if(.., |it| feeding.contains(&it.storage)).collect();
-        found.push(evidence.suspect(Sign::CutGraph(cut), (node.place(), Some(node.site)), own));
+        found.push(evidence.suspect(cut, (node.place(), Some(node.site)), own));
     }
     found
 }

@@ -1,7 +1,7 @@
 //! A loss that went far above where it began, and stayed.
 
+use super::evidence::{Evidence, LEAST_TIMES, Suspected};
 use super::passes::Pass;
-use super::{Evidence, LEAST_TIMES, Sign, Suspicion};
 use gradtape_recorder::format::{Role, Summary};
 use gradtape_recorder::read::NumberedPass;
 
@@ -85,7 +85,7 @@ fn risen(losses: &[f64], start: f64, has_rival: bool) -> Option<(usize, f64)> {
     (up as u64 >= LEAST_TIMES && stays && mean >= needed && mean.is_finite()).then_some((since, mean))
 }
 
-pub fn find<'r>(evidence: &Evidence<'r>) -> Vec<Suspicion<'r>> {
+pub fn find<'r>(evidence: &Evidence<'r>) -> Vec<Suspected<'r, Divergence>> {
     let updates =
         || evidence.rank.steps.passes().iter().filter(|it| it.pass.update.is_some() && it.pass.loss.is_some());
     let optimizer_of = |it: &NumberedPass| it.pass.update.and_then(|update| update.optimizer);
@@ -111,7 +111,7 @@ pub fn find<'r>(evidence: &Evidence<'r>) -> Vec<Suspicion<'r>> {
         .unwrap_or((evidence.place_of(None), None));
     let (since, learning_rate) = (own[since].step, own[since.saturating_sub(1)].pass.learning_rate);
     let divergence = Divergence { first, last, since, learning_rate, update_ratio: large_update(evidence) };
-    vec![evidence.suspect(Sign::LossDiverged(divergence), at, Vec::new())]
+    vec![evidence.suspect(divergence, at, Vec::new())]
 }
 
 #[cfg(test)]

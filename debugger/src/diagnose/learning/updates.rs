@@ -1,6 +1,6 @@
 //! Gradients that change nothing, and gradients that are applied twice.
 
-use super::{Evidence, LEAST_TIMES, Line, Sign, Suspicion};
+use super::evidence::{Evidence, LEAST_TIMES, Line, Suspected};
 use crate::{Node, Place};
 use gradtape_kernels::DType;
 use gradtape_recorder::format::{EventId, Holder, Parameter};
@@ -55,15 +55,6 @@ impl<'r> Evidence<'r> {
         holders.map(move |(number, holder)| (holder, held(number).collect()))
     }
 
-    pub(super) fn holder_of(&self, parameter: &Parameter) -> Option<&'r Holder> {
-        self.counts?.holders.get(parameter.holder? as usize)
-    }
-
-    pub(super) fn at_optimizer(&self, holder: &Holder) -> Line {
-        let site = holder.made.or(holder.step);
-        (self.place_of(site), site)
-    }
-
     /// Where a parameter was made, if the trace still has that, and else where it is used.
     fn at_maker(&self, parameter: &Parameter) -> Line {
         let events = parameter.storage..EventId(parameter.storage.0.saturating_add(MOST_EVENTS_TO_MAKER));
@@ -73,13 +64,13 @@ impl<'r> Evidence<'r> {
         (Place { op: None, ..self.place_of(site) }, site)
     }
 
-    fn unchanged(&self, why: Unchanged, at: Line, all: Vec<&'r Parameter>) -> Suspicion<'r> {
-        self.suspect(Sign::NotUpdated(why), at, all)
+    fn unchanged(&self, why: Unchanged, at: Line, all: Vec<&'r Parameter>) -> Suspected<'r, Unchanged> {
+        self.suspect(why, at, all)
     }
 }
 
 /// Parameters that get gradients, and are in no optimizer.
-pub fn left_out<'r>(evidence: &Evidence<'r>) -> Vec<Suspicion<'r>> {
+pub fn left_out<'r>(evidence: &Evidence<'r>) -> Vec<Suspected<'r, Unchanged>> {
     let is_idle =
         |it: &&Parameter| !it.bare && it.holder.is_none() && it.writes == 0 && it.useful_gradients >= LEAST_TIMES;
     let mut idle = Vec::from_iter(evidence.parameters().filter(is_idle));
@@ -112,7 +103,7 @@ pub fn left_out<'r>(evidence: &Evidence<'r>) -> Vec<Suspicion<'r>> {
         let at = evidence.at_optimizer(holder);
         found.push(evidence.unchanged(Unchanged::HoldsOthers(evidence.at_maker(first).0), at, idle));
     } else if let Some(first) = idle.first() {
-        found.push(Suspicion {
+        found.push(Suspected {
             is_doubt: true,
             ..evidence.unchanged(Unchanged::Unheld, evidence.at_maker(first), idle)
         });
@@ -121,11 +112,16 @@ pub fn left_out<'r>(evidence: &Evidence<'r>) -> Vec<Suspicion<'r>> {
 }
 
 /// An optimizer that never steps, or only when its gradients are gone.
-pub fn never_applied<'r>(evidence: &Evidence<'r>) -> Vec<Suspicion<'r>> {
+pub fn never_applied<'r>(evidence: &Evidence<'r>) -> Vec<Suspected<'r, Unchanged>> {
+    // A scaler that is warming up throws gradients away too.
+    let skipped = evidence.rank.steps.passes().iter().filter(|numbered| numbered.pass.skipped).count() as u64;
     let of_holder = |(holder, held): (&Holder, Vec<&'r Parameter>)| {
         let most = |count: fn(&Parameter) -> u64| held.iter().map(|it| count(it)).max().unwrap_or(0);
-        let (passes, were_dropped) = (most(|it| it.useful_gradients), most(|it| it.dropped) >= LEAST_TIMES);
-        if holder.steps == 0 && most(|it| it.writes) == 0 && (were_dropped || passes >= MOST_ACCUMULATED) {
+        let (passes, were_dropped) = (most(|it| it.useful_gradients), most(|it| it.dropped) >= LEAST_TIMES + skipped);
+        if holder.steps == 0
+            && most(|it| it.writes) == 0
+            && (were_dropped || passes >= MOST_ACCUMULATED * (skipped + 1))
+        {
             return Some(evidence.unchanged(
                 Unchanged::NoStep { passes, were_dropped },
                 evidence.at_optimizer(holder),
@@ -133,7 +129,7 @@ pub fn never_applied<'r>(evidence: &Evidence<'r>) -> Vec<Suspicion<'r>> {
             ));
         }
         // Gradients that are moved elsewhere are freed too, and then the parameters change all the same.
-        let is_too_late = most(|it| it.emptied) >= LEAST_TIMES && most(|it| it.applied) == 0;
+        let is_too_late = most(|it| it.emptied) >= LEAST_TIMES + skipped && most(|it| it.applied) == 0;
         let site = held.iter().find_map(|it| it.cleared).or(holder.step.filter(|_| most(|it| it.writes) == 0));
         let why = Unchanged::ZeroedTooLate(evidence.place_of(holder.step));
         (is_too_late && site.is_some()).then(|| evidence.unchanged(why, (evidence.place_of(site), site), held))
@@ -141,7 +137,7 @@ pub fn never_applied<'r>(evidence: &Evidence<'r>) -> Vec<Suspicion<'r>> {
     evidence.holders().filter_map(of_holder).collect()
 }
 
-pub fn stale<'r>(evidence: &Evidence<'r>) -> Vec<Suspicion<'r>> {
+pub fn stale<'r>(evidence: &Evidence<'r>) -> Vec<Suspected<'r, Stale>> {
     let stale =
         Vec::from_iter(evidence.parameters().filter(|it| it.stale >= LEAST_TIMES && it.stale >= it.applied / 2));
     let Some(first) = stale.first() else { return Vec::new() };
@@ -151,11 +147,11 @@ pub fn stale<'r>(evidence: &Evidence<'r>) -> Vec<Suspicion<'r>> {
         Some(Node::all_in(evidence.rank, last.events.clone()).rfind(writes)?.site)
     };
     let (site, updates) = (evidence.holder_of(first).and_then(|holder| holder.step).or_else(by_hand), first.stale);
-    vec![evidence.suspect(Sign::StaleGradients(Stale { updates }), (evidence.place_of(site), site), stale)]
+    vec![evidence.suspect(Stale { updates }, (evidence.place_of(site), site), stale)]
 }
 
 /// Updates that leave every bit as it was.
-pub fn without_effect<'r>(evidence: &Evidence<'r>) -> Vec<Suspicion<'r>> {
+pub fn without_effect<'r>(evidence: &Evidence<'r>) -> Vec<Suspected<'r, Unchanged>> {
     let largest = evidence.parameters().map(|it| it.gradient_rms).fold(0.0, f64::max);
     let of_holder = |(holder, held): (&Holder, Vec<&'r Parameter>)| {
         let is_idle = |it: &&Parameter| it.idle_streak >= LEAST_TIMES && it.idle_streak >= it.applied / 2;

@@ -65,9 +65,9 @@ class Call:
     def _is_graphed(self) -> bool:
         return self._graph.fills is not None or getattr(self._compiled, "cudagraph_info", None) is not None
 
-    def _is_intact(self) -> bool:
+    def is_intact(self) -> bool:
         is_own_intact = self._inputs is not None and list(map(_state_of, self._inputs.values())) == self._states
-        return is_own_intact and (self.forward is None or self.forward._is_intact())
+        return is_own_intact and (self.forward is None or self.forward.is_intact())
 
     def _all_inputs(self, saved: dict[str | None, Any]) -> list[Any]:
         kept = self._inputs or {}
@@ -84,7 +84,7 @@ class Call:
         """Its ops enter the trace. If one raises, that is in the trace too, and goes no further."""
         self.has_run_again, graph = True, self._graph
         saved = self.forward._saved if self.forward else {}
-        if self.recorded is None or saved is None or not unseen(self._is_intact):
+        if self.recorded is None or saved is None or not unseen(self.is_intact):
             return
         is_suspect = recorder.runs_again(self.recorded)
         evaluation = Evaluation(lambda node: recorder.run_node(self.region.site_of(node)), unseen)

@@ -178,9 +178,18 @@ class Calls:
         """A pass has ended. A forward pass may still wait for its backward, as a generator's does in a GAN."""
         for call in self._calls:
             call.age += 1
-        self._calls = [it for it in self._calls if it.awaits_backward and it.age < _MOST_PASSES_BEFORE_BACKWARD]
-        self._forwards = {number: call for number, call in self._forwards.items() if call in self._calls}
+        self._keep([it for it in self._calls if it.awaits_backward and it.age < _MOST_PASSES_BEFORE_BACKWARD])
         self._has_run_backward = False
+
+    def forget_spoilt(self) -> None:
+        """A call whose weights have changed cannot be run again, and the optimizer may need the memory of its inputs."""
+        if self._calls:
+            with self._session.shielded(), self.unseen():
+                self._keep([call for call in self._calls if call.awaits_backward or call.is_intact()])
+
+    def _keep(self, calls: list[Call]) -> None:
+        self._calls = calls
+        self._forwards = {number: call for number, call in self._forwards.items() if call in calls}
 
     @contextlib.contextmanager
     def _as_in(self, call: Call) -> Iterator[None]:
