@@ -1,4 +1,4 @@
-"""The time, CPU time and peak memory of `info`, `diagnose` and `layers` on some traces: the best of three runs. Needs Unix.
+"""The time, CPU time and peak memory of `info`, `diagnose` and `layers`: the best of three runs. Needs Unix.
 
 python benchmarks/questions.py target/release/gradtape small.tape large.tape
 """

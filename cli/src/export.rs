@@ -61,7 +61,7 @@ pub struct Options {
     #[arg(long, conflicts_with = "op")]
     batch: bool,
     /// With --batch: the step whose batch to write
-    #[arg(long, value_name = "N", requires = "batch")]
+    #[arg(long, value_name = "N")]
     step: Option<u64>,
     #[command(flatten)]
     values: Values,
@@ -83,6 +83,7 @@ impl Options {
             ("--steps", self.steps.is_some() && (replays || self.format == Format::Tensorboard)),
             ("--rank", self.rank.is_some() && is_script),
             ("--op", self.op.is_some() && !is_tensors),
+            ("--step", self.step.is_some() && !is_tensors),
             ("--batch", self.batch && !is_tensors),
             ("--values", self.values.values && !replays),
             ("--no-values", self.values.no_values && !is_script),
@@ -175,6 +176,7 @@ pub fn run(options: &Options, python: OsString) -> Result<i32> {
     if let Some(flag) = options.stray_flag() {
         anyhow::bail!("{flag} does not go with this format; see gradtape export --help");
     }
+    anyhow::ensure!(options.batch || options.step.is_none(), "--step says whose batch to write, so it needs --batch");
     let run = gradtape_debugger::attempts::open(&options.trace, options.attempt)?;
     run.spare(&options.output)?;
     let output = || options.force.output(&options.output);

@@ -43,6 +43,8 @@ pub enum Activation {
     Tanh,
     Softmax,
     LogSoftmax,
+    /// Taken from its input, it gives that input's log-softmax.
+    LogSumExp,
     /// It is a loss that begins with a sigmoid of its own.
     SigmoidLoss,
 }

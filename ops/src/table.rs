@@ -250,7 +250,7 @@ table! {
     aminmax | nanmedian | segment_reduce = OP.saves(Saves::Both);
     prod = REDUCTION.derivative(DividesByFactors).saves(Saves::Both);
     amax | amin = CLAMP.rows(Dependence::Reduced).saves(Saves::Both);
-    logsumexp = LOG_SUM.rows(Dependence::Reduced).saves(Saves::Both);
+    logsumexp = LOG_SUM.activation(Activation::LogSumExp).rows(Dependence::Reduced).saves(Saves::Both);
     linalg_vector_norm = REDUCTION.bound(Bound::Norm).floor(Floor::Zero).derivative(DividesByNorm).saves(Saves::Both);
     norm | dist | cdist_forward | pdist_forward | euclidean_dist = OP.derivative(DividesByNorm).saves(Saves::Both);
     cumsum = SUM.rows(Dependence::AlongDim);

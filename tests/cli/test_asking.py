@@ -101,6 +101,7 @@ def test_the_history_thins_with_age_and_outlasts_rotation():
     layers = ask("layers", "long.tape")
     assert (layers["steps"][0], layers["steps"][-1]) == (0, 1199)
     assert all(None not in parameter["gradient_norm"] for parameter in layers["parameters"])
+    assert all(None not in module["output_rms"] and "#" not in module["name"] for module in layers["modules"])
 
 
 def test_ops_are_searched_and_one_is_shown_with_its_values(truth):

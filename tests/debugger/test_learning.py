@@ -1,5 +1,6 @@
 """Runs that make no NaN and do not learn. Each mistake is also mended as its advice says, which must cure it."""
 
+import copy
 import subprocess
 import sys
 from pathlib import Path
@@ -81,6 +82,14 @@ def through_numpy(is_mended):
     fit(loss)
 
 
+def wholly_through_numpy(is_mended):
+    def loss(net, x, y):
+        scores = net(x) * 2 if is_mended else torch.tensor(net(x).detach().numpy() * 2, requires_grad=True)
+        return F.cross_entropy(scores, y)  # here
+
+    fit(loss)
+
+
 def through_argmax(is_mended):
     def loss(net, x, y):
         scores = net.stem(x)
@@ -121,6 +130,12 @@ def optimizer_of_another_model(is_mended):
     other, net = Net(), Net()
     optimizer = torch.optim.Adam((net if is_mended else other).parameters())  # here
     fit(classify, net, optimizer)
+
+
+def copied_after_the_optimizer(is_mended):
+    net = Net()
+    optimizer = torch.optim.Adam(net.parameters())  # here
+    fit(classify, net if is_mended else copy.deepcopy(net), optimizer)
 
 
 def no_step(is_mended):
@@ -189,6 +204,14 @@ def softmax_twice(is_mended):
     fit(loss)
 
 
+def softmax_as_logits(is_mended):
+    def loss(net, x, y):
+        scores = net(x) if is_mended else net(x).softmax(1)  # here
+        return -torch.distributions.Categorical(logits=scores).log_prob(y).mean()
+
+    fit(loss)
+
+
 def sigmoid_twice(is_mended):
     def loss(net, x, y):
         scores = net(x) if is_mended else net(x).sigmoid()  # here
@@ -235,11 +258,13 @@ MISTAKES = [
     (under_no_grad, "cut_graph", "out of torch.no_grad"),
     (through_item, "cut_graph", ".item() only to log"),
     (through_numpy, "cut_graph", "with tensors"),
+    (wholly_through_numpy, "cut_graph", "with tensors"),
     (through_argmax, "cut_graph", "softmax"),
     (reentrant, "cut_graph", "use_reentrant=False"),
     (plain_list, "not_updated", "ModuleList"),
     (replaced_head, "not_updated", "make the optimizer after"),
     (optimizer_of_another_model, "not_updated", "the model that is trained"),
+    (copied_after_the_optimizer, "not_updated", "the model that is trained"),
     (no_step, "not_updated", "step()"),
     (zeroed_too_late, "not_updated", "before backward"),
     (zero_rate, "not_updated", "above 0"),
@@ -248,6 +273,7 @@ MISTAKES = [
     (column_against_targets, "broadcast_loss", "squeeze(1)"),
     (column_into_a_loss, "broadcast_loss", "squeeze(1)"),
     (softmax_twice, "double_activation", "before this softmax"),
+    (softmax_as_logits, "double_activation", "before this softmax"),
     (sigmoid_twice, "double_activation", "before this sigmoid"),
     (softmax_of_one, "double_activation", "sigmoid"),
     (dead_relu, "dead_units", "leaky_relu"),
@@ -309,11 +335,18 @@ def pairwise():
     fit(loss, Net(1))
 
 
+def distances_of_two_towers():
+    def loss(towers, x, _):
+        u, v = (tower(x) for tower in towers)
+        return F.cross_entropy(-(u.square().sum(1, keepdim=True) + v.square().sum(1) - 2 * u @ v.T), torch.arange(16))
+
+    fit(loss, nn.ModuleList([Net(), Net()]))
+
+
 def warm_up_from_zero():
     net = Net()
     optimizer = torch.optim.SGD(net.parameters(), 0.1)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 100)
-    fit(lambda *args: (optimizer.state and schedule.step(), classify(*args))[1], net, optimizer, steps=4)
     optimizer.register_step_post_hook(lambda *_: schedule.step())
     fit(classify, net, optimizer)
 
@@ -350,7 +383,7 @@ HEALTHY = [accumulation, teacher, frozen_stem, unused_branch, pairwise, warm_up_
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of")
-@pytest.mark.parametrize("program", [*HEALTHY, log_softmax_twice])
+@pytest.mark.parametrize("program", [*HEALTHY, log_softmax_twice, distances_of_two_towers])
 def test_what_only_looks_odd_is_healthy(program):
     answer = diagnosed(program)
     assert (answer["verdict"], answer["notes"]) == ("healthy", []), answer
@@ -361,6 +394,13 @@ def test_a_whole_model_in_no_optimizer_is_a_note():
     answer = diagnosed(lambda: fit(lambda net, x, _: judge(net(x)).square().mean()))
     assert answer["verdict"] == "healthy"
     assert len(answer["notes"]) == 1 and "no optimizer updates them" in answer["notes"][0]
+
+
+def test_a_teacher_in_the_optimizer_is_a_note():
+    pair = nn.ModuleList([Net(), Net()])
+    answer = diagnosed(lambda: fit(lambda pair, x, _: F.mse_loss(pair[0](x), pair[1](x).detach()), pair))
+    assert answer["verdict"] == "healthy"
+    assert len(answer["notes"]) == 1 and "never get a gradient" in answer["notes"][0]
 
 
 def compiled_detach():

@@ -394,6 +394,8 @@ def activations(call: Call) -> bool | None:
     if kind in (None, "SigmoidLoss") or not call.has_floats("self") or "min_val" in call.arguments:
         return None
     low, high = (call.filled(value, "self").values().double() for value in (-50, 50))
+    if kind == "LogSumExp":
+        return torch.allclose(high - low, torch.full_like(low, 100), atol=1)
     if kind in ("Softmax", "LogSoftmax"):
         shares = call.results()[0].double()
         sums = (shares if kind == "Softmax" else shares.exp()).sum(call.arguments["dim"])

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 /// A named part of a model, with its parameters, buffers and children. Clones are the same module.
 #[derive(Clone)]
@@ -20,6 +20,8 @@ pub struct Module {
 
 struct Part {
     path: Interned<String>,
+    /// The same for all the modules of one root.
+    root: usize,
     is_training: AtomicBool,
     /// By full name.
     tensors: Mutex<Vec<(String, Tensor)>>,
@@ -39,15 +41,16 @@ pub(crate) fn class_name<T: ?Sized>() -> &'static str {
 }
 
 impl Module {
-    fn new(path: String, is_training: bool, device: &Device, dtype: DType) -> Module {
+    fn new(path: String, root: usize, is_training: bool, device: &Device, dtype: DType) -> Module {
         let (tensors, children) = Default::default();
-        let part = Part { path: intern_text(path), is_training: is_training.into(), tensors, children };
+        let part = Part { path: intern_text(path), root, is_training: is_training.into(), tensors, children };
         Module { part: Arc::new(part), device: device.clone(), dtype }
     }
 
     /// The top of a new model, in `f32` and in training mode.
     pub fn root(device: &Device) -> Module {
-        Module::new(String::new(), true, device, DType::F32)
+        static ROOTS: AtomicUsize = AtomicUsize::new(0);
+        Module::new(String::new(), ROOTS.fetch_add(1, Ordering::Relaxed), true, device, DType::F32)
     }
 
     /// The same module, where parameters and children that are added from now on have this dtype.
@@ -63,7 +66,9 @@ impl Module {
     pub fn child(&self, name: impl std::fmt::Display) -> Module {
         let (path, mut children) = (self.full_name(name), self.part.children.lock());
         let known = children.iter().find(|child| child.path() == path).cloned();
-        let new = || children.push_mut(Module::new(path, self.is_training(), &self.device, self.dtype)).clone();
+        let new = || {
+            children.push_mut(Module::new(path, self.part.root, self.is_training(), &self.device, self.dtype)).clone()
+        };
         known.unwrap_or_else(new).with_dtype(self.dtype)
     }
 
@@ -154,7 +159,7 @@ impl Module {
     pub fn enter<T: ?Sized>(&self) -> Inside {
         let outside = Context::current();
         if outside.phase == Phase::Forward && outside.place.is_none_or(|place| place.0.module.is_none()) {
-            self.device.note_model_call(Arc::as_ptr(&self.part) as usize);
+            self.device.note_model_call(Arc::as_ptr(&self.part) as usize, self.part.root);
         }
         self.build::<T>()
     }

@@ -22,9 +22,9 @@ impl Device {
         });
     }
 
-    /// `model` is any number that tells live modules apart.
-    pub(crate) fn note_model_call(&self, model: usize) {
-        self.record(|locked| locked.with_host(|recording, host| recording.model_called(model, host)));
+    /// Both are numbers that tell live modules apart.
+    pub(crate) fn note_model_call(&self, model: usize, root: usize) {
+        self.record(|locked| locked.with_host(|recording, host| recording.model_called(model, root, host)));
     }
 
     /// Returns the site of the call.

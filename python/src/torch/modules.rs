@@ -97,7 +97,7 @@ impl Modules {
             tensors.adopt(state, is_new, cx)?;
             self.learn(&model, frame, moves, cx)?;
         }
-        cx.with_host(|recording, host| recording.model_called(address(&model), host));
+        cx.with_host(|recording, host| recording.model_called(address(&model), address(&model), host));
         self.name_of(frame, cx).map(drop)
     }
 }

@@ -39,10 +39,12 @@ pub struct Parameter {
     pub bare: bool,
     /// Among the holders, if it takes gradients and one has it. With the learning rate of its group.
     pub holder: Option<u32>,
+    #[serde(skip_serializing_if = "is_default")]
     pub learning_rate: Option<f64>,
     /// The gradients that backward gave it, those that were not all 0, and how many of the latest were.
     pub gradients: u64,
     pub useful_gradients: u64,
+    #[serde(skip_serializing_if = "is_default")]
     pub zero_streak: u64,
     /// Of the latest one.
     pub gradient_rms: f64,
@@ -50,13 +52,18 @@ pub struct Parameter {
     pub writes: u64,
     /// The updates that applied a useful gradient, and how many of the latest left every bit as it was.
     pub applied: u64,
+    #[serde(skip_serializing_if = "is_default")]
     pub idle_streak: u64,
     /// Those whose gradient had been added to one that was applied before.
+    #[serde(skip_serializing_if = "is_default")]
     pub stale: u64,
     /// The gradients that were thrown away unapplied, and the steps of its holder that came just after that.
+    #[serde(skip_serializing_if = "is_default")]
     pub dropped: u64,
+    #[serde(skip_serializing_if = "is_default")]
     pub emptied: u64,
     /// The site that last threw one away, if that is known.
+    #[serde(skip_serializing_if = "is_default")]
     pub cleared: Option<NameId>,
 }
 

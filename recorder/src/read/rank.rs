@@ -102,6 +102,17 @@ pub struct Rank {
     cached_blocks: Mutex<(u64, Vec<Option<Block>>)>,
 }
 
+/// For a large model each takes a good part of a second, so two threads share them.
+fn names_and_summary(names: &Index, summary: &Index) -> (Names, Vec<Summary>) {
+    let read_summary = || Vec::from_iter(summary.records(0..u64::MAX).map(|(_, record)| record));
+    std::thread::scope(|scope| {
+        let (other, mut known) = (std::thread::Builder::new().spawn_scoped(scope, read_summary), Names::default());
+        names.records(0..u32::MAX.into()).for_each(|(id, name)| known.insert(NameId(id as u32), name));
+        let joined = other.map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        (known, joined.unwrap_or_else(|_| read_summary()))
+    })
+}
+
 impl Rank {
     pub(super) fn load(attempt: u32, number: u32, chunks: &[Chunk]) -> Rank {
         // A chunk of another run can only be a stray copy, or bytes inside a tensor that look like one.
@@ -132,12 +143,11 @@ impl Rank {
             cached_events: Mutex::default(),
             cached_blocks: Mutex::default(),
         };
-        for (id, name) in streams[Stream::Names as usize].records(0..u32::MAX.into()) {
-            rank.names.insert(NameId(id as u32), name);
-        }
+        let summary;
+        (rank.names, summary) = names_and_summary(&streams[Stream::Names as usize], &streams[Stream::Summary as usize]);
         let end_event = EventId(streams[Stream::Events as usize].end());
         let (mut passes, mut first_running_on) = (Vec::new(), 0);
-        for (_, record) in streams[Stream::Summary as usize].records(0..u64::MAX) {
+        for record in summary {
             match record {
                 Summary::Start(start) => rank.start = start,
                 Summary::Environment(facts) => rank.environment.extend(facts),

@@ -37,8 +37,11 @@ pub(super) enum Event {
         role: Role,
         label: NameId,
     },
-    /// The program calls a module directly. The number tells live modules apart.
-    ModelCalled(usize),
+    /// The program calls a module directly. The numbers tell live modules apart.
+    ModelCalled {
+        model: usize,
+        root: usize,
+    },
     BackwardBegins {
         place: NameId,
         roots: Vec<Operand>,

@@ -201,9 +201,9 @@ impl Pipeline {
                 self.label(&view, role, label);
                 self.detect.new_state(view, &self.storages, memory);
             }
-            Event::ModelCalled(model) => {
+            Event::ModelCalled { model, root } => {
                 self.steps.model_called(model, now);
-                self.learning.model_called(model);
+                self.learning.model_called(root);
             }
             Event::BackwardBegins { place, roots } => self.backward_begins(place, roots, memory),
             Event::Gradient { parameter, view } => self.gradient(parameter.as_deref(), view, memory),

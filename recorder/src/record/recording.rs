@@ -424,10 +424,11 @@ impl Recording {
 
 /// The boundaries of a step.
 impl Recording {
-    /// The program calls a module directly. `model` is any number that tells live modules apart.
-    pub fn model_called(&mut self, model: usize, host: &mut dyn Host) {
+    /// The program calls a module directly. `model` is any number that tells live modules apart, and `root` is that of
+    /// the module from which its paths begin.
+    pub fn model_called(&mut self, model: usize, root: usize, host: &mut dyn Host) {
         self.update_is_flagged = false;
-        self.send(Event::ModelCalled(model), host);
+        self.send(Event::ModelCalled { model, root }, host);
     }
 
     /// Backward is about to start from these tensors, at `place`.

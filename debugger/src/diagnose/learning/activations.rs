@@ -34,14 +34,18 @@ fn activation_of(vertex: &Vertex) -> Option<Activation> {
     vertex.node.called_traits().activation
 }
 
-fn into_loss<'r>(pass: &Pass<'r>, vertex: &Vertex<'r>) -> Option<Double<'r>> {
-    let own = activation_of(vertex).filter(|own| matches!(own, LogSoftmax | SigmoidLoss))?;
+fn into_loss<'r>(pass: &Pass<'r>, place: usize) -> Option<Double<'r>> {
+    let vertex = &pass.graph.0[place];
+    let own = activation_of(vertex).filter(|own| matches!(own, LogSoftmax | LogSumExp | SigmoidLoss))?;
     // In compiled code the loss is several ops, of which any may take the targets.
     let sources = (0..if vertex.node.site_facts().called.is_some() { vertex.node.inputs.len() } else { 1 })
         .filter_map(|input| Some(&pass.graph.0[pass.graph.computer_of(vertex, input)?]));
     let is_squashed =
         |source: &&Vertex| matches!(activation_of(source), Some(Softmax | Sigmoid)) && source.is_tracked();
     let source = sources.into_iter().find(is_squashed).filter(|source| activation_of(source) != Some(own))?;
+    // Without the subtraction it is a smooth maximum.
+    let normalises = |reader: &Vertex| reader.node.inputs.iter().any(|it| it.tensor.writer == Some(source.node.id));
+    (own != LogSumExp || pass.graph.readers_of(place).any(normalises)).then_some(())?;
     Some(Double::IntoLoss { activation: source.node.clone(), kind: activation_of(source)?, loss: vertex.node.clone() })
 }
 
@@ -64,7 +68,7 @@ pub fn double<'r>(evidence: &Evidence<'r>) -> Vec<Suspected<'r, Double<'r>>> {
                 || pass.graph.readers_of(place).all(|it| it.node.traits().product.is_some() || it.node.def().random);
             is_over_one_element(vertex)?.then(|| (Double::OverOneElement(vertex.node.clone()), is_attention()))
         };
-        into_loss(pass, vertex).map(|double| (double, false)).or_else(over_one)
+        into_loss(pass, place).map(|double| (double, false)).or_else(over_one)
     };
     let suspect = |(vertex, (double, is_doubt)): (&Vertex, (Double<'r>, bool))| {
         let (Double::IntoLoss { activation: node, .. } | Double::OverOneElement(node)) = &double;

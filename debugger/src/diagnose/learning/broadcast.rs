@@ -11,6 +11,7 @@ use rustc_hash::FxHashSet;
 
 /// A view is made just before the op that it is written in.
 const MOST_EVENTS_SINCE_VIEW: u64 = 64;
+const MOST_OPS_FROM_PRODUCT: usize = 3;
 const MOST_ANCESTORS: usize = 2000;
 
 pub struct Broadcast<'r> {
@@ -54,6 +55,21 @@ fn is_spelt_out(node: &Node, column: &Tensor) -> bool {
     })
 }
 
+/// As in `|a|² + |b|² - 2 a·b`: the sum is combined with a product of every sample with every other.
+fn meets_a_product(pass: &Pass, place: usize, samples: u64) -> bool {
+    let pointwise_source = |&at: &usize| {
+        pass.graph.0[at].sources.first().filter(|_| pass.graph.0[at].node.def().pointwise).map(|edge| edge.from)
+    };
+    let is_product = |at: usize| {
+        let node = &pass.graph.0[at].node;
+        node.traits().product.is_some()
+            && node.outputs.first().is_some_and(|it| *it.tensor.layout.shape == [samples; 2])
+    };
+    let others =
+        pass.graph.readers_of(place).chain([&pass.graph.0[place]]).flat_map(|it| &it.sources).map(|edge| edge.from);
+    others.flat_map(|at| std::iter::successors(Some(at), pointwise_source).take(MOST_OPS_FROM_PRODUCT)).any(is_product)
+}
+
 fn at<'r>(pass: &Pass<'r>, place: usize) -> Option<Broadcast<'r>> {
     let vertex = &pass.graph.0[place];
     let (node, is_loss) = (&vertex.node, vertex.node.called_traits().is_loss);
@@ -77,6 +93,7 @@ fn at<'r>(pass: &Pass<'r>, place: usize) -> Option<Broadcast<'r>> {
     let is_mistake = storages[0] != storages[1]
         && (is_of_samples(0) || is_of_samples(1))
         && are_the_same_samples
+        && !meets_a_product(pass, place, samples)
         && (is_loss || !is_spelt_out(node, &node.inputs[inputs[1]].tensor));
     is_mistake.then(|| Broadcast { op: node.clone(), samples, makers: makers.map(|it| Some(it?.node.clone())) })
 }

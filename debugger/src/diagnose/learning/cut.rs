@@ -1,6 +1,6 @@
 //! Parameters that an optimizer holds feed the loss, and never get a gradient.
 
-use super::evidence::{Evidence, Suspected};
+use super::evidence::{Evidence, LEAST_TIMES, Suspected};
 use super::passes::Pass;
 use crate::diagnose::origin::ancestry::{Edge, Vertex};
 use crate::node::is_torch;
@@ -20,6 +20,8 @@ pub enum Cut {
     ReentrantCheckpoint,
     /// No op shows it. Backward came as far as this later place.
     Before(Box<Place>),
+    /// The graph of the loss has none of them, and no other parameter learns either.
+    Wholly,
 }
 
 fn gives_floats(vertex: &Vertex) -> bool {
@@ -99,6 +101,29 @@ fn locate<'r>(pass: &Pass<'r>, path: &[(&Vertex<'r>, Option<Edge>)], storages: &
     before.map(|last| (Cut::Before(last.place().into()), last.clone()))
 }
 
+/// Whether what is cut off is only compared with a result that does learn, as a teacher's is.
+fn is_a_target(path: &[(&Vertex, Option<Edge>)], cut: &Node) -> bool {
+    let mut rest =
+        path.iter().skip_while(|(vertex, _)| vertex.node.id <= cut.id).skip_while(|(it, _)| !it.is_tracked());
+    let meets_a_result = |(vertex, edge): &(&Vertex, Option<Edge>)| {
+        let own = edge.and_then(|edge| edge.input).map(|input| &vertex.node.inputs[input].tensor.layout);
+        own.is_some_and(|layout| layout.numel() > 1) && vertex.parameters().next().is_none()
+    };
+    rest.next().is_some_and(meets_a_result)
+        && rest.all(|(vertex, _)| vertex.node.traits().product.is_none() && vertex.parameters().next().is_none())
+}
+
+/// An optimizer steps on parameters that are used, while the loss begins from some other tensor that takes a gradient.
+fn wholly<'r>(evidence: &Evidence<'r>, starved: Vec<&'r Parameter>) -> Option<Suspected<'r, Cut>> {
+    let steps = |it: &&Parameter| it.used.is_some() && evidence.holder_of(it).is_some_and(|it| it.steps >= LEAST_TIMES);
+    let is_still =
+        evidence.parameters().all(|it| it.writes == 0 && (it.gradients == 0 || (it.bare && it.holder.is_none())));
+    let first = evidence.passes.first()?.graph.0.iter().find(|vertex| vertex.is_tracked())?;
+    let own = Vec::from_iter(starved.into_iter().filter(steps));
+    (is_still && !own.is_empty())
+        .then(|| evidence.suspect(Cut::Wholly, (first.node.place(), Some(first.node.site)), own))
+}
+
 pub fn find<'r>(evidence: &Evidence<'r>) -> Vec<Suspected<'r, Cut>> {
     let is_starved = |it: &&Parameter| it.holder.is_some() && it.gradients == 0 && it.writes == 0;
     let mut starved = Vec::from_iter(evidence.parameters().filter(is_starved));
@@ -114,7 +139,9 @@ pub fn find<'r>(evidence: &Evidence<'r>) -> Vec<Suspected<'r, Cut>> {
         let Some((cut, node)) = locate(pass, &path, &storages) else { continue };
         let feeding = FxHashSet::from_iter(pass.graph.0.iter().flat_map(read));
         let own = starved.extract_if(.., |it| feeding.contains(&it.storage)).collect();
-        found.push(evidence.suspect(cut, (node.place(), Some(node.site)), own));
+        let is_doubt = matches!(cut, Cut::Detached | Cut::NoGrad) && is_a_target(&path, &node);
+        found.push(Suspected { is_doubt, ..evidence.suspect(cut, (node.place(), Some(node.site)), own) });
     }
+    found.extend(wholly(evidence, starved));
     found
 }

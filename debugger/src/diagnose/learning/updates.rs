@@ -16,7 +16,7 @@ pub enum Unchanged {
     MadeLater(Place),
     /// They are used inside the model and are no part of it, as layers in a plain list are.
     Unregistered,
-    /// The optimizer that was made here holds only parameters that are never used.
+    /// The optimizer that was made here holds only parameters that never get a gradient.
     HoldsOthers(Place),
     /// No optimizer has them, which may be meant.
     Unheld,
@@ -98,7 +98,7 @@ pub fn left_out<'r>(evidence: &Evidence<'r>) -> Vec<Suspected<'r, Unchanged>> {
         found.push(evidence.unchanged(Unchanged::Unregistered, evidence.at_maker(first), strays));
     }
     let has_nothing = |(holder, held): &(&Holder, Vec<_>)| holder.steps >= LEAST_TIMES && held.is_empty();
-    let is_still = evidence.parameters().all(|it| it.writes == 0 && (it.holder.is_none() || it.used.is_none()));
+    let is_still = evidence.parameters().all(|it| it.writes == 0 && (it.holder.is_none() || it.gradients == 0));
     if let Some((holder, _)) = evidence.holders().find(has_nothing).filter(|_| is_still && !idle.is_empty()) {
         let at = evidence.at_optimizer(holder);
         found.push(evidence.unchanged(Unchanged::HoldsOthers(evidence.at_maker(first).0), at, idle));

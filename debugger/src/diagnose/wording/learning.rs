@@ -43,7 +43,7 @@ impl Subject {
 fn of_cut(cut: &Cut, suspicion: &Suspicion, subject: &Subject) -> Words {
     let (terms, op) = (terms(Framework::of(suspicion.rank)), suspicion.place.op.as_deref().unwrap_or("this op"));
     let (how, advice) = match cut {
-        Cut::Detached => (format!("The way to the loss is cut here, by {}.", terms.detach), "use the tensor itself, without detaching it".to_owned()),
+        Cut::Detached => (format!("The way to the loss is cut here, by {}.", terms.detach), "use the tensor itself, without detaching it, or take the parameters out of the optimizer if they are frozen".to_owned()),
         Cut::LeftAsNumber => (
             format!("The way to the loss is cut here: .item() turns the value into {}, which has no graph.", terms.number),
             "compute the loss from the tensor, and call .item() only to log it".to_owned(),
@@ -54,7 +54,7 @@ fn of_cut(cut: &Cut, suspicion: &Suspicion, subject: &Subject) -> Words {
         ),
         Cut::Choice => (
             format!("The way to the loss is cut here: {op} gives integers or flags, which have no derivative."),
-            "give the loss the scores themselves, or a soft choice such as their softmax".to_owned(),
+            "use the scores themselves, a soft choice such as their softmax, or a straight-through estimate".to_owned(),
         ),
         Cut::NoGrad => (
             format!("The way to the loss is cut here: this op runs under {}.", terms.no_grad),
@@ -64,6 +64,11 @@ fn of_cut(cut: &Cut, suspicion: &Suspicion, subject: &Subject) -> Words {
             "This runs in a reentrant checkpoint. None of its inputs requires a gradient, so backward never enters it.".to_owned(),
             "pass use_reentrant=False to checkpoint".to_owned(),
         ),
+        Cut::Wholly => {
+            let text = "The graph of the loss begins here, from a new tensor. So the model's result has left it, as through NumPy.";
+            let said = Failure::new("cut_graph", text).advising("compute the loss from the model's result with tensors");
+            return (format!("No parameter gets a gradient, though an optimizer steps on {}.", subject.names), said);
+        }
         Cut::Before(later) => (
             format!("The way to the loss is cut between this op and {}, by something that is no op, such as {}.", later.op_at(), terms.detach),
             "use this result itself, without detaching it".to_owned(),
@@ -100,7 +105,7 @@ fn of_unchanged(unchanged: &Unchanged, suspicion: &Suspicion, subject: &Subject)
         Unchanged::HoldsOthers(maker) => (
             unheld,
             format!(
-                "This optimizer holds only parameters that are never used. The model that trains, with {names}, is made at {}.",
+                "This optimizer holds only parameters that never get a gradient. The model that trains, with {names}, is made at {}.",
                 maker.short_line()
             ),
             "give the optimizer the parameters of the model that is trained".to_owned(),
@@ -220,7 +225,7 @@ fn of_dead(Dead { activation, kind, input, steps }: &Dead, subject: &Subject) ->
 }
 
 fn of_divergence(&Divergence { first, last, since, learning_rate, update_ratio }: &Divergence) -> Words {
-    let mut text = format!("It has been far above its start since step {since}.");
+    let mut text = format!("The loss has been far above its start since step {since}.");
     text.extend(learning_rate.map(|rate| format!(" The learning rate was then {}.", number(rate))));
     text.extend(
         update_ratio.map(|ratio| {

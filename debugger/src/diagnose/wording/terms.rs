@@ -28,7 +28,7 @@ pub(super) fn terms(framework: Framework) -> Terms {
             create_graph: "create_graph=True",
             no_correction: "correction=0",
             less_state: "an optimizer with less state, or fused=True, which needs no temporaries",
-            detach: ".detach() or .data",
+            detach: ".detach(), .data or torch.tensor()",
             no_grad: "torch.no_grad()",
             register: "keep such layers in an nn.ModuleList or an nn.ModuleDict",
         },

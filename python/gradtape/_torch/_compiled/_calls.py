@@ -182,7 +182,7 @@ class Calls:
         self._has_run_backward = False
 
     def forget_spoilt(self) -> None:
-        """A call whose weights have changed cannot be run again, and the optimizer may need the memory of its inputs."""
+        """A call whose weights have changed cannot be run again, and the optimizer may need its inputs' room."""
         if self._calls:
             with self._session.shielded(), self.unseen():
                 self._keep([call for call in self._calls if call.awaits_backward or call.is_intact()])

@@ -28,10 +28,6 @@ impl Gradient {
         self.storage
     }
 
-    pub fn is_fresh(&self) -> bool {
-        self.is_fresh
-    }
-
     pub fn is_taken(&self) -> bool {
         self.is_taken
     }

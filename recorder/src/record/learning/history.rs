@@ -8,12 +8,14 @@ use crate::format::{EventId, Label, Layers, Name, NameId, Role, Summary};
 use crate::record::journal::Journal;
 use crate::record::measure::Moment;
 use gradtape_kernels::Stats;
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 
 /// Rows for each doubling of the run's length, and of their age, if the trace has room.
 const MOST_ROWS_IN_DOUBLING: u64 = 32;
 /// Such a number of rows takes at most this part of the trace.
 const PARTS_OF_THE_TRACE: u64 = 1000;
+/// Whatever its size, since every reader of a trace loads the summary.
+const MOST_BYTES_IN_DOUBLING: u64 = 512 << 10;
 const BYTES_OF_A_LAYER: u64 = 16;
 
 pub const UNKNOWN: f32 = f32::NAN;
@@ -25,17 +27,29 @@ pub fn rms(stats: &Stats) -> f32 {
 
 /// Two models may have layers of one name. The second is then `name #2`.
 #[derive(Default)]
-pub struct Labels(FxHashSet<NameId>);
+pub struct Labels {
+    /// For the first label of each name: how many have been made, and those that are free again.
+    twins: FxHashMap<NameId, (u32, Vec<NameId>)>,
+    firsts: FxHashMap<NameId, NameId>,
+}
 
 impl Labels {
     pub fn take(&mut self, role: Role, name: &str, journal: &mut Journal) -> NameId {
-        let names = (1..).map(|twin| if twin == 1 { name.to_owned() } else { format!("{name} #{twin}") });
-        let mut labels = names.map(|name| journal.intern(Name::Label(Label { role, name })));
-        labels.find(|&label| self.0.insert(label)).unwrap_or_default()
+        let mut intern = |name| journal.intern(Name::Label(Label { role, name }));
+        let first = intern(name.to_owned());
+        let (made, free) = self.twins.entry(first).or_default();
+        let label = free.pop().unwrap_or_else(|| {
+            *made += 1;
+            if *made == 1 { first } else { intern(format!("{name} #{made}")) }
+        });
+        self.firsts.insert(label, first);
+        label
     }
 
     pub fn give_back(&mut self, label: NameId) {
-        self.0.remove(&label);
+        if let Some(first) = self.firsts.remove(&label) {
+            self.twins.entry(first).or_default().1.push(label);
+        }
     }
 }
 
@@ -87,7 +101,7 @@ fn spacing(distance: u64, rows_in_doubling: u64) -> u64 {
 
 impl History {
     pub fn push(&mut self, row: Row, journal: &mut Journal) {
-        let room = journal.space().share.max_bytes() / PARTS_OF_THE_TRACE;
+        let room = MOST_BYTES_IN_DOUBLING.min(journal.space().share.max_bytes() / PARTS_OF_THE_TRACE);
         let rows_in_doubling =
             (room / (BYTES_OF_A_LAYER * row.layers.len().max(1) as u64)).clamp(2, MOST_ROWS_IN_DOUBLING);
         // By all rows, since each trial of a sweep counts from 1.

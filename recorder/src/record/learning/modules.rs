@@ -69,6 +69,9 @@ impl Modules {
         if let Some(module) = site.module.filter(|_| site.phase == Phase::Forward && !call.facts.is_observation)
             && let Some(output) = call.op.outputs.first().filter(|output| output.tensor.layout.dtype.is_float())
             && let Some(stats) = &output.stats
+            // A constructor's ops come before any call, and its results are parameters.
+            && (self.model.is_some() || site.again)
+            && output.tensor.label.is_none()
             // Compiled code is run again when any model may have been called since.
             && let model = self.model.filter(|_| !site.again)
             && let Some(at) = self.by_id.get(&(model, module)).copied().or_else(|| self.meet(model, module, names))

@@ -227,7 +227,7 @@ impl Table {
             .map(|(_, entry)| entry)
             .filter(|it| it.sample.is_none() && is_sampled(it.update + 1))
         {
-            let view = entry.view.as_ref().filter(|_| entry.gradient.is_fresh() && !entry.gradient.is_taken());
+            let view = entry.view.as_ref().filter(|_| entry.gradient.storage().is_some() && !entry.gradient.is_taken());
             entry.sample = view.and_then(|view| Before::take(view.storage, &view.layout, entry.update, memory));
         }
     }

@@ -202,7 +202,7 @@ impl Live {
             }
             Event::Received { delivery, .. } => self.changes(delivery.view.storage, None),
             &mut Event::NewState { ref view, role, .. } => self.set(view.storage, self[view.storage].bytes, Some(role)),
-            Event::ModelCalled(_) | Event::OptimizerStepped { .. } => self.new_period(),
+            Event::ModelCalled { .. } | Event::OptimizerStepped { .. } => self.new_period(),
             Event::BackwardEnds { .. } => (self.has_run_backward, self.waited_for) = (true, Overwritten::Nothing),
             _ => {}
         }
