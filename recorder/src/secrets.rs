@@ -207,7 +207,8 @@ static RULES: LazyLock<Vec<Rule<Regex>>> = LazyLock::new(|| {
 /// The text without its secrets, unless it has none.
 pub fn blank(text: &str, context: Context) -> Option<String> {
     let mut spans = Vec::new();
-    for (pattern, is_secret) in RULES.iter() {
+    // A large model has many thousands of names, and asking for groups allocates.
+    for (pattern, is_secret) in RULES.iter().filter(|(pattern, _)| pattern.is_match(text)) {
         let mut at = 0;
         while let Some(groups) = pattern.captures_at(text, at) {
             let Some(value) = ["it", "escaped", "double", "single"].iter().find_map(|name| groups.name(name)) else {
