@@ -298,6 +298,14 @@ def test_the_parameters_are_named_and_the_command_exits_1():
     assert diagnosed(lambda: detached(False))["parameters"] == ["stem.weight", "stem.bias"]
     done = command("diagnose")
     assert done.returncode == 1 and "stem.weight and stem.bias feed the loss" in done.stdout
+    assert f"--harmless test_learning.py:{line_of(detached)} " in done.stdout
+
+
+def test_a_file_name_that_a_shell_would_obey_is_in_no_command():
+    code = compile("fit(lambda net, x, y: F.cross_entropy(net(x).softmax(1), y))", "$(date).py", "exec")
+    diagnosed(lambda: exec(code, {"fit": fit, "F": F}))
+    text = command("diagnose").stdout
+    assert "$(date).py:1" in text and "--harmless" not in text
 
 
 def accumulation():

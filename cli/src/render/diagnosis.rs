@@ -169,8 +169,11 @@ fn next_steps(page: &mut Page, diagnosis: &Diagnosis, failure: &Failure, run: &R
     }
     if diagnosis.verdict == Verdict::Suspect {
         commands.push((format!("gradtape layers {trace}"), "see each layer over the run".to_owned()));
-        let declared = format!("gradtape diagnose {trace} --harmless {}", failure.place.short_line());
-        commands.extend(failure.place.line.map(|_| (declared, "if this is meant".to_owned())));
+        // A file's name comes from the trace, and a shell must find nothing in it to obey.
+        let is_plain = |line: &String| line.chars().all(|it| it.is_alphanumeric() || "._-/:".contains(it));
+        let line = Some(failure.place.short_line()).filter(is_plain);
+        let declared = line.map(|line| format!("gradtape diagnose {trace} --harmless {line}"));
+        commands.extend(declared.map(|command| (command, "if this is meant".to_owned())));
     } else if diagnosis.verdict == Verdict::Oom {
         let command = format!("gradtape replay {trace}{which} --memory-limit SIZE");
         commands.push((command, "see whether another device would do".to_owned()));
