@@ -13,9 +13,10 @@ fn train(device: &Device, mistake: &str) -> Result<()> {
     if mistake == "dead_units" {
         gradtape_engine::no_grad(|| root.parameters()[1].add_(-50.0).map(drop))?;
     }
-    let rate = [("not_updated", 0.0), ("loss_diverged", 3.0)].iter().find(|it| it.0 == mistake).map_or(0.05, |it| it.1);
+    let rate = [("not_updated", 0.0), ("loss_diverged", 1.0)].iter().find(|it| it.0 == mistake).map_or(0.05, |it| it.1);
     let mut optimizer = Sgd::new(root.parameters(), rate); // not_updated loss_diverged
-    for _ in 0..20 {
+    // A loss that diverges would soon overflow.
+    for _ in 0..if mistake == "loss_diverged" { 12 } else { 20 } {
         let x = Tensor::randn(&[16, 4], DType::F32, device)?;
         let mut hidden = stem.forward(&x)?;
         hidden = match mistake {
