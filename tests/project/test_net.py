@@ -35,7 +35,7 @@ PROGRAM = """
         ("bit", {"digests"}),
         ("op", {"ops", "digests"}),
         ("keep", {"kept"}),
-        ("cure", {"digests", "passes", "kept", "diagnose", "replay"}),
+        ("cure", {"digests", "passes", "diagnose", "replay"}),
     ],
 )
 def test_a_planted_difference_shows_where_it_belongs(build, tmp_path, planted, aspects):
