@@ -15,6 +15,8 @@ def fresh_start(tmp_path, monkeypatch):
     """Each test has its own working directory, and the same random numbers every time."""
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+    # torch.compile turns these checks off for the whole process.
+    torch.distributions.Distribution.set_default_validate_args(True)
 
 
 @pytest.fixture

@@ -109,9 +109,13 @@ pub fn ops(options: &OpsOptions) -> Result<i32> {
     Ok(0)
 }
 
+pub fn no_such_op(op: u64) -> String {
+    format!("the trace has no op {op}; `gradtape ops` lists a step's ops with their ids")
+}
+
 pub fn show(options: &ShowOptions, python: OsString) -> Result<i32> {
     let run = attempts::open(&options.trace, options.attempt)?;
-    let lacking = || format!("the trace has no op {}; `gradtape ops` lists a step's ops with their ids", options.op);
+    let lacking = || no_such_op(options.op);
     let node = Node::get(run.rank(options.rank.rank)?, EventId(options.op)).with_context(lacking)?;
     let bar = progress_bar("Replaying");
     let opened = Opened::of(&run, &node, &mut Replayer::new(Some(python))).with_context(lacking)?;

@@ -83,7 +83,6 @@ impl Options {
             ("--steps", self.steps.is_some() && (replays || self.format == Format::Tensorboard)),
             ("--rank", self.rank.is_some() && is_script),
             ("--op", self.op.is_some() && !is_tensors),
-            ("--step", self.step.is_some() && !is_tensors),
             ("--batch", self.batch && !is_tensors),
             ("--values", self.values.values && !replays),
             ("--no-values", self.values.no_values && !is_script),

@@ -1,6 +1,7 @@
 //! `gradtape view`.
 
 use crate::args::{DEFAULT_TRACE, Pane, Theme, View};
+use crate::ask::no_such_op;
 use crate::output::CANNOT_ANSWER;
 use crate::render;
 use anyhow::{Error, Result, bail};
@@ -41,28 +42,29 @@ fn without_window(why: &str, trace: Option<&Path>) -> i32 {
     CANNOT_ANSWER
 }
 
-/// `own_python` is the interpreter that this is running in, if any, and `python` the one that replays.
-pub fn run(view: &View, own_python: Option<OsString>, python: OsString) -> Result<i32> {
-    // A path or a number that was mistyped is better told in the terminal than in a window.
+/// A path or a number that was mistyped is better told in the terminal than in a window.
+fn check(view: &View) -> Result<()> {
     for trace in [&view.trace, &view.other].into_iter().flatten().filter(|trace| !trace.exists()) {
         Run::open(trace, None)?;
     }
-    if let (Some(trace), Some(_)) = (&view.trace, view.failure) {
-        diagnose(
-            &gradtape_debugger::attempts::open(trace, view.attempt)?,
-            &Question { failure: view.failure, ..Question::default() },
-        )?;
+    let has_numbers = view.failure.is_some() || view.step.is_some() || view.op.is_some();
+    let Some(trace) = view.trace.as_ref().filter(|_| has_numbers) else { return Ok(()) };
+    let run = gradtape_debugger::attempts::open(trace, view.attempt)?;
+    if view.failure.is_some() {
+        diagnose(&run, &Question { failure: view.failure, ..Question::default() })?;
     }
-    if let Some(trace) = view.trace.as_ref().filter(|_| view.step.is_some() || view.op.is_some()) {
-        let run = gradtape_debugger::attempts::open(trace, view.attempt)?;
-        let has_op = |op| run.ranks.iter().any(|rank| Node::get(rank, EventId(op)).is_some());
-        if let Some(op) = view.op.filter(|&op| !has_op(op)) {
-            bail!("the trace has no op {op}; `gradtape ops` lists a step's ops with their ids");
-        }
-        if let Some(step) = view.step.filter(|&step| run.ranks.iter().all(|it| it.steps.events_in(step).is_none())) {
-            bail!("the run ended before step {step}");
-        }
+    if let Some(op) = view.op.filter(|&op| run.ranks.iter().all(|rank| Node::get(rank, EventId(op)).is_none())) {
+        bail!(no_such_op(op));
     }
+    if let Some(step) = view.step.filter(|&step| run.ranks.iter().all(|it| it.steps.events_in(step).is_none())) {
+        bail!("the run ended before step {step}");
+    }
+    Ok(())
+}
+
+/// `own_python` is the interpreter that this is running in, if any, and `python` the one that replays.
+pub fn run(view: &View, own_python: Option<OsString>, python: OsString) -> Result<i32> {
+    check(view)?;
     let options = Options {
         step: view.step,
         op: view.op.map(EventId),

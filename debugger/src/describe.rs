@@ -89,6 +89,12 @@ impl Node<'_> {
         })
     }
 
+    /// Those of the input, or else of the whole result that it is a view of.
+    pub(crate) fn stats_around_input(&self, index: usize) -> Option<Stats> {
+        let input = self.inputs.get(index)?;
+        input.stats.or_else(|| self.writers_of(&input.tensor).next().and_then(|(it, at)| it.outputs[at].stats))
+    }
+
     /// The parameter that took each input.
     pub(crate) fn input_names(&self) -> Vec<Option<&str>> {
         let mut names = vec![None; self.inputs.len()];

@@ -104,7 +104,7 @@ def negative_weight(model, x, step):
 
 def negative_scale(model, x, step):
     scale = torch.tensor([2.0, 1.75]) - 1.5 * step  # source
-    return -torch.distributions.Normal(model(x), scale, validate_args=True).log_prob(x[:, :2]).mean()
+    return -torch.distributions.Normal(model(x), scale).log_prob(x[:, :2]).mean()
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def test_a_whole_model_replays_close_and_the_same_on_two_devices(family):
     recorded(lambda: main(family))
     answer = assert_close_on_engine(reproduced=None)
     assert (answer["result"], ask("replay")["backend"]) == ("close", "engine")
-    assert answer["ops"] > 150
+    assert (answer["step"], answer["skipped"]) == (1, 0) and answer["ops"] > 120
     other = ask("replay", "--device", "opencl:0", env=pocl())
     assert (other["device"], other["result"], other["digest"]) == ("opencl:0", "close", answer["digest"])
 

@@ -111,8 +111,10 @@ class CUDAGraph(TorchDispatchMode):
 @contextlib.contextmanager
 def graph(captured):
     captured.capture_begin()
-    yield
-    captured.capture_end()
+    try:
+        yield
+    finally:
+        captured.capture_end()
 
 
 def is_capturing():

@@ -195,6 +195,31 @@ def test_a_cuda_graph_with_a_kernel_of_its_own_stays_closed_and_says_so():
     assert (answer["step"], answer["op"]) == (3, "compiled.cuda_graph.default") and "no op" in answer["explanation"]
 
 
+REDUCED_OVERHEAD = """
+    import sys, torch, graph_trees
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 9), torch.nn.Dropout(), torch.nn.Linear(9, 1))
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    loss = torch.compile(lambda x, scale: (model(x).square().sum() * scale).sqrt(), mode="reduce-overhead")
+    for step in range(5):
+        optimizer.zero_grad()
+        loss(torch.randn(5, 4), torch.tensor(float(step != int(sys.argv[1])))).backward()
+        optimizer.step()
+    print(len(graph_trees.replays), model[0].weight.tolist(), torch.rand(1).item())
+"""
+
+
+def test_inductors_cuda_graphs_give_what_they_would_and_a_nan_in_one_gets_its_op():
+    watched = on_stand_in("--record", script(REDUCED_OVERHEAD), -1, lag=1000).stdout
+    assert watched == on_stand_in("train.py", -1).stdout and watched.startswith("8 ")
+    answer = ask("diagnose")
+    assert (answer["verdict"], answer["coverage"]["steps"], answer["notes"]) == ("healthy", 5, []), answer
+    on_stand_in("--record", "train.py", 3, lag=1000)
+    answer = ask("diagnose")
+    assert [answer[key] for key in ("step", "phase", "op", "line")] == [3, "backward", "aten.div.Tensor", 6], answer
+    assert ask("replay", "--backend", "engine")["reproduced"]
+
+
 RECURRENT = {
     "lstm": "LSTM(3, 11, 3, dropout=0.3, bidirectional=True)",
     "projected": "LSTM(3, 16, 2, dropout=0.5, proj_size=9, batch_first=True)",

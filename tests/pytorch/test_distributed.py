@@ -351,8 +351,17 @@ def test_a_hang_is_named_while_it_lasts_and_after_the_job_is_cancelled():
         assert answer["waiting"]["seconds"] >= 4
 
 
-def test_a_timeout_is_blamed_on_the_rank_that_did_not_come():
-    with ranks.started(going_wrong("times out")) as (waiter, _):
+def gives_up_in_other_words(rank):
+    try:
+        going_wrong("times out")(rank)
+    except RuntimeError as error:
+        # Which of Gloo's threads meets the timeout first is chance.
+        raise RuntimeError("Application timeout caused pair closure").with_traceback(error.__traceback__) from None
+
+
+@pytest.mark.parametrize("program", [going_wrong("times out"), gives_up_in_other_words], ids=["gloo", "other words"])
+def test_a_timeout_is_blamed_on_the_rank_that_did_not_come(program):
+    with ranks.started(program) as (waiter, _):
         assert ranks.exit_codes([waiter]) == [1]
     assert_others_wait(ask("diagnose"), "hung_rank", [0])
 

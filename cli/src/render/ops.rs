@@ -59,7 +59,7 @@ fn corner(page: &mut Page, values: &Values) {
     });
     page.table(6, rows);
     if values.is_exact == Some(false) {
-        page.line(6, [(DIM, "The replay rounded these differently from the run.")]);
+        page.line(6, [(DIM, "These come from a replay, and are not the run's own bits.")]);
     }
 }
 

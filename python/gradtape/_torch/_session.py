@@ -182,6 +182,8 @@ class Session:
         if self._finished:
             return
         self._finished = True
+        with self.shielded():
+            self.cuda_graphs.leave_capture()
         if ending is not None:
             self.record_ending(ending)
         self._close()

@@ -91,10 +91,15 @@ def _sample(container: Any) -> tuple[int, list[Any]]:
     return count, list(itertools.islice(items, 0, None, max(count // _ITEMS_SAMPLED, 1)))
 
 
+def _is_namespace(value: Any) -> bool:
+    """A module's globals, which go by their own names."""
+    return type(value) is dict and "__builtins__" in value
+
+
 def _tensors_in(value: Any, depth: int) -> list[torch.Tensor]:
     if _is_a(value, torch.Tensor):
         return [value] if _is_data(value) else []
-    if depth == 0 or _is_a(value, _NO_DATA):
+    if depth == 0 or _is_a(value, _NO_DATA) or _is_namespace(value):
         return []
     _, items = _sample(value if _is_a(value, _CONTAINERS) else _attributes(value))
     return [tensor for item in items for tensor in _tensors_in(item, depth - 1)]
@@ -113,15 +118,13 @@ def _search() -> Iterator[Variable]:
         name, value = queue.popleft()
         if _is_data(value):
             yield Variable(name, 1, [value])
-        if _is_a(value, (torch.Tensor, *_NO_DATA)) or id(value) in seen:
+        if _is_a(value, (torch.Tensor, *_NO_DATA)) or _is_namespace(value) or id(value) in seen:
             continue
         seen.add(id(value))
         if type(value) is types.FunctionType:
             queue.extend(_closure(value))
         elif _is_record(value):
             queue.extend((f"{name}[{key!r}]", item) for key, item in dict.items(value))
-        elif type(value) is dict and "__builtins__" in value:
-            continue
         elif _is_a(value, _CONTAINERS):
             count, items = _sample(value)
             if sample := [tensor for item in items for tensor in _tensors_in(item, 1)]:

@@ -41,8 +41,7 @@ fn by_check<'r>(rank: &'r Rank, raised: &Raised) -> Option<OutsideDomain<'r>> {
     let mut chain = std::iter::successors(Some(check), earlier).take(MOST_OPS_IN_CHECK);
     let op = chain.find(|node| node.traits().decides == Some(Decision::Order))?;
     // It has expanded them to one shape.
-    let of_whole = || op.writers_of(&op.inputs.first()?.tensor).next().and_then(|(it, at)| it.outputs[at].stats);
-    let (stats, bound) = (op.input_stats(0).or_else(of_whole)?, op.number("other")?);
+    let (stats, bound) = (op.stats_around_input(0)?, op.number("other")?);
     let value = if bound <= 0.0 { stats.min } else { stats.max };
     Some(OutsideDomain { trail: Trail::to(&op, &op.inputs[0].tensor, value), op, bounds: None })
 }

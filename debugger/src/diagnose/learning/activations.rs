@@ -6,7 +6,7 @@ use crate::Node;
 use crate::diagnose::origin::ancestry::Vertex;
 use gradtape_kernels::Stats;
 use gradtape_ops::Activation::{self, *};
-use gradtape_recorder::format::{Argument, Parameter};
+use gradtape_recorder::format::{Argument, EventId, Parameter};
 use rustc_hash::FxHashSet;
 
 /// A mean slope below this passes nothing worth the name.
@@ -90,20 +90,22 @@ fn passes_nothing(node: &Node, kind: Activation) -> Option<bool> {
     Some(stats.is_finite() && slope < LEAST_SLOPE)
 }
 
-/// The layer whose result goes to this activation and nowhere else. A hinge or a penalty has none.
-fn layer_before<'p, 'r>(pass: &'p Pass<'r>, place: usize) -> Option<&'p Vertex<'r>> {
+/// The storages of an op's own weights, which autocast may have cast first.
+fn weights_of(pass: &Pass, vertex: &Vertex) -> FxHashSet<EventId> {
+    let casts = vertex.sources.iter().map(|edge| &pass.graph.0[edge.from]).filter(|it| it.node.traits().copies);
+    casts.chain([vertex]).flat_map(Vertex::parameters).map(|it| it.storage).collect()
+}
+
+/// Those of the layer whose result goes to this activation and nowhere else. A hinge or a penalty has none.
+fn weights_before(pass: &Pass, place: usize) -> Option<FxHashSet<EventId>> {
     let earlier = |&place: &usize| {
         let vertex = &pass.graph.0[place];
         let is_plain = vertex.node.traits().moves || vertex.node.traits().activation.is_some();
         vertex.source_of(0).filter(|&source| is_plain && pass.graph.readers_of(source).count() == 1)
     };
     let chain = std::iter::successors(Some(place), earlier).take(MOST_OPS_FROM_LAYER + 1);
-    let is_layer = |vertex: &&Vertex| {
-        let has_weights = |vertex: &Vertex| vertex.parameters().next().is_some();
-        let is_cast_weight = |at: usize| has_weights(&pass.graph.0[at]) && pass.graph.0[at].node.traits().copies;
-        vertex.is_tracked() && (has_weights(vertex) || vertex.sources.iter().any(|edge| is_cast_weight(edge.from)))
-    };
-    chain.map(|place| &pass.graph.0[place]).find(is_layer)
+    let tracked = chain.map(|place| &pass.graph.0[place]).filter(|vertex| vertex.is_tracked());
+    tracked.map(|vertex| weights_of(pass, vertex)).find(|weights| !weights.is_empty())
 }
 
 pub fn dead<'r>(evidence: &Evidence<'r>) -> Vec<Suspected<'r, Dead<'r>>> {
@@ -122,9 +124,7 @@ pub fn dead<'r>(evidence: &Evidence<'r>) -> Vec<Suspected<'r, Dead<'r>>> {
             reader.node.traits().is_loss && value.is_some_and(|stats| stats.peak() < SOLVED)
         };
         let is_solved = pass.loss.is_some_and(|loss| loss.abs() <= SOLVED * first_loss.abs());
-        let layer = layer_before(pass, place).filter(|_| !is_solved && !pass.graph.readers_of(place).any(is_learnt))?;
-        let casts = layer.sources.iter().map(|edge| &pass.graph.0[edge.from]).filter(|it| it.node.traits().copies);
-        Some((kind, FxHashSet::from_iter(casts.chain([layer]).flat_map(Vertex::parameters).map(|it| it.storage))))
+        (!is_solved && !pass.graph.readers_of(place).any(is_learnt)).then_some((kind, weights_before(pass, place)?))
     };
     let suspect = |(Vertex { node, .. }, (kind, storages)): (&Vertex<'r>, (Activation, FxHashSet<_>))| {
         let is_trained = |it: &&Parameter| storages.contains(&it.storage) && (it.holder.is_some() || it.writes > 0);

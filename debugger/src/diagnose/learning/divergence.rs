@@ -27,7 +27,7 @@ pub struct Divergence {
     /// The step from which it has been far up.
     pub since: u64,
     pub learning_rate: Option<f64>,
-    /// The median size of the first update that was measured, relative to the weights, if that is large.
+    /// The median size of an update relative to its weight, in the step where that was largest, if it is large.
     pub update_ratio: Option<f32>,
 }
 
@@ -44,10 +44,7 @@ fn targets(pass: &Pass) -> f64 {
             let is_tracked = vertex.source_of(input).is_some_and(|source| pass.graph.0[source].is_tracked());
             !is_tracked && tensor.label.is_none() && tensor.layout.dtype.is_float() && tensor.layout.numel() > 1
         };
-        let stats = move |input: usize| {
-            vertex.node.writers_of(&vertex.node.inputs[input].tensor).next().and_then(|(it, at)| it.outputs[at].stats)
-        };
-        (0..vertex.node.inputs.len()).filter(is_plain).filter_map(stats)
+        (0..vertex.node.inputs.len()).filter(is_plain).filter_map(|input| vertex.node.stats_around_input(input))
     });
     // A mask made of the dtype's lowest value is no target.
     sizes.filter(|stats| stats.max > 0.0 || stats.min > -1e4).map(|stats| stats.rms).fold(0.0, f64::max)

@@ -31,9 +31,15 @@ struct Tail<'r> {
 fn is_of_communication(raised: &Raised) -> bool {
     let message = raised.message.to_lowercase();
     let says = |words: &[&str]| words.iter().any(|word| message.contains(word));
-    let is_of_backend = raised.class.starts_with("Dist") || says(&["gloo", "nccl"]);
-    let is_of_silence = says(&["connection", "broken pipe", "socket", "timed out", "timeout", "remote process"]);
+    // Gloo closes its pairs at a timeout, and whichever of its threads raises then may not name it.
+    let is_of_backend = raised.class.starts_with("Dist") || says(&["gloo", "nccl", "pair closure"]);
+    let is_of_silence = is_timeout(raised) || says(&["connection", "broken pipe", "socket", "remote process"]);
     (is_of_backend && is_of_silence) || says(&["monitoredbarrier"])
+}
+
+fn is_timeout(raised: &Raised) -> bool {
+    let message = raised.message.to_lowercase();
+    message.contains("timed out") || message.contains("timeout")
 }
 
 impl<'r> Tail<'r> {
@@ -72,7 +78,7 @@ impl<'r> Tail<'r> {
     }
 
     fn has_timed_out(&self) -> bool {
-        self.error.is_some_and(|raised| raised.message.to_lowercase().contains("timed out"))
+        self.error.is_some_and(is_timeout)
     }
 
     fn has_own_error(&self) -> bool {

@@ -44,9 +44,14 @@ class CudaGraphs:
             self._during.enter_context(self._session.calls.unseen())
             self._during.enter_context(self.capture)
 
-    def _end(self, original: Function, graph: Any, *args: Any, **kwargs: Any) -> None:
+    def leave_capture(self) -> Capture | None:
+        """A program that fails may never end its capture."""
         capture, self.capture = self.capture, None
         self._during.close()
+        return capture
+
+    def _end(self, original: Function, graph: Any, *args: Any, **kwargs: Any) -> None:
+        capture = self.leave_capture()
         original(graph, *args, **kwargs)
         if capture is not None:
             with self._session.shielded(), _tensors.own_work():
