@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use gradtape_debugger::export::{self, Excerpt, Selection, memory_viz, perfetto};
 use gradtape_debugger::report;
-use gradtape_debugger::{Output, Run};
+use gradtape_debugger::{Framework, Output, Run};
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::ops::RangeInclusive;
@@ -132,8 +132,9 @@ fn script(options: &Options, (run, output): (&Run, &Output), python: OsString) -
         with_backends(run, (python, options.imports.clone()), |all| export::python(run, &wishes, all, output))?;
     output.write(|file| file.write_all(script.text.as_bytes()))?;
     let values = if script.has_values { "the real values that those ops read" } else { "none of your values" };
+    let framework = Some(run.framework()).filter(|&it| it != Framework::Engine).unwrap_or(Framework::Torch);
     Ok(format!(
-        "Wrote {}. It needs only PyTorch, and raises an error that shows the failure.\n\
+        "Wrote {}. It needs only {framework}, and raises an error that shows the failure.\n\
          It discloses the diagnosis, a few ops with their source lines and shapes, and {values}.",
         options.output.display()
     ))

@@ -12,7 +12,7 @@ pub fn run(options: &Replay, run: &Run, request: Request, times: u32, python: Os
     // Only what recorded a trace can be held to its bits.
     let open = |device: Option<&str>| -> Result<Box<dyn Backend>, Error> {
         let device = device.map(str::to_owned);
-        Ok(match (options.backend, run.framework()) {
+        Ok(match (options.backend, run.framework().replayer()) {
             (Some(Choice::Engine), _) | (None, Framework::Engine) => Box::new(EngineBackend::new(device)?),
             _ => Box::new(TorchBackend::new(python.clone(), options.imports.clone(), device)),
         })

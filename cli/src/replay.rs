@@ -6,7 +6,7 @@ use crate::{render, repeat};
 use anyhow::{Result, bail};
 use gradtape_debugger::diagnose::replay_request;
 use gradtape_debugger::replay::{self, EngineBackend, Request, TorchBackend, replay};
-use gradtape_debugger::{Run, attempts};
+use gradtape_debugger::{Framework, Run, attempts};
 use std::ffi::OsString;
 
 /// The backend that was asked for or else the default, and a note if that is not what a user would expect.
@@ -18,6 +18,9 @@ fn backend_for(
 ) -> Result<(Box<dyn replay::Backend>, Option<String>)> {
     let mut torch = TorchBackend::new(python, options.imports.clone(), options.device.clone());
     let note = match options.backend {
+        Some(Backend::Torch) if matches!(run.framework(), Framework::Jax | Framework::TensorFlow) => {
+            bail!("{} recorded this trace, so only the engine can replay it", run.framework())
+        }
         Some(Backend::Torch) => return Ok((Box::new(torch), None)),
         Some(Backend::Engine) => None,
         None => match replay::needs_torch(run, request, !options.imports.is_empty())? {

@@ -73,8 +73,8 @@ pub fn with_backends<T>(
     let (mut engine, mut torch) = (EngineBackend::new(None)?, TorchBackend::new(python, imports, None));
     let _bar = progress_bar("Replaying");
     match run.framework() {
-        Framework::Engine => work(&mut [&mut engine]),
         Framework::Torch => work(&mut [&mut engine, &mut torch]),
+        _ => work(&mut [&mut engine]),
     }
 }
 

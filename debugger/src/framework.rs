@@ -1,4 +1,3 @@
-use gradtape_ops::{Traits, aten};
 use gradtape_recorder::format::EventId;
 use gradtape_recorder::read::Rank;
 use std::fmt;
@@ -8,6 +7,8 @@ use std::fmt;
 pub enum Framework {
     Torch,
     Engine,
+    Jax,
+    TensorFlow,
 }
 
 impl Framework {
@@ -22,14 +23,13 @@ impl Framework {
     }
 
     fn named(name: &str) -> Framework {
-        if name == Framework::Engine.name() { Framework::Engine } else { Framework::Torch }
+        let others = [Framework::Engine, Framework::Jax, Framework::TensorFlow];
+        others.into_iter().find(|it| it.name() == name).unwrap_or(Framework::Torch)
     }
 
-    /// The row of one of its ops.
-    pub(crate) fn traits(self, op: &str) -> &'static Traits {
-        match self {
-            Framework::Torch | Framework::Engine => aten::traits(op),
-        }
+    /// The backend that can be held to a trace's bits, or else the engine.
+    pub fn replayer(self) -> Framework {
+        if self == Framework::Torch { self } else { Framework::Engine }
     }
 
     /// As a trace's `source` and `--backend` have it.
@@ -37,6 +37,8 @@ impl Framework {
         match self {
             Framework::Torch => "torch",
             Framework::Engine => "engine",
+            Framework::Jax => "jax",
+            Framework::TensorFlow => "tensorflow",
         }
     }
 }
@@ -47,6 +49,8 @@ impl fmt::Display for Framework {
         f.write_str(match self {
             Framework::Torch => "PyTorch",
             Framework::Engine => "the engine",
+            Framework::Jax => "JAX",
+            Framework::TensorFlow => "TensorFlow",
         })
     }
 }

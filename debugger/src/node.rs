@@ -1,6 +1,5 @@
-use crate::Framework;
 use gradtape_kernels::Layout;
-use gradtape_ops::{Traits, aten::base_name};
+use gradtape_ops::{Traits, aten};
 use gradtape_recorder::format::*;
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::{self, Flow};
@@ -49,6 +48,8 @@ pub struct Place {
     pub line: Option<u32>,
     pub function: Option<String>,
     pub source: Option<String>,
+    /// In a loop of compiled code.
+    pub iteration: Option<u64>,
 }
 
 impl Serialize for Place {
@@ -60,6 +61,9 @@ impl Serialize for Place {
             ($($field:ident),*) => { $(place.serialize_field(stringify!($field), &$field)?;)* };
         }
         fields!(id, step, phase, op, module, file, line, function, source);
+        if let Some(iteration) = self.iteration {
+            fields!(iteration);
+        }
         place.end()
     }
 }
@@ -71,7 +75,7 @@ pub(crate) fn is_torch(frame: &Frame) -> bool {
 
 /// The row of a site's op.
 pub(crate) fn traits_at(rank: &Rank, site: NameId) -> &'static Traits {
-    rank.names.site_op(site).map_or(&Traits::CUSTOM, |def| Framework::of(rank).traits(&def.name))
+    rank.names.site_op(site).map_or(&Traits::CUSTOM, |def| aten::traits(def.meaning()))
 }
 
 /// Whether a site may be autograd adding up two gradients of one tensor.
@@ -256,7 +260,7 @@ impl<'r> Node<'r> {
 
     /// As in `add` for `aten.add_.Tensor`.
     pub fn base_name(&self) -> &'r str {
-        base_name(&self.def().name)
+        aten::base_name(&self.def().name)
     }
 
     pub fn traits(&self) -> &'static Traits {
@@ -268,7 +272,7 @@ impl<'r> Node<'r> {
     }
 
     pub fn place(&self) -> Place {
-        Place::of_site(self.rank, self.id, self.site)
+        Place { iteration: self.iteration, ..Place::of_site(self.rank, self.id, self.site) }
     }
 
     pub(crate) fn named_arguments(&self) -> Vec<(&str, Argument<'_>)> {

@@ -1,7 +1,7 @@
 //! From a call of compiled code to the ops that it was run again as.
 
-use crate::{Framework, Node};
-use gradtape_ops::Traits;
+use crate::Node;
+use gradtape_ops::{Traits, aten};
 use gradtape_recorder::format::{Graph, NameId, RunAgain, Tensor};
 
 impl<'r> Node<'r> {
@@ -13,7 +13,7 @@ impl<'r> Node<'r> {
     /// The row of the op that the program called, which a compiler may have taken apart into this one and others.
     pub(crate) fn called_traits(&self) -> &'static Traits {
         let called = self.site_facts().called.and_then(|called| self.rank.names.op(called));
-        called.map_or_else(|| self.traits(), |def| Framework::of(self.rank).traits(&def.name))
+        called.map_or_else(|| self.traits(), |def| aten::traits(def.meaning()))
     }
 
     pub(crate) fn graph(&self) -> Option<&'r Graph> {

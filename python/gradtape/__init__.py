@@ -5,7 +5,7 @@
 
     trace = gradtape.open("run.tape")
 
-Importing this package does not import PyTorch.
+Importing this package imports no framework.
 """
 
 from gradtape._native import VERSION as __version__

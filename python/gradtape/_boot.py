@@ -1,20 +1,21 @@
-"""Starts recording when a process with `GRADTAPE_RECORD` set imports PyTorch. `gradtape_record.pth` imports this."""
+"""Starts recording when a process with `GRADTAPE_RECORD` set imports a framework. `gradtape_record.pth` imports this."""
 
+import contextlib
+import functools
 import os
+from types import ModuleType
 
+from gradtape import _keras
+from gradtape._front_ends import FOLDERS, session_of, try_to
 from gradtape._imports import ImportWatcher
 from gradtape._native import new_job
-from gradtape._options import JOB_VARIABLE, PARENT_VARIABLE, PATH_VARIABLE, Options, check_torch, say
+from gradtape._options import JOB_VARIABLE, PARENT_VARIABLE, PATH_VARIABLE, Options
+
+_for_good = contextlib.ExitStack()
 
 
-def _start(options: Options, *, dormant: bool, job: str | None) -> None:
-    try:
-        check_torch()
-        from gradtape._torch._session import Session
-
-        Session(options, dormant=dormant, job=job).start_for_process()
-    except Exception as fault:
-        say(f"recording could not start, and the program goes on without it: {fault}")
+def _start(options: Options, dormant: bool, job: str | None, framework: ModuleType) -> None:
+    try_to(lambda: session_of(framework.__name__, options, dormant=dormant, job=job).start_for_process())
 
 
 def _watch() -> None:
@@ -25,8 +26,10 @@ def _watch() -> None:
     options = Options.from_environment(os.environ[variable])
     os.environ[variable] = options.path
     job = None if JOB_VARIABLE in os.environ else os.environ.setdefault(JOB_VARIABLE, new_job())
-    # The program may first set the variables that PyTorch reads.
-    ImportWatcher("torch", lambda _: _start(options, dormant=dormant, job=job)).start()
+    # The program may first set the variables that its framework reads.
+    for framework in FOLDERS:
+        ImportWatcher(framework, functools.partial(_start, options, dormant, job)).start()
+    _keras.install(_for_good)
 
 
 _watch()

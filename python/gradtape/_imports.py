@@ -1,5 +1,6 @@
 """Acting on a module when the program imports it. Importing it ourselves would cost time, or come too soon."""
 
+import contextlib
 import importlib.util
 import sys
 from collections.abc import Callable, Sequence
@@ -40,3 +41,12 @@ class ImportWatcher:
 
             loader.exec_module = execute_and_tell  # type: ignore[method-assign]
         return spec
+
+
+def when_imported(name: str, then: Callable[[ModuleType], None], undo: contextlib.ExitStack) -> None:
+    """At once if it has been, and else unless `undo` is closed first."""
+    if (module := sys.modules.get(name)) is not None:
+        then(module)
+    else:
+        (watcher := ImportWatcher(name, then)).start()
+        undo.callback(watcher.stop)

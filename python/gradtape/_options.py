@@ -1,4 +1,4 @@
-"""What a user can ask of a recording, and how it answers. Importing this does not import PyTorch."""
+"""What a user can ask of a recording, and how it answers. Importing this imports no framework."""
 
 import contextlib
 import os
@@ -44,13 +44,6 @@ def say(text: str) -> None:
     """Not a Python warning, since a program may turn those into errors."""
     with contextlib.suppress(AttributeError, OSError, ValueError):
         sys.stderr.write(f"gradtape: {text}\n")
-
-
-def check_torch() -> None:
-    import torch
-
-    if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
-        raise RuntimeError(f"gradtape needs PyTorch 2.10 or newer, and this is {torch.__version__}")
 
 
 def as_list(one_or_many: str | Iterable[str]) -> list[str]:

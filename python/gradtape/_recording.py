@@ -1,16 +1,19 @@
 """Recording from Python."""
 
 import contextlib
+import importlib.util
+import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from types import ModuleType
 
+from gradtape import _keras, _session
+from gradtape._endings import Ending
+from gradtape._front_ends import FOLDERS, session_of, try_to
+from gradtape._imports import when_imported
 from gradtape._native import new_job
-from gradtape._options import JOB_VARIABLE, Options, as_bytes, as_list, as_max_size, as_steps, as_text, check_torch, say
-
-if TYPE_CHECKING:
-    from gradtape._torch._session import Session
+from gradtape._options import JOB_VARIABLE, Options, as_bytes, as_list, as_max_size, as_steps, as_text, say
 
 
 @contextlib.contextmanager
@@ -26,7 +29,7 @@ def record(
     max_size: int | str | None = None,
     keep: int | Iterable[int] = (),
 ) -> Iterator[None]:
-    """Records the PyTorch ops of a `with` block, and prints the diagnosis when the block ends.
+    """Records the ops of a `with` block, and prints the diagnosis when the block ends.
 
     An existing trace gains an attempt, and is never overwritten.
 
@@ -34,7 +37,7 @@ def record(
         path: The trace's folder.
         harmless: Lines (`"train.py:41"`) and modules (`"encoder.attention"`) whose NaNs, Infs or mistakes are meant.
         stop_on_harm: Raise `HarmError` at the first harm.
-        eager: Turn `torch.compile` off, so that every op is recorded.
+        eager: Turn `torch.compile`, `jax.jit` or `tf.function` off, so that every op is recorded.
         quiet: Print only warnings, and no diagnosis.
         recheck: The share of ops to run twice, comparing the bits, to catch faulty hardware.
         memory_limit: Raise `torch.OutOfMemoryError` as a device of this size would: bytes, or as in `"16GiB"`.
@@ -46,36 +49,57 @@ def record(
         FileExistsError: The path holds something other than a trace. Any other fault only ends the recording, with a
             warning.
     """
-    check_torch()
-    from gradtape._torch import _session
-    from gradtape._torch._endings import Ending
-
     limit = None if memory_limit is None else as_bytes(memory_limit)
     size = None if max_size is None else as_max_size(max_size)
     options = Options(os.fspath(path), as_list(harmless), stop_on_harm, eager, quiet, recheck, limit, size, not quiet)
     options.keep = as_steps(keep)
-    if _session.current is not None and _session.current.is_dormant():
-        _session.current.finish(None)
-    if _session.current is not None:
-        say(f"this process is already recording to {_session.current.options.path}, so {path} is not written.")
+    for session in [session for session in _session.running if session.is_dormant()]:
+        session.finish(None)
+    if _session.running:
+        say(f"this process is already recording to {_session.running[-1].options.path}, so {path} is not written.")
         yield
         return
-    with _own_variables():
+    with _own_variables(), contextlib.ExitStack() as undo:
         job = os.environ[JOB_VARIABLE] = new_job()
-        session = _session.Session(options, job=job)
-        try:
-            session.recorder.open()
-        except FileExistsError:
-            raise
-        except OSError as fault:
-            session.fault(fault)
-        session.start()
+        _start(options, job, undo)
+        ending = None
         try:
             yield
         except BaseException as error:
-            session.finish(Ending.by_exception(error))
+            ending = Ending.by_exception(error)
             raise
-        session.finish(None)
+        finally:
+            for session in list(_session.running):
+                session.finish(ending)
+            # It has this frame, which would keep the program's alive.
+            del ending
+
+
+def _first_framework() -> str:
+    imported = (name for name in [_keras.backend(), *FOLDERS] if name in FOLDERS and name in sys.modules)
+    installed = (name for name in FOLDERS if importlib.util.find_spec(name))
+    if (first := next(itertools.chain(imported, installed), None)) is None:
+        raise ModuleNotFoundError("gradtape records PyTorch, TensorFlow or JAX, and none of them is installed")
+    return first
+
+
+def _start(options: Options, job: str, undo: contextlib.ExitStack) -> None:
+    """The likeliest framework claims its place in the trace at once, so that a wrong path is told here."""
+
+    def start_too(module: ModuleType) -> None:
+        try_to(lambda: session_of(module.__name__, options, dormant=False, job=job).start())
+
+    session = session_of(first := _first_framework(), options, dormant=False, job=job)
+    try:
+        session.recorder.open()
+    except FileExistsError:
+        raise
+    except OSError as fault:
+        session.fault(fault)
+    session.start()
+    _keras.install(undo)
+    for framework in FOLDERS.keys() - {first}:
+        when_imported(framework, start_too, undo)
 
 
 @contextlib.contextmanager
@@ -94,14 +118,9 @@ def _own_variables() -> Iterator[None]:
         os.environ.update(before)
 
 
-def _current_session() -> "Session | None":
-    """Importing the session would import PyTorch."""
-    return getattr(sys.modules.get("gradtape._torch._session"), "current", None)
-
-
 def mark(text: str) -> None:
     """Leaves a note at this point of the trace, such as the epoch or a sample's id. Does nothing unless recording."""
-    if session := _current_session():
+    for session in _session.running[-1:]:
         session.recorder.mark(as_text(str(text)))
 
 
@@ -110,5 +129,5 @@ def keep() -> None:
 
     A step ends with `optimizer.step()`, so a call after that keeps the next one.
     """
-    if session := _current_session():
+    for session in _session.running[-1:]:
         session.recorder.keep()

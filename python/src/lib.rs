@@ -1,7 +1,9 @@
-//! `gradtape._native`. It reaches PyTorch only through Python objects, so one wheel serves every PyTorch build.
+//! `gradtape._native`. It reaches a framework only through Python objects, so one wheel serves every build of each.
 
+mod arrays;
 mod opening;
 mod reader;
+mod statistics;
 mod termination;
 mod torch;
 mod watcher;
@@ -15,6 +17,8 @@ mod _native {
     use std::ffi::OsString;
     use std::path::PathBuf;
 
+    #[pymodule_export]
+    use crate::arrays::{ArrayRecorder, ArrayStorage, ArrayView, RecordedOp};
     #[pymodule_export]
     use crate::reader::{Reader, TraceError};
     #[pymodule_export]

@@ -57,8 +57,8 @@ impl Reader {
             run.rank(rank).map_err(raise)?;
         }
         let backend: Box<dyn Backend> = match run.framework() {
-            Framework::Engine => Box::new(EngineBackend::new(None).map_err(raise)?),
             Framework::Torch => Box::new(TorchBackend::new(python, imports, None)),
+            _ => Box::new(EngineBackend::new(None).map_err(raise)?),
         };
         Ok(Reader { run, rank, replay: Mutex::new((backend, None)) })
     }

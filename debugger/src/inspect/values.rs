@@ -94,7 +94,7 @@ impl Replayer {
                 (node.rank.number, Box::new(TorchBackend::new(python.clone(), Vec::new(), None)) as _, None)
             }
             (None, Framework::Torch, None) => return unanswerable("no Python was named"),
-            (None, Framework::Engine, _) => (node.rank.number, Box::new(EngineBackend::new(None)?) as _, None),
+            (None, ..) => (node.rank.number, Box::new(EngineBackend::new(None)?) as _, None),
         };
         let bytes = Cursor::values_while(&mut cursor, node, operand, &mut *backend, progress);
         self.running.push((rank, backend, cursor));
@@ -113,7 +113,7 @@ impl Replayer {
         }
         let (backend, bytes) = match self.read(Framework::Engine, node, operand, progress) {
             Ok(bytes) => (Framework::Engine, bytes),
-            Err(error) if Framework::of(node.rank) == Framework::Engine || !progress(0.0) => return Err(error),
+            Err(error) if Framework::of(node.rank) != Framework::Torch || !progress(0.0) => return Err(error),
             Err(first) => match self.read(Framework::Torch, node, operand, progress) {
                 Ok(bytes) => (Framework::Torch, bytes),
                 Err(second) if second.to_string() == first.to_string() => return Err(first),

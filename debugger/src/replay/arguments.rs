@@ -64,7 +64,7 @@ pub(super) fn lower(node: &Node, inputs: &[Value], kept: Option<Tensor>, widen: 
     {
         named.push(("dtype", widen(output.tensor.layout.dtype).into()));
     }
-    Lowered::new(&node.def().name, named).map_err(|error| raw::message(&error).to_owned())
+    Lowered::new(node.def().meaning(), named).map_err(|error| raw::message(&error).to_owned())
 }
 
 /// Why the engine cannot run an op, whatever its values.

@@ -105,6 +105,7 @@ impl Recorder {
         let parameters = op.parameters.iter().map(|parameter| parameter.name.to_owned()).collect();
         let def = OpDef {
             name: op.name().to_owned(),
+            lowered: None,
             parameters,
             pointwise: op.is_pointwise,
             random: op.is_random,

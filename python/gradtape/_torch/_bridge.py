@@ -87,11 +87,8 @@ class Bridge:
         self.fault = session.fault
 
     def opening(self) -> tuple[Opening, Threads, int | None]:
-        options = self._session.options
-        place, facts = _collectives.place_in_world(), _environment.describe(options.memory_limit)
-        limits = options.max_size, options.tells_all, options.keep
-        opening = Opening(options.path, place, _processes.worker(), options.harmless, facts, *limits)
-        return opening, _threads.threads(), options.memory_limit
+        opening = self._session.opening(_collectives.place_in_world())
+        return opening, _threads.threads(), self._session.options.memory_limit
 
     def stop_at_harm(self) -> NoReturn:
         self._session.stop_at_harm()

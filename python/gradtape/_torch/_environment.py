@@ -1,31 +1,19 @@
 """What a maintainer would ask about the machine, and the settings that change results."""
 
 import contextlib
-import os
-import platform
-import shlex
-import sys
 from collections.abc import Callable
 from functools import reduce
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from gradtape import _native
-from gradtape._options import as_text
-from gradtape._torch import _memory
+from gradtape import _machine, _native
 
-# Only these are recorded, since other variables hold secrets.
 _VARIABLES = """
     ATEN_CPU_CAPABILITY CUBLAS_WORKSPACE_CONFIG CUDA_LAUNCH_BLOCKING CUDA_MODULE_LOADING CUDA_VISIBLE_DEVICES
     DNNL_MAX_CPU_ISA HIP_VISIBLE_DEVICES LOCAL_RANK MKL_CBWR MKL_NUM_THREADS NVIDIA_TF32_OVERRIDE OMP_NUM_THREADS
     ONEDNN_MAX_CPU_ISA PYTORCH_ALLOC_CONF PYTORCH_CUDA_ALLOC_CONF PYTORCH_ENABLE_MPS_FALLBACK RANK
     TORCH_ALLOW_TF32_CUBLAS_OVERRIDE WORLD_SIZE
-""".split()  # noqa: SIM905
-_PACKAGES = """
-    accelerate apex bitsandbytes deepspeed diffusers flash_attn lightning numpy peft pytorch_lightning timm
-    torch_geometric torchaudio torchvision transformers triton trl xformers
 """.split()  # noqa: SIM905
 # Below torch.backends. The older allow_tf32 flags can raise once fp32_precision has been set.
 _BACKEND_FLAGS = """
@@ -86,20 +74,12 @@ def restore_settings(recorded: dict[str, str]) -> list[str]:
     return [name for name, value in settings().items() if recorded.get(name, value) != value]
 
 
-def _processor() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text(errors="replace").splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
-
-
 def build() -> dict[str, str]:
     """What must be the same for a replay to give the same bits."""
     facts = {
         "torch": str(torch.__version__),
         "torch.commit": torch.version.git_version,
-        "cpu": _processor(),
+        "cpu": _machine.processor(),
         "cpu.capability": torch.backends.cpu.get_cpu_capability(),
     }
     # Asking sooner would start CUDA, which takes memory and breaks a later fork.
@@ -123,7 +103,7 @@ def gpu_health() -> dict[str, str]:
 
 
 def _capacities(limit: int | None) -> dict[str, str]:
-    sizes = {"cpu": _memory.main_memory()} if limit is None else {"cpu": limit, "meta": limit}
+    sizes = {"cpu": _machine.main_memory()} if limit is None else {"cpu": limit, "meta": limit}
     with contextlib.suppress(RuntimeError):
         for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
             sizes[f"cuda:{index}"] = limit or torch.cuda.get_device_properties(index).total_memory
@@ -131,25 +111,8 @@ def _capacities(limit: int | None) -> dict[str, str]:
 
 
 def describe(memory_limit: int | None) -> dict[str, str]:
-    facts = (
-        build()
-        | gpu_health()
-        | _capacities(memory_limit)
-        | {
-            "command": shlex.join(sys.argv),
-            "os": platform.platform(),
-            "python": f"{platform.python_implementation()} {platform.python_version()}",
-            "cpu.count": str(os.cpu_count()),
-        }
-    )
+    facts = _machine.describe(_VARIABLES) | build() | gpu_health() | _capacities(memory_limit)
     for toolkit in ("cuda", "hip"):
         if version := getattr(torch.version, toolkit, None):
             facts[f"torch.{toolkit}"] = version
-    with contextlib.suppress(OSError):
-        facts["driver"] = Path("/sys/module/nvidia/version").read_text().strip()
-    for package in _PACKAGES:
-        if version := vars(sys.modules.get(package, sys)).get("__version__"):
-            facts[f"package.{package}"] = str(version)
-    facts |= {f"setting.{name}": value for name, value in settings().items()}
-    facts |= {f"env.{name}": os.environ[name] for name in _VARIABLES if name in os.environ}
-    return {name: as_text(value) for name, value in facts.items()}
+    return facts | {f"setting.{name}": value for name, value in settings().items()}

@@ -1,22 +1,11 @@
 """What a Python frame is to a trace."""
 
 import dis
-import linecache
-import os
-import re
-import sys
-import sysconfig
-from functools import cache, lru_cache
-from pathlib import PurePath
+from functools import lru_cache
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
 
-from gradtape._options import as_text
+from gradtape._lines import Frame, describe_line
 
-_LONGEST_SOURCE = 400
-_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
-# Generated code has no file that a user could open.
-_GENERATED = re.compile(r"<(frozen |eval_with_key)|torchinductor_")
 _MARKS = {
     ("torch.optim.optimizer", "wrapper"): "optimizer",
     ("torch.nn.modules.module", "_wrapped_call_impl"): "plumbing",
@@ -30,7 +19,7 @@ _MARKS = {
     ("gradtape._torch._optimizers", None): "plumbing",
     ("gradtape._torch._samples", None): "plumbing",
     ("gradtape._torch._dispatch_keys", None): "plumbing",
-    ("gradtape._torch._endings", None): "plumbing",
+    ("gradtape._endings", None): "plumbing",
     ("gradtape._torch._recheck", None): "plumbing",
     ("gradtape._torch._compiled._calls", "_in_an_optimizer"): "compiled optimizer",
     ("gradtape._torch._compiled._calls", None): "plumbing",
@@ -39,32 +28,6 @@ _MARKS = {
     ("gradtape._torch._compiled._capture", None): "plumbing",
     ("gradtape._torch._compiled._cuda_graphs", None): "plumbing",
 }
-
-
-class Frame(NamedTuple):
-    file: str
-    line: int
-    function: str
-    source: str
-    library: bool
-    mark: str
-    """What its presence says about an op. Plumbing is left out of the stack."""
-
-
-@cache
-def _is_library(file: str, package: str) -> bool:
-    path = PurePath(os.path.abspath(file))
-    installed = not _PACKAGE_FOLDERS.isdisjoint(path.parts)
-    standard = any(path.is_relative_to(sysconfig.get_path(name)) for name in ("stdlib", "scripts"))
-    return package in ("torch", "gradtape") or installed or standard or _GENERATED.search(file) is not None
-
-
-def _notebook_name(file: str) -> str | None:
-    """`In[3]` for a cell, whose own file name is a hash in a temporary folder."""
-    ipython = sys.modules.get("IPython")
-    shell = ipython.get_ipython() if hasattr(ipython, "get_ipython") else None  # type: ignore[union-attr]
-    count = getattr(getattr(shell, "compile", None), "_filename_map", {}).get(file)
-    return None if count is None else f"In[{count}]"
 
 
 def _is_infinity(name: object) -> bool:
@@ -85,13 +48,6 @@ def _lines_listing_infinity(code: CodeType) -> set[int | None]:
 def forget_code() -> None:
     """Code that Dynamo made must not outlive Dynamo, which has a callback for its end."""
     _lines_listing_infinity.cache_clear()
-
-
-def describe_line(file: str, line: int, function: str, variables: dict[str, Any] | None = None) -> Frame:
-    """`variables` are the globals of its module."""
-    source = linecache.getline(file, line, variables).rstrip()[:_LONGEST_SOURCE]
-    library = _is_library(file, str((variables or {}).get("__name__")).partition(".")[0])
-    return Frame(as_text(_notebook_name(file) or file), line, as_text(function), as_text(source), library, "")
 
 
 def _mark(frame: FrameType) -> str:

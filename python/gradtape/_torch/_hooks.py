@@ -13,8 +13,8 @@ from torch._C import DisableTorchFunction
 from torch.compiler import is_compiling
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
+from gradtape._endings import watch_thread
 from gradtape._torch import _tensors
-from gradtape._torch._endings import watch_thread
 from gradtape._torch._patching import Function, hide_from_compiler, wrapped
 
 if TYPE_CHECKING:

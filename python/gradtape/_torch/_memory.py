@@ -1,10 +1,7 @@
 """PyTorch's errors for want of memory: reading its own, and making one for a limit."""
 
 import contextlib
-import ctypes
-import os
 import re
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,20 +31,6 @@ def _size(pattern: str, message: str) -> int | None:
 def _as_size(count: int) -> str:
     unit = next((unit for unit, size in reversed(_UNITS.items()) if size <= count), "bytes")
     return f"{count} bytes" if unit == "bytes" else f"{count / _UNITS[unit]:.2f} {unit}"
-
-
-def main_memory() -> int | None:
-    """The machine's, or a container's share of it."""
-    sizes = []
-    with contextlib.suppress(OSError, ValueError):
-        if sys.platform != "win32":
-            sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-        elif ctypes.windll.kernel32.GetPhysicallyInstalledSystemMemory(ctypes.byref(kib := ctypes.c_uint64())):
-            sizes.append(kib.value << 10)
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            sizes.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(sizes, default=None)
 
 
 def free_main_memory() -> int | None:

@@ -1,32 +1,21 @@
-"""Putting a wrapper in the place of another library's function, for as long as a recording lasts."""
+"""Wrappers that torch.compile leaves alone."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-Function = Callable[..., Any]
+from gradtape import _patching
+from gradtape._patching import Function as Function
 
 
-@contextlib.contextmanager
-def wrapped(owner: Any, name: str, wrap: Callable[[Function], Function]) -> Iterator[None]:
-    original, inherited = getattr(owner, name), name not in vars(owner)
-    wrapper = functools.wraps(original)(wrap(original))
-    if inherited:
-        # Pickle finds a function by these.
-        wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__name__}.{name}"
-    hide_from_compiler(wrapper)
-    setattr(owner, name, wrapper)
-    try:
-        yield
-    finally:
-        # If another library has wrapped it since, ours stays in the chain and does nothing.
-        if getattr(owner, name) is wrapper and inherited:
-            delattr(owner, name)
-        elif getattr(owner, name) is wrapper:
-            setattr(owner, name, original)
+def wrapped(owner: Any, name: str, wrap: Callable[[Function], Function]) -> contextlib.AbstractContextManager[None]:
+    def wrap_and_hide(original: Function) -> Function:
+        hide_from_compiler(wrapper := wrap(original))
+        return wrapper
+
+    return _patching.wrapped(owner, name, wrap_and_hide)
 
 
 def hide_from_compiler(function: Any, *, and_its_calls: bool = False) -> None:

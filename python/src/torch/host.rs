@@ -4,7 +4,7 @@ use super::bridge::Bridge;
 use super::devices::{Devices, Route};
 use super::draws;
 use super::storages::Storages;
-use super::threads::{StatsTuple, from_tuple};
+use crate::statistics::{StatsTuple, from_tuple};
 use gradtape_gpu::{Located, Probe};
 use gradtape_kernels::{DeviceError, Later, Layout, MOST_INSPECTED_INPUTS, Measurement, Stats, View};
 use gradtape_recorder::format::{Facts, Names, Op};

@@ -170,6 +170,7 @@ impl Recorder {
                 recurs,
                 kernel,
                 sites: sites.into_iter().map(NameId).collect(),
+                has_other_draws: false,
             });
             cx.recording.ran_again(call.0, results, repeat);
             Ok(())

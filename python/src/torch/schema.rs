@@ -108,9 +108,9 @@ impl Schemas {
             call,
             is_beyond_engine: graph.is_none() && !EngineBackend::may_have(&name),
             keywords: parameters.iter().map(|name| (name.clone(), cx.recording.text(name))).collect(),
-            id: found
-                .recorded
-                .then(|| cx.recording.define_op(OpDef { name, parameters, pointwise, random, graph }, traits)),
+            id: found.recorded.then(|| {
+                cx.recording.define_op(OpDef { name, lowered: None, parameters, pointwise, random, graph }, traits)
+            }),
             access: access.collect(),
             produces: produces.collect(),
             random,

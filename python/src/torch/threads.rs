@@ -1,6 +1,7 @@
 //! The threads that statistics run on.
 
 use super::dlpack::Exchange;
+use crate::statistics::StatsTuple;
 use gradtape_kernels::{Layout, Pool, Stats, View, Workers};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
@@ -59,13 +60,6 @@ impl Threads {
         };
         Threads(Arc::new(OpenMp { parallel, max_threads }))
     }
-}
-
-/// Statistics as they cross to and from Python: NaN, Inf, -Inf and zero counts, min, max, mean, RMS and digest.
-pub(super) type StatsTuple = (u64, u64, u64, u64, f64, f64, f64, f64, u64);
-
-pub(super) fn from_tuple((nan, pos_inf, neg_inf, zeros, min, max, mean, rms, digest): StatsTuple) -> Stats {
-    Stats { nan, pos_inf, neg_inf, zeros, min, max, mean, rms, digest }
 }
 
 /// The statistics of a plain CPU tensor.

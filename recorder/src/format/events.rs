@@ -54,6 +54,9 @@ pub struct Op {
     /// It ran in inference mode, so autograd refuses its results.
     #[serde(default, skip_serializing_if = "is_default")]
     pub inference: bool,
+    /// In a loop of compiled code, the turn of the innermost, from 0. A derivative has its forward op's.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub iteration: Option<u64>,
     /// The op that this one differentiates.
     #[serde(default, skip_serializing_if = "is_default")]
     pub forward: Option<EventId>,

@@ -55,6 +55,9 @@ pub struct Module {
 pub struct OpDef {
     /// Namespace, name and overload, as in `aten.addmm.default`.
     pub name: String,
+    /// For another framework's op, the one of ATen's that computes it or this part of it. The parameters are that one's.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lowered: Option<String>,
     #[serde(default)]
     pub parameters: Vec<String>,
     /// Each output element depends only on the same element of each broadcast input.
@@ -77,6 +80,11 @@ impl OpDef {
     pub const EXIT: &str = "gradtape.exit";
     /// A collective's result is about to be used. Its output is that result.
     pub const RECEIVED: &str = "gradtape.received";
+
+    /// The name that says what it computes.
+    pub fn meaning(&self) -> &str {
+        self.lowered.as_ref().unwrap_or(&self.name)
+    }
 
     /// Whether this stands for something that the recorder observed, and is no op of the program.
     pub fn is_observation(&self) -> bool {

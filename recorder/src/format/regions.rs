@@ -25,6 +25,9 @@ pub struct RunAgain {
 pub struct Repeat {
     /// It gave a non-finite value again.
     pub recurs: bool,
+    /// The call's random draws could not be had again, so neither run says much.
+    #[serde(skip_serializing_if = "is_default")]
+    pub has_other_draws: bool,
     /// The first of its kernels to do so, if that is known.
     pub kernel: Option<String>,
     /// The sites of the nodes that this kernel may hold.

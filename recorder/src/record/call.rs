@@ -84,7 +84,7 @@ impl Call {
         op.inputs.clear();
         op.outputs.clear();
         (op.site, op.thread, op.grad, op.node, op.inference) = (facts.id, 0, false, false, false);
-        (op.forward, op.result, op.error, op.collective) = (None, None, None, None);
+        (op.forward, op.iteration, op.result, op.error, op.collective) = (None, None, None, None, None);
         self.generator.clear();
         self.input_storages.clear();
         self.output_storages.clear();

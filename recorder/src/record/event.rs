@@ -55,6 +55,10 @@ pub(super) enum Event {
         retained_graph: bool,
         created_graph: bool,
     },
+    UpdateChecked {
+        is_skipped: bool,
+        bad: Option<Operand>,
+    },
     OptimizerStepped {
         optimizer: u32,
         /// One value, which is not 0 if the step has changed nothing.
@@ -101,6 +105,10 @@ pub(super) enum Note {
     },
     /// The ops from here on run a region's call again.
     RunsAgain,
+    Loss {
+        loss: Option<f64>,
+        scale: Option<f64>,
+    },
     RanAgain {
         call: OpNumber,
         results: Vec<Option<Operand>>,

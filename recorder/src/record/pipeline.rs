@@ -210,6 +210,10 @@ impl Pipeline {
             Event::BackwardEnds { retained_graph, created_graph } => {
                 self.steps.backward_ends(retained_graph, created_graph, now);
             }
+            Event::UpdateChecked { is_skipped, bad } => {
+                let bad = bad.map(|view| self.storages.tensor(view)).and_then(|bad| Some((bad.writer?, bad)));
+                self.steps.update_is_checked(is_skipped, bad);
+            }
             Event::OptimizerStepped { optimizer, skipped } => {
                 let flag = skipped.and_then(|flag| self.storages.stats(flag.storage, &flag.layout, memory));
                 if flag.is_none_or(|flag| flag.zeros > 0) {
@@ -265,6 +269,7 @@ impl Pipeline {
                 let sample = sample.into_iter().map(|view| self.storages.tensor(view)).collect();
                 journal.summarise(Summary::Variable(format::Variable { before, name, tensors, sample }));
             }
+            Note::Loss { loss, scale } => self.steps.loss_is(loss, scale),
             Note::RunsAgain => self.again = RunAgain { first_event: before, ..RunAgain::default() },
             Note::RanAgain { call, results, repeat } => {
                 let Some(call) = self.op_ids.get(Some(call)) else { return };

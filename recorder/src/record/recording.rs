@@ -397,6 +397,11 @@ impl Recording {
         self.pipeline.wants_regions()
     }
 
+    /// Whether a keyframe is being written.
+    pub fn is_keeping(&self) -> bool {
+        self.pipeline.is_keeping()
+    }
+
     /// With no backward, that pass is kept only as the next begins, which is too late to run its calls again.
     pub fn is_first_pass(&self) -> bool {
         self.pipeline.is_first_pass()
@@ -438,6 +443,11 @@ impl Recording {
         self.send(Event::BackwardBegins { place, roots }, host);
     }
 
+    /// For compiled code that gives no loss of its own, or a scaled one. Call after [`Recording::backward_begins`].
+    pub fn loss_is(&mut self, loss: Option<f64>, scale: Option<f64>) {
+        self.note(Note::Loss { loss, scale });
+    }
+
     /// Backward has delivered a gradient: into `parameter`, or else to the program.
     pub fn gradient(&mut self, parameter: Option<Operand>, view: Operand, host: &mut dyn Host) {
         if let Some(unnamed) = parameter.as_ref().filter(|parameter| self.role(parameter.storage).is_none()) {
@@ -473,6 +483,12 @@ impl Recording {
     /// A data loader has given a batch.
     pub fn samples(&mut self, storages: Vec<Handle>, indices: Vec<u64>) {
         self.note(Note::Samples { storages, indices });
+    }
+
+    /// Compiled code has checked its own gradients, and may have left the update out for this `bad` value. Tell of it
+    /// before the state is written.
+    pub fn update_is_checked(&mut self, is_skipped: bool, bad: Option<Operand>, host: &mut dyn Host) {
+        self.send(Event::UpdateChecked { is_skipped, bad }, host);
     }
 
     /// The step does not count if `skipped` holds anything but 0. Reading that here would take a wait.

@@ -38,7 +38,7 @@ impl Complaint<'_> {
         let shape = numbers_in(about.rsplit_once('[')?.1.split_once(']')?.0).map(|size| size as u64).collect();
         let node = match framework {
             Framework::Engine => about.rsplit(": ").nth(1),
-            Framework::Torch => about.split_once("which is output").and_then(|(_, rest)| rest.split(" of ").nth(1)),
+            _ => about.split_once("which is output").and_then(|(_, rest)| rest.split(" of ").nth(1)),
         };
         Some(Complaint { shape, node, names_saver: framework == Framework::Engine, writes })
     }

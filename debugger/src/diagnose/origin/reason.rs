@@ -253,7 +253,7 @@ impl Case<'_> {
 /// Data enters PyTorch through an op of its own. Any other tensor that is first seen there was made unseen.
 fn is_from_data(arrival: &Node) -> bool {
     let mut later = Node::all_in(arrival.rank, arrival.id..arrival.rank.end_event());
-    Framework::of(arrival.rank) == Framework::Engine
+    Framework::of(arrival.rank) != Framework::Torch
         || later.find(|node| !node.def().is_observation()).is_some_and(|node| node.traits().is(Special::Import))
 }
 

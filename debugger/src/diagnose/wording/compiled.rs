@@ -39,6 +39,12 @@ pub fn explain(call: &Node, kind: &str, compiled: &Compiled) -> Failure {
             Failure::new("opaque", format!("{lead} The compiled code itself was not run again."))
                 .advising("record with --eager, and see whether it still happens")
         }
+        Compiled::Differs(Some(repeat)) if repeat.has_other_draws => {
+            let text = format!(
+                "{lead} But its random draws could not be had again, so the code is as likely a cause as the hardware."
+            );
+            Failure::new("undetermined", text).advising("draw from stateless random ops, and record again")
+        }
         Compiled::Differs(Some(repeat)) if repeat.recurs => {
             let kernel = kernel_text(call, repeat).unwrap_or_default();
             let text = format!("{lead} The compiled code gave it again, so it differs from its graph.{kernel}");
@@ -46,7 +52,9 @@ pub fn explain(call: &Node, kind: &str, compiled: &Compiled) -> Failure {
                 .advising("leave that part uncompiled, and report it to the compiler's makers")
         }
         Compiled::Differs(Some(_)) => {
-            let text = format!("{lead} So did the compiled code on the same inputs, so the fault comes and goes.");
+            let text = format!(
+                "{lead} So did the compiled code, on the same inputs and random draws. So the fault comes and goes, and no line of the program is at fault: suspect the hardware."
+            );
             Failure::new("intermittent", text)
                 .advising("try another device. If it happens there too, suspect a race or unwritten memory in a kernel")
         }

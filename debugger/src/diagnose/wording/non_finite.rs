@@ -6,6 +6,7 @@ use crate::diagnose::failure::{Failure, Hop, derivative_of};
 use crate::diagnose::findings::non_finite::{AtOrigin, NonFinite};
 use crate::diagnose::origin::cause::{Cause, Source};
 use crate::diagnose::search::incident::{Incident, Severity};
+use crate::node::traits_at;
 use crate::words::{non_finite, number, ranks};
 use crate::{Framework, Node};
 use gradtape_kernels::Stats;
@@ -19,7 +20,8 @@ pub fn hops(path: &[Hop<Option<Stats>>]) -> impl Iterator<Item = Hop> {
 /// Leads with what the derivative does, since nobody wrote a backward op.
 fn in_derivative(node: &Node, said: Failure, framework: Framework) -> Failure {
     let Some(forward) = derivative_of(node).filter(|_| node.is_built_in_backward()) else { return said };
-    let derivative = node.autograd_node().and_then(|name| aten::traits_of_node(name).derivative);
+    let of_forward = || Some(traits_at(node.rank, node.site_facts().forward?));
+    let derivative = node.autograd_node().map(aten::traits_of_node).or_else(of_forward).and_then(|it| it.derivative);
     let (lead, said) = match derivative.map(|derivative| terms::derivative(derivative, framework)) {
         Some((fact, advice)) => {
             let advice = node.is_written_by_user().then(|| advice.to_owned());
@@ -76,6 +78,9 @@ impl NonFinite<'_> {
     /// What there is to add about the value's path, each with a space before it.
     fn caveats(&self, incident: &Incident) -> String {
         let mut text = String::new();
+        text.extend(
+            self.place.iteration.map(|turn| format!(" This is iteration {turn} of its loop, counting from 0.")),
+        );
         if self.was_discarded {
             text += " The loss stayed finite, but backward reads this value even where the forward pass discarded it.";
         }

@@ -1,6 +1,6 @@
 //! All the words that differ between frameworks.
 
-use crate::Framework::{self, Engine, Torch};
+use crate::Framework::{self, Engine, Jax, TensorFlow, Torch};
 use crate::memory::{Leak, Period, Way};
 use gradtape_ops::{Derivative, Remedy};
 
@@ -44,12 +44,54 @@ pub(super) fn terms(framework: Framework) -> Terms {
             no_grad: "no_grad",
             register: "make such layers through the model's module",
         },
+        Jax => Terms {
+            select: "jnp.where",
+            zeros: "jnp.zeros",
+            no_autocast: "astype(jnp.float32)",
+            no_correction: "ddof=0",
+            less_state: "an optimizer with less state, or donate_argnums, so that the old state makes room for the new",
+            detach: "jax.lax.stop_gradient",
+            no_grad: "jax.lax.stop_gradient",
+            ..terms(Torch)
+        },
+        TensorFlow => Terms {
+            select: "tf.where",
+            zeros: "tf.zeros",
+            no_autocast: "dtype=\"float32\"",
+            less_state: "an optimizer with less state",
+            detach: "tf.stop_gradient",
+            no_grad: "tf.stop_gradient",
+            ..terms(Torch)
+        },
     }
 }
 
 pub(super) fn advice(remedy: Remedy, framework: Framework) -> &'static str {
     use Remedy::*;
     match (remedy, framework) {
+        (ClampDivisor, Jax) => "keep the divisor from 0, as in x / jnp.maximum(y, 1e-6)",
+        (ClampDivisor, TensorFlow) => "keep the divisor from 0, as in x / tf.maximum(y, 1e-6)",
+        (ClampBeforeReciprocal, Jax) => "keep the divisor from 0, as in 1 / jnp.maximum(x, 1e-6)",
+        (ClampBeforeReciprocal, TensorFlow) => "keep the divisor from 0, as in 1 / tf.maximum(x, 1e-6)",
+        (ClampBeforeLog, Jax) => {
+            "jnp.log(jnp.maximum(x, 1e-12)), or jax.nn.log_softmax or log_sigmoid in place of the log of a probability"
+        }
+        (ClampBeforeLog, TensorFlow) => {
+            "tf.math.log(tf.maximum(x, 1e-12)), or tf.nn.log_softmax in place of the log of a probability"
+        }
+        (ClampBeforeRoot, Jax) => "jnp.sqrt(jnp.maximum(x, 1e-12))",
+        (ClampBeforeRoot, TensorFlow) => "tf.sqrt(tf.maximum(x, 1e-12))",
+        (AddBeforeRoot, Jax) => "jax.lax.rsqrt(x + eps), with an eps that the dtype can hold",
+        (AddBeforeRoot, TensorFlow) => "tf.math.rsqrt(x + eps), with an eps that the dtype can hold",
+        (ClampCosine | ClampInsideOne, Jax) => "jnp.clip(x, -1 + 1e-6, 1 - 1e-6)",
+        (ClampCosine | ClampInsideOne, TensorFlow) => "tf.clip_by_value(x, -1 + 1e-6, 1 - 1e-6)",
+        (ClampAboveOne, Jax) => "jnp.maximum(x, 1 + 1e-6)",
+        (ClampAboveOne, TensorFlow) => "tf.maximum(x, 1 + 1e-6)",
+        (FillMask, Jax) => "use jnp.where in place of a product with a mask, or a large finite number in place of inf",
+        (FillMask, TensorFlow) => {
+            "use tf.where in place of a product with a mask, or a large finite number in place of inf"
+        }
+        (DropSamplesWithoutTarget, Jax | TensorFlow) => "drop samples that have no target",
         (ClampDivisor, Torch) => "keep the divisor from 0, as in x / y.clamp_min(1e-6)",
         (ClampDivisor, Engine) => "keep the divisor from 0, as in x.div(y.clamp_min(1e-6)?)",
         (AddToDivisor, _) => "add a small constant to the divisor",
@@ -61,7 +103,7 @@ pub(super) fn advice(remedy: Remedy, framework: Framework) -> &'static str {
         (ClampBeforeLog, Engine) => "x.clamp_min(1e-12)?.log(), or log_softmax in place of the log of a probability",
         (ClampLogArgument, _) => "clamp the argument of the log above 0",
         (GiveProbabilities, Torch) => "give probabilities as the target, or pass log_target=True",
-        (GiveProbabilities, Engine) => "give probabilities as the target",
+        (GiveProbabilities, _) => "give probabilities as the target",
         (ClampAboveMinusOne, _) => "clamp the input above -1",
         (ClampBeforeRoot, Torch) => "x.clamp_min(1e-12).sqrt()",
         (ClampBeforeRoot, Engine) => "x.clamp_min(1e-12)?.sqrt()",
@@ -76,7 +118,7 @@ pub(super) fn advice(remedy: Remedy, framework: Framework) -> &'static str {
         (UnmaskOnePosition, Torch) => {
             "leave one position unmasked in every row, or mask with torch.finfo(dtype).min in place of -inf"
         }
-        (UnmaskOnePosition, Engine) => {
+        (UnmaskOnePosition, _) => {
             "leave one position unmasked in every row, or mask with the dtype's lowest number in place of -inf"
         }
         (FillMask, Torch) => {
@@ -99,23 +141,30 @@ pub(super) fn advice(remedy: Remedy, framework: Framework) -> &'static str {
         }
         (AddToDiagonal, _) => "add a small multiple of the identity to the matrix",
         (DropLongTargets, Torch) => "drop such samples, or pass zero_infinity=True",
-        (DropLongTargets, Engine) => "drop such samples",
+        (DropLongTargets, _) => "drop such samples",
     }
 }
 
 /// What a derivative does, and what to try.
 pub(super) fn derivative(derivative: Derivative, framework: Framework) -> (&'static str, &'static str) {
     use Derivative::*;
-    let spelt = |torch, engine| match framework {
+    let spelt = |[torch, engine, jax, tensorflow]: [&'static str; 4]| match framework {
         Torch => torch,
         Engine => engine,
+        Jax => jax,
+        TensorFlow => tensorflow,
     };
     match derivative {
         DividesByResult => ("divides by its result", advice(Remedy::ClampBeforeRoot, framework)),
         CubesResult => ("cubes its result", "a larger eps under the root, or compute this in f32"),
         LowersExponent => (
             "raises the base to the exponent less one",
-            spelt("keep the base from 0, as in (x + 1e-12).pow(p)", "keep the base from 0, as in x.add(1e-12)?.pow(p)"),
+            spelt([
+                "keep the base from 0, as in (x + 1e-12).pow(p)",
+                "keep the base from 0, as in x.add(1e-12)?.pow(p)",
+                "keep the base from 0, as in jnp.maximum(x, 1e-12) ** p",
+                "keep the base from 0, as in tf.maximum(x, 1e-12) ** p",
+            ]),
         ),
         DividesByInput => {
             ("divides by its input", "clamp the input above 0 before the log: masking the result comes too late")
@@ -128,11 +177,21 @@ pub(super) fn derivative(derivative: Derivative, framework: Framework) -> (&'sta
         DividesByRadius => ("divides by the distance from the origin", "add a small constant to one coordinate"),
         DividesByNorm => (
             "divides by the norm",
-            spelt("(x.pow(2).sum(dim) + 1e-12).sqrt()", "x.pow(2)?.sum_dims(dims, keepdim)?.add(1e-12)?.sqrt()"),
+            spelt([
+                "(x.pow(2).sum(dim) + 1e-12).sqrt()",
+                "x.pow(2)?.sum_dims(dims, keepdim)?.add(1e-12)?.sqrt()",
+                "jnp.sqrt(jnp.sum(x**2, axis) + 1e-12)",
+                "tf.sqrt(tf.reduce_sum(x**2, axis) + 1e-12)",
+            ]),
         ),
         DividesByDeviation => (
             "divides by the deviation",
-            spelt("(x.var(dim) + 1e-12).sqrt()", "x.var(dims, correction, keepdim)?.add(1e-12)?.sqrt()"),
+            spelt([
+                "(x.var(dim) + 1e-12).sqrt()",
+                "x.var(dims, correction, keepdim)?.add(1e-12)?.sqrt()",
+                "jnp.sqrt(jnp.var(x, axis) + 1e-12)",
+                "tf.sqrt(tf.math.reduce_variance(x, axis) + 1e-12)",
+            ]),
         ),
         DividesByFactors => ("divides by each factor", "keep the factors from 0, or add their logs"),
         SubtractsResult => {
@@ -152,10 +211,10 @@ pub(super) fn leak_advice(leak: &Leak, framework: Framework) -> &'static str {
         (Way::Graph, Torch) => {
             "keep its .detach() or .item(), or compute it under torch.no_grad() if it needs no backward"
         }
-        (Way::Graph, Engine) => "keep its .detach() or .item(), or compute it inside no_grad if it needs no backward",
+        (Way::Graph, _) => "keep its .detach() or .item(), or compute it inside no_grad if it needs no backward",
         (Way::Context, _) => "keep it with ctx.save_for_backward, and read it from ctx.saved_tensors",
         (Way::View, Torch) => "keep a .clone() of the view, which lets the rest go",
-        (Way::View, Engine) => "keep a copy of the view, which lets the rest go",
+        (Way::View, _) => "keep a copy of the view, which lets the rest go",
         (Way::Collection | Way::Concatenation, _) => {
             "keep only what you need of it, such as a sum or an argmax, or move it off the device"
         }
@@ -167,11 +226,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_advice_for_the_engine_is_python() {
-        for (op, row) in gradtape_ops::rows() {
-            let texts = [row.remedy.map(|it| advice(it, Engine)), row.derivative.map(|it| derivative(it, Engine).1)];
-            let is_python = |text: &str| ["torch.", "=True", "=False", "=\""].iter().any(|it| text.contains(it));
-            assert!(!texts.into_iter().flatten().any(is_python), "{op}");
+    fn no_advice_is_in_the_words_of_another_framework() {
+        let of_engine = ["torch.", "=True", "=False", "=\"", "jnp.", "tf."];
+        let of_arrays = |other| ["torch.", "=True", ".clamp", "masked_fill", ")?", other];
+        for (own, foreign) in [(Engine, of_engine), (Jax, of_arrays("tf.")), (TensorFlow, of_arrays("jnp."))] {
+            for (op, row) in gradtape_ops::rows() {
+                let texts = [row.remedy.map(|it| advice(it, own)), row.derivative.map(|it| derivative(it, own).1)];
+                assert!(!texts.into_iter().flatten().any(|text| foreign.iter().any(|it| text.contains(it))), "{op}");
+            }
         }
     }
 }

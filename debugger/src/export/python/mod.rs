@@ -1,5 +1,6 @@
-//! A script that shows a failure with PyTorch alone.
+//! A script that shows a failure with its framework alone.
 
+mod dialect;
 mod source;
 
 use crate::describe::device_name;
@@ -8,21 +9,18 @@ use crate::memory::{Inventory, Refusal, total, totals};
 use crate::replay::{Backend, keyframe_holding, values_in};
 use crate::report::{Array, NEEDS_VALUES, Options, draft};
 use crate::{Error, Node, Output, Run, unanswerable};
+use dialect::filled;
 use gradtape_recorder::format::{EventId, Report, Reproducer, Summary, Tensor};
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::Kind;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
-use source::{Source, comment, dtype_name, quoted};
+use source::{Source, comment, quoted};
 use std::cmp::Reverse;
 
 const MOST_OPS: usize = 64;
 const MOST_LINES_OF_MEMORY: usize = 12;
 const MOST_OVERWRITTEN: usize = 16;
-
-fn shaped(maker: &str, tensor: &Tensor) -> String {
-    format!("torch.{maker}({:?}, dtype={}, device=device)", tensor.layout.shape, dtype_name(tensor.layout.dtype))
-}
 
 fn reproducer_ops(source: &mut Source, rank: &Rank, reproducer: &Reproducer, kind: Option<Kind>) -> Result<(), Error> {
     let keyframe = keyframe_holding(rank, reproducer.witness);
@@ -34,8 +32,11 @@ fn reproducer_ops(source: &mut Source, rank: &Rank, reproducer: &Reproducer, kin
         let is_stored_whole = tensor.layout.numel() <= bytes.len() as u64;
         Array::in_storage(&tensor.layout, bytes).filter(|values| is_stored_whole || values.is_filled())
     };
-    let leaf =
-        |tensor: &Tensor| values_of(tensor).map_or_else(|| shaped("empty", tensor), |values| Source::literal(&values));
+    let dialect = source.dialect;
+    let leaf = |tensor: &Tensor| match values_of(tensor) {
+        Some(values) => Source::literal(dialect, &values),
+        None => Source::shaped(dialect, dialect.empty, &tensor.layout),
+    };
     for node in
         Node::all_in(rank, reproducer.first_event..EventId(reproducer.witness.0.saturating_add(1))).take(MOST_OPS)
     {
@@ -44,17 +45,20 @@ fn reproducer_ops(source: &mut Source, rank: &Rank, reproducer: &Reproducer, kin
         let bad = node.outputs.iter().position(|output| kind.count(output.stats.as_ref()) > 0).unwrap_or(0);
         let (result, message) =
             (outputs.get(bad).cloned().unwrap_or_default(), format!("{} gave {}", node.def().name, kind.name()));
-        let test = if kind == Kind::Nan { "isnan" } else { "isinf" };
-        source.line(&format!("\nprint({result})\nassert not {result}.{test}().any(), {}", quoted(&message)));
+        let test = filled(if kind == Kind::Nan { dialect.has_nan } else { dialect.has_inf }, &[("x", &result)]);
+        source.line(&format!("\nprint({result})\nassert not {test}, {}", quoted(&message)));
     }
     Ok(())
 }
 
 /// Autograd needs no values to see that a tensor which it saved has been written to.
 fn overwriting_ops(source: &mut Source, saver: &Node, writer: &Node) -> Result<(), Error> {
+    let dialect = source.dialect;
+    let shaped =
+        |value, tensor: &Tensor| Source::shaped(dialect, &filled(dialect.full, &[("value", value)]), &tensor.layout);
     let leaf = |tensor: &Tensor| match tensor.layout.dtype.is_float() {
-        true => format!("{}.requires_grad_().clone()", shaped("ones", tensor)),
-        false => shaped("zeros", tensor),
+        true => format!("{}.requires_grad_().clone()", shaped("1", tensor)),
+        false => shaped("0", tensor),
     };
     let saved = source.call(saver, leaf)?;
     let mut written = writer.outputs.iter().map(|output| &output.tensor);
@@ -81,18 +85,19 @@ fn allocations(source: &mut Source, refusal: &Refusal, rank: &Rank) {
     let rest = total(lines.drain(lines.len().min(MOST_LINES_OF_MEMORY)..).map(|(_, bytes)| bytes));
     let capacity = refusal.step.as_ref().and_then(|step| step.capacity_bytes).or(fault.capacity_bytes);
     source.line(&format!("capacity = {}", capacity.map_or("inf".to_owned(), |bytes| bytes.to_string())));
-    source.line(
+    source.line(&filled(
         "held = []
 
 
 def hold(size):
     # Stands in for the recorded device, where this one is larger.
     if sum(map(len, held)) + size > capacity:
-        raise torch.OutOfMemoryError(f\"no room for {size} bytes within {capacity}\")
-    held.append(torch.empty(size, dtype=torch.uint8, device=device))
+        raise {no_room}(f\"no room for {size} bytes within {capacity}\")
+    held.append({bytes})
 
 ",
-    );
+        &[("no_room", source.dialect.no_room), ("bytes", source.dialect.bytes)],
+    ));
     let idle = inventory.reserved_bytes(fault.device).unwrap_or(0).saturating_sub(inventory.live_bytes(fault.device));
     let others = [
         ("all other lines", rest),
@@ -118,7 +123,7 @@ fn script(run: &Run) -> Result<Script, Error> {
     let Some(failure @ Failure { witness, .. }) = &diagnosis.failure else {
         return unanswerable("the run is healthy, so there is no failure for a script to show");
     };
-    let (rank, mut source) = (run.rank(Some(failure.rank))?, Source::default());
+    let (rank, mut source) = (run.rank(Some(failure.rank))?, Source::new(run.framework()));
     let guilty = witness.and_then(|witness| Node::get(rank, witness.op));
     let saver = witness.and_then(|witness| Node::get(rank, witness.saved_by?));
     let refusal = records!(rank, Summary::Error).find_map(|raised| Refusal::of(rank, raised));

@@ -1,8 +1,9 @@
 //! Python text for recorded ops. A trace's own text only ever becomes a comment, a quoted string or a checked name.
 
+use super::dialect::{Dialect, filled, spelling};
 use crate::node::is_torch;
 use crate::report::Array;
-use crate::{Error, Node, Place, STAMP, unanswerable};
+use crate::{Error, Framework, Node, Place, STAMP, unanswerable};
 use base64::Engine;
 use gradtape_kernels::{DType, Layout};
 use gradtape_ops::aten;
@@ -17,13 +18,6 @@ const LINE_LETTERS: usize = 112;
 /// or goes into a message.
 const TEXT_PARAMETERS: [&str; 8] =
     ["approximate", "mode", "padding", "reduce", "rounding_mode", "UPLO", "api_name", "assert_msg"];
-
-const UNPACK: &str = "def unpack(dtype, shape, text):
-    return torch.frombuffer(bytearray(base64.b64decode(text)), dtype=dtype).reshape(shape).to(device)
-";
-const LAID_OUT: &str = "def laid_out(values, strides):
-    return torch.empty_strided(values.shape, strides, dtype=values.dtype, device=device).copy_(values)
-";
 
 pub fn comment(text: &str) -> String {
     let plain = |letter: char| if letter.is_ascii_graphic() || letter.is_alphanumeric() { letter } else { ' ' };
@@ -47,9 +41,9 @@ fn checked(name: &str) -> Result<&str, Error> {
     if is_name { Ok(name) } else { unanswerable(format!("a script cannot have the name {name:?}")) }
 }
 
-pub fn dtype_name(dtype: DType) -> String {
+fn long_name(dtype: DType) -> String {
     let name = dtype.name();
-    let long = match name.find(|letter: char| letter.is_ascii_digit()).map(|at| name.split_at(at)) {
+    match name.find(|letter: char| letter.is_ascii_digit()).map(|at| name.split_at(at)) {
         Some(("f", bits)) if bits.starts_with("8e") => format!("float8_{}", &bits[1..]),
         Some(("f", bits)) => format!("float{bits}"),
         Some(("bf", bits)) => format!("bfloat{bits}"),
@@ -57,8 +51,7 @@ pub fn dtype_name(dtype: DType) -> String {
         Some(("u", bits)) => format!("uint{bits}"),
         Some(("c", bits)) => format!("complex{bits}"),
         _ => name.to_owned(),
-    };
-    format!("torch.{long}")
+    }
 }
 
 fn float(value: f64) -> String {
@@ -92,8 +85,9 @@ fn nested(items: &[String], shape: &[u64]) -> String {
     format!("[{}]", items.chunks(items.len() / size as usize).map(|part| nested(part, inner)).join(", "))
 }
 
-#[derive(Default)]
 pub struct Source {
+    framework: Framework,
+    pub dialect: &'static Dialect,
     body: String,
     /// The variable that holds each storage, and the view of it that the variable is.
     variables: FxHashMap<EventId, (String, Layout)>,
@@ -102,6 +96,11 @@ pub struct Source {
 }
 
 impl Source {
+    pub fn new(framework: Framework) -> Source {
+        let (body, variables, taken, latest_place) = Default::default();
+        Source { framework, dialect: Dialect::of(framework), body, variables, taken, latest_place }
+    }
+
     pub fn line(&mut self, line: &str) {
         _ = writeln!(self.body, "{line}");
     }
@@ -109,7 +108,7 @@ impl Source {
     fn fresh(&mut self, wish: &str) -> String {
         const RESERVED: &str = "self input tensors torch aten device nan inf base64 unpack laid_out lambda from in is if else for \
             and or not def del as with try pass class global import return raise while assert yield None True False \
-            async await break continue elif except finally nonlocal complex print";
+            async await break continue elif except finally nonlocal complex print jax jnp tf np strided tuple";
         let wish = wish.trim_matches('_').trim_end_matches(|letter: char| letter.is_ascii_digit());
         let wish = checked(wish).ok().filter(|wish| !RESERVED.split(' ').any(|word| word == *wish)).unwrap_or("x");
         let count = self.taken.entry(wish.to_owned()).or_default();
@@ -117,29 +116,42 @@ impl Source {
         if *count == 1 { wish.to_owned() } else { format!("{wish}{count}") }
     }
 
-    pub fn literal(values: &Array) -> String {
+    /// By a template that takes a shape and a dtype.
+    pub fn shaped(dialect: &Dialect, template: &str, Layout { dtype, shape, .. }: &Layout) -> String {
+        let dtype = format!("{}.{}", dialect.module, long_name(*dtype));
+        filled(template, &[("shape", &format!("{shape:?}")), ("dtype", &dtype)])
+    }
+
+    pub fn literal(dialect: &Dialect, values: &Array) -> String {
         let Layout { dtype, shape, .. } = &values.layout;
-        let (count, kind) = (values.layout.numel(), format!("dtype={}, device=device", dtype_name(*dtype)));
+        let count = values.layout.numel();
+        let with =
+            |template, name, value: &str| Source::shaped(dialect, &filled(template, &[(name, value)]), &values.layout);
         let at = |flat| values.view().and_then(|view| view.get(flat)).unwrap_or_default();
         let peak = || if values.is_filled() { at(0).abs() } else { values.stats().peak() };
         let is_exact = !dtype.is_complex() && (dtype.is_float() || peak() < 2f64.powi(53));
         if count == 0 || (values.is_filled() && is_exact) {
-            return format!("torch.full({shape:?}, {}, {kind})", element(at(0), *dtype));
+            return with(dialect.full, "value", &element(at(0), *dtype));
         } else if count <= MOST_SPELT_OUT && is_exact {
             let items: Vec<_> = (0..count).map(|flat| element(at(flat), *dtype)).collect();
-            return format!("torch.tensor({}, {kind})", nested(&items, shape));
+            return with(dialect.listed, "values", &nested(&items, shape));
         }
         // One long line, so that the ops stay in sight.
         let unpack = |shape: &[u64], bytes: Vec<u8>| {
             let text = base64::engine::general_purpose::STANDARD.encode(bytes);
-            format!("unpack({}, {shape:?}, \"{text}\")", dtype_name(*dtype))
+            format!("unpack({}.{}, {shape:?}, \"{text}\")", dialect.module, long_name(*dtype))
         };
         // PyTorch refuses to copy into strides of 0, as `laid_out` would.
         if values.is_filled() {
-            return format!("{}.expand({shape:?}).contiguous()", unpack(&[], values.first_bytes()));
+            return with(dialect.expanded, "x", &unpack(&[], values.first_bytes()));
         }
         let text = unpack(shape.as_slice(), values.view().map(|view| view.to_contiguous()).unwrap_or_default());
-        if is_row_major(&values.layout) { text } else { format!("laid_out({text}, {:?})", values.layout.strides) }
+        let strides = format!("{:?}", values.layout.strides);
+        if is_row_major(&values.layout) {
+            text
+        } else {
+            filled(dialect.laid_out, &[("x", &text), ("strides", &strides)])
+        }
     }
 
     /// The expression for a tensor whose storage has a variable.
@@ -147,14 +159,21 @@ impl Source {
         let ((name, whole), Layout { shape, strides, offset, .. }) =
             (self.variables.get(&tensor.storage)?, &tensor.layout);
         let is_whole = is_row_major(whole) && whole.numel() == tensor.layout.numel();
+        let reshaped = |shape: &[u64]| filled(self.dialect.reshaped, &[("x", name), ("shape", &format!("{shape:?}"))]);
         Some(match () {
             _ if *whole == tensor.layout => name.clone(),
             _ if is_whole && is_row_major(&tensor.layout) && whole.shape == *shape => name.clone(),
-            _ if is_whole && is_row_major(&tensor.layout) => format!("{name}.reshape({shape:?})"),
+            _ if is_whole && is_row_major(&tensor.layout) => reshaped(shape),
             _ if is_whole && shape.len() == 2 && tensor.layout.is_dense() => {
-                format!("{name}.reshape({}, {}).T", shape[1], shape[0])
+                filled(self.dialect.transposed, &[("x", &reshaped(&[shape[1], shape[0]]))])
             }
-            _ => format!("laid_out({name}, {:?}).as_strided({shape:?}, {strides:?}, {offset})", whole.strides),
+            _ => {
+                let [own, shape, strides] = [&whole.strides, shape, strides].map(|dims| format!("{dims:?}"));
+                let offset = offset.to_string();
+                let values =
+                    [("x", name), ("own", &own), ("shape", &shape), ("strides", &strides), ("offset", &offset)];
+                filled(self.dialect.strided, &values.map(|(name, value)| (name, value.as_str())))
+            }
         })
     }
 
@@ -169,7 +188,7 @@ impl Source {
             Argument::Float(number) => float(*number),
             Argument::Complex(real, imaginary) => format!("complex({}, {})", float(*real), float(*imaginary)),
             Argument::Text(text) if TEXT_PARAMETERS.contains(&name) => quoted(text),
-            Argument::Constant(constant) => format!("torch.{}", checked(constant)?),
+            Argument::Constant(constant) => format!("{}.{}", self.dialect.module, checked(constant)?),
             Argument::Device(_) => "device".to_owned(),
             Argument::Tensor(input) => self.viewed(&node.inputs[*input].tensor).unwrap_or_default(),
             Argument::List(items) => format!("[{}]", all(items)?.join(", ")),
@@ -189,27 +208,13 @@ impl Source {
         }
     }
 
-    /// Writes an op, after the inputs that have no variable yet. Returns the variables of its outputs.
-    pub fn call(&mut self, node: &Node, leaf: impl Fn(&Tensor) -> String) -> Result<Vec<String>, Error> {
+    fn aten_call(&self, node: &Node) -> Result<String, Error> {
         let Some((name, overload)) = aten::packet_and_overload(&node.def().name) else {
             return unanswerable(format!(
                 "{} is no op of PyTorch's own, so a script cannot stand alone",
                 node.def().name
             ));
         };
-        self.place(node);
-        for (index, input) in node.inputs.iter().enumerate() {
-            if !self.variables.contains_key(&input.tensor.storage) {
-                let variable = self.fresh(&node.parameter_of(index).unwrap_or_default());
-                let label = node.label(&input.tensor).map(|label| comment(&crate::describe::label_text(label)));
-                self.line(&format!(
-                    "{variable} = {}{}",
-                    leaf(&input.tensor),
-                    label.map(|it| format!("  {it}")).unwrap_or_default()
-                ));
-                self.variables.insert(input.tensor.storage, (variable, input.tensor.layout.clone()));
-            }
-        }
         let is_keyword = |token: &&_| matches!(token, gradtape_recorder::format::Arg::Keyword(_));
         let named = node.named_arguments();
         let positional = named.len().saturating_sub(node.args.iter().filter(is_keyword).count());
@@ -225,7 +230,38 @@ impl Source {
             "from" => format!("getattr(aten.{}, \"from\")", checked(name)?),
             overload => format!("aten.{}.{overload}", checked(name)?),
         };
-        let call = format!("{function}({})", arguments.join(", "));
+        Ok(format!("{function}({})", arguments.join(", ")))
+    }
+
+    fn spelt_call(&self, node: &Node) -> Result<String, Error> {
+        let lacking = || unanswerable(format!("a script cannot spell {} for {}", node.def().name, self.framework));
+        let template = node.def().lowered.as_deref().and_then(|op| spelling(aten::base_name(op), self.framework));
+        let Some(mut text) = template.map(str::to_owned) else { return lacking() };
+        for (name, argument) in node.named_arguments().iter().filter(|(_, argument)| !has_text(argument)) {
+            text = filled(&text, &[(checked(name)?, &self.argument(node, name, argument)?)]);
+        }
+        if text.contains('{') { lacking() } else { Ok(text) }
+    }
+
+    /// Writes an op, after the inputs that have no variable yet. Returns the variables of its outputs.
+    pub fn call(&mut self, node: &Node, leaf: impl Fn(&Tensor) -> String) -> Result<Vec<String>, Error> {
+        self.place(node);
+        for (index, input) in node.inputs.iter().enumerate() {
+            if !self.variables.contains_key(&input.tensor.storage) {
+                let variable = self.fresh(&node.parameter_of(index).unwrap_or_default());
+                let label = node.label(&input.tensor).map(|label| comment(&crate::describe::label_text(label)));
+                self.line(&format!(
+                    "{variable} = {}{}",
+                    leaf(&input.tensor),
+                    label.map(|it| format!("  {it}")).unwrap_or_default()
+                ));
+                self.variables.insert(input.tensor.storage, (variable, input.tensor.layout.clone()));
+            }
+        }
+        let call = match self.framework {
+            Framework::Torch | Framework::Engine => self.aten_call(node)?,
+            Framework::Jax | Framework::TensorFlow => self.spelt_call(node)?,
+        };
         let fresh: Vec<_> =
             node.outputs.iter().filter(|output| matches!(output.effect, Effect::New | Effect::Unset)).collect();
         let names: Vec<_> = fresh.iter().map(|_| self.fresh(node.base_name())).collect();
@@ -253,9 +289,6 @@ impl Source {
 
     /// The script, with the definitions that its body uses.
     pub fn finish(self, heading: &[String], device: &str) -> String {
-        const TENSORS: &str = "def tensors(results):
-    return [results] if torch.is_tensor(results) else [result for result in results if result is not None]
-";
         let code = self.body.lines().filter(|line| !line.starts_with('#')).join("\n");
         let uses = |word: &str| code.split(|letter: char| !letter.is_alphanumeric() && letter != '_').contains(&word);
         let mut heading = heading.iter().flat_map(|text| textwrap::wrap(text, LINE_LETTERS)).map(|line| comment(&line));
@@ -263,15 +296,16 @@ impl Source {
         let mut text = format!("{}\n# {STAMP}\n\n", heading.join("\n"));
         text += if uses("unpack") { "import base64\n" } else { "" };
         text += &if constants.is_empty() { String::new() } else { format!("from math import {constants}\n") };
-        text += if uses("unpack") || !constants.is_empty() { "\nimport torch\n\n" } else { "import torch\n\n" };
+        text += if uses("unpack") || !constants.is_empty() { "\n" } else { "" };
+        text += &format!("{}\n\n", self.dialect.imports);
         text += if uses("aten") { "aten = torch.ops.aten\n" } else { "" };
         text += match device.starts_with("cuda") {
+            _ if self.framework.replayer() != self.framework => "",
             true => "device = \"cuda\" if torch.cuda.is_available() else \"cpu\"\n",
             false => "device = \"cpu\"\n",
         };
-        let helpers = [("unpack", UNPACK), ("laid_out", LAID_OUT), ("tensors", TENSORS)];
         let helpers =
-            helpers.into_iter().filter(|(name, _)| uses(name)).map(|(_, text)| format!("\n\n{text}")).join("");
+            self.dialect.helpers.iter().filter(|(name, _)| uses(name)).map(|(_, text)| format!("\n\n{text}")).join("");
         format!("{text}{helpers}{}{}", if helpers.is_empty() { "" } else { "\n" }, self.body)
     }
 }
@@ -282,14 +316,14 @@ mod tests {
 
     #[test]
     fn a_variable_hides_nothing_that_the_script_needs() {
-        let mut source = Source::default();
+        let mut source = Source::new(Framework::Torch);
         let names = ["tensors1", "complex", "await", "a b", "mat1", "mat2"].map(|wish| source.fresh(wish));
         assert_eq!(names, ["x", "x2", "x3", "x4", "mat", "mat2"]);
     }
 
     #[test]
     fn a_filled_tensor_is_written_as_one_element() {
-        let literal = |dtype| Source::literal(&Array::filled(dtype, &[1 << 40], 0.0));
+        let literal = |dtype| Source::literal(Dialect::of(Framework::Torch), &Array::filled(dtype, &[1 << 40], 0.0));
         assert_eq!(literal(DType::I64), "torch.full([1099511627776], 0, dtype=torch.int64, device=device)");
         assert!(literal(DType::C64).ends_with(r#", [], "AAAAAAAAAAA=").expand([1099511627776]).contiguous()"#));
     }

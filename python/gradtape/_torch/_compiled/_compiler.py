@@ -4,14 +4,13 @@ import contextlib
 import functools
 import hashlib
 import inspect
-import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from gradtape._imports import ImportWatcher
+from gradtape._imports import when_imported
 from gradtape._native import VERSION
 from gradtape._torch import _tensors
 from gradtape._torch._compiled import _graph
@@ -145,8 +144,4 @@ def install(session: "Session", undo: contextlib.ExitStack) -> None:
     undo.callback(_calls.remove, session.calls)
     patch = functools.partial(_patch, session, undo.enter_context(contextlib.ExitStack()))
     for name in _HOOKS:
-        if name in sys.modules:
-            patch(sys.modules[name])
-        else:
-            (watcher := ImportWatcher(name, patch)).start()
-            undo.callback(watcher.stop)
+        when_imported(name, patch, undo)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from gradtape._lines import Frame, describe_line
 from gradtape._torch import _frames
 from gradtape._torch._compiled._graph import Graph, Node, name_of
 
@@ -18,7 +19,7 @@ class NodeSite(NamedTuple):
     op: str
     called: str | None
     """The op that the program called, if the compiler took that apart."""
-    frames: tuple[_frames.Frame, ...]
+    frames: tuple[Frame, ...]
     """Innermost first."""
     module: tuple[str, str] | None
     """Its path and its class."""
@@ -34,7 +35,7 @@ class Caller(NamedTuple):
     """Where compiled code was first called."""
 
     module: str
-    frames: tuple[_frames.Frame, ...]
+    frames: tuple[Frame, ...]
     """The program's own, for a node that is all inside a library."""
 
     @classmethod
@@ -44,9 +45,9 @@ class Caller(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _frames_in(stack: str) -> tuple[_frames.Frame, ...]:
+def _frames_in(stack: str) -> tuple[Frame, ...]:
     found = re.findall(r'^\s*File "(.+)", line (\d+), in (.+)$', stack, re.MULTILINE)
-    return tuple(_frames.describe_line(file, int(line), function) for file, line, function in reversed(found))
+    return tuple(describe_line(file, int(line), function) for file, line, function in reversed(found))
 
 
 def _path(expression: str, caller: str) -> str:

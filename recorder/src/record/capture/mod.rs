@@ -62,6 +62,8 @@ pub(super) struct Capture {
     last_step: LastStep,
     /// The window has had a backward pass.
     has_trained: bool,
+    /// It has had compiled code, whose ops are in the trace only if it is kept.
+    has_regions: bool,
     has_ops: bool,
     is_training: bool,
     /// The user has asked for a step, and none has been kept since.
@@ -84,6 +86,7 @@ impl Capture {
             wishes: Wishes::new(options.keep.clone()),
             last_step: LastStep::default(),
             has_trained: false,
+            has_regions: false,
             has_ops: false,
             is_training: false,
             is_asked: false,
@@ -161,7 +164,7 @@ impl Capture {
         if call.facts.is_observation {
             return call.results().for_each(|(_, storage, _)| self.window.is_filled_from_outside(storage));
         }
-        self.has_ops = true;
+        (self.has_ops, self.has_regions) = (true, self.has_regions || call.facts.is_region);
         // A non-finite value will reach the other ranks and have them keep their windows. An error will not.
         let starts_over = match call.op.error {
             Some(_) => self.window.is_broken() || (self.window.needs_other_ranks() && !self.window.is_kept()),
@@ -248,7 +251,8 @@ impl Capture {
         if !self.has_trained || self.runs_on {
             return;
         }
-        if window.is_kept() || window.is_broken() || window.needs_other_ranks() || window.bytes() > room {
+        let is_partial = self.has_regions || window.is_broken() || window.needs_other_ranks();
+        if window.is_kept() || is_partial || window.bytes() > room {
             return last_step.forget();
         }
         let events = window.first_event()..cx.journal.next_event();
@@ -389,7 +393,7 @@ impl Capture {
     /// Begins a new window.
     pub fn cut(&mut self, journal: &mut Journal) {
         self.end_keyframe(journal);
-        self.has_trained = false;
+        (self.has_trained, self.has_regions) = (false, false);
         journal.begin_window();
         self.window.cut(journal.next_event(), self.notices.check_space(journal).keyframe_bytes);
     }

@@ -227,7 +227,9 @@ impl Table {
             .map(|(_, entry)| entry)
             .filter(|it| it.sample.is_none() && is_sampled(it.update + 1))
         {
-            let view = entry.view.as_ref().filter(|_| entry.gradient.storage().is_some() && !entry.gradient.is_taken());
+            // Compiled code may update a parameter and never show its gradient.
+            let is_due = entry.gradient.storage().is_some() || (entry.counts.gradients == 0 && entry.counts.writes > 0);
+            let view = entry.view.as_ref().filter(|_| is_due && !entry.gradient.is_taken());
             entry.sample = view.and_then(|view| Before::take(view.storage, &view.layout, entry.update, memory));
         }
     }

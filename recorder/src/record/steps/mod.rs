@@ -10,7 +10,7 @@ pub(super) use boundary::{Boundary, Check, EndedPass, PassState};
 use super::handle::PerStorage;
 use super::measure::{Moment, Storage, Storages};
 use super::{Call, Handle, Operand};
-use crate::format::{Access, EventId, NameId, Phase, Role, Update};
+use crate::format::{Access, EventId, NameId, Phase, Role, Tensor, Update};
 use gradtape_kernels::Stats;
 use gradtape_ops::Special;
 use pass::{OpenPass, Position, Stage};
@@ -139,6 +139,10 @@ impl Steps {
         self.pass.losses(losses);
     }
 
+    pub fn loss_is(&mut self, loss: Option<f64>, scale: Option<f64>) {
+        self.pass.loss_is(loss, scale);
+    }
+
     /// A parameter goes by its storage and its offset there.
     pub fn gradient(&mut self, parameter: (EventId, u64), gradient: &Operand, stats: Stats) {
         self.storages[gradient.storage].gradient_of = Some(parameter.0);
@@ -155,9 +159,23 @@ impl Steps {
         }
     }
 
+    /// A skip adds to a streak only if it has a value to explain it.
+    pub fn update_is_checked(&mut self, is_skipped: bool, bad: Option<(EventId, Tensor)>) {
+        if is_skipped {
+            self.boundaries.push_back(Boundary::UpdateSkipped);
+            self.pass.leaves_update_out();
+        }
+        if bad.is_some() || !is_skipped {
+            self.pass.check(Check { first_parameter: EventId::default(), bad });
+        }
+    }
+
     pub fn optimizer_stepped(&mut self, optimizer: u32, now: EventId) {
         if self.pass.defers_update(optimizer) {
             return;
+        } else if self.pass.has_left_update_out() {
+            self.end_pass(self.at(now), None);
+            return self.boundaries.push_back(Boundary::StepBegins);
         }
         self.boundaries.extend([Boundary::UpdateApplied, Boundary::PassIsWhole { trains: self.has_run_backward() }]);
         let update = self.count_update(Some(optimizer));

@@ -82,7 +82,16 @@ impl OpenPass {
     }
 
     pub fn is_skipped(&self) -> bool {
-        self.checks.iter().any(|check| check.bad.is_some())
+        self.has_left_update_out() || self.checks.iter().any(|check| check.bad.is_some())
+    }
+
+    /// Its optimizer will step all the same, inside compiled code.
+    pub fn leaves_update_out(&mut self) {
+        self.record.skipped = true;
+    }
+
+    pub fn has_left_update_out(&self) -> bool {
+        self.record.skipped
     }
 
     pub fn was_applied_by_hand(&self) -> bool {
@@ -132,6 +141,11 @@ impl OpenPass {
             let sum = losses.iter().map(value).fold(0.0, |sum, loss| sum + loss);
             self.record.loss = Some(sum / self.record.loss_scale.unwrap_or(1.0));
         }
+    }
+
+    pub fn loss_is(&mut self, loss: Option<f64>, scale: Option<f64>) {
+        let record = &mut self.record;
+        (record.loss, record.loss_scale) = (loss.or(record.loss.map(|scaled| scaled / scale.unwrap_or(1.0))), scale);
     }
 
     pub fn gradient(&mut self, parameter: (EventId, u64), stats: Stats, elements: u64) {

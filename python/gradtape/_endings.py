@@ -12,11 +12,11 @@ from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gradtape._torch import _processes
-from gradtape._torch._patching import Function, wrapped
+from gradtape import _processes
+from gradtape._patching import Function
 
 if TYPE_CHECKING:
-    from gradtape._torch._session import Session
+    from gradtape._session import Session
 
 Frames = list[tuple[FrameType, int]]
 """With their lines, innermost first."""
@@ -136,5 +136,5 @@ def watch_thread(session: "Session", thread: threading.Thread) -> None:
 
 
 def install(session: "Session", undo: contextlib.ExitStack) -> None:
-    undo.enter_context(wrapped(os, "_exit", functools.partial(_watch_hard_exit, session)))
-    undo.enter_context(wrapped(BaseProcess, "_bootstrap", functools.partial(_watch_worker, session)))
+    undo.enter_context(session.wrapped(os, "_exit", functools.partial(_watch_hard_exit, session)))
+    undo.enter_context(session.wrapped(BaseProcess, "_bootstrap", functools.partial(_watch_worker, session)))

@@ -1,0 +1,85 @@
+"""One call of a compiled function, with what it takes to run that again."""
+
+import abc
+import contextlib
+import functools
+from collections.abc import Sequence
+
+from gradtape._arrays._array import Array
+from gradtape._arrays._graph import OPTIMIZER, Graph, Node
+from gradtape._arrays._memory import is_finite
+from gradtape._arrays._ops import CannotLowerError, Ops, StoppedError
+from gradtape._arrays._sites import Op, Sites, assignment
+from gradtape._arrays._value import Value
+from gradtape._native import ArrayRecorder, ArrayView, RecordedOp
+
+
+class Region:
+    """A function, as it is called from one place."""
+
+    def __init__(self, recorder: ArrayRecorder, graph: Graph, caller: Node, closed: str | None) -> None:
+        """`closed` completes the sentence "It was not run again, since ..."."""
+        self.graph, self.caller, self.closed = graph, caller, closed
+        self.sites = Sites(recorder, caller, is_run_again=True)
+        self._update = Node(None, frames=caller.frames, phase=OPTIMIZER)
+        self._after = Sites(recorder, self._update, is_run_again=False)
+        self.site_of_call = functools.cache(lambda results: self.sites.of_call(graph, results, closed))
+
+    def site(self, name: str) -> int:
+        return self.sites.of(self.caller, Op(name))
+
+    def site_of_assignment(self, name: str) -> int:
+        return self._after.of(self._update, assignment(name))
+
+
+class Call(abc.ABC):
+    """A front end fills in what its own call has shown."""
+
+    def __init__(self, region: Region, inputs: Sequence[Array]) -> None:
+        self.region, self.inputs = region, inputs
+        self.pins = [array.memory.pin() for array in inputs]
+        self.is_of_program = True
+        """It is no function of the framework's own, as a single op is."""
+        self.is_differentiated = False
+        """It runs under a derivative that is taken outside it."""
+        self.recorded: RecordedOp | None = None
+        self.has_run_again = False
+        self._results: tuple[int, ...] = ()
+
+    @abc.abstractmethod
+    def run(self, ops: Ops, inputs: list[Value]) -> Sequence[Value | None]:
+        """Op by op."""
+
+    def recurs(self) -> bool | None:
+        """Whether the compiled code gives a NaN or an Inf again. `None` if it cannot be run with no effect."""
+        return None
+
+    def _arguments(self) -> tuple[ArrayView, ...]:
+        return tuple(array.view for array in self.inputs if array.view is not None)
+
+    def record(self, recorder: ArrayRecorder, outputs: Sequence[Array | None], error: str | None = None) -> None:
+        """An output that is no new array is `None`."""
+        views = {at: array.view for at, array in enumerate(outputs) if array is not None and array.view is not None}
+        self._results = tuple(views)
+        site = self.region.site_of_call(self._results)
+        self.recorded = recorder.op(site, self._arguments(), list(views.values()), None, error)
+
+    def run_again(self, recorder: ArrayRecorder, deadline: float) -> Value | None:
+        """Its ops enter the trace. Returns a non-finite gradient, if they gave one."""
+        self.has_run_again = True
+        if self.recorded is None or self.region.closed:
+            return None
+        inputs = [array.value() for array in self.inputs]
+        if any(value.array is None for value in inputs):
+            return None
+        ops, results, recurs = Ops(recorder, self.region.sites, deadline), list[Value | None](), None
+        recorder.runs_again()
+        with contextlib.suppress(StoppedError, CannotLowerError, MemoryError):
+            outputs = self.run(ops, inputs)
+            # An op must have made each.
+            own = (outputs[at] for at in self._results)
+            results = [ops.clone(it) if it is not None and it.storage is None else it for it in own]
+            if recorder.is_suspect(self.recorded) and all(it is None or is_finite(it.array) for it in results):
+                recurs = False if ops.has_other_draws else self.recurs()
+        recorder.ran_again(self.recorded, [it and it.view() for it in results], recurs, ops.has_other_draws)
+        return ops.bad_gradient

@@ -1,0 +1,64 @@
+"""Where an array's values are. The native recorder reads them through these."""
+
+import math
+import re
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Stats = tuple[int, int, int, int, float, float, float, float, int]
+"""Counts of NaN, Inf, -Inf and zeros; min, max, mean and RMS; the digest."""
+
+_PREFIXES = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
+_FOLLOWED = {"bool", "u8", "i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64", "c64", "c128", "f8e4m3fn", "f8e5m2"}
+
+
+@cache
+def dtype_name(dtype: Any) -> str | None:
+    """As a trace has it. `None` for what the engine does not compute with, such as text and random bits."""
+    name = re.sub(r"^[a-z]+(?=\d)", lambda kind: _PREFIXES.get(kind[0], ""), str(dtype)).replace("_", "")
+    return name if name in _FOLLOWED else None
+
+
+def is_float(dtype: Any) -> bool:
+    return "f" in (dtype_name(dtype) or "")
+
+
+def is_finite(array: Any) -> bool:
+    return not is_float(array.dtype) or bool(np.isfinite(array).all())
+
+
+class Memory:
+    """Contiguous values. This one has them in NumPy, and a front end's own kind leaves them where they are."""
+
+    device: str | None = None
+
+    def __init__(self, dtype: Any, shape: tuple[int, ...], values: NDArray[Any] | None = None) -> None:
+        self.dtype, self.shape, self.bytes = dtype, shape, math.prod(shape) * dtype.itemsize
+        self._values = values
+
+    @staticmethod
+    def of(values: NDArray[Any]) -> "Memory":
+        return Memory(values.dtype, values.shape, np.asarray(values, order="C"))
+
+    def address(self) -> int | None:
+        """`None` unless all of it lies in main memory."""
+        return None if self._values is None else int(self._values.__array_interface__["data"][0])
+
+    def statistics(self) -> Stats | None:
+        """By its own device."""
+        return None
+
+    def on_host(self) -> Any:
+        """`None` if the program has let go of it."""
+        return self._values
+
+    def fetch(self) -> bytes | None:
+        values = self.on_host()
+        return None if values is None else bytes(values.tobytes())
+
+    def pin(self) -> object:
+        """The values last for as long as the result does."""
+        return self._values

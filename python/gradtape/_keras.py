@@ -1,0 +1,128 @@
+"""What Keras knows of its layers and variables, on any backend. Importing this does not import Keras."""
+
+import contextlib
+import functools
+import sys
+import traceback
+import weakref
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from gradtape._imports import when_imported
+from gradtape._lines import Frame, describe_line
+from gradtape._patching import Function, wrapped
+
+LOSS_TOTAL, LOSS_COUNT = "loss/total", "loss/count"
+"""Keras gives out only the mean of an epoch's losses, which these two variables make up."""
+LOSS_SCALES = ("/dynamic_scale", "current_loss_scale")
+_BUILDERS = ("build_wrapper", "_maybe_build")
+
+
+class Layer(NamedTuple):
+    kind: str
+    made_at: tuple[Frame, ...]
+    """Empty if another layer made it, with no line of the user's."""
+
+
+class Variable(NamedTuple):
+    path: str
+    is_trainable: bool
+
+
+_layers: dict[str, Layer] = {}
+_variables: dict[int, tuple[weakref.ref[Any], Variable]] = {}
+"""By the ids of their values."""
+
+
+def backend() -> str | None:
+    keras = sys.modules.get("keras")
+    return keras.config.backend() if keras is not None and hasattr(keras, "config") else None
+
+
+def layer_named(name: str) -> Layer | None:
+    return _layers.get(name)
+
+
+def variable_of(value: Any) -> Variable | None:
+    reference, variable = _variables.get(id(value), (None, None))
+    return variable if reference is not None and reference() is value else None
+
+
+def running_layers() -> tuple[str, ...]:
+    """The names of those that this thread is in, outermost first."""
+    state = sys.modules.get("keras.src.backend.common.global_state")
+    scopes = state and state.get_global_attribute("name_scope_stack")
+    if scopes:
+        return tuple(scope.name for scope in scopes if hasattr(scope.caller, "_layers"))
+    older = sys.modules.get("tf_keras.src.engine.base_layer_utils")
+    layer = older and older.call_context().layer
+    return (layer.name,) if layer else ()
+
+
+def _is_call(frame: Frame) -> bool:
+    return frame.function == "__call__" and frame.file.endswith("layer.py")
+
+
+def placed(frames: tuple[Frame, ...], path: Sequence[str]) -> tuple[Frame, ...]:
+    """An op of one of Keras's own layers is at the line that made the layer, since no line of the user's calls it."""
+    end = next((at for at, frame in enumerate(frames) if _is_call(frame) or not frame.library), len(frames))
+    if end < len(frames) and not frames[end].library:
+        return frames
+    made = (layer.made_at for name in reversed(path) if (layer := _layers.get(name)) and layer.made_at)
+    return frames[:end] + next(made, frames[end:])
+
+
+def _making_line() -> tuple[Frame, ...]:
+    for frame, line in traceback.walk_stack(sys._getframe(1)):
+        code = frame.f_code
+        if not (described := describe_line(code.co_filename, line, code.co_name, frame.f_globals)).library:
+            return (described,)
+        if code.co_name in _BUILDERS:
+            break
+    return ()
+
+
+def _watch_making(original: Function) -> Function:
+    def make(layer: Any, *args: Any, **kwargs: Any) -> None:
+        original(layer, *args, **kwargs)
+        with contextlib.suppress(Exception):
+            _layers[layer.name] = Layer(type(layer).__name__, _making_line())
+
+    return make
+
+
+def _note_value(variable: Any) -> None:
+    value = variable._value
+    if value is not None and variable_of(value) is None:
+        key = id(value)
+        reference = weakref.ref(value, lambda _: _variables.pop(key, None))
+        _variables[key] = reference, Variable(variable.path, variable.trainable)
+
+
+def _watch_values(kind: type, undo: contextlib.ExitStack) -> None:
+    """A backend's `fit` takes the values out of the variables, and the trace sees only those."""
+    original = vars(kind)["value"]
+
+    def value(variable: Any) -> Any:
+        with contextlib.suppress(AttributeError, TypeError):
+            _note_value(variable)
+        return original.fget(variable)
+
+    kind.value = property(value, doc=original.__doc__)  # type: ignore[attr-defined]
+    undo.callback(setattr, kind, "value", original)
+
+
+def _patch(undo: contextlib.ExitStack, keras: ModuleType) -> None:
+    """With a Keras that has moved these, layers only lose their lines and weights their names."""
+    with contextlib.suppress(AttributeError, KeyError):
+        undo.enter_context(wrapped(keras.layers.Layer, "__init__", _watch_making))
+        for kind in keras.Variable.__mro__:
+            if "value" in vars(kind):
+                _watch_values(kind, undo)
+
+
+def install(undo: contextlib.ExitStack) -> None:
+    patch = functools.partial(_patch, undo.enter_context(contextlib.ExitStack()))
+    for name in ("keras", "tf_keras"):
+        when_imported(name, patch, undo)

@@ -1,0 +1,224 @@
+"""The calls of traced functions. A variable is an input, and if the function writes to it, an output too."""
+
+import contextlib
+import re
+import sys
+import threading
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import record
+from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
+
+from gradtape._arrays import _call
+from gradtape._arrays._array import Array
+from gradtape._arrays._call import Region
+from gradtape._arrays._graph import BACKWARD, FORWARD, OPTIMIZER, Node
+from gradtape._arrays._memory import Memory, is_finite
+from gradtape._arrays._ops import Ops
+from gradtape._arrays._recorder import Failure, Open, is_out_of_memory
+from gradtape._arrays._step import Backward, Update
+from gradtape._arrays._value import Value
+from gradtape._lines import describe_line
+from gradtape._options import as_text
+from gradtape._patching import Function as Callee
+from gradtape._patching import wrapped
+from gradtape._tensorflow import _memory, _tracing, _variables
+from gradtape._tensorflow._function import Function, variables_of
+from gradtape._tensorflow._interpreter import Interpreter, Variable
+from gradtape._tensorflow._twin import Derivative, Twin
+
+if TYPE_CHECKING:
+    from gradtape._tensorflow._session import Session
+
+_NODE = re.compile(r"\{\{node (\S+?)\}\}")
+_SHAPE = re.compile(r"shape ?\[([\d,]*)\] and type (\w+)")
+_twins = weakref.WeakKeyDictionary[Any, Twin]()
+"""They outlast a recording, since a twin that draws has the function's generators from then on."""
+
+
+class _Thread(threading.local):
+    is_in_call = False
+
+
+class Call(_call.Call):
+    def __init__(
+        self, region: Region, inputs: Sequence[Array], function: Function, args: Sequence[Any], compiled: Callee
+    ) -> None:
+        super().__init__(region, inputs)
+        self.function, self.args, self._compiled = function, args, compiled
+        self.tapped: dict[Any, deque[list[Any]]] = {}
+        self.failing = 0
+        self._is_variable = [_memory.dtype_of_variable(it) is not None for it in args]
+
+    def run(self, ops: Ops, inputs: list[Value]) -> list[Value | None]:
+        function, interpreter = self.function, Interpreter(ops, self.tapped, self.function.loss)
+        given = [Variable(value) if is_it else value for value, is_it in zip(inputs, self._is_variable, strict=True)]
+        outputs = [it if isinstance(it, Value) else None for it in interpreter.run(function.block, given)]
+        return [
+            *outputs,
+            *(given[at].value for at in function.written),
+            *interpreter.losses[self.failing : self.failing + 1],
+            None,
+        ]  # type: ignore[union-attr]
+
+    def recurs(self) -> bool | None:
+        if any(it.is_unrepeatable for block in self.function.block.all_blocks() for it in block.operations):
+            return None
+        copies = {
+            at: tf.Variable(self.inputs[at].memory.on_host()) for at, is_it in enumerate(self._is_variable) if is_it
+        }
+        results = (
+            self._compiled(*(copies[at].handle if at in copies else own for at, own in enumerate(self.args))) or []
+        )
+        tensors = [*results, *(copies[at].read_value() for at in self.function.written)]
+        return not all(is_finite(_memory.on_host(it)) for it in tensors if _memory.is_plain(it))
+
+
+def _caller() -> tuple[tuple[Any, int], ...]:
+    stack = traceback.walk_stack(sys._getframe())
+    return tuple((frame.f_code, line) for frame, line in stack if not _tracing.is_plumbing(frame.f_code.co_filename))
+
+
+class Calls:
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+        self._functions = weakref.WeakKeyDictionary[Any, tuple[Function, dict[Any, Region]]]()
+        self.thread = _Thread()
+
+    def _function_of(self, atomic: Any, args: Sequence[Any]) -> tuple[Function, dict[Any, Region]]:
+        if (known := self._functions.get(atomic)) is None:
+            variables = [at for at, tensor in enumerate(args) if _memory.dtype_of_variable(tensor) is not None]
+            known = self._functions[atomic] = Function(atomic, variables), {}
+            if atomic not in _twins:
+                _twins[atomic] = Twin(known[0].block)
+            for variable in variables_of(atomic.graph).values():
+                self._session.variables.name(variable)
+        return known
+
+    def _prepare(self, atomic: Any, args: Sequence[Any], compiled: Callee) -> Call | None:
+        function, regions = self._function_of(atomic, args)
+        is_differentiated = self._session.eager.tapes > 0 or _tracing.now.is_backward
+        trains = function.graph.has_backward or is_differentiated
+        if (opened := self._session.recording(trains=trains, is_of_program=True)) is None:
+            return None
+        inputs = self._session.variables.arrays_of(opened, args)
+        updates = not trains and any(array.is_of_gradients for array in inputs)
+        key = _caller(), BACKWARD if _tracing.now.is_backward else OPTIMIZER if updates else FORWARD
+        if (region := regions.get(key)) is None:
+            frames = tuple(describe_line(code.co_filename, line, code.co_name) for code, line in key[0])
+            region = regions[key] = Region(
+                opened.native, function.graph, Node("tf.function", [], frames, (), key[1]), function.closed
+            )
+        call = Call(region, inputs, function, args, compiled)
+        call.is_differentiated = is_differentiated
+        opened.step.will_call(call)
+        _variables.make_room([inputs[at].memory for at in function.written])
+        call.pins = [array.memory.pin() for array in inputs]
+        return call
+
+    def _backward(
+        self, opened: Open, call: Call, derivatives: list[Derivative], outputs: list[Array | None]
+    ) -> Backward:
+        """It adds the loss to the outputs."""
+        function = call.function
+        if not derivatives:
+            # Under XLA it is seen only if the function returns it.
+            own = (
+                at
+                for at, port in enumerate(function.graph.outputs[: len(outputs)])
+                if port.node is function.graph.outputs[-1].node
+            )
+            return Backward(outputs[at] if function.loss is not None and (at := next(own, None)) is not None else None)
+        call.failing = next((at for at, it in enumerate(derivatives) if not it.is_finite()), len(derivatives) - 1)
+        loss, norms = derivatives[call.failing]
+        array = (
+            None if loss is None or function.loss is None else Array(opened.native, _memory.memory_of(loss, holds=True))
+        )
+        outputs += [array] if array else []
+        gradients = [
+            Update(parameter, Array(opened.native, Memory.of(np.asarray(norms[id(handle)], np.float32))), "")
+            for handle, parameter in zip(call.args, call.inputs, strict=True)
+            if id(handle) in norms
+        ]
+        losses = [np.nan if it.loss is None else float(it.loss) for it in derivatives] if len(derivatives) > 1 else []
+        return Backward(array, gradients, losses, call.failing)
+
+    def _finish(self, opened: Open, call: Call, results: Sequence[Any], derivatives: list[Derivative]) -> None:
+        outputs = [
+            None
+            if not _memory.is_plain(it) or opened.arrays.get(it)
+            else opened.arrays.add(it, Array(opened.native, _memory.memory_of(it)))
+            for it in results
+        ]
+        written = call.function.written
+        new = self._session.variables.have_changed(opened, [call.args[at] for at in written])
+        updates = [Update(call.inputs[at], array, "") for at, array in zip(written, new, strict=True)]
+        for old, array, _ in updates:
+            array.variable = old.variable
+        outputs += new
+        opened.step.called(call, outputs, updates, self._backward(opened, call, derivatives, outputs))
+        opened.step.apply_update()
+
+    def _failed(self, opened: Open, call: Call, error: Any) -> None:
+        message, op, requested = as_text(str(error.message)), None, 0
+        if is_out_of_memory(message):
+            named = (
+                node
+                for own, node in call.function.nodes_of_ops.items()
+                if any(it.endswith(own.name) for it in _NODE.findall(message))
+            )
+            largest = max(call.function.nodes_of_ops.values(), key=lambda node: node.bytes)
+            op = opened.native.op(call.region.sites.of(next(named, largest)), (), [], None, message)
+            if shape := _SHAPE.search(message):
+                requested = (
+                    int(np.prod([int(size) for size in shape[1].split(",") if size])) * tf.as_dtype(shape[2]).size
+                )
+        elif not isinstance(error, tf.errors.OutOfRangeError):
+            opened.step.failed(call, message)
+        self._session.recorder.failure = Failure(op or call.recorded, message, requested)
+
+    def _after(self, call: Call | None, twin: Twin | None, results: Sequence[Any], error: Exception | None) -> None:
+        with self._session.own_work(), record.stop_recording():
+            tapped = {op: tap.drain() for op, tap in twin.taps.items()} if twin else {}
+            derivatives = twin.derivatives() if twin else []
+            if call is not None and (opened := self._session.recorder.opened) is not None:
+                call.tapped = tapped
+                self._finish(opened, call, results, derivatives) if error is None else self._failed(opened, call, error)
+                self._session.hear_news()
+
+    def _watch(self, original: Callee) -> Callee:
+        def call_flat(atomic: Any, *args: Any) -> Any:
+            session, call = self._session, None
+            if session.is_busy() or self.thread.is_in_call or not tf.executing_eagerly():
+                return original(atomic, *args)
+            if session.is_watching():
+                with session.own_work(), record.stop_recording():
+                    call = self._prepare(atomic, args, lambda *copies: original(atomic, *copies))
+            twin = _twins.get(atomic)
+            twin = twin if twin is not None and twin.function is not None and (call is not None or twin.draws) else None
+            self.thread.is_in_call = True
+            try:
+                results = original(twin.function if twin else atomic, *args)
+            except tf.errors.OpError as error:
+                self._after(call, twin, [], error)
+                raise
+            finally:
+                self.thread.is_in_call = False
+            self._after(call, twin, results or [], None)
+            return results
+
+        return call_flat
+
+    def install(self, undo: contextlib.ExitStack) -> None:
+        patch = contextlib.ExitStack()
+        patch.enter_context(wrapped(AtomicFunction, "call_flat", self._watch))
+        undo.callback(self._functions.clear)
+        undo.callback(
+            lambda: patch.pop_all() if any(twin.draws and twin.function for twin in _twins.values()) else patch.close()
+        )
