@@ -1,7 +1,7 @@
 //! From a call of compiled code to the ops that it was run again as.
 
 use crate::Node;
-use gradtape_ops::{Traits, aten};
+use gradtape_ops::{Special, Traits, aten};
 use gradtape_recorder::format::{Graph, NameId, RunAgain, Tensor};
 
 impl<'r> Node<'r> {
@@ -28,6 +28,13 @@ impl<'r> Node<'r> {
     pub(crate) fn ops_inside(&self) -> impl DoubleEndedIterator<Item = Node<'r>> + use<'r> {
         let events = self.run_again().map(|run| run.first_event..run.end_event).unwrap_or_default();
         Node::all_in(self.rank, events).filter(|node| node.site_facts().again && !node.is_region())
+    }
+
+    /// Whether it only puts the outputs of compiled code in the place of the state.
+    pub(crate) fn takes_results_of_region(&self) -> bool {
+        let is_of_region = |tensor| self.writers_of(tensor).next().is_some_and(|(writer, _)| writer.is_region());
+        let mut read = self.inputs.iter().filter(|input| input.access.reads());
+        self.traits().is(Special::Assign) && self.def().lowered.is_some() && read.all(|it| is_of_region(&it.tensor))
     }
 
     /// What those ops gave in place of one of its outputs.

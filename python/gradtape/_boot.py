@@ -1,4 +1,4 @@
-"""Starts recording when a process with `GRADTAPE_RECORD` set imports a framework. `gradtape_record.pth` imports this."""
+"""Records each framework that a process with `GRADTAPE_RECORD` set imports. `gradtape_record.pth` imports this."""
 
 import contextlib
 import functools
@@ -15,7 +15,8 @@ _for_good = contextlib.ExitStack()
 
 
 def _start(options: Options, dormant: bool, job: str | None, framework: ModuleType) -> None:
-    try_to(lambda: session_of(framework.__name__, options, dormant=dormant, job=job).start_for_process())
+    name = framework.__name__
+    try_to(name, lambda: session_of(name, options, dormant=dormant, job=job).start_for_process())
 
 
 def _watch() -> None:

@@ -1,6 +1,7 @@
 """The frameworks that can be recorded. Each has a folder with a `_session.py`, which is imported only after it is."""
 
 import importlib
+import sys
 from collections.abc import Callable
 
 from gradtape import _session
@@ -16,8 +17,16 @@ def session_of(framework: str, options: Options, *, dormant: bool, job: str | No
     return kind(options, dormant=dormant or any(other.has_ops() for other in _session.running), job=job)
 
 
-def try_to(start: Callable[[], None]) -> None:
+def cannot_start(framework: str, fault: Exception) -> None:
+    """A front end leans on private names, which any version may move."""
+    version, reason = getattr(sys.modules.get(framework), "__version__", "in this version"), str(fault)
+    if isinstance(fault, AttributeError | ImportError):
+        reason = f"this gradtape does not know {framework} {version} ({fault})"
+    say(f"recording could not start, and the program goes on without it: {reason}")
+
+
+def try_to(framework: str, start: Callable[[], None]) -> None:
     try:
         start()
     except Exception as fault:
-        say(f"recording could not start, and the program goes on without it: {fault}")
+        cannot_start(framework, fault)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 import traceback
 import weakref
@@ -89,6 +90,8 @@ def _watch_making(original: Function) -> Function:
         with contextlib.suppress(Exception):
             _layers[layer.name] = Layer(type(layer).__name__, _making_line())
 
+    # Keras reads a layer's configuration off this.
+    make.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
     return make
 
 

@@ -10,7 +10,7 @@ from types import ModuleType
 
 from gradtape import _keras, _session
 from gradtape._endings import Ending
-from gradtape._front_ends import FOLDERS, session_of, try_to
+from gradtape._front_ends import FOLDERS, cannot_start, session_of, try_to
 from gradtape._imports import when_imported
 from gradtape._native import new_job
 from gradtape._options import JOB_VARIABLE, Options, as_bytes, as_list, as_max_size, as_steps, as_text, say
@@ -83,20 +83,28 @@ def _first_framework() -> str:
     return first
 
 
+def _open(session: _session.Session) -> None:
+    session.start()
+    try:
+        session.recorder.open()
+    except FileExistsError:
+        session.finish(None)
+        raise
+    except OSError as fault:
+        session.fault(fault)
+
+
 def _start(options: Options, job: str, undo: contextlib.ExitStack) -> None:
     """The likeliest framework claims its place in the trace at once, so that a wrong path is told here."""
 
     def start_too(module: ModuleType) -> None:
-        try_to(lambda: session_of(module.__name__, options, dormant=False, job=job).start())
+        try_to(module.__name__, lambda: session_of(module.__name__, options, dormant=False, job=job).start())
 
-    session = session_of(first := _first_framework(), options, dormant=False, job=job)
+    first = _first_framework()
     try:
-        session.recorder.open()
-    except FileExistsError:
-        raise
-    except OSError as fault:
-        session.fault(fault)
-    session.start()
+        _open(session_of(first, options, dormant=False, job=job))
+    except (AttributeError, ImportError) as fault:
+        cannot_start(first, fault)
     _keras.install(undo)
     for framework in FOLDERS.keys() - {first}:
         when_imported(framework, start_too, undo)

@@ -13,7 +13,7 @@ from gradtape._native import Reader, TraceError
 from gradtape._options import as_bytes, as_list
 
 if TYPE_CHECKING:
-    import torch
+    pass
 
 _EVENTS_AT_A_TIME = 4096
 
@@ -54,15 +54,19 @@ class Tensor:
         # It is no field, since `dataclasses.asdict`, which pandas calls, would copy it.
         vars(self)["_source"] = source
 
-    def values(self) -> "torch.Tensor":
-        """Computes the tensor by replaying its step up to this op, in another process.
+    def values(self) -> Any:
+        """Computes it by replaying its step up to this op: a `torch.Tensor`, or for JAX and TensorFlow a NumPy array.
 
         Raises:
             TraceError: The step has no keyframe.
         """
+        reader, op, is_output, index = vars(self)["_source"]
+        if reader.framework in ("jax", "tensorflow"):
+            from gradtape._arrays._memory import from_bytes
+
+            return from_bytes(reader.values(op, is_output, index), self.dtype, self.shape)
         from gradtape._torch import _tensors
 
-        reader, op, is_output, index = vars(self)["_source"]
         data = _tensors.from_bytes(reader.values(op, is_output, index))
         dtype = _tensors.DTYPES[self.dtype]
         return data.view(dtype).reshape(self.shape) if len(data) else data.new_empty(self.shape, dtype=dtype)
@@ -88,6 +92,8 @@ class Op:
     error: str | None = field(repr=False)
     run_again: bool = field(repr=False)
     """The program ran it inside compiled code, and gradtape ran it again by itself."""
+    iteration: int | None = field(default=None, repr=False)
+    """In a loop of compiled code, the turn of the innermost, from 0."""
 
 
 def _plain(value: Any, inputs: tuple[Tensor, ...] = ()) -> Any:
@@ -119,9 +125,8 @@ def _ops(reader: Reader, first: int, end: int) -> Iterator[Op]:
             inputs = tuple(tensors(op, "inputs"))
             keys = "id", "name", "step", "phase", "module", "file", "line", "source", "forward", "error", "run_again"
             arguments = {name: _plain(value, inputs) for name, value in op["arguments"]}
-            yield Op(
-                **{key: op[key] for key in keys}, arguments=arguments, inputs=inputs, outputs=(*tensors(op, "outputs"),)
-            )
+            facts = {key: op[key] for key in keys} | {"iteration": op.get("iteration")}
+            yield Op(**facts, arguments=arguments, inputs=inputs, outputs=(*tensors(op, "outputs"),))
 
 
 @dataclass(frozen=True)

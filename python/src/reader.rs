@@ -63,6 +63,11 @@ impl Reader {
         Ok(Reader { run, rank, replay: Mutex::new((backend, None)) })
     }
 
+    #[getter]
+    fn framework(&self) -> &'static str {
+        self.run.framework().name()
+    }
+
     fn info(&self) -> String {
         json!(info(&self.run)).to_string()
     }

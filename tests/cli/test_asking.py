@@ -7,7 +7,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 import gradtape
-from support import ask, command, recorded, script, train
+from commands import ask, command, recorded, script
+from support import train
 
 STEPS = 10
 

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import gradtape
-from support import COMMAND, ask, assert_replays, command, python, recorded, script, train
+from commands import COMMAND, ask, command, python, recorded, script
+from support import assert_replays, train
 
 START_METHODS = ["spawn"] if sys.platform == "win32" else ["fork", "spawn"]
 FAILING = """

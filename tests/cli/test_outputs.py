@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from support import TESTS, ask, command, recorded, script, train
+from commands import TESTS, ask, command, recorded, script
+from support import train
 
 WRITERS = {
     "python": ["export", "--format", "python", "-o"],

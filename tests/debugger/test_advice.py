@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import gradtape
-from support import diagnosed, script, train
+from commands import diagnosed, script
+from support import train
 
 INF = math.inf
 NONE = torch.zeros(6, dtype=torch.bool)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from commands import ask, assert_close_on_engine, assert_report_reproduces, command
 from corpus import cases_in
-from support import ask, assert_close_on_engine, assert_replays, assert_report_reproduces, command
+from support import assert_replays
 
 pytestmark = pytest.mark.usefixtures("warm")
 

@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradtape
-from support import TESTS, ask, command, line_of, small_model, train
+from commands import TESTS, ask, command, line_of
+from support import small_model, train
 
 
 def diff_of(program, a, b, *flags):

@@ -13,8 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradtape
 import ranks
+from commands import ask, diagnosed, script
 from devices import on_stand_in
-from support import ask, diagnosed, script, small_model, train
+from support import small_model, train
 
 LABELS = torch.tensor([0, 1, 2, 0, 1, 2])
 

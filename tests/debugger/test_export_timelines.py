@@ -12,7 +12,8 @@ from torch.cuda import _memory_viz
 
 import gradtape
 import trace_processor
-from support import TESTS, ask, command, line_of, recorded, train
+from commands import TESTS, ask, command, line_of, recorded
+from support import train
 
 BIG = 3 << 20
 MARK = 'a "mark"\n</script>\\'

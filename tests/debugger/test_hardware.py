@@ -9,9 +9,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradtape
+from commands import ask, command, line_of, recorded, script
 from devices import fake_cuda
 from gradtape._torch import _alternatives
-from support import ask, command, line_of, recorded, script, small_model, train
+from support import small_model, train
 
 aten = torch.ops.aten
 

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import gradtape
-from support import ask, assert_replays, diagnosed, line_of, recorded, small_model, train
+from commands import ask, diagnosed, line_of, recorded
+from support import assert_replays, small_model, train
 
 HERE = Path(__file__).name
 

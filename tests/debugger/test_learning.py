@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradtape
+from commands import COMMAND, ask, command, diagnosed, line_of, script
 from corpus import cases_in
-from support import COMMAND, ask, command, diagnosed, line_of, script
 
 STEPS = 20
 

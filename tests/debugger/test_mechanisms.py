@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support import diagnosed, line_of, train
+from commands import diagnosed, line_of
+from support import train
 
 INF = math.inf
 NONE = torch.zeros(6, dtype=torch.bool)

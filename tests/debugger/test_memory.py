@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradtape
-from support import TESTS, ask, command, line_of, recorded, script
+from commands import TESTS, ask, command, line_of, recorded, script
 
 MIB = 1 << 20
 CASES = json.loads((TESTS / "cases/memory/expected.json").read_text())

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from support import ask, recorded
+from commands import ask, recorded
 
 GROUPS, SAMPLES_OF_EACH = 8, 3
 LEFT_OUT = {

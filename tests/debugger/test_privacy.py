@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 import chunks
 import gradtape
-from support import ask, command, exported_script, recorded, script, train
+from commands import ask, command, exported_script, recorded, script
+from support import train
 
 SECRET = 1234.5678
 # The format's own words, which are no text of the user's.

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import gradtape
-from support import diagnosed, line_of, train
+from commands import diagnosed, line_of
+from support import train
 
 
 def cached_with_its_graph(is_mended):

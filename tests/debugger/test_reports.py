@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import gradtape
-from support import TESTS, ask, assert_report_reproduces, command, exported_script, recorded, train
+from commands import TESTS, ask, assert_report_reproduces, command, exported_script, recorded
+from support import train
 
 SECRET = 1234.5678
 

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from support import assert_replays, diagnosed, line_of, small_model, train
+from commands import diagnosed, line_of
+from support import assert_replays, small_model, train
 
 
 def classifier():

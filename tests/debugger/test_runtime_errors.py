@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import gradtape
-from support import assert_replays, command, line_of, small_model, train
+from commands import command, line_of
+from support import assert_replays, small_model, train
 
 
 def failure_of(program):

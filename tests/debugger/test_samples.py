@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
 import gradtape
-from support import ask, command, diagnosed
+from commands import ask, command, diagnosed
 
 ODD = 117
 

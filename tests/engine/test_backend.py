@@ -9,8 +9,9 @@ from torch import nn
 from torch.nn import functional
 
 import chunks
+from commands import TESTS, ask, assert_close_on_engine, command, line_of, recorded
 from devices import pocl
-from support import TESTS, ask, assert_close_on_engine, assert_replays, command, line_of, recorded, small_model, train
+from support import assert_replays, small_model, train
 
 
 def altered(old, new):

@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from commands import TESTS, assert_close_on_engine, recorded
 from engine.calls import PLACEMENT, overload, parameters
 from gradtape._torch._schema import describe
-from support import TESTS, assert_close_on_engine, recorded
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -10,7 +10,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
-from support import TESTS, ask, command
+from commands import TESTS, ask, command
 
 TEXT = TESTS.parent / "LICENSE-APACHE"
 STEPS, BATCH, LENGTH = 10, 2, 64

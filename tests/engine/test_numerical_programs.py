@@ -5,8 +5,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from commands import ask, assert_close_on_engine, recorded
 from devices import DEVICES
-from support import ask, assert_close_on_engine, recorded, train
+from support import train
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import gradtape
+from commands import ask, command
 from devices import DEVICES, fake_cuda, oclgrind, pocl, primitives
-from support import ask, command
 
 GPT = "gpt --width 8 --heads 2 --layers 1 --batch 2 --length 4"
 MODELS = [

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 CASES = Path(__file__).resolve().parent.parent / "cases"
+_ELSEWHERE = ("cuda", "jax", "tensorflow")
+"""They need a GPU, or a Python with another framework."""
 _SMALL_GPT = "gpt --width 16 --layers 1 --batch 2 --length 16"
 _MODELS = {
     "gpt": f"{_SMALL_GPT} --dropout 0.1 --steps 4",
@@ -66,6 +68,6 @@ def cases_in(*folders: str) -> list[Case]:
 
 def corpus(*, large: bool = False) -> list[Case]:
     """`large` adds the pretrained models, which need a download and take longer than all the rest."""
-    folders = sorted(path.parent.name for path in CASES.glob("*/expected.json") if path.parent.name != "cuda")
+    folders = sorted(path.parent.name for path in CASES.glob("*/expected.json") if path.parent.name not in _ELSEWHERE)
     models = [Case(f"engine/{name}", ("train", *it.split(), "--record", "run.tape")) for name, it in _MODELS.items()]
     return cases_in(*(folder for folder in folders if large or folder != "real")) + models

@@ -1,25 +1,16 @@
-"""What the tests share: recording a function, running the command, and a small training loop."""
+"""What the tests with PyTorch share: a warm Python, and a small training loop."""
 
 import atexit
 import contextlib
 import functools
-import inspect
-import json
 import os
-import subprocess
-import sys
-import sysconfig
-import textwrap
-from pathlib import Path
 
 import torch
 from torch import nn
 
-import gradtape
+from commands import ask
 from warm import warm_python
 
-COMMAND = str(Path(sysconfig.get_path("scripts"), "gradtape"))
-TESTS = Path(__file__).parents[1]
 _UNPATCHED_VARIABLES = dict(os.environ)
 
 
@@ -30,73 +21,10 @@ def shared_warm_python():
     return servers.enter_context(warm_python(variables=_UNPATCHED_VARIABLES))
 
 
-def command(*args, **options):
-    return subprocess.run([COMMAND, *map(str, args)], capture_output=True, encoding="utf-8", timeout=900, **options)
-
-
-def python(*args, **options):
-    return subprocess.run([sys.executable, *args], capture_output=True, encoding="utf-8", timeout=900, **options)
-
-
-def ask(*args, **options):
-    done = command(*args, "--json", **options)
-    assert done.returncode in (0, 1), done.stderr
-    return json.loads(done.stdout)
-
-
-def script(text, name="train.py"):
-    Path(name).write_text(textwrap.dedent(text), encoding="utf-8")
-    return name
-
-
-def recorded(program, **options):
-    with gradtape.record(quiet=True, **options):
-        program()
-    trace = gradtape.open()
-    assert trace.info()["complete"], trace.info()["missing"]
-    return trace
-
-
-def diagnosed(program, **options):
-    return recorded(program, **options).diagnose()
-
-
-def line_of(function, marker="# here"):
-    lines, first = inspect.getsourcelines(function)
-    return next(first + index for index, line in enumerate(lines) if line.rstrip().endswith(marker))
-
-
 def assert_replays(*args, reproduced=True, substituted=0):
     answer = ask("replay", "run.tape", "--backend", "torch", "--python", shared_warm_python(), *args)
     assert (answer["result"], answer["reproduced"]) == ("identical", reproduced), answer
     assert (answer["substituted"], answer["skipped"]) == (substituted, 0), answer
-    return answer
-
-
-def assert_report_reproduces(*flags):
-    """From `run.tape` to `bug.tape`, which must give the same diagnosis and fail again with no Python."""
-    made = ask("report", *flags)
-    assert made["reproduced"] and made["bytes"] < 1_000_000, made
-    keys = ["verdict", "step", "phase", "op", "module", "line", "mechanism", "cause"]
-    whole, cut = ask("diagnose"), ask("diagnose", "bug.tape")
-    assert [cut.get(key) for key in keys] == [whole.get(key) for key in keys]
-    replay = ask("replay", "bug.tape", "--python", "none")
-    assert (replay["result"], replay["reproduced"], replay["backend"]) == ("identical", True, "engine"), replay
-    return made
-
-
-def exported_script(trace="run.tape", *flags):
-    """The last line that it prints when it is run."""
-    done = command("export", trace, "--format", "python", "-o", "repro.py", *flags)
-    assert done.returncode == 0 and "It discloses" in done.stderr, done.stderr
-    assert "gradtape" not in Path("repro.py").read_text().split("import torch")[1]
-    return python("repro.py").stderr.strip().splitlines()[-1]
-
-
-def assert_close_on_engine(*args, reproduced=True):
-    answer = ask("replay", "run.tape", "--backend", "engine", *args)
-    assert answer["result"] in ("identical", "close"), answer
-    assert (answer["reproduced"], answer["substituted"], answer["skipped"]) == (reproduced, 0, 0), answer
     return answer
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import builds
+from commands import TESTS, python, script
 from comparison import differences, differences_from
 from corpus import Case
-from support import TESTS, python, script
 
 PROGRAM = """
     import os, torch, gradtape

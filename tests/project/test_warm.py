@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
+from commands import script
 from comparison import differences
 from corpus import Case
 from observations import Build
-from support import script
 from warm import CAN_FORK
 
 pytestmark = pytest.mark.skipif(not CAN_FORK, reason="without fork, the warm Python is the plain one")

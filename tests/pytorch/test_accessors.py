@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from support import recorded
+from commands import recorded
 
 
 class Lying(torch.Tensor):

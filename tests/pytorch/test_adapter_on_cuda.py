@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 import gradtape
+from commands import TESTS, ask, command, python, script
 from devices import on_stand_in
-from support import TESTS, ask, assert_replays, command, python, script
+from support import assert_replays
 
 pytestmark = pytest.mark.usefixtures("warm")
 

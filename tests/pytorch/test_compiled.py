@@ -20,9 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradtape
 import ranks
-from corpus import cases_in
-from gradtape._torch import _memory
-from support import (
+from commands import (
     ask,
     assert_close_on_engine,
     assert_report_reproduces,
@@ -31,8 +29,10 @@ from support import (
     line_of,
     recorded,
     script,
-    train,
 )
+from corpus import cases_in
+from gradtape._torch import _memory
+from support import train
 
 quickly = functools.partial(torch.compile, backend="aot_eager")
 

@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradtape
+from commands import line_of
 from gradtape._torch import _bridge, _statistics
-from support import line_of, train
+from support import train
 
 HINT = "\nCUDA kernel errors might be asynchronously reported at some other API call."
 ASSERT = "CUDA error: device-side assert triggered" + HINT

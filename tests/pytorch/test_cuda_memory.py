@@ -8,8 +8,8 @@ from torch.cuda._memory_viz import segsum
 
 import gradtape
 from card import MIB, Card
+from commands import ask, line_of
 from gradtape._torch import _allocator, _bridge, _memory
-from support import ask, line_of
 
 
 @contextlib.contextmanager

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import gradtape
+from commands import ask, assert_report_reproduces, script
 from corpus import cases_in
 from devices import on_stand_in
-from support import ask, assert_report_reproduces, script
 
 pytestmark = pytest.mark.usefixtures("warm")
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import gradtape
+from commands import ask, script
 from devices import on_stand_in
-from support import ask, script
 
 TRAINING = """
 import os, threading, torch, gradtape, stand_in

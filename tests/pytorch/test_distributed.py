@@ -22,7 +22,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradtape
 import ranks
-from support import TESTS, ask, assert_report_reproduces, command, line_of, small_model
+from commands import TESTS, ask, assert_report_reproduces, command, line_of
+from support import small_model
 
 needs_signals = pytest.mark.skipif(os.name != "posix", reason="Windows has no SIGTERM or SIGKILL to tell apart")
 

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import gradtape
-from support import COMMAND, ask, assert_replays, command, diagnosed, python, script, train
+from commands import COMMAND, ask, command, diagnosed, python, script
+from support import assert_replays, train
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and fork")
 TRAINING = """

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from commands import recorded
 from gradtape._torch import _fan_in
-from support import recorded
 
 SIZE = 1 << 17
 

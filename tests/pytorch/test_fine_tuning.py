@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 
-from support import TESTS, ask, assert_replays, command, python
+from commands import TESTS, ask, command, python
+from support import assert_replays
 
 PROGRAM = str(TESTS / "programs" / "fine_tune.py")
 

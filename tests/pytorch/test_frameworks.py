@@ -10,8 +10,9 @@ from jupyter_client.manager import run_kernel
 from torch import nn
 
 import gradtape
+from commands import TESTS, ask, assert_close_on_engine, command, line_of, python, recorded
 from ranks import LOOPBACK
-from support import TESTS, ask, assert_close_on_engine, assert_replays, command, line_of, python, recorded
+from support import assert_replays
 
 LIGHTNING = TESTS / "programs" / "lightning_fit.py"
 

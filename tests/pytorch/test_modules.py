@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 import gradtape
-from support import ask, command, recorded, script
+from commands import ask, command, recorded, script
 
 GROUPS, SAMPLES_OF_EACH = 4, 3
 SETTINGS = list(

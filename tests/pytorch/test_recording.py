@@ -9,7 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradtape
-from support import assert_replays, diagnosed, line_of, recorded, small_model, train
+from commands import diagnosed, line_of, recorded
+from support import assert_replays, small_model, train
 
 
 def ops_named(source, name, **facts):

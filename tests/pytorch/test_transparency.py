@@ -15,8 +15,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import gradtape
+from commands import command, recorded
 from gradtape._torch import _bridge, _frames, _statistics
-from support import assert_replays, command, recorded, small_model, train
+from support import assert_replays, small_model, train
 
 
 def transformer():

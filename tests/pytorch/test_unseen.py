@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import gradtape
-from support import ask, assert_replays, command, diagnosed, python, recorded, script, train
+from commands import ask, command, diagnosed, python, recorded, script
+from support import assert_replays, train
 
 
 def write_like_an_extension(tensor, values, start=0):

@@ -13,7 +13,8 @@ import pytest
 import torch
 
 import gradtape
-from support import COMMAND, TESTS, ask, assert_replays, command, python, script, train
+from commands import COMMAND, TESTS, ask, command, python, script
+from support import assert_replays, train
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="preloads a library that stands in for the disk")
 ENGINE = ["train", "gcn", "--steps", "20", "--threads", "1", "--json"]

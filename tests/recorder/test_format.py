@@ -13,7 +13,8 @@ import torch
 
 import chunks
 import gradtape
-from support import COMMAND, ask, command, recorded, train
+from commands import COMMAND, ask, command, recorded
+from support import train
 
 
 def failing_run():

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 import gradtape
+from commands import ask, command, recorded
 from gradtape._torch import _bridge
-from support import ask, assert_replays, command, recorded, train
+from support import assert_replays, train
 
 
 def large_model():

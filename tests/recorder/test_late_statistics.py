@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 import gradtape
+from commands import diagnosed
 from comparison import differences
 from corpus import corpus
-from support import assert_replays, diagnosed, train
+from support import assert_replays, train
 
 LATEST = 15
 """With this seed, statistics come only when they are waited for."""

@@ -6,7 +6,7 @@ import json
 import pytest
 
 import gradtape
-from support import TESTS, ask
+from commands import TESTS, ask
 
 RELEASED = {
     file.parent / name: answers

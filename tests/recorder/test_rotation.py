@@ -12,7 +12,8 @@ from torch import nn
 
 import chunks
 import gradtape
-from support import ask, assert_replays, assert_report_reproduces, command, line_of, recorded, script, train
+from commands import ask, assert_report_reproduces, command, line_of, recorded, script
+from support import assert_replays, train
 
 SIZE = 150_000
 

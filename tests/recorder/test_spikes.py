@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 import gradtape
-from support import assert_replays, command, line_of, recorded, train
+from commands import command, line_of, recorded
+from support import assert_replays, train
 
 
 def large_model():

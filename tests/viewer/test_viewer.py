@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from support import COMMAND, TESTS, ask, command, python, recorded, train
+from commands import COMMAND, TESTS, ask, command, python, recorded
+from support import train
 
 NAN = TESTS.parent / "traces/nan.tape"
 FAILURE_RED = (0xFF, 0x65, 0x77)

@@ -23,7 +23,7 @@ pub(super) enum Execution {
     Ran(Result<Vec<Option<StatsFacts>>, String>),
     /// Another framework drew its random numbers, and the trace has them.
     Drawn,
-    /// It is a call of compiled code, and the ops that it was run again as gave its outputs.
+    /// It is a call of compiled code, or puts its outputs in place, and the ops that it was run again as gave those.
     Opened,
     /// It did not run, for this reason, and the trace has its outputs.
     Substituted(String),
@@ -293,6 +293,7 @@ impl Cursor {
             changed().for_each(|storage| _ = self.known.remove(&storage));
         }
         Ok(Some(match outcome {
+            Outcome::Ran(_) if node.takes_results_of_region() => Execution::Opened,
             Outcome::Ran(stats) => Execution::Ran(Ok(stats)),
             Outcome::Raised(error) => Execution::Ran(Err(error)),
             Outcome::Refused(reason) if has_outputs => Execution::Substituted(reason),

@@ -7,6 +7,7 @@
 use super::{Backend, Noise};
 use crate::Node;
 use gradtape_kernels::{DType, Stats};
+use gradtape_ops::Dependence;
 use gradtape_recorder::format::{Effect, EventId, Output, Tensor};
 use gradtape_recorder::semantics::inputs_of;
 use rustc_hash::FxHashMap;
@@ -72,7 +73,13 @@ fn widest_step(dtype: DType) -> f64 {
 
 /// The worst that can be said of an op's outputs. A solver or a transform that fails leaves what its library likes.
 fn worst_likeness(node: &Node, replayed: &[Option<Stats>]) -> Likeness {
-    if !node.traits().fails_by_library {
+    // XLA may add up in half precision, so that it is the order of the terms that decides which sums overflow.
+    let has_overflowed =
+        |it: &Output| it.tensor.layout.dtype == DType::F16 && it.stats.is_some_and(|it| !it.is_finite());
+    let is_foreign_sum = node.def().lowered.is_some() && node.traits().rows == Some(Dependence::Reduced);
+    if is_foreign_sum && node.outputs.iter().any(has_overflowed) {
+        return Likeness::Unknown;
+    } else if !node.traits().fails_by_library {
         return Likeness::Far;
     }
     let has_status = node.def().parameters.iter().any(|name| name == "check_errors");
@@ -237,7 +244,10 @@ impl Drift {
         let likeness = match backend.map(|backend| (backend, worst_likeness(node, replayed))) {
             None => vec![Likeness::Far; all.len()],
             Some((_, Likeness::Close)) => vec![Likeness::Close; all.len()],
-            Some((backend, worst)) => self.closeness(node, &all, backend).into_iter().map(|it| it.min(worst)).collect(),
+            Some((backend, worst)) => {
+                let each = self.closeness(node, &all, backend).into_iter().zip(&all);
+                each.map(|(likeness, differs)| if differs.is_some() { likeness.min(worst) } else { likeness }).collect()
+            }
         };
         for (output, comparison) in node.outputs.iter().zip(&all) {
             if let Some(comparison) = comparison {

@@ -23,7 +23,7 @@ class Array:
             self.view = ArrayView(self.storage, dtype, memory.shape)
         self.role: str | None = None
         self.variable: _keras.Variable | None = None
-        self.is_of_gradients = self.is_differentiated = self.is_replaced = False
+        self.is_of_gradients = self.is_differentiated = self.is_forgotten = False
 
     def value(self) -> Value:
         return Value(self.memory.on_host(), self.storage)
@@ -33,7 +33,11 @@ class Array:
 
     def take_place_of(self, old: "Array") -> None:
         self.storage, self.view, self.role, self.is_of_gradients = old.storage, old.view, old.role, False
-        old.is_replaced = True
+        old.forget()
+
+    def forget(self) -> None:
+        """If the program uses it again, it arrives anew."""
+        self.storage, self.view, self.is_forgotten = None, None, True
 
 
 class Arrays:
@@ -44,7 +48,7 @@ class Arrays:
 
     def get(self, own: Any) -> Array | None:
         reference, array = self._known.get(id(own), (None, None))
-        return array if reference and array and reference() is own and not array.is_replaced else None
+        return array if reference and array and reference() is own and not array.is_forgotten else None
 
     def add(self, own: Any, array: Array) -> Array:
         key, known = id(own), self._known

@@ -64,6 +64,13 @@ class Call(abc.ABC):
         site = self.region.site_of_call(self._results)
         self.recorded = recorder.op(site, self._arguments(), list(views.values()), None, error)
 
+    def record_refusal(self, recorder: ArrayRecorder, node: Node | None, message: str) -> None:
+        """It has run out of memory, at this node or else most likely at the one with the largest result."""
+        nodes = (it for it in self.region.graph.nodes if it.name is not None)
+        node = node or max(nodes, key=lambda it: it.bytes, default=self.region.caller)
+        site = Sites(recorder, self.region.caller, is_run_again=False).of(node, Op(node.name or ""))
+        self.recorded = recorder.op(site, self._arguments(), [], None, message)
+
     def run_again(self, recorder: ArrayRecorder, deadline: float) -> Value | None:
         """Its ops enter the trace. Returns a non-finite gradient, if they gave one."""
         self.has_run_again = True

@@ -97,7 +97,7 @@ class Graph:
         return bool(self._differentiated >> input & 1)
 
     def _matches(self, masks: dict[Node, int], outputs: Iterable[int], skipped: int) -> list[tuple[int, int]]:
-        """Each output with an input of its kind that it depends on: the one whose path ends most alike, else the next."""
+        """Each output with an input of its kind that it depends on: that whose path ends most alike, else the next."""
         alike = defaultdict(list)
         for at, port in enumerate(self.inputs):
             alike[port.kind] += [] if skipped >> at & 1 else [at]
@@ -115,9 +115,9 @@ class Graph:
                 taken.add(old)
         return [(old, new) for new, old in sorted(matched.items())]
 
-    def updates(self, given: int) -> list[tuple[int, int]]:
+    def updates(self, outputs: Sequence[int], given: int) -> list[tuple[int, int]]:
         """Inputs with the outputs that may succeed them. A weight reaches its own by no backward node."""
-        return self._matches(self._reach(through_backward=False), range(len(self.outputs)), given)
+        return self._matches(self._reach(through_backward=False), outputs, given)
 
     def gradients(self, updates: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
         """Inputs with the outputs that may be their gradients."""

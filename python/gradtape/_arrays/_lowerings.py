@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from gradtape._arrays._memory import is_finite
 from gradtape._arrays._ops import CannotLowerError, Ops
 from gradtape._arrays._value import Value
 
@@ -54,6 +55,16 @@ def reduced(ops: Ops, name: str, x: Value, axes: Sequence[int], out: Value | Non
     kept = [x.shape[axis] for axis in rest]
     rows = ops.reshaped(x.transposed(rest + axes), [*kept, math.prod(x.shape[axis] for axis in axes)])
     return ops.prod(rows, -1, False, x.dtype, out=out and ops.reshaped(out, kept))
+
+
+def sign(ops: Ops, x: Value, out: Value) -> None:
+    """The engine's is 0 for a NaN."""
+    ops.sign(x, out=out) if is_finite(x.array) else ops.where(ops.ne(x, x), x, ops.sign(x), out=out)
+
+
+def digamma(ops: Ops, x: Value, for_zero: int, out: Value) -> None:
+    """At a zero of either sign the framework gives what the engine does for this number."""
+    ops.digamma(x if x.array.all() else ops.where(ops.eq(x, 0), ops.constant(for_zero, x), x), out=out)
 
 
 def place_of_extreme(ops: Ops, name: str, x: Value, axis: int, out: Value) -> None:

@@ -22,6 +22,14 @@ def dtype_name(dtype: Any) -> str | None:
     return name if name in _FOLLOWED else None
 
 
+def from_bytes(data: bytes, dtype: str, shape: tuple[int, ...]) -> NDArray[Any]:
+    """Both frameworks bring `ml_dtypes`, which has the floats that NumPy lacks."""
+    import ml_dtypes
+
+    kinds = [*np.sctypeDict.values(), ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
+    return np.frombuffer(data, next(it for it in kinds if dtype_name(np.dtype(it)) == dtype)).reshape(shape)
+
+
 def is_float(dtype: Any) -> bool:
     return "f" in (dtype_name(dtype) or "")
 

@@ -1,5 +1,6 @@
 """Running a framework's ops one by one, and recording each as the engine's ops that it is lowered to."""
 
+import contextlib
 import functools
 import math
 import time
@@ -143,28 +144,37 @@ class Ops:
         return self
 
     def _whole(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
-        args = tuple(value.view() for value in inputs if value.storage is not None)
+        args = tuple(value.view() for value in inputs)
         site = self._sites.of(
             self._node, Op(self._node.name or "", None, tuple(f"input{at}" for at in range(len(args))))
         )
         views = [] if self._error else [value.view() for value in outputs]
         self.latest = self._recorder.op(site, args, views, self.iteration, self._error)
 
-    def record(self, inputs: Sequence[Value], results: Sequence[Any], lowering: Lowering | None) -> list[Value]:
-        """An op that has given these results."""
-        arrays = [value.array for value in inputs]
-        if all(value.storage is None for value in inputs) and self._error is None:
-            if all(map(is_finite, results)) or not all(map(is_finite, arrays)):
-                return [Value(array) for array in results]
-        outputs = [self.stored(array) for array in results]
-        self._unwritten = {value.storage: value for value in outputs if value.storage is not None}
-        try:
+    def _lower(self, lowering: Lowering | None, outputs: list[Value]) -> bool:
+        """A lowering may be given arguments that the op itself has refused."""
+        with contextlib.suppress(CannotLowerError, IndexError, KeyError, TypeError, ValueError):
             if lowering is not None and self._unwritten:
                 lowering(outputs)
-        except (CannotLowerError, IndexError, KeyError, TypeError, ValueError):
-            pass
-        if self._unwritten or self._error:
-            self._whole(inputs, list(self._unwritten.values()))
+                return self._error is None
+        return False
+
+    def record(self, inputs: Sequence[Value], results: Sequence[Any], lowering: Lowering | None) -> list[Value]:
+        """An op that has given these results."""
+        followed = [value for value in inputs if value.storage is not None]
+        makes_garbage = not followed and not all(map(is_finite, results)) and all(is_finite(it.array) for it in inputs)
+        if not (followed or makes_garbage or self._error):
+            return [Value(array) for array in results]
+        outputs = [self.stored(array) for array in results]
+        self._unwritten = {value.storage: value for value in outputs if value.storage is not None}
+        is_lowered = self._lower(lowering, outputs)
+        # What the engine lacks for integers is done to random bits, as a rule. Its results only arrive in the trace.
+        takes_floats = makes_garbage or any(is_float(value.dtype) for value in followed)
+        gives_floats = any(is_float(value.dtype) for value in self._unwritten.values())
+        if not is_lowered and (self._error or (takes_floats and gives_floats)):
+            self._whole(followed, list(self._unwritten.values()))
+        else:
+            outputs = [Value(value.array) if value.storage in self._unwritten else value for value in outputs]
         self._unwritten = {}
         if self.bad_gradient is None and self._node.phase == OPTIMIZER:
             self._look_for_bad_gradient(inputs)

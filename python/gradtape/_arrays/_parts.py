@@ -60,6 +60,7 @@ _NUMPY = {
     "neg": np.negative,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "sign": lambda x: (x > 0).astype(x.dtype) - (x < 0),
     "sub": np.subtract,
 }
 

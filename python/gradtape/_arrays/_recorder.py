@@ -9,14 +9,13 @@ from gradtape._arrays._array import Arrays
 from gradtape._arrays._step import Step
 from gradtape._endings import Frames
 from gradtape._lines import describe_line
-from gradtape._native import ArrayRecorder, RecordedOp, parse_size
+from gradtape._native import ArrayRecorder, RecordedOp
 from gradtape._options import say
 
 if TYPE_CHECKING:
     from gradtape._arrays._session import Session
 
 _OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|Out of memory|OOM when allocating|failed to allocate memory")
-_REQUEST = re.compile(r"(?:allocat\w+|request for) (\d+(?:\.\d+)?) ?([KMGT]i?B|B\b|bytes)")
 
 
 def is_out_of_memory(message: str) -> bool:
@@ -28,7 +27,6 @@ class Failure(NamedTuple):
 
     op: RecordedOp | None
     message: str
-    requested_bytes: int = 0
 
 
 class Open(NamedTuple):
@@ -85,19 +83,17 @@ class Recorder:
 
     def raised(self, kind: str, message: str, frames: Frames, caught: bool, /) -> None:
         # A framework may add a heading to an op's message.
-        own = self.failure if self.failure and self.failure.message[-200:] in message else None
-        refusal = None
-        if is_out_of_memory(message):
-            said = _REQUEST.search(message)
-            requested = (
-                parse_size(said[1] + said[2].replace("bytes", "B")) if said else own.requested_bytes if own else 0
-            )
-            refusal = requested, *self._session.fullest_device()
+        own = self.failure.op if self.failure and self.failure.message[-200:] in message else None
 
         def tell(opened: Open) -> None:
+            session, stack = self._session, self._stack(opened.native, frames)
             if own is None:
                 opened.step.close()
-            opened.native.raised((kind, message, self._stack(opened.native, frames)), caught, own and own.op, refusal)
+            op = own or session.record_refused_op(opened, message, frames)
+            refusal = (
+                (session.requested_bytes(message), *session.fullest_device()) if is_out_of_memory(message) else None
+            )
+            opened.native.raised((kind, message, stack), caught, op, refusal)
             opened.step.look_closely()
 
         self._tell(tell)

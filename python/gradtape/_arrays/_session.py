@@ -2,12 +2,17 @@
 
 import abc
 import contextlib
+import re
 import threading
 from collections.abc import Iterator
 
 from gradtape import _machine, _session
 from gradtape._arrays._recorder import Open, Recorder
+from gradtape._endings import Frames
+from gradtape._native import RecordedOp, parse_size
 from gradtape._options import Options, say
+
+_REQUEST = re.compile(r"(?:allocat\w+|request for) (\d+(?:\.\d+)?) ?([KMGT]i?B|B\b|bytes)")
 
 
 class _Thread(threading.local):
@@ -30,6 +35,15 @@ class Session(_session.Session):
     @abc.abstractmethod
     def fullest_device(self) -> tuple[str | None, int | None]:
         """With its capacity. `None` is the CPU."""
+
+    def requested_bytes(self, message: str) -> int:
+        """By an error for want of memory. 0 if that does not say."""
+        said = _REQUEST.search(message)
+        return parse_size(said[1] + said[2].replace("bytes", "B")) if said else 0
+
+    def record_refused_op(self, opened: Open, message: str, frames: Frames) -> RecordedOp | None:
+        """For an error that no call has raised."""
+        return None
 
     def place_in_world(self) -> tuple[int, int] | None:
         return None

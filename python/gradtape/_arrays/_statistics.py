@@ -1,10 +1,13 @@
-"""Statistics and digest by a framework's own ops, for memory that the CPU kernels cannot read. See docs/statistics.md."""
+"""Statistics and digest by a framework's own ops, for memory that the CPU kernels cannot read.
+
+This follows docs/statistics.md.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from gradtape._arrays._memory import Stats
+from gradtape._arrays._memory import Stats, dtype_name
 
 CANONICAL_NAN = {"f64": 0x7FF8000000000000, "f32": 0x7FC00000, "bf16": 0x7FC0, "f16": 0x7E00}
 _WORD = 0xFFFFFFFF
@@ -22,6 +25,10 @@ class Namespace(NamedTuple):
     sum: Callable[[Any], Any]
     min: Callable[[Any], Any]
     max: Callable[[Any], Any]
+
+
+def can_measure(dtype: Any) -> bool:
+    return not (dtype_name(dtype) or "c").startswith(("c", "f8"))
 
 
 def _digest(ops: Namespace, words: Any, index: Any) -> Any:

@@ -71,8 +71,7 @@ class _Pending(NamedTuple):
     region: Region
     updates: list[tuple[Update, str]]
     pins: list[object]
-    is_skipped: bool | None
-    """`None` if nothing checks the gradients."""
+    is_skipped: bool
     later_losses: Sequence[float]
 
 
@@ -81,6 +80,8 @@ class Step:
         """`assignment` names the op that puts new arrays in the place of the state."""
         self._recorder, self._assignment = recorder, assignment
         self._calls: list[Call] = []
+        self._gradients: list[Array] = []
+        """They last just as long as the step. To free one sooner or later would say that an update was given up."""
         self._held_bytes = 0
         self._pending: _Pending | None = None
         self._optimizer: int | None = None
@@ -134,6 +135,7 @@ class Step:
             for parameter, gradient, _ in gradients:
                 if gradient.view is not None and parameter.view is not None:
                     self._recorder.gradient(parameter.view, gradient.view)
+                    self._gradients.append(gradient)
             self._recorder.backward_ends()
             self._is_in_backward, self._has_gradients, self._loss = False, True, None
             self.look_closely()
@@ -187,10 +189,10 @@ class Step:
         self.look_closely(is_due=self._pending is not None and self._skips > _SKIPS_UNEXPLAINED)
 
     @staticmethod
-    def _is_left_out(loss: Array | None, roles: Sequence[tuple[Update, str]]) -> bool | None:
+    def _is_left_out(loss: Array | None, roles: Sequence[tuple[Update, str]]) -> bool:
         """As by `optax.apply_if_finite`."""
         if loss is None or math.isfinite(loss.number()):
-            return None
+            return False
         parameters = ((it.old.memory.on_host(), it.new.memory.on_host()) for it, role in roles if role == PARAMETER)
         return all(np.array_equal(old, new) for old, new in parameters)
 
@@ -207,7 +209,9 @@ class Step:
             self._calls, self._held_bytes = [call], 0
 
     def _release(self) -> None:
-        self._calls, self._held_bytes, self._bad_gradient = [], 0, None
+        for gradient in self._gradients:
+            gradient.forget()
+        self._calls, self._held_bytes, self._bad_gradient, self._gradients = [], 0, None, []
 
     def look_closely(self, *, is_due: bool = False) -> None:
         """Runs the step's calls again, if the recording wants that."""
@@ -244,8 +248,7 @@ class Step:
         pending, self._pending = self._pending, None
         if pending is None:
             return
-        if pending.is_skipped is not None:
-            self._recorder.update_is_checked(pending.is_skipped, self._bad_gradient and self._bad_gradient.view())
+        self._recorder.update_is_checked(pending.is_skipped, self._bad_gradient and self._bad_gradient.view())
         is_sure = [
             role != BUFFER or it.old.role or it.old.variable or it.new in (given or ()) for it, role in pending.updates
         ]

@@ -109,16 +109,12 @@ class Calls:
             memory.preserve(on_device=on_device)
 
     def _failed(self, opened: Open, call: Call, error: Exception) -> None:
-        message, op = as_text(str(error)), None
-        largest = max(
-            (node for node in call.region.graph.nodes if node.name), key=lambda node: node.bytes, default=None
-        )
-        if is_out_of_memory(message) and largest is not None:
+        if is_out_of_memory(message := as_text(str(error))):
             # XLA asks for all of a call's temporaries at once, and says nothing of what they are.
-            op = opened.native.op(call.region.sites.of(largest), (), [], None, message)
+            call.record_refusal(opened.native, None, message)
         else:
             opened.step.failed(call, message)
-        self._session.recorder.failure = Failure(op or call.recorded, message)
+        self._session.recorder.failure = Failure(call.recorded, message)
 
     def _finish(self, opened: Open, call: Call, results: Sequence[Any]) -> None:
         outputs = [
@@ -154,15 +150,16 @@ class Calls:
             try:
                 result = original(*args, **params)
             except jax.errors.JaxRuntimeError as error:
-                self._after(call, error, [])
+                self._after(call, error, [[]])
                 raise
-            self._after(call, None, result[0])
+            self._after(call, None, result)
             return result
 
         return execute
 
-    def _after(self, call: Call, error: Exception | None, results: Sequence[Any]) -> None:
+    def _after(self, call: Call, error: Exception | None, result: Sequence[Any]) -> None:
         with self._session.own_work():
+            results = result[0]
             try:
                 jax.block_until_ready(results)
             except jax.errors.JaxRuntimeError as late:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,6 +18,9 @@ from gradtape._jax._program import CALLS, Block, Equation
 _SILENT = ("debug_callback", "debug_print")
 """The user has seen what they show."""
 _PLACEMENTS = ("sharding", "out_sharding")
+_QUICKLY = {"xla_backend_optimization_level": 0}
+"""To compile an equation takes far longer than to run it."""
+_SHORTEST_VECTOR, _LONGEST_VECTOR = 1 << 10, 1 << 16
 
 
 def _on_host(array: Any) -> Any:
@@ -24,7 +28,9 @@ def _on_host(array: Any) -> Any:
 
 
 def _compiled(primitive: Any, params: tuple[tuple[str, Any], ...]) -> Callable[[list[Any]], list[Any]]:
-    run = jax.jit(lambda *arrays: primitive.bind(*arrays, **primitive.get_bind_params(dict(params))))
+    run = jax.jit(
+        lambda *arrays: primitive.bind(*arrays, **primitive.get_bind_params(dict(params))), compiler_options=_QUICKLY
+    )
     return lambda arrays: [_on_host(it) for it in (run(*arrays) if primitive.multiple_results else [run(*arrays)])]
 
 
@@ -38,6 +44,16 @@ def _runner(own: Any, **changes: Any) -> Callable[[list[Any]], list[Any]]:
         return _cached(own.primitive, params)
     except TypeError:
         return _compiled(own.primitive, params)
+
+
+def _on_vectors(run: Callable[[list[Any]], list[Any]], shape: tuple[int, ...], arrays: list[Any]) -> list[Any]:
+    """An elementwise primitive on one of two lengths, so that it need not be compiled for each shape."""
+    size = math.prod(shape)
+    length = _SHORTEST_VECTOR if size <= _SHORTEST_VECTOR else _LONGEST_VECTOR
+    vectors = [np.ones(length, array.dtype) for array in arrays]
+    for vector, array in zip(vectors, arrays, strict=True):
+        vector[:size].reshape(shape)[...] = array
+    return [result[:size].reshape(shape).copy() for result in run(vectors)]
 
 
 @contextlib.contextmanager
@@ -89,13 +105,17 @@ def _primitive(ops: Ops, equation: Equation, inputs: list[Value]) -> list[Value]
     op = _primitives.Primitive(ops.at(equation.node), own.params, runner, [it.aval for it in own.outvars])
     if name in _primitives.SAME:
         return inputs
-    if all(isinstance(value.array, np.ndarray) for value in inputs) and (views := _primitives.views(name, op, inputs)):
-        return views
+    execute = runner()
+    if all(isinstance(value.array, np.ndarray) for value in inputs):
+        if views := _primitives.views(name, op, inputs):
+            return views
+        if name in _primitives.ELEMENTWISE and op.results[0].size <= _LONGEST_VECTOR:
+            execute = functools.partial(_on_vectors, execute, op.results[0].shape)
 
     def expected() -> list[Any]:
         return [np.empty(it.shape, it.dtype) for it in op.results]
 
-    return ops.run(inputs, runner(), _primitives.lowering(name, op, inputs), expected)
+    return ops.run(inputs, execute, _primitives.lowering(name, op, inputs), expected)
 
 
 def _equation(ops: Ops, equation: Equation, inputs: list[Value]) -> list[Value]:

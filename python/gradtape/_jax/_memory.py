@@ -75,12 +75,7 @@ class JaxMemory(Memory):
 
     def will_be_measured(self) -> None:
         """Asks its device at once, so that all of a call's outputs take one wait."""
-        is_fit = (
-            (dtype_name(self.dtype) is not None
-            and self.dtype.kind != "c"
-            and self.dtype.itemsize > 1)
-            or self.dtype.kind in "biu"
-        )
+        is_fit = _statistics.can_measure(self.dtype)
         if self._sums is None and not self._is_plain and self.bytes and is_fit and (array := self.pin()) is not None:
             with jax.enable_x64(True):
                 self._sums = _sums(array)

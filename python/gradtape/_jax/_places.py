@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import jax
 from jax._src import source_info_util
+from jax._src.source_info_util import Scope, SourceInfo, Transform
+from jax._src.source_info_util import _source_info_context as state
 
 import gradtape
 from gradtape._lines import Frame, describe_line
@@ -49,8 +51,8 @@ def _frame(code: CodeType, instruction: int) -> Frame:
 def of(source: Any) -> Place:
     codes, instructions = source.traceback.raw_frames() if source.traceback else ((), ())
     calls = tuple(call for call in zip(codes, instructions, strict=True) if not is_plumbing(call[0].co_filename))
-    scopes = [it.name for it in source.name_stack.stack if isinstance(it, source_info_util.Scope)]
-    transforms = {it.name for it in source.name_stack.stack if isinstance(it, source_info_util.Transform)}
+    scopes = [it.name for it in source.name_stack.stack if isinstance(it, Scope)]
+    transforms = {it.name for it in source.name_stack.stack if isinstance(it, Transform)}
     # An einsum names a scope after its own subscripts.
     path = tuple(name for name in scopes if name != "rematted_computation" and "->" not in name)
     return Place(calls, path, "jvp" in transforms, "transpose" in transforms, "rematted_computation" in scopes)
@@ -63,8 +65,7 @@ def here() -> Place:
 def _with_own_lines(backward: Function) -> Function:
     @functools.wraps(backward)
     def run(*args: Any) -> Any:
-        state = source_info_util._source_info_context
-        before, state.context = state.context, source_info_util.SourceInfo(None, state.context.name_stack)
+        before, state.context = state.context, SourceInfo(None, state.context.name_stack)
         try:
             return backward(*args)
         finally:

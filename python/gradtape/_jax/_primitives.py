@@ -28,8 +28,8 @@ SAME = {
 }
 """They give their inputs."""
 
-_SAME_NAMES = """abs acos acosh add asin asinh atan atan2 atanh ceil cos cosh digamma eq erf erfc exp exp2 expm1 floor ge gt le
-    lgamma log log1p lt mul ne neg pow rsqrt sign sin sinh sqrt sub tan tanh"""
+_SAME_NAMES = """abs acos acosh add asin asinh atan atan2 atanh ceil cos cosh eq erf erfc exp exp2 expm1 floor ge gt le
+    lgamma log log1p lt mul ne neg pow rsqrt sin sinh sqrt sub tan tanh"""
 _POINTWISE = {name: name for name in _SAME_NAMES.split()} | {
     "add_any": "add",
     "erf_inv": "erfinv",
@@ -40,6 +40,17 @@ _POINTWISE = {name: name for name in _SAME_NAMES.split()} | {
 }
 _LOGICAL = {"and": "logical_and", "or": "logical_or", "xor": "logical_xor", "not": "logical_not"}
 _REDUCTIONS = {"sum": "sum", "prod": "prod", "max": "amax", "min": "amin", "and": "all", "or": "any"}
+ELEMENTWISE = {
+    *_POINTWISE,
+    *_LOGICAL,
+    "convert_element_type",
+    "div",
+    "integer_pow",
+    "is_finite",
+    "select_n",
+    "sign",
+    "square",
+}
 
 
 class Primitive(NamedTuple):
@@ -237,12 +248,14 @@ _LOWERINGS: dict[str, Callable[..., object]] = {
     **{name: functools.partial(_pointwise, part) for name, part in (_POINTWISE | _LOGICAL).items()},
     **{f"reduce_{name}": _reduction(part) for name, part in _REDUCTIONS.items()},
     **{f"reduce_window_{name}": _pooling(_REDUCTIONS[name]) for name in ("sum", "max", "min")},
+    "digamma": lambda op, out, x: _lowerings.digamma(op.ops, x, -1, out),
     "div": _div,
     "integer_pow": lambda op, out, x: op.ops.pow(x, op.params["y"], out=out),
     "square": lambda op, out, x: op.ops.pow(x, 2, out=out),
     "is_finite": lambda op, out, x: op.ops.lt(op.ops.abs(x), math.inf, out=out),
     "clamp": lambda op, out, low, x, high: op.ops.minimum(op.ops.maximum(x, low), high, out=out),
     "round": _round,
+    "sign": lambda op, out, x: _lowerings.sign(op.ops, x, out),
     "select_n": _select,
     "convert_element_type": lambda op, out, x: op.ops.cast(x, out.dtype, out=out),
     "argmax": lambda op, out, x: _lowerings.place_of_extreme(op.ops, "argmax", x, op.params["axes"][0], out),

@@ -76,9 +76,10 @@ class Program:
         self._find_derivatives(outputs)
         ports = _ports(inputs, jaxpr.invars, facts.arg_names), _ports(outputs, jaxpr.outvars, facts.result_paths)
         self.graph = Graph(self._nodes, *ports)
-        self.updates = functools.cache(self.graph.updates)
-        self.gradients = self.graph.gradients(self.updates(0)) if self.graph.has_backward else []
         self.loss = self._find_loss(jaxpr.outvars)
+        others = [at for at in range(len(outputs)) if at != self.loss]
+        self.updates = functools.cache(functools.partial(self.graph.updates, others))
+        self.gradients = self.graph.gradients(self.updates(0)) if self.graph.has_backward else []
 
     def _port(self, *inputs: Node) -> Node:
         self._nodes.append(node := Node(None, list(inputs)))
@@ -173,5 +174,4 @@ class Program:
             for at, node in nodes.items()
             if node.phase == FORWARD and self._places.get(node, Place()).is_differentiated
         ]
-        state = {new for _, new in self.updates(0)}
-        return max((at for at in own if at not in state), key=lambda at: order[nodes[at]], default=None)
+        return max(own, key=lambda at: order[nodes[at]], default=None)

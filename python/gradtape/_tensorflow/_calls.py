@@ -1,6 +1,7 @@
 """The calls of traced functions. A variable is an input, and if the function writes to it, an output too."""
 
 import contextlib
+import functools
 import re
 import sys
 import threading
@@ -27,9 +28,8 @@ from gradtape._arrays._value import Value
 from gradtape._lines import describe_line
 from gradtape._options import as_text
 from gradtape._patching import Function as Callee
-from gradtape._patching import wrapped
 from gradtape._tensorflow import _memory, _tracing, _variables
-from gradtape._tensorflow._function import Function, variables_of
+from gradtape._tensorflow._function import Function, forget_lines, variables_of
 from gradtape._tensorflow._interpreter import Interpreter, Variable
 from gradtape._tensorflow._twin import Derivative, Twin
 
@@ -37,7 +37,6 @@ if TYPE_CHECKING:
     from gradtape._tensorflow._session import Session
 
 _NODE = re.compile(r"\{\{node (\S+?)\}\}")
-_SHAPE = re.compile(r"shape ?\[([\d,]*)\] and type (\w+)")
 _twins = weakref.WeakKeyDictionary[Any, Twin]()
 """They outlast a recording, since a twin that draws has the function's generators from then on."""
 
@@ -166,59 +165,68 @@ class Calls:
         opened.step.apply_update()
 
     def _failed(self, opened: Open, call: Call, error: Any) -> None:
-        message, op, requested = as_text(str(error.message)), None, 0
+        message, nodes = as_text(str(error.message)), call.function.nodes_of_ops
         if is_out_of_memory(message):
-            named = (
-                node
-                for own, node in call.function.nodes_of_ops.items()
-                if any(it.endswith(own.name) for it in _NODE.findall(message))
-            )
-            largest = max(call.function.nodes_of_ops.values(), key=lambda node: node.bytes)
-            op = opened.native.op(call.region.sites.of(next(named, largest)), (), [], None, message)
-            if shape := _SHAPE.search(message):
-                requested = (
-                    int(np.prod([int(size) for size in shape[1].split(",") if size])) * tf.as_dtype(shape[2]).size
-                )
+            named = (node for op, node in nodes.items() if any(it.endswith(op.name) for it in _NODE.findall(message)))
+            call.record_refusal(opened.native, next(named, None), message)
         elif not isinstance(error, tf.errors.OutOfRangeError):
             opened.step.failed(call, message)
-        self._session.recorder.failure = Failure(op or call.recorded, message, requested)
+        self._session.recorder.failure = Failure(call.recorded, message)
 
-    def _after(self, call: Call | None, twin: Twin | None, results: Sequence[Any], error: Exception | None) -> None:
+    def _after(self, call: Call, twin: Twin, results: Sequence[Any], error: Exception | None) -> None:
         with self._session.own_work(), record.stop_recording():
-            tapped = {op: tap.drain() for op, tap in twin.taps.items()} if twin else {}
-            derivatives = twin.derivatives() if twin else []
-            if call is not None and (opened := self._session.recorder.opened) is not None:
-                call.tapped = tapped
+            call.tapped, derivatives = twin.drain()
+            if (opened := self._session.recorder.opened) is not None:
                 self._finish(opened, call, results, derivatives) if error is None else self._failed(opened, call, error)
                 self._session.hear_news()
 
-    def _watch(self, original: Callee) -> Callee:
-        def call_flat(atomic: Any, *args: Any) -> Any:
-            session, call = self._session, None
-            if session.is_busy() or self.thread.is_in_call or not tf.executing_eagerly():
-                return original(atomic, *args)
-            if session.is_watching():
-                with session.own_work(), record.stop_recording():
-                    call = self._prepare(atomic, args, lambda *copies: original(atomic, *copies))
-            twin = _twins.get(atomic)
-            twin = twin if twin is not None and twin.function is not None and (call is not None or twin.draws) else None
-            self.thread.is_in_call = True
-            try:
-                results = original(twin.function if twin else atomic, *args)
-            except tf.errors.OpError as error:
-                self._after(call, twin, [], error)
-                raise
-            finally:
-                self.thread.is_in_call = False
-            self._after(call, twin, results or [], None)
-            return results
-
-        return call_flat
+    def call(self, original: Callee, atomic: Any, args: Sequence[Any]) -> Any:
+        session, call = self._session, None
+        if session.is_watching() and not self.thread.is_in_call:
+            with session.own_work(), record.stop_recording():
+                call = self._prepare(atomic, args, lambda *copies: original(atomic, *copies))
+        if call is None:
+            return _call_unwatched(original, atomic, args)
+        twin, self.thread.is_in_call = _twins[atomic], True
+        try:
+            results = original(twin.function or atomic, *args)
+        except tf.errors.OpError as error:
+            self._after(call, twin, [], error)
+            raise
+        finally:
+            self.thread.is_in_call = False
+        self._after(call, twin, results or [], None)
+        return results
 
     def install(self, undo: contextlib.ExitStack) -> None:
-        patch = contextlib.ExitStack()
-        patch.enter_context(wrapped(AtomicFunction, "call_flat", self._watch))
+        _patch_for_good()
+        _watching.append(self)
+        undo.callback(_watching.remove, self)
         undo.callback(self._functions.clear)
-        undo.callback(
-            lambda: patch.pop_all() if any(twin.draws and twin.function for twin in _twins.values()) else patch.close()
-        )
+        undo.callback(forget_lines)
+
+
+_watching: list[Calls] = []
+
+
+def _call_unwatched(original: Callee, atomic: Any, args: Sequence[Any]) -> Any:
+    if (twin := _twins.get(atomic)) is None or not twin.draws:
+        return original(atomic, *args)
+    try:
+        return original(twin.function or atomic, *args)
+    finally:
+        with record.stop_recording():
+            twin.drain()
+
+
+@functools.cache
+def _patch_for_good() -> None:
+    original = AtomicFunction.call_flat
+
+    @functools.wraps(original)
+    def call_flat(atomic: Any, *args: Any) -> Any:
+        if not tf.executing_eagerly():
+            return original(atomic, *args)
+        return _watching[-1].call(original, atomic, args) if _watching else _call_unwatched(original, atomic, args)
+
+    AtomicFunction.call_flat = call_flat

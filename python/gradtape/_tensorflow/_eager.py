@@ -1,6 +1,7 @@
 """Ops outside any function. TensorFlow tells of each once it has run."""
 
 import contextlib
+import re
 import sys
 import weakref
 from collections.abc import Sequence
@@ -20,7 +21,9 @@ from gradtape._arrays._recorder import Open
 from gradtape._arrays._sites import Op, Sites, assignment
 from gradtape._arrays._step import Update, role_of
 from gradtape._arrays._value import Value
+from gradtape._endings import Frames
 from gradtape._lines import describe_line
+from gradtape._native import RecordedOp
 from gradtape._patching import Function, wrapped
 from gradtape._tensorflow import _kernels, _memory, _tracing
 from gradtape._tensorflow._kernels import Kernel
@@ -28,6 +31,7 @@ from gradtape._tensorflow._kernels import Kernel
 if TYPE_CHECKING:
     from gradtape._tensorflow._session import Session
 
+_OP = re.compile(r"\[Op:(\w+)\]")
 _OF_NO_VALUES = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike", "VarHandleOp", "DestroyResourceOp"}
 
 
@@ -147,6 +151,16 @@ class Eager:
                 attributes = dict(zip(attrs[::2], attrs[1::2], strict=True)) if attrs else {}
                 self._record(opened, name, inputs, attributes, outputs or [])
                 session.hear_news()
+
+    def record_refused_op(self, opened: Open, message: str, frames: Frames) -> RecordedOp | None:
+        """TensorFlow tells of no op that raises. But its message names one, whose inputs are lost."""
+        if (said := _OP.search(message)) is None:
+            return None
+        codes = ((frame.f_code, line) for frame, line in frames if not _tracing.is_plumbing(frame.f_code.co_filename))
+        node = Node(
+            f"tf.{said[1]}", [], tuple(describe_line(code.co_filename, line, code.co_name) for code, line in codes)
+        )
+        return opened.native.op(self._sites_of(opened).of(node), (), [], None, message)
 
     def _is_eager(self) -> bool:
         return self._session.is_watching() and tf.executing_eagerly()

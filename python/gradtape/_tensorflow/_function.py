@@ -105,6 +105,11 @@ def _frame(file: str, line: int, function: str) -> Frame:
     return describe_line(file, line, function)
 
 
+def forget_lines() -> None:
+    """A file may change before the next recording."""
+    _frame.cache_clear()
+
+
 def _frames(op: Any) -> tuple[Frame, ...]:
     frames = reversed(list(op.traceback or ()))
     return tuple(_frame(it.filename, it.lineno or 0, it.name) for it in frames if not _tracing.is_plumbing(it.filename))

@@ -13,7 +13,7 @@ from gradtape._arrays._memory import is_float
 from gradtape._arrays._ops import CannotLowerError, Lowering
 from gradtape._arrays._parts import PARTS
 from gradtape._arrays._value import Value
-from gradtape._tensorflow import _layers
+from gradtape._tensorflow import _layers, _optimizers
 from gradtape._tensorflow._kernel import Kernel as Kernel
 from gradtape._tensorflow._kernel import numbers
 
@@ -22,7 +22,7 @@ SAME = {"EnsureShape", "Identity", "IdentityN", "NoOp", "PreventGradient", "Snap
 DRAWS_BESIDES = {"StatelessTruncatedNormal", "StatelessTruncatedNormalV2", "StatelessMultinomial", "StatelessShuffle"}
 """The random ops with no `Random` in their names."""
 
-_SAME_NAMES = """Abs Acos Acosh Add Asin Asinh Atan Atan2 Atanh Ceil Cos Cosh Digamma Erf Erfc Erfinv Exp Expm1 Floor IsNan Lgamma
+_SAME_NAMES = """Abs Acos Acosh Add Asin Asinh Atan Atan2 Atanh Ceil Cos Cosh Erf Erfc Erfinv Exp Expm1 Floor IsNan Lgamma
     Log Log1p Maximum Minimum Mul Neg Pow Reciprocal Relu Round Rsqrt Sigmoid Sin Sinh Softplus Sqrt Sub Tan Tanh"""
 _POINTWISE = {name: name.lower() for name in _SAME_NAMES.split()} | {
     "AddV2": "add",
@@ -277,10 +277,6 @@ def _pad(op: Kernel, out: Value, x: Value, widths: Value, value: Value | None = 
     padded(op.ops, x, widths.array.tolist(), 0 if value is None else value.array.item(), out)
 
 
-def _sign(op: Kernel, out: Value, x: Value) -> None:
-    op.ops.where(op.ops.ne(x, x), x, op.ops.sign(x), out=out)
-
-
 _LOWERINGS: dict[str, Callable[..., object]] = {
     **{
         name: lambda op, out, *inputs, part=part: op.ops.part(part, *inputs, out=out)
@@ -290,6 +286,7 @@ _LOWERINGS: dict[str, Callable[..., object]] = {
     **dict.fromkeys(["MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"], _matmul),
     **dict.fromkeys(["Gather", "GatherV2", "ResourceGather"], _gather),
     **_layers.LOWERINGS,
+    **_optimizers.LOWERINGS,
     "AddN": _add_all,
     "ArgMax": lambda op, out, x, axis: _lowerings.place_of_extreme(op.ops, "argmax", x, int(axis.array), out),
     "ArgMin": lambda op, out, x, axis: _lowerings.place_of_extreme(op.ops, "argmin", x, int(axis.array), out),
@@ -299,6 +296,7 @@ _LOWERINGS: dict[str, Callable[..., object]] = {
     "ConcatV2": lambda op, out, *inputs: op.ops.cat(list(inputs[:-1]), int(inputs[-1].array), out=out),
     "Cumprod": functools.partial(_scan, "cumprod"),
     "Cumsum": functools.partial(_scan, "cumsum"),
+    "Digamma": lambda op, out, x: _lowerings.digamma(op.ops, x, 0, out),
     "Div": _div,
     "DivNoNan": _unless_zero("div", 1),
     "Einsum": _einsum,
@@ -323,7 +321,7 @@ _LOWERINGS: dict[str, Callable[..., object]] = {
         op.ops, _lowerings.zeros_like(out), places(out.shape)[_at(index)], updates, out
     ),
     "Select": _select,
-    "Sign": _sign,
+    "Sign": lambda op, out, x: _lowerings.sign(op.ops, x, out),
     "Square": lambda op, out, x: op.ops.pow(x, 2, out=out),
     "SquaredDifference": lambda op, out, x, y: op.ops.pow(op.ops.sub(x, y), 2, out=out),
     "StridedSlice": lambda op, out, x, *rest: moved(op.ops, [x], lambda found: found[_slices(op, *rest)], out),

@@ -41,6 +41,13 @@ def _unless_unused(op: Kernel, y: Value, gradient: Value) -> Value:
     return op.ops.where(op.ops.eq(gradient, 0), op.ops.constant(1, y), y)
 
 
+def _softmax(op: Kernel, out: Value, x: Value) -> None:
+    shares = op.ops.softmax(x, -1, False, out=out if (x.array < np.inf).all() else None)
+    # Beside a NaN or an Inf, a kernel may leave a share of 0 as it is.
+    if shares is not out:
+        op.ops.where(Value(out.array == 0), op.ops.constant(0, x), shares, out=out)
+
+
 def _cross_entropy(op: Kernel, loss: Value, gradient: Value, logits: Value, labels: Value) -> None:
     ops = op.ops
     logs = ops.log_softmax(logits, 1, False)
@@ -164,6 +171,13 @@ def _average_pool_gradient(op: Kernel, out: Value, _: Value, gradient: Value) ->
     _lowerings.added_at(op.ops, _lowerings.zeros_like(out), index, shares, out)
 
 
+def _max_pool(op: Kernel, out: Value, x: Value) -> None:
+    # The CPU's kernel passes over a NaN.
+    if np.isnan(x.array).any() and not np.isnan(out.array).any():
+        x = op.ops.where(op.ops.ne(x, x), op.ops.constant(out.array.min(), x), x)
+    _windows(op, x).reduced(op.ops, "amax", x, out)
+
+
 def _max_pool_gradient(op: Kernel, out: Value, x: Value, _: Value, gradient: Value) -> None:
     _lowerings.added_at(op.ops, _lowerings.zeros_like(out), _windows(op, x).places_of_largest(x.array), gradient, out)
 
@@ -224,7 +238,7 @@ LOWERINGS: dict[str, Callable[..., object]] = {
     ),
     "TanhGrad": lambda op, out, y, gradient: op.ops.tanh_backward(gradient, y, out=out),
     "SqrtGrad": lambda op, out, y, gradient: op.ops.div(
-        op.ops.mul(gradient, 0.5), _unless_unused(op, y, gradient), out=out
+        gradient, op.ops.mul(_unless_unused(op, y, gradient), 2), out=out
     ),
     "RsqrtGrad": lambda op, out, y, gradient: op.ops.mul(
         op.ops.mul(gradient, -0.5), op.ops.pow(_unless_unused(op, y, gradient), 3), out=out
@@ -232,7 +246,7 @@ LOWERINGS: dict[str, Callable[..., object]] = {
     "ReciprocalGrad": lambda op, out, y, gradient: op.ops.mul(
         op.ops.neg(gradient), op.ops.pow(_unless_unused(op, y, gradient), 2), out=out
     ),
-    "Softmax": lambda op, out, x: op.ops.softmax(x, -1, False, out=out),
+    "Softmax": _softmax,
     "LogSoftmax": lambda op, out, x: op.ops.log_softmax(x, -1, False, out=out),
     "SoftmaxCrossEntropyWithLogits": _cross_entropy,
     "SparseSoftmaxCrossEntropyWithLogits": _sparse_cross_entropy,
@@ -245,7 +259,7 @@ LOWERINGS: dict[str, Callable[..., object]] = {
             "BackpropFilter": _convolution_for_kernel,
         }.items()
     },
-    **dict.fromkeys(["MaxPool", "MaxPool3D"], lambda op, out, x: _windows(op, x).reduced(op.ops, "amax", x, out)),
+    **dict.fromkeys(["MaxPool", "MaxPool3D"], _max_pool),
     **dict.fromkeys(["MaxPoolGrad", "MaxPool3DGrad"], _max_pool_gradient),
     **dict.fromkeys(["AvgPool", "AvgPool3D"], _average_pool),
     **dict.fromkeys(["AvgPoolGrad", "AvgPool3DGrad"], _average_pool_gradient),

@@ -81,7 +81,7 @@ class DeviceMemory(Memory):
         return self._tensor()
 
     def statistics(self) -> Stats | None:
-        is_fit = self.dtype.kind in "biu" or (self.dtype.kind != "c" and self.dtype.itemsize > 1)
+        is_fit = _statistics.can_measure(self.dtype)
         if self._stats is None and self.bytes and is_fit and (tensor := self.pin()) is not None:
             whole, figures = _sums(tensor.dtype)(tf.reshape(tensor, [-1]))
             self._stats = _statistics.finish(whole.numpy().tolist(), figures.numpy().tolist(), math.prod(self.shape))

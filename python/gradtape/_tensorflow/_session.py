@@ -1,16 +1,23 @@
 """The recording of a TensorFlow program."""
 
 import contextlib
+import math
+import re
 
 import tensorflow as tf
 from tensorflow.python.eager import context
 
 from gradtape._arrays import _session
+from gradtape._arrays._recorder import Open
+from gradtape._endings import Frames
+from gradtape._native import RecordedOp
 from gradtape._options import Options
 from gradtape._tensorflow import _memory, _tracing
 from gradtape._tensorflow._calls import Calls
 from gradtape._tensorflow._eager import Eager
 from gradtape._tensorflow._variables import Variables
+
+_SHAPE = re.compile(r"shape ?\[([\d,]*)\] and type (\w+)")
 
 
 def _devices() -> list[str]:
@@ -41,6 +48,14 @@ class Session(_session.Session):
     def _environment(self) -> dict[str, str]:
         capacities = {f"memory.{device}": str(_memory.capacity_of(device)) for device in _devices()}
         return super()._environment() | {"tensorflow": tf.__version__} | capacities
+
+    def requested_bytes(self, message: str) -> int:
+        if (said := _SHAPE.search(message)) is None:
+            return super().requested_bytes(message)
+        return int(math.prod(int(size) for size in said[1].split(",") if size) * tf.as_dtype(said[2]).size)
+
+    def record_refused_op(self, opened: Open, message: str, frames: Frames) -> RecordedOp | None:
+        return self.eager.record_refused_op(opened, message, frames)
 
     def fullest_device(self) -> tuple[str | None, int | None]:
         device = max(_devices(), key=_memory.peak_bytes, default=None)

@@ -112,7 +112,7 @@ class _Definition:
 
 class Twin:
     def __init__(self, block: Block) -> None:
-        self.taps: dict[Any, Tap] = {}
+        self._taps: dict[Any, Tap] = {}
         """By their ops."""
         self._tapes: list[tuple[Tap, bool, list[int]]] = []
         self._copies: dict[Any, Any] = {}
@@ -133,7 +133,7 @@ class Twin:
         for operation in (it for it in block.operations if definition.has(it.own)):
             op, node = operation.own, definition.nodes[operation.own.name]
             if operation.is_unrepeatable and op.outputs:
-                self.taps[op] = definition.tap(list(_output_names(op)), [tensor.dtype for tensor in op.outputs])
+                self._taps[op] = definition.tap(list(_output_names(op)), [tensor.dtype for tensor in op.outputs])
             attributes = (node.attr[name] for name in BODIES.get(op.type, ()))
             named = [each for it in attributes for each in (it.list.func if it.HasField("list") else [it.func])]
             for body, attribute in zip(operation.bodies, named, strict=True):
@@ -149,8 +149,12 @@ class Twin:
                 self._tapes.append((tap, bool(losses), list(own)))
         return definition.finish(children) if definition.must_run else None
 
-    def derivatives(self) -> list[Derivative]:
-        """Those of the latest call, one for each step. A step with several tapes has the last one's loss."""
+    def drain(self) -> tuple[dict[Any, deque[list[Any]]], list[Derivative]]:
+        """What each unrepeatable op gave in the latest call, and its derivatives."""
+        return {op: tap.drain() for op, tap in self._taps.items()}, self._derivatives()
+
+    def _derivatives(self) -> list[Derivative]:
+        """One for each step. A step with several tapes has the last one's loss."""
         found: list[Derivative] = []
         for tap, has_loss, keys in self._tapes:
             for at, values in enumerate(tap.drain()):

@@ -56,7 +56,7 @@ pub fn explain(call: &Node, kind: &str, compiled: &Compiled) -> Failure {
                 "{lead} So did the compiled code, on the same inputs and random draws. So the fault comes and goes, and no line of the program is at fault: suspect the hardware."
             );
             Failure::new("intermittent", text)
-                .advising("try another device. If it happens there too, suspect a race or unwritten memory in a kernel")
+                .advising("another device. If it happens there too, suspect a race or unwritten memory in a kernel")
         }
     }
 }

@@ -241,6 +241,17 @@ impl Case<'_> {
         Some(Judgement { suspect_id, suspect_device, ..judged(Verdict::Transient, Some(node.place()), [text]) })
     }
 
+    /// The recording has run failing compiled code again itself.
+    fn by_compiled_code(&self) -> Option<Judgement> {
+        let call = Node::get(self.rank, self.failure.as_ref()?.event)?;
+        call.run_again()?.repeat.as_ref().filter(|repeat| !repeat.recurs && !repeat.has_other_draws)?;
+        let text = "The recording ran this compiled code again at once, on the same device, inputs and random draws. It \
+            stayed finite, and so did its ops one by one.";
+        let (suspect_id, suspect_device) = (Some(call.id.0), Some(recorded_device(&call).to_owned()));
+        let evidence = [text.to_owned()].into_iter().chain(self.tallies());
+        Some(Judgement { suspect_id, suspect_device, ..judged(Verdict::Transient, Some(call.place()), evidence) })
+    }
+
     /// No replay that should give the recorded bits gave others, and no device always fails.
     fn by_default(&self) -> Judgement {
         let first = &self.by_device[0][0].replay;
@@ -294,6 +305,7 @@ impl Case<'_> {
         // On the engine a wrong bit outranks all else. PyTorch's bits may vary beside a failure that is real.
         let [first, second] =
             if self.is_engine { [Case::by_bits, Case::by_failure] } else { [Case::by_failure, Case::by_bits] };
-        first(self).or_else(|| second(self)).or_else(|| self.by_recheck()).unwrap_or_else(|| self.by_default())
+        let by_recording = || self.by_recheck().or_else(|| self.by_compiled_code());
+        first(self).or_else(|| second(self)).or_else(by_recording).unwrap_or_else(|| self.by_default())
     }
 }

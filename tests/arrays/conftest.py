@@ -1,0 +1,23 @@
+"""The tests of JAX and TensorFlow. `KERAS_BACKEND` says which of the two a run is for, since Keras takes only one."""
+
+import os
+
+import pytest
+
+BACKEND = os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+collect_ignore_glob = ["test_jax*" if BACKEND == "tensorflow" else "test_tensorflow*"]
+os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2" if BACKEND == "jax" else ""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run the long suites whole, not a seeded sample")
+
+
+@pytest.fixture(autouse=True)
+def fresh_start(tmp_path, monkeypatch):
+    import keras
+
+    monkeypatch.chdir(tmp_path)
+    keras.backend.clear_session(free_memory=False)
+    keras.mixed_precision.set_global_policy("float32")
+    keras.utils.set_random_seed(0)

@@ -1,0 +1,93 @@
+"""Keras on this run's backend."""
+
+import math
+import os
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+import gradtape
+from commands import ask, command, diagnosed, exported_script, line_of, python, recorded, script
+
+BACKEND = os.environ["KERAS_BACKEND"]
+X = np.random.default_rng(0).uniform(1, 2, size=(24, 3)).astype("float32")
+
+
+class Root(keras.layers.Layer):
+    def call(self, x):
+        return keras.ops.sqrt(keras.ops.sum(x * x, axis=1, keepdims=True))  # here
+
+
+def fitted(x=X, optimizer="adam", **options):
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(4, use_bias=False, name="first"), Root(name="root"), keras.layers.Dropout(0.1)]
+    model = keras.Sequential([keras.Input((3,)), *layers, keras.layers.Dense(1, name="last")], name="model")
+    model.compile(optimizer, "mse", **options)
+    return model, model.fit(x, x[:, 0], batch_size=4, shuffle=False, verbose=0).history["loss"]
+
+
+def with_row(row, value):
+    x = X.copy()
+    x[row] = value
+    return x
+
+
+def test_recording_changes_no_bit_and_the_summary_has_each_step():
+    found = []
+    trace = recorded(lambda: found.extend(fitted()))
+    (model, [mean]), (expected, _) = found, fitted()
+    assert all(map(np.array_equal, model.get_weights(), expected.get_weights()))
+    losses = [step.passes[-1].loss for step in trace.steps[:6]]
+    assert trace.info()["steps"] == 6 and np.mean(losses) == pytest.approx(mean, rel=1e-5)
+    [kernel] = ask("layers", "run.tape", "model/last/kernel")["parameters"]
+    assert kernel["weight_rms"][-1] == pytest.approx(math.sqrt(np.mean(expected.get_weights()[1] ** 2)), rel=1e-5)
+    assert any(kernel["update_ratio"])
+
+
+def test_the_script_of_a_failure_needs_only_its_framework():
+    answer = diagnosed(lambda: fitted(with_row(9, 0)))
+    assert (answer["step"], answer["phase"], answer["line"]) == (2, "backward", line_of(Root.call)), answer
+    assert "model/first/kernel" in answer["harm"] and {"jax": "jnp.", "tensorflow": "tf."}[BACKEND] in answer["advice"]
+    assert exported_script().startswith("AssertionError: ")
+    assert "torch" not in Path("repro.py").read_text()
+
+
+@pytest.mark.parametrize("method", ["predict", "evaluate"])
+def test_a_nan_outside_training_is_found(method):
+    model, _ = fitted()
+    x = with_row(5, 1e30)
+    answer = diagnosed(lambda: getattr(model, method)(*[x, x[:, 0]][: 1 + (method == "evaluate")], verbose=0))
+    assert (answer["verdict"], answer["line"], answer["mechanism"]) == ("nonfinite", line_of(Root.call), "overflow")
+
+
+def test_a_loss_scaler_that_skips_every_update_has_stalled():
+    x = np.concatenate([X, *[with_row(slice(None), 0)] * 2])
+    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(1e-3))
+    answer = diagnosed(lambda: fitted(x, optimizer))
+    assert (answer["verdict"], answer.get("line")) == ("nonfinite", line_of(Root.call)), answer
+    assert (answer["coverage"]["steps"], answer["coverage"]["skipped_updates"]) == (6, 12)
+
+
+def test_two_runs_are_compared_and_a_step_is_drawn():
+    for path, x in [("a.tape", X), ("b.tape", with_row(9, 0))]:
+        with gradtape.record(path, quiet=True):
+            fitted(x)
+    assert ask("diff", "a.tape", "b.tape")["step"] == 2
+    assert command("view", "b.tape", "--screenshot", "run.png").returncode == 0
+
+
+def test_the_command_records_a_program_with_no_pytorch_and_the_package_imports_no_framework():
+    code = "import sys, gradtape; print({'torch', 'jax', 'tensorflow', 'keras', 'numpy'} & sys.modules.keys())"
+    assert python("-c", code).stdout == "set()\n" and python("-c", "import torch").returncode == 1
+    script("""
+        import keras, numpy as np
+        model = keras.Sequential([keras.layers.Dense(1, kernel_initializer="ones", name="only")])
+        model.compile("sgd", "mse")
+        model.fit(np.float32([[1, 1], [3e38, 3e38]]), np.ones(2), batch_size=1, shuffle=False, verbose=0)
+    """)
+    done = command("record", "--python", sys.executable, "train.py")
+    assert done.returncode == 0 and "at step 1" in done.stderr and "train.py:3" in done.stderr, done.stderr
+    assert ask("info")["attempts"] == 1
