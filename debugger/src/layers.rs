@@ -146,7 +146,8 @@ impl Layer {
     /// `usual` is the median of the parameters' latest gradient norms.
     fn oddity(&self, usual: f32) -> Option<Oddity> {
         let [size, second, update] = &self.series;
-        let (gradient, is_trained) = (second, known(second).next().is_some());
+        // Compiled code may train a parameter and never show its gradient.
+        let (gradient, is_trained) = (second, known(second).next().is_some() || known(update).next_back() != Some(0.0));
         let first = known(size).next().unwrap_or(0.0).max(if self.is_parameter { 0.01 } else { 0.1 });
         let odd = [
             (Oddity::NotFinite, [size, second].iter().any(|series| known(series).next_back() == Some(f32::INFINITY))),

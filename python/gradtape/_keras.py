@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import gc
 import inspect
+import os
 import sys
 import traceback
 import weakref
@@ -17,11 +19,13 @@ from gradtape._patching import Function, wrapped
 LOSS_TOTAL, LOSS_COUNT = "loss/total", "loss/count"
 """Keras gives out only the mean of an epoch's losses, which these two variables make up."""
 LOSS_SCALES = ("/dynamic_scale", "current_loss_scale")
+_PLUMBING = tuple(os.path.join("keras", "src", part) for part in ("backend", "ops", "utils"))
 _BUILDERS = ("build_wrapper", "_maybe_build")
 
 
 class Layer(NamedTuple):
     kind: str
+    is_model: bool
     made_at: tuple[Frame, ...]
     """Empty if another layer made it, with no line of the user's."""
 
@@ -41,8 +45,27 @@ def backend() -> str | None:
     return keras.config.backend() if keras is not None and hasattr(keras, "config") else None
 
 
-def layer_named(name: str) -> Layer | None:
-    return _layers.get(name)
+def is_plumbing(file: str) -> bool:
+    """An op of `keras.ops` is the caller's own."""
+    return any(part in file for part in _PLUMBING)
+
+
+def is_layer(value: object) -> bool:
+    keras = sys.modules.get("keras")
+    return hasattr(keras, "Layer") and isinstance(value, keras.Layer)  # type: ignore[union-attr]
+
+
+def module_of(scopes: Sequence[str]) -> tuple[str, str] | None:
+    """Its path and class. Losses and optimizers open scopes too, and a model's own is open only on some backends."""
+    path = [name for name in scopes if name in _layers or not _layers]
+    if not (path and _layers):
+        return (".".join(path), "") if path else None
+    return ".".join(path[_layers[path[0]].is_model :]), _layers[path[-1]].kind
+
+
+def made_at(path: Sequence[str]) -> tuple[Frame, ...]:
+    """Of the innermost of these layers that has a line."""
+    return next((layer.made_at for name in reversed(path) if (layer := _layers.get(name)) and layer.made_at), ())
 
 
 def variable_of(value: Any) -> Variable | None:
@@ -70,8 +93,7 @@ def placed(frames: tuple[Frame, ...], path: Sequence[str]) -> tuple[Frame, ...]:
     end = next((at for at, frame in enumerate(frames) if _is_call(frame) or not frame.library), len(frames))
     if end < len(frames) and not frames[end].library:
         return frames
-    made = (layer.made_at for name in reversed(path) if (layer := _layers.get(name)) and layer.made_at)
-    return frames[:end] + next(made, frames[end:])
+    return frames[:end] + (made_at(path) or frames[end:])
 
 
 def _making_line() -> tuple[Frame, ...]:
@@ -84,11 +106,15 @@ def _making_line() -> tuple[Frame, ...]:
     return ()
 
 
+def _note_layer(layer: Any, line: tuple[Frame, ...]) -> None:
+    with contextlib.suppress(Exception):
+        _layers[layer.name] = Layer(type(layer).__name__, hasattr(type(layer), "fit"), line)
+
+
 def _watch_making(original: Function) -> Function:
     def make(layer: Any, *args: Any, **kwargs: Any) -> None:
         original(layer, *args, **kwargs)
-        with contextlib.suppress(Exception):
-            _layers[layer.name] = Layer(type(layer).__name__, _making_line())
+        _note_layer(layer, _making_line())
 
     # Keras reads a layer's configuration off this.
     make.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
@@ -96,11 +122,19 @@ def _watch_making(original: Function) -> Function:
 
 
 def _note_value(variable: Any) -> None:
-    value = variable._value
-    if value is not None and variable_of(value) is None:
-        key = id(value)
-        reference = weakref.ref(value, lambda _: _variables.pop(key, None))
-        _variables[key] = reference, Variable(variable.path, variable.trainable)
+    with contextlib.suppress(AttributeError, TypeError):
+        if (value := variable._value) is not None and variable_of(value) is None:
+            key = id(value)
+            reference = weakref.ref(value, lambda _: _variables.pop(key, None))
+            _variables[key] = reference, Variable(variable.path, variable.trainable)
+
+
+def _watch_first_value(original: Function) -> Function:
+    def initialize(variable: Any, *args: Any, **kwargs: Any) -> None:
+        original(variable, *args, **kwargs)
+        _note_value(variable)
+
+    return initialize
 
 
 def _watch_values(kind: type, undo: contextlib.ExitStack) -> None:
@@ -108,8 +142,7 @@ def _watch_values(kind: type, undo: contextlib.ExitStack) -> None:
     original = vars(kind)["value"]
 
     def value(variable: Any) -> Any:
-        with contextlib.suppress(AttributeError, TypeError):
-            _note_value(variable)
+        _note_value(variable)
         return original.fget(variable)
 
     kind.value = property(value, doc=original.__doc__)  # type: ignore[attr-defined]
@@ -120,9 +153,16 @@ def _patch(undo: contextlib.ExitStack, keras: ModuleType) -> None:
     """With a Keras that has moved these, layers only lose their lines and weights their names."""
     with contextlib.suppress(AttributeError, KeyError):
         undo.enter_context(wrapped(keras.layers.Layer, "__init__", _watch_making))
+        for found in gc.get_objects():
+            if keras.layers.Layer in type(found).__mro__ and found.name not in _layers:
+                _note_layer(found, ())
+            elif keras.Variable in type(found).__mro__:
+                _note_value(found)
         for kind in keras.Variable.__mro__:
             if "value" in vars(kind):
                 _watch_values(kind, undo)
+            if "_initialize" in vars(kind):
+                undo.enter_context(wrapped(kind, "_initialize", _watch_first_value))
 
 
 def install(undo: contextlib.ExitStack) -> None:

@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NoReturn, Protocol
 
 from gradtape import _endings, _native, _patching, _processes, _trials
@@ -37,7 +37,7 @@ class Recorder(Protocol):
 
 class Session(abc.ABC):
     recorder: Recorder
-    wrapped = staticmethod(_patching.wrapped)
+    wrapped: Callable[..., contextlib.AbstractContextManager[None]] = staticmethod(_patching.wrapped)
 
     def __init__(self, options: Options, *, dormant: bool = False, job: str | None = None) -> None:
         """A dormant one waits until its process trains. With `job`, this process began that, and speaks for it all."""

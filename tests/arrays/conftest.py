@@ -1,11 +1,11 @@
-"""The tests of JAX and TensorFlow. `KERAS_BACKEND` says which of the two a run is for, since Keras takes only one."""
+"""The tests of Keras, JAX and TensorFlow. `KERAS_BACKEND` says which framework a run is for, as Keras takes one."""
 
 import os
 
 import pytest
 
 BACKEND = os.environ.setdefault("KERAS_BACKEND", "tensorflow")
-collect_ignore_glob = ["test_jax*" if BACKEND == "tensorflow" else "test_tensorflow*"]
+collect_ignore_glob = [f"test_{name}*" for name in ("jax", "tensorflow") if name != BACKEND]
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2" if BACKEND == "jax" else ""
 
 

@@ -66,7 +66,8 @@ def test_a_device_measures_as_the_cpu_kernels_do(dtype):
     *figures, digest = JaxMemory(kept := jax.device_put(values, sharding)).statistics()
     assert kept.is_fully_addressable and f"{digest:016x}" == expected.digest
     assert figures == pytest.approx(
-        [getattr(expected, it) for it in ["nan", "pos_inf", "neg_inf", "zeros", "min", "max", "mean", "rms"]], abs=1e-6 * expected.rms
+        [getattr(expected, it) for it in ["nan", "pos_inf", "neg_inf", "zeros", "min", "max", "mean", "rms"]],
+        abs=1e-6 * expected.rms,
     )
 
 

@@ -36,23 +36,29 @@ def with_row(row, value):
 
 
 def test_recording_changes_no_bit_and_the_summary_has_each_step():
-    found = []
-    trace = recorded(lambda: found.extend(fitted()))
-    (model, [mean]), (expected, _) = found, fitted()
+    found, x = [], np.tile(X, (2, 1))
+    trace = recorded(lambda: found.extend(fitted(x)))
+    (model, [mean]), (expected, _) = found, fitted(x)
     assert all(map(np.array_equal, model.get_weights(), expected.get_weights()))
-    losses = [step.passes[-1].loss for step in trace.steps[:6]]
-    assert trace.info()["steps"] == 6 and np.mean(losses) == pytest.approx(mean, rel=1e-5)
+    losses = [step.passes[-1].loss for step in trace.steps[:12]]
+    assert trace.info()["steps"] == 12 and np.mean(losses) == pytest.approx(mean, rel=1e-5)
     [kernel] = ask("layers", "run.tape", "model/last/kernel")["parameters"]
     assert kernel["weight_rms"][-1] == pytest.approx(math.sqrt(np.mean(expected.get_weights()[1] ** 2)), rel=1e-5)
-    assert any(kernel["update_ratio"])
+    assert any(kernel["update_ratio"]) and trace.steps[0].passes[-1].gradient_norm > 0
+    layers = ask("layers")
+    assert {"first", "root", "last"} <= {it["name"] for it in layers["modules"]}
+    assert [(it["name"], it["odd"]) for it in layers["parameters"]] == [
+        (f"model/{name}", None) for name in ("first/kernel", "last/kernel", "last/bias")
+    ]
 
 
 def test_the_script_of_a_failure_needs_only_its_framework():
     answer = diagnosed(lambda: fitted(with_row(9, 0)))
     assert (answer["step"], answer["phase"], answer["line"]) == (2, "backward", line_of(Root.call)), answer
-    assert "model/first/kernel" in answer["harm"] and {"jax": "jnp.", "tensorflow": "tf."}[BACKEND] in answer["advice"]
+    assert "model/first/kernel" in answer["harm"] and answer["module"] == "root"
+    assert {"jax": "jnp.", "tensorflow": "tf.", "torch": ".clamp_min"}[BACKEND] in answer["advice"]
     assert exported_script().startswith("AssertionError: ")
-    assert "torch" not in Path("repro.py").read_text()
+    assert ("torch" in Path("repro.py").read_text()) == (BACKEND == "torch")
 
 
 @pytest.mark.parametrize("method", ["predict", "evaluate"])
@@ -79,9 +85,9 @@ def test_two_runs_are_compared_and_a_step_is_drawn():
     assert command("view", "b.tape", "--screenshot", "run.png").returncode == 0
 
 
-def test_the_command_records_a_program_with_no_pytorch_and_the_package_imports_no_framework():
+def test_the_command_records_a_program_with_no_other_framework_and_the_package_imports_no_framework():
     code = "import sys, gradtape; print({'torch', 'jax', 'tensorflow', 'keras', 'numpy'} & sys.modules.keys())"
-    assert python("-c", code).stdout == "set()\n" and python("-c", "import torch").returncode == 1
+    assert python("-c", code).stdout == "set()\n" and python("-c", "import torch").returncode == (BACKEND != "torch")
     script("""
         import keras, numpy as np
         model = keras.Sequential([keras.layers.Dense(1, kernel_initializer="ones", name="only")])

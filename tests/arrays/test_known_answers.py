@@ -1,4 +1,4 @@
-"""The runs in `tests/cases/jax` and `tests/cases/tensorflow`. Those in plain Keras run on either."""
+"""The runs in `tests/cases/jax` and `tests/cases/tensorflow`. Those in plain Keras run on each backend."""
 
 import os
 import runpy
@@ -11,7 +11,8 @@ from corpus import cases_in
 
 BACKEND = os.environ["KERAS_BACKEND"]
 IN_KERAS = ["ok_keras_mixed_precision", "keras_fp16_overflow", "ok_keras_convolutions"]
-CASES = cases_in(BACKEND) + [it for it in cases_in("tensorflow") if BACKEND == "jax" and it.script.stem in IN_KERAS]
+CASES = [it for it in cases_in("tensorflow") if BACKEND == "tensorflow" or it.script.stem in IN_KERAS]
+CASES += cases_in("jax") if BACKEND == "jax" else []
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.script.stem)

@@ -142,7 +142,8 @@ def test_a_device_measures_as_the_cpu_kernels_do(dtype):
     *figures, digest = _memory.DeviceMemory(values, holds=True).statistics()
     assert f"{digest:016x}" == expected.digest
     assert figures == pytest.approx(
-        [getattr(expected, it) for it in ["nan", "pos_inf", "neg_inf", "zeros", "min", "max", "mean", "rms"]], abs=1e-6 * expected.rms
+        [getattr(expected, it) for it in ["nan", "pos_inf", "neg_inf", "zeros", "min", "max", "mean", "rms"]],
+        abs=1e-6 * expected.rms,
     )
 
 

@@ -8,10 +8,10 @@ import tensorflow as tf
 from lowering import EDGES, assert_engine_agrees, floats, indices
 
 raw = tf.raw_ops
-UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Digamma Erf Erfc Erfinv Exp Expm1 Floor IsFinite IsInf IsNan
-    Lgamma Log Log1p Neg Reciprocal Round Rsqrt Sigmoid Sign Sin Sinh Sqrt Square Tan Tanh"""
-BINARY = """AddV2 Div DivNoNan Equal Greater GreaterEqual Less LessEqual Maximum Minimum Mul MulNoNan NotEqual Pow RealDiv
-    SquaredDifference Sub Xdivy Xlogy"""
+UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Digamma Erf Erfc Erfinv Exp Expm1 Floor IsFinite IsInf
+    IsNan Lgamma Log Log1p Neg Reciprocal Round Rsqrt Sigmoid Sign Sin Sinh Sqrt Square Tan Tanh"""
+BINARY = """AddV2 Div DivNoNan Equal Greater GreaterEqual Less LessEqual Maximum Minimum Mul MulNoNan NotEqual Pow
+    RealDiv SquaredDifference Sub Xdivy Xlogy"""
 PAIRS, IMAGES, VOLUMES = np.meshgrid(EDGES, EDGES), floats(2, 7, 6, 4), floats(1, 4, 5, 4, 2)
 
 

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import math
 from collections.abc import Sequence
 
 from gradtape._arrays._array import Array
@@ -83,10 +84,12 @@ class Call(abc.ABC):
         recorder.runs_again()
         with contextlib.suppress(StoppedError, CannotLowerError, MemoryError):
             outputs = self.run(ops, inputs)
+            if ops.gradient_squares:
+                recorder.gradient_norm_is(math.sqrt(sum(ops.gradient_squares.values())))
             # An op must have made each.
             own = (outputs[at] for at in self._results)
             results = [ops.clone(it) if it is not None and it.storage is None else it for it in own]
             if recorder.is_suspect(self.recorded) and all(it is None or is_finite(it.array) for it in results):
                 recurs = False if ops.has_other_draws else self.recurs()
-        recorder.ran_again(self.recorded, [it and it.view() for it in results], recurs, ops.has_other_draws)
+        recorder.ran_again(self.recorded, [it.view() if it else None for it in results], recurs, ops.has_other_draws)
         return ops.bad_gradient

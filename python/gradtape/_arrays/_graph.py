@@ -98,7 +98,7 @@ class Graph:
 
     def _matches(self, masks: dict[Node, int], outputs: Iterable[int], skipped: int) -> list[tuple[int, int]]:
         """Each output with an input of its kind that it depends on: that whose path ends most alike, else the next."""
-        alike = defaultdict(list)
+        alike = defaultdict[Hashable, list[int]](list)
         for at, port in enumerate(self.inputs):
             alike[port.kind] += [] if skipped >> at & 1 else [at]
         candidates = sorted(

@@ -79,7 +79,7 @@ def scanned(ops: Ops, name: str, x: Value, axis: int, is_reversed: bool, out: Va
 
 
 def contracted(
-    ops: Ops, a: Value, b: Value, summed: Sequence[Sequence[int]], batch: Sequence[Sequence[int]], out: Value
+    ops: Ops, a: Value, b: Value, out: Value, summed: Sequence[Sequence[int]], batch: Sequence[Sequence[int]]
 ) -> None:
     """`out` has the batch's axes, then the other free ones of `a`, then those of `b`."""
 

@@ -44,8 +44,8 @@ def _reducing(reduce: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, dim, keepdim, *_: reduce(x, tuple(dim), keepdims=keepdim)
 
 
-_UNARY = """abs acos acosh asin asinh atan atanh ceil cos cosh digamma erf erfc erfinv exp exp2 expm1 floor isnan lgamma log
-    log1p logical_not neg reciprocal relu round rsqrt sigmoid sign sin sinh sqrt tan tanh trunc"""
+_UNARY = """abs acos acosh asin asinh atan atanh ceil cos cosh digamma erf erfc erfinv exp exp2 expm1 floor isnan lgamma
+    log log1p logical_not neg reciprocal relu round rsqrt sigmoid sign sin sinh sqrt tan tanh trunc"""
 _BINARY = "add div eq fmod ge gt le lt mul ne remainder sub"
 _OTHER_BINARY = "atan2 floor_divide logical_and logical_or logical_xor maximum minimum xlogy"
 _NUMPY = {
@@ -66,7 +66,7 @@ _NUMPY = {
 
 
 def _pointwise(names: str, overload: str, parameters: tuple[str, ...]) -> dict[str, Part]:
-    computes = {name: _NUMPY.get(name, getattr(np, name, None)) for name in names.split()}
+    computes: dict[str, Any] = {name: _NUMPY.get(name, getattr(np, name, None)) for name in names.split()}
     return {name: Part(f"aten.{name}.{overload}", parameters, compute, True) for name, compute in computes.items()}
 
 

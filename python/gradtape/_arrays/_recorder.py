@@ -79,7 +79,8 @@ class Recorder:
         self._tell(lambda it: it.native.mark(text))
 
     def keep(self) -> None:
-        self._tell(lambda it: (it.native.keep(), it.step.look_closely()))
+        self._tell(lambda it: it.native.keep())
+        self._tell(lambda it: it.step.look_closely())
 
     def raised(self, kind: str, message: str, frames: Frames, caught: bool, /) -> None:
         # A framework may add a heading to an op's message.

@@ -56,8 +56,7 @@ class Sites:
             node.frames + (() if is_whole else caller.frames),
             (() if node is caller else caller.path) + node.path,
         )
-        layer = _keras.layer_named(path[-1]) if path else None
-        module = (".".join(path), layer.kind if layer else "") if path else None
+        module = _keras.module_of(path)
         return Site(op, self._stack(_keras.placed(frames, path)), module, phase, None, node.is_recomputed, is_again)
 
     def of(self, node: Node, op: Op | None = None) -> int:

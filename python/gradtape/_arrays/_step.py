@@ -248,7 +248,7 @@ class Step:
         pending, self._pending = self._pending, None
         if pending is None:
             return
-        self._recorder.update_is_checked(pending.is_skipped, self._bad_gradient and self._bad_gradient.view())
+        self._recorder.update_is_checked(pending.is_skipped, self._bad_gradient.view() if self._bad_gradient else None)
         is_sure = [
             role != BUFFER or it.old.role or it.old.variable or it.new in (given or ()) for it, role in pending.updates
         ]

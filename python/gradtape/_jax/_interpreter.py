@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
+from gradtape._arrays._graph import OPTIMIZER
 from gradtape._arrays._ops import Ops
 from gradtape._arrays._value import Value
 from gradtape._jax import _primitives
@@ -143,8 +144,12 @@ def run(ops: Ops, block: Block, inputs: Sequence[Value]) -> list[Value]:
         )
 
     for equation in block.equations:
-        own = equation.own
-        values.update(zip(own.outvars, _equation(ops, equation, [read(it) for it in own.invars]), strict=True))
+        own, node = equation.own, equation.node
+        given = [read(it) for it in own.invars]
+        if node.phase == OPTIMIZER and not equation.bodies:
+            for source, value in zip(node.inputs, given, strict=True):
+                ops.optimizer_reads(source, value)
+        values.update(zip(own.outvars, _equation(ops, equation, given), strict=True))
         for variable in equation.last_uses:
             del values[variable]
     return [read(it) for it in jaxpr.outvars]

@@ -26,7 +26,7 @@ _SPARE_SHARE = 0.5
 """A copy stays on its device only if it takes at most this part of what is free there at the program's peak."""
 
 
-@jax.jit
+@jax.jit  # type: ignore[untyped-decorator]
 def _sums(array: Any) -> Any:
     flat, size = array.ravel(), array.dtype.itemsize
     bits = flat if array.dtype == bool else jax.lax.bitcast_convert_type(flat, jnp.dtype(f"int{8 * size}"))

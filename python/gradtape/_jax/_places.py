@@ -13,11 +13,11 @@ from jax._src.source_info_util import Scope, SourceInfo, Transform
 from jax._src.source_info_util import _source_info_context as state
 
 import gradtape
+from gradtape import _keras
 from gradtape._lines import Frame, describe_line
 from gradtape._patching import Function, wrapped
 
 _PLUMBING = (os.path.dirname(jax.__file__) + os.sep, os.path.dirname(gradtape.__file__) + os.sep, "<frozen ")
-_KERAS_PLUMBING = tuple(os.path.join("keras", "src", part) for part in ("backend", "ops", "utils"))
 
 
 class Place(NamedTuple):
@@ -39,7 +39,7 @@ class Place(NamedTuple):
 
 @functools.cache
 def is_plumbing(file: str) -> bool:
-    return file.startswith(_PLUMBING) or any(part in file for part in _KERAS_PLUMBING)
+    return file.startswith(_PLUMBING) or _keras.is_plumbing(file)
 
 
 @functools.lru_cache(maxsize=1 << 14)

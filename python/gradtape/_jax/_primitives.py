@@ -264,7 +264,7 @@ _LOWERINGS: dict[str, Callable[..., object]] = {
     "cumprod": lambda op, out, x: _lowerings.scanned(
         op.ops, "cumprod", x, op.params["axis"], op.params["reverse"], out
     ),
-    "dot_general": lambda op, out, a, b: _lowerings.contracted(op.ops, a, b, *op.params["dimension_numbers"], out),
+    "dot_general": lambda op, out, a, b: _lowerings.contracted(op.ops, a, b, out, *op.params["dimension_numbers"]),
     "conv_general_dilated": _convolution,
     "select_and_scatter_add": _pooling_backward,
     "concatenate": lambda op, out, *parts: op.ops.cat(list(parts), op.params["dimension"], out=out),

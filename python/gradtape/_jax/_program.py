@@ -87,11 +87,8 @@ class Program:
 
     def _block(self, closed: Any, inputs: Sequence[Node], outer: Place) -> tuple[Block, list[Node]]:
         jaxpr = getattr(closed, "jaxpr", closed)
-        block, makers, readers = (
-            Block(jaxpr, getattr(closed, "consts", ())),
-            dict(zip(jaxpr.invars, inputs, strict=True)),
-            {},
-        )
+        block, makers = Block(jaxpr, getattr(closed, "consts", ())), dict(zip(jaxpr.invars, inputs, strict=True))
+        readers: dict[Any, Equation] = {}
 
         def maker(variable: Any) -> Node:
             return Node(None) if isinstance(variable, Literal) or variable not in makers else makers[variable]

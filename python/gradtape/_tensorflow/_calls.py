@@ -59,12 +59,8 @@ class Call(_call.Call):
         function, interpreter = self.function, Interpreter(ops, self.tapped, self.function.loss)
         given = [Variable(value) if is_it else value for value, is_it in zip(inputs, self._is_variable, strict=True)]
         outputs = [it if isinstance(it, Value) else None for it in interpreter.run(function.block, given)]
-        return [
-            *outputs,
-            *(given[at].value for at in function.written),
-            *interpreter.losses[self.failing : self.failing + 1],
-            None,
-        ]  # type: ignore[union-attr]
+        written = (it.value for at in function.written if isinstance(it := given[at], Variable))
+        return [*outputs, *written, *interpreter.losses[self.failing : self.failing + 1], None]
 
     def recurs(self) -> bool | None:
         if any(it.is_unrepeatable for block in self.function.block.all_blocks() for it in block.operations):

@@ -72,10 +72,10 @@ class Eager:
 
     def _array_of(self, opened: Open, tensor: Any) -> Array | None:
         """`None` for a shape or a number that no op has made."""
-        if (array := opened.arrays.get(tensor)) is None and _memory.is_plain(tensor):
-            if tensor.shape.num_elements() > (1 if tensor.dtype.is_floating else 8):
-                return opened.arrays.add(tensor, Array(opened.native, _memory.memory_of(tensor)))
-        return array
+        if (array := opened.arrays.get(tensor)) is not None or not _memory.is_plain(tensor):
+            return array
+        is_data = tensor.shape.num_elements() > (1 if tensor.dtype.is_floating else 8)
+        return opened.arrays.add(tensor, Array(opened.native, _memory.memory_of(tensor))) if is_data else None
 
     def _record(
         self, opened: Open, name: str, inputs: Sequence[Any], attributes: dict[str, Any], outputs: Sequence[Any]
@@ -104,13 +104,13 @@ class Eager:
         node = self._node(name, BACKWARD if _tracing.now.is_backward else OPTIMIZER if is_of_gradients else FORWARD)
         ops = Ops(opened.native, self._sites_of(opened)).at(node)
         made = [
-            it.storage and Array(opened.native, Memory.of(it.array), it.storage)
+            Array(opened.native, Memory.of(it.array), it.storage) if it.storage else None
             for it in ops.record(values, results, self._lowering(name, Kernel(ops, attributes), values))
         ]
-        for array, tensor in zip(made, [*outputs, *(handle for handle, _ in written)], strict=True):
-            if array is not None:
-                array.is_of_gradients = is_of_gradients
-                opened.arrays.add(tensor, array)
+        for new, tensor in zip(made, [*outputs, *(handle for handle, _ in written)], strict=True):
+            if new is not None:
+                new.is_of_gradients = is_of_gradients
+                opened.arrays.add(tensor, new)
         for array in (it for it in arrays + made if it and self.tapes):
             self._users.setdefault(array, {})[name] = node
         for (_, old), new in zip(written, made[len(outputs) :], strict=True):

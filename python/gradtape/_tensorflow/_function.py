@@ -172,7 +172,8 @@ class Function:
             is_xla or ("_XlaMustCompile" in attributes and attributes["_XlaMustCompile"].b),
         )
         sources = {tensor.op: [source] for tensor, source in zip(graph.inputs, inputs, strict=True)}
-        operations, readers = {}, {}
+        operations: dict[Any, Operation] = {}
+        readers: dict[Any, Operation] = {}
         for op in _in_order(graph):
             operations[op], sources[op] = self._operation(
                 op, [sources[it.op][it.value_index] for it in op.inputs], block
@@ -196,15 +197,13 @@ class Function:
             at: self._port(writer) for at, writer in self._writers.items() if any(it.variable == at for it in inputs)
         }
         before, self._writers = self._writers, self._writers | carried
-        blocks, (_, outputs) = zip(
-            self._block(test, ports, is_xla=is_xla), self._block(body, ports, is_xla=is_xla), strict=True
-        )
+        (first, _), (second, outputs) = (self._block(it, ports, is_xla=is_xla) for it in (test, body))
         for port, output in zip(ports, outputs, strict=True):
             port.node.inputs.append(output.node)
-        for at, port in carried.items():
-            port.inputs.append(self._writers[at])
-            self._writers[at] = before[at] if self._writers[at] is port else self._writers[at]
-        return list(blocks), outputs
+        for at, entry in carried.items():
+            entry.inputs.append(self._writers[at])
+            self._writers[at] = before[at] if self._writers[at] is entry else self._writers[at]
+        return [first, second], outputs
 
     def _choice(self, op: Any, inputs: list[_Source], is_xla: bool) -> tuple[list[Block], list[_Source]]:
         blocks, each = zip(*(self._block(body, inputs[1:], is_xla=is_xla) for body in self._bodies(op)), strict=True)

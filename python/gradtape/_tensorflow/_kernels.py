@@ -22,8 +22,9 @@ SAME = {"EnsureShape", "Identity", "IdentityN", "NoOp", "PreventGradient", "Snap
 DRAWS_BESIDES = {"StatelessTruncatedNormal", "StatelessTruncatedNormalV2", "StatelessMultinomial", "StatelessShuffle"}
 """The random ops with no `Random` in their names."""
 
-_SAME_NAMES = """Abs Acos Acosh Add Asin Asinh Atan Atan2 Atanh Ceil Cos Cosh Erf Erfc Erfinv Exp Expm1 Floor IsNan Lgamma
-    Log Log1p Maximum Minimum Mul Neg Pow Reciprocal Relu Round Rsqrt Sigmoid Sin Sinh Softplus Sqrt Sub Tan Tanh"""
+_SAME_NAMES = """Abs Acos Acosh Add Asin Asinh Atan Atan2 Atanh Ceil Cos Cosh Erf Erfc Erfinv Exp Expm1 Floor IsNan
+    Lgamma Log Log1p Maximum Minimum Mul Neg Pow Reciprocal Relu Round Rsqrt Sigmoid Sin Sinh Softplus Sqrt Sub Tan
+    Tanh"""
 _POINTWISE = {name: name.lower() for name in _SAME_NAMES.split()} | {
     "AddV2": "add",
     "AssignAddVariableOp": "add",
@@ -165,9 +166,9 @@ def _matmul(op: Kernel, out: Value, a: Value, b: Value) -> None:
     if a.dtype.kind == "c" and any(flips):
         raise CannotLowerError
     if len(b.shape) == 2 and not flips[0]:
-        return _lowerings.contracted(op.ops, a, b, [[rank - 1], [int(flips[1])]], [[], []], out)
+        return _lowerings.contracted(op.ops, a, b, out, [[rank - 1], [int(flips[1])]], [[], []])
     a, b = (it.expanded(out.shape[:-2] + it.shape[-2:]) for it in (a, b))
-    return _lowerings.contracted(op.ops, a, b, [[rank - 1 - flips[0]], [rank - 2 + flips[1]]], [batch, batch], out)
+    return _lowerings.contracted(op.ops, a, b, out, [[rank - 1 - flips[0]], [rank - 2 + flips[1]]], [batch, batch])
 
 
 def _einsum(op: Kernel, out: Value, *inputs: Value) -> None:
@@ -201,9 +202,9 @@ def _einsum(op: Kernel, out: Value, *inputs: Value) -> None:
         )
     (a, left), (b, right) = sides
     summed, batch = ([it for it in left if it in right and (it in result) == is_kept] for is_kept in (False, True))
-    order = batch + [it for it in left if it not in right] + [it for it in right if it not in left]
+    letters = batch + [it for it in left if it not in right] + [it for it in right if it not in left]
     axes = [[[side.index(it) for it in group] for side in (left, right)] for group in (summed, batch)]
-    _lowerings.contracted(op.ops, a, b, axes[0], axes[1], out.transposed([result.index(it) for it in order]))
+    _lowerings.contracted(op.ops, a, b, out.transposed([result.index(it) for it in letters]), *axes)
 
 
 def _select(op: Kernel, out: Value, test: Value, a: Value, b: Value) -> None:

@@ -218,6 +218,11 @@ def _batch_norm_gradient(op: Kernel, *values: Value) -> None:
     ops.cast(ops.mul(gradient, wide(ops.mul(scale, spread))), for_x.dtype, out=for_x)
 
 
+_CONVOLUTIONS: dict[str, Callable[..., None]] = {
+    "": _convolution,
+    "BackpropInput": _convolution_for_input,
+    "BackpropFilter": _convolution_for_kernel,
+}
 LOWERINGS: dict[str, Callable[..., object]] = {
     "BiasAdd": lambda op, out, x, bias: op.ops.add(x, _per_channel(op, x, bias), out=out),
     "BiasAddGrad": lambda op, out, gradient: reduced(op.ops, "sum", gradient, _other_axes(op, gradient), out),
@@ -253,11 +258,7 @@ LOWERINGS: dict[str, Callable[..., object]] = {
     **{
         f"{name}{part}{version * bool(part)}": functools.partial(lower, name.startswith("Depthwise"))
         for name, version in {"Conv2D": "", "Conv3D": "V2", "DepthwiseConv2dNative": ""}.items()
-        for part, lower in {
-            "": _convolution,
-            "BackpropInput": _convolution_for_input,
-            "BackpropFilter": _convolution_for_kernel,
-        }.items()
+        for part, lower in _CONVOLUTIONS.items()
     },
     **dict.fromkeys(["MaxPool", "MaxPool3D"], _max_pool),
     **dict.fromkeys(["MaxPoolGrad", "MaxPool3DGrad"], _max_pool_gradient),

@@ -18,7 +18,6 @@ from gradtape import _keras
 from gradtape._patching import Function, wrapped
 
 _PLUMBING = (os.path.dirname(tf.__file__) + os.sep, os.path.dirname(gradtape.__file__) + os.sep, "<frozen ")
-_KERAS_PLUMBING = tuple(os.path.join("keras", "src", part) for part in ("backend", "ops", "utils"))
 _FORWARD = "gradtape_forward"
 
 
@@ -47,7 +46,7 @@ now = Now()
 
 @functools.cache
 def is_plumbing(file: str) -> bool:
-    return file.startswith(_PLUMBING) or any(part in file for part in _KERAS_PLUMBING)
+    return file.startswith(_PLUMBING) or _keras.is_plumbing(file)
 
 
 def notes_of(op: Any) -> Notes | None:

@@ -1,4 +1,4 @@
-"""A copy of a function that also sets aside what a call would not show: its draws, batches, losses and gradients' norms.
+"""A copy of a function that also sets aside what a call would not show: draws, batches, losses and gradients' norms.
 
 The copy computes the same. Each tap is a `Stage` op, which works inside loops and branches too. XLA has no such op.
 """
@@ -8,7 +8,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import tensorflow as tf
 from tensorflow.python.eager import context
@@ -60,7 +60,7 @@ class _Definition:
     """Of one block, while taps are added."""
 
     def __init__(self, block: Block) -> None:
-        self._original: Any = block.function()
+        self._original = cast(Any, block.function())
         self.own = copy.deepcopy(self._original.cached_definition)
         self.own.signature.name += f"_tapped_{next(_numbers)}"
         self.nodes = {node.name: node for node in self.own.node_def}
@@ -77,7 +77,7 @@ class _Definition:
 
     @staticmethod
     def name_of(tensor: Any) -> str:
-        return list(_output_names(tensor.op))[tensor.value_index]
+        return str(list(_output_names(tensor.op))[tensor.value_index])
 
     def half_squares(self, tensor: Any) -> str:
         name = self.name_of(tensor)

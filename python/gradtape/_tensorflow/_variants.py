@@ -30,7 +30,7 @@ def _item(items: TensorList, item: Any, shape: Value, op: Any) -> Any:
     dtype = op.get_attr("element_dtype")
     if not dtype.is_numeric and not dtype.is_bool:
         return TensorList((), np.asarray(-1))
-    shapes = [it.shape for it in items.items if it is not None][:1] + [shape.array, items.shape]
+    shapes = [*[it.shape for it in items.items if it is not None][:1], shape.array, items.shape]
     if (known := next((it for it in shapes if np.ndim(it) == 1 and min(it, default=0) >= 0), None)) is None:
         raise CannotLowerError
     return Value(np.zeros((), dtype.as_numpy_dtype)).expanded([int(size) for size in known])

@@ -4,6 +4,7 @@ import dis
 from functools import lru_cache
 from types import CodeType, FrameType
 
+from gradtape import _keras
 from gradtape._lines import Frame, describe_line
 
 _MARKS = {
@@ -14,6 +15,11 @@ _MARKS = {
     ("torch.amp.grad_scaler", None): "scaler",
     ("torch.distributed.fsdp.sharded_grad_scaler", None): "scaler",
     ("torch.utils.checkpoint", None): "checkpoint",
+    ("keras.src.optimizers.base_optimizer", "apply"): "optimizer",
+    ("keras.src.layers.layer", "__call__"): "layer",
+    ("keras.src.optimizers.loss_scale_optimizer", None): "scaler",
+    ("gradtape._keras", None): "plumbing",
+    ("gradtape._torch._keras_optimizers", None): "plumbing",
     ("gradtape._torch._optimizers", "closure_of_the_program"): "closure",
     ("gradtape._torch._hooks", None): "plumbing",
     ("gradtape._torch._optimizers", None): "plumbing",
@@ -52,6 +58,8 @@ def forget_code() -> None:
 
 def _mark(frame: FrameType) -> str:
     module = str(frame.f_globals.get("__name__"))
+    if _keras.is_plumbing(frame.f_code.co_filename):
+        return "plumbing"
     return _MARKS.get((module, frame.f_code.co_name)) or _MARKS.get((module, None), "")
 
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from gradtape._machine import main_memory
+
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}
 # Apple's backend has meant the same by these, and "1EB" is the most that PyTorch names.
 _OTHER_UNITS = {"KB": 1 << 10, "MB": 1 << 20, "GB": 1 << 30, "EB": 1 << 60}

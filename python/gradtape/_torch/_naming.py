@@ -4,12 +4,15 @@ import gc
 import time
 import weakref
 from types import FrameType
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gradtape import _keras
+from gradtape._lines import Frame
 from gradtape._torch._tensors import inner_tensors
 
 MODULE_CALL_CODE = nn.Module._wrapped_call_impl.__code__
@@ -61,6 +64,9 @@ class Naming:
 
         Returns whether any module got a new name, and each tensor with whether it is a parameter, and its name.
         """
+        if _keras.is_layer(called):
+            variables = (it for it in cast(Any, called).variables if it.trainable or it.shape)
+            return False, [(it.value, it.trainable, it.path) for it in variables]
         top = called if called in self._paths else self._outermost(called)
         renamed, members = False, []
         for path, module in top.named_modules(prefix=self._paths.get(top, "")):
@@ -79,8 +85,13 @@ class Naming:
                 self._sharded[name] = self._parameters[id(tensor)]
         return renamed, tensors
 
-    def name_module(self, module: nn.Module, frame: FrameType | None) -> tuple[str, str] | None:
-        """Its path and class. One that belongs to no model counts as part of the module that called it."""
+    def name_module(self, module: nn.Module, frame: FrameType | None) -> tuple[str, str, tuple[Frame, ...]] | None:
+        """Its path, its class, and for a layer of Keras the line that made it.
+
+        One that belongs to no model counts as part of the module that called it.
+        """
+        if _keras.is_layer(module) and (own := _keras.module_of(scopes := _keras.running_layers())):
+            return *own, _keras.made_at(scopes)
         call = frame and frame.f_back
         place = call and (call.f_code, call.f_lasti, type(module).__name__)
         while module not in self._paths and frame is not None:
@@ -92,7 +103,7 @@ class Naming:
                     self._places_of_strays.add(place)
                     module = caller
             frame = frame.f_back
-        return (self._paths[module], type(module).__name__) if module in self._paths else None
+        return (self._paths[module], type(module).__name__, ()) if module in self._paths else None
 
     def _name_if_inside(self, module: nn.Module, caller: nn.Module) -> None:
         attribute = next((attribute for attribute, child in caller._modules.items() if child is module), None)
@@ -105,11 +116,14 @@ class Naming:
         owner = self._paths.get(module) or ("" if module._modules else type(module).__name__)
         return f"{owner}.{attribute}".lstrip(".")
 
-    def name_parameter(self, parameter: torch.Tensor) -> str:
+    def name_parameter(self, parameter: torch.Tensor) -> tuple[str, bool] | None:
+        """Also whether it is one, since Keras makes every variable a `Parameter`. `None` for a metric or a count."""
+        if variable := _keras.variable_of(parameter):
+            return (variable.path, variable.is_trainable) if variable.is_trainable or parameter.ndim else None
         if not _is_member(parameter, self._parameters.get(id(parameter))):
             # All of them, since a whole block's are put in place together.
             for member in self._sharded.values():
                 if (module := member[0]()) is not None:
                     self._parameters[id(module._parameters.get(member[1]))] = member
         known = self._parameters.get(id(parameter))
-        return known[2] if known and _is_member(parameter, known) else ""
+        return known[2] if known and _is_member(parameter, known) else "", True

@@ -153,7 +153,7 @@ class Optimizers:
             known.labelled = id(states), len(states)
             for parameter, state in states.items():
                 if isinstance(parameter, torch.Tensor) and isinstance(state, dict):
-                    name = self._session.naming.name_parameter(parameter) or "a parameter"
+                    name = (self._session.naming.name_parameter(parameter) or [""])[0] or "a parameter"
                     for key, value in state.items():
                         tensors += [
                             (it, f"{key} of {name}") for it in _tensors.inner_tensors(value) if torch.is_tensor(it)

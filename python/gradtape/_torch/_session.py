@@ -12,6 +12,7 @@ from gradtape._torch._bridge import Bridge
 from gradtape._torch._compiled import _compiler
 from gradtape._torch._compiled._calls import Calls
 from gradtape._torch._compiled._cuda_graphs import CudaGraphs
+from gradtape._torch._keras_optimizers import KerasOptimizers
 from gradtape._torch._mode import RecordingMode
 from gradtape._torch._naming import Naming
 from gradtape._torch._optimizers import Optimizers
@@ -44,6 +45,7 @@ class Session(_session.Session):
             self.notice("torch.compile is off for this run, as asked, so that every op is recorded.")
         _hooks.install(self, undo)
         self.optimizers.install(undo)
+        KerasOptimizers(self).install(undo)
         Samples(self).install(undo)
         _compiler.install(self, undo)
         self.cuda_graphs.install(undo)
@@ -51,7 +53,7 @@ class Session(_session.Session):
         undo.callback(_frames.forget_code)
         undo.callback(self._release_allocator)
         undo.enter_context(self.mode.on_this_thread())
-        undo.callback(lambda: self._watchdog and self._watchdog.stop())
+        undo.callback(lambda: self._watchdog.stop() if self._watchdog else None)
 
     def _environment(self) -> dict[str, str]:
         return _environment.describe(self.options.memory_limit)

@@ -176,6 +176,10 @@ impl ArrayRecorder {
         self.tell(py, |recording, _| recording.loss_is(loss, scale))
     }
 
+    fn gradient_norm_is(&self, py: Python<'_>, norm: f64) -> PyResult<()> {
+        self.tell(py, |recording, _| recording.gradient_norm_is(norm))
+    }
+
     fn gradient(&self, parameter: Option<&Bound<'_, ArrayView>>, view: &Bound<'_, ArrayView>) -> PyResult<()> {
         self.tell(view.py(), |recording, host| recording.gradient(parameter.map(operand), operand(view), host))
     }

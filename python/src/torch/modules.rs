@@ -2,6 +2,7 @@
 
 use super::address;
 use super::context::Context;
+use super::places::{Line, Stack, intern_frame};
 use super::tensors::Tensors;
 use gradtape_recorder::format::{Module, Name, NameId};
 use pyo3::intern;
@@ -25,6 +26,8 @@ pub(super) struct Modules {
     known: FxHashMap<usize, Known>,
     /// By the address of a call's frame, for as long as that has the mark.
     calls: FxHashMap<usize, Option<NameId>>,
+    /// The frames that made Keras's layers, by the layers' names.
+    made_at: FxHashMap<NameId, Vec<NameId>>,
 }
 
 /// Reading a frame's variables is slow. Frames reuse addresses and must not be held, so one that has been read gets a
@@ -69,11 +72,25 @@ impl Modules {
         adopted: Option<u64>,
         cx: &mut Context<'_, 'py>,
     ) -> PyResult<Option<NameId>> {
-        let found: Option<(String, String)> = cx.ask("name_module", (module, frame))?.extract()?;
-        let name = found.map(|(path, class)| cx.recording.intern(Name::Module(Module { path, class })));
+        let found: Option<(String, String, Vec<Line>)> = cx.ask("name_module", (module, frame))?.extract()?;
+        let name = found.map(|(path, class, made_at)| {
+            let name = cx.recording.intern(Name::Module(Module { path, class }));
+            if !made_at.is_empty() {
+                self.made_at.insert(name, made_at.into_iter().map(|line| intern_frame(line, cx).0).collect());
+            }
+            name
+        });
         self.known
             .insert(address(module), Known { reference: PyWeakrefReference::new(module)?.unbind(), name, adopted });
         Ok(name)
+    }
+
+    /// An op of one of Keras's own layers is at the line that made the layer, since no line of the user's calls it.
+    pub fn placed(&self, stack: &Stack, module: Option<NameId>, cx: &mut Context) -> Option<NameId> {
+        let (inside, made_at) = (stack.inside_layer?, self.made_at.get(&module?)?);
+        let Name::Stack(frames) = cx.recording.names().get(stack.id)? else { return None };
+        let frames = [frames.get(..inside)?, made_at].concat();
+        Some(cx.recording.intern(Name::Stack(frames)))
     }
 
     /// Tells the recording of an outermost module call, at the first op that it runs.

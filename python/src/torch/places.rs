@@ -20,6 +20,8 @@ pub(super) struct Stack {
     pub in_optimizer: bool,
     pub in_scaler: bool,
     pub in_checkpoint: bool,
+    /// How many frames lie inside the call of a Keras layer, if none of them is the user's.
+    pub inside_layer: Option<usize>,
 }
 
 #[derive(Default)]
@@ -90,6 +92,10 @@ impl Places {
                 "optimizer" | "compiled optimizer" => stack.in_optimizer |= !in_closure,
                 "scaler" => stack.in_scaler |= !in_closure && !stack.in_optimizer,
                 "checkpoint" => stack.in_checkpoint = true,
+                "layer" if stack.inside_layer.is_none() => {
+                    let is_library = |&id: &NameId| cx.recording.names().frame(id).is_some_and(|frame| frame.library);
+                    stack.inside_layer = ids.iter().all(is_library).then_some(ids.len());
+                }
                 "infinity" => spells_infinity |= ids.is_empty(),
                 _ => {}
             }
@@ -112,8 +118,15 @@ fn describe<'py>(
     line: &Bound<'py, PyAny>,
     cx: &mut Context<'_, 'py>,
 ) -> PyResult<(NameId, String)> {
-    let (file, line, function, source, library, mark) = cx.ask("describe_frame", (frame, line))?.extract()?;
-    Ok((cx.recording.intern(Name::Frame(Frame { file, line, function, source, library })), mark))
+    Ok(intern_frame(cx.ask("describe_frame", (frame, line))?.extract()?, cx))
+}
+
+/// A `Frame` of `_lines.py`.
+pub(super) type Line = (String, u32, String, String, bool, String);
+
+pub(super) fn intern_frame(line: Line, cx: &mut Context) -> (NameId, String) {
+    let (file, line, function, source, library, mark) = line;
+    (cx.recording.intern(Name::Frame(Frame { file, line, function, source, library })), mark)
 }
 
 /// With their line numbers, innermost first.

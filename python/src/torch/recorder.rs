@@ -230,6 +230,15 @@ impl Recorder {
         })
     }
 
+    /// A scaler that is not PyTorch's has looked at the gradients, and skips the update if it found a `bad` one.
+    fn update_is_checked(&self, bad: Bound<'_, PyAny>) -> PyResult<()> {
+        self.0.act(bad.py(), |Parts { tensors, .. }, cx| {
+            let bad = tensors.values_among(&[bad], cx)?.pop();
+            cx.with_host(|recording, host| recording.update_is_checked(bad.is_some(), bad, host));
+            Ok(())
+        })
+    }
+
     /// The number of an optimizer that the program is making here, or else has made.
     fn optimizer_made(&self, py: Python<'_>, is_made_here: bool) -> PyResult<Option<u32>> {
         self.0.record(py, |Parts { ops, tensors, .. }, cx| {

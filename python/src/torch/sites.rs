@@ -59,7 +59,7 @@ impl Sites {
         let site = Site {
             op,
             phase,
-            stack: place.stack.id,
+            stack: self.modules.placed(&place.stack, module, cx).unwrap_or(place.stack.id),
             module,
             node: node.as_ref().map(|node| node.name),
             forward: linked.or(autograd.backward_site()).filter(|_| in_backward),

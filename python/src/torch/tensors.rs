@@ -107,7 +107,11 @@ impl Tensors {
             operand.conjugated = tensor.call_method0(intern!(py, "is_conj"))?.is_truthy()?;
             operand.negated = tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?;
         }
-        if cx.recording.role(handle) != Some(Role::Parameter) && bridge.is_parameter(tensor) {
+        let role = cx.recording.role(handle);
+        if role != Some(Role::Parameter)
+            && bridge.is_parameter(tensor)
+            && (role.is_none() || tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?)
+        {
             self.name_parameter(tensor, operand.clone(), cx)?;
         }
         Ok(Some(operand))
@@ -144,8 +148,11 @@ impl Tensors {
         operand: Operand,
         cx: &mut Context<'_, 'py>,
     ) -> PyResult<()> {
-        let name: String = cx.ask("name_parameter", (parameter,))?.extract()?;
-        if name.is_empty() || self.is_adopting {
+        let named: Option<(String, bool)> = cx.ask("name_parameter", (parameter,))?.extract()?;
+        let Some((name, is_parameter)) = named else { return Ok(()) };
+        if !is_parameter {
+            cx.recording.label(operand, Role::OptimizerState, &name);
+        } else if name.is_empty() || self.is_adopting {
             cx.recording.label(operand, Role::Parameter, &name);
         } else {
             self.moves += 1;

@@ -109,6 +109,7 @@ pub(super) enum Note {
         loss: Option<f64>,
         scale: Option<f64>,
     },
+    GradientNorm(f64),
     RanAgain {
         call: OpNumber,
         results: Vec<Option<Operand>>,

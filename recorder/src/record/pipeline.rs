@@ -270,6 +270,7 @@ impl Pipeline {
                 journal.summarise(Summary::Variable(format::Variable { before, name, tensors, sample }));
             }
             Note::Loss { loss, scale } => self.steps.loss_is(loss, scale),
+            Note::GradientNorm(norm) => self.steps.gradient_norm_is(norm),
             Note::RunsAgain => self.again = RunAgain { first_event: before, ..RunAgain::default() },
             Note::RanAgain { call, results, repeat } => {
                 let Some(call) = self.op_ids.get(Some(call)) else { return };

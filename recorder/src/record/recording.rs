@@ -448,6 +448,11 @@ impl Recording {
         self.note(Note::Loss { loss, scale });
     }
 
+    /// For a pass that delivers no gradient, since compiled code keeps them to itself. It includes the loss's scale.
+    pub fn gradient_norm_is(&mut self, norm: f64) {
+        self.note(Note::GradientNorm(norm));
+    }
+
     /// Backward has delivered a gradient: into `parameter`, or else to the program.
     pub fn gradient(&mut self, parameter: Option<Operand>, view: Operand, host: &mut dyn Host) {
         if let Some(unnamed) = parameter.as_ref().filter(|parameter| self.role(parameter.storage).is_none()) {

@@ -1,7 +1,6 @@
 """Trains a small image classifier with batch norm and dropout."""
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 

@@ -14,7 +14,7 @@ def scaled(x):
 
 
 layers = [keras.layers.Lambda(scaled, name="scaling"), keras.layers.Conv2D(4, 3), keras.layers.BatchNormalization()]
-layers += [keras.layers.MaxPool2D(), keras.layers.Dropout(0.1), keras.layers.Flatten()]
+layers += [keras.layers.AveragePooling2D(), keras.layers.Dropout(0.1), keras.layers.Flatten()]
 model = keras.Sequential([*layers, keras.layers.Dense(3, "softmax")])
 model.compile(keras.optimizers.legacy.Adam(), "sparse_categorical_crossentropy")
 model.fit(images, rng.integers(3, size=20), batch_size=4, shuffle=False, verbose=0)

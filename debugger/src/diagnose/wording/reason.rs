@@ -88,7 +88,10 @@ impl Words<'_> {
         let said = self.of_hazard("overflow", text);
         match dtype {
             _ if *adds_mask => {
-                said.advising("apply a mask of the dtype's lowest value once, with masked_fill, in place of adding it")
+                let fill = terms(self.framework).fill_mask;
+                said.advising(format!(
+                    "apply a mask of the dtype's lowest value once, with {fill}, in place of adding it"
+                ))
             }
             _ if traits.hazard == Some(Hazard::Exponential) => said,
             DType::F16 if traits.moves => said.advising("keep this tensor in f32 or bf16, or clamp it before the cast"),

@@ -8,6 +8,7 @@ use gradtape_ops::{Derivative, Remedy};
 pub(super) struct Terms {
     pub number: &'static str,
     pub select: &'static str,
+    pub fill_mask: &'static str,
     pub zeros: &'static str,
     pub no_autocast: &'static str,
     pub create_graph: &'static str,
@@ -23,6 +24,7 @@ pub(super) fn terms(framework: Framework) -> Terms {
         Torch => Terms {
             number: "a Python number",
             select: "torch.where",
+            fill_mask: "masked_fill",
             zeros: "torch.zeros",
             no_autocast: "autocast(enabled=False)",
             create_graph: "create_graph=True",
@@ -35,6 +37,7 @@ pub(super) fn terms(framework: Framework) -> Terms {
         Engine => Terms {
             number: "a plain number",
             select: "choose",
+            fill_mask: "masked_fill",
             zeros: "Tensor::zeros",
             no_autocast: "autocast(DType::F32, ..)",
             create_graph: "create_graph",
@@ -46,6 +49,7 @@ pub(super) fn terms(framework: Framework) -> Terms {
         },
         Jax => Terms {
             select: "jnp.where",
+            fill_mask: "jnp.where",
             zeros: "jnp.zeros",
             no_autocast: "astype(jnp.float32)",
             no_correction: "ddof=0",
@@ -56,6 +60,7 @@ pub(super) fn terms(framework: Framework) -> Terms {
         },
         TensorFlow => Terms {
             select: "tf.where",
+            fill_mask: "tf.where",
             zeros: "tf.zeros",
             no_autocast: "dtype=\"float32\"",
             less_state: "an optimizer with less state",

@@ -81,7 +81,8 @@ class Capture(TorchDispatchMode):
             f'File "{it.f_code.co_filename}", line {line}, in {it.f_code.co_name}\n' for it, line in shown
         )
         calls = (frame for frame, _ in frames if frame.f_code is _naming.MODULE_CALL_CODE)
-        node.module = next((self._naming.name_module(call.f_locals["self"], call) for call in calls), None)
+        named = next((self._naming.name_module(call.f_locals["self"], call) for call in calls), None)
+        node.module = named[:2] if named else None
         node.origin, node.is_derivative = name_of(node.target), running is not None
         if running is None:
             node.number = torch._C._autograd._get_sequence_nr() - 1

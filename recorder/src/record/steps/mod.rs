@@ -143,6 +143,10 @@ impl Steps {
         self.pass.loss_is(loss, scale);
     }
 
+    pub fn gradient_norm_is(&mut self, norm: f64) {
+        self.pass.gradient_norm_is(norm);
+    }
+
     /// A parameter goes by its storage and its offset there.
     pub fn gradient(&mut self, parameter: (EventId, u64), gradient: &Operand, stats: Stats) {
         self.storages[gradient.storage].gradient_of = Some(parameter.0);

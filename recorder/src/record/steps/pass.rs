@@ -148,6 +148,10 @@ impl OpenPass {
         (record.loss, record.loss_scale) = (loss.or(record.loss.map(|scaled| scaled / scale.unwrap_or(1.0))), scale);
     }
 
+    pub fn gradient_norm_is(&mut self, norm: f64) {
+        self.record.gradient_norm = Some(norm);
+    }
+
     pub fn gradient(&mut self, parameter: (EventId, u64), stats: Stats, elements: u64) {
         self.gradients.insert(parameter, (stats, elements));
     }
@@ -194,8 +198,8 @@ impl OpenPass {
             true => stats.rms.powi(2) * elements as f64,
             false => f64::NAN,
         };
-        let squares = self.gradients.values().map(squared).reduce(|sum, square| sum + square)?;
-        Some(squares.sqrt() / self.record.loss_scale.unwrap_or(1.0))
+        let squares = self.gradients.values().map(squared).reduce(|sum, square| sum + square);
+        Some(squares.map(f64::sqrt).or(self.record.gradient_norm)? / self.record.loss_scale.unwrap_or(1.0))
     }
 
     fn has_nothing_to_learn(&self) -> bool {
