@@ -2,6 +2,9 @@
 
 Arguments go to pytest. `--full` runs the long suites whole, in place of a seeded sample. `--oldest` then also installs
 the wheel beside the oldest PyTorch that it supports, in `.venv-oldest`, and runs the front end's tests there.
+
+Unless the arguments choose some tests, those of JAX and TensorFlow run too: in `.venv-arrays`, which has no PyTorch,
+and with `--full` also on their oldest versions.
 """
 
 import os
@@ -31,10 +34,10 @@ def python_in(environment: str) -> Path:
     return ROOT / environment / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 
-def run(*command: str | Path) -> None:
+def run(*command: str | Path, **more_variables: str) -> None:
     print("+", *command, flush=True)
     # One interpreter for every build, so that they all share the target folder's work.
-    variables = os.environ | {"PYO3_PYTHON": str(python_in(".venv"))}
+    variables = os.environ | {"PYO3_PYTHON": str(python_in(".venv"))} | more_variables
     # PyTorch's idle threads would spin on the core that the other test process needs.
     variables["OMP_WAIT_POLICY"] = "PASSIVE"
     # Packages are installed without bytecode, since the tests import few of their modules, and those very often.
@@ -56,18 +59,36 @@ def install(python: Path, group: str) -> Path:
     return python
 
 
-def test_wheel(python: Path, wheel: Path, *arguments: str) -> None:
+def with_wheel(python: Path, wheel: Path) -> Path:
     run(python, "-m", "pip", "install", "--quiet", "--force-reinstall", "--no-deps", wheel)
+    return python
+
+
+def test_pytorch(python: Path, *arguments: str) -> None:
     run(python, "-m", "pytest", "--numprocesses=2", "--dist=worksteal", *arguments)
 
 
+def test_backends(pythons: dict[str, Path]) -> None:
+    """Keras takes one backend in a process."""
+    pytest = ["-m", "pytest", "-p", "no:cacheprovider", "--confcutdir=tests/arrays", "tests/arrays"]
+    with ThreadPoolExecutor(2) as backends:
+        list(backends.map(lambda name: run(pythons[name], *pytest, KERAS_BACKEND=name), pythons))
+
+
+is_full, arguments = "--full" in sys.argv, [argument for argument in sys.argv[1:] if argument != "--oldest"]
+has_arrays = set(arguments) <= {"--full"}
+groups = ["oldest"] * ("--oldest" in sys.argv) + ["arrays", "oldest-arrays"][: has_arrays * (1 + is_full)]
 python = new_environment(".venv")
 with tempfile.TemporaryDirectory() as wheels, ThreadPoolExecutor(1) as downloads:
     newest = downloads.submit(install, python, "test")
-    oldest = downloads.submit(install, new_environment(".venv-oldest"), "oldest") if "--oldest" in sys.argv else None
+    others = {group: downloads.submit(install, new_environment(f".venv-{group}"), group) for group in groups}
     run(python, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", wheels, ".")
     [wheel] = Path(wheels).glob("*.whl")
-    run("cargo", "test", "--release", "--locked", "--workspace", "--", *["--include-ignored"] * ("--full" in sys.argv))
-    test_wheel(newest.result(), wheel, *(argument for argument in sys.argv[1:] if argument != "--oldest"))
-    if oldest:
-        test_wheel(oldest.result(), wheel, *(f"tests/{name}" for name in OLDEST_TESTS))
+    run("cargo", "test", "--release", "--locked", "--workspace", "--", *["--include-ignored"] * is_full)
+    test_pytorch(with_wheel(newest.result(), wheel), *arguments)
+    for group, installed in others.items():
+        other = with_wheel(installed.result(), wheel)
+        if group == "oldest":
+            test_pytorch(other, *(f"tests/{name}" for name in OLDEST_TESTS))
+        else:
+            test_backends({"tensorflow": other, "jax": other} | ({"torch": python} if group == "arrays" else {}))

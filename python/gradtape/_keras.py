@@ -19,7 +19,8 @@ from gradtape._patching import Function, wrapped
 LOSS_TOTAL, LOSS_COUNT = "loss/total", "loss/count"
 """Keras gives out only the mean of an epoch's losses, which these two variables make up."""
 LOSS_SCALES = ("/dynamic_scale", "current_loss_scale")
-_PLUMBING = tuple(os.path.join("keras", "src", part) for part in ("backend", "ops", "utils"))
+_SOURCE = os.path.join("keras", "src")
+_PLUMBING = tuple(os.path.join(_SOURCE, part) for part in ("backend", "ops", "utils"))
 _BUILDERS = ("build_wrapper", "_maybe_build")
 
 
@@ -57,10 +58,12 @@ def is_layer(value: object) -> bool:
 
 def module_of(scopes: Sequence[str]) -> tuple[str, str] | None:
     """Its path and class. Losses and optimizers open scopes too, and a model's own is open only on some backends."""
-    path = [name for name in scopes if name in _layers or not _layers]
-    if not (path and _layers):
-        return (".".join(path), "") if path else None
-    return ".".join(path[_layers[path[0]].is_model :]), _layers[path[-1]].kind
+    path = [name for name in scopes if name in _layers]
+    return (".".join(path[_layers[path[0]].is_model :]), _layers[path[-1]].kind) if path else None
+
+
+def is_among(frames: Sequence[Frame]) -> bool:
+    return any(_SOURCE in frame.file for frame in frames)
 
 
 def made_at(path: Sequence[str]) -> tuple[Frame, ...]:

@@ -9,10 +9,6 @@ collect_ignore_glob = [f"test_{name}*" for name in ("jax", "tensorflow") if name
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2" if BACKEND == "jax" else ""
 
 
-def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run the long suites whole, not a seeded sample")
-
-
 @pytest.fixture(autouse=True)
 def fresh_start(tmp_path, monkeypatch):
     import keras

@@ -72,16 +72,18 @@ def faulty_card(call):
         yield
 
 
-def test_an_lstm_that_fails_at_random_is_put_down_to_the_hardware():
+@pytest.mark.parametrize("steps_in_a_call", [1, 2])
+def test_an_lstm_that_fails_at_random_is_put_down_to_the_hardware(steps_in_a_call):
     def program():
         model = keras.Sequential([keras.Input((8, 4)), keras.layers.LSTM(4, dropout=0.1), keras.layers.Dense(1)])
-        model.compile("adam", "mse")
+        model.compile("adam", "mse", steps_per_execution=steps_in_a_call)
+        model.fit(X, X[:, 0, 0], batch_size=1, verbose=0)
         with faulty_card(call):
             model.fit(X, X[:, 0, 0], batch_size=1, verbose=0)
 
-    call = int(np.random.default_rng(1).integers(1, 6))
+    call = int(np.random.default_rng(1).integers(3))
     answer = diagnosed(program)
-    assert (answer["step"], answer["mechanism"]) == (call, "intermittent"), answer
+    assert (answer["step"], answer["mechanism"]) == (len(X) + (call + 1) * steps_in_a_call - 1, "intermittent"), answer
     assert "same inputs and random draws" in answer["explanation"] and "hardware" in answer["explanation"]
     assert ask("replay", "--repeat", 2)["verdict"] == "transient"
 

@@ -56,7 +56,7 @@ class Sites:
             node.frames + (() if is_whole else caller.frames),
             (() if node is caller else caller.path) + node.path,
         )
-        module = _keras.module_of(path)
+        module = _keras.module_of(path) if _keras.is_among(frames) else (".".join(path), "") if path else None
         return Site(op, self._stack(_keras.placed(frames, path)), module, phase, None, node.is_recomputed, is_again)
 
     def of(self, node: Node, op: Op | None = None) -> int:

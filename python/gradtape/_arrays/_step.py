@@ -182,7 +182,10 @@ class Step:
             pins = [array.memory.pin() for update, _ in roles for array in (update.old, update.new)]
             self._pending = _Pending(region, roles, pins, is_skipped, backward.losses[backward.failing + 1 :])
         elif call.is_of_program and not graph.has_backward and not call.is_differentiated:
-            state = {update.new for update in updates if update.new.variable}
+            # Keras may hand out its loss inside a variant, where only this sum shows it.
+            state = {
+                it.new for it in updates if it.new.variable and not it.new.variable.path.endswith(_keras.LOSS_TOTAL)
+            }
             for array in outputs:
                 if array is not None and array.view is not None and array not in state and not array.is_of_gradients:
                     self._recorder.leaves(array.view, region.site("gradtape.exit"))

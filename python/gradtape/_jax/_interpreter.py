@@ -29,9 +29,13 @@ def _on_host(array: Any) -> Any:
 
 
 def _compiled(primitive: Any, params: tuple[tuple[str, Any], ...]) -> Callable[[list[Any]], list[Any]]:
-    run = jax.jit(
-        lambda *arrays: primitive.bind(*arrays, **primitive.get_bind_params(dict(params))), compiler_options=_QUICKLY
-    )
+    def bind(*arrays: Any) -> Any:
+        bound = primitive.get_bind_params(dict(params))
+        # Before JAX 0.10 functions come apart from the other parameters.
+        functions, named = bound if isinstance(bound, tuple) else ((), bound)
+        return primitive.bind(*functions, *arrays, **named)
+
+    run = jax.jit(bind, compiler_options=_QUICKLY)
     return lambda arrays: [_on_host(it) for it in (run(*arrays) if primitive.multiple_results else [run(*arrays)])]
 
 

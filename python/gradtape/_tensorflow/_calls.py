@@ -28,7 +28,7 @@ from gradtape._arrays._value import Value
 from gradtape._lines import describe_line
 from gradtape._options import as_text
 from gradtape._patching import Function as Callee
-from gradtape._tensorflow import _memory, _tracing, _variables
+from gradtape._tensorflow import _batches, _memory, _tracing, _variables
 from gradtape._tensorflow._function import Function, forget_lines, variables_of
 from gradtape._tensorflow._interpreter import Interpreter, Variable
 from gradtape._tensorflow._twin import Derivative, Twin
@@ -56,21 +56,26 @@ class Call(_call.Call):
         self._is_variable = [_memory.dtype_of_variable(it) is not None for it in args]
 
     def run(self, ops: Ops, inputs: list[Value]) -> list[Value | None]:
-        function, interpreter = self.function, Interpreter(ops, self.tapped, self.function.loss)
+        tapped = {op: deque(each) for op, each in self.tapped.items()}
+        function, interpreter = self.function, Interpreter(ops, tapped, self.function.loss)
         given = [Variable(value) if is_it else value for value, is_it in zip(inputs, self._is_variable, strict=True)]
         outputs = [it if isinstance(it, Value) else None for it in interpreter.run(function.block, given)]
         written = (it.value for at in function.written if isinstance(it := given[at], Variable))
         return [*outputs, *written, *interpreter.losses[self.failing : self.failing + 1], None]
 
     def recurs(self) -> bool | None:
-        if any(it.is_unrepeatable for block in self.function.block.all_blocks() for it in block.operations):
-            return None
+        operations = (it for block in self.function.block.all_blocks() for it in block.operations)
+        takers, args = [it.own for it in operations if it.is_unrepeatable], list(self.args)
+        if takers:
+            handles = [at for at, it in enumerate(args) if it.dtype == tf.resource and not self._is_variable[at]]
+            takes_only_batches = len(handles) == 1 and all(op.type in _batches.TAKE_A_BATCH for op in takers)
+            if not takes_only_batches or (iterator := _batches.iterator_over(takers, self.tapped)) is None:
+                return None
+            args[handles[0]] = iterator._iterator_resource
         copies = {
             at: tf.Variable(self.inputs[at].memory.on_host()) for at, is_it in enumerate(self._is_variable) if is_it
         }
-        results = (
-            self._compiled(*(copies[at].handle if at in copies else own for at, own in enumerate(self.args))) or []
-        )
+        results = self._compiled(*(copies[at].handle if at in copies else own for at, own in enumerate(args))) or []
         tensors = [*results, *(copies[at].read_value() for at in self.function.written)]
         return not all(is_finite(_memory.on_host(it)) for it in tensors if _memory.is_plain(it))
 

@@ -15,7 +15,7 @@ from tensorflow.python.framework import ops as framework
 from gradtape._arrays._graph import BACKWARD
 from gradtape._arrays._ops import CannotLowerError, Ops
 from gradtape._arrays._value import Value
-from gradtape._tensorflow import _kernels, _variants
+from gradtape._tensorflow import _batches, _kernels, _variants
 from gradtape._tensorflow._function import Block, Operation, is_random
 from gradtape._tensorflow._kernels import Kernel
 from gradtape._tensorflow._memory import on_host
@@ -140,15 +140,8 @@ class Interpreter:
         else:
             raise CannotLowerError
         if op.type == "IteratorGetNextAsOptional":
-            kinds = {name: op.get_attr(name) for name in ("output_types", "output_shapes")}
-            has_value = tf.raw_ops.OptionalHasValue(optional=tensors[0])
-            return [
-                _variants.Optional(
-                    [self._ops.stored(on_host(it)) for it in tf.raw_ops.OptionalGetValue(optional=tensors[0], **kinds)]
-                    if has_value
-                    else None
-                )
-            ]
+            batch = _batches.batch_in(op, tensors)
+            return [_variants.Optional(None if batch is None else [self._ops.stored(on_host(it)) for it in batch])]
         arrays = [on_host(tensor) for tensor in tensors]
         if is_random(op):
             return [Value(array) for array in arrays]
