@@ -5,7 +5,9 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax import nnx
 from jax._src import pjit
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from lowering import EDGES
@@ -85,6 +87,30 @@ def test_with_eager_every_op_is_a_call():
 
     answer = diagnosed(program, eager=True)
     assert (answer["step"], answer["line"], answer["coverage"]["steps"]) == (3, line_of(loss_of), 5), answer
+
+
+def test_an_index_out_of_range_is_named_as_the_cause_of_its_nan():
+    def looked_up(table, ids):
+        return jnp.take(table, ids, axis=0).sum()  # here
+
+    answer = diagnosed(lambda: jax.jit(looked_up)(X[0], np.int32([1, 8])))
+    assert (answer["op"], answer["line"]) == ("jax.gather", line_of(looked_up))
+    assert "index is out of range" in answer["explanation"]
+
+
+def test_the_variables_of_nnx_have_their_names_and_its_metric_gives_the_loss():
+    @nnx.jit
+    def train_step(model, optimizer, metrics, x):
+        loss, gradients = nnx.value_and_grad(lambda model: jnp.mean(model(x) ** 2))(model)
+        metrics.update(loss=loss)
+        optimizer.update(model, gradients)
+
+    model = nnx.Sequential(nnx.Linear(4, 2, rngs=nnx.Rngs(0)))
+    optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+    metrics = nnx.MultiMetric(loss=nnx.metrics.Average("loss"))
+    trace = recorded(lambda: [train_step(model, optimizer, metrics, batch) for batch in X])
+    assert {it["name"] for it in ask("layers")["parameters"]} == {"layers/0/kernel", "layers/0/bias"}
+    assert np.mean([it.passes[-1].loss for it in trace.steps[:5]]) == pytest.approx(metrics.compute()["loss"], rel=1e-5)
 
 
 def test_a_shortage_of_memory_gets_its_op():

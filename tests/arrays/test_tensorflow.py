@@ -120,6 +120,12 @@ def test_an_index_out_of_range_in_a_function_gets_its_op_and_its_value():
     assert_report_reproduces()
 
 
+def test_an_error_in_a_function_with_taps_still_has_its_lines():
+    step = tf.function(lambda ids: lookup(tf.random.normal([4]), ids))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="in lookup"), gradtape.record(quiet=True):
+        step(tf.constant([7]))
+
+
 def test_an_eager_op_that_raises_is_named():
     assert "not in [0, 8)" in diagnosis_of_lookups(lookup)["explanation"]
 

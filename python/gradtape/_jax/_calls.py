@@ -19,7 +19,7 @@ from gradtape._arrays._ops import Ops
 from gradtape._arrays._recorder import Failure, Open, is_out_of_memory
 from gradtape._arrays._step import Backward, Update
 from gradtape._arrays._value import Value
-from gradtape._jax import _interpreter, _places
+from gradtape._jax import _interpreter, _nnx, _places
 from gradtape._jax._memory import JaxMemory, has_room_for
 from gradtape._jax._program import Program
 from gradtape._options import as_text
@@ -77,6 +77,11 @@ class Calls:
         if (opened := self._session.recording(trains=trains, is_of_program=program.is_of_program)) is None:
             return None
         inputs = [self._array_of(opened, value, kind) for value, kind in zip(args, jaxpr.in_avals, strict=True)]
+        ports = zip(inputs, program.graph.inputs, strict=True)
+        if any(array.variable is None and _nnx.NUMBERED in port.path for array, port in ports):
+            variables = _nnx.variables_in_call()
+            for array, value in zip(inputs, args, strict=True):
+                array.variable = array.variable or variables.get(id(value))
         opened.step.will_read(set(inputs), is_new_step=program.graph.has_backward)
         updates = not trains and any(array.is_of_gradients for array in inputs)
         phase = BACKWARD if place.is_transposed else OPTIMIZER if updates else FORWARD

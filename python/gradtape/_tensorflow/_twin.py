@@ -56,6 +56,15 @@ def _output_names(op: Any) -> Iterator[str]:
         yield from (f"{op.name}:{output.name}:{at}" for at in range(count))
 
 
+class _Copy(AtomicFunction):  # type: ignore[misc]
+    original_name: bytes
+
+    @property
+    def graph_debug_info(self) -> Any:
+        """TensorFlow puts the lines in it into an error's message."""
+        return context.context().get_graph_debug_info(self.original_name)
+
+
 class _Definition:
     """Of one block, while taps are added."""
 
@@ -105,9 +114,11 @@ class _Definition:
                 node.input.extend(f"^{name}" for name in self.must_run)
         context.context().add_function_def(own)
         kept = [*original.children, *children]
-        return AtomicFunction(
+        function = _Copy(
             own.signature.name, context.context(), original.function_type, kept, original._call_options, original.graph
         )
+        function.original_name = original.name
+        return function
 
 
 class Twin:

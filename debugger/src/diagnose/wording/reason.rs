@@ -1,6 +1,6 @@
 //! The reason for a non-finite value, in words.
 
-use super::terms::{advice, terms};
+use super::terms::{advice, filled_by, terms};
 use crate::diagnose::failure::Failure;
 use crate::diagnose::origin::reason::{Emptiness, Misuse, Overflow, Reason};
 use crate::words::{counted, number, series};
@@ -192,6 +192,9 @@ impl Words<'_> {
             Reason::Unexplained => {
                 let text = format!("{name} gave NaN from finite inputs, for no reason that gradtape knows.");
                 Failure::new("unexplained", text)
+            }
+            Reason::Constant if let Some((fact, advice)) = filled_by(&self.node.def().name) => {
+                Failure::new("constant", fact).advising(advice)
             }
             Reason::Constant => {
                 Failure::new("constant", format!("The program itself supplies this {kind}, as {}.", terms.number))

@@ -150,6 +150,14 @@ pub(super) fn advice(remedy: Remedy, framework: Framework) -> &'static str {
     }
 }
 
+/// For an op that fills in a NaN of its own accord: why it does, and what to try.
+pub(super) fn filled_by(op: &str) -> Option<(&'static str, &'static str)> {
+    (op == "jax.gather").then_some((
+        "An index is out of range. JAX raises no error for that, and gives NaN in place of the elements.",
+        "correct the index where it is made, or make the table larger",
+    ))
+}
+
 /// What a derivative does, and what to try.
 pub(super) fn derivative(derivative: Derivative, framework: Framework) -> (&'static str, &'static str) {
     use Derivative::*;
