@@ -110,7 +110,9 @@ def test_the_variables_of_nnx_have_their_names_and_its_metric_gives_the_loss():
     metrics = nnx.MultiMetric(loss=nnx.metrics.Average("loss"))
     trace = recorded(lambda: [train_step(model, optimizer, metrics, batch) for batch in X])
     assert {it["name"] for it in ask("layers")["parameters"]} == {"layers/0/kernel", "layers/0/bias"}
-    assert np.mean([it.passes[-1].loss for it in trace.steps[:5]]) == pytest.approx(metrics.compute()["loss"], rel=1e-5)
+    assert np.mean([it.passes[-1].loss for it in trace.steps[:5]]) == pytest.approx(
+        float(metrics.compute()["loss"]), rel=1e-5
+    )
 
 
 def test_a_shortage_of_memory_gets_its_op():

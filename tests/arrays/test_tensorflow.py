@@ -121,7 +121,10 @@ def test_an_index_out_of_range_in_a_function_gets_its_op_and_its_value():
 
 
 def test_an_error_in_a_function_with_taps_still_has_its_lines():
-    step = tf.function(lambda ids: lookup(tf.random.normal([4]), ids))
+    @tf.function
+    def step(ids):
+        return lookup(tf.random.normal([4]), ids)
+
     with pytest.raises(tf.errors.InvalidArgumentError, match="in lookup"), gradtape.record(quiet=True):
         step(tf.constant([7]))
 

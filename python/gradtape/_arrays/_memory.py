@@ -46,6 +46,7 @@ class Memory:
     def __init__(self, dtype: Any, shape: tuple[int, ...], values: NDArray[Any] | None = None) -> None:
         self.dtype, self.shape, self.bytes = dtype, shape, math.prod(shape) * dtype.itemsize
         self._values = values
+        self._address: int | None = None
 
     @staticmethod
     def of(values: NDArray[Any]) -> "Memory":
@@ -53,7 +54,9 @@ class Memory:
 
     def address(self) -> int | None:
         """`None` unless all of it lies in main memory."""
-        return None if self._values is None else int(self._values.__array_interface__["data"][0])
+        if self._address is None and self._values is not None:
+            self._address = self._values.__array_interface__["data"][0]
+        return self._address
 
     def statistics(self) -> Stats | None:
         """By its own device."""

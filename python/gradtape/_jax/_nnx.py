@@ -18,7 +18,7 @@ def variables_in_call() -> dict[int, Variable]:
             # With a Flax that has moved these, they keep their numbers.
             with contextlib.suppress(AttributeError, TypeError):
                 given = [*frame.f_locals.get("args", ()), *frame.f_locals.get("kwargs", {}).values()]
-                for module in (it for it in reversed(given) if isinstance(it, nnx.Object)):
+                for module in (it for it in reversed(given) if isinstance(it, nnx.Pytree)):
                     for path, it in nnx.iter_graph(module):
                         if isinstance(it, nnx.Variable):
                             found[id(it.get_raw_value())] = Variable(

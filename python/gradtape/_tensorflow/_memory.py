@@ -61,8 +61,13 @@ def _sums(dtype: Any) -> Any:
     return tf.function(sums, input_signature=[tf.TensorSpec([None], dtype)], autograph=False)
 
 
+@functools.cache
+def _is_plain(dtype: Any) -> bool:
+    return dtype not in (tf.resource, tf.variant, tf.string) and not dtype.is_quantized
+
+
 def is_plain(tensor: Any) -> bool:
-    return tensor.dtype not in (tf.resource, tf.variant, tf.string) and not tensor.dtype.is_quantized
+    return _is_plain(tensor.dtype)
 
 
 def on_host(tensor: Any) -> Any:
@@ -110,11 +115,20 @@ def is_same(old: Memory, new: Memory) -> bool:
     return old.shape == new.shape and (old.address() == new.address() or old.fetch() == new.fetch())
 
 
+@functools.cache
+def _numeric(number: int) -> Any:
+    dtype = tf.as_dtype(number)
+    return dtype if dtype.is_numeric or dtype.is_bool else None
+
+
 def dtype_of_variable(handle: Any) -> Any:
     """`None` for any other tensor."""
-    facts = getattr(handle, "_handle_data", None) if handle.dtype == tf.resource else None
-    dtype = tf.as_dtype(facts.shape_and_type[0].dtype) if facts and facts.shape_and_type else None
-    return dtype if dtype is not None and (dtype.is_numeric or dtype.is_bool) else None
+    facts = getattr(handle, "_handle_data", None)
+    return (
+        _numeric(facts.shape_and_type[0].dtype)
+        if facts and facts.shape_and_type and handle.dtype is tf.resource
+        else None
+    )
 
 
 def read(handles: Sequence[Any]) -> list[Memory]:
