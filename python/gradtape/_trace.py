@@ -1,4 +1,4 @@
-"""Reading a trace. Only `Tensor.values` needs PyTorch."""
+"""Reading a trace. Only `Tensor.values` needs PyTorch or NumPy."""
 
 import itertools
 import json
@@ -7,13 +7,10 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import InitVar, dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gradtape._native import Reader, TraceError
 from gradtape._options import as_bytes, as_list
-
-if TYPE_CHECKING:
-    pass
 
 _EVENTS_AT_A_TIME = 4096
 

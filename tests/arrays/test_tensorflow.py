@@ -35,6 +35,12 @@ def noisy(y):
     return tf.reduce_mean(tf.square(y + tf.random.normal(y.shape)))
 
 
+def test_under_xla_a_step_that_is_run_again_has_its_gradient_norm():
+    (step, _), found = trainer(lambda y: tf.reduce_mean(y * y), jit_compile=True), []
+    first = recorded(lambda: found.extend(map(step, X))).steps[0].passes[-1]
+    assert np.allclose([first.loss, first.gradient_norm], found[0], rtol=1e-5)
+
+
 def test_stateful_draws_are_the_same_during_a_recording_and_after_it():
     def results(watching):
         tf.random.set_seed(0)

@@ -41,7 +41,7 @@ class Ops:
         self.latest: RecordedOp | None = None
         self.bad_gradient: Value | None = None
         """The first non-finite value of backward that the optimizer read."""
-        self.gradient_squares: dict[Node, float] = {}
+        self.gradient_squares: dict[tuple[Node, int], float] = {}
         """The sum of squares of each result of backward that the optimizer read."""
         self.has_other_draws = False
 
@@ -182,10 +182,10 @@ class Ops:
             self._look_for_bad_gradient(inputs)
         return outputs
 
-    def optimizer_reads(self, source: Node, value: Value) -> None:
-        if source.phase == BACKWARD and source not in self.gradient_squares and is_float(value.dtype):
+    def optimizer_reads(self, source: Node, value: Value, output: int = 0) -> None:
+        if source.phase == BACKWARD and (source, output) not in self.gradient_squares and is_float(value.dtype):
             with np.errstate(all="ignore"):
-                self.gradient_squares[source] = float(np.square(value.array, dtype=np.float64).sum())
+                self.gradient_squares[source, output] = float(np.square(value.array, dtype=np.float64).sum())
 
     def _look_for_bad_gradient(self, inputs: Sequence[Value]) -> None:
         if any(source.phase == BACKWARD for source in self._node.inputs):

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import ops as framework
 
-from gradtape._arrays._graph import BACKWARD
+from gradtape._arrays._graph import BACKWARD, OPTIMIZER
 from gradtape._arrays._ops import CannotLowerError, Ops
 from gradtape._arrays._value import Value
 from gradtape._tensorflow import _batches, _kernels, _variants
@@ -53,7 +53,12 @@ class Interpreter:
         values = {tensor.op: [value] for tensor, value in zip(graph.inputs, inputs, strict=True)}
         for operation in block.operations:
             op = operation.own
-            values[op] = self._operation(operation, [values[it.op][it.value_index] for it in op.inputs], block)
+            given = [values[it.op][it.value_index] for it in op.inputs]
+            if operation.node.phase == OPTIMIZER and not operation.bodies:
+                for source, tensor, value in zip(operation.node.inputs, op.inputs, given, strict=False):
+                    if isinstance(value, Value) and tensor.dtype.is_floating:
+                        self._ops.optimizer_reads(source, value, tensor.value_index)
+            values[op] = self._operation(operation, given, block)
             if self._loss is not None and op is self._loss.op:
                 self.losses.append(values[op][self._loss.value_index])
             for done in operation.last_uses:
