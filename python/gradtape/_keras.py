@@ -26,9 +26,16 @@ _BUILDERS = ("build_wrapper", "_maybe_build")
 
 class Layer(NamedTuple):
     kind: str
-    is_model: bool
     made_at: tuple[Frame, ...]
     """Empty if another layer made it, with no line of the user's."""
+    is_copy: bool
+    own: weakref.ref[Any]
+
+    def fit(self, scopes: Sequence[str]) -> tuple[int, bool]:
+        """How well it matches the scopes that end in its name."""
+        path = getattr(self.own(), "path", None) or ""
+        pairs = zip(reversed(path.split("/")), reversed(scopes), strict=False)
+        return sum(own == name for own, name in pairs), not self.is_copy
 
 
 class Variable(NamedTuple):
@@ -36,7 +43,8 @@ class Variable(NamedTuple):
     is_trainable: bool
 
 
-_layers: dict[str, Layer] = {}
+_layers: dict[str, list[Layer]] = {}
+"""By their names, which two may share."""
 _variables: dict[int, tuple[weakref.ref[Any], Variable]] = {}
 """By the ids of their values."""
 
@@ -56,10 +64,22 @@ def is_layer(value: object) -> bool:
     return hasattr(keras, "Layer") and isinstance(value, keras.Layer)  # type: ignore[union-attr]
 
 
+def _layers_in(scopes: Sequence[str]) -> list[Layer]:
+    path = [name for name in scopes if name in _layers]
+    return [max(reversed(_layers[name]), key=lambda it: it.fit(path[: at + 1])) for at, name in enumerate(path)]
+
+
+@functools.cache
+def _is_outermost_model(name: str) -> bool:
+    alive = [layer for each in _layers.values() for it in each if (layer := it.own()) is not None]
+    is_inside = any(getattr(inner, "name", None) == name for it in alive for inner in vars(it).get("_layers", ()))
+    return not is_inside and any(it.name == name and hasattr(type(it), "fit") for it in alive)
+
+
 def module_of(scopes: Sequence[str]) -> tuple[str, str] | None:
     """Its path and class. Losses and optimizers open scopes too, and a model's own is open only on some backends."""
-    path = [name for name in scopes if name in _layers]
-    return (".".join(path[_layers[path[0]].is_model :]), _layers[path[-1]].kind) if path else None
+    path, layers = [name for name in scopes if name in _layers], _layers_in(scopes)
+    return (".".join(path[_is_outermost_model(path[0]) :]), layers[-1].kind) if path else None
 
 
 def is_among(frames: Sequence[Frame]) -> bool:
@@ -68,7 +88,7 @@ def is_among(frames: Sequence[Frame]) -> bool:
 
 def made_at(path: Sequence[str]) -> tuple[Frame, ...]:
     """Of the innermost of these layers that has a line."""
-    return next((layer.made_at for name in reversed(path) if (layer := _layers.get(name)) and layer.made_at), ())
+    return next((layer.made_at for layer in reversed(_layers_in(path)) if layer.made_at), ())
 
 
 def variable_of(value: Any) -> Variable | None:
@@ -111,7 +131,10 @@ def _making_line() -> tuple[Frame, ...]:
 
 def _note_layer(layer: Any, line: tuple[Frame, ...]) -> None:
     with contextlib.suppress(Exception):
-        _layers[layer.name] = Layer(type(layer).__name__, hasattr(type(layer), "fit"), line)
+        _is_outermost_model.cache_clear()
+        is_copy = any(frame.f_code.co_name == "from_config" for frame, _ in traceback.walk_stack(sys._getframe()))
+        new = Layer(type(layer).__name__, line, is_copy, weakref.ref(layer))
+        _layers[layer.name] = [*(it for it in _layers.get(layer.name, ()) if it.own() is not None), new]
 
 
 def _watch_making(original: Function) -> Function:
@@ -148,7 +171,7 @@ def _watch_values(kind: type, undo: contextlib.ExitStack) -> None:
         _note_value(variable)
         return original.fget(variable)
 
-    kind.value = property(value, doc=original.__doc__)  # type: ignore[attr-defined]
+    kind.value = original.getter(value)  # type: ignore[attr-defined]
     undo.callback(setattr, kind, "value", original)
 
 
@@ -157,11 +180,12 @@ def _patch(undo: contextlib.ExitStack, keras: ModuleType) -> None:
     with contextlib.suppress(AttributeError, KeyError):
         undo.enter_context(wrapped(keras.layers.Layer, "__init__", _watch_making))
         for found in gc.get_objects():
-            if keras.layers.Layer in type(found).__mro__ and found.name not in _layers:
-                _note_layer(found, ())
+            if keras.layers.Layer in type(found).__mro__:
+                if all(it.own() is not found for it in _layers.get(getattr(found, "name", ""), ())):
+                    _note_layer(found, ())
             elif keras.Variable in type(found).__mro__:
                 _note_value(found)
-        for kind in keras.Variable.__mro__:
+        for kind in (it for it in keras.Variable.__mro__ if it.__module__.startswith("keras")):
             if "value" in vars(kind):
                 _watch_values(kind, undo)
             if "_initialize" in vars(kind):

@@ -103,7 +103,10 @@ def _start(options: Options, job: str, undo: contextlib.ExitStack) -> None:
     first = _first_framework()
     try:
         _open(session_of(first, options, dormant=False, job=job))
-    except (AttributeError, ImportError) as fault:
+    except (AttributeError, ImportError, RuntimeError) as fault:
+        # A PyTorch that is too old may only be there to load another framework's data.
+        if isinstance(fault, RuntimeError) and not any(map(importlib.util.find_spec, FOLDERS.keys() - {first})):
+            raise
         cannot_start(first, fault)
     _keras.install(undo)
     for framework in FOLDERS.keys() - {first}:

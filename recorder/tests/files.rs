@@ -127,6 +127,7 @@ fn every_kind_of_record_comes_back_as_it_went() {
         Arg::Generator,
     ];
     let op = Op {
+        iteration: Some(3),
         inference: true,
         node: true,
         site: name,

@@ -1,6 +1,8 @@
 """What is JAX's own."""
 
 import functools
+import gc
+import os
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,7 @@ from lowering import EDGES
 
 import gradtape
 from commands import ask, diagnosed, line_of, recorded
+from gradtape._jax._calls import Call
 from gradtape._jax._memory import JaxMemory
 
 X = np.random.default_rng(0).uniform(1, 2, size=(5, 8, 4)).astype("float32")
@@ -113,6 +116,57 @@ def test_the_variables_of_nnx_have_their_names_and_its_metric_gives_the_loss():
     assert np.mean([it.passes[-1].loss for it in trace.steps[:5]]) == pytest.approx(
         float(metrics.compute()["loss"]), rel=1e-5
     )
+
+
+def test_a_callback_may_use_jax():
+    def doubled(x):
+        return np.asarray(jnp.asarray(x) * 2)
+
+    @jax.jit
+    def slow(x):
+        y = jax.lax.fori_loop(0, 20, lambda _, y: jnp.tanh(y @ x), x)
+        return jnp.log(jax.pure_callback(doubled, y, y) - 3).sum()
+
+    assert diagnosed(lambda: slow(jnp.ones((300, 300))))["op"] == "jax.log"
+
+
+def test_ctrl_c_during_a_call_leaves_the_program_its_weights(monkeypatch):
+    def interrupted(_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    weights, steps = {"kernel": jnp.ones((4, 2))}, 0
+    with pytest.raises(KeyboardInterrupt), gradtape.record(os.path.abspath("run.tape"), quiet=True):
+        monkeypatch.setattr(jax, "block_until_ready", interrupted)
+        for batch in X:
+            (weights, _), steps = step(weights, batch), steps + 1
+    assert steps == 1 and np.array_equal(weights["kernel"], train(X[:1]))
+
+
+def test_what_cannot_be_seen_is_said(capsys):
+    mesh = Mesh(np.array(jax.devices()), "rows")
+    whole, rows = PartitionSpec(), PartitionSpec("rows")
+    each = jax.jit(jax.shard_map(step.__wrapped__, mesh=mesh, in_specs=(whole, rows), out_specs=whole, check_vma=False))
+
+    def program():
+        weights = {"kernel": jnp.ones((4, 2))}
+        jax.jit(loss_of).lower(weights, X[0]).compile()(weights, X[0])
+        for batch in spoilt():
+            weights, _ = each(weights, batch)
+
+    assert [diagnosed(program)[key] for key in ("verdict", "step", "mechanism")] == ["nonfinite", 3, "opaque"]
+    said = capsys.readouterr().err
+    assert "ahead of time" in said and "shard_map" in said
+
+
+def test_evaluating_other_weights_after_training_keeps_no_copy_for_each_batch():
+    evaluate = jax.jit(lambda weights, x: (jax.tree.map(jnp.abs, weights), loss_of(weights, x)), donate_argnums=0)
+    with gradtape.record(quiet=True):
+        train()
+        weights = {"kernel": jnp.ones((4, 2))}
+        for batch in [*X] * 10:
+            weights, _ = evaluate(weights, batch)
+        assert sum(isinstance(it, Call) for it in gc.get_objects() if type(it).__name__ == "Call") < 10
 
 
 def test_a_shortage_of_memory_gets_its_op():

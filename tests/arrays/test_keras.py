@@ -77,6 +77,19 @@ def test_a_loss_scaler_that_skips_every_update_has_stalled():
     assert (answer["coverage"]["steps"], answer["coverage"]["skipped_updates"]) == (6, 12)
 
 
+def test_a_layer_keeps_its_line_though_another_has_its_name():
+    def program():
+        large = keras.initializers.Constant(3e38)
+        encoder = keras.Sequential([keras.layers.Dense(2, kernel_initializer=large, name="out")], name="a")  # here
+        decoder = keras.Sequential([keras.layers.Dense(1, name="out")], name="b")
+        model = keras.Sequential([keras.Input((3,)), encoder, decoder])
+        _copy = keras.models.clone_model(model)
+        model.predict(X, verbose=0)
+
+    answer = diagnosed(program)
+    assert (answer["module"], answer["line"]) == ("a.out", line_of(program))
+
+
 def test_two_runs_are_compared_and_a_step_is_drawn():
     for path, x in [("a.tape", X), ("b.tape", with_row(9, 0))]:
         with gradtape.record(path, quiet=True):

@@ -13,7 +13,7 @@ from tensorflow.python.ops import gradients_util
 
 import gradtape
 from commands import ask, assert_report_reproduces, diagnosed, line_of, recorded
-from gradtape._tensorflow import _memory
+from gradtape._tensorflow import _memory, _twin
 
 X = np.random.default_rng(0).uniform(1, 2, size=(6, 8, 4)).astype("float32")
 
@@ -94,9 +94,10 @@ def test_an_lstm_that_fails_at_random_is_put_down_to_the_hardware(steps_in_a_cal
     assert ask("replay", "--repeat", 2)["verdict"] == "transient"
 
 
-def test_without_the_same_draws_such_a_failure_is_undetermined():
+@pytest.mark.parametrize("jit_compile", [True, False])
+def test_without_the_same_draws_such_a_failure_is_undetermined(jit_compile):
     def program():
-        step, _ = trainer(noisy, jit_compile=True)
+        step, _ = trainer(noisy, jit_compile=jit_compile)
         with faulty_card(3):
             for batch in X:
                 step(batch)
@@ -104,6 +105,56 @@ def test_without_the_same_draws_such_a_failure_is_undetermined():
     answer = diagnosed(program)
     assert (answer["step"], answer["mechanism"]) == (3, "undetermined"), answer
     assert ask("replay", "--repeat", 2)["verdict"] == "undetermined"
+
+
+def test_a_loop_over_a_dataset_is_closed_and_its_nan_is_found(capsys):
+    def program():
+        step, _ = trainer(lambda y: tf.reduce_mean(tf.sqrt(-y)))
+
+        @tf.function
+        def epoch(batches):
+            for batch in batches:
+                step(batch)
+
+        epoch(tf.data.Dataset.from_tensor_slices(X))
+
+    assert [diagnosed(program)[key] for key in ("verdict", "mechanism")] == ["nonfinite", "opaque"]
+    assert "iter(dataset)" in capsys.readouterr().err
+
+
+def test_a_long_loop_sets_aside_only_its_first_batches(monkeypatch):
+    monkeypatch.setattr(_twin, "_MOST_ELEMENTS_IN_A_LOOP", 3 * X[0].size)
+    lengths, drain = [], _twin.Tap.drain
+    monkeypatch.setattr(_twin.Tap, "drain", lambda tap: (lengths.append(len(turns := drain(tap))), turns)[1])
+
+    def program():
+        step, _ = trainer(lambda y: tf.reduce_mean(y * y))
+
+        @tf.function
+        def epoch(batches):
+            for _ in tf.range(len(X)):
+                step(next(batches))
+
+        epoch(iter(tf.data.Dataset.from_tensor_slices(X)))
+
+    assert diagnosed(program)["coverage"]["steps"] == len(X) and lengths == [3, len(X)]
+
+
+def test_a_function_that_draws_may_be_differentiated_from_outside():
+    def gradient():
+        tf.random.set_seed(0)
+        table, weight = tf.Variable(X[0]), tf.Variable(X[1].T)
+        forward = tf.function(
+            lambda ids: tf.nn.dropout(tf.nn.embedding_lookup(table, ids) @ weight, 0.5),
+            input_signature=[tf.TensorSpec([None], tf.int32)],
+        )
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(forward([1, 2]))
+        return tape.gradient(loss, weight).numpy().tolist()
+
+    with gradtape.record(quiet=True):
+        found = gradient()
+    assert found == gradient()
 
 
 def lookup(table, ids):

@@ -45,6 +45,8 @@ class Call(abc.ABC):
         """It runs under a derivative that is taken outside it."""
         self.recorded: RecordedOp | None = None
         self.has_run_again = False
+        self.draws = False
+        """From a generator's state, so that the compiled code cannot be given the same numbers again."""
         self._results: tuple[int, ...] = ()
 
     @abc.abstractmethod
@@ -90,6 +92,7 @@ class Call(abc.ABC):
             own = (outputs[at] for at in self._results)
             results = [ops.clone(it) if it is not None and it.storage is None else it for it in own]
             if recorder.is_suspect(self.recorded) and all(it is None or is_finite(it.array) for it in results):
+                ops.has_other_draws |= self.draws
                 recurs = False if ops.has_other_draws else self.recurs()
         recorder.ran_again(self.recorded, [it.view() if it else None for it in results], recurs, ops.has_other_draws)
         return ops.bad_gradient

@@ -6,7 +6,7 @@ import re
 import threading
 from collections.abc import Iterator
 
-from gradtape import _machine, _session
+from gradtape import _keras, _machine, _session
 from gradtape._arrays._recorder import Open, Recorder
 from gradtape._endings import Frames
 from gradtape._native import RecordedOp, parse_size
@@ -82,7 +82,9 @@ class Session(_session.Session):
         others = [other for other in _session.running if other is not self]
         if self.recorder.opened is None and not self._closed:
             is_free = not self._dormant and not any(other.has_ops() for other in others)
-            if trains or (is_free and (is_of_program or not others)):
+            # Nobody needs to choose TensorFlow as the backend of Keras, so that says nothing.
+            is_chosen = _keras.backend() == self.framework != "tensorflow"
+            if trains or (is_of_program and is_chosen) or (is_free and (is_of_program or not others)):
                 self.recorder.open()
         if trains and not self._has_trained:
             self._has_trained = True

@@ -114,6 +114,9 @@ class Step:
             self._recorder.model_called(id(region))
             if not self._has_gradients and any(earlier.region is region for earlier in self._calls):
                 self._release()
+            elif self._pending is not None:
+                # An update that is never taken must not have each call of an evaluation keep its copy of the weights.
+                self._calls = [earlier for earlier in self._calls if earlier.region is not region]
         for at, array in enumerate(call.inputs):
             array.is_differentiated |= call.is_differentiated or region.graph.is_differentiated(at)
             if array.variable and array.variable.is_trainable:

@@ -19,7 +19,7 @@ from gradtape._arrays._ops import Ops
 from gradtape._arrays._recorder import Failure, Open, is_out_of_memory
 from gradtape._arrays._step import Backward, Update
 from gradtape._arrays._value import Value
-from gradtape._jax import _interpreter, _nnx, _places
+from gradtape._jax import _interpreter, _nnx, _places, _waiting
 from gradtape._jax._memory import JaxMemory, has_room_for
 from gradtape._jax._program import Program
 from gradtape._options import as_text
@@ -52,6 +52,7 @@ class Call(_call.Call):
 class Calls:
     def __init__(self, session: "Session") -> None:
         self._session = session
+        self._interrupt = _waiting.Interrupt()
         self._programs = weakref.WeakKeyDictionary[Any, tuple[Program, dict[Any, Region]]]()
 
     @staticmethod
@@ -147,7 +148,8 @@ class Calls:
     def _watch(self, original: Function) -> Function:
         def execute(*args: Any, **params: Any) -> Any:
             session, call = self._session, None
-            if session.is_watching():
+            if session.is_watching() and not _waiting.is_in_callback():
+                self._interrupt.raise_if_put_off()
                 with session.own_work():
                     call = self._prepare(args, params, lambda *copies: original(*copies, **params))
             if call is None:
@@ -155,24 +157,26 @@ class Calls:
             try:
                 result = original(*args, **params)
             except jax.errors.JaxRuntimeError as error:
-                self._after(call, error, [[]])
+                self._after(call, error, [])
                 raise
-            self._after(call, None, result)
+            self._after(call, _waiting.wait(result[0], self._interrupt), result[0])
             return result
 
         return execute
 
-    def _after(self, call: Call, error: Exception | None, result: Sequence[Any]) -> None:
+    def _after(self, call: Call, error: Exception | None, results: Sequence[Any]) -> None:
         with self._session.own_work():
-            results = result[0]
-            try:
-                jax.block_until_ready(results)
-            except jax.errors.JaxRuntimeError as late:
-                # The program meets it when it reads a result.
-                error = late
             if (opened := self._session.recorder.opened) is not None:
                 self._finish(opened, call, results) if error is None else self._failed(opened, call, error)
                 self._session.hear_news()
+        self._interrupt.send_soon()
+
+    def _watch_unseen(self, original: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._session.notice("A function that was compiled ahead of time, by lower().compile(), is not recorded.")
+            return original(*args, **kwargs)
+
+        return call
 
     def install(self, undo: contextlib.ExitStack) -> None:
         def only_for_own(original: Function) -> Function:
@@ -180,6 +184,7 @@ class Calls:
 
         undo.enter_context(wrapped(pjit, "_pjit_call_impl_python", self._watch))
         undo.enter_context(wrapped(pjit, "_get_fastpath_data", only_for_own))
+        undo.enter_context(wrapped(jax.stages.Compiled, "__call__", self._watch_unseen))
         for cache in (pjit._cpp_pjit_cache_fun_only, pjit._cpp_pjit_cache_explicit_attributes):
             cache.clear()
         undo.callback(self._programs.clear)

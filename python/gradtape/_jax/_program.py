@@ -24,9 +24,11 @@ CALLS = {
     "core_call": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
+    "shard_map": "jaxpr",
 }
 """Each with the parameter that has its body."""
 _CLOSED = {"io_callback": "it calls back into Python with effects", "get": "it reads or writes a mutable array"}
+_CLOSED["shard_map"] = "it has a shard_map or a pmap"
 _CLOSED |= dict.fromkeys(["swap", "addupdate"], _CLOSED["get"])
 _SINGULAR = ("sqrt", "rsqrt", "pow", "log", "log1p", "acos", "asin", "atanh", "acosh", "atan2", "div")
 """Of the equations of one call, such as `jnp.linalg.norm`, these are the likeliest to have a derivative go wrong."""
@@ -116,6 +118,7 @@ class Program:
 
     def _equation(self, own: Any, inputs: list[Node], place: Place) -> tuple[Equation, list[Node]]:
         name, params = own.primitive.name, own.params
+        self.closed = self.closed or _CLOSED.get(name)
         phase = BACKWARD if place.is_transposed else FORWARD
         node = Node(
             f"jax.{name}", inputs, place.frames(), place.path, phase, meaning_of(name), None, place.is_recomputed
@@ -138,7 +141,6 @@ class Program:
             return Equation(own, node, list(bodies)), [
                 self._port(inputs[0], *outputs) for outputs in zip(*each, strict=True)
             ]
-        self.closed = self.closed or _CLOSED.get(name)
         node.bytes = sum(map(_bytes, own.outvars))
         self._nodes.append(node)
         self._places[node] = place

@@ -52,7 +52,7 @@ class Call(_call.Call):
         super().__init__(region, inputs)
         self.function, self.args, self._compiled = function, args, compiled
         self.tapped: dict[Any, deque[list[Any]]] = {}
-        self.failing = 0
+        self.failing, self.draws = 0, function.draws
         self._is_variable = [_memory.dtype_of_variable(it) is not None for it in args]
 
     def run(self, ops: Ops, inputs: list[Value]) -> list[Value | None]:
@@ -115,6 +115,8 @@ class Calls:
             region = regions[key] = Region(
                 opened.native, function.graph, Node("tf.function", [], frames, (), key[1]), function.closed
             )
+            if function.closed:
+                self._session.notice(f"gradtape cannot see inside {atomic.graph.name}, since {function.closed}.")
         call = Call(region, inputs, function, args, compiled)
         call.is_differentiated = is_differentiated
         opened.step.will_call(call)

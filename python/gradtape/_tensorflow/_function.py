@@ -24,6 +24,7 @@ BODIES = {
     "StatelessWhile": ("cond", "body"),
 }
 """The attributes that name them."""
+_OVER_A_DATASET = ("ReduceDataset", "ScanDataset")
 _READS = (
     "ReadVariableOp",
     "ResourceGather",
@@ -115,6 +116,11 @@ def _frames(op: Any) -> tuple[Frame, ...]:
     return tuple(_frame(it.filename, it.lineno or 0, it.name) for it in frames if not _tracing.is_plumbing(it.filename))
 
 
+def _differentiates(function: Any) -> bool:
+    nodes = function.cached_definition.node_def
+    return any("gradient_tape/" in node.name for node in nodes) or any(map(_differentiates, function.children))
+
+
 def _maker_of(tensor: Any) -> Any:
     return _maker_of(tensor.op.inputs[0]) if tensor.op.type == "Identity" else tensor
 
@@ -134,6 +140,7 @@ class Function:
         inputs = [_Source(self._port(), at if at in variables else None) for at in range(len(atomic.graph.inputs))]
         self._writers = {at: inputs[at].node for at in variables}
         self.block, outputs = self._block(atomic, inputs, is_xla=False)
+        self.draws = any(map(is_random, self.nodes_of_ops))
         self.written = [at for at in variables if self._writers[at] is not inputs[at].node]
         for op, node in self.nodes_of_ops.items():
             forward = self.nodes_of_ops.get(notes.forward) if (notes := _tracing.notes_of(op)) else None
@@ -229,6 +236,9 @@ class Function:
         if op.type in ("Identity", "IdentityN", "NoOp"):
             return Operation(op, node), inputs
         variables = [it.variable for it in inputs if it.variable is not None]
+        if op.type in _OVER_A_DATASET and variables:
+            self.closed = "it has a loop over a dataset. A loop over iter(dataset) can be seen"
+            node.phase = BACKWARD if _differentiates(op.graph._get_function(op.get_attr("f").name)) else node.phase
         node.inputs, node.bytes = nodes + [self._writers[at] for at in variables], sum(map(_bytes, op.outputs))
         self._writers |= dict.fromkeys(() if op.type in _READS else variables, node)
         self._nodes.append(node)
