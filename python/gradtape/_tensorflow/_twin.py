@@ -45,7 +45,7 @@ class Tap(NamedTuple):
             if not self.is_bounded:
                 return deque(turns)
             kept = itertools.takewhile(lambda tensors: tensors[0].shape[0], turns)
-            return deque([tf.raw_ops.Squeeze(input=it, axis=[0]) for it in tensors] for tensors in kept)
+            return deque([tf.raw_ops.Reshape(tensor=it, shape=it.shape[1:]) for it in tensors] for tensors in kept)
 
 
 def _most_turns(op: Any) -> int:
