@@ -151,9 +151,11 @@ class Program:
         read = {source for node in self._nodes for source in node.inputs}
         ends = [*outputs, *(node for node in self._nodes if node not in read)]
         forward = ancestors(ends, lambda node: node.phase == FORWARD)
+        # A loop's counter that nothing else reads leads to no end, and is no part of a derivative either.
+        backward = ancestors([node for node in self._nodes if node.phase == BACKWARD], lambda _: True)
         primals: dict[Any, Node] = {}
         for node, place in self._places.items():
-            if node not in forward:
+            if node not in forward and node in backward:
                 node.phase = BACKWARD
             elif (known := primals.get(place.calls)) is None or str(known.name).removeprefix("jax.") not in _SINGULAR:
                 primals[place.calls] = node
