@@ -32,7 +32,7 @@ def test_case(name, warm):
         return
     assert "torch.OutOfMemoryError" in done.stderr
     assert (answer["cause"], Path(answer["holders"][0]["file"]).name) == (case["cause"], "train.py")
-    assert answer["step"] in case["steps"]
+    assert answer["memory"]["step"] == answer["step"] in case["steps"]
     assert answer["holders"][0]["line"] in case["lines"]
     assert_runs_out_again(answer)
 

@@ -51,13 +51,14 @@ fn request_of(history: &History, refusal: &Refusal) -> Life {
 impl<'r> Shortage<'r> {
     pub fn of(rank: &'r Rank, refusal: Refusal<'r>) -> Shortage<'r> {
         let fault = refusal.fault;
-        let history = History::up_to(rank, fault.device, refusal.raised.op.unwrap_or(refusal.at), refusal.at);
+        let moment = refusal.raised.op.unwrap_or(refusal.at);
+        let history = History::up_to(rank, fault.device, moment, refusal.at);
         let (weights, mut request) = (Weights::of(&history), request_of(&history, &refusal));
         if request.kind == Kind::Data && request.phase(rank) == Some(Phase::Forward) {
             request.kind = Kind::Temporary;
         }
         let needed = history.live_bytes.saturating_add(request.bytes);
-        let mut account = Account::new(rank, fault.device, needed, rank.steps.step_of(refusal.at));
+        let mut account = Account::new(rank, fault.device, needed, rank.steps.step_of(moment));
         (account.capacity_bytes, account.requested_bytes) = (fault.capacity_bytes, Some(request.bytes));
         account.divide(&history, &weights, &Vec::from_iter(history.alive().chain([&request])));
         account.whole_pass_bytes = remedies::whole_pass(&history, &request);
