@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from cluster import SSHD, cluster
+from commands import COMMAND
 from engine.driver import Engine
 from observations import warmed
 from support import shared_warm_python
@@ -30,6 +32,17 @@ def warm(monkeypatch):
     """The command records and replays in forks of a process that has imported PyTorch. Gives that Python."""
     monkeypatch.setenv("GRADTAPE_PYTHON", shared_warm_python())
     return shared_warm_python()
+
+
+@pytest.fixture
+def line(monkeypatch):
+    """To the host `cluster`, whose home is the test's folder."""
+    if SSHD is None:
+        pytest.skip("needs Linux and sshd")
+    with cluster("ssh", COMMAND) as (line, variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        yield line
 
 
 @pytest.fixture(scope="session")

@@ -101,7 +101,7 @@ pub struct Record {
 
 #[derive(Args)]
 pub struct Source {
-    /// A recording's folder, or a packed trace
+    /// A recording's folder or a packed trace, here or at user@host:path
     #[arg(default_value = DEFAULT_TRACE)]
     pub trace: PathBuf,
     /// Which run under this path, counting from 0 [default: the last]
@@ -166,7 +166,7 @@ fn pixels(text: &str) -> Result<[u32; 2], &'static str> {
 
 #[derive(Args)]
 pub struct View {
-    /// A recording's folder, or a packed trace. With none, the window offers recent ones and the demo
+    /// A recording's folder or a packed trace, here or at user@host:path. With none, the window offers recent ones and the demo
     pub trace: Option<PathBuf>,
     /// A second trace, to compare with the first
     pub other: Option<PathBuf>,

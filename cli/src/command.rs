@@ -52,9 +52,10 @@ Exits 0 for a healthy run, 1 for one that failed or is suspect, and 2 if the tra
     #[command(after_help = "Examples:
   gradtape view run.tape
   gradtape view good.tape bad.tape               Side by side, where they part
+  gradtape view user@host:runs/run.tape          On another machine, through ssh
   gradtape view run.tape --screenshot run.png    Needs no display
 
-Press ? in the window for its keys.")]
+Press ? in the window for its keys. With no display, this writes a page for a browser.")]
     View(View),
     /// Run a step again from the trace alone, and compare every op with the recording
     #[command(after_help = "Examples:
@@ -81,12 +82,15 @@ With --dtype it exits 0 if it could tell whether that helps.")]
   gradtape info run.tape
   gradtape info run.tape --verify --json")]
     Info(Info),
-    /// Write a trace in the format of another tool
+    /// Write a trace as a page for a browser, or in the format of another tool
     Export(export::Options),
     /// List the devices to compute on, and test each against the CPU's bits
     Devices(Devices),
     /// Train a model that fails, then diagnose and replay it. It needs no Python, GPU or download
     Demo(Demo),
+    /// The far end of a connection to user@host:run.tape
+    #[command(hide = true)]
+    Serve,
     /// Print a script that makes your shell complete gradtape's commands and flags
     #[command(after_help = "Examples:
   source <(gradtape completions bash)                                  In ~/.bashrc, and likewise for zsh

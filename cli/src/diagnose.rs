@@ -8,13 +8,21 @@ use gradtape_debugger::{Run, attempts};
 use gradtape_recorder::format::Start;
 use std::path::Path;
 
-/// The diagnosis of a job, or else of one attempt, without colour, for a notebook or a log.
+/// The attempt that tells most of a job, or else the one that is named.
+pub fn own_run(trace: &Path, attempt: u32, job: Option<&str>) -> Result<Run, gradtape_debugger::Error> {
+    match job {
+        Some(job) => attempts::open_own(trace, |start| start.job == job),
+        None => Run::open(trace, Some(attempt)),
+    }
+}
+
+/// Without colour, for a notebook or a log.
+pub fn plain_diagnosis(run: &Run, question: &Question) -> Result<String, gradtape_debugger::Error> {
+    Ok(render::diagnosis(&diagnose(run, question)?, run).plain())
+}
+
 pub fn diagnosis_text(trace: &Path, attempt: u32, job: Option<&str>) -> Result<String, gradtape_debugger::Error> {
-    let run = match job {
-        Some(job) => attempts::open_own(trace, |start| start.job == job)?,
-        None => Run::open(trace, Some(attempt))?,
-    };
-    Ok(render::diagnosis(&diagnose(&run, &Question::default())?, &run).plain())
+    plain_diagnosis(&own_run(trace, attempt, job)?, &Question::default())
 }
 
 pub fn judged(trace: &Path, is_own: impl Fn(&Start) -> bool) -> Result<(Diagnosis, Run), gradtape_debugger::Error> {

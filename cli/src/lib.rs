@@ -13,6 +13,7 @@ mod ending;
 mod export;
 mod killed;
 mod launch;
+mod no_window;
 mod output;
 mod render;
 mod repeat;
@@ -24,7 +25,7 @@ mod train;
 mod view;
 mod watch;
 
-pub use diagnose::diagnosis_text;
+pub use diagnose::{diagnosis_text, own_run, plain_diagnosis};
 pub use gradtape_engine::raw::{parse_max_size, parse_size, parse_step};
 pub use watch::Watcher;
 
@@ -47,8 +48,9 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, own_python: Option<OsS
             return usage.exit_code();
         }
     };
+    // What did not come over a dropped connection looks like damage, so an error may be no more than that.
     execute(cli.command, own_python).unwrap_or_else(|error| {
-        complain(&error);
+        complain(&gradtape_recorder::remote::check_connections().err().map_or(error, Into::into));
         CANNOT_ANSWER
     })
 }
@@ -64,7 +66,7 @@ fn execute(command: Command, own_python: Option<OsString>) -> Result<i32> {
         #[cfg(feature = "viewer")]
         Command::View(options) => view::run(&options, own_python.clone(), python(&options.python)),
         #[cfg(not(feature = "viewer"))]
-        Command::View(_) => anyhow::bail!("this gradtape was built without the viewer"),
+        Command::View(options) => no_window::write_page(&options, "this gradtape was built without the viewer"),
         Command::Diagnose(options) => diagnose::run(&options),
         Command::Replay(options) => replay::run(&options, python(&options.python)),
         Command::Diff(options) => diff::run(&options),
@@ -74,6 +76,7 @@ fn execute(command: Command, own_python: Option<OsString>) -> Result<i32> {
         Command::Ops(options) => ask::ops(&options),
         Command::Show(options) => ask::show(&options, python(&options.python)),
         Command::Info(options) => run_info(&options),
+        Command::Serve => Ok(gradtape_recorder::remote::serve(io::stdin().lock(), io::stdout().lock()).map(|()| 0)?),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "gradtape", &mut script);

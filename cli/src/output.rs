@@ -15,9 +15,11 @@ pub fn complain(error: &anyhow::Error) {
 }
 
 pub fn answer(json: bool, value: &impl Serialize, page: impl FnOnce() -> Page) -> Result<()> {
-    printed(match json {
-        true => writeln!(io::stdout(), "{}", render::json(value)?),
-        false => page().write_to(io::stdout()),
+    let page = (!json).then(page);
+    gradtape_recorder::remote::check_connections()?;
+    printed(match page {
+        None => writeln!(io::stdout(), "{}", render::json(value)?),
+        Some(page) => page.write_to(io::stdout()),
     })
 }
 

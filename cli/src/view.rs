@@ -1,13 +1,14 @@
 //! `gradtape view`.
 
-use crate::args::{DEFAULT_TRACE, Pane, Theme, View};
+use crate::args::{Pane, Theme, View};
 use crate::ask::no_such_op;
-use crate::output::CANNOT_ANSWER;
+use crate::no_window::write_page;
 use crate::render;
 use anyhow::{Error, Result, bail};
+use gradtape_debugger::Node;
 use gradtape_debugger::diagnose::{Question, diagnose};
-use gradtape_debugger::{Node, Run};
 use gradtape_recorder::format::EventId;
+use gradtape_recorder::remote;
 use gradtape_viewer::{self as viewer, Options};
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
@@ -30,23 +31,8 @@ fn demo(own_python: Option<&OsStr>, trace: &Path) -> Result<(), String> {
     }
 }
 
-fn without_window(why: &str, trace: Option<&Path>) -> i32 {
-    let trace = trace.unwrap_or(Path::new(DEFAULT_TRACE)).display();
-    let commands = [
-        ("draw the window into a file", format!("gradtape view {trace} --screenshot run.png")),
-        ("read the answer as text", format!("gradtape diagnose {trace}")),
-        ("take it to your own machine", format!("gradtape report {trace} -o bug.tape")),
-        ("forward the display", "ssh -X".to_owned()),
-    ];
-    let _ = render::alternatives(why, commands).write_to(std::io::stderr());
-    CANNOT_ANSWER
-}
-
-/// A path or a number that was mistyped is better told in the terminal than in a window.
+/// A number that was mistyped is better told in the terminal than in a window.
 fn check(view: &View) -> Result<()> {
-    for trace in [&view.trace, &view.other].into_iter().flatten().filter(|trace| !trace.exists()) {
-        Run::open(trace, None)?;
-    }
     let has_numbers = view.failure.is_some() || view.step.is_some() || view.op.is_some();
     let Some(trace) = view.trace.as_ref().filter(|_| has_numbers) else { return Ok(()) };
     let run = gradtape_debugger::attempts::open(trace, view.attempt)?;
@@ -64,10 +50,14 @@ fn check(view: &View) -> Result<()> {
 
 /// `own_python` is the interpreter that this is running in, if any, and `python` the one that replays.
 pub fn run(view: &View, own_python: Option<OsString>, python: OsString) -> Result<i32> {
+    // A password is asked for here, in the terminal, and the window then shares the connection.
+    let traces = [&view.trace, &view.other].into_iter().flatten().filter(|trace| !trace.exists());
+    let _connected = traces.map(remote::open).collect::<Result<Vec<_>, _>>()?;
     check(view)?;
     let options = Options {
         step: view.step,
         op: view.op.map(EventId),
+        rank: None,
         trace: view.trace.clone(),
         other: view.other.clone(),
         attempt: view.attempt,
@@ -89,10 +79,9 @@ pub fn run(view: &View, own_python: Option<OsString>, python: OsString) -> Resul
         let shown = "It discloses what the window shows, which may be real values, source lines and paths.";
         let _ = render::text(&format!("Wrote {}. {shown}", file.display())).write_to(std::io::stderr());
     } else if !viewer::has_display() {
-        return Ok(without_window("there is no display to open a window on", view.trace.as_deref()));
+        return write_page(view, "there is no display to open a window on");
     } else if let Err(why) = viewer::open_window(options, view.size.unwrap_or(WINDOW)) {
-        let why = format!("cannot open a window: {}", why.trim_end_matches('.'));
-        return Ok(without_window(&why, view.trace.as_deref()));
+        return write_page(view, &format!("no window could be opened ({})", why.trim_end_matches('.')));
     }
     Ok(0)
 }

@@ -1,12 +1,15 @@
 //! Ops and tensors with every id resolved, as they go to JSON and to Python.
 
 use crate::Node;
+use crate::words::number;
 use gradtape_kernels::{Layout, Stats};
 use gradtape_recorder::format::{Access, Argument, Effect, Label, NameId, Role, Tensor};
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::same_elements;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+
+const MOST_IN_LIST: usize = 12;
 
 /// [`Stats`], with the digest as hexadecimal text, which JSON readers do not round.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -78,7 +81,34 @@ fn name_inputs<'n>(argument: &Argument, name: &'n str, names: &mut [Option<&'n s
     }
 }
 
+/// `None` for what holds only tensors.
+fn argument_text(argument: &Argument) -> Option<String> {
+    Some(match argument {
+        Argument::Tensor(_) | Argument::Sparse(..) => return None,
+        Argument::None => "None".to_owned(),
+        Argument::Bool(value) => value.to_string(),
+        Argument::Int(value) => value.to_string(),
+        Argument::Float(value) => format!("{value:?}"),
+        Argument::Complex(real, imaginary) => format!("{} + {}i", number(*real), number(*imaginary)),
+        Argument::Text(text) => format!("{text:?}"),
+        Argument::Constant(name) | Argument::Device(name) | Argument::Opaque(name) => (*name).to_owned(),
+        Argument::Generator => "a generator".to_owned(),
+        Argument::List(items) if !items.is_empty() && items.iter().all(|it| it.as_input().is_some()) => return None,
+        Argument::List(items) => {
+            let shown = items.iter().take(MOST_IN_LIST).map(|it| argument_text(it).unwrap_or("tensor".to_owned()));
+            let more = (items.len() > MOST_IN_LIST).then(|| "...".to_owned());
+            format!("[{}]", Vec::from_iter(shown.chain(more)).join(", "))
+        }
+    })
+}
+
 impl Node<'_> {
+    /// Those that are no tensors, by name.
+    pub(crate) fn plain_arguments(&self) -> Vec<(String, String)> {
+        let named = self.named_arguments().into_iter();
+        named.filter_map(|(name, value)| Some((name.to_owned(), argument_text(&value)?))).collect()
+    }
+
     /// An input's statistics: its own if it has any, or else its last writer's, if that wrote just these elements.
     pub(crate) fn input_stats(&self, index: usize) -> Option<Stats> {
         let input = self.inputs.get(index)?;

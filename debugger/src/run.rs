@@ -3,7 +3,7 @@ use gradtape_recorder::format::{Exit, Summary};
 use gradtape_recorder::read::{Rank, Trace};
 use std::path::Path;
 
-/// Checking reads every byte, so a larger trace is checked only where it is read, or on request.
+/// Checking reads every byte, so a larger trace, or one on another machine, is checked only where it is read, or on request.
 const ALWAYS_VERIFIED_BYTES: u64 = 64 << 20;
 /// Likewise for decoding every event, which takes far longer.
 const ALWAYS_DECODED_EVENTS: u64 = 20_000;
@@ -18,19 +18,21 @@ pub struct Run {
 }
 
 impl Run {
-    /// Opens the last attempt unless another is named.
+    /// Opens the last attempt unless another is named. The path may be one on another machine.
     pub fn open(path: impl AsRef<Path>, attempt: Option<u32>) -> Result<Run, Error> {
-        let trace = Trace::open(path)?;
+        let trace = gradtape_recorder::remote::open(path)?;
         let last = trace.attempts().next_back().unwrap_or(0);
         if let Some(wanted) = attempt.filter(|&wanted| trace.attempts().all(|known| known != wanted)) {
             return unanswerable(format!("{} has no attempt {wanted}; its last is {last}", trace.path.display()));
         }
-        Ok(Run::of(trace, attempt.unwrap_or(last)))
+        let run = Run::of(trace, attempt.unwrap_or(last));
+        run.trace.check_connection()?;
+        Ok(run)
     }
 
     pub(crate) fn of(trace: Trace, attempt: u32) -> Run {
         let mut run = Run { ranks: trace.ranks(attempt), trace, attempt, damaged: None };
-        if run.trace.bytes <= ALWAYS_VERIFIED_BYTES {
+        if run.trace.bytes <= ALWAYS_VERIFIED_BYTES && !run.trace.is_remote() {
             run.verify(|_| {});
         }
         if run.ranks.iter().map(|rank| rank.end_event().0).fold(0, u64::saturating_add) <= ALWAYS_DECODED_EVENTS {

@@ -13,11 +13,50 @@ pub struct Extent {
 }
 
 impl Extent {
+    /// The one to tell of.
+    pub fn worst(&self) -> Option<f64> {
+        self.non_finite.or(self.finite.map(|[_, high]| high))
+    }
+
     fn add(&mut self, value: f64) {
         match value.is_finite() {
             true => self.finite = Some(self.finite.map_or([value; 2], |[low, high]| [low.min(value), high.max(value)])),
             false => self.non_finite = Some(value),
         }
+    }
+}
+
+/// The names of a [`Bucket`]'s measures.
+pub const MEASURES: [&str; 3] = ["Loss", "Gradient norm", "Memory"];
+const MEMORY: usize = 2;
+
+/// The value of the measure at this index.
+pub fn in_units(measure: usize, value: f64) -> String {
+    if measure == MEMORY { bytesize::ByteSize(value as u64).to_string() } else { crate::words::number(value) }
+}
+
+/// Maps values to heights. It is logarithmic where they span orders of magnitude.
+pub struct Scale {
+    pub ends: [f64; 2],
+    pub is_log: bool,
+}
+
+impl Scale {
+    pub fn over(values: impl Iterator<Item = f64>) -> Option<Scale> {
+        let [low, high] = values.map(|value| [value; 2]).reduce(|a, b| [a[0].min(b[0]), a[1].max(b[1])])?;
+        Some(Scale { ends: [low, high], is_log: low > 0.0 && high / low > 100.0 })
+    }
+
+    pub fn of_measure(buckets: &[Bucket], measure: usize) -> Option<Scale> {
+        let from_zero = (measure == MEMORY).then_some(0.0);
+        Scale::over(buckets.iter().flat_map(|bucket| bucket.measures[measure].finite).flatten().chain(from_zero))
+    }
+
+    /// From 0 at the low end to 1 at the high one.
+    pub fn share(&self, value: f64) -> f32 {
+        let [low, high, value] =
+            [self.ends[0], self.ends[1], value].map(|it| if self.is_log { it.ln() } else { it / 2.0 });
+        if high > low { ((value - low) / (high - low)) as f32 } else { 0.5 }
     }
 }
 

@@ -2,9 +2,20 @@
 
 use gradtape_kernels::Stats;
 use gradtape_recorder::semantics::Kind;
+use std::cell::Cell;
 use std::fmt::Display;
 
 const MOST_RANGES: usize = 12;
+
+/// How a face should colour a word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Tone {
+    Dim,
+    Good,
+    Warning,
+    Bad,
+}
 
 /// Whether a terminal may obey it: a control code, a line separator, or a change of writing direction.
 pub fn is_obeyed(letter: char) -> bool {
@@ -22,8 +33,57 @@ pub fn as_text(text: &str) -> String {
     text.chars().map(shown).collect()
 }
 
-/// About four significant digits.
+/// The significant digits to which a report gives the run's numbers.
+pub(crate) const SHARED_DIGITS: u32 = 2;
+
+thread_local! {
+    static IS_ROUNDING: Cell<bool> = const { Cell::new(false) };
+}
+
+pub(crate) fn to_digits(value: f64, digits: u32) -> f64 {
+    let rounded = format!("{value:.*e}", digits as usize - 1).parse().unwrap_or(value);
+    if rounded.is_finite() { rounded } else { value }
+}
+
+/// A number of the run's, as a report has it.
+pub fn nearest(value: f64) -> f64 {
+    to_digits(value, SHARED_DIGITS)
+}
+
+/// The least round number that is no less.
+pub(crate) fn round_up(value: f64) -> f64 {
+    let (near, unit) = (nearest(value), 10f64.powf(value.abs().log10().floor() - f64::from(SHARED_DIGITS - 1)));
+    if near < value { nearest(near + unit) } else { near }
+}
+
+/// While `work` runs, words have the run's numbers only as a report would. The analysis still has them exactly.
+pub(crate) fn rounded<T>(work: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_ROUNDING.set(self.0);
+        }
+    }
+    let _restore = Restore(IS_ROUNDING.replace(true));
+    work()
+}
+
+pub(crate) fn is_rounding() -> bool {
+    IS_ROUNDING.get()
+}
+
+/// One of the run's values, to about four significant digits.
 pub fn number(value: f64) -> String {
+    constant(if is_rounding() { nearest(value) } else { value })
+}
+
+/// One that is too large or too small, so that rounding must not bring it back.
+pub(crate) fn extreme(value: f64) -> f64 {
+    if is_rounding() { round_up(value.abs()).copysign(value) } else { value }
+}
+
+/// A limit or a setting, which says nothing of the run's data.
+pub(crate) fn constant(value: f64) -> String {
     let size = value.abs();
     match Kind::of(value) {
         Some(kind) => kind.name().to_owned(),
@@ -103,6 +163,12 @@ mod tests {
     fn numbers_keep_about_four_digits() {
         let values = [0.0, 1.0, 100.0, 65504.0, -0.012345, 1e-8, 2.5e7, 3.4028e38, f64::NEG_INFINITY];
         assert_eq!(values.map(number), ["0", "1", "100", "65504", "-0.01235", "1e-8", "2.5e7", "3.4e38", "-Inf"]);
+    }
+
+    #[test]
+    fn rounding_spares_constants_and_ends_with_its_work() {
+        let words = || [number(7172.0), number(extreme(-50257.0)), constant(65504.0)];
+        assert_eq!([rounded(words), words()], [["7200", "-51000", "65504"], ["7172", "-50257", "65504"]]);
     }
 
     #[test]

@@ -35,6 +35,7 @@ pub fn read(path: &Path) -> bool {
     if let Ok(excerpt) = Excerpt::new(&run, None, None) {
         export::memory_viz(&excerpt, &mut sink()).and_then(|()| export::perfetto(&excerpt, &mut sink())).unwrap();
     }
+    let _ = gradtape_page::page(&run, &Default::default());
     let other = Run::open(&crate::seeds()[0], None).unwrap();
     let _ = (diff(&run, &run, None, |_, _| {}), diff(&other, &run, Some(Tolerance::Auto), |_, _| {}));
     let failure = diagnosis.as_ref().and_then(|diagnosis| diagnosis.failure.as_ref());

@@ -8,6 +8,8 @@
 Importing this package imports no framework.
 """
 
+from gradtape import _notebook
+from gradtape._magic import load_ipython_extension as load_ipython_extension
 from gradtape._native import VERSION as __version__
 from gradtape._native import TraceError
 from gradtape._options import HarmError
@@ -31,3 +33,6 @@ __all__ = [
     "open",
     "record",
 ]
+
+if _notebook.shell() is not None:
+    load_ipython_extension(_notebook.shell())

@@ -3,12 +3,12 @@
 import linecache
 import os
 import re
-import sys
 import sysconfig
 from functools import cache
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from gradtape import _notebook
 from gradtape._options import as_text
 
 _LONGEST_SOURCE = 400
@@ -37,9 +37,7 @@ def _is_library(file: str, package: str) -> bool:
 
 def _notebook_name(file: str) -> str | None:
     """`In[3]` for a cell, whose own file name is a hash in a temporary folder."""
-    ipython = sys.modules.get("IPython")
-    shell = ipython.get_ipython() if hasattr(ipython, "get_ipython") else None  # type: ignore[union-attr]
-    count = getattr(getattr(shell, "compile", None), "_filename_map", {}).get(file)
+    count = getattr(getattr(_notebook.shell(), "compile", None), "_filename_map", {}).get(file)
     return None if count is None else f"In[{count}]"
 
 

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NoReturn, Protocol
 
-from gradtape import _endings, _native, _patching, _processes, _trials
+from gradtape import _endings, _native, _notebook, _patching, _processes, _trials
 from gradtape._endings import Ending, Frames, ProcessEnding, frames_of, signal_handled_in
 from gradtape._options import PARENT_PLACE_VARIABLE, PATH_VARIABLE, HarmError, Opening, Options, as_text, say
 
@@ -194,7 +194,11 @@ class Session(abc.ABC):
         if (waits and _native.watch_exit_status(path, self._attempt, self._rank, self._job, prints)) or not prints:
             return
         try:
-            print(_native.diagnosis_text(path, self._attempt, self._job), file=sys.stderr, end="")
+            text = _native.diagnosis_text(path, self._attempt, self._job)
+            if _notebook.shows_html() and not self._is_for_process:
+                _notebook.show(_native.diagnosis_page(path, self._attempt, self._job), text)
+            else:
+                print(text, file=sys.stderr, end="")
         except (OSError, ValueError) as reason:
             # One warning is enough.
             if not self._gave_up:

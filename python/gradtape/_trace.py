@@ -1,7 +1,10 @@
 """Reading a trace. Only `Tensor.values` needs PyTorch or NumPy."""
 
+import contextlib
 import itertools
 import json
+import math
+import ntpath
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -9,10 +12,21 @@ from dataclasses import InitVar, dataclass, field
 from functools import cached_property
 from typing import Any
 
+from gradtape._answer import Diagnosis, in_html
 from gradtape._native import Reader, TraceError
 from gradtape._options import as_bytes, as_list
 
 _EVENTS_AT_A_TIME = 4096
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def _in_brief(kind: str, *parts: object) -> str:
+    """A repr. Names come from the trace, and a terminal must find nothing in them to obey."""
+    text = ", ".join(str(part) for part in parts if part)
+    return f"<{kind} {''.join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)}>"
 
 
 @dataclass(frozen=True)
@@ -50,6 +64,21 @@ class Tensor:
     def __post_init__(self, source: tuple[Reader, int, bool, int]) -> None:
         # It is no field, since `dataclasses.asdict`, which pandas calls, would copy it.
         vars(self)["_source"] = source
+
+    def _type(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+    def _non_finite(self) -> list[str]:
+        stats = self.stats
+        counts = {"NaN": stats.nan, "Inf": stats.pos_inf, "-Inf": stats.neg_inf} if stats else {}
+        return [f"{count:,} {name}" for name, count in counts.items() if count]
+
+    def __repr__(self) -> str:
+        stats, figures = self.stats, None
+        if stats and stats.nan + stats.pos_inf + stats.neg_inf < math.prod(self.shape):
+            is_one = stats.min == stats.max
+            figures = f"{stats.min:.4g}" if is_one else f"{stats.min:.4g} to {stats.max:.4g}, rms {stats.rms:.4g}"
+        return _in_brief("Tensor", self._type(), self.label, *self._non_finite(), figures)
 
     def values(self) -> Any:
         """Computes it by replaying its step up to this op: a `torch.Tensor`, or for JAX and TensorFlow a NumPy array.
@@ -91,6 +120,12 @@ class Op:
     """The program ran it inside compiled code, and gradtape ran it again by itself."""
     iteration: int | None = field(default=None, repr=False)
     """In a loop of compiled code, the turn of the innermost, from 0."""
+
+    def __repr__(self) -> str:
+        line = self.file and f"{ntpath.basename(self.file)}:{self.line}"
+        worst = max(self.outputs, key=lambda output: bool(output._non_finite()), default=None)
+        gives = [f"gives {worst._type()}", *worst._non_finite()] if worst else ["raised" if self.error else ""]
+        return _in_brief("Op", f"{self.id} {self.name}", f"step {self.step} {self.phase}", line, self.module, *gives)
 
 
 def _plain(value: Any, inputs: tuple[Tensor, ...] = ()) -> Any:
@@ -151,6 +186,15 @@ class Step:
     number: int
     passes: tuple[Pass, ...]
 
+    def __repr__(self) -> str:
+        def latest(name: str) -> str | None:
+            known = (value for each in reversed(self.passes) if (value := getattr(each, name)) is not None)
+            return next((f"{name.replace('_', ' ')} {value:.4g}" for value in known), None)
+
+        passes, skipped = len(self.passes), sum(each.skipped for each in self.passes)
+        counts = passes > 1 and _counted(passes, "pass"), skipped and f"{skipped} skipped"
+        return _in_brief("Step", str(self.number), *counts, latest("loss"), latest("gradient_norm"))
+
     def ops(self) -> Iterator[Op]:
         return itertools.chain.from_iterable(each.ops() for each in self.passes)
 
@@ -178,6 +222,18 @@ class Trace:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
 
+    def __repr__(self) -> str:
+        info = self.info()
+        return _in_brief("Trace", self._reader.path, _counted(info["steps"], "step"), _counted(info["ops"], "op"))
+
+    def _repr_html_(self) -> str | None:
+        return in_html(self._reader, (None, [], None))
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        printer.text(repr(self))
+        with contextlib.suppress(TraceError):
+            printer.text("\n" + self._reader.text((None, [], None)).rstrip())
+
     def info(self) -> dict[str, Any]:
         """What `gradtape info --json` prints."""
         return dict(json.loads(self._reader.info()))
@@ -187,7 +243,7 @@ class Trace:
     ) -> dict[str, Any]:
         """What `gradtape diagnose --json` prints."""
         limit = None if memory_limit is None else as_bytes(memory_limit)
-        return dict(json.loads(self._reader.diagnose(failure, as_list(harmless), limit)))
+        return Diagnosis.of(self._reader, (failure, as_list(harmless), limit))
 
     @cached_property
     def steps(self) -> tuple[Step, ...]:
@@ -228,7 +284,7 @@ def open(
     """Opens a trace, which may be damaged or still growing.
 
     Args:
-        path: A recording's folder, or a packed trace.
+        path: A recording's folder or a packed trace, here or at `user@host:path`.
         attempt: By default the last.
         rank: By default the first.
         imports: Modules whose custom ops may run when values are replayed.
@@ -236,6 +292,7 @@ def open(
     Raises:
         FileNotFoundError: Nothing is at the path.
         TraceError: It is no trace, or has a newer format.
+        ConnectionError: The other machine cannot be reached.
     """
     return Trace(Reader(os.path.expanduser(path), attempt, rank, sys.executable, as_list(imports)))
 

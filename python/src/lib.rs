@@ -79,6 +79,13 @@ mod _native {
         py.detach(|| gradtape_cli::diagnosis_text(&trace, attempt, job)).map_err(crate::reader::raise)
     }
 
+    /// The page of the same.
+    #[pyfunction]
+    fn diagnosis_page(py: Python<'_>, trace: PathBuf, attempt: u32, job: Option<&str>) -> PyResult<String> {
+        py.detach(|| gradtape_page::page(&gradtape_cli::own_run(&trace, attempt, job)?, &Default::default()))
+            .map_err(crate::reader::raise)
+    }
+
     /// Has the trace say so if the process exits with an error, and then prints the diagnosis if asked to. Returns
     /// false, and does neither, where the system cannot.
     #[pyfunction]

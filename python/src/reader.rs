@@ -9,7 +9,7 @@ use gradtape_debugger::{Error, Framework, Node, Run, attempts, info::info};
 use gradtape_recorder::Harmless;
 use gradtape_recorder::format::EventId;
 use gradtape_recorder::read::{NumberedPass, OpenError, Rank};
-use pyo3::exceptions::{PyFileNotFoundError, PyValueError};
+use pyo3::exceptions::{PyConnectionError, PyFileNotFoundError, PyValueError};
 use pyo3::prelude::*;
 use serde_json::{Value, json};
 use std::collections::HashMap;
@@ -22,6 +22,9 @@ pyo3::create_exception!(gradtape, TraceError, PyValueError, "A trace cannot be r
 pub fn raise(error: Error) -> PyErr {
     match error {
         Error::Open(OpenError::NotFound(_)) => PyFileNotFoundError::new_err(error.to_string()),
+        Error::Open(OpenError::Unreachable { .. } | OpenError::Dropped { .. }) => {
+            PyConnectionError::new_err(error.to_string())
+        }
         _ => TraceError::new_err(error.to_string()),
     }
 }
@@ -35,9 +38,22 @@ pub struct Reader {
     replay: Mutex<(Box<dyn Backend>, Option<Cursor>)>,
 }
 
+/// The failure, the places that are harmless, and a limit on memory.
+type Asked = (Option<usize>, Vec<String>, Option<u64>);
+
+fn question((failure, harmless, memory_limit): Asked) -> Question {
+    Question { failure, harmless: harmless.iter().map(|place| Harmless::parse(place)).collect(), memory_limit }
+}
+
 impl Reader {
     fn rank(&self) -> PyResult<&Rank> {
         self.run.rank(self.rank).map_err(raise)
+    }
+
+    /// Without Python's lock. A dropped connection goes before whatever the work made of the missing chunks.
+    fn asked<T: Send>(&self, py: Python<'_>, work: impl FnOnce() -> Result<T, Error> + Send) -> PyResult<T> {
+        let answer = py.detach(work);
+        self.run.trace.check_connection().map_err(Error::from).and(answer).map_err(raise)
     }
 }
 
@@ -64,6 +80,11 @@ impl Reader {
     }
 
     #[getter]
+    fn path(&self) -> String {
+        self.run.trace.path.display().to_string()
+    }
+
+    #[getter]
     fn framework(&self) -> &'static str {
         self.run.framework().name()
     }
@@ -72,18 +93,17 @@ impl Reader {
         json!(info(&self.run)).to_string()
     }
 
-    fn diagnose(
-        &self,
-        py: Python<'_>,
-        failure: Option<usize>,
-        harmless: Vec<String>,
-        memory_limit: Option<u64>,
-    ) -> PyResult<String> {
-        let harmless = harmless.iter().map(|place| Harmless::parse(place)).collect();
-        let question = Question { failure, harmless, memory_limit };
-        py.detach(|| attempts::diagnose_among_others(&self.run, &question))
-            .map(|diagnosis| json!(diagnosis).to_string())
-            .map_err(raise)
+    fn diagnose(&self, py: Python<'_>, asked: Asked) -> PyResult<String> {
+        self.asked(py, || Ok(json!(attempts::diagnose_among_others(&self.run, &question(asked))?).to_string()))
+    }
+
+    fn text(&self, py: Python<'_>, asked: Asked) -> PyResult<String> {
+        self.asked(py, || gradtape_cli::plain_diagnosis(&self.run, &question(asked)))
+    }
+
+    fn page(&self, py: Python<'_>, asked: Asked) -> PyResult<String> {
+        let options = gradtape_page::Options { question: question(asked), rank: self.rank, ..Default::default() };
+        self.asked(py, || gradtape_page::page(&self.run, &options))
     }
 
     fn passes(&self) -> String {
@@ -124,28 +144,32 @@ impl Reader {
 
     fn diff(&self, py: Python<'_>, other: &Reader, is_tolerant: bool, share: Option<f64>) -> PyResult<String> {
         let tolerance = is_tolerant.then(|| share.map_or(Tolerance::Auto, Tolerance::Share));
-        py.detach(|| diff(&self.run, &other.run, tolerance, |_, _| {}))
-            .map(|found| json!(found).to_string())
-            .map_err(raise)
+        self.asked(py, || {
+            let found = diff(&self.run, &other.run, tolerance, |_, _| {});
+            other.run.trace.check_connection()?;
+            Ok(json!(found?).to_string())
+        })
     }
 
     /// The ops among a range of events.
     fn ops(&self, py: Python<'_>, first: u64, end: u64) -> PyResult<String> {
         let rank = self.rank()?;
-        Ok(py.detach(|| {
-            Node::all_in(rank, EventId(first)..EventId(end)).map(|node| node.to_json()).collect::<Value>().to_string()
-        }))
+        self.asked(py, || {
+            Ok(Node::all_in(rank, EventId(first)..EventId(end))
+                .map(|node| node.to_json())
+                .collect::<Value>()
+                .to_string())
+        })
     }
 
     fn values(&self, py: Python<'_>, op: u64, is_output: bool, index: usize) -> PyResult<Vec<u8>> {
         let node = Node::get(self.rank()?, EventId(op))
             .ok_or_else(|| TraceError::new_err(format!("the trace has no op {op}")))?;
         let operand = if is_output { Operand::Output(index) } else { Operand::Input(index) };
-        let values = py.detach(|| {
+        self.asked(py, || {
             let (backend, cursor) = &mut *self.replay.lock().unwrap_or_else(PoisonError::into_inner);
             // The backend may have been interrupted, and then has none of what the cursor counts on.
             Cursor::values(cursor, &node, operand, &mut **backend).inspect_err(|_| *cursor = None)
-        });
-        values.map_err(raise)
+        })
     }
 }

@@ -4,6 +4,7 @@
 //! - [`record`] turns a front end's ops into records: statistics, harm, passes and keyframes.
 //! - [`mod@write`] compresses and stores records off the training thread.
 //! - [`read`] opens a trace, whole or damaged.
+//! - [`remote`] opens one on another machine, through ssh.
 //! - [`pool`] lays out an allocator's blocks from its steps, for a census and for a diagnosis alike.
 //! - [`secrets`] keeps tokens, keys and passwords out of every record.
 //! - [`semantics`] says how non-finite values pass through an op, on which recording and diagnosis must agree.
@@ -13,6 +14,7 @@ mod harmless;
 pub mod pool;
 pub mod read;
 pub mod record;
+pub mod remote;
 pub mod secrets;
 pub mod semantics;
 pub mod write;

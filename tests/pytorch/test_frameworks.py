@@ -1,12 +1,10 @@
-"""Recording inside Lightning, an Optuna study and a Jupyter kernel. Trainer and Accelerate are in test_fine_tuning."""
+"""Recording inside Lightning and an Optuna study. Trainer and Accelerate are in test_fine_tuning."""
 
 import os
-from pathlib import Path
 
 import optuna
 import pytest
 import torch
-from jupyter_client.manager import run_kernel
 from torch import nn
 
 import gradtape
@@ -102,22 +100,3 @@ def test_a_recorded_objective_makes_each_trial_an_attempt():
     assert ask("diagnose", "--attempt", 0)["verdict"] == "healthy"
     for attempt, flaw in enumerate(VERDICTS, 1):
         assert_is_diagnosed(flaw, "--attempt", attempt)
-
-
-def test_a_jupyter_cell_shows_its_diagnosis_with_its_own_line():
-    cells = [
-        "import torch, gradtape\nweight = torch.zeros(3, requires_grad=True)\n"
-        "optimizer = torch.optim.SGD([weight], lr=0.1)",
-        "with gradtape.record():\n    weight.sqrt().sum().backward()\n    optimizer.step()",
-        "with gradtape.record():\n    torch.ones(2) @ torch.ones(3)",
-    ]
-    homes = dict.fromkeys(["IPYTHONDIR", "JUPYTER_RUNTIME_DIR"], str(Path.cwd()))
-    shown = []
-    with run_kernel(env=os.environ | homes) as kernel:
-        for cell in cells:
-            messages = []
-            kernel.execute_interactive(cell, output_hook=messages.append, timeout=300)
-            shown.append("".join(message["content"].get("text", "") for message in messages))
-    assert "In[2]:2" in shown[1] and "2 | weight.sqrt().sum().backward()" in shown[1]
-    assert "In[3]:2" in shown[2] and "2 | torch.ones(2) @ torch.ones(3)" in shown[2]
-    assert gradtape.open(attempt=0).diagnose()["source"].strip() == "weight.sqrt().sum().backward()"

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import socket
 import struct
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import gradtape
 from commands import COMMAND, TESTS, ask, command, python, recorded
 from support import train
 
@@ -51,9 +53,13 @@ def test_what_is_no_trace_gets_no_picture():
 
 
 @on_linux
-def test_with_no_display_it_says_what_to_do():
+def test_with_no_display_it_writes_the_page_and_says_how_to_see_it():
     done = command("view", NAN, env=NO_DISPLAY)
-    assert done.returncode == 2 and "--screenshot" in done.stderr and "gradtape report" in done.stderr, done.stderr
+    assert done.returncode == 0 and ask("diagnose", NAN)["source"].strip() in Path("nan.html").read_text(), done.stderr
+    host = socket.gethostname()
+    assert f"{host}:{Path('nan.html').resolve()}" in done.stderr and f"{host}:{NAN}" in done.stderr, done.stderr
+    Path("nan.html").write_text("mine")
+    assert command("view", NAN, env=NO_DISPLAY).returncode == 2 and Path("nan.html").read_text() == "mine"
 
 
 @on_linux
@@ -80,15 +86,15 @@ def screen():
     return np.frombuffer(dump, np.uint8, width * height * 4, start).reshape(height, width, 4)[..., 2::-1].astype(int)
 
 
-@on_linux
-@pytest.mark.skipif(not (shutil.which("Xvfb") and shutil.which("xdotool")), reason="needs Xvfb and xdotool")
-def test_the_real_window():
-    shutil.copytree(NAN, "run.tape")
-    expected = screenshot("run.tape", "--size", "1280x720")
+@contextlib.contextmanager
+def real_window(trace):
+    """Gives a way to press keys, and one to wait for a condition. It must quit cleanly."""
+    if sys.platform != "linux" or not (shutil.which("Xvfb") and shutil.which("xdotool")):
+        pytest.skip("needs Xvfb and xdotool")
     server = ["Xvfb", "-displayfd", 1, "-screen", 0, "1280x720x24", "-fbdir", ".", "-nolisten", "tcp", "-noreset"]
     with running(*server, stdout=subprocess.PIPE) as xvfb:
-        env = NO_DISPLAY | {"DISPLAY": f":{xvfb.stdout.readline().strip()}", "XDG_CONFIG_HOME": str(Path.cwd())}
-        env["WINIT_X11_SCALE_FACTOR"] = "1"
+        env = os.environ | {"DISPLAY": f":{xvfb.stdout.readline().strip()}", "XDG_CONFIG_HOME": str(Path.cwd())}
+        env |= {"WINIT_X11_SCALE_FACTOR": "1", "WAYLAND_DISPLAY": ""}
 
         def xdotool(*words):
             return subprocess.run(["xdotool", *words], env=env, capture_output=True, text=True).stdout.strip()
@@ -100,19 +106,43 @@ def test_the_real_window():
                 time.sleep(0.2)
             return found
 
-        with running(COMMAND, "view", "run.tape", "--size", "1280x720", "--theme", "dark", env=env) as viewer:
+        with running(COMMAND, "view", trace, "--size", "1280x720", "--theme", "dark", env=env) as viewer:
             window = until(lambda: xdotool("search", "--onlyvisible", "--name", "^run.tape - gradtape$"))
             xdotool("mousemove", "400", "5", "windowfocus", "--sync", window)
-            # OpenGL and the screenshot's own rasteriser draw the same picture.
-            until(lambda: (np.abs(screen() - expected).max(axis=-1) > 40).mean() < 0.002)
-            xdotool("key", "t")
-            until(lambda: screen().mean() > 200)
-            xdotool("key", "ctrl+s")
-            until(lambda: screen().mean() < 200)
-            xdotool("key", "Return")
-            until(Path("bug.tape").exists)
+            yield lambda *keys: xdotool("key", *keys), until
             xdotool("key", "ctrl+q")
             assert viewer.wait(180) == 0
+
+
+def test_a_run_on_another_machine_is_followed_and_a_dropped_connection_is_tried_again(line):
+    with gradtape.record(quiet=True):
+        train()
+        while command("diagnose").returncode:
+            time.sleep(0.2)
+        with real_window("cluster:~/run.tape") as (press, until):
+            assert red_in_the_graph(screen()) == 0
+            train(lambda model, x, step: (model(x).abs() * (step - 3)).abs().sqrt().sum())
+            until(lambda: red_in_the_graph(screen()) > 100)
+            assert line.connections == 1
+            line.cut()
+            until(lambda: red_in_the_graph(screen()) == 0)
+            press("Return")
+            until(lambda: red_in_the_graph(screen()) > 100)
+    assert json.loads(Path("gradtape/viewer.json").read_text())["recent"] == ["cluster:~/run.tape"]
+
+
+def test_the_real_window():
+    shutil.copytree(NAN, "run.tape")
+    expected = screenshot("run.tape", "--size", "1280x720")
+    with real_window("run.tape") as (press, until):
+        # OpenGL and the screenshot's own rasteriser draw the same picture.
+        until(lambda: (np.abs(screen() - expected).max(axis=-1) > 40).mean() < 0.002)
+        press("t")
+        until(lambda: screen().mean() > 200)
+        press("ctrl+s")
+        until(lambda: screen().mean() < 200)
+        press("Return")
+        until(Path("bug.tape").exists)
     assert ask("replay", "bug.tape")["reproduced"]
     assert json.loads(Path("gradtape/viewer.json").read_text()) == {
         "recent": [str(Path("run.tape").resolve())],

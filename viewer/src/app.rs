@@ -7,7 +7,7 @@ use crate::request::Request;
 use crate::session::Session;
 use crate::settings::Settings;
 use crate::theme::{self, palette};
-use crate::widgets::file_name;
+use crate::widgets::{file_name, notice};
 use crate::{Options, clipboard, save, toolbar, welcome};
 use egui::{Align2, Frame, Id, Modal, Theme, Ui};
 use gradtape_debugger::inspect::Values;
@@ -68,6 +68,8 @@ pub struct Viewer {
     shows_help: bool,
     /// It stays until it is dismissed.
     problem: Option<String>,
+    /// Why the run is no longer on show, and how to get back to where it was.
+    dropped: Option<(String, Options)>,
     /// With the time at which it goes.
     message: Option<(String, f64)>,
     is_dressed: bool,
@@ -91,6 +93,7 @@ impl Viewer {
             dialog: None,
             shows_help: false,
             problem: None,
+            dropped: None,
             message: None,
             is_dressed: false,
             is_still: false,
@@ -117,7 +120,7 @@ impl Viewer {
     }
 
     pub(crate) fn problem(&self) -> Option<&str> {
-        self.problem.as_deref()
+        self.problem.as_deref().or(self.dropped.as_ref().map(|(why, _)| why.as_str()))
     }
 
     fn open(&mut self, trace: Option<PathBuf>, attempt: Option<u32>, other: Option<PathBuf>) {
@@ -134,6 +137,10 @@ impl Viewer {
             Err(error) => return self.problem = Some(error.clone()),
         };
         if let Some(run) = run {
+            if let Some((_, resume)) = self.dropped.take().filter(|(_, it)| it.trace.as_ref() == Some(&run.trace.path))
+            {
+                self.options = resume;
+            }
             self.settings.remember(&run.trace.path);
             let title = format!("{} - gradtape", file_name(&run.trace.path));
             ui.ctx().send_viewport_cmd(egui::ViewportCommand::Title(title));
@@ -144,7 +151,37 @@ impl Viewer {
         }
         // These were about the command line's trace alone.
         (self.options.failure, self.options.pane, self.problem) = (None, None, None);
-        (self.options.step, self.options.op) = (None, None);
+        (self.options.step, self.options.op, self.options.rank) = (None, None, None);
+    }
+
+    /// What did not arrive would look like damage, so nothing of the run stays on show.
+    fn notice_a_dropped_connection(&mut self) {
+        let Some(session) = &self.session else { return };
+        let runs = session.runs();
+        let Some(error) = runs.iter().find_map(|run| run.trace.check_connection().err()) else { return };
+        let explorer = &session.explorer;
+        let resume = Options {
+            rank: Some(explorer.rank),
+            trace: Some(runs[0].trace.path.clone()),
+            attempt: Some(runs[0].attempt),
+            other: runs.get(1).map(|other| other.trace.path.clone()),
+            failure: session.failure,
+            pane: Some(session.pane).filter(|_| session.answer.is_some()),
+            op: explorer.selection.as_ref().map(|_| explorer.event),
+            ..self.options.clone()
+        };
+        (self.session, self.dropped) = (None, Some((error.to_string(), resume)));
+    }
+
+    fn offer_to_retry(&mut self, ui: &mut Ui, why: &str, resume: Options) {
+        egui::CentralPanel::default().show(ui, |ui| {
+            notice(ui, why);
+            let is_clicked = ui.vertical_centered(|ui| ui.button("Try again").clicked()).inner;
+            if is_clicked || (self.dialog.is_none() && ui.input(|input| input.key_pressed(egui::Key::Enter))) {
+                self.problem = None;
+                self.open(resume.trace, resume.attempt, resume.other);
+            }
+        });
     }
 
     fn ask(&mut self, purpose: Purpose) {
@@ -273,11 +310,15 @@ impl Viewer {
         let dropped = ui.input(|input| Vec::from_iter(input.raw.dropped_files.iter().map(|it| it.path().to_owned())));
         self.open(dropped.first().cloned(), None, dropped.get(1).cloned());
 
+        self.notice_a_dropped_connection();
         toolbar::show(ui, self.session.as_mut(), &self.settings.recent, &mut requests);
         match &mut self.session {
             Some(session) => session.show(ui, &pool, &mut requests),
             None if self.opening.is_some() => _ = egui::CentralPanel::default().show(ui, |_| {}),
-            None => welcome::show(ui, &self.settings.recent, self.options.demo.is_some(), &mut requests),
+            None => match self.dropped.clone() {
+                Some((why, resume)) => self.offer_to_retry(ui, &why, resume),
+                None => welcome::show(ui, &self.settings.recent, self.options.demo.is_some(), &mut requests),
+            },
         }
         self.overlays(ui, &pool);
         if !requests.is_empty() || Errand::is_new(&self.opening) || Errand::is_new(&self.saving) {

@@ -7,6 +7,7 @@ use crate::job::{Job, Pool};
 use crate::theme::{palette, regular, strong};
 use crate::widgets::{Ink, ROW_HEIGHT, badge, dim, row};
 use egui::{Key, ScrollArea, TextEdit, Ui};
+use gradtape_recorder::remote::Address;
 use std::path::{MAIN_SEPARATOR, Path, PathBuf};
 
 struct Entry {
@@ -50,6 +51,7 @@ fn list(folder: &Path) -> Result<Vec<Entry>, String> {
 impl Browser {
     /// It saves if it is given a name to suggest. It begins beside `near`, or in the working folder.
     pub fn new(title: &'static str, near: Option<&Path>, name: Option<String>) -> Browser {
+        let near = near.filter(|near| Address::of(near).is_none());
         let beside = near.and_then(|near| Some(std::path::absolute(near).ok()?.parent()?.to_owned()));
         Browser {
             title,
@@ -120,7 +122,9 @@ impl Browser {
             if std::mem::take(&mut self.wants_focus) {
                 field.request_focus();
             }
-            let path = self.folder.join(self.typed.trim());
+            let (typed, path) = (Path::new(self.typed.trim()), self.folder.join(self.typed.trim()));
+            let is_remote = !self.is_saving && !path.exists() && Address::of(typed).is_some();
+            let path = if is_remote { typed.to_owned() } else { path };
             let replaces = self.is_saving && path.is_file();
             let verb = if replaces {
                 "Replace"

@@ -31,6 +31,8 @@ pub struct Options {
     /// Where to begin, if not at the answer. With both, it is the same op in that step.
     pub step: Option<u64>,
     pub op: Option<EventId>,
+    /// Of that op. By default it is that of the answer.
+    pub rank: Option<u32>,
     /// By default, the one that shows the answer.
     pub pane: Option<Pane>,
     pub theme: Option<Theme>,

@@ -13,7 +13,7 @@ use gradtape_debugger::Run;
 use gradtape_debugger::diagnose::{Failure, Question, Verdict, diagnose};
 use gradtape_debugger::timeline::{latest_trained_pass, pass_index};
 use gradtape_recorder::format::EventId;
-use gradtape_recorder::read::Trace;
+use gradtape_recorder::remote;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -33,8 +33,8 @@ pub struct Session {
     keeps_pane: bool,
     /// The failure that the selection last went to, or `Some(None)` for the end of a healthy run.
     shown: Option<Option<(u32, EventId)>>,
-    /// The op and the step that the command line asked for, until the selection has gone there.
-    asked: (Option<EventId>, Option<u64>),
+    /// The op, with its rank, and the step that were asked for, until the selection has gone there.
+    asked: (Option<(Option<u32>, EventId)>, Option<u64>),
     layers: panes::layers::LayersPane,
     ops: panes::ops::OpList,
     inspector: panes::inspector::Inspector,
@@ -67,7 +67,7 @@ impl Session {
             shown: None,
             values: panes::values::ValuesPane::new(options.python.clone()),
             graph: Default::default(),
-            asked: (options.op, options.step),
+            asked: (options.op.map(|op| (options.rank, op)), options.step),
             layers: Default::default(),
             ops: Default::default(),
             inspector: Default::default(),
@@ -87,17 +87,15 @@ impl Session {
         (self.pane, self.keeps_pane) = (pane.unwrap_or(Pane::Diff), true);
     }
 
+    /// Its own, and any that it is compared with.
+    pub fn runs(&self) -> Vec<Arc<Run>> {
+        [&self.explorer.run].into_iter().chain(self.comparison.as_ref().map(Comparison::second)).cloned().collect()
+    }
+
     fn go_to_answer(&mut self) {
         let explorer = &mut self.explorer;
         match failure_of(&self.answer) {
-            Some(failure) => {
-                let flag = match failure.cause {
-                    Some(_) => "refused",
-                    None if failure.is_absence => "last seen",
-                    None => "cause",
-                };
-                explorer.show_failure(failure.rank, &failure.place, flag, failure.trail.clone());
-            }
+            Some(failure) => explorer.show_failure(failure.rank, &failure.place, failure.flag(), failure.trail.clone()),
             None => explorer.go_to_pass(explorer.rank, latest_trained_pass(explorer.rank())),
         }
     }
@@ -123,7 +121,7 @@ impl Session {
             return;
         }
         match self.asked.0.take() {
-            Some(op) => explorer.go(op),
+            Some((rank, op)) => explorer.go_on(rank.unwrap_or(explorer.rank), op),
             None => {
                 let events = self.asked.1.take().and_then(|step| explorer.rank().steps.events_in(step));
                 let is_elsewhere = |events: &std::ops::Range<EventId>| !events.contains(&explorer.event);
@@ -143,7 +141,8 @@ impl Session {
         }
         let old = Arc::clone(&self.explorer.run);
         let reopen = move |_: &dyn Fn() -> bool| {
-            Trace::open(&old.trace.path).ok().filter(|trace| trace.bytes != old.trace.bytes)?;
+            old.trace.check_connection().ok()?;
+            remote::open(&old.trace.path).ok().filter(|trace| trace.bytes != old.trace.bytes)?;
             Run::open(&old.trace.path, Some(old.attempt)).ok().filter(|run| !run.ranks.is_empty()).map(Arc::new)
         };
         let Some(grown) = self.growth.want(&Pool::new(ui.ctx()), self.look.0, reopen) else { return };
@@ -264,5 +263,5 @@ impl Session {
 }
 
 pub fn can_grow(run: &Run) -> bool {
-    run.ranks.iter().any(|rank| rank.end.is_none()) && run.trace.path.is_dir()
+    run.ranks.iter().any(|rank| rank.end.is_none()) && run.trace.is_folder
 }

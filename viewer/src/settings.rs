@@ -1,6 +1,7 @@
 //! What is remembered from one run of the viewer to the next.
 
 use gradtape_debugger::Output;
+use gradtape_recorder::remote::Address;
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -39,7 +40,7 @@ impl Settings {
     }
 
     pub fn remember(&mut self, trace: &Path) {
-        let trace = std::path::absolute(trace).unwrap_or(trace.to_owned());
+        let trace = std::path::absolute(trace).ok().filter(|_| Address::of(trace).is_none()).unwrap_or(trace.into());
         self.recent.retain(|known| *known != trace);
         self.recent.insert(0, trace);
         self.recent.truncate(MOST_RECENT);

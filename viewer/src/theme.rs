@@ -3,6 +3,7 @@
 use egui::{Color32, CornerRadius, FontData, FontDefinitions, FontFamily, FontId, Stroke, TextStyle, Theme, vec2};
 use gradtape_debugger::graph::Health;
 use gradtape_debugger::memory::Kind;
+use gradtape_debugger::words::Tone;
 use gradtape_recorder::format::Phase;
 use std::sync::{Arc, LazyLock};
 
@@ -87,13 +88,21 @@ impl Palette {
 
     /// The word that goes with the colour, since colour is never the only signal.
     pub fn health(&self, health: Health) -> Option<(&'static str, Color32)> {
-        match health {
-            Health::Finite => None,
-            Health::Masked => Some(("mask", self.dim)),
-            Health::Inf => Some(("Inf", self.warning)),
-            Health::Nan => Some(("NaN", self.bad)),
-            Health::Raised => Some(("error", self.bad)),
+        health.badge().map(|(word, tone)| (word, self.tone(tone)))
+    }
+
+    pub fn tone(&self, tone: Tone) -> Color32 {
+        match tone {
+            Tone::Dim => self.dim,
+            Tone::Good => self.good,
+            Tone::Warning => self.warning,
+            Tone::Bad => self.bad,
         }
+    }
+
+    /// For a column's bands: the kinds, and then two greys for what the summary alone tells of.
+    pub fn bands(&self) -> impl Iterator<Item = Color32> {
+        self.kinds.into_iter().chain([self.wire, mix(self.wire, self.panel, 0.55)])
     }
 
     pub fn non_finite(&self, value: f64) -> Color32 {

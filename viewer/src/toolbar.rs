@@ -8,7 +8,6 @@ use crate::theme::{palette, strong};
 use crate::widgets::file_name;
 use crate::widgets::{dim, pill, tab};
 use egui::{Align, Frame, Layout, Panel, RichText, Sense, Ui, vec2};
-use gradtape_debugger::diagnose::Verdict;
 use gradtape_debugger::timeline::pass_index;
 use gradtape_debugger::words::counted;
 use std::path::PathBuf;
@@ -30,16 +29,8 @@ fn identity(ui: &mut Ui, session: &mut Session) {
     let name = egui::Label::new(RichText::new(file_name(&run.trace.path)).font(strong(13.5))).truncate();
     ui.allocate_ui(vec2(200.0, 20.0), |ui| ui.add(name).on_hover_text(run.trace.path.display().to_string()));
     if let Some(Ok(diagnosis)) = session.answer.as_deref() {
-        let (word, colour) = match diagnosis.verdict {
-            Verdict::Healthy if diagnosis.coverage.unfinished.is_some() => ("No failure so far", colours.warning),
-            Verdict::Healthy => ("Healthy", colours.good),
-            Verdict::Nonfinite => ("Non-finite", colours.bad),
-            Verdict::Oom => ("Out of memory", colours.bad),
-            Verdict::Suspect => ("Suspect", colours.warning),
-            Verdict::Error => ("Error", colours.bad),
-            Verdict::Corrupt => ("Corrupt result", colours.bad),
-        };
-        pill(ui, word, colour);
+        let (word, tone) = diagnosis.badge();
+        pill(ui, word, colours.tone(tone));
         if !diagnosis.missing.is_empty() {
             pill(ui, "Incomplete", colours.warning).on_hover_text(diagnosis.missing.join("\n"));
         }

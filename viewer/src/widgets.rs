@@ -9,6 +9,7 @@ use egui::{
 };
 use gradtape_debugger::Place;
 use gradtape_debugger::graph::short_name;
+use gradtape_debugger::timeline::Scale;
 
 pub const ROW_HEIGHT: f32 = 22.0;
 
@@ -204,24 +205,8 @@ pub fn cross(painter: &Painter, at: Pos2, reach: f32, colour: Color32) {
     }
 }
 
-/// Maps values to heights. It is logarithmic where they span orders of magnitude.
-pub struct Scale {
-    pub ends: [f64; 2],
-    pub is_log: bool,
-}
-
-impl Scale {
-    pub fn over(values: impl Iterator<Item = f64>) -> Option<Scale> {
-        let [low, high] = values.map(|value| [value; 2]).reduce(|a, b| [a[0].min(b[0]), a[1].max(b[1])])?;
-        Some(Scale { ends: [low, high], is_log: low > 0.0 && high / low > 100.0 })
-    }
-
-    pub fn y(&self, rect: Rect, value: f64) -> f32 {
-        let [low, high, value] =
-            [self.ends[0], self.ends[1], value].map(|it| if self.is_log { it.ln() } else { it / 2.0 });
-        let share = if high > low { (value - low) / (high - low) } else { 0.5 };
-        rect.bottom() - rect.height() * share as f32
-    }
+pub fn height_of(value: f64, scale: &Scale, rect: Rect) -> f32 {
+    rect.bottom() - rect.height() * scale.share(value)
 }
 
 /// Of a panel at the side of a window this wide.

@@ -137,12 +137,7 @@ fn healthy(page: &mut Page, diagnosis: &Diagnosis) {
 
 /// The trace as it would be typed after a command.
 pub(super) fn trace_argument(run: &Run) -> String {
-    let path = relative(&run.trace.path);
-    let mut text = if path.contains(|letter: char| letter.is_whitespace() || "&()';".contains(letter)) {
-        format!("\"{path}\"")
-    } else {
-        path
-    };
+    let mut text = super::quoted(&relative(&run.trace.path));
     text.extend((run.trace.attempts().count() > 1).then(|| format!(" --attempt {}", run.attempt)));
     text
 }

@@ -56,12 +56,22 @@ pub fn error(message: &str) -> Page {
     page
 }
 
-/// An error, and the commands that would do in its place, each after its purpose.
-#[cfg(feature = "viewer")]
-pub fn alternatives(message: &str, commands: impl IntoIterator<Item = (&'static str, String)>) -> Page {
-    let mut page = error(&format!("{message}. You can instead:"));
-    page.table(2, commands.into_iter().map(|(purpose, command)| [(PLAIN, format!("{purpose}:")), (PLACE, command)]));
+/// What was done, and the commands that go on from it elsewhere, each before its purpose.
+pub fn from_your_own_machine(done: &str, commands: impl IntoIterator<Item = (String, &'static str)>) -> Page {
+    let mut page = Page::default();
+    page.paragraph(0, (PLAIN, ""), done);
+    page.gap();
+    page.heading(PLAIN, "On your own machine:");
+    page.table(2, commands.into_iter().map(|(command, purpose)| [(PLACE, command), (DIM, purpose.to_owned())]));
     page
+}
+
+/// A path as it would be typed after a command.
+pub fn quoted(path: &str) -> String {
+    match path.contains(|letter: char| letter.is_whitespace() || "&()';".contains(letter)) {
+        true => format!("\"{path}\""),
+        false => path.to_owned(),
+    }
 }
 
 /// Relative to the working directory where it lies below it.

@@ -33,6 +33,7 @@ impl Sheet {
     pub fn load(rank: &Rank, events: Range<EventId>) -> Sheet {
         let mut sheet = Sheet::flat(rank, events);
         (sheet.groups, sheet.top) = nest(&sheet, &rank.names);
+        sheet.flows = super::flows::flows(&sheet);
         sheet
     }
 }
@@ -42,7 +43,7 @@ fn nest(sheet: &Sheet, names: &Names) -> (Vec<Group>, Vec<Member>) {
     let classes = modules.filter_map(|place| place.module.as_deref().zip(place.module_class.as_deref())).collect();
     let mut nester = Nester { sheet, classes, lineages: Vec::new(), groups: Vec::new() };
     let homed = nester.homes(names);
-    let section = |&(row, _): &Homed| (sheet.row(row).pass, sheet.site(row).phase);
+    let section = |&(row, _): &Homed| sheet.section(row);
     let has_passes = homed.first().map(|first| section(first).0) != homed.last().map(|last| section(last).0);
     let mut top = Vec::new();
     for run in homed.chunk_by(|a, b| section(a) == section(b)) {

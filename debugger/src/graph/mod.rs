@@ -3,6 +3,7 @@
 //! A [`Sheet`] is the step's ops in a compact table, nested into [`Group`]s. A [`Scene`] is the picture of it in which
 //! some groups are open. Only those are laid out, and each has few children, so the size of the step hardly matters.
 
+mod flows;
 mod groups;
 mod layered;
 mod scene;

@@ -94,16 +94,22 @@ fn subtitle(sheet: &Sheet, row: u32) -> String {
 
 impl Scene {
     pub fn new(sheet: &Sheet, view: &View) -> Scene {
+        Scene::along(sheet, view, &Vec::from_iter(view.trail.iter().filter_map(|&op| sheet.row_of(op))))
+    }
+
+    /// With these rows as the trail, for many scenes of one sheet.
+    pub fn along(sheet: &Sheet, view: &View, trail: &[u32]) -> Scene {
         let mut scene = Scene { owners: vec![NOWHERE; sheet.rows.len()], ..Scene::default() };
-        let trail: Vec<_> = view.trail.iter().filter_map(|&op| sheet.row_of(op)).collect();
         let is_view = |row: &u32| sheet.rows.get(*row as usize).is_some_and(|row| row.is_view);
         scene.views = trail.iter().copied().chain(view.view_op).filter(is_view).collect();
         let top = scene.unfold(sheet, view, &sheet.top, NOWHERE);
-        for &row in &trail {
-            let outwards = scene.outwards(scene.owners[row as usize]);
-            outwards.into_iter().for_each(|item| scene.items[item].is_lit = true);
+        for &row in trail {
+            let mut item = scene.owners[row as usize];
+            while let Some(unlit) = scene.items.get_mut(item).filter(|it| !it.is_lit) {
+                (unlit.is_lit, item) = (true, unlit.parent);
+            }
         }
-        let wires = scene.wire(sheet, &trail);
+        let wires = scene.wire(sheet, trail);
         let mut layouts = FxHashMap::default();
         for item in (0..scene.items.len()).rev() {
             if scene.items[item].is_open {
@@ -122,6 +128,11 @@ impl Scene {
             }
         }
         scene
+    }
+
+    /// With only what is drawn. The rest takes memory for each row of the sheet, and [`Scene::item_of`] needs it.
+    pub fn settled(self) -> Scene {
+        Scene { owners: Vec::new(), ..self }
     }
 
     /// The index of the box that stands for a row: its own, or a closed group's. Most views have none.
@@ -180,21 +191,21 @@ impl Scene {
     }
 
     /// The pairs of rows that are joined in the picture, the lit ones first and then the shortest.
-    ///
-    /// Tensors that backward saved would tie it to forward everywhere, so only one edge enters each phase.
     fn edges(&self, sheet: &Sheet, trail: &[u32]) -> Vec<([u32; 2], bool)> {
-        let mut edges: Vec<_> = trail.windows(2).map(|pair| ([pair[0], pair[1]], true)).collect();
-        let section = |row: u32| (sheet.row(row).pass, sheet.site(row).phase);
-        let mut entered: FxHashSet<_> = edges.iter().map(|(rows, _)| rows.map(section)).collect();
-        for row in (0..sheet.rows.len() as u32).filter(|&row| !sheet.row(row).is_view || self.views.contains(&row)) {
-            for read in sheet.reads(row).iter().filter(|read| !read.is_state) {
-                let (rows, is_within) = ([read.from, row], self.item_of(read.from) == self.item_of(row));
-                if !is_within && (section(read.from) == section(row) || entered.insert(rows.map(section))) {
-                    edges.push((rows, false));
-                }
-            }
-        }
-        edges.sort_by_key(|&([from, to], is_lit)| (!is_lit, to.saturating_sub(from)));
+        let joins_boxes = |&[from, to]: &[u32; 2]| self.item_of(from) != self.item_of(to);
+        let lit = Vec::from_iter(trail.windows(2).map(|pair| [pair[0], pair[1]]).filter(joins_boxes));
+        let sections = |edge: &[u32; 2]| edge.map(|row| sheet.section(row));
+        let entered: FxHashSet<_> = lit.iter().map(sections).filter(|[from, to]| from != to).collect();
+        let open = self.items.iter().filter_map(|item| match item.member {
+            Member::Group(group) if item.is_open => Some(group as usize),
+            _ => None,
+        });
+        let flows = open.chain([sheet.groups.len()]).filter_map(|group| sheet.flows.get(group)).flatten().copied();
+        let to_views = self.views.iter().flat_map(|&row| sheet.edges_to(row)).filter(joins_boxes);
+        let to_views = to_views.filter(|&[from, to]| sheet.section(from) == sheet.section(to));
+        let others = flows.filter(|edge| !entered.contains(&sections(edge))).chain(to_views);
+        let mut edges = Vec::from_iter(lit.into_iter().map(|it| (it, true)).chain(others.map(|it| (it, false))));
+        edges.sort_by_key(|&([from, to], is_lit)| (!is_lit, to.saturating_sub(from), to));
         edges
     }
 

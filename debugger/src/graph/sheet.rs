@@ -2,6 +2,7 @@
 
 use crate::describe::label_text;
 use crate::node::{dense_bytes, is_torch};
+use crate::words::Tone;
 use crate::{Node, Place};
 use gradtape_kernels::{DType, Dims};
 use gradtape_recorder::format::{Access, Effect, EventId, Frame, NameId, Phase, Role, RunAgain};
@@ -33,6 +34,16 @@ pub enum Health {
 impl Health {
     pub fn is_bad(self) -> bool {
         self > Health::Masked
+    }
+
+    pub fn badge(self) -> Option<(&'static str, Tone)> {
+        match self {
+            Health::Finite => None,
+            Health::Masked => Some(("mask", Tone::Dim)),
+            Health::Inf => Some(("Inf", Tone::Warning)),
+            Health::Nan => Some(("NaN", Tone::Bad)),
+            Health::Raised => Some(("error", Tone::Bad)),
+        }
     }
 }
 
@@ -66,7 +77,7 @@ pub struct Row {
     pub is_view: bool,
     /// The call of compiled code that it was run again for, or that it is.
     pub(super) region: Option<EventId>,
-    pub(super) pass: u32,
+    pass: u32,
     pub(super) site: u32,
     /// Of the first of its tensors that has one.
     pub(super) label: Option<NameId>,
@@ -77,11 +88,11 @@ pub struct Row {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Read {
+struct Read {
     /// The row that last wrote the tensor.
-    pub from: u32,
+    from: u32,
     /// A parameter or the like, whose edges would tie every layer to the making of the model.
-    pub is_state: bool,
+    is_state: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -105,7 +116,7 @@ pub struct Group {
     pub health: Health,
     pub peak: Option<f32>,
     pub new_bytes: u64,
-    pub(super) is_module: bool,
+    pub is_module: bool,
 }
 
 #[derive(Debug, Default)]
@@ -119,6 +130,8 @@ pub struct Sheet {
     pub groups: Vec<Group>,
     /// What no group holds: the phases of each pass.
     pub top: Vec<Member>,
+    /// For each group and then for the top, the edges between its members.
+    pub(super) flows: Vec<Vec<[u32; 2]>>,
     pub(super) sites: Vec<SiteText>,
     labels: FxHashMap<NameId, String>,
     shapes: Vec<String>,
@@ -319,7 +332,17 @@ impl Sheet {
         self.labels.get(&self.row(row).label?).map(String::as_str)
     }
 
-    pub(super) fn reads(&self, row: u32) -> &[Read] {
+    /// Its pass and its phase.
+    pub(super) fn section(&self, row: u32) -> (u32, Phase) {
+        (self.row(row).pass, self.site(row).phase)
+    }
+
+    /// Those that a graph may draw.
+    pub(super) fn edges_to(&self, row: u32) -> impl Iterator<Item = [u32; 2]> {
+        self.reads(row).iter().filter(|read| !read.is_state).map(move |read| [read.from, row])
+    }
+
+    fn reads(&self, row: u32) -> &[Read] {
         let Range { start, end } = self.row(row).reads;
         &self.reads[start as usize..end as usize]
     }

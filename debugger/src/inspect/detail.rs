@@ -4,15 +4,13 @@ use super::history::counterpart;
 use crate::describe::TensorFacts;
 use crate::graph::Sheet;
 use crate::node::is_torch;
-use crate::words::number;
 use crate::{Node, Place, Run, replay};
-use gradtape_recorder::format::{Argument, Effect, Event, EventId, Frame};
+use gradtape_recorder::format::{Effect, Event, EventId, Frame};
 use std::collections::BTreeMap;
 
 const MOST_NEIGHBOURS: usize = 24;
 /// An op over lists may have thousands.
 const MOST_OPERANDS: usize = 64;
-const MOST_IN_LIST: usize = 12;
 const SOURCE_REACH: u32 = 3;
 /// How far to look for a reader in a later step.
 const MOST_EVENTS_AHEAD: u64 = 1 << 20;
@@ -59,27 +57,6 @@ pub struct Detail {
     pub other_ranks: Vec<(u32, Place)>,
     /// For a collective's result, the collective on a rank that put in a NaN or an Inf, or else on this one.
     sender: Option<(u32, Place)>,
-}
-
-/// `None` for what holds only tensors.
-fn argument_text(argument: &Argument) -> Option<String> {
-    Some(match argument {
-        Argument::Tensor(_) | Argument::Sparse(..) => return None,
-        Argument::None => "None".to_owned(),
-        Argument::Bool(value) => value.to_string(),
-        Argument::Int(value) => value.to_string(),
-        Argument::Float(value) => format!("{value:?}"),
-        Argument::Complex(real, imaginary) => format!("{} + {}i", number(*real), number(*imaginary)),
-        Argument::Text(text) => format!("{text:?}"),
-        Argument::Constant(name) | Argument::Device(name) | Argument::Opaque(name) => (*name).to_owned(),
-        Argument::Generator => "a generator".to_owned(),
-        Argument::List(items) if !items.is_empty() && items.iter().all(|it| it.as_input().is_some()) => return None,
-        Argument::List(items) => {
-            let shown = items.iter().take(MOST_IN_LIST).map(|it| argument_text(it).unwrap_or("tensor".to_owned()));
-            let more = (items.len() > MOST_IN_LIST).then(|| "...".to_owned());
-            format!("[{}]", Vec::from_iter(shown.chain(more)).join(", "))
-        }
-    })
 }
 
 /// The first op after the sheet that computes with one of this op's results.
@@ -191,12 +168,11 @@ impl Detail {
         let senders = node.participants(run).filter(|_| !node.is_collective());
         let sender =
             senders.min_by_key(|it| (!it.inputs.iter().any(|it| is_bad(it.stats)), it.rank.number != rank.number));
-        let named = node.named_arguments().into_iter();
         Some(Detail {
             rank: rank.number,
             name: node.def().name.clone(),
             error: node.error.clone(),
-            arguments: named.filter_map(|(name, value)| Some((name.to_owned(), argument_text(&value)?))).collect(),
+            arguments: node.plain_arguments(),
             unlisted: node.inputs.len() + node.outputs.len() - inputs.len() - outputs.len(),
             inputs,
             outputs,

@@ -3,7 +3,7 @@
 //! Each column is its range of events at the moment of its peak, so no peak falls between two samples.
 
 use super::{Allocation, Change, Device, Inventory, Kind, total};
-use gradtape_recorder::format::{Census, EventId};
+use gradtape_recorder::format::{Census, EventId, Pass};
 use gradtape_recorder::read::Rank;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
@@ -11,6 +11,8 @@ use std::ops::Range;
 
 const MOST_COLUMNS: usize = 400;
 const MOST_CHECKPOINTS: usize = 16;
+/// For the run's chart. They take about half a second.
+const MOST_EVENTS_READ: u64 = 1 << 19;
 
 /// Bytes of each kind, in the order of [`Kind::ALL`].
 pub type Levels = [u64; Kind::ALL.len()];
@@ -31,12 +33,32 @@ pub struct Column {
     /// The event that reached the peak.
     pub at: EventId,
     pub levels: Levels,
+    /// In place of those where its events were not read: the bytes that outlast the pass, and the rest.
+    pub unread: [u64; 2],
 }
 
 impl Column {
-    pub fn bytes(&self) -> u64 {
-        total(self.levels)
+    /// From the bottom up.
+    pub fn bands(&self) -> impl Iterator<Item = u64> {
+        self.levels.into_iter().chain(self.unread)
     }
+
+    pub fn bytes(&self) -> u64 {
+        total(self.bands())
+    }
+
+    fn of_summary(passes: &[&Pass], device: Device) -> Column {
+        let usages = passes.iter().flat_map(|pass| pass.memory.iter().map(move |usage| (pass, usage)));
+        let highest = usages.filter(|(_, usage)| usage.device == device).max_by_key(|(_, usage)| usage.peak_bytes);
+        let (at, unread) = highest.map_or((passes[0].first_event, [0; 2]), |(pass, usage)| {
+            (pass.first_event, [usage.end_bytes, usage.peak_bytes.saturating_sub(usage.end_bytes)])
+        });
+        Column { events: events_of(passes), at, levels: Levels::default(), unread }
+    }
+}
+
+fn events_of(passes: &[&Pass]) -> Range<EventId> {
+    passes[0].first_event..passes[passes.len() - 1].end_event
 }
 
 #[derive(Default)]
@@ -101,7 +123,8 @@ impl Sampler {
         let mut sums = [0; Kind::ALL.len()];
         let columns = ranges.iter().zip(&self.moments).zip(&self.changes).map(|((events, &at), change)| {
             sums.iter_mut().zip(change).for_each(|(sum, change)| *sum += change);
-            Column { events: events.clone(), at, levels: sums.map(|sum| u64::try_from(sum).unwrap_or(u64::MAX)) }
+            let levels = sums.map(|sum| u64::try_from(sum).unwrap_or(u64::MAX));
+            Column { events: events.clone(), at, levels, unread: [0; 2] }
         });
         columns.collect()
     }
@@ -145,27 +168,47 @@ fn sample(
 }
 
 impl Chart {
-    /// A column for each of the first `passes`, or for each few. It reads all their events.
+    /// A column for each of the first `passes`, or for each few. Kinds are known only from events, which are read for as
+    /// many of the last columns as can be read quickly. The others come from the summary.
     ///
     /// `progress` gets the share that is done, and says whether to go on.
     pub fn of_run(rank: &Rank, passes: usize, mut progress: impl FnMut(f32) -> bool) -> Chart {
-        let inventory = Inventory::new(rank);
-        let kept = rank.steps.passes().iter().take(passes).map(|numbered| &numbered.pass);
-        let kept: Vec<_> = kept.filter(|pass| pass.end_event > inventory.position()).collect();
-        let few = kept.chunks(kept.len().div_ceil(MOST_COLUMNS).max(1));
-        let ranges: Vec<_> = few.map(|few| few[0].first_event..few[few.len() - 1].end_event).collect();
-        let mut checkpoints = Vec::new();
-        let between = |index: usize, inventory: &Inventory| {
-            if index.is_multiple_of(ranges.len().div_ceil(MOST_CHECKPOINTS)) {
-                checkpoints.push(inventory.census());
-            }
-            progress(index as f32 / ranges.len() as f32)
+        let passes = Vec::from_iter(rank.steps.passes().iter().take(passes).map(|numbered| &numbered.pass));
+        let shares = Vec::from_iter(passes.chunks(passes.len().div_ceil(MOST_COLUMNS).max(1)));
+        let end = passes.last().map_or(EventId(0), |last| last.end_event);
+        let recent = EventId(end.0.saturating_sub(MOST_EVENTS_READ));
+        let inventory = match recent {
+            EventId(0) => Some(Inventory::new(rank)),
+            _ => rank.censuses(recent..end).next().map(|census| Inventory::starting_from(rank, Some(&census))),
         };
-        let mut chart = sample(inventory, rank, &ranges, between, |_, _| {});
+        let start = inventory.as_ref().map_or(end, Inventory::position);
+        // A report's events begin at any point of a pass.
+        let is_unread = |own: Range<EventId>| own.end <= start || (recent.0 > 0 && own.start < start);
+        let unread = shares.iter().take_while(|few| is_unread(events_of(few))).count();
+        let ranges = Vec::from_iter(shares[unread..].iter().map(|few| events_of(few)));
+        let (mut chart, mut checkpoints) =
+            (Chart { rank: rank.number, is_whole: true, ..Chart::default() }, Vec::new());
+        if let Some((mut inventory, first)) = inventory.zip(ranges.first()) {
+            inventory.advance(first.start, |_, _, _| {});
+            let between = |index: usize, inventory: &Inventory| {
+                if index.is_multiple_of(ranges.len().div_ceil(MOST_CHECKPOINTS)) {
+                    checkpoints.push(inventory.census());
+                }
+                progress(index as f32 / ranges.len() as f32)
+            };
+            chart = sample(inventory, rank, &ranges, between, |_, _| {});
+        }
+        for usage in passes.iter().flat_map(|pass| &pass.memory) {
+            chart.devices.entry(usage.device).or_default();
+        }
         // Where the ops were rotated out, the inventory only repeats what it last knew.
         let is_gone = |own: &Range<EventId>| rank.rotated_events().any(|it| it.start <= own.start && own.end <= it.end);
-        for column in chart.devices.values_mut().flatten().filter(|column| is_gone(&column.events)) {
-            column.levels = Levels::default();
+        for (&device, columns) in &mut chart.devices {
+            let mut read = std::mem::take(columns).into_iter();
+            *columns = Vec::from_iter(shares.iter().enumerate().map(|(index, few)| {
+                let own = (index >= unread).then(|| read.next()).flatten();
+                own.filter(|it| !is_gone(&it.events)).unwrap_or_else(|| Column::of_summary(few, device))
+            }));
         }
         Chart { checkpoints, ..chart }
     }

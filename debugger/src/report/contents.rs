@@ -1,12 +1,12 @@
 //! Writing the chosen parts of a rank as one file.
 
-use super::privacy::{Scrubber, without_tensors};
+use super::privacy::{Scrubber, shown_frames, without_tensors};
 use super::reduce::Reduced;
-use super::rounding::{DIGITS, Rounding, nearest, round_pass};
+use super::rounding::{Rounding, round_pass};
 use crate::Node;
 use crate::diagnose::parameter_counts;
 use crate::memory::Inventory;
-use crate::node::is_torch;
+use crate::words::{SHARED_DIGITS, nearest};
 use gradtape_recorder::format::*;
 use gradtape_recorder::read::{Keyframe, Rank};
 use gradtape_recorder::write::Pack;
@@ -50,12 +50,6 @@ pub(super) struct Written {
     pub source_lines: u64,
     pub marks: u64,
     pub value_bytes: u64,
-}
-
-/// The file name of a command's first word, which is in quotes if it has a space.
-fn program_of(command: &str) -> &str {
-    let first = command.strip_prefix('\'').map_or(command.split(' ').next(), |quoted| quoted.split("' ").next());
-    first.and_then(|path| path.trim_end_matches('\'').rsplit(['/', '\\']).next()).unwrap_or_default()
 }
 
 fn names_of(tensor: &Tensor) -> impl Iterator<Item = NameId> + use<> {
@@ -210,12 +204,7 @@ impl<W: Write> Packer<'_, W> {
                 (start.job, start.pid, start.private_names) = Default::default();
                 start.harmless.iter_mut().for_each(|place| scrubber.scrub(place));
             }
-            Summary::Environment(facts) => {
-                // Arguments are where paths, hosts and tokens usually are.
-                facts.entry("command".to_owned()).and_modify(|command| *command = program_of(command).to_owned());
-                facts.retain(|name, _| !name.ends_with(".uuid") && name != "launch");
-                facts.values_mut().for_each(|value| scrubber.scrub(value));
-            }
+            Summary::Environment(facts) => scrubber.scrub_environment(facts),
             Summary::Note { text } => scrubber.scrub(text),
             Summary::Mark { text, .. } => {
                 self.message(text);
@@ -299,17 +288,11 @@ impl<W: Write> Packer<'_, W> {
         self.passes()
     }
 
-    /// The frames whose lines a diagnosis can show: the user's innermost, and a library's inside that. Callers' lines
-    /// explain nothing, and are where keys and paths are passed in.
     fn shown_frames(&self) -> FxHashSet<&Frame> {
         let names = &self.rank.names;
         let stacks =
             self.named.iter().flat_map(|&id| [Vec::from_iter(names.site_frames(id)), names.frames(id).collect()]);
-        fn shown(frames: Vec<&Frame>) -> [Option<&Frame>; 2] {
-            let first = |is_it: fn(&Frame) -> bool| frames.iter().copied().find(|frame| is_it(frame));
-            [first(|frame| !frame.library).or(frames.first().copied()), first(|frame| !is_torch(frame))]
-        }
-        stacks.flat_map(shown).flatten().collect()
+        stacks.flat_map(|frames| shown_frames(&frames)).flatten().collect()
     }
 
     fn names(&mut self) -> io::Result<()> {
@@ -367,7 +350,7 @@ impl Contents<'_> {
         packer.recorded_keyframes()?;
         let reproducer = self.reduced.map(|reduced| packer.reproducer(reduced, step)).transpose()?;
         packer.summary()?;
-        packer.record(Summary::Report(Report { reproducer, digits: (!self.has_values).then_some(DIGITS) }))?;
+        packer.record(Summary::Report(Report { reproducer, digits: (!self.has_values).then_some(SHARED_DIGITS) }))?;
         packer.names()?;
         let mut gave_up = match &rank.end {
             None if rank.exit().is_none() => Some("it was killed, or is still going".to_owned()),

@@ -8,6 +8,7 @@ mod array;
 mod contents;
 mod piece;
 mod privacy;
+mod redactor;
 mod reduce;
 mod reproducer;
 mod rounding;
@@ -17,6 +18,7 @@ mod texts;
 mod upstream;
 
 pub(crate) use array::Array;
+pub use redactor::{Redacted, Redactor, rounded_diagnosis};
 pub use texts::{Texts, texts};
 
 use crate::diagnose::{
@@ -227,6 +229,7 @@ pub fn report(
     }
     run.spare(output.path())?;
     let (made, draft) = draft(run, options, backends, output)?;
+    run.trace.check_connection()?;
     output.finish(draft)?;
     Ok(made)
 }

@@ -1,7 +1,8 @@
 //! Leaving out where a run took place, and whose it was.
 
 use crate::Run;
-use gradtape_recorder::format::Frame;
+use crate::node::is_torch;
+use gradtape_recorder::format::{Facts, Frame};
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::secrets::{Context, names_here};
 use itertools::Itertools;
@@ -79,6 +80,19 @@ fn folder_of(file: &str) -> &str {
     file.rfind(['/', '\\']).map_or("", |at| &file[..=at])
 }
 
+/// The file name of a command's first word, which is in quotes if it has a space.
+fn program_of(command: &str) -> &str {
+    let first = command.strip_prefix('\'').map_or(command.split(' ').next(), |quoted| quoted.split("' ").next());
+    first.and_then(|path| path.trim_end_matches('\'').rsplit(['/', '\\']).next()).unwrap_or_default()
+}
+
+/// The frames of a stack whose lines a diagnosis can show: the user's innermost, and a library's inside that. Callers'
+/// lines explain nothing, and are where keys and paths are passed in.
+pub(super) fn shown_frames<'f>(frames: &[&'f Frame]) -> [Option<&'f Frame>; 2] {
+    let first = |is_it: fn(&Frame) -> bool| frames.iter().copied().find(|frame| is_it(frame));
+    [first(|frame| !frame.library).or(frames.first().copied()), first(|frame| !is_torch(frame))]
+}
+
 fn is_absolute(file: &str) -> bool {
     file.starts_with(['/', '\\', '~']) || file.get(1..2) == Some(":")
 }
@@ -122,12 +136,19 @@ impl Scrubber {
         self.rules.iter().fold(text.to_owned(), |text, (pattern, new)| pattern.replace_all(&text, *new).into_owned())
     }
 
-    fn scrubbed(&self, text: &str, context: Context) -> String {
+    pub fn scrubbed(&self, text: &str, context: Context) -> String {
         without_machines(&self.by_rules(text).replace(&self.project, ""), context)
     }
 
     pub fn scrub(&self, text: &mut String) {
         *text = self.scrubbed(text, Context::Prose);
+    }
+
+    pub fn scrub_environment(&self, facts: &mut Facts) {
+        // Arguments are where paths, hosts and tokens usually are.
+        facts.entry("command".to_owned()).and_modify(|command| *command = program_of(command).to_owned());
+        facts.retain(|name, _| !name.ends_with(".uuid") && name != "launch");
+        facts.values_mut().for_each(|value| self.scrub(value));
     }
 
     /// A library's file from its package on, and the user's from the project's folder on.

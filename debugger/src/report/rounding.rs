@@ -2,30 +2,19 @@
 //! matched against guesses.
 
 use super::piece::end_of_value;
+use crate::words::{SHARED_DIGITS, nearest, round_up, to_digits};
 use gradtape_kernels::{DType, Stats};
 use gradtape_recorder::format::{Arg, Names, Op, Pass};
 use rustc_hash::FxHashMap;
 
-pub(super) const DIGITS: u32 = 2;
 /// Enough for the constants that people type, such as 0.999.
 const ARGUMENT_DIGITS: u32 = 3;
 /// Parameters whose whole numbers are computed with, and are no sizes or positions.
 const OPERANDS: [&str; 9] = ["self", "other", "value", "fill_value", "s", "min", "max", "scalar", "scalars"];
 
-fn to_digits(value: f64, digits: u32) -> f64 {
-    let rounded = format!("{value:.*e}", digits as usize - 1).parse().unwrap_or(value);
-    if rounded.is_finite() { rounded } else { value }
-}
-
-pub(super) fn nearest(value: f64) -> f64 {
-    to_digits(value, DIGITS)
-}
-
 /// The least round number that is no less, or the end of the dtype's range.
 fn up(value: f64, dtype: DType) -> f64 {
-    let near = nearest(value);
-    let unit = 10f64.powf(value.abs().log10().floor() - f64::from(DIGITS - 1));
-    let bound = if near < value { nearest(near + unit) } else { near };
+    let bound = round_up(value);
     if dtype.is_float() && value.is_finite() { bound.clamp(-dtype.largest(), dtype.largest()) } else { bound }
 }
 
@@ -68,7 +57,7 @@ pub(super) fn round_numbers(op: &mut Op, names: &Names) {
         let is_operand = name.is_some_and(|name| OPERANDS.contains(&name));
         op.args[start..at].iter_mut().for_each(|token| round_number(token, ARGUMENT_DIGITS, is_operand));
     }
-    op.result.iter_mut().for_each(|result| round_number(result, DIGITS, true));
+    op.result.iter_mut().for_each(|result| round_number(result, SHARED_DIGITS, true));
 }
 
 pub(super) fn round_pass(pass: &mut Pass) {

@@ -4,7 +4,7 @@ use crate::programs::{Mlp, plain};
 use crate::tape::Tape;
 use gradtape_debugger::Node;
 use gradtape_debugger::diagnose::Verdict;
-use gradtape_debugger::memory::{Cause, Inventory};
+use gradtape_debugger::memory::{Cause, Chart, Column, Inventory, Kind};
 use gradtape_debugger::replay::Fidelity;
 use gradtape_engine::{DType, Device, ErrorKind, Flags, Result, Tensor};
 use gradtape_recorder::format::{AllocatorAction, Event, EventId, Summary};
@@ -160,4 +160,25 @@ fn every_storage_has_a_block_and_every_block_is_freed() {
         }
     }
     assert_eq!((segments.len(), blocks.len(), without_block.len()), (1, 0, 0));
+}
+
+/// The recorder's own figures, in the summary, are what both kinds of column must come to.
+#[test]
+fn a_long_runs_chart_reads_only_its_last_steps_and_has_every_peak() {
+    let tape = Tape::record(|device| {
+        let (model, mut kept) = (Mlp::small(device)?, Vec::new());
+        model.train(12, |x, _| {
+            kept.push(mebibytes(1, device)?);
+            (0..12_000).try_for_each(|_| x.neg().map(drop))?;
+            model.loss(x)
+        })
+    });
+    let run = tape.open();
+    let (rank, passes) = (&run.ranks[0], run.ranks[0].steps.passes());
+    let chart = Chart::of_run(rank, 12, |_| true);
+    let columns = &chart.devices[&chart.fullest().unwrap()];
+    let peaks = passes[..12].iter().map(|numbered| numbered.pass.memory[0].peak_bytes);
+    assert_eq!(Vec::from_iter(columns.iter().map(Column::bytes)), Vec::from_iter(peaks));
+    assert!(columns[1].unread[0] > 2 << 20 && columns[1].levels == [0; 6], "{:?}", columns[1]);
+    assert!(columns[11].unread == [0; 2] && columns[11].levels[Kind::Data.index()] >= 12 << 20, "{:?}", columns[11]);
 }

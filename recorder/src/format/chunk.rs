@@ -12,7 +12,7 @@ pub const CODEC_ROTATED: u8 = 0;
 pub const CODEC_ZSTD: u8 = 1;
 const CHECKED_BYTES: usize = HEADER_BYTES - 8;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Header {
     /// The oldest format version whose readers can use this chunk.
     pub version: u16,
@@ -75,6 +75,11 @@ impl Header {
     /// `None` for a stream that a later release added.
     pub fn stream(&self) -> Option<Stream> {
         Stream::ALL.into_iter().chain([Stream::Censuses]).nth(usize::from(self.stream))
+    }
+
+    /// The same in a chunk's copies, and in no other chunk.
+    pub(crate) fn key(&self) -> u64 {
+        checksum(&self.encode())
     }
 
     pub fn end(&self) -> u64 {

@@ -2,57 +2,39 @@
 
 use super::records::Records;
 use super::skipped::Skipped;
+use super::source::Source;
 use crate::format::Record;
 use crate::format::chunk::{CODEC_ROTATED, CODEC_ZSTD, Header, MAX_CHUNK_BYTES, checksum};
-use parking_lot::Mutex;
-use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 /// No writer comes near this, and it bounds what a forged chunk of one-byte records can make a reader allocate.
 const MOST_RECORDS_IN_CHUNK: u32 = 1 << 20;
 
-pub(super) fn read_at(file: &mut File, offset: u64, most: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::with_capacity(most as usize);
-    file.seek(SeekFrom::Start(offset))?;
-    file.take(most).read_to_end(&mut bytes)?;
-    Ok(bytes)
-}
-
-pub(super) struct Source {
-    pub path: PathBuf,
-    /// Kept open if its writer may yet put another file in its place.
-    pub held: Mutex<Option<File>>,
-}
-
-impl Source {
-    fn read(&self, offset: u64, bytes: u64) -> io::Result<Vec<u8>> {
-        if let Some(file) = &mut *self.held.lock() {
-            return read_at(file, offset, bytes);
-        }
-        read_at(&mut File::open(&self.path)?, offset, bytes)
-    }
-}
-
 #[derive(Clone)]
-pub(super) struct Chunk {
-    pub file: Arc<Source>,
-    /// Where its compressed bytes begin.
+pub(crate) struct Chunk {
+    pub source: Arc<Source>,
+    /// Where in a file its compressed bytes begin.
     pub payload: u64,
     pub header: Header,
 }
 
 impl Chunk {
-    fn checked_payload(&self) -> Option<Vec<u8>> {
+    pub fn checked_payload(&self) -> Option<Vec<u8>> {
         let Header { codec, raw_bytes, stored_bytes, count, payload_checksum, .. } = self.header;
         if codec != CODEC_ZSTD || raw_bytes.max(stored_bytes) > MAX_CHUNK_BYTES || count > MOST_RECORDS_IN_CHUNK {
             return None;
         }
-        let stored = self.file.read(self.payload, stored_bytes.into()).ok()?;
+        let stored = self.source.read(self.payload, &self.header)?;
         (checksum(&stored) == payload_checksum).then_some(stored)
+    }
+
+    fn is_intact(&self) -> bool {
+        match &*self.source {
+            Source::Elsewhere(machine) => machine.is_intact(&self.header),
+            Source::File { .. } => self.checked_payload().is_some(),
+        }
     }
 
     fn unpack(&self, skipped: &Arc<OnceLock<Skipped>>) -> Option<Records> {
@@ -96,10 +78,10 @@ impl Entry {
 
     /// Checks every copy, and returns how many bytes that read and the copies that failed.
     pub fn verify(&self) -> (u64, Vec<&Chunk>) {
-        let mut bad: Vec<_> = self.copies.iter().filter(|copy| copy.checked_payload().is_none()).collect();
+        let mut bad: Vec<_> = self.copies.iter().filter(|copy| !copy.is_intact()).collect();
         self.lost.fetch_or(bad.len() == self.copies.len(), Ordering::Relaxed);
         // Rotation may have deleted it since the trace was opened.
-        bad.retain(|copy| copy.file.path.exists());
+        bad.retain(|copy| copy.source.path().is_none_or(|path| path.exists()));
         (self.copies.iter().map(|copy| u64::from(copy.header.stored_bytes)).sum(), bad)
     }
 }

@@ -19,4 +19,10 @@ pub enum OpenError {
         path.display()
     )]
     Newer { path: PathBuf, version: u16 },
+    #[error("cannot read from {host}: {reason}")]
+    Unreachable { host: String, reason: String },
+    #[error("on {host}, {reason}")]
+    Refused { host: String, reason: String },
+    #[error("the connection to {host} dropped: {reason}. Try again: what has arrived is kept")]
+    Dropped { host: String, reason: String },
 }

@@ -10,11 +10,14 @@ mod records;
 mod regions;
 mod scan;
 mod skipped;
+mod source;
 mod steps;
 mod trace;
 
+pub(crate) use chunks::Chunk;
 pub use error::OpenError;
 pub use rank::{Gap, Keyframe, Rank};
 pub use regions::Regions;
+pub(crate) use source::{Elsewhere, Source, read_at};
 pub use steps::{NumberedPass, Steps};
 pub use trace::Trace;

@@ -415,9 +415,12 @@ impl Rank {
         for entry in self.streams.iter().chain([&self.censuses]).flat_map(|index| index.overlapping(0..u64::MAX)) {
             let (bytes, bad) = entry.verify();
             read_bytes(bytes);
-            damaged.extend(bad.iter().map(|chunk| {
-                let name = chunk.file.path.file_name().unwrap_or_default().display();
-                format!("the chunk at byte {} of {name} is damaged", chunk.payload - chunk::HEADER_BYTES as u64)
+            damaged.extend(bad.iter().map(|chunk| match chunk.source.path().and_then(|path| path.file_name()) {
+                Some(name) => {
+                    let start = chunk.payload - chunk::HEADER_BYTES as u64;
+                    format!("the chunk at byte {start} of {} is damaged", name.display())
+                }
+                None => format!("a chunk of {} is damaged", chunk.header.stream().map_or("records", Stream::name)),
             }));
         }
         damaged

@@ -1,6 +1,7 @@
 //! Finding the intact chunk headers in a trace's files.
 
-use super::chunks::{Chunk, Source, read_at};
+use super::chunks::Chunk;
+use super::source::{Source, read_at};
 use super::{OpenError, Trace, archives};
 use crate::format::chunk::{HEADER_BYTES, Header, MAGIC};
 use crate::format::folders::{attempt_number, rank_number};
@@ -80,12 +81,13 @@ impl Scan {
     fn file(&mut self, path: &Path, name: &str) -> io::Result<()> {
         let mut file = File::open(path)?;
         let size = file.metadata()?.len();
-        let source = Arc::new(Source { path: std::path::absolute(path)?, held: Default::default() });
+        let source = Arc::new(Source::File { path: std::path::absolute(path)?, held: Default::default() });
         if path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("events.")) {
-            let older = self.held.pop_back_if(|last| last.path.parent() == source.path.parent());
+            let folder = |source: &Source| source.path()?.parent().map(Path::to_owned);
+            let older = self.held.pop_back_if(|last| folder(last) == folder(&source));
             let older = older.or_else(|| (self.held.len() == MOST_FILES_HELD).then(|| self.held.pop_front())?);
-            older.into_iter().for_each(|older| *older.held.lock() = None);
-            *source.held.lock() = file.try_clone().ok();
+            older.into_iter().for_each(|older| older.hold(None));
+            source.hold(file.try_clone().ok());
             self.held.push_back(Arc::clone(&source));
         }
         self.trace.bytes += size;
@@ -99,7 +101,7 @@ impl Scan {
             self.trace.version = self.trace.version.max(header.map_or(0, |header| header.version));
             if let Some(header) = header.filter(|header| payload + u64::from(header.stored_bytes) <= size) {
                 self.trace.attempts.insert(header.attempt);
-                let chunk = Chunk { file: Arc::clone(&source), payload, header };
+                let chunk = Chunk { source: Arc::clone(&source), payload, header };
                 self.trace.ranks.entry((header.attempt, header.rank)).or_default().push(chunk);
                 (offset, last_payload) = (payload + u64::from(header.stored_bytes), Some(payload));
                 continue;
@@ -141,6 +143,17 @@ impl Trace {
     pub fn open(path: impl AsRef<Path>) -> Result<Trace, OpenError> {
         scan(path.as_ref())
     }
+
+    /// Unless its headers show that this release cannot read it, or should not.
+    pub(crate) fn accepted(self) -> Result<Trace, OpenError> {
+        if self.version > VERSION {
+            return Err(OpenError::Newer { path: self.path, version: self.version });
+        }
+        if unpacks_too_far(&self) {
+            return Err(OpenError::Forged(self.path));
+        }
+        Ok(self)
+    }
 }
 
 fn scan(path: &Path) -> Result<Trace, OpenError> {
@@ -148,8 +161,11 @@ fn scan(path: &Path) -> Result<Trace, OpenError> {
         io::ErrorKind::NotFound => OpenError::NotFound(path.to_owned()),
         _ => OpenError::Io { path: path.to_owned(), cause },
     };
+    let metadata = fs::metadata(path).map_err(failed)?;
     let trace = Trace {
         path: path.to_owned(),
+        is_folder: metadata.is_dir(),
+        elsewhere: None,
         bytes: 0,
         version: 0,
         unreadable: Vec::new(),
@@ -158,7 +174,6 @@ fn scan(path: &Path) -> Result<Trace, OpenError> {
         stopped: Default::default(),
     };
     let mut scan = Scan { trace, recognised: false, unchecked_version: 0, held: VecDeque::new() };
-    let metadata = fs::metadata(path).map_err(failed)?;
     if metadata.is_dir() {
         scan.folder(path).map_err(failed)?;
     } else if metadata.is_file() {
@@ -173,11 +188,5 @@ fn scan(path: &Path) -> Result<Trace, OpenError> {
     if trace.version == 0 {
         trace.version = unchecked_version.max(VERSION);
     }
-    if trace.version > VERSION {
-        return Err(OpenError::Newer { path: trace.path, version: trace.version });
-    }
-    if unpacks_too_far(&trace) {
-        return Err(OpenError::Forged(trace.path));
-    }
-    Ok(trace)
+    trace.accepted()
 }

@@ -1,4 +1,5 @@
-use super::{Rank, chunks};
+use super::source::Elsewhere;
+use super::{OpenError, Rank, chunks};
 use crate::format::{End, Start, Stream, Summary};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -8,18 +9,37 @@ use std::sync::Arc;
 #[derive(Clone)]
 pub struct Trace {
     pub path: PathBuf,
+    /// It is a recording, and no packed file.
+    pub is_folder: bool,
     pub bytes: u64,
     /// The highest format version among its chunks.
     pub version: u16,
     /// Parts of files that hold no intact chunk, in words.
     pub unreadable: Vec<String>,
-    pub(super) attempts: BTreeSet<u32>,
-    pub(super) ranks: BTreeMap<(u32, u32), Vec<chunks::Chunk>>,
+    pub(crate) attempts: BTreeSet<u32>,
+    pub(crate) ranks: BTreeMap<(u32, u32), Vec<chunks::Chunk>>,
     /// Why the writers failed that could not say so in a record.
-    pub(super) stopped: BTreeMap<(u32, u32), String>,
+    pub(crate) stopped: BTreeMap<(u32, u32), String>,
+    pub(crate) elsewhere: Option<Arc<dyn Elsewhere>>,
 }
 
 impl Trace {
+    /// The last part of its path, with no host.
+    pub fn name(&self) -> String {
+        let name = self.path.file_name().unwrap_or("run".as_ref()).to_string_lossy();
+        name.rsplit_once(':').filter(|_| self.is_remote()).map_or(&*name, |(_, own)| own).to_owned()
+    }
+
+    pub fn is_remote(&self) -> bool {
+        self.elsewhere.is_some()
+    }
+
+    /// Fails if it is on another machine and the connection has dropped. The chunks that did not come then seem
+    /// damaged, so ask this before giving an answer.
+    pub fn check_connection(&self) -> Result<(), OpenError> {
+        self.elsewhere.as_ref().map_or(Ok(()), |machine| machine.check())
+    }
+
     /// In order. An attempt whose launch recorded nothing has no ranks.
     pub fn attempts(&self) -> impl DoubleEndedIterator<Item = u32> {
         self.attempts.iter().copied()

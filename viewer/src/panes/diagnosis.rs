@@ -148,12 +148,7 @@ fn evidence(ui: &mut Ui, failure: &Failure, explorer: &mut Explorer, requests: &
 fn failed(ui: &mut Ui, failure: &Failure, explorer: &mut Explorer, requests: &mut Vec<Request>) {
     let (colours, place) = (palette(ui), &failure.place);
     headline(ui, &failure.harm, colours.bad);
-    let role = match failure.path.is_empty() {
-        _ if failure.parameters.is_some() => "Look at",
-        true => "Failed at",
-        false => "Began at",
-    };
-    if op_link(ui, role, place, &format!("step {}", place.step)).clicked() {
+    if op_link(ui, failure.role(), place, &format!("step {}", place.step)).clicked() {
         explorer.go_on(failure.rank, place.event);
     }
     ui.label(RichText::new(&failure.explanation).size(12.5).line_height(Some(17.5)));

@@ -99,6 +99,10 @@ impl Side {
 }
 
 impl Comparison {
+    pub fn second(&self) -> &Arc<Run> {
+        &self.sides[1].explorer.run
+    }
+
     pub fn new(runs: [Arc<Run>; 2]) -> Comparison {
         let paths = runs.each_ref().map(|run| run.trace.path.clone());
         let side = |run: Arc<Run>| Side {

@@ -9,11 +9,12 @@ use crate::job::{Job, Pool, Same};
 use crate::keys::Command;
 use crate::request::Request;
 use crate::theme::{palette, phase_mark, regular, strong};
-use crate::widgets::{self, Ink, Scale, card, code, cross, dim, link, named, op_link, pill, section, section_with};
+use crate::widgets::{self, Ink, card, code, cross, dim, height_of, link, named, op_link, pill, section, section_with};
 use egui::{Align2, RichText, ScrollArea, Sense, Ui, pos2, vec2};
 use gradtape_debugger::describe::StatsFacts;
 use gradtape_debugger::graph::short_name;
 use gradtape_debugger::inspect::{Detail, Operand, Sample, history};
+use gradtape_debugger::timeline::Scale;
 use gradtape_debugger::words::{grouped, non_finite, number};
 use gradtape_debugger::{Node, Place, Run, replay};
 use gradtape_recorder::format::EventId;
@@ -141,11 +142,18 @@ fn trend(ui: &mut Ui, samples: &[Sample], explorer: &mut Explorer) {
     let peak = |sample: &Sample| Some(sample.stats.peak()).filter(|&peak| peak > 0.0 || sample.stats.is_finite());
     let scale = Scale::over(samples.iter().filter_map(peak)).unwrap_or(Scale { ends: [0.0; 2], is_log: false });
     let x = |index: usize| plot.left() + plot.width() * index as f32 / (samples.len() - 1) as f32;
-    let points = samples.iter().enumerate().filter_map(|(at, it)| Some(pos2(x(at), scale.y(plot, peak(it)?))));
+    let points =
+        samples.iter().enumerate().filter_map(|(at, it)| Some(pos2(x(at), height_of(peak(it)?, &scale, plot))));
     painter.line(points.collect(), (1.5, colours.accent));
     let ink = Ink(regular(10.0), colours.dim);
     for value in scale.ends {
-        ink.fit(painter, pos2(plot.left() - 8.0, scale.y(plot, value)), Align2::RIGHT_CENTER, &number(value), 50.0);
+        ink.fit(
+            painter,
+            pos2(plot.left() - 8.0, height_of(value, &scale, plot)),
+            Align2::RIGHT_CENTER,
+            &number(value),
+            50.0,
+        );
     }
     for (index, anchor) in [(0, Align2::LEFT_TOP), (samples.len() - 1, Align2::RIGHT_TOP)] {
         ink.fit(painter, pos2(x(index), plot.bottom() + 6.0), anchor, &format!("step {}", samples[index].step), 90.0);
@@ -154,7 +162,7 @@ fn trend(ui: &mut Ui, samples: &[Sample], explorer: &mut Explorer) {
         if !sample.stats.is_finite() {
             cross(painter, pos2(x(index), plot.top()), 3.0, colours.bad);
         } else if sample.op == explorer.event {
-            painter.circle_filled(pos2(x(index), scale.y(plot, sample.stats.peak())), 3.5, colours.text);
+            painter.circle_filled(pos2(x(index), height_of(sample.stats.peak(), &scale, plot)), 3.5, colours.text);
         }
     }
     let response = named(response, || format!("History over {} steps", samples.len()));

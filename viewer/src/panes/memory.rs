@@ -4,7 +4,9 @@ use super::memory_chart::{Limits, Stacked};
 use crate::explorer::Explorer;
 use crate::job::{Job, Pool, Same};
 use crate::theme::{mono, palette, regular, strong};
-use crate::widgets::{Ink, ROW_HEIGHT, choice, dim, named, notice, op_name, row, section, section_with, size, tail};
+use crate::widgets::{
+    Ink, ROW_HEIGHT, choice, dim, named, notice, op_name, remark, row, section, section_with, size, tail,
+};
 use egui::{Align2, Rect, ScrollArea, Sense, Ui, vec2};
 use gradtape_debugger::Run;
 use gradtape_debugger::diagnose::Diagnosis;
@@ -143,7 +145,7 @@ fn limits(diagnosis: Option<&Diagnosis>, rank: &Rank, device: Device) -> Option<
 }
 
 impl MemoryPane {
-    /// The run's takes long in a large trace, and the step's does not wait for it.
+    /// The step's does not wait for the run's.
     fn charts(&mut self, pool: &Pool, explorer: &Explorer) -> (Option<Arc<Chart>>, Option<Arc<Step>>) {
         let (source, percent) = (explorer.source(), Arc::clone(&self.percent_read));
         let run = self.runs.latest(pool, (Same::as_(&source.run), explorer.rank), move |wanted| {
@@ -187,7 +189,7 @@ impl MemoryPane {
     pub fn show(&mut self, ui: &mut Ui, pool: &Pool, explorer: &mut Explorer, diagnosis: Option<&Diagnosis>) {
         let ((run, step), source, cursor) = (self.charts(pool, explorer), explorer.source(), explorer.event);
         let (rank, room) = (source.rank(), vec2(ui.available_width(), (ui.available_height() * 0.25).max(100.0)));
-        let progress = format!("Following every allocation of the run… {}%", self.percent_read.load(Ordering::Relaxed));
+        let progress = format!("Following the allocations… {}%", self.percent_read.load(Ordering::Relaxed));
         if run.is_none() {
             pool.tick();
         }
@@ -206,6 +208,12 @@ impl MemoryPane {
             let caption = |column: &Column| format!("step {}", rank.steps.step_of(column.events.start));
             clicked =
                 Stacked { name: "Memory over the run", columns, limits, cursor, caption: &caption }.show(ui, room);
+            if columns.iter().any(|column| column.unread != [0; 2]) {
+                remark(
+                    ui,
+                    "Grey steps are not divided by kind. Their lower band outlasts the step. Click one for its kinds.",
+                );
+            }
         } else if is_long {
             ui.add_sized(room, egui::Label::new(progress));
         }

@@ -3,7 +3,7 @@
 use crate::theme::{palette, regular, strong};
 use crate::widgets::{Ink, named, size};
 use egui::{Align2, Mesh, Rect, Sense, Shape, StrokeKind, Ui, Vec2, pos2, vec2};
-use gradtape_debugger::memory::{Column, Kind};
+use gradtape_debugger::memory::Column;
 use gradtape_recorder::format::EventId;
 
 const GUTTER: f32 = 66.0;
@@ -53,13 +53,10 @@ impl Stacked<'_> {
         let mut stacks = Mesh::default();
         for (index, column) in columns.iter().enumerate() {
             let (mut below, right) = (0u64, x(index + 1) - if width > 20.0 { 1.0 } else { 0.0 });
-            for (kind, bytes) in Kind::ALL.into_iter().zip(column.levels).filter(|(_, bytes)| *bytes > 0) {
+            for (colour, bytes) in colours.bands().zip(column.bands()).filter(|(_, bytes)| *bytes > 0) {
                 let bottom = y(below);
                 below = below.saturating_add(bytes);
-                stacks.add_colored_rect(
-                    Rect::from_min_max(pos2(x(index), y(below)), pos2(right, bottom)),
-                    colours.kind(kind),
-                );
+                stacks.add_colored_rect(Rect::from_min_max(pos2(x(index), y(below)), pos2(right, bottom)), colour);
             }
         }
         painter.add(stacks);

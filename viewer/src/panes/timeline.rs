@@ -3,16 +3,17 @@
 use crate::explorer::Explorer;
 use crate::job::{Job, Pool, Same};
 use crate::theme::{Palette, mono, palette, regular, strong};
-use crate::widgets::{Ink, Scale, cross, named, size};
+use crate::widgets::{Ink, cross, height_of, named};
 use egui::{Align2, Color32, Mesh, Painter, Pos2, Rect, Sense, Shape, Stroke, Ui, Vec2, pos2, vec2};
 use gradtape_debugger::Run;
 use gradtape_debugger::diagnose::Diagnosis;
-use gradtape_debugger::timeline::{Bucket, Extent, buckets, measures, pass_count, pass_index};
-use gradtape_debugger::words::{grouped, number};
+use gradtape_debugger::timeline::{
+    Bucket, Extent, MEASURES, Scale, buckets, in_units, measures, pass_count, pass_index,
+};
+use gradtape_debugger::words::grouped;
 use gradtape_recorder::read::Rank;
 use std::ops::Range;
 
-const MEASURES: [&str; 3] = ["Loss", "Gradient norm", "Memory"];
 const GUTTER: f32 = 176.0;
 /// For the ends of each track's scale, at the right.
 const SCALE_WIDTH: f32 = 62.0;
@@ -51,17 +52,7 @@ impl Axis {
 }
 
 fn value_text(measure: usize, extent: &Extent) -> Option<String> {
-    let value = extent.non_finite.or(extent.finite.map(|[_, high]| high))?;
-    Some(in_units(measure, value))
-}
-
-fn in_units(measure: usize, value: f64) -> String {
-    if measure == 2 { size(value as u64) } else { number(value) }
-}
-
-fn scale_of(buckets: &[Bucket], measure: usize) -> Option<Scale> {
-    let from_zero = (measure == 2).then_some(0.0);
-    Scale::over(buckets.iter().flat_map(|bucket| bucket.measures[measure].finite).flatten().chain(from_zero))
+    Some(in_units(measure, extent.worst()?))
 }
 
 /// The values at a track's top and bottom, beside it.
@@ -88,9 +79,9 @@ fn track(
     colours: &Palette,
 ) {
     let extents = || buckets.iter().map(|bucket| (axis.middle(&bucket.passes), bucket.measures[measure]));
-    if let Some(scale) = scale_of(buckets, measure) {
-        let finite =
-            extents().filter_map(|(x, extent)| Some(extent.finite?.map(|value| pos2(x, scale.y(rect, value)))));
+    if let Some(scale) = Scale::of_measure(buckets, measure) {
+        let finite = extents()
+            .filter_map(|(x, extent)| Some(extent.finite?.map(|value| pos2(x, height_of(value, &scale, rect)))));
         let spans: Vec<[Pos2; 2]> = finite.collect();
         let mut area = Mesh::default();
         for [_, high] in &spans {
@@ -238,7 +229,9 @@ impl Timeline {
             let row = plot.with_min_y(top).with_max_y(top + plot.height() / 3.0);
             painter.hline(plot.x_range(), row.bottom(), (1.0, colours.border.gamma_multiply(0.6)));
             track(&inside, &axis, row.shrink2(vec2(0.0, 4.0)), &all, measure, colour, colours);
-            scale_of(&all, measure).iter().for_each(|scale| scale_ends(&painter, row, scale, measure, colours));
+            Scale::of_measure(&all, measure)
+                .iter()
+                .for_each(|scale| scale_ends(&painter, row, scale, measure, colours));
             let mut line = row.with_min_x(rect.left()).with_max_x(plot.left() - 12.0);
             Ink(strong(11.5), colour).left(&painter, &mut line, MEASURES[measure]);
             let tone = own[measure].non_finite.map_or(colours.text, |value| colours.non_finite(value));

@@ -20,6 +20,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 /// A larger replay may take minutes and much memory, so it waits for the pane to be opened.
 const MOST_BYTES_UNASKED: u64 = 1 << 30;
+const MOST_REMOTE_BYTES_UNASKED: u64 = 16 << 20;
 const MOST_EVENTS_UNASKED: u64 = 500_000;
 const CELL: egui::Vec2 = vec2(72.0, 22.0);
 const NEARBY_ROWS: u64 = 5;
@@ -140,7 +141,8 @@ impl ValuesPane {
             );
         };
         let events = way.end.0.saturating_sub(way.start.0);
-        if explorer.run.trace.bytes > MOST_BYTES_UNASKED || events > MOST_EVENTS_UNASKED {
+        let most_bytes = if explorer.run.trace.is_remote() { MOST_REMOTE_BYTES_UNASKED } else { MOST_BYTES_UNASKED };
+        if explorer.run.trace.bytes > most_bytes || events > MOST_EVENTS_UNASKED {
             let offer =
                 format!("Replay from step {} for its values", grouped(explorer.rank().steps.step_of(way.start)));
             return requests

@@ -8,7 +8,7 @@ use crate::diagnose::origin::cause::Cause;
 use crate::diagnose::search::incident::{Incident, Spread, Symptom};
 use crate::diagnose::search::skips::Stall;
 use crate::node::traits_at;
-use crate::words::{counted, grouped, number};
+use crate::words::{self, counted, grouped};
 use gradtape_ops::{Decision, aten};
 use gradtape_recorder::format::{Harm, HarmKind, Role};
 use gradtape_recorder::read::Rank;
@@ -71,8 +71,8 @@ fn of_stall(rank: &Rank, Stall { first, last, lost }: Stall, cause: &Cause) -> S
         (_, Some((from, to))) => format!(
             "The run stopped learning at step {step}: the scaler skipped {updates} in a row for {kind} in {value}, and \
              lowering the scale from {} to {} had not helped",
-            number(from),
-            number(to)
+            words::constant(from),
+            words::constant(to)
         ),
         _ if last.streak == 1 => format!("{kind} in {value} at step {step}"),
         _ => format!("The run stopped learning at step {step}: {updates} in a row had {kind} in {value}{zeroed}"),

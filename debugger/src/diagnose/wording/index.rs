@@ -5,7 +5,7 @@ use crate::Node;
 use crate::diagnose::failure::{Failure, Hop};
 use crate::diagnose::findings::error::brings_data;
 use crate::diagnose::findings::index::{OutOfRange, Refused, Trail};
-use crate::words::number;
+use crate::words::{self, number};
 use gradtape_kernels::Stats;
 use gradtape_ops::Along;
 
@@ -15,8 +15,8 @@ fn whole(value: f64) -> String {
 
 fn range_text(stats: Option<Stats>) -> String {
     match stats {
-        Some(Stats { min, max, .. }) if min == max => number(min),
-        Some(Stats { min, max, .. }) => format!("{} to {}", number(min), number(max)),
+        Some(Stats { min, max, .. }) if min == max => number(words::extreme(min)),
+        Some(Stats { min, max, .. }) => format!("{} to {}", number(words::extreme(min)), number(words::extreme(max))),
         None => "unwritten memory".to_owned(),
     }
 }
@@ -37,13 +37,13 @@ impl Trail<'_> {
 
     pub fn hops(&self, reader: &Node) -> Vec<Hop> {
         let hops = self.writes.iter().map(|(node, output)| Hop::at(node, range_text(node.outputs[*output].stats)));
-        hops.chain([Hop::at(reader, format!("refuses {}", whole(self.value)))]).collect()
+        hops.chain([Hop::at(reader, format!("refuses {}", whole(words::extreme(self.value))))]).collect()
     }
 }
 
 impl OutOfRange<'_> {
     pub fn text(&self) -> String {
-        let [value, least, size] = [self.trail.value, self.valid.start, self.valid.end].map(whole);
+        let [value, least, size] = [words::extreme(self.trail.value), self.valid.start, self.valid.end].map(whole);
         let table = &self.node.inputs[self.table].tensor;
         let bound = match self.indexing.along {
             Along::Rows => "the number of rows".to_owned(),
@@ -61,7 +61,7 @@ impl OutOfRange<'_> {
     }
 
     fn advice(&self) -> String {
-        let (value, needed) = (whole(self.trail.value), whole(self.trail.value + 1.0));
+        let (value, needed) = [0.0, 1.0].map(|more| whole(words::extreme(self.trail.value) + more)).into();
         match (self.indexing.along, self.trail.value < 0.0) {
             (Along::Classes, true) => format!("if {value} marks padding, make it the loss's ignore_index"),
             (Along::Classes, false) => format!(
@@ -78,7 +78,7 @@ impl Refused<'_> {
         let (text, advice, path) = match self {
             Refused::ByOp(bad) => (bad.text(), bad.advice(), bad.trail.hops(&bad.node)),
             Refused::ByOneHot(extreme, trail) => {
-                let text = format!("The classes hold {}.{}", whole(trail.value), trail.text());
+                let text = format!("The classes hold {}.{}", whole(words::extreme(trail.value)), trail.text());
                 (text, "number the classes from 0, and keep them below num_classes".to_owned(), trail.hops(extreme))
             }
         };

@@ -90,7 +90,9 @@ fn of_waiting(Waiting { ranks: waiters, place, seconds }: &Waiting) -> String {
 
 pub fn failure(incident: &Incident, finding: Option<&Finding>) -> Failure {
     let mut failure = finding.map(|finding| of_finding(incident, finding)).unwrap_or_default();
-    if let Some(Rows { sample: Some(sample), batch_row: Some(row), .. }) = &failure.rows {
+    if let Some(Rows { sample: Some(sample), batch_row: Some(row), .. }) =
+        failure.rows.as_ref().filter(|_| !crate::words::is_rounding())
+    {
         failure.explanation +=
             &format!(" It comes from sample {sample} of the data set, which is row {row} of its batch.");
     }

@@ -3,7 +3,7 @@
 use super::terms::{advice, filled_by, terms};
 use crate::diagnose::failure::Failure;
 use crate::diagnose::origin::reason::{Emptiness, Misuse, Overflow, Reason};
-use crate::words::{counted, number, series};
+use crate::words::{self, counted, number, series};
 use crate::{Framework, Node, Place};
 use gradtape_kernels::DType;
 use gradtape_ops::{Hazard, Remedy};
@@ -74,9 +74,9 @@ impl Words<'_> {
 
     fn overflow(&self, Overflow { samples, largest_input, adds_mask }: &Overflow) -> Failure {
         let (name, traits, dtype) = (self.node.base_name(), self.node.traits(), self.dtype);
-        let limit = format!("{dtype}, which ends at {}", number(dtype.largest()));
+        let limit = format!("{dtype}, which ends at {}", words::constant(dtype.largest()));
         let inputs = match (&samples[..], largest_input) {
-            ([], Some(peak)) => format!(" Its inputs are finite, and reach {}.", number(*peak)),
+            ([], Some(peak)) => format!(" Its inputs are finite, and reach {}.", number(words::extreme(*peak))),
             ([], None) => String::new(),
             _ => format!(" There it was given {}.", series(samples.iter().copied().map(number))),
         };
@@ -157,7 +157,7 @@ impl Words<'_> {
             Reason::OutsideDomain { value, low, high } => {
                 let bounds = if high.is_finite() { format!("outside {low} to {high}") } else { format!("below {low}") };
                 self.outside_domain(
-                    format!("{name} is not defined {bounds}, and it was given {}.", number(value)),
+                    format!("{name} is not defined {bounds}, and it was given {}.", number(words::extreme(value))),
                     (low - value).max(value - high),
                 )
             }

@@ -8,7 +8,7 @@ use crate::diagnose::findings::freed_graph::FreedGraph;
 use crate::diagnose::findings::inference::InferenceTensor;
 use crate::diagnose::findings::mismatch::Squeezed;
 use crate::diagnose::findings::other_device::OtherDevice;
-use crate::words::number;
+use crate::words::{self, number};
 use crate::{Framework, Node};
 
 fn result_of(node: &Node) -> String {
@@ -96,7 +96,7 @@ impl Squeezed<'_> {
 
 impl OutsideDomain<'_> {
     pub fn describe(&self) -> Failure {
-        let value = number(self.trail.value);
+        let value = number(words::extreme(self.trail.value));
         let lead = match self.bounds {
             Some((name, low, high)) if high.is_finite() => {
                 format!("The argument {name} holds {value}, and must lie between {low} and {high}.")

@@ -4,11 +4,45 @@ use crate::Run;
 use crate::diagnose::answer::{self, Diagnosis};
 use crate::diagnose::remarks::{Remark, Sign};
 use crate::diagnose::spikes::{BatchTensor, Rows, Spike};
-use crate::words::{counted, grouped, non_finite, number, series};
+use crate::diagnose::{Failure, Verdict};
+use crate::words::{Tone, counted, grouped, non_finite, number, series};
 use gradtape_recorder::Harmless;
 use gradtape_recorder::format::Leap;
 
+impl Failure {
+    /// What its op is to it, as a flag on that op.
+    pub fn flag(&self) -> &'static str {
+        match self.cause {
+            Some(_) => "refused",
+            None if self.is_absence => "last seen",
+            None => "cause",
+        }
+    }
+
+    /// The same, as words before its place.
+    pub fn role(&self) -> &'static str {
+        match self.path.is_empty() {
+            _ if self.parameters.is_some() => "Look at",
+            true => "Failed at",
+            false => "Began at",
+        }
+    }
+}
+
 impl Diagnosis {
+    /// Its verdict, in a word or two.
+    pub fn badge(&self) -> (&'static str, Tone) {
+        match self.verdict {
+            Verdict::Healthy if self.coverage.unfinished.is_some() => ("No failure so far", Tone::Warning),
+            Verdict::Healthy => ("Healthy", Tone::Good),
+            Verdict::Nonfinite => ("Non-finite", Tone::Bad),
+            Verdict::Oom => ("Out of memory", Tone::Bad),
+            Verdict::Suspect => ("Suspect", Tone::Warning),
+            Verdict::Error => ("Error", Tone::Bad),
+            Verdict::Corrupt => ("Corrupt result", Tone::Bad),
+        }
+    }
+
     /// The word for a run with no failure. Only one that was seen whole is called healthy outright.
     pub fn clean_bill(&self) -> &'static str {
         match (&self.coverage.unfinished, self.missing.is_empty()) {
