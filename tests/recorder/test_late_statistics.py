@@ -19,6 +19,7 @@ LATEST = 15
 def pytest_generate_tests(metafunc):
     if "case" in metafunc.fixturenames:
         cases, is_full = corpus(), metafunc.config.getoption("--full")
+        cases = [it for it in cases if is_full or it.name.startswith("nan/") or random.Random(it.name).random() < 0.3]
         seeds = [[2, 6, 9, LATEST] if is_full else [random.Random(it.name).choice([4, 7, 10, LATEST])] for it in cases]
         metafunc.parametrize(("case", "seeds"), list(zip(cases, seeds, strict=True)), ids=[case.name for case in cases])
 
