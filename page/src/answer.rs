@@ -3,7 +3,7 @@
 use crate::place::{place, source};
 use gradtape_debugger::diagnose::{Diagnosis, Failure, Hop, Remark, Spike};
 use gradtape_debugger::report::Redactor;
-use gradtape_debugger::words::{Tone, counted};
+use gradtape_debugger::words::counted;
 use serde_json::{Value, json};
 
 const MOST_HOPS_AT_EACH_END: usize = 150;
@@ -11,8 +11,7 @@ const MOST_LISTED: usize = 50;
 
 fn path(failure: &Failure, rank: u32) -> Value {
     let hop = |hop: &Hop| {
-        let tone = if hop.holds.contains("NaN") { Tone::Bad } else { Tone::Warning };
-        let holds = hop.holds.replace(" and ", ", ") + if hop.guess { " (a guess)" } else { "" };
+        let (holds, tone) = hop.badge();
         json!({"place": place(&hop.place, failure.rank == rank), "holds": holds, "tone": tone})
     };
     let (first, rest) = failure.path.split_at(failure.path.len().min(MOST_HOPS_AT_EACH_END));

@@ -29,8 +29,6 @@ pub(crate) struct Graph<'r> {
     sheet: Sheet,
     trail: Vec<u32>,
     selected: Option<u32>,
-    /// For each group, the one around it.
-    parents: Vec<Option<u32>>,
 }
 
 impl<'r> Graph<'r> {
@@ -41,23 +39,10 @@ impl<'r> Graph<'r> {
         if sheet.rows.is_empty() && sheet.events.end >= rank.end_event() && sheet.events.start > EventId(0) {
             sheet = Sheet::load(rank, Sheet::window(rank, EventId(sheet.events.start.0 - 1)));
         }
-        let mut parents = vec![None; sheet.groups.len()];
-        for (index, group) in (0..).zip(&sheet.groups) {
-            for &member in &group.members {
-                if let Member::Group(inner) = member {
-                    parents[inner as usize] = Some(index);
-                }
-            }
-        }
         let trail =
             focus.failure.iter().flat_map(|failure| &failure.trail).filter_map(|&op| sheet.row_of(op)).collect();
         let selected = if focus.is_op { sheet.row_near(focus.event) } else { sheet.first_of_interest() };
-        Graph { focus, sheet, trail, selected, parents }
-    }
-
-    /// A group, and then those around it.
-    fn outwards(&self, group: u32) -> impl Iterator<Item = u32> {
-        std::iter::successors(Some(group), |&inner| self.parents[inner as usize])
+        Graph { focus, sheet, trail, selected }
     }
 
     /// The rows that matter most, first the one to select.
@@ -80,16 +65,16 @@ impl<'r> Graph<'r> {
             let rows = &groups[group as usize].rows;
             let distance = |&row: &u32| rows.start.saturating_sub(row).max(row.saturating_sub(rows.end - 1));
             let nearest_end = landmarks.iter().take(2).map(distance).min();
-            (self.parents[group as usize].is_some(), !landmarks.iter().any(|row| rows.contains(row)), nearest_end)
+            (groups[group as usize].parent.is_some(), !landmarks.iter().any(|row| rows.contains(row)), nearest_end)
         });
         let (mut chosen, mut ops, mut placed) = (IndexSet::default(), 0, 0);
-        for group in order.into_iter().flat_map(|group| Vec::from_iter(self.outwards(group)).into_iter().rev()) {
+        for group in order.into_iter().flat_map(|group| Vec::from_iter(self.sheet.outwards(group)).into_iter().rev()) {
             if ops > MOST_OPS || placed > MOST_BOXES_PLACED {
                 break;
             }
             if chosen.insert(group) {
                 ops += groups[group as usize].members.iter().filter(|it| matches!(it, Member::Op(_))).count();
-                placed += self.outwards(group).map(|it| groups[it as usize].members.len()).sum::<usize>();
+                placed += self.sheet.outwards(group).map(|it| groups[it as usize].members.len()).sum::<usize>();
             }
         }
         chosen
@@ -99,7 +84,7 @@ impl<'r> Graph<'r> {
     fn scenes(&self, groups: &IndexSet<u32, FxBuildHasher>) -> Vec<Scene> {
         let sheet = &self.sheet;
         let around_ends = self.selected.iter().chain(self.trail.last()).flat_map(|&row| sheet.groups_around(row));
-        let around = |&group: &u32| self.outwards(group).map(|it| sheet.groups[it as usize].key).collect();
+        let around = |&group: &u32| self.sheet.outwards(group).map(|it| sheet.groups[it as usize].key).collect();
         let first = [around_ends.map(|group| group.key).collect(), BTreeSet::new()];
         let view = |open| View { open, view_op: self.selected, trail: Vec::new() };
         let views = Vec::from_iter(first.into_iter().chain(groups.iter().map(around)).map(view));

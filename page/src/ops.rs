@@ -1,8 +1,9 @@
 //! What the inspector shows of each op.
 
-use bytesize::ByteSize;
 use gradtape_debugger::Node;
 use gradtape_debugger::graph::Sheet;
+use gradtape_debugger::inspect::{listed, operand_name};
+use gradtape_debugger::replay::Operand;
 use gradtape_debugger::report::{Redacted, Redactor};
 use gradtape_debugger::words::{grouped, non_finite, number};
 use gradtape_recorder::format::{EventId, Frame};
@@ -24,27 +25,19 @@ pub(crate) struct Ops<'r> {
     frames: IndexSet<(&'r Frame, bool), FxBuildHasher>,
 }
 
-fn tensor(Redacted { facts, elements }: Redacted, unnamed: String, writer: Option<EventId>, is_on_path: bool) -> Value {
+fn tensor(Redacted { facts, elements }: Redacted, which: Operand, writer: Option<EventId>, is_on_path: bool) -> Value {
     let stats = facts.stats.as_ref().map(|stats| stats.to_stats());
     let figures = stats
         .filter(|it| it.non_finite() < elements && (is_on_path || elements > MOST_ELEMENTS_GIVEN_AWAY))
         .map(|it| [number(it.min), number(it.max), number(it.rms), number(it.mean), grouped(it.zeros)]);
     json!([
-        facts.argument.filter(|name| !name.is_empty()).unwrap_or(unnamed),
+        operand_name(which, &facts),
         format!("{}{:?}", facts.dtype, facts.shape),
         facts.label,
         stats.filter(|stats| !stats.is_finite()).map(|stats| non_finite(&stats)),
         figures,
         writer.map(|writer| writer.0),
     ])
-}
-
-/// Among very many, those that went bad are the ones to list.
-fn listed(is_bad: impl Iterator<Item = bool>) -> impl Iterator<Item = usize> {
-    let mut indices = Vec::from_iter(is_bad.enumerate());
-    let is_long = indices.len() > MOST_TENSORS;
-    indices.sort_by_key(|&(_, is_bad)| is_long && !is_bad);
-    indices.into_iter().take(MOST_TENSORS).map(|(index, _)| index)
 }
 
 impl<'r> Ops<'r> {
@@ -55,18 +48,10 @@ impl<'r> Ops<'r> {
     pub fn describe(&mut self, row: u32, is_on_path: bool) -> Option<Value> {
         let (sheet, redactor) = (self.sheet, self.redactor);
         let (node, site) = (Node::get(self.rank, sheet.row(row).id)?, sheet.site(row));
-        let inputs = listed(node.inputs.iter().map(|it| it.stats.is_some_and(|stats| !stats.is_finite()))).map(|at| {
-            tensor(redactor.input(&node, at), format!("input {at}"), node.inputs[at].tensor.writer, is_on_path)
-        });
-        let outputs =
-            listed(node.outputs.iter().map(|it| it.stats.is_some_and(|stats| !stats.is_finite()))).map(|at| {
-                tensor(
-                    redactor.output(&node, at),
-                    if at == 0 { "result".into() } else { format!("result {at}") },
-                    None,
-                    is_on_path,
-                )
-            });
+        let inputs = listed(node.inputs.iter().map(|it| it.stats), MOST_TENSORS)
+            .map(|at| tensor(redactor.input(&node, at), Operand::Input(at), node.inputs[at].tensor.writer, is_on_path));
+        let outputs = listed(node.outputs.iter().map(|it| it.stats), MOST_TENSORS)
+            .map(|at| tensor(redactor.output(&node, at), Operand::Output(at), None, is_on_path));
         let unlisted = [node.inputs.len(), node.outputs.len()].map(|count| count.saturating_sub(MOST_TENSORS));
         let stack = redactor.stack(node.site).take(MOST_FRAMES).map(|frame| self.frames.insert_full(frame).0);
         Some(json!({
@@ -76,7 +61,6 @@ impl<'r> Ops<'r> {
             "class": site.place.module_class,
             "lines": [&*site.line, &*site.inner_line],
             "shape": sheet.shape(row),
-            "size": ByteSize(sheet.row(row).bytes).to_string(),
             "stack": Vec::from_iter(stack),
             "error": node.error.as_deref().map(|error| redactor.message(error.trim())),
             "arguments": redactor.arguments(&node),

@@ -61,7 +61,7 @@ fn nest(sheet: &Sheet, names: &Names) -> (Vec<Group>, Vec<Member>) {
         top.push(nester.add(title, "", members, false));
     }
     let top = nester.divided(top);
-    nester.give_keys(&top, 0);
+    nester.link(&top, None);
     (nester.groups, top)
 }
 
@@ -185,6 +185,7 @@ impl<'s> Nester<'s> {
         let inside = || self.sheet.rows[rows.start as usize..rows.end as usize].iter();
         self.groups.push(Group {
             key: 0,
+            parent: None,
             title,
             detail: detail.to_owned(),
             phase: self.sheet.site(rows.start).phase,
@@ -199,15 +200,18 @@ impl<'s> Nester<'s> {
         Member::Group(self.groups.len() as u32 - 1)
     }
 
-    fn give_keys(&mut self, members: &[Member], parent: u64) {
+    /// Gives each group its parent and its key.
+    fn link(&mut self, members: &[Member], parent: Option<u32>) {
+        let parents_key = parent.map_or(0, |parent| self.groups[parent as usize].key);
         let mut namesakes = FxHashMap::default();
         for member in members {
             let &Member::Group(index) = member else { continue };
             let group = &mut self.groups[index as usize];
-            let name = FxBuildHasher.hash_one((parent, &group.title));
+            let name = FxBuildHasher.hash_one((parents_key, &group.title));
+            group.parent = parent;
             group.key = FxBuildHasher.hash_one((name, *namesakes.entry(name).and_modify(|n| *n += 1).or_insert(0)));
-            let (inner, key) = (group.members.clone(), group.key);
-            self.give_keys(&inner, key);
+            let inner = group.members.clone();
+            self.link(&inner, Some(index));
         }
     }
 }

@@ -109,6 +109,8 @@ pub struct Group {
     /// The module's class, or the text of the line. It may be empty.
     pub detail: String,
     pub phase: Phase,
+    /// The group around it.
+    pub parent: Option<u32>,
     pub rows: Range<u32>,
     /// In the order in which they ran. Views are left out.
     pub members: Vec<Member>,
@@ -388,6 +390,11 @@ impl Sheet {
             groups.find(|group| group.rows.contains(&row))
         };
         std::iter::successors(holder(&self.top), move |group| holder(&group.members))
+    }
+
+    /// A group, and then those around it.
+    pub fn outwards(&self, group: u32) -> impl Iterator<Item = u32> {
+        std::iter::successors(Some(group), |&inner| self.groups[inner as usize].parent)
     }
 
     pub fn group(&self, member: Member) -> Option<&Group> {

@@ -5,6 +5,7 @@ use crate::describe::TensorFacts;
 use crate::graph::Sheet;
 use crate::node::is_torch;
 use crate::{Node, Place, Run, replay};
+use gradtape_kernels::Stats;
 use gradtape_recorder::format::{Effect, Event, EventId, Frame};
 use std::collections::BTreeMap;
 
@@ -59,6 +60,28 @@ pub struct Detail {
     sender: Option<(u32, Place)>,
 }
 
+fn is_bad(stats: Option<Stats>) -> bool {
+    stats.is_some_and(|stats| !stats.is_finite())
+}
+
+/// The indices of at most `most` tensors. Among more than that, those that went bad are the ones to list.
+pub fn listed(stats: impl Iterator<Item = Option<Stats>>, most: usize) -> impl Iterator<Item = usize> {
+    let mut indices = Vec::from_iter(stats.map(is_bad).enumerate());
+    let is_long = indices.len() > most;
+    indices.sort_by_key(|&(_, is_bad)| is_long && !is_bad);
+    indices.into_iter().take(most).map(|(index, _)| index)
+}
+
+/// An input's parameter, or `result`.
+pub fn operand_name(which: replay::Operand, facts: &TensorFacts) -> String {
+    match (which, &facts.argument) {
+        (replay::Operand::Input(_), Some(name)) if !name.is_empty() => name.clone(),
+        (replay::Operand::Input(index), _) => format!("input {index}"),
+        (replay::Operand::Output(0), _) => "result".to_owned(),
+        (replay::Operand::Output(index), _) => format!("result {index}"),
+    }
+}
+
 /// The first op after the sheet that computes with one of this op's results.
 fn later_reader(node: &Node, sheet: &Sheet, is_wanted: &dyn Fn() -> bool) -> Option<Place> {
     let written = node.writes();
@@ -96,14 +119,8 @@ fn sources(node: &Node, stack: &[Frame]) -> Vec<Vec<SourceLine>> {
 }
 
 impl Operand {
-    /// An input's parameter, or `result`.
     pub fn name(&self) -> String {
-        match (self.which, &self.facts.argument) {
-            (replay::Operand::Input(_), Some(name)) if !name.is_empty() => name.clone(),
-            (replay::Operand::Input(index), _) => format!("input {index}"),
-            (replay::Operand::Output(0), _) => "result".to_owned(),
-            (replay::Operand::Output(index), _) => format!("result {index}"),
-        }
+        operand_name(self.which, &self.facts)
     }
 
     pub fn is_bad(&self) -> bool {
@@ -141,15 +158,8 @@ impl Detail {
             let (which, facts) = (replay::Operand::Output(index), node.output_facts(index));
             Operand { which, facts, writer: None, writer_is_lost: false }
         };
-        // Among very many tensors, those that went bad are the ones to list.
-        let listed = |bad: Vec<bool>| {
-            let mut indices: Vec<_> = (0..bad.len()).collect();
-            indices.sort_by_key(|&index| bad.len() > MOST_OPERANDS && !bad[index]);
-            indices.into_iter().take(MOST_OPERANDS)
-        };
-        let is_bad = |stats: Option<gradtape_kernels::Stats>| stats.is_some_and(|stats| !stats.is_finite());
-        let inputs: Vec<_> = listed(node.inputs.iter().map(|it| is_bad(it.stats)).collect()).map(input).collect();
-        let outputs: Vec<_> = listed(node.outputs.iter().map(|it| is_bad(it.stats)).collect()).map(output).collect();
+        let inputs = Vec::from_iter(listed(node.inputs.iter().map(|it| it.stats), MOST_OPERANDS).map(input));
+        let outputs = Vec::from_iter(listed(node.outputs.iter().map(|it| it.stats), MOST_OPERANDS).map(output));
         let mut readers: Vec<_> = sheet.consumers(row).take(MOST_NEIGHBOURS).map(place_of_row).collect();
         if readers.is_empty() || node.outputs.iter().any(|output| output.tensor.label.is_some()) {
             readers.extend(later_reader(&node, sheet, is_wanted));

@@ -5,7 +5,7 @@ mod history;
 mod opened;
 mod values;
 
-pub use detail::{Detail, Operand, SourceLine};
+pub use detail::{Detail, Operand, SourceLine, listed, operand_name};
 pub use history::{Sample, history};
 pub use opened::Opened;
 pub use values::{Cell, Histogram, Plane, Replayer, Values, way_to};

@@ -38,10 +38,10 @@ fn hop(ui: &mut Ui, hop: &Hop, ends: [bool; 2], rank: u32, explorer: &mut Explor
     let (painter, dot) = (ui.painter(), line.left_center() + vec2(3.0, 0.0));
     let rail = [if ends[0] { dot.y } else { line.top() }, if ends[1] { dot.y } else { line.bottom() }];
     painter.line_segment(rail.map(|y| pos2(dot.x, y)), (1.5, colours.bad.gamma_multiply(0.5)));
-    let colour = if hop.holds.contains("NaN") { colours.bad } else { colours.warning };
+    let (holds, tone) = hop.badge();
+    let colour = colours.tone(tone);
     painter.circle_filled(dot, if ends.contains(&true) { 4.0 } else { 2.8 }, colour);
     line.min.x += 15.0;
-    let holds = hop.holds.replace(" and ", ", ") + if hop.guess { " (a guess)" } else { "" };
     Ink(regular(11.0), colour).right(painter, &mut line, &holds);
     Ink(strong(12.0), colours.text).left(painter, &mut line, op_name(place));
     let place_text = widgets::whereabouts(place, (line.width() / 6.4) as usize);

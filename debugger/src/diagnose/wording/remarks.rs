@@ -4,10 +4,18 @@ use crate::Run;
 use crate::diagnose::answer::{self, Diagnosis};
 use crate::diagnose::remarks::{Remark, Sign};
 use crate::diagnose::spikes::{BatchTensor, Rows, Spike};
-use crate::diagnose::{Failure, Verdict};
+use crate::diagnose::{Failure, Hop, Verdict};
 use crate::words::{Tone, counted, grouped, non_finite, number, series};
 use gradtape_recorder::Harmless;
 use gradtape_recorder::format::Leap;
+
+impl Hop {
+    /// What it left, in few words for a row.
+    pub fn badge(&self) -> (String, Tone) {
+        let text = self.holds.replace(" and ", ", ") + if self.guess { " (a guess)" } else { "" };
+        (text, if self.holds.contains("NaN") { Tone::Bad } else { Tone::Warning })
+    }
+}
 
 impl Failure {
     /// What its op is to it, as a flag on that op.
