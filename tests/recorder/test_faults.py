@@ -117,6 +117,7 @@ LATE_NAN = """
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for step in range(800):
+        optimizer.zero_grad()
         (model(torch.randn(6, 4)).square() - 9 * (step == 700)).sqrt().mean().backward()
         optimizer.step()
     print("done")
