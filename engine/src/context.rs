@@ -67,6 +67,12 @@ pub(crate) fn intern_text(text: String) -> Interned<String> {
     intern(&TEXTS, text)
 }
 
+/// A type's name, without its path or its parameters.
+pub(crate) fn class_name<T: ?Sized>() -> &'static str {
+    let full = std::any::type_name::<T>();
+    full.split('<').next().and_then(|path| path.rsplit("::").next()).unwrap_or(full)
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Context {
     pub grad: bool,

@@ -1,10 +1,10 @@
 //! Ops by their ATen names, and memory by its bytes: what a replay needs. This is no part of the stable API.
 
 pub use crate::allocator::{Allocator, PaperDriver};
-pub use crate::device::free_main_memory;
+pub use crate::device::{embed_source, free_main_memory};
 pub use crate::dispatch::{Op, Value};
 pub use crate::output::{Output, OutputError, STAMP};
-pub use crate::record::{embed_source, parse_max_size, parse_share, parse_size, parse_step, typed_dtype, typed_path};
+pub use crate::record::{parse_max_size, parse_share, parse_size, parse_step, typed_dtype, typed_path};
 pub use crate::recorded::{Lowered, complex_ops};
 pub use gradtape_gpu::plain_name as plain_device_name;
 
@@ -151,8 +151,7 @@ pub fn read(tensor: &Tensor) -> Result<Vec<u8>> {
 
 /// Statistics and digest.
 pub fn measure(tensor: &Tensor) -> Result<Stats> {
-    let stats = tensor.device().lock().kernels.measure(&tensor.operand());
-    Ok(stats?)
+    tensor.measure()
 }
 
 /// A copy with normal noise on each float: `absolute`, and `relative` times the value. Each `draw` gives other noise.

@@ -1,13 +1,12 @@
 //! Tensors, and what can be asked of one without running an op.
 
 use crate::Result;
-use crate::autograd::History;
 use crate::device::{Device, Storage};
 use crate::error::ensure;
 use crate::shape::{self, wrap_dim};
-use gradtape_kernels::{Class, DType, Layout, Operand};
-use parking_lot::Mutex;
-use std::sync::Arc;
+use gradtape_kernels::{Class, DType, Layout, Operand, Stats};
+use std::any::Any;
+use std::sync::{Arc, OnceLock};
 
 /// A strided view of memory on a device, and its place in the autograd graph. Clones are the same tensor.
 ///
@@ -19,12 +18,13 @@ pub struct Tensor(pub(crate) Arc<Inner>);
 pub(crate) struct Inner {
     pub storage: Arc<Storage>,
     pub layout: Layout,
-    pub history: Mutex<History>,
+    /// Autograd's own, as PyTorch's `AutogradMeta` is. An op's intermediate tensors never get any.
+    pub history: OnceLock<Box<dyn Any + Send + Sync>>,
 }
 
 impl Tensor {
     pub(crate) fn over(storage: Arc<Storage>, layout: Layout) -> Tensor {
-        Tensor(Arc::new(Inner { storage, layout, history: Mutex::default() }))
+        Tensor(Arc::new(Inner { storage, layout, history: OnceLock::new() }))
     }
 
     /// Its contents are arbitrary until a kernel writes them.
@@ -64,6 +64,11 @@ impl Tensor {
 
     pub(crate) fn operand(&self) -> Operand {
         Operand { address: self.storage().address(), layout: self.layout().clone() }
+    }
+
+    pub(crate) fn measure(&self) -> Result<Stats> {
+        let stats = self.device().lock().kernels.measure(&self.operand());
+        Ok(stats?)
     }
 
     pub(crate) fn class(&self) -> Class {

@@ -120,8 +120,7 @@ impl fmt::Display for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let decimals = f.precision().unwrap_or(4);
         if !(1..=MOST_PRINTED).contains(&self.numel()) {
-            let stats = self.device().lock().kernels.measure(&self.operand());
-            return match stats.ok().filter(|_| self.numel() > 0) {
+            return match self.measure().ok().filter(|_| self.numel() > 0) {
                 Some(stats) => write!(
                     f,
                     "{self:?} from {:.decimals$} to {:.decimals$}, mean {:.decimals$}, {} not finite",

@@ -11,6 +11,7 @@
 
 pub mod format;
 mod harmless;
+mod home;
 pub mod pool;
 pub mod read;
 pub mod record;
@@ -20,3 +21,4 @@ pub mod semantics;
 pub mod write;
 
 pub use harmless::Harmless;
+pub use home::expand_home;

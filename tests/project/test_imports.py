@@ -11,16 +11,6 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 CRATES = sorted(path.parent.parent.name for path in ROOT.glob("*/src/lib.rs"))
-# These lists may only shrink. In the engine a tensor holds its autograd node, which holds tensors and calls ops.
-FILES_IN_CIRCLES = {
-    "engine": """autograd/backward autograd/checkpoint autograd/derivative autograd/history autograd/node autograd/saved
-        device dispatch dispatch/args dispatch/op dispatch/value launch ops ops/promotion ops/replayed
-        ops/replayed/on_host ops/replayed/special ops/strided raw record record/environment record/exits record/flags
-        record/ops record/panics record/recheck record/sites tensor""",
-}
-MODULES_IN_CIRCLES = {
-    "engine": "autograd device dispatch launch nn ops raw record tensor transfer weights",
-}
 
 Module = tuple[str, ...]
 Graph = dict[Module, set[Module]]
@@ -64,7 +54,9 @@ class Crate:
         }
 
     def defines(self, module: Module, name: str) -> bool:
-        return re.search(rf"\b(struct|enum|trait|type|fn|const|static) {name}\b", self.code[module]) is not None
+        # The engine's `ops!` defines `ALL`.
+        definition = "ops! {" if name == "ALL" else rf"\b(struct|enum|trait|type|fn|const|static|macro_rules!) {name}\b"
+        return re.search(definition, self.code[module]) is not None
 
     def resolve(self, module: Module, path: Module) -> Module | None:
         """The file that a path in `module` leads to. `None` if it lies in another crate."""
@@ -120,10 +112,9 @@ def sources(crate: str) -> dict[str, str]:
 
 
 @pytest.mark.parametrize("crate", CRATES)
-def test_no_other_file_or_module_is_in_a_circle(crate: str) -> None:
+def test_no_file_or_module_is_in_a_circle(crate: str) -> None:
     of_files, of_modules = graphs(sources(crate))
-    assert in_circles(of_files) <= set(FILES_IN_CIRCLES.get(crate, "").split())
-    assert in_circles(of_modules) <= set(MODULES_IN_CIRCLES.get(crate, "").split())
+    assert (in_circles(of_files), in_circles(of_modules)) == (set(), set())
 
 
 def test_replay_does_not_depend_on_diagnosis() -> None:

@@ -1,6 +1,7 @@
 //! Running a backward pass.
 
-use super::node::{Edge, Gradients, Node, Request, Work};
+use super::node::{Edge, Gradients, Node, Origin, Request, Work};
+use super::saved::Saved;
 use crate::context::Context;
 use crate::error::{ensure, error};
 use crate::{Result, Tensor};
@@ -134,6 +135,14 @@ impl Backward {
     }
 }
 
+impl Tensor {
+    /// Adds the gradient of this one number to every leaf behind it, and frees the graph. See [`Backward`] for more.
+    #[track_caller]
+    pub fn backward(&self) -> Result<()> {
+        Backward::new(self).accumulate()
+    }
+}
+
 impl Pass {
     fn plan(roots: &[Edge], targets: Option<&[Edge]>, retain_graph: bool) -> Pass {
         let oldest = targets.map_or(0, |edges| edges.iter().map(|edge| edge.node.number).min().unwrap_or(u64::MAX));
@@ -218,7 +227,7 @@ impl Pass {
             Work::Formula(formula) => {
                 let wanted: Vec<bool> =
                     node.inputs.iter().map(|edge| edge.iter().any(|edge| self.wants(edge))).collect();
-                let saved = node.unpack(self.retain_graph)?;
+                let saved = unpack(node, self.retain_graph)?;
                 let found = formula(Request { gradients, saved, wanted: &wanted, outputs: &node.outputs })?;
                 for ((edge, gradient), wanted) in node.inputs.iter().zip(found).zip(wanted) {
                     if let (Some(edge), Some(gradient), true) = (edge, gradient, wanted) {
@@ -229,6 +238,26 @@ impl Pass {
             }
         }
     }
+}
+
+/// The saved tensors, each back in its place in the graph. Unless they are to be kept, the node lets go of them.
+fn unpack(node: &Arc<Node>, keep: bool) -> Result<Vec<Tensor>> {
+    let saved = node.saved.lock().clone().ok_or_else(
+        || error!(Autograd: "an earlier backward pass freed its saved tensors; that one needs Backward::retain_graph"),
+    )?;
+    if !keep && !saved.is_empty() {
+        *node.saved.lock() = None;
+    }
+    let restore = |(origin, saved): &(Origin, Saved)| {
+        let tensor = saved.unpack()?;
+        tensor.set_edge(match *origin {
+            Origin::Input(input) => node.inputs[input].clone(),
+            Origin::Output(output) => Some(node.edge(output)),
+            Origin::Elsewhere => None,
+        });
+        Ok(tensor)
+    };
+    saved.iter().map(restore).collect()
 }
 
 /// A gradient with the shape and dtype of its tensor, which an op may have broadcast or promoted.

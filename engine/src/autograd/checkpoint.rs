@@ -2,7 +2,7 @@
 //!
 //! The graph is built as usual, so all that works on a graph works here. Only what its nodes save is left out.
 
-use super::saved::{Held, Saved};
+use super::saved::{Held, Recompute, Saved, Saver, with_saver};
 use crate::context::Context;
 use crate::device::Generator;
 use crate::error::error;
@@ -10,12 +10,11 @@ use crate::{Device, Result, Tensor};
 use gradtape_kernels::Layout;
 use gradtape_recorder::format::Phase;
 use parking_lot::Mutex;
-use std::cell::RefCell;
 use std::sync::Arc;
 
 type Body = Box<dyn Fn(&[Tensor]) -> Result<()> + Send + Sync>;
 
-pub struct Region {
+struct Region {
     body: Body,
     /// Each with whether it required a gradient, which decides what the body saves.
     inputs: Vec<(Saved, bool)>,
@@ -24,40 +23,6 @@ pub struct Region {
     context: Context,
     /// Each is let go as soon as backward has used it.
     recomputed: Mutex<Vec<Option<Held>>>,
-}
-
-/// What becomes of the tensors that this thread saves.
-enum Saver {
-    Defer(Arc<Region>, usize),
-    Collect(Vec<Option<Held>>),
-}
-
-thread_local! {
-    static SAVER: RefCell<Option<Saver>> = const { RefCell::new(None) };
-}
-
-fn with_saver<T>(saver: Saver, work: impl FnOnce() -> T) -> (T, Option<Saver>) {
-    struct Restore(Option<Saver>);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            SAVER.set(self.0.take());
-        }
-    }
-    let _outer = Restore(SAVER.replace(Some(saver)));
-    (work(), SAVER.take())
-}
-
-pub fn intercept(tensor: &Tensor) -> Option<Saved> {
-    SAVER.with_borrow_mut(|saver| match saver.as_mut()? {
-        Saver::Defer(region, count) => {
-            *count += 1;
-            Some(Saved::Deferred(Arc::clone(region), *count - 1, tensor.layout().clone()))
-        }
-        Saver::Collect(all) => {
-            all.push(Some(Held::new(tensor)));
-            None
-        }
-    })
 }
 
 impl Region {
@@ -77,8 +42,10 @@ impl Region {
         }
         outcome
     }
+}
 
-    pub fn take(&self, number: usize, layout: &Layout) -> Result<Tensor> {
+impl Recompute for Region {
+    fn take(&self, number: usize, layout: &Layout) -> Result<Tensor> {
         let take = || self.recomputed.lock().get_mut(number).and_then(Option::take);
         let held = match take() {
             Some(held) => Some(held),

@@ -2,7 +2,7 @@
 
 use super::node::{Node, Origin, Request, Work};
 use super::saved::Saved;
-use crate::context::{Context, intern_text};
+use crate::context::{Context, class_name, intern_text};
 use crate::error::ensure;
 use crate::{Result, Tensor, no_grad};
 
@@ -46,7 +46,7 @@ pub trait Function: Sized + Send + Sync + 'static {
         if !Context::current().grad || !inputs.iter().any(Tensor::requires_grad) {
             return Ok(results);
         }
-        let name = intern_text(format!("{}Backward", crate::nn::class_name::<Self>())).0;
+        let name = intern_text(format!("{}Backward", class_name::<Self>())).0;
         ensure!(versions() == before, Autograd: "{name}: forward must not write to its inputs");
         // The outputs get a new history, which must not be that of any other tensor's memory.
         let own = |result: &Tensor| match inputs.iter().any(|input| input.shares_memory(result)) {
@@ -73,7 +73,7 @@ pub trait Function: Sized + Send + Sync + 'static {
         let edges = inputs.iter().map(Tensor::edge).collect();
         let node = Node::new(name, link, edges, &outputs, saved, Work::Formula(Box::new(formula)));
         for (number, output) in outputs.iter().enumerate().filter(|(_, output)| output.dtype().is_float()) {
-            output.0.history.lock().edge = Some(node.edge(number));
+            output.set_edge(Some(node.edge(number)));
         }
         Ok(outputs)
     }

@@ -4,17 +4,18 @@
 //! each view derives its own from the base's again when it is next asked.
 
 use super::node::{Edge, HookFn, Node, Request, Work};
+use super::strided;
 use crate::context::{Link, intern_text};
 use crate::error::ensure;
-use crate::ops::strided;
-use crate::{Backward, Result, Tensor};
+use crate::{Result, Tensor};
 use gradtape_recorder::format::Role;
+use parking_lot::{Mutex, MutexGuard};
 use smallvec::smallvec;
 use std::sync::{Arc, Weak};
 
 #[derive(Default)]
-pub(crate) struct History {
-    pub(super) edge: Option<Edge>,
+struct History {
+    edge: Option<Edge>,
     grad: Option<Tensor>,
     view: Option<ViewOf>,
     /// How often `edge` has been replaced.
@@ -44,11 +45,20 @@ impl Hook {
 }
 
 impl Tensor {
-    pub(super) fn edge(&self) -> Option<Edge> {
-        let mut history = self.0.history.lock();
+    fn history(&self) -> MutexGuard<'_, History> {
+        let history = self.0.history.get_or_init(|| Box::new(Mutex::<History>::default()));
+        history.downcast_ref::<Mutex<History>>().expect("only autograd fills it").lock()
+    }
+
+    pub(crate) fn set_edge(&self, edge: Option<Edge>) {
+        self.history().edge = edge;
+    }
+
+    pub(crate) fn edge(&self) -> Option<Edge> {
+        let mut history = self.history();
         let History { edge, view, .. } = &mut *history;
         if let Some(ViewOf { base, follows: Some(follows) }) = view {
-            let of_base = base.0.history.lock();
+            let of_base = base.history();
             if std::mem::replace(follows, of_base.rewrites) != of_base.rewrites {
                 let (whole, part) = (base.layout().clone(), self.layout().clone());
                 let formula = move |request: Request| {
@@ -69,21 +79,21 @@ impl Tensor {
     }
 
     pub(crate) fn become_view_of(&self, parent: &Tensor, builds_graph: bool) {
-        let inherited = parent.0.history.lock().view.clone();
+        let inherited = parent.history().view.clone();
         let is_tracked = builds_graph && inherited.as_ref().is_none_or(|view| view.follows.is_some());
         let base = inherited.map_or_else(|| parent.clone(), |view| view.base);
-        let follows = is_tracked.then(|| base.0.history.lock().rewrites);
-        self.0.history.lock().view = Some(ViewOf { base, follows });
+        let follows = is_tracked.then(|| base.history().rewrites);
+        self.history().view = Some(ViewOf { base, follows });
     }
 
-    pub(super) fn base_requires_grad(&self) -> bool {
-        let view = self.0.history.lock().view.clone();
+    pub(crate) fn base_requires_grad(&self) -> bool {
+        let view = self.history().view.clone();
         view.is_some_and(|view| view.base.requires_grad())
     }
 
     /// Whether an op that builds a graph may write to it.
-    pub(super) fn check_writable(&self) -> Result<()> {
-        let view = self.0.history.lock().view.clone();
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        let view = self.history().view.clone();
         let base = view.as_ref().map_or(self, |view| &view.base);
         let is_leaf = |tensor: &Tensor| tensor.edge().is_some_and(|edge| matches!(edge.node.work, Work::Accumulate(_)));
         ensure!(
@@ -98,10 +108,10 @@ impl Tensor {
     }
 
     /// Makes `edge` the history of values that were just written in place.
-    pub(super) fn rewrite_history(&self, edge: Edge, link: Option<Link>) {
-        let view = self.0.history.lock().view.clone();
+    pub(crate) fn rewrite_history(&self, edge: Edge, link: Option<Link>) {
+        let view = self.history().view.clone();
         let Some(ViewOf { base, .. }) = view else {
-            let history = &mut *self.0.history.lock();
+            let history = &mut *self.history();
             (history.edge, history.rewrites) = (Some(edge), history.rewrites + 1);
             return;
         };
@@ -113,8 +123,8 @@ impl Tensor {
         };
         let (inputs, work) = (smallvec![base.edge(), Some(edge.clone())], Work::Formula(Box::new(formula)));
         base.rewrite_history(Node::new("CopySlices", link, inputs, [&base], Vec::new(), work).edge(0), link);
-        let follows = Some(base.0.history.lock().rewrites);
-        let history = &mut *self.0.history.lock();
+        let follows = Some(base.history().rewrites);
+        let history = &mut *self.history();
         (history.edge, history.view) = (Some(edge), Some(ViewOf { base, follows }));
     }
 
@@ -130,14 +140,13 @@ impl Tensor {
         ensure!(self.dtype().is_float(), Autograd: "only floats have gradients, and this is {self:?}");
         let leaf = self.with_layout(self.layout().clone());
         let work = Work::Accumulate(Arc::downgrade(&leaf.0).into());
-        leaf.0.history.lock().edge =
-            Some(Node::new("AccumulateGrad", None, smallvec![], [self], Vec::new(), work).edge(0));
+        leaf.history().edge = Some(Node::new("AccumulateGrad", None, smallvec![], [self], Vec::new(), work).edge(0));
         Ok(leaf)
     }
 
     /// The gradient that backward passes have added up in this leaf.
     pub fn grad(&self) -> Option<Tensor> {
-        self.0.history.lock().grad.clone()
+        self.history().grad.clone()
     }
 
     /// Replaces the gradient, or with `None` frees it.
@@ -151,7 +160,7 @@ impl Tensor {
     }
 
     pub(crate) fn replace_grad(&self, grad: Option<Tensor>) -> Option<Tensor> {
-        std::mem::replace(&mut self.0.history.lock().grad, grad)
+        std::mem::replace(&mut self.history().grad, grad)
     }
 
     /// Calls `hook` with this tensor's gradient in each backward pass. It may return another to use in its place.
@@ -165,25 +174,19 @@ impl Tensor {
         Ok(Hook(Arc::downgrade(&edge.node), hook))
     }
 
-    /// Adds the gradient of this one number to every leaf behind it, and frees the graph. See [`Backward`] for more.
-    #[track_caller]
-    pub fn backward(&self) -> Result<()> {
-        Backward::new(self).accumulate()
-    }
-
     /// Tells a recording what this tensor is to the model.
     pub(crate) fn label(&self, role: Role, name: &str) {
-        self.0.history.lock().name = Some(intern_text(name.to_owned()).0);
+        self.history().name = Some(intern_text(name.to_owned()).0);
         self.device().note_label(self, role, name);
     }
 
     pub(crate) fn name(&self) -> Option<&'static str> {
-        self.0.history.lock().name
+        self.history().name
     }
 
     /// Whether nothing else can see its memory, counting the base that a view alone keeps alive as itself.
     pub(super) fn is_private(&self) -> bool {
-        let base_users = self.0.history.lock().view.as_ref().map(|view| Arc::strong_count(&view.base.0));
+        let base_users = self.history().view.as_ref().map(|view| Arc::strong_count(&view.base.0));
         Arc::strong_count(&self.0) == 1
             && base_users.is_none_or(|users| users == 1)
             && Arc::strong_count(self.storage()) == 1 + usize::from(base_users.is_some())

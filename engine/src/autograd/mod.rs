@@ -5,15 +5,13 @@
 
 mod backward;
 mod checkpoint;
-mod derivative;
 mod function;
 mod history;
-mod node;
-mod saved;
+pub(crate) mod node;
+pub(crate) mod saved;
+pub(crate) mod strided;
 
 pub use backward::Backward;
 pub use checkpoint::checkpoint;
-pub(crate) use derivative::{Derivative, Pending};
 pub use function::Function;
-pub(crate) use history::History;
 pub use history::Hook;

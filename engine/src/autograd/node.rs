@@ -2,7 +2,6 @@
 
 use super::saved::Saved;
 use crate::context::Link;
-use crate::error::error;
 use crate::shape::Shape;
 use crate::tensor::Inner;
 use crate::{DType, Result, Tensor};
@@ -85,26 +84,6 @@ impl Node {
 
     pub fn edge(self: &Arc<Node>, output: usize) -> Edge {
         Edge { node: Arc::clone(self), output }
-    }
-
-    /// The saved tensors, each back in its place in the graph. Unless they are to be kept, the node lets go of them.
-    pub fn unpack(self: &Arc<Node>, keep: bool) -> Result<Vec<Tensor>> {
-        let saved = self.saved.lock().clone().ok_or_else(|| {
-            error!(Autograd: "an earlier backward pass freed its saved tensors; that one needs Backward::retain_graph")
-        })?;
-        if !keep && !saved.is_empty() {
-            *self.saved.lock() = None;
-        }
-        let restore = |(origin, saved): &(Origin, Saved)| {
-            let tensor = saved.unpack()?;
-            tensor.0.history.lock().edge = match *origin {
-                Origin::Input(input) => self.inputs[input].clone(),
-                Origin::Output(output) => Some(self.edge(output)),
-                Origin::Elsewhere => None,
-            };
-            Ok(tensor)
-        };
-        saved.iter().map(restore).collect()
     }
 }
 

@@ -1,24 +1,13 @@
-//! The arguments of one call, by name. They may come from a trace, so each is checked as it is read.
+//! Reading the arguments of a call by name. They may come from a trace, so each is checked as it is read.
 
-use super::op::Parameter;
-use super::{Op, Value};
-use crate::device::Generator;
+use super::op::{Args, Op, Parameter};
+use super::value::Value;
 use crate::error::{ensure, error};
 use crate::shape::{self, Shape};
-use crate::{DType, Device, Error, Result, Tensor};
+use crate::{DType, Error, Result, Tensor};
 use gradtape_kernels::Layout;
 use gradtape_recorder::format::Access;
 use std::fmt;
-
-#[derive(Clone)]
-pub struct Args {
-    pub op: &'static Op,
-    /// One for each parameter.
-    pub values: Vec<Value>,
-    pub device: Device,
-    /// What a random op draws from.
-    pub generator: Generator,
-}
 
 impl Args {
     /// `Value::None` if the op has no such parameter, so that overloads can share their code.

@@ -1,19 +1,21 @@
 //! The one way that every op takes: autocast, autograd, the recorder, and then its kernels.
 
 mod args;
+mod derivative;
 mod op;
 mod value;
 
-pub(crate) use args::{Args, layout_of};
+pub(crate) use args::layout_of;
 pub use op::Op;
-pub(crate) use op::{Precision, Rule, ops};
+pub(crate) use op::{Args, Derivative, Precision, ops};
+pub(crate) use value::Results;
 pub use value::{Number, Operand, Value};
 
-use crate::autograd::Pending;
 use crate::context::{Context, unobserved};
 use crate::device::Generator;
 use crate::error::{ensure, error};
 use crate::{DType, Device, Result, Tensor, launch};
+use derivative::Pending;
 use std::panic::Location;
 
 /// Calls an op with its first arguments, and gives its results as the type that is asked for.
@@ -34,41 +36,6 @@ macro_rules! apply {
 }
 
 pub(crate) use {apply, call};
-
-/// What [`call`] can give.
-pub(crate) trait Results: Sized {
-    fn from_value(value: Value) -> Result<Self>;
-}
-
-impl Results for Value {
-    fn from_value(value: Value) -> Result<Value> {
-        Ok(value)
-    }
-}
-
-impl Results for () {
-    fn from_value(_: Value) -> Result<()> {
-        Ok(())
-    }
-}
-
-impl Results for Tensor {
-    fn from_value(value: Value) -> Result<Tensor> {
-        if let Value::Tensor(tensor) = value { Ok(tensor) } else { Err(error!("the op gave no tensor")) }
-    }
-}
-
-impl Results for Vec<Tensor> {
-    fn from_value(value: Value) -> Result<Vec<Tensor>> {
-        Ok(value.tensors().cloned().collect())
-    }
-}
-
-impl<const N: usize> Results for [Tensor; N] {
-    fn from_value(value: Value) -> Result<[Tensor; N]> {
-        Vec::from_value(value)?.try_into().map_err(|_| error!("the op did not give {N} tensors"))
-    }
-}
 
 impl Op {
     /// `device` is for ops that take no tensor.

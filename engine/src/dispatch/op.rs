@@ -1,9 +1,9 @@
 //! The definition of an op: its schema, how it runs, and its derivatives.
 
-use super::{Args, Value};
-use crate::autograd::Derivative;
+use super::value::Value;
 use crate::context::intern_text;
-use crate::{Result, Tensor};
+use crate::device::Generator;
+use crate::{Device, Result, Tensor};
 use gradtape_recorder::format::Access;
 use std::sync::{Arc, OnceLock};
 
@@ -67,6 +67,29 @@ pub struct Op {
     /// The overload to call when this parameter is a number.
     with_number: Option<(usize, Box<Op>)>,
     in_place: OnceLock<Box<Op>>,
+}
+
+/// The arguments of one call.
+#[derive(Clone)]
+pub struct Args {
+    pub op: &'static Op,
+    /// One for each parameter.
+    pub values: Vec<Value>,
+    pub device: Device,
+    /// What a random op draws from.
+    pub generator: Generator,
+}
+
+/// What a rule's formula sees: the op's arguments, with the tensors that the rule needs, and the results' gradients.
+pub struct Derivative<'a> {
+    pub(super) args: &'a Args,
+    /// That of the first result.
+    pub grad: &'a Tensor,
+    pub grads: &'a [Tensor],
+    pub(super) results: &'a [Option<Tensor>],
+    pub(super) rule: &'a Rule,
+    /// By parameter.
+    pub(super) wanted: &'a [bool],
 }
 
 fn parse_default(text: &str) -> Value {

@@ -1,6 +1,7 @@
 //! What ops take and give.
 
-use crate::{DType, Tensor};
+use crate::error::error;
+use crate::{DType, Result, Tensor};
 use gradtape_kernels::{Builder, Class, Expr, Layout};
 
 /// An argument or a result.
@@ -25,8 +26,8 @@ impl Value {
         if let Value::Tensor(tensor) = self { Some(tensor) } else { None }
     }
 
-    pub(crate) fn into_tensor(self) -> crate::Result<Tensor> {
-        super::Results::from_value(self)
+    pub(crate) fn into_tensor(self) -> Result<Tensor> {
+        Results::from_value(self)
     }
 
     pub(crate) fn as_number(&self) -> Option<f64> {
@@ -134,6 +135,41 @@ impl<T: Into<Value>, const N: usize> From<[T; N]> for Value {
 impl<T: Into<Value>> From<Vec<T>> for Value {
     fn from(items: Vec<T>) -> Value {
         Value::List(items.into_iter().map(T::into).collect())
+    }
+}
+
+/// What a call of an op can give.
+pub(crate) trait Results: Sized {
+    fn from_value(value: Value) -> Result<Self>;
+}
+
+impl Results for Value {
+    fn from_value(value: Value) -> Result<Value> {
+        Ok(value)
+    }
+}
+
+impl Results for () {
+    fn from_value(_: Value) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl Results for Tensor {
+    fn from_value(value: Value) -> Result<Tensor> {
+        if let Value::Tensor(tensor) = value { Ok(tensor) } else { Err(error!("the op gave no tensor")) }
+    }
+}
+
+impl Results for Vec<Tensor> {
+    fn from_value(value: Value) -> Result<Vec<Tensor>> {
+        Ok(value.tensors().cloned().collect())
+    }
+}
+
+impl<const N: usize> Results for [Tensor; N] {
+    fn from_value(value: Value) -> Result<[Tensor; N]> {
+        Vec::from_value(value)?.try_into().map_err(|_| error!("the op did not give {N} tensors"))
     }
 }
 

@@ -41,7 +41,6 @@ mod recurrent;
 pub use attention::{Attention, Mask, attend};
 pub use basic::{Conv2d, Dropout, Embedding, Linear};
 pub use graph::{Graph, GraphConv};
-pub(crate) use module::class_name;
 pub use module::{Inside, Module};
 pub use norms::{BatchNorm, LayerNorm, RmsNorm};
 pub use recurrent::{Gru, Lstm};

@@ -1,6 +1,6 @@
 //! The tree of a model's parts, with the tensors that each owns.
 
-use crate::context::{Context, Interned, Restore, intern_text};
+use crate::context::{Context, Interned, Restore, class_name, intern_text};
 use crate::error::ensure;
 use crate::{DType, Device, Result, Tensor, load_tensors, no_grad, save_tensors};
 use gradtape_recorder::format::{Phase, Role};
@@ -32,12 +32,6 @@ struct Part {
 #[must_use = "the module is left as soon as this is dropped"]
 pub struct Inside {
     _restore: Restore,
-}
-
-/// A type's name, without its path or its parameters.
-pub(crate) fn class_name<T: ?Sized>() -> &'static str {
-    let full = std::any::type_name::<T>();
-    full.split('<').next().and_then(|path| path.rsplit("::").next()).unwrap_or(full)
 }
 
 impl Module {

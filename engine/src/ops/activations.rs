@@ -1,9 +1,8 @@
 //! Activation functions, each with the op that gives its gradient in one pass.
 
-use super::methods;
+use super::methods::methods;
 use super::pointwise::{Typing::*, pointwise};
-use crate::autograd::Derivative;
-use crate::dispatch::{Args, Op, Precision, Value, apply, ops};
+use crate::dispatch::{Args, Derivative, Op, Precision, Value, apply, ops};
 use crate::error::ensure;
 use crate::{Result, Tensor};
 use gradtape_kernels::Expr;

@@ -1,9 +1,8 @@
 //! Elementwise arithmetic on two or three operands.
 
-use super::methods;
+use super::methods::methods;
 use super::pointwise::{Typing::*, pointwise};
-use crate::autograd::Derivative;
-use crate::dispatch::{Args, Precision, Value, apply, ops};
+use crate::dispatch::{Args, Derivative, Precision, Value, apply, ops};
 use crate::{Number, Operand, Result, Tensor};
 use gradtape_kernels::Expr;
 

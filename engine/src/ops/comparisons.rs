@@ -1,10 +1,9 @@
 //! Comparisons, logic, and the ops that choose between values.
 
 use super::copies::check_single_value;
-use super::methods;
+use super::methods::methods;
 use super::pointwise::{Typing::*, pointwise};
-use crate::autograd::Derivative;
-use crate::dispatch::{Args, Op, ops};
+use crate::dispatch::{Args, Derivative, Op, ops};
 use crate::{Number, Operand, Result, Tensor};
 use gradtape_kernels::{Class, Expr};
 

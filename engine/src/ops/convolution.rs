@@ -6,8 +6,7 @@
 use super::norms::output_mask;
 use super::promotion::wide;
 use super::windows::{Axis, Window, Windows, measures};
-use crate::autograd::Derivative;
-use crate::dispatch::{Args, Op, Precision, Value, apply, ops};
+use crate::dispatch::{Args, Derivative, Op, Precision, Value, apply, ops};
 use crate::error::ensure;
 use crate::shape::{self, Shape};
 use crate::{Result, Tensor, launch};

@@ -1,8 +1,9 @@
 //! Ops that move values and compute nothing.
 
+use super::factories;
+use super::methods::methods;
 use super::promotion::{promote, wide};
 use super::views::{DIAGONAL, SELECT, SLICE, narrowed};
-use super::{factories, methods};
 use crate::dispatch::{Args, Op, Value, apply, call, ops};
 use crate::error::{ensure, error};
 use crate::launch::{self, Exprs};

@@ -1,10 +1,9 @@
 //! The greatest and least values, and order.
 
 use super::copies::part;
-use super::methods;
+use super::methods::methods;
 use super::reductions::Folded;
-use crate::autograd::Derivative;
-use crate::dispatch::{Args, Op, Value, call, ops};
+use crate::dispatch::{Args, Derivative, Op, Value, call, ops};
 use crate::error::ensure;
 use crate::{DType, Result, Tensor, launch};
 use gradtape_kernels::Fold;

@@ -1,6 +1,6 @@
 //! Ops that make a tensor from nothing but a shape.
 
-use super::methods;
+use super::methods::methods;
 use super::promotion::{check_fits, common, wide};
 use crate::dispatch::{Args, Op, Value, apply, ops};
 use crate::error::ensure;

@@ -1,6 +1,6 @@
 //! Elementwise functions of one tensor.
 
-use super::methods;
+use super::methods::methods;
 use super::pointwise::{Typing::*, pointwise};
 use crate::dispatch::{Precision::Full, ops};
 use gradtape_kernels::Expr;

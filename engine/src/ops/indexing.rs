@@ -2,10 +2,9 @@
 
 use super::arithmetic::scaled;
 use super::copies::part;
-use super::methods;
+use super::methods::methods;
 use super::promotion::wide;
-use crate::autograd::Derivative;
-use crate::dispatch::{Args, Op, Value, apply, ops};
+use crate::dispatch::{Args, Derivative, Op, Value, apply, ops};
 use crate::error::ensure;
 use crate::shape::{self, Shape};
 use crate::{DType, Operand, Result, Tensor, launch};

@@ -3,8 +3,7 @@
 use super::functions::sign;
 use super::indexing::positions;
 use super::promotion::{promote, wide};
-use crate::autograd::Derivative;
-use crate::dispatch::{Args, Op, Precision::Full, Value, apply, call, ops};
+use crate::dispatch::{Args, Derivative, Op, Precision::Full, Value, apply, call, ops};
 use crate::error::ensure;
 use crate::{DType, Result, Tensor, launch, shape};
 use gradtape_kernels::{Class, Combine, Expr, Fold};

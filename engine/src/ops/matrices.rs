@@ -1,7 +1,7 @@
 //! Matrix products.
 
 use super::arithmetic::scaled;
-use super::methods;
+use super::methods::methods;
 use super::promotion::wide;
 use crate::context::Context;
 use crate::dispatch::{Args, Op, Precision, ops};

@@ -14,6 +14,7 @@ mod functions;
 mod indexing;
 mod losses;
 mod matrices;
+mod methods;
 mod norms;
 mod operators;
 mod pointwise;
@@ -23,7 +24,6 @@ mod random;
 mod reductions;
 pub(crate) mod replayed;
 mod softmax;
-pub(crate) mod strided;
 pub(crate) mod updates;
 mod views;
 mod windows;
@@ -57,23 +57,3 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Op> {
     ];
     families.into_iter().flatten().map(|op| &***op)
 }
-
-/// Defines methods that pass the tensor, their arguments, and any further values straight to an op.
-macro_rules! methods {
-    (@result) => { $crate::Tensor };
-    (@result $result:ty) => { $result };
-    ($(
-        $(#[$doc:meta])*
-        fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? = $op:expr $(, $more:expr)*;
-    )*) => {
-        impl $crate::Tensor {$(
-            $(#[$doc])*
-            #[track_caller]
-            pub fn $name(&self $(, $argument: $type)*) -> $crate::Result<methods!(@result $($result)?)> {
-                $crate::dispatch::call!($op, self $(, $argument)* $(, $more)*)
-            }
-        )*}
-    };
-}
-
-use methods;

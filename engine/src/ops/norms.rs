@@ -2,8 +2,7 @@
 
 use super::promotion::wide;
 use super::reductions::{mean_over, squared_deviations};
-use crate::autograd::Derivative;
-use crate::dispatch::{Args, Op, Precision, Value, call, ops};
+use crate::dispatch::{Args, Derivative, Op, Precision, Value, call, ops};
 use crate::error::ensure;
 use crate::shape::Shape;
 use crate::{Result, Tensor, launch};

@@ -1,7 +1,7 @@
 //! Random numbers. Each element's depends only on the seed, the number of the draw, and its row-major position.
 
 use super::factories::{blank, like};
-use super::methods;
+use super::methods::methods;
 use crate::dispatch::{Args, Op, apply, call, ops};
 use crate::error::ensure;
 use crate::launch::{self, Exprs};

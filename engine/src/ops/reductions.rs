@@ -1,9 +1,8 @@
 //! Sums, products and norms over dimensions.
 
-use super::methods;
+use super::methods::methods;
 use super::promotion::wide;
-use crate::autograd::Derivative;
-use crate::dispatch::{Args, Op, Precision::Full, Value, apply, ops};
+use crate::dispatch::{Args, Derivative, Op, Precision::Full, Value, apply, ops};
 use crate::error::ensure;
 use crate::shape::{self, Shape};
 use crate::tensor::class_of;

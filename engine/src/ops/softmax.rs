@@ -1,9 +1,8 @@
 //! Softmax and its logarithm.
 
-use super::methods;
+use super::methods::methods;
 use super::promotion::wide;
-use crate::autograd::Derivative;
-use crate::dispatch::{Args, Op, Precision::Full, Value, apply, ops};
+use crate::dispatch::{Args, Derivative, Op, Precision::Full, Value, apply, ops};
 use crate::error::ensure;
 use crate::{DType, Result, Tensor, launch, shape};
 use gradtape_kernels::{Expr, Fold};

@@ -1,9 +1,9 @@
 //! Ops that give another view of the same memory.
 
 use super::copies::{DIAGONAL_BACKWARD, SELECT_BACKWARD, SLICE_BACKWARD, UNFOLD_BACKWARD};
-use super::{methods, strided};
-use crate::autograd::Derivative;
-use crate::dispatch::{Args, Op, Value, apply, ops};
+use super::methods::methods;
+use crate::autograd::strided;
+use crate::dispatch::{Args, Derivative, Op, Value, apply, ops};
 use crate::error::{ensure, error};
 use crate::shape::{self, Shape, wrap_dim};
 use crate::{Result, Tensor};

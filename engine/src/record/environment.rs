@@ -1,6 +1,6 @@
 //! What a maintainer would ask about a run.
 
-use crate::device::State;
+use crate::device::{State, device_facts};
 use bytesize::ByteSize;
 use gradtape_kernels::KERNELS_VERSION;
 use gradtape_recorder::format::Facts;
@@ -26,12 +26,6 @@ pub fn describe(state: &State) -> Facts {
         .into_iter()
         .map(|(name, value)| (name.to_owned(), value))
         .chain([capacity])
-        .chain(of_device(&*state.kernels))
+        .chain(device_facts(&*state.kernels))
         .collect()
-}
-
-/// Asked again at the end, since a GPU's health is among them.
-pub fn of_device(kernels: &dyn gradtape_kernels::Device) -> Facts {
-    let device = kernels.name();
-    kernels.facts().into_iter().map(|(name, value)| (format!("{device}.{name}"), value)).collect()
 }

@@ -1,13 +1,17 @@
 //! The command-line flags that any training program can take.
 
+use super::{environment, exits};
+use crate::device::say;
 use crate::error::error;
 use crate::{DType, Device, Result};
 use bytesize::ByteSize;
 use clap::builder::{OsStringValueParser, PossibleValue, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, Parser};
 use gradtape_kernels::Simd;
-use gradtape_recorder::write::LEAST_MAX_BYTES;
-use std::path::PathBuf;
+use gradtape_recorder::format::Summary;
+use gradtape_recorder::record::{Budgets, Options, Recording};
+use gradtape_recorder::write::{FolderError, LEAST_MAX_BYTES, Launch, RankFolder, Share, Writer, watch_exit_status};
+use std::path::{Path, PathBuf};
 
 const MOST_THREADS: u64 = 1024;
 
@@ -48,7 +52,7 @@ pub struct Flags {
     #[arg(long, value_name = "STEPS", env = "GRADTAPE_KEEP", hide_env = true, value_delimiter = ',', value_parser = parse_step, hide_short_help = true)]
     pub keep: Vec<u64>,
     /// While recording, run this share of ops twice and compare the bits, to catch faulty hardware
-    #[arg(long, value_name = "SHARE", value_parser = super::parse_share, requires = "record", hide_short_help = true)]
+    #[arg(long, value_name = "SHARE", value_parser = parse_share, requires = "record", hide_short_help = true)]
     pub recheck: Option<f64>,
     /// Where to compute: cpu, gpu, cuda:N or opencl:N [default: cpu]
     #[arg(long)]
@@ -64,15 +68,12 @@ pub struct Flags {
     pub simd: Option<String>,
     /// A program that takes these from its user tells that user what the trace will allow.
     #[arg(skip = true)]
-    pub(super) tells_all: bool,
+    tells_all: bool,
 }
 
 /// A path with its `~` expanded, which shells leave alone after `=`, and on Windows always.
 pub fn typed_path() -> impl TypedValueParser<Value = PathBuf> {
-    OsStringValueParser::new().map(PathBuf::from).map(|path| {
-        let at_home = path.strip_prefix("~").ok().zip(std::env::home_dir()).map(|(rest, home)| home.join(rest));
-        at_home.unwrap_or(path)
-    })
+    OsStringValueParser::new().map(|path| gradtape_recorder::expand_home(path.as_ref()))
 }
 
 /// Bytes, or a number with a unit. A letter alone is a power of 1024, as it is to Docker and Slurm.
@@ -107,6 +108,15 @@ pub fn parse_step(text: &str) -> Result<u64, &'static str> {
     text.trim().replace('_', "").parse().map_err(|_| "give steps as whole numbers with commas between, such as 100,200")
 }
 
+/// A share of ops, as `--recheck` takes it.
+pub fn parse_share(text: &str) -> Result<f64, &'static str> {
+    text.trim()
+        .parse()
+        .ok()
+        .filter(|share| (0.0..=1.0).contains(share))
+        .ok_or("expected a share from 0 to 1, such as 0.01")
+}
+
 /// A size that a trace can keep to.
 pub fn parse_max_size(text: &str) -> Result<u64, String> {
     let too_small = || format!("a trace needs at least {}", ByteSize(LEAST_MAX_BYTES).display().si());
@@ -138,10 +148,41 @@ impl Flags {
             device.set_memory_limit(bytes);
         }
         if let Some(trace) = self.record.as_ref().filter(|trace| !trace.as_os_str().is_empty()) {
-            device.start_recording(trace, self)?;
-            device.record(|locked| locked.recorder.rechecks.share = self.recheck.unwrap_or(0.0));
+            self.start_recording(&device, trace)?;
         }
         Ok(device)
+    }
+
+    fn start_recording(&self, device: &Device, trace: &Path) -> Result<()> {
+        let cannot = |cause: &dyn std::fmt::Display| error!(File: "{cause}");
+        let folder = match RankFolder::claim(trace, &Launch::default()) {
+            Err(cause @ FolderError::Io { .. }) => {
+                say(format_args!("the program runs without being recorded: {cause}"));
+                return Ok(());
+            }
+            claimed => claimed.map_err(|cause| cannot(&cause))?,
+        };
+        let (usual, source, tells_all) = (Budgets::default(), "engine".to_owned(), self.tells_all);
+        let budgets = Budgets { batches: self.keep_batches.unwrap_or(usual.batches), ..usual };
+        let job = std::env::var(Launch::JOB_VARIABLE).unwrap_or_else(|_| Launch::new_job());
+        let options = Options {
+            source,
+            world_size: 1,
+            job,
+            budgets,
+            keep: self.keep.clone(),
+            runs_on: true,
+            tells_all,
+            ..Options::default()
+        };
+        let share = Share::new(self.max_size, 1);
+        let mut recording = Recording::new(Writer::within(&folder, share).map_err(|cause| cannot(&cause))?, options);
+        // Exit functions run last first, and the status is added to a trace that is complete.
+        watch_exit_status(folder, || {});
+        exits::watch(device);
+        recording.summarise(Summary::Environment(environment::describe(&device.lock())));
+        device.begin_recording(recording, self.recheck.unwrap_or(0.0));
+        Ok(())
     }
 }
 

@@ -1,10 +1,10 @@
 //! Recording one op: what happens before it runs, and after.
 
-use super::Locked;
 use crate::context::{Context, Link};
-use crate::dispatch::{Args, Value};
+use crate::device::Locked;
+use crate::dispatch::{Args, Op, Value};
 use crate::{DType, Device, Result};
-use gradtape_recorder::format::{Arg, Phase, Raised, Summary};
+use gradtape_recorder::format::{Arg, OpDef, Phase};
 use gradtape_recorder::record::{Call, Produced, Recording, Running};
 use std::panic::Location;
 
@@ -32,6 +32,18 @@ pub const DTYPE_NAMES: [(DType, &str); 18] = [
     (DType::C64, "complex64"),
     (DType::C128, "complex128"),
 ];
+
+fn definition(op: &Op) -> OpDef {
+    let parameters = op.parameters.iter().map(|parameter| parameter.name.to_owned()).collect();
+    OpDef {
+        name: op.name().to_owned(),
+        lowered: None,
+        parameters,
+        pointwise: op.is_pointwise,
+        random: op.is_random,
+        graph: None,
+    }
+}
 
 fn push_tokens(recording: &mut Recording, value: &Value, tokens: &mut Vec<Arg>) {
     tokens.push(match value {
@@ -65,7 +77,7 @@ impl Locked<'_> {
         let is_default = |at: usize| args.op.parameters[at].default.iter().any(|usual| usual.is_same(&args.values[at]));
         let last_given = (0..args.values.len()).rfind(|&at| !args.op.parameters[at].is_keyword && !is_default(at));
         for (at, (parameter, value)) in pairs().enumerate() {
-            let recording = &mut self.recorder.recording;
+            let recording = self.recording();
             if parameter.is_keyword && !is_default(at) {
                 call.op.args.push(Arg::Keyword(recording.text(parameter.name)));
             } else if Some(at) > last_given {
@@ -106,8 +118,8 @@ impl Device {
     pub(crate) fn before_op(&self, args: &Args, context: &Context, grows_graph: bool) -> Option<Running> {
         let line = Location::caller();
         self.record(|locked| {
-            let site = locked.recorder.site(args.op, context, line);
-            let mut call = locked.recorder.recording.new_call(site);
+            let site = locked.site(std::ptr::from_ref(args.op).addr(), || definition(args.op), context, line);
+            let mut call = locked.recording().new_call(site);
             (call.op.grad, call.op.node) = (context.grad, grows_graph);
             call.grows_graph = grows_graph && context.phase == Phase::Forward;
             call.forward = context.node.and_then(|(_, link)| link).map(|(op, _)| op);
@@ -115,39 +127,20 @@ impl Device {
                 call.generator.extend([args.generator.seed, args.generator.draw].map(u64::to_le_bytes).as_flattened());
             }
             locked.add_arguments(&mut call, args);
-            locked.recorder.write_steps(None);
-            let running = locked.with_host(|recording, host| recording.op_begins(call, host));
-            if !locked.recorder.has_lost_device() {
-                // An op follows the error, so the program caught it. Only a want of memory is then worth telling.
-                if let Some(raised) = locked.recorder.last_error.take().filter(|raised| raised.memory.is_some()) {
-                    locked.recorder.recording.summarise(Summary::Error(Raised { caught: true, ..raised }));
-                }
-            }
-            crate::error::Stray::replace_latest(None);
-            locked.recorder.running_ops += 1;
-            running
+            locked.op_begins(call)
         })
     }
 
     pub(crate) fn after_op(&self, mut running: Running, args: &Args, result: &Result<Value>) -> Option<Link> {
         self.record(|locked| {
-            match result {
-                Ok(result) => locked.add_results(&mut running, args, result),
-                Err(error) => running.error = Some(error.message().to_owned()),
+            if let Ok(result) = result {
+                locked.add_results(&mut running, args, result);
             }
-            let site = running.site();
-            let link = (locked.with_host(|recording, host| recording.op_ends(running, host)), site);
-            locked.recorder.write_steps(Some(link.0));
-            if let Err(error) = result {
-                locked.note_error(error, Some(link.0), None);
-            }
-            locked.recorder.running_ops -= 1;
-            locked.recorder.latest_op = Some(link);
-            link
+            locked.op_ends(running, result.as_ref().err())
         })
     }
 
     pub(crate) fn latest_op(&self) -> Option<Link> {
-        self.record(|locked| locked.recorder.latest_op)?
+        self.record(|locked| locked.latest_op())?
     }
 }

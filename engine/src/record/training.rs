@@ -1,18 +1,10 @@
 //! What happens between ops: model calls, backward passes, updates, and values leaving.
 
-use super::Locked;
-use crate::context::{Context, Line};
+use crate::context::Context;
 use crate::{Device, Tensor};
 use gradtape_recorder::format::{NameId, OpDef, Role};
 use gradtape_recorder::record::{Optimizing, Route};
 use std::panic::Location;
-
-impl Locked<'_> {
-    /// The site of something that the program does which is no op.
-    fn site_of(&mut self, name: &str, context: &Context, line: Line) -> NameId {
-        self.recorder.new_site(OpDef { name: name.to_owned(), ..OpDef::default() }, context, line)
-    }
-}
 
 impl Device {
     pub(crate) fn note_label(&self, tensor: &Tensor, role: Role, name: &str) {
@@ -58,7 +50,7 @@ impl Device {
     }
 
     pub(crate) fn note_optimizer(&self, name: &str) -> Option<u32> {
-        self.record(|locked| locked.recorder.recording.new_optimizer(name, 0))
+        self.record(|locked| locked.recording().new_optimizer(name, 0))
     }
 
     /// The program is making an optimizer of these. Returns the number that the recording knows it by.
@@ -68,9 +60,9 @@ impl Device {
         let own = Vec::from_iter(parameters.iter().filter(|it| it.device().is(self) && it.requires_grad()));
         self.record(|locked| {
             let site = locked.site_of("gradtape.optimizer", &context, line);
-            let holder = locked.recorder.recording.optimizer_made(Some(site));
+            let holder = locked.recording().optimizer_made(Some(site));
             let held = own.into_iter().map(|parameter| (locked.operand(parameter), None)).collect();
-            locked.recorder.recording.optimizing(Optimizing::Holds(holder, held));
+            locked.recording().optimizing(Optimizing::Holds(holder, held));
             holder
         })
     }
@@ -81,7 +73,7 @@ impl Device {
         self.record(|locked| {
             let (site, learning_rate) = (locked.site_of("gradtape.optimizer", &context, line), Some(learning_rate));
             let stepped = holder.map(|holder| Optimizing::Stepped { holder, site, learning_rate });
-            stepped.into_iter().for_each(|stepped| locked.recorder.recording.optimizing(stepped));
+            stepped.into_iter().for_each(|stepped| locked.recording().optimizing(stepped));
             locked.with_host(|recording, host| recording.optimizer_stepped(optimizer, None, host));
         });
     }
@@ -96,7 +88,7 @@ impl Device {
         self.record(|locked| {
             let (place, operand) = (locked.site_of(OpDef::ARRIVAL, &context, line), locked.operand(tensor));
             let arrival = locked.with_host(|recording, host| recording.arrival(place, operand, host));
-            locked.recorder.write_steps(Some(arrival));
+            locked.allocated_for(arrival);
         });
     }
 

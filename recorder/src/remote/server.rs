@@ -22,9 +22,7 @@ struct Server {
 
 impl Server {
     fn list(&mut self, path: &Path) -> Listed {
-        // No shell has seen it.
-        let at_home = path.strip_prefix("~").ok().zip(std::env::home_dir()).map(|(rest, home)| home.join(rest));
-        let trace = match Trace::open(at_home.as_deref().unwrap_or(path)) {
+        let trace = match Trace::open(crate::expand_home(path)) {
             Ok(trace) => trace,
             Err(OpenError::NotFound(_)) => return Listed::NotFound,
             Err(error) => return Listed::Refused(error.to_string()),

@@ -1,6 +1,6 @@
 //! The other activations of `torch.nn.functional`.
 
-use super::parts;
+use super::operands::parts;
 use crate::dispatch::{Op, ops};
 use crate::ops::activations::sigmoid;
 use crate::ops::pointwise::{Typing::*, pointwise};

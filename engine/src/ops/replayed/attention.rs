@@ -2,7 +2,7 @@
 //! `[batch, heads, positions, features]`, and several heads may share their keys and values.
 
 use super::masks::dropout_factors;
-use super::narrow;
+use super::operands::narrow;
 use crate::dispatch::{Args, Op, ops};
 use crate::error::ensure;
 use crate::{DType, Result, Tensor, launch};

@@ -3,7 +3,7 @@
 //! A sample's *states* are its labels with a blank before, between and after them.
 
 use super::math::logaddexp;
-use super::narrow;
+use super::operands::narrow;
 use crate::dispatch::{Args, Op, ops};
 use crate::error::ensure;
 use crate::{DType, Result, Tensor, launch};

@@ -1,6 +1,6 @@
 //! What `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` call in one piece when they need no gradient.
 
-use super::parts;
+use super::operands::parts;
 use crate::dispatch::{Args, Op, call, ops};
 use crate::error::ensure;
 use crate::ops::norms::LAYER_NORM;

@@ -1,5 +1,6 @@
 //! Indexing by tensors, as in `x[rows, :, mask]`, and the other ops that pick or place by position.
 
+use super::operands::narrow;
 use crate::dispatch::{Args, Op, Value, ops};
 use crate::error::{ensure, error};
 use crate::ops::factories::filled;
@@ -131,7 +132,7 @@ fn masked(args: &Args, name: &str) -> Result<[Tensor; 2]> {
 
 fn masked_scatter(args: &Args) -> Result<Tensor> {
     let ([input, places], source) = (masked(args, "self")?, flat(args.tensor("source")?)?);
-    let values = super::narrow(&source, 0, 0, places.numel())?;
+    let values = narrow(&source, 0, 0, places.numel())?;
     flat(&input)?.scatter(0, &places, values)?.view(input.shape())
 }
 
@@ -153,8 +154,7 @@ fn scatter_reduce(args: &Args, index: &Tensor, source: &Tensor) -> Result<Tensor
     let hits = Tensor::zeros(input.shape(), DType::I64, &args.device)?.scatter_add(dim, index, &ones)?;
     let (is_hit, with_self) = (hits.gt(0)?, args.flag("include_self"));
     let start = if with_self { input.clone() } else { input.masked_fill(&is_hit, 0)? };
-    let used =
-        || (0..).zip(index.shape()).try_fold(source.clone(), |it, (dim, &size)| super::narrow(&it, dim, 0, size));
+    let used = || (0..).zip(index.shape()).try_fold(source.clone(), |it, (dim, &size)| narrow(&it, dim, 0, size));
     match how {
         "sum" => start.scatter_add(dim, index, source),
         "mean" => {
@@ -166,8 +166,8 @@ fn scatter_reduce(args: &Args, index: &Tensor, source: &Tensor) -> Result<Tensor
             let used = used()?;
             // No primitive scatters by product, so each slice goes in by itself.
             (0..index.size(dim)?).try_fold(start, |product, at| {
-                let [index, factor] = [index, &used]
-                    .map(|it| if it.rank() == 0 { Ok(it.clone()) } else { super::narrow(it, dim, at, 1) });
+                let [index, factor] =
+                    [index, &used].map(|it| if it.rank() == 0 { Ok(it.clone()) } else { narrow(it, dim, at, 1) });
                 let index = index?;
                 product.scatter(dim, &index, product.gather(dim, &index)?.mul(factor?)?)
             })
@@ -217,7 +217,7 @@ fn repeat_interleave(args: &Args) -> Result<Tensor> {
     ensure!(total >= 0 && args.int_or("output_size", total)? == total, "output_size must be {total}");
     let steps = Tensor::zeros(&[total.saturating_add(1)], DType::I64, &args.device)?;
     let steps = steps.index_add(0, &repeats.cumsum(0)?, &repeats.ones_like()?)?;
-    args.like("repeats", super::narrow(&steps.cumsum(0)?, 0, 0, total)?)
+    args.like("repeats", narrow(&steps.cumsum(0)?, 0, 0, total)?)
 }
 
 fn bincount(args: &Args) -> Result<Tensor> {
@@ -263,7 +263,7 @@ ops! {
     MASKED_SCATTER_BACKWARD = Op::new("masked_scatter_backward(grad_output, mask, sizes)", |args| {
         let [grad, places] = masked(args, "grad_output")?;
         let whole = Tensor::zeros(&args.ints("sizes")?, grad.dtype(), &args.device)?;
-        super::narrow(&flat(&whole)?, 0, 0, places.numel())?.copy_(&flat(&grad)?.index_select(0, &places)?)?;
+        narrow(&flat(&whole)?, 0, 0, places.numel())?.copy_(&flat(&grad)?.index_select(0, &places)?)?;
         Ok(whole)
     });
 

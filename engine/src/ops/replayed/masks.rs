@@ -1,6 +1,6 @@
 //! Dropout inside a fused kernel. Its mask never leaves the kernel, so a replay passes it as one more argument, `kept`.
 
-use super::narrow;
+use super::operands::narrow;
 use crate::dispatch::Args;
 use crate::error::ensure;
 use crate::{DType, Result, Tensor};

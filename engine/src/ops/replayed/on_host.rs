@@ -10,6 +10,8 @@ use libm::{cos, cosh, exp, lgamma, log, pow, sin, sinh, sqrt};
 use std::f64::consts::{FRAC_PI_4, PI};
 use std::sync::LazyLock;
 
+/// B2, B4 and so on, for Stirling's series and its derivatives.
+pub(super) const BERNOULLI: [f64; 7] = [1. / 6., -1. / 30., 1. / 42., -1. / 30., 5. / 66., -691. / 2730., 7. / 6.];
 /// No series or recurrence runs longer. A polynomial of a higher degree gives NaN.
 const MOST_TERMS: u32 = 20_000;
 
@@ -108,7 +110,7 @@ fn zeta(power: f64, start: f64) -> f64 {
     let count = ((20.0 - start).max(20.0) as u32).min(MOST_TERMS);
     let (head, far) = ((0..count).map(|k| pow(start + f64::from(k), -power)).sum::<f64>(), start + f64::from(count));
     let (mut factor, mut tail) = (power / (2.0 * far), far / (power - 1.0) + 0.5);
-    for (k, number) in (1..).map(|k| f64::from(2 * k)).zip(super::special::BERNOULLI) {
+    for (k, number) in (1..).map(|k| f64::from(2 * k)).zip(BERNOULLI) {
         tail += number * factor;
         factor *= (power + k - 1.0) * (power + k) / ((k + 1.0) * (k + 2.0) * far * far);
     }

@@ -1,6 +1,6 @@
 //! Pooling over volumes, and max pooling to a given size.
 
-use super::LONGEST_LISTED;
+use super::operands::LONGEST_LISTED;
 use crate::dispatch::{Args, Op, ops};
 use crate::error::ensure;
 use crate::ops::indexing::positions;

@@ -1,6 +1,6 @@
 //! Products of vectors and matrices, as cases of the engine's matrix product.
 
-use super::narrow;
+use super::operands::narrow;
 use crate::dispatch::{Args, Op, Value, ops};
 use crate::error::ensure;
 use crate::ops::matrices::{ADDMM, BMM, MM};

@@ -1,6 +1,6 @@
 //! More ops that move values and compute nothing.
 
-use super::narrow;
+use super::operands::narrow;
 use crate::dispatch::{Args, Op, ops};
 use crate::error::ensure;
 use crate::ops::views::{DIAGONAL, SELECT, SLICE};

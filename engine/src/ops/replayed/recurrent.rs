@@ -4,7 +4,7 @@
 
 use super::indexing::{MASKED_SCATTER, MASKED_SELECT};
 use super::masks::dropout_factors;
-use super::parts;
+use super::operands::{narrow, parts};
 use crate::dispatch::{Args, Op, Value, apply, ops};
 use crate::error::{ensure, error};
 use crate::{DType, Result, Tensor, launch};
@@ -344,7 +344,7 @@ fn cudnn_backward(args: &Args) -> Result<Vec<Value>> {
     let (directions, width) = (1 + usize::from(args.flag("bidirectional")), hidden.size(-1)?);
     let (mut found, mut below) = (Vec::new(), None::<Tensor>);
     for (at, pass) in passes.iter().enumerate().rev() {
-        let of_output = super::narrow(&of_sequence, 2, (at % directions) as i64 * width, width)?;
+        let of_output = narrow(&of_sequence, 2, (at % directions) as i64 * width, width)?;
         let of_end = [of_hidden.select(0, at as i64)?, of_memory.select(0, at as i64)?];
         let (of_input, mut of_parameters, of_start) = pass.backward(&of_output, of_end)?;
         if args.int("weight_stride0")? < 4 {
@@ -373,7 +373,7 @@ fn pack(args: &Args) -> Result<[Tensor; 2]> {
     let (given, lengths) = (args.tensor("input")?, args.tensor("lengths")?);
     let sequence = if args.flag("batch_first") { given.transpose(0, 1)? } else { given.clone() };
     let longest = args.listed("lengths")?.first().copied().unwrap_or(0);
-    let sequence = super::narrow(&sequence, 0, 0, longest)?;
+    let sequence = narrow(&sequence, 0, 0, longest)?;
     let is_present = Tensor::arange(0, longest, DType::I64, &args.device)?.unsqueeze(1)?.lt(lengths)?;
     let (features, sizes) = (&sequence.shape()[2.min(sequence.rank())..], is_present.sum_dims(&[1], false)?);
     let mask = is_present.view(&[is_present.shape(), &vec![1; features.len()]].concat())?;

@@ -1,7 +1,7 @@
 //! More reductions, running folds, order statistics and distances.
 
 use super::math::logaddexp;
-use super::narrow;
+use super::operands::narrow;
 use crate::dispatch::{Args, Op, Value, apply, ops};
 use crate::error::ensure;
 use crate::ops::extremes::{AMAX, AMIN};

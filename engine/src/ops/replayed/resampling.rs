@@ -2,7 +2,7 @@
 //!
 //! Along a dimension, each is a list of *taps*. A gradient is the same list read the other way.
 
-use super::LONGEST_LISTED;
+use super::operands::LONGEST_LISTED;
 use crate::dispatch::{Args, Op, ops};
 use crate::error::ensure;
 use crate::shape::{self, Shape};

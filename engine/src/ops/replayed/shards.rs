@@ -1,6 +1,6 @@
 //! FSDP's copies into and out of its collectives' buffers. `fsdp_x` here is `fsdp.x` in a trace.
 
-use super::narrow;
+use super::operands::narrow;
 use crate::dispatch::{Args, Op, ops};
 use crate::error::ensure;
 use crate::shape::with_size;

@@ -1,6 +1,6 @@
 //! The few ops on sparse COO tensors that a graph network or a sparse embedding needs.
 
-use super::narrow;
+use super::operands::narrow;
 use crate::dispatch::{Args, Op, Value, apply, ops};
 use crate::error::{ensure, error};
 use crate::{DType, Result, Tensor};

@@ -1,5 +1,6 @@
 //! The gamma, error and Bessel functions. Their series cancel too much for `f32`, so they are summed in `f64`.
 
+use super::on_host::BERNOULLI;
 use crate::dispatch::{Args, Op, ops};
 use crate::error::ensure;
 use crate::ops::pointwise::{Typing::*, pointwise};
@@ -7,8 +8,6 @@ use crate::{DType, Result, Tensor, launch};
 use gradtape_kernels::{Class, Expr};
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, PI, SQRT_2, TAU};
 
-/// B2, B4 and so on, for Stirling's series and its derivatives.
-pub(super) const BERNOULLI: [f64; 7] = [1. / 6., -1. / 30., 1. / 42., -1. / 30., 5. / 66., -691. / 2730., 7. / 6.];
 /// How far an argument is moved up, so that those series are exact to the last bit.
 const SHIFT: u8 = 12;
 const LOG_ROOT_TAU: f64 = 0.918_938_533_204_672_7;

@@ -1,11 +1,17 @@
 //! A device: its kernels, its memory, its generator and its recording.
 
-use crate::allocator::{Allocator, Block, Driver, Memory, segment_bytes};
+mod recorder;
+mod state;
+
+pub use recorder::embed_source;
+pub(crate) use recorder::{Locked, device_facts, say};
+pub(crate) use state::{Generator, State};
+
+use crate::Result;
+use crate::allocator::{Block, Memory};
 use crate::conventions::Conventions;
-use crate::record::Recorder;
-use crate::{Error, Result};
-use bytesize::ByteSize;
 use gradtape_kernels::{self as kernels, Address, Cpu, Segment, Simd};
+use gradtape_recorder::record::Recording;
 use parking_lot::{Mutex, MutexGuard};
 use std::fmt;
 use std::sync::Arc;
@@ -39,32 +45,8 @@ impl WeakDevice {
 struct Shared {
     /// Held for one kernel, one allocation or one call to the recorder. No tensor may be dropped under it.
     state: Mutex<State>,
+    /// Spares a run that is not recorded from taking the lock to find out.
     records: AtomicBool,
-}
-
-pub(crate) struct State {
-    pub kernels: Box<dyn kernels::Device>,
-    pub allocator: Allocator,
-    pub recorder: Option<Recorder>,
-    pub generator: Generator,
-    pub conventions: Conventions,
-}
-
-/// All that decides what a random op gives.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Generator {
-    pub seed: u64,
-    pub draw: u64,
-}
-
-impl Driver for Box<dyn kernels::Device> {
-    fn allocate(&mut self, bytes: u64) -> Option<Segment> {
-        self.as_mut().allocate(bytes).ok()
-    }
-
-    fn release(&mut self, segment: Segment) {
-        self.as_mut().release(segment);
-    }
 }
 
 /// Systems promise more memory than they have and kill whoever uses it, so the allocator must stop by itself.
@@ -106,9 +88,8 @@ impl Device {
     }
 
     pub(crate) fn with_kernels(kernels: Box<dyn kernels::Device>) -> Device {
-        let allocator = Allocator::new(kernels.memory_bytes().unwrap_or_else(main_memory));
-        let (generator, conventions) = Default::default();
-        let state = State { kernels, allocator, recorder: None, generator, conventions };
+        let capacity = kernels.memory_bytes().unwrap_or_else(main_memory);
+        let state = State::new(kernels, capacity);
         Device(Arc::new(Shared { state: Mutex::new(state), records: AtomicBool::new(false) }))
     }
 
@@ -151,7 +132,7 @@ impl Device {
     pub fn release_cache(&self) {
         let state = &mut *self.lock();
         state.allocator.release_cache(&mut state.kernels);
-        state.note_allocator_steps();
+        state.note_allocator_steps(None);
     }
 
     pub(crate) fn downgrade(&self) -> WeakDevice {
@@ -162,9 +143,22 @@ impl Device {
         self.0.state.lock()
     }
 
-    /// Spares a run that is not recorded from taking the lock to find out.
-    pub(crate) fn records(&self) -> &AtomicBool {
-        &self.0.records
+    /// The device must be new, so that the trace has every allocation.
+    pub(crate) fn begin_recording(&self, recording: Recording, recheck_share: f64) {
+        self.lock().begin_recording(recording, recheck_share);
+        self.0.records.store(true, Ordering::Relaxed);
+    }
+
+    /// Does `work` if there is a recording.
+    pub(crate) fn record<T>(&self, work: impl FnOnce(&mut Locked) -> T) -> Option<T> {
+        if self.0.records.load(Ordering::Relaxed) { self.lock().record(work) } else { None }
+    }
+
+    /// Completes the trace now, and says if it could not be written. Otherwise that happens when the device and all its
+    /// tensors have been dropped. Later ops run unrecorded.
+    pub fn finish_recording(&self) -> Result<()> {
+        self.0.records.store(false, Ordering::Relaxed);
+        self.lock().end_recording(None)
     }
 
     pub(crate) fn is(&self, other: &Device) -> bool {
@@ -196,35 +190,6 @@ impl fmt::Display for Device {
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
-    }
-}
-
-impl State {
-    fn allocate(&mut self, bytes: u64) -> Result<Block> {
-        let block = self.allocator.allocate(bytes, &mut self.kernels);
-        self.note_allocator_steps();
-        if block.is_none() {
-            // A device that has failed refuses memory too.
-            self.kernels.wait()?;
-        }
-        block.ok_or_else(|| {
-            let Memory { allocated, reserved, capacity, .. } = self.allocator.memory();
-            let [wanted, capacity, used, cached, largest] =
-                [bytes, capacity, allocated, reserved - allocated, self.allocator.largest_free()].map(ByteSize);
-            let segment = ByteSize(segment_bytes(bytes));
-            let message = format!(
-                "out of memory on {}: no room for {wanted}, which needs a segment of {segment}. Of {capacity}, \
-                 tensors hold {used}, and {cached} is cached in pieces of at most {largest}",
-                self.kernels.name()
-            );
-            Error::out_of_memory(bytes, message)
-        })
-    }
-}
-
-impl Drop for State {
-    fn drop(&mut self) {
-        self.close_recording();
     }
 }
 

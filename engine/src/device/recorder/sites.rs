@@ -1,9 +1,8 @@
 //! Where in the program an op is.
 
-use super::Recorder;
 use crate::context::{Context, Interned, Line, Place};
-use crate::dispatch::Op;
 use gradtape_recorder::format::{Frame, Module, Name, NameId, OpDef, Phase, Site};
+use gradtape_recorder::record::Recording;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use std::path::{Path, PathBuf};
@@ -32,7 +31,7 @@ fn read_source(file: &str) -> Option<String> {
 /// All that decides a site, by address where that will do.
 #[derive(PartialEq, Eq, Hash)]
 struct Key {
-    op: Interned<Op>,
+    op: usize,
     line: Interned<std::panic::Location<'static>>,
     place: Option<Interned<Place>>,
     node: Option<usize>,
@@ -53,44 +52,52 @@ fn forward_site(context: &Context) -> Option<NameId> {
     linked.or(context.backward_site).filter(|_| context.phase == Phase::Backward)
 }
 
-impl Recorder {
-    pub(super) fn frame(&mut self, file: &str, line: u32) -> NameId {
-        let lines = self.sites.sources.entry(file.to_owned()).or_insert_with(|| {
+impl Sites {
+    pub fn frame(&mut self, recording: &mut Recording, file: &str, line: u32) -> NameId {
+        let lines = self.sources.entry(file.to_owned()).or_insert_with(|| {
             read_source(file).iter().flat_map(|text| text.lines()).map(|line| line.trim().to_owned()).collect()
         });
         let source = lines.get((line as usize).wrapping_sub(1)).cloned().unwrap_or_default();
         let frame = Frame { file: file.to_owned(), line, function: String::new(), source, library: false };
-        self.recording.intern(Name::Frame(frame))
+        recording.intern(Name::Frame(frame))
     }
 
-    pub fn stack(&mut self, context: &Context, line: Line) -> NameId {
-        let mut frames: Vec<NameId> = context.lines(line).map(|line| self.frame(line.file(), line.line())).collect();
+    pub fn stack(&mut self, recording: &mut Recording, context: &Context, line: Line) -> NameId {
+        let mut frames: Vec<NameId> =
+            context.lines(line).map(|line| self.frame(recording, line.file(), line.line())).collect();
         frames.dedup();
-        self.recording.intern(Name::Stack(frames))
+        recording.intern(Name::Stack(frames))
     }
 
-    pub fn new_site(&mut self, op: OpDef, context: &Context, line: Line) -> NameId {
+    fn new_site(&mut self, recording: &mut Recording, op: OpDef, context: &Context, line: Line) -> NameId {
         let module = context.place.and_then(|place| place.0.module);
         let traits = gradtape_ops::aten::traits(&op.name);
         let site = Site {
-            op: self.recording.define_op(op, traits),
+            op: recording.define_op(op, traits),
             phase: context.phase,
-            stack: self.stack(context, line),
+            stack: self.stack(recording, context, line),
             module: module.map(|(path, class)| {
-                self.recording.intern(Name::Module(Module { path: path.0.clone(), class: class.to_owned() }))
+                recording.intern(Name::Module(Module { path: path.0.clone(), class: class.to_owned() }))
             }),
-            node: context.node.map(|(name, _)| self.recording.text(name)),
+            node: context.node.map(|(name, _)| recording.text(name)),
             forward: forward_site(context),
             recomputed: context.recomputed,
             scaler: context.scaler,
             ..Site::default()
         };
-        self.recording.intern(Name::Site(site))
+        recording.intern(Name::Site(site))
     }
 
-    pub fn site(&mut self, op: &'static Op, context: &Context, line: Line) -> NameId {
+    pub fn site(
+        &mut self,
+        recording: &mut Recording,
+        op: usize,
+        define: impl FnOnce() -> OpDef,
+        context: &Context,
+        line: Line,
+    ) -> NameId {
         let key = Key {
-            op: Interned(op),
+            op,
             line: Interned(line),
             place: context.place,
             node: context.node.map(|(name, _)| name.as_ptr() as usize),
@@ -99,20 +106,11 @@ impl Recorder {
             recomputed: context.recomputed,
             scaler: context.scaler,
         };
-        if let Some(&site) = self.sites.known.get(&key) {
+        if let Some(&site) = self.known.get(&key) {
             return site;
         }
-        let parameters = op.parameters.iter().map(|parameter| parameter.name.to_owned()).collect();
-        let def = OpDef {
-            name: op.name().to_owned(),
-            lowered: None,
-            parameters,
-            pointwise: op.is_pointwise,
-            random: op.is_random,
-            graph: None,
-        };
-        let site = self.new_site(def, context, line);
-        self.sites.known.insert(key, site);
+        let site = self.new_site(recording, define(), context, line);
+        self.known.insert(key, site);
         site
     }
 }

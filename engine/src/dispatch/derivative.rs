@@ -1,25 +1,14 @@
 //! Turning an op's call into a node, by the rules in its definition.
 
-use super::node::{Edge, Gradients, Node, Origin, Request, Work};
-use super::saved::Saved;
+use super::op::{Args, Derivative, Rule};
+use super::value::Value;
+use crate::autograd::node::{Edge, Gradients, Node, Origin, Request, Work};
+use crate::autograd::saved::Saved;
 use crate::context::{Context, Link};
-use crate::dispatch::{Args, Rule, Value};
 use crate::error::{ensure, error};
 use crate::{Backward, Result, Tensor, no_grad, with_grad};
 use smallvec::SmallVec;
 use std::ops::Deref;
-
-/// What a rule's formula sees: the op's arguments, with the tensors that the rule needs, and the results' gradients.
-pub struct Derivative<'a> {
-    args: &'a Args,
-    /// That of the first result.
-    pub grad: &'a Tensor,
-    pub grads: &'a [Tensor],
-    results: &'a [Option<Tensor>],
-    rule: &'a Rule,
-    /// By parameter.
-    wanted: &'a [bool],
-}
 
 impl Deref for Derivative<'_> {
     type Target = Args;
@@ -137,7 +126,7 @@ impl Pending {
         for (number, output) in outputs().enumerate().filter(|(_, output)| output.dtype().is_float()) {
             match op.is_in_place {
                 true => output.rewrite_history(node.edge(number), link),
-                false => output.0.history.lock().edge = Some(node.edge(number)),
+                false => output.set_edge(Some(node.edge(number))),
             }
         }
     }
