@@ -34,24 +34,22 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-latest, macos-latest, windows-latest]
+        include:
+          # The wheel needs as new a glibc as the one that it is built on.
+          - { os: ubuntu-latest, container: quay.io/pypa/manylinux_2_28_x86_64, python: python3.10 }
+          - { os: macos-latest, python: python3 }
+          - { os: windows-latest, python: python }
     runs-on: ${{ matrix.os }}
+    container: ${{ matrix.container }}
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.10"
-      - uses: PyO3/maturin-action@v1
-        with:
-          rust-toolchain: 1.95.0
-          manylinux: "2_28"
-          args: --release --locked --out dist
+      - uses: dtolnay/rust-toolchain@1.95.0
+      - run: ${{ matrix.python }} -m pip wheel --no-deps --wheel-dir dist .
       - name: Run the installed command outside the checkout
-        working-directory: ${{ runner.temp }}
         shell: bash
         run: |
-          python -m pip install --no-index --find-links "$GITHUB_WORKSPACE/dist" gradtape
-          gradtape demo
+          ${{ matrix.python }} -m pip install --target "$RUNNER_TEMP/installed" --no-index --find-links dist gradtape
+          cd "$RUNNER_TEMP/installed" && ${{ matrix.python }} -m gradtape demo
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.os }}

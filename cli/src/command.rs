@@ -9,7 +9,7 @@ const STYLES: Styles = Styles::styled().literal(AnsiColor::Cyan.on_default().bol
 
 /// Record a training run, name the op behind its NaN, and replay that step.
 #[derive(Parser)]
-#[command(name = "gradtape", version, styles = STYLES, after_help = "Examples:
+#[command(name = "gradtape", bin_name = "gradtape", version, styles = STYLES, after_help = "Examples:
   gradtape demo                         See it all, on a built-in model that fails
   gradtape record train.py --lr 3e-4    Run a PyTorch script unchanged, then print the diagnosis
   gradtape diagnose run.tape            Print it again

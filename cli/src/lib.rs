@@ -1,4 +1,4 @@
-//! The `gradtape` command. It is a library so that the Python package can offer the very same one.
+//! The `gradtape` command. It is a library so that the Python package words a diagnosis as the command does.
 //!
 //! This crate is internal to gradtape, and has no stable interface.
 
@@ -21,12 +21,13 @@ mod replay;
 mod report;
 mod survey;
 mod train;
-#[cfg(feature = "viewer")]
 mod view;
 mod watch;
 
+pub use args::{Pane, Theme, View};
 pub use diagnose::{diagnosis_text, own_run, plain_diagnosis};
 pub use gradtape_engine::raw::{parse_max_size, parse_size, parse_step};
+pub use view::Window;
 pub use watch::Watcher;
 
 use anyhow::Result;
@@ -39,9 +40,9 @@ use render::Page;
 use std::ffi::OsString;
 use std::io::{self, Write};
 
-/// Runs a command line and returns its exit code. `own_python` is the interpreter that this is running in, if any.
-pub fn run(arguments: impl IntoIterator<Item = OsString>, own_python: Option<OsString>) -> i32 {
-    let cli = match Cli::try_parse_from(arguments) {
+/// Runs the process's command line and returns its exit code. `own_python` is the one that it was installed into.
+pub fn run(own_python: Option<OsString>, window: Option<&dyn Window>) -> i32 {
+    let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(usage) => {
             let _ = usage.print();
@@ -49,24 +50,21 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, own_python: Option<OsS
         }
     };
     // What did not come over a dropped connection looks like damage, so an error may be no more than that.
-    execute(cli.command, own_python).unwrap_or_else(|error| {
+    execute(cli.command, own_python, window).unwrap_or_else(|error| {
         complain(&gradtape_recorder::remote::check_connections().err().map_or(error, Into::into));
         CANNOT_ANSWER
     })
 }
 
-fn execute(command: Command, own_python: Option<OsString>) -> Result<i32> {
+fn execute(command: Command, own_python: Option<OsString>, window: Option<&dyn Window>) -> Result<i32> {
     let python =
         |chosen: &args::Python| chosen.python.clone().or(own_python.clone()).unwrap_or_else(launch::python_on_path);
     match command {
         Command::Record(options) => record(&options, &python(&options.python)),
         Command::Train(model) => train::run(&model),
-        Command::Demo(options) => demo::run(&options, |command| execute(command, None)),
+        Command::Demo(options) => demo::run(&options, |command| execute(command, None, None)),
         Command::Devices(options) => devices::run(&options),
-        #[cfg(feature = "viewer")]
-        Command::View(options) => view::run(&options, own_python.clone(), python(&options.python)),
-        #[cfg(not(feature = "viewer"))]
-        Command::View(options) => no_window::write_page(&options, "this gradtape was built without the viewer"),
+        Command::View(options) => view::run(&options, window, python(&options.python)),
         Command::Diagnose(options) => diagnose::run(&options),
         Command::Replay(options) => replay::run(&options, python(&options.python)),
         Command::Diff(options) => diff::run(&options),

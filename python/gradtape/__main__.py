@@ -1,15 +1,19 @@
-"""The `gradtape` command. It is the same Rust code that `cargo install` builds."""
+"""The `gradtape` command. It starts the same program that `cargo install` builds, which lies beside this file."""
 
+import os
 import signal
+import subprocess
 import sys
-
-from gradtape import _native
 
 
 def main() -> None:
-    # Python's own handler would wait for native code to return.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    sys.exit(_native.main(["gradtape", *sys.argv[1:]], sys.executable))
+    program = os.path.join(os.path.dirname(__file__), "gradtape.exe" if sys.platform == "win32" else "gradtape")
+    command, variables = [program, *sys.argv[1:]], os.environ | {"GRADTAPE_OWN_PYTHON": sys.executable}
+    if sys.platform == "win32":
+        # Windows cannot replace a process. Ctrl-C reaches the program too, and is its to act on.
+        signal.signal(signal.SIGINT, lambda *_: None)
+        os._exit(subprocess.call(command, env=variables))
+    os.execve(program, command, variables)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,6 @@ use pyo3::prelude::*;
 #[pymodule(gil_used = true)]
 mod _native {
     use pyo3::prelude::*;
-    use std::ffi::OsString;
     use std::path::PathBuf;
 
     #[pymodule_export]
@@ -28,12 +27,6 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
-
-    /// Runs the `gradtape` command, and returns its exit code.
-    #[pyfunction]
-    fn main(py: Python<'_>, arguments: Vec<OsString>, python: OsString) -> i32 {
-        py.detach(|| gradtape_cli::run(arguments, Some(python)))
-    }
 
     #[pyfunction]
     fn parse_size(text: &str) -> PyResult<u64> {

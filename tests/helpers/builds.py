@@ -12,7 +12,7 @@ _IDENTIFY = """
 import hashlib, importlib.metadata, pathlib, sys, gradtape
 digest = hashlib.sha256(f"{sys.version} {importlib.metadata.version('torch')}".encode())
 for path in sorted(pathlib.Path(gradtape.__file__).parent.rglob("*")):
-    if path.suffix in (".py", ".so", ".pyd"):
+    if path.is_file() and path.suffix != ".pyc":
         digest.update(path.read_bytes())
 print(digest.hexdigest()[:16])
 """

@@ -1,3 +1,0 @@
-fn main() {
-    std::process::exit(gradtape_cli::run(std::env::args_os(), None));
-}
