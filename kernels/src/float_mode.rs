@@ -61,7 +61,7 @@ mod control {
     pub const IEEE: Mode = 0;
 
     #[inline]
-    pub fn is_ieee(mode: Mode) -> bool {
+    pub(crate) fn is_ieee(mode: Mode) -> bool {
         mode == IEEE
     }
 
@@ -85,7 +85,7 @@ mod control {
     pub type Mode = u8;
     pub const IEEE: Mode = 0;
 
-    pub fn is_ieee(_: Mode) -> bool {
+    pub(crate) fn is_ieee(_: Mode) -> bool {
         true
     }
 

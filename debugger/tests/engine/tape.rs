@@ -88,9 +88,9 @@ impl Tape {
                 for id in ids {
                     let whole = unread;
                     rmp_serde::from_read::<_, IgnoredAny>(&mut unread).unwrap();
-                    let mut record: R = rmp_serde::from_slice(&whole[..whole.len() - unread.len()]).unwrap();
+                    let mut record = R::decode(&whole[..whole.len() - unread.len()]).unwrap();
                     if edit(id, &mut record) {
-                        rmp_serde::encode::write_named(&mut edited, &record).unwrap();
+                        record.encode(&mut edited).unwrap();
                         header.count += 1;
                     } else if header.count == 0 {
                         header.first += 1;

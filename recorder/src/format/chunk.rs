@@ -3,13 +3,13 @@
 use super::Stream;
 use xxhash_rust::xxh3::xxh3_64;
 
-pub const MAGIC: [u8; 8] = *b"\x89GTAPE\r\n";
+pub(crate) const MAGIC: [u8; 8] = *b"\x89GTAPE\r\n";
 pub const HEADER_BYTES: usize = 64;
 /// The most that a chunk may hold, compressed or not. A reader allocates no more on a header's word.
-pub const MAX_CHUNK_BYTES: u32 = 64 << 20;
+pub(crate) const MAX_CHUNK_BYTES: u32 = 64 << 20;
 /// The chunk has no payload, and says that rotation deleted its records.
-pub const CODEC_ROTATED: u8 = 0;
-pub const CODEC_ZSTD: u8 = 1;
+pub(crate) const CODEC_ROTATED: u8 = 0;
+pub(crate) const CODEC_ZSTD: u8 = 1;
 const CHECKED_BYTES: usize = HEADER_BYTES - 8;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

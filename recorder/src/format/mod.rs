@@ -3,6 +3,7 @@
 mod arg;
 mod arguments;
 pub mod chunk;
+mod encoding;
 mod events;
 pub(crate) mod folders;
 mod keyframes;
@@ -27,8 +28,6 @@ pub use summary::*;
 pub use tensor::{EventId, Tensor};
 pub use texts::texts_of;
 pub(crate) use texts::with_texts;
-
-use serde::{Serialize, de::DeserializeOwned};
 
 /// The format version that this build writes, and the newest that it reads.
 pub const VERSION: u16 = 1;
@@ -63,8 +62,14 @@ impl Stream {
     }
 }
 
+/// As MessagePack. Its methods are not generic, so that serde's large code is compiled here and in no other crate.
+pub trait Encoded: Sized {
+    fn encode(&self, into: &mut Vec<u8>) -> Result<(), rmp_serde::encode::Error>;
+    fn decode(bytes: &[u8]) -> Result<Self, rmp_serde::decode::Error>;
+}
+
 /// A record of one stream. Its id is its position there.
-pub trait Record: Serialize + DeserializeOwned {
+pub trait Record: Encoded {
     const STREAM: Stream;
 
     /// False only if nothing in it is free text. That spares the records of every op and pass a search for secrets.

@@ -177,7 +177,7 @@ pub enum Role {
 
 impl Role {
     /// Whether an optimizer writes to it.
-    pub fn is_updated(self) -> bool {
+    pub(crate) fn is_updated(self) -> bool {
         matches!(self, Role::Parameter | Role::OptimizerState)
     }
 }

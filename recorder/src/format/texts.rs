@@ -4,7 +4,9 @@ use super::Record;
 use rmpv::Value;
 
 fn encoded(record: &impl Record) -> Option<Value> {
-    rmpv::decode::read_value(&mut &rmp_serde::to_vec_named(record).ok()?[..]).ok()
+    let mut bytes = Vec::new();
+    record.encode(&mut bytes).ok()?;
+    rmpv::decode::read_value(&mut &bytes[..]).ok()
 }
 
 /// Returns whether anything was replaced.
@@ -24,7 +26,7 @@ pub(crate) fn with_texts<R: Record>(record: &R, mut new: impl FnMut(&str, &str) 
     let (mut value, mut bytes) = (encoded(record)?, Vec::new());
     replace(&mut value, "", &mut new).then_some(())?;
     rmpv::encode::write_value(&mut bytes, &value).ok()?;
-    rmp_serde::from_slice(&bytes).ok()
+    R::decode(&bytes).ok()
 }
 
 /// In order, and without the names of the fields.

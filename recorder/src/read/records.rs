@@ -6,7 +6,6 @@ use crate::secrets::blanked;
 use std::sync::{Arc, OnceLock};
 
 const NIL: u8 = 0xc0;
-const DEEPEST_NESTING: usize = 32;
 /// An item of one byte may take hundreds once it is decoded.
 const LONGEST_LIST: u64 = 1 << 19;
 
@@ -85,9 +84,7 @@ impl Records {
             bytes @ [0x81, 0xd9, length, rest @ ..] => (rest.get(..usize::from(*length)), bytes),
             bytes => (None, bytes),
         };
-        let mut decoder = rmp_serde::Deserializer::from_read_ref(bytes);
-        decoder.set_max_depth(DEEPEST_NESTING);
-        R::deserialize(&mut decoder).map_err(|error| {
+        R::decode(bytes).map_err(|error| {
             let is_unknown = |kind: &&str| error.to_string().starts_with(&format!("unknown variant `{kind}`"));
             kind.and_then(|kind| str::from_utf8(kind).ok()).filter(is_unknown).map_or(Reason::Damaged, Reason::Unknown)
         })

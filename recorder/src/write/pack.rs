@@ -2,7 +2,6 @@
 
 use super::files::{CHUNK_BYTES, Encoder, RawChunk};
 use crate::format::{End, Event, EventId, Record, Stream, Summary};
-use serde::Serialize;
 use std::io::{self, Write};
 
 const CHUNK_RECORDS: u32 = 1 << 16;
@@ -56,10 +55,11 @@ impl<W: Write> Pack<W> {
         Ok(())
     }
 
-    fn put(&mut self, stream: Stream, id: u64, record: &(impl Serialize + ?Sized)) -> io::Result<u64> {
+    fn put<R: Record>(&mut self, id: u64, record: &R) -> io::Result<u64> {
+        let stream = R::STREAM;
         self.skip_to(stream, id)?;
         let open = &mut self.open[stream as usize];
-        rmp_serde::encode::write_named(&mut open.bytes, record).map_err(io::Error::other)?;
+        record.encode(&mut open.bytes).map_err(io::Error::other)?;
         open.count += 1;
         if open.bytes.len() >= CHUNK_BYTES || open.count >= CHUNK_RECORDS {
             self.seal(stream, id + 1)?;
@@ -68,7 +68,7 @@ impl<W: Write> Pack<W> {
     }
 
     pub fn add<R: Record>(&mut self, id: u64, record: &R) -> io::Result<()> {
-        self.put(R::STREAM, id, record).map(drop)
+        self.put(id, record).map(drop)
     }
 
     pub fn add_event(&mut self, id: EventId, mut event: Event) -> io::Result<()> {
@@ -77,7 +77,7 @@ impl<W: Write> Pack<W> {
     }
 
     pub fn append<R: Record>(&mut self, record: &R) -> io::Result<u64> {
-        self.put(R::STREAM, self.next_id(R::STREAM), record)
+        self.put(self.next_id(R::STREAM), record)
     }
 
     /// `end_event` is where the events end, with those that were left out.

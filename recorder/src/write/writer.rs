@@ -8,7 +8,7 @@ use super::{Priority, RankFolder, Share};
 use crate::format::status::StatusFile;
 use crate::format::{Census, End, Record, Stream, Summary};
 use parking_lot::{Condvar, Mutex};
-use serde::Serialize;
+use rmp_serde::encode;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -72,14 +72,15 @@ impl Writer {
     }
 
     pub fn append<R: Record>(&mut self, record: &R) -> u64 {
-        self.append_to(R::STREAM, crate::secrets::blanked(record).as_deref().unwrap_or(record))
+        let blanked = crate::secrets::blanked(record);
+        self.append_to(R::STREAM, |into| blanked.as_deref().unwrap_or(record).encode(into))
     }
 
     pub fn append_block(&mut self, bytes: &[u8]) -> u64 {
-        self.append_to(Stream::Blocks, serde_bytes::Bytes::new(bytes))
+        self.append_to(Stream::Blocks, |into| encode::write(into, serde_bytes::Bytes::new(bytes)))
     }
 
-    fn append_to(&mut self, stream: Stream, record: &(impl Serialize + ?Sized)) -> u64 {
+    fn append_to(&mut self, stream: Stream, encode: impl FnOnce(&mut Vec<u8>) -> Result<(), encode::Error>) -> u64 {
         let id = self.next_id(stream);
         self.counts[stream as usize] += 1;
         if self.failure().is_none() {
@@ -94,7 +95,7 @@ impl Writer {
             let open = &mut open[stream as usize];
             let start = open.bytes.len();
             open.count += 1;
-            if let Err(error) = rmp_serde::encode::write_named(&mut open.bytes, record) {
+            if let Err(error) = encode(&mut open.bytes) {
                 self.shared.failure.get_or_init(|| format!("cannot encode a record: {error}"));
             }
             if kind_of(stream) == Kind::Values {
