@@ -73,6 +73,13 @@ const STRIDED: (&str, &str) = (
 ",
 );
 
+const PAD_WIDTHS: (&str, &str) = (
+    "pad_widths",
+    "def pad_widths(x, last_first):
+    return [(0, 0)] * (x.ndim - len(last_first) // 2) + list(zip(last_first[-2::-2], last_first[::-2]))
+",
+);
+
 const JAX: Dialect = Dialect {
     module: "jnp",
     imports: "import jax\nimport jax.numpy as jnp\nimport numpy as np",
@@ -96,6 +103,7 @@ const JAX: Dialect = Dialect {
 ",
         ),
         STRIDED,
+        PAD_WIDTHS,
     ],
 };
 
@@ -122,69 +130,31 @@ const TENSORFLOW: Dialect = Dialect {
 ",
         ),
         STRIDED,
+        PAD_WIDTHS,
+        (
+            "padded",
+            "def padded(x, widths, value):
+    grown = tf.pad(x, np.maximum(widths, 0), constant_values=value)
+    return grown[tuple(slice(max(-low, 0), min(high, 0) or None) for low, high in widths)]
+",
+        ),
+        (
+            "convolved",
+            "def convolved(x, kernel, strides, padding, dilation):
+    # Both have their channels first here. TensorFlow takes strides or a dilation, and not both.
+    axes = list(range(2, x.ndim))
+    x = tf.transpose(tf.pad(x, [(0, 0), (0, 0), *zip(padding, padding)]), [0, *axes, 1])
+    y = tf.nn.convolution(x, tf.transpose(kernel, [*axes, 1, 0]), dilations=dilation)
+    y = tf.transpose(y, [0, x.ndim - 1, *range(1, x.ndim - 1)])
+    return y[(..., *(slice(None, None, stride) for stride in strides))]
+",
+        ),
     ],
 };
 
 /// The engine's ops that JAX's and TensorFlow's are lowered to, as each of the two spells them. The names in braces are
 /// the op's parameters.
-const OPS: &str = "
-abs | jnp.abs({self}) | tf.abs({self})
-acos | jnp.arccos({self}) | tf.acos({self})
-acosh | jnp.arccosh({self}) | tf.acosh({self})
-add | {self} + {other} | {self} + {other}
-amax | jnp.max({self}, tuple({dim}), keepdims={keepdim}) | tf.reduce_max({self}, {dim}, {keepdim})
-amin | jnp.min({self}, tuple({dim}), keepdims={keepdim}) | tf.reduce_min({self}, {dim}, {keepdim})
-asin | jnp.arcsin({self}) | tf.asin({self})
-atan2 | jnp.arctan2({self}, {other}) | tf.atan2({self}, {other})
-atanh | jnp.arctanh({self}) | tf.atanh({self})
-bmm | {self} @ {mat2} | {self} @ {mat2}
-cat | jnp.concatenate({tensors}, {dim}) | tf.concat({tensors}, {dim})
-clone | {self} | {self}
-cos | jnp.cos({self}) | tf.cos({self})
-cosh | jnp.cosh({self}) | tf.cosh({self})
-cumprod | jnp.cumprod({self}, {dim}) | tf.math.cumprod({self}, {dim})
-cumsum | jnp.cumsum({self}, {dim}) | tf.cumsum({self}, {dim})
-digamma | jax.lax.digamma({self}) | tf.math.digamma({self})
-div | {self} / {other} | {self} / {other}
-eq | {self} == {other} | {self} == {other}
-erf | jax.lax.erf({self}) | tf.math.erf({self})
-erfinv | jax.lax.erf_inv({self}) | tf.math.erfinv({self})
-exp | jnp.exp({self}) | tf.exp({self})
-expm1 | jnp.expm1({self}) | tf.math.expm1({self})
-full | jnp.full({size}, {fill_value}, {dtype}) | tf.fill({size}, tf.constant({fill_value}, {dtype}))
-ge | {self} >= {other} | {self} >= {other}
-gt | {self} > {other} | {self} > {other}
-index_select | jnp.take({self}, {index}, {dim}) | tf.gather({self}, {index}, axis={dim})
-le | {self} <= {other} | {self} <= {other}
-lgamma | jax.lax.lgamma({self}) | tf.math.lgamma({self})
-log | jnp.log({self}) | tf.math.log({self})
-log1p | jnp.log1p({self}) | tf.math.log1p({self})
-log_softmax | jax.nn.log_softmax({self}, {dim}) | tf.nn.log_softmax({self}, {dim})
-lt | {self} < {other} | {self} < {other}
-maximum | jnp.maximum({self}, {other}) | tf.maximum({self}, {other})
-mean | jnp.mean({self}, tuple({dim}), keepdims={keepdim}) | tf.reduce_mean({self}, {dim}, {keepdim})
-minimum | jnp.minimum({self}, {other}) | tf.minimum({self}, {other})
-mm | {self} @ {mat2} | {self} @ {mat2}
-mul | {self} * {other} | {self} * {other}
-ne | {self} != {other} | {self} != {other}
-neg | -{self} | -{self}
-pow | jnp.power({self}, {exponent}) | tf.pow({self}, {exponent})
-reciprocal | 1 / {self} | tf.math.reciprocal({self})
-relu | jax.nn.relu({self}) | tf.nn.relu({self})
-rsqrt | jax.lax.rsqrt({self}) | tf.math.rsqrt({self})
-sigmoid | jax.nn.sigmoid({self}) | tf.sigmoid({self})
-sin | jnp.sin({self}) | tf.sin({self})
-sinh | jnp.sinh({self}) | tf.sinh({self})
-softmax | jax.nn.softmax({self}, {dim}) | tf.nn.softmax({self}, {dim})
-sqrt | jnp.sqrt({self}) | tf.sqrt({self})
-stack | jnp.stack({tensors}, {dim}) | tf.stack({tensors}, {dim})
-sub | {self} - {other} | {self} - {other}
-sum | jnp.sum({self}, tuple({dim}), keepdims={keepdim}) | tf.reduce_sum({self}, {dim}, {keepdim})
-tan | jnp.tan({self}) | tf.tan({self})
-tanh | jnp.tanh({self}) | tf.tanh({self})
-to_copy | {self}.astype({dtype}) | tf.cast({self}, {dtype})
-where | jnp.where({condition}, {self}, {other}) | tf.where({condition}, {self}, {other})
-";
+const OPS: &str = include_str!("spellings.txt");
 
 impl Dialect {
     /// The engine has ATen's ops, so its scripts are PyTorch's.

@@ -108,7 +108,8 @@ impl Source {
     fn fresh(&mut self, wish: &str) -> String {
         const RESERVED: &str = "self input tensors torch aten device nan inf base64 unpack laid_out lambda from in is if else for \
             and or not def del as with try pass class global import return raise while assert yield None True False \
-            async await break continue elif except finally nonlocal complex print jax jnp tf np strided tuple";
+            async await break continue elif except finally nonlocal complex print jax jnp tf np strided tuple \
+            pad_widths padded convolved it list zip range slice min max len";
         let wish = wish.trim_matches('_').trim_end_matches(|letter: char| letter.is_ascii_digit());
         let wish = checked(wish).ok().filter(|wish| !RESERVED.split(' ').any(|word| word == *wish)).unwrap_or("x");
         let count = self.taken.entry(wish.to_owned()).or_default();
@@ -237,7 +238,11 @@ impl Source {
         let lacking = || unanswerable(format!("a script cannot spell {} for {}", node.def().name, self.framework));
         let template = node.def().lowered.as_deref().and_then(|op| spelling(aten::base_name(op), self.framework));
         let Some(mut text) = template.map(str::to_owned) else { return lacking() };
-        for (name, argument) in node.named_arguments().iter().filter(|(_, argument)| !has_text(argument)) {
+        for (name, argument) in &node.named_arguments() {
+            // Text picks another method than the one that is spelt, as a rounding mode does.
+            if has_text(argument) {
+                return lacking();
+            }
             text = filled(&text, &[(checked(name)?, &self.argument(node, name, argument)?)]);
         }
         if text.contains('{') { lacking() } else { Ok(text) }
