@@ -34,11 +34,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("backends", nargs="*", default=list(PEERS))
     parser.add_argument("--peers", action="store_true", help="run each of them once too")
+    parser.add_argument("--workloads", nargs="+", default=["lstm", "transformer"], help="or wide, for its memory")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 
     met = True
-    for backend, workload in itertools.product(options.backends, ["lstm", "transformer"]):
+    for backend, workload in itertools.product(options.backends, options.workloads):
         rounds = [[run(backend, workload, it) for it in ("none", "gradtape")] for _ in range(options.rounds)]
         is_same = all(plain["weights"] == recorded["weights"] for plain, recorded in rounds)
         print(f"{workload} on {backend}:", "the weights are the same" if is_same else "THE WEIGHTS DIFFER")
@@ -48,6 +49,8 @@ def main() -> int:
         }
         for figure, (plain, recorded) in least.items():
             print(f"  {figure}: {plain:.3f} unwatched, {recorded:.3f} recorded, {recorded / plain:.2f}x", flush=True)
+        (plain, recorded), state = least["peak_mb"], rounds[0][0]["state_mb"]
+        print(f"  the peak grows by {(recorded - plain) / state:.2f}x the {state:.0f} MB of state", flush=True)
         plain, recorded = least["step_s"]
         for peer in PEERS[backend] if options.peers else []:
             print(f"  step_s with {peer}: {run(backend, workload, peer)['step_s'] / plain:.2f}x", flush=True)

@@ -29,6 +29,14 @@ def transformer(x: keras.KerasTensor) -> keras.KerasTensor:
     return x
 
 
+def wide(x: keras.KerasTensor) -> keras.KerasTensor:
+    """It has 100 million weights, which show what memory grows with a model."""
+    x = x[:, :1]
+    for _ in range(25):
+        x = layers.Dense(2048, "relu")(x)
+    return keras.ops.repeat(layers.Dense(WIDTH)(x), LENGTH, axis=1)
+
+
 def watch(name: str) -> None:
     if name == "jax_debug_nans":
         import jax
@@ -44,7 +52,7 @@ def watch(name: str) -> None:
 
 
 def main() -> None:
-    workloads = {"lstm": lstm, "transformer": transformer}
+    workloads = {"lstm": lstm, "transformer": transformer, "wide": wide}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=workloads)
     parser.add_argument("--watch", default="none")
@@ -65,6 +73,7 @@ def main() -> None:
         "step_s": statistics.median(np.diff(times[2:])),
         "start_s": times[2] - times[0],
         "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        "state_mb": sum(np.prod(it.shape) for it in [*model.weights, *model.optimizer.variables]) * 4 / 2**20,
         "weights": hashlib.sha256(b"".join(it.tobytes() for it in model.get_weights())).hexdigest(),
     }
     print(json.dumps(figures))

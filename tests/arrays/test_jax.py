@@ -16,8 +16,10 @@ from lowering import EDGES
 
 import gradtape
 from commands import ask, diagnosed, line_of, recorded
+from gradtape._arrays import _step
 from gradtape._jax._calls import Call
 from gradtape._jax._memory import JaxMemory
+from guide import GUIDE, assert_is_true
 
 X = np.random.default_rng(0).uniform(1, 2, size=(5, 8, 4)).astype("float32")
 
@@ -53,6 +55,51 @@ def test_a_function_from_before_the_recording_is_seen_and_still_donates():
     assert [first.loss, first.gradient_norm] == pytest.approx(
         [float(loss), np.linalg.norm(gradients["kernel"])], rel=1e-5
     )
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "is_shown"),
+    [
+        (optax.adamw(optax.cosine_decay_schedule(0.1, 9)), True),
+        (optax.chain(optax.add_decayed_weights(0.5), optax.sgd(0.1, momentum=0.9)), True),
+        (optax.sgd(0.1), True),
+        (optax.sgd(1e-9), False),
+        (optax.chain(optax.clip_by_global_norm(0.01), optax.adam(0.1)), False),
+    ],
+    ids=["adamw", "momentum", "sgd", "rounded away", "clipped"],
+)
+def test_the_optimizers_state_gives_the_gradient_norm_or_none(monkeypatch, optimizer, is_shown):
+    monkeypatch.setattr(_step, "_ROUTINE_BYTES", 0)
+    gradient, norms = jax.grad(lambda weights, x: loss_of(weights, x) * weights["gain"]), []
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def update(weights, state, x):
+        gradients = gradient(weights, x)
+        changes, state = optimizer.update(gradients, state, weights)
+        return optax.apply_updates(weights, changes), state, optax.tree.norm(gradients)
+
+    def program():
+        weights = {"kernel": jnp.ones((4, 2)), "gain": jnp.ones(())}
+        state = optimizer.init(weights)
+        for batch in X:
+            weights, state, norm = update(weights, state, batch)
+            norms.append(float(norm))
+
+    found = [step.passes[-1].gradient_norm for step in recorded(program).steps[1:5]]
+    assert found == (pytest.approx(norms[1:], rel=1e-3) if is_shown else [None] * 4)
+
+
+@pytest.mark.parametrize("budget", [100, 250], ids=["for its inputs", "for its results"])
+def test_a_step_that_is_too_large_is_run_again_only_if_it_fails(monkeypatch, budget):
+    monkeypatch.setattr(_step, "_ROUTINE_BYTES", budget)
+    trace = recorded(lambda: train(spoilt()))
+    first, failing = (sum(op.run_again for op in trace.steps[at].ops()) for at in (0, 3))
+    assert first < failing / 2 and (first > 0) == (budget > 100)
+    assert (trace.diagnose()["op"], ask("replay")["reproduced"]) == ("jax.log", True)
+
+
+def test_the_guides_page_shows_what_its_command_prints():
+    assert_is_true(GUIDE / "keras.md")
 
 
 def test_arrays_that_are_sharded_over_two_devices():

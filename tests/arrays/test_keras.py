@@ -11,6 +11,7 @@ import pytest
 
 import gradtape
 from commands import ask, command, diagnosed, exported_script, line_of, python, recorded, script
+from gradtape._arrays import _step
 
 BACKEND = os.environ["KERAS_BACKEND"]
 X = np.random.default_rng(0).uniform(1, 2, size=(24, 3)).astype("float32")
@@ -59,6 +60,39 @@ def test_the_script_of_a_failure_needs_only_its_framework():
     assert {"jax": "jnp.", "tensorflow": "tf.", "torch": ".clamp_min"}[BACKEND] in answer["advice"]
     assert exported_script().startswith("AssertionError: ")
     assert ("torch" in Path("repro.py").read_text()) == (BACKEND == "torch")
+
+
+def test_a_compiled_steps_state_gives_the_gradient_norm_that_its_ops_do(monkeypatch):
+    monkeypatch.setattr(_step, "_ROUTINE_BYTES", 0)
+
+    def norms(keep):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential(
+            [keras.Input((3,), dtype="int32"), keras.layers.Embedding(48, 4), keras.layers.Dense(1)]
+        )
+        model.compile("adam", "mse", jit_compile=BACKEND != "torch")
+        tokens = np.arange(48).reshape(16, 3)
+        trace = recorded(lambda: model.fit(tokens, tokens, batch_size=4, shuffle=False, verbose=0), keep=keep)
+        return [float(step.passes[-1].gradient_norm) for step in trace.steps[1:4]]
+
+    # A step that is kept is run op by op.
+    assert norms([]) == pytest.approx(norms([1, 2, 3]), rel=1e-3)
+
+
+@pytest.mark.parametrize("options", [{"strides": 2, "padding": "same"}, {"dilation_rate": 2, "groups": 2}])
+def test_the_script_of_a_convolution_overflows_too(options):
+    def program():
+        huge = keras.initializers.Constant(3e37)
+        model = keras.Sequential(
+            [keras.Input((7, 7, 2)), keras.layers.Conv2D(4, 3, kernel_initializer=huge, **options)]
+        )
+        model.compile("sgd", "mse")
+        x = np.random.default_rng(0).uniform(2, 3, (2, 7, 7, 2)).astype("float32")
+        model.fit(x, np.zeros((2, *model.output_shape[1:])), verbose=0)
+
+    answer = diagnosed(program)
+    assert "conv" in answer["op"].lower() and answer["mechanism"] == "overflow", answer
+    assert exported_script("run.tape", "--values").startswith(f"AssertionError: {answer['op']} gave Inf")
 
 
 @pytest.mark.parametrize("method", ["predict", "evaluate"])

@@ -13,6 +13,7 @@ from tensorflow.python.ops import gradients_util
 
 import gradtape
 from commands import ask, assert_report_reproduces, diagnosed, line_of, recorded
+from gradtape._arrays import _step
 from gradtape._tensorflow import _memory, _twin
 
 X = np.random.default_rng(0).uniform(1, 2, size=(6, 8, 4)).astype("float32")
@@ -35,10 +36,11 @@ def noisy(y):
     return tf.reduce_mean(tf.square(y + tf.random.normal(y.shape)))
 
 
-def test_under_xla_a_step_that_is_run_again_has_its_gradient_norm():
+def test_under_xla_each_step_has_its_gradient_norm(monkeypatch):
+    monkeypatch.setattr(_step, "_ROUTINE_BYTES", 0)
     (step, _), found = trainer(lambda y: tf.reduce_mean(y * y), jit_compile=True), []
-    first = recorded(lambda: found.extend(map(step, X))).steps[0].passes[-1]
-    assert np.allclose([first.loss, first.gradient_norm], found[0], rtol=1e-5)
+    passes = [it.passes[-1] for it in recorded(lambda: found.extend(map(step, X))).steps[: len(X)]]
+    assert np.allclose([[it.loss, it.gradient_norm] for it in passes], found, rtol=1e-4)
 
 
 def test_stateful_draws_are_the_same_during_a_recording_and_after_it():

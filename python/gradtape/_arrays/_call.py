@@ -5,11 +5,12 @@ import contextlib
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from gradtape._arrays._array import Array
 from gradtape._arrays._graph import OPTIMIZER, Graph, Node
 from gradtape._arrays._memory import is_finite
-from gradtape._arrays._ops import CannotLowerError, Ops, StoppedError
+from gradtape._arrays._ops import Budget, CannotLowerError, Ops, StoppedError
 from gradtape._arrays._sites import Op, Sites, assignment
 from gradtape._arrays._value import Value
 from gradtape._native import ArrayRecorder, ArrayView, RecordedOp
@@ -53,6 +54,10 @@ class Call(abc.ABC):
     def run(self, ops: Ops, inputs: list[Value]) -> Sequence[Value | None]:
         """Op by op."""
 
+    @abc.abstractmethod
+    def squares(self, arrays: list[Any], factors: list[float], constant: float) -> tuple[float, float]:
+        """The sum of squares of `constant + factors @ arrays`, and that of the first array, on their device."""
+
     def recurs(self) -> bool | None:
         """Whether the compiled code gives a NaN or an Inf again. `None` if it cannot be run with no effect."""
         return None
@@ -74,15 +79,17 @@ class Call(abc.ABC):
         site = Sites(recorder, self.region.caller, is_run_again=False).of(node, Op(node.name or ""))
         self.recorded = recorder.op(site, self._arguments(), [], None, message)
 
-    def run_again(self, recorder: ArrayRecorder, deadline: float) -> Value | None:
+    def run_again(self, recorder: ArrayRecorder, budget: Budget) -> Value | None:
         """Its ops enter the trace. Returns a non-finite gradient, if they gave one."""
         self.has_run_again = True
-        if self.recorded is None or self.region.closed:
+        input_bytes = sum(array.memory.bytes for array in self.inputs)
+        if self.recorded is None or self.region.closed or input_bytes > budget.bytes:
             return None
         inputs = [array.value() for array in self.inputs]
         if any(value.array is None for value in inputs):
             return None
-        ops, results, recurs = Ops(recorder, self.region.sites, deadline), list[Value | None](), None
+        ops = Ops(recorder, self.region.sites, budget._replace(bytes=budget.bytes - input_bytes))
+        results, recurs = list[Value | None](), None
         recorder.runs_again()
         with contextlib.suppress(StoppedError, CannotLowerError, MemoryError):
             outputs = self.run(ops, inputs)

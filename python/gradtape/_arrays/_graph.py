@@ -27,6 +27,9 @@ class Node:
     is_recomputed: bool = False
     bytes: int = 0
     has_callers_frames: bool = False
+    arithmetic: tuple[str | int, ...] = ()
+    """If it is `add`, `sub`, `mul`, `div`, `neg` or `same`, that and the places of its operands among its inputs."""
+    constant: float | None = None
 
 
 class Port(NamedTuple):

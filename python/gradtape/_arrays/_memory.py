@@ -66,6 +66,10 @@ class Memory:
         """`None` if the program has let go of it."""
         return self._values
 
+    def where_it_lies(self) -> Any:
+        """The framework's own array, or else NumPy's."""
+        return self.on_host() if (own := self.pin()) is None else own
+
     def fetch(self) -> bytes | None:
         values = self.on_host()
         return None if values is None else bytes(values.tobytes())

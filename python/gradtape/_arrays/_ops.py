@@ -4,8 +4,9 @@ import contextlib
 import functools
 import math
 import time
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,14 +27,29 @@ class CannotLowerError(Exception):
 
 
 class StoppedError(Exception):
-    """An op has raised, or the time is up."""
+    """An op has raised, or the budget is spent."""
+
+
+class Budget(NamedTuple):
+    deadline: float = math.inf
+    bytes: float = math.inf
+    """For the results that are alive at once."""
+
+
+UNLIMITED = Budget()
+
+
+def _add(count: list[int], more: int) -> None:
+    """No method of `Ops`, since a finalizer that held that would keep its values alive."""
+    count[0] += more
 
 
 class Ops:
     """Each part is a method, as in `ops.mul(x, y, out=result)`. Without `out`, NumPy computes it."""
 
-    def __init__(self, recorder: ArrayRecorder, sites: Sites, deadline: float = math.inf) -> None:
-        self._recorder, self._sites, self._deadline = recorder, sites, deadline
+    def __init__(self, recorder: ArrayRecorder, sites: Sites, budget: Budget = UNLIMITED) -> None:
+        self._recorder, self._sites, self._budget = recorder, sites, budget
+        self._live_bytes = [0]
         self._node = Node(None)
         self._unwritten: dict[object, Value] = {}
         self._error: str | None = None
@@ -49,6 +65,9 @@ class Ops:
         if dtype_name(array.dtype) is None:
             return Value(array)
         memory = Memory.of(array)
+        if self._budget.bytes < math.inf:
+            _add(self._live_bytes, memory.bytes)
+            weakref.finalize(memory, _add, self._live_bytes, -memory.bytes)
         return Value(memory.on_host(), self._recorder.storage(memory, memory.bytes, None))
 
     def constant(self, number: float, like: Value) -> Value:
@@ -141,7 +160,7 @@ class Ops:
     def at(self, node: Node) -> "Ops":
         """The parts that follow are this node's."""
         self._node = node
-        if time.monotonic() > self._deadline:
+        if time.monotonic() > self._budget.deadline or self._live_bytes[0] > self._budget.bytes:
             raise StoppedError
         return self
 

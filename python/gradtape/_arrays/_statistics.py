@@ -1,6 +1,6 @@
 """Statistics and digest by a framework's own ops, for memory that the CPU kernels cannot read.
 
-This follows docs/statistics.md.
+This follows docs/reference/statistics.md.
 """
 
 import math

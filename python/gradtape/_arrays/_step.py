@@ -10,14 +10,16 @@ import numpy as np
 from gradtape import _keras
 from gradtape._arrays._array import BUFFER, OPTIMIZER_STATE, PARAMETER, Array
 from gradtape._arrays._call import Call, Region
+from gradtape._arrays._gradients import gradient_norm
 from gradtape._arrays._graph import BACKWARD
 from gradtape._arrays._memory import is_finite, is_float
+from gradtape._arrays._ops import UNLIMITED, Budget
 from gradtape._arrays._value import Value
 from gradtape._native import ArrayRecorder, ArrayView
 
 _MOST_CALLS, _MOST_HELD_BYTES = 1 << 14, 1 << 30
 """Beyond these the earliest calls of a step can no longer be run again."""
-_ROUTINE_SECONDS, _ROUTINE_SHARE_OF_RUN = 10.0, 0.02
+_ROUTINE_SECONDS, _ROUTINE_BYTES, _ROUTINE_SHARE_OF_RUN = 10.0, 512 << 20, 0.02
 """For running again what has not gone wrong: the first step, and one now and then for its layers."""
 _SKIPS_UNEXPLAINED = 3
 """A loss scaler skips as many in a row whenever it starts, and to explain one takes a run op by op."""
@@ -178,6 +180,11 @@ class Step:
             loss = backward.losses[backward.failing] if backward.losses else None
             loss = loss if loss is not None or backward.loss else _loss_by_keras(updates)
             self._recorder.loss_is(loss, scale[0] if scale else None)
+            if not backward.gradients:
+                parameters = [update.new for update, role in roles if role == PARAMETER]
+                moments = [update.new for update, role in roles if role == OPTIMIZER_STATE]
+                if (norm := gradient_norm(call, outputs, parameters, moments)) is not None:
+                    self._recorder.gradient_norm_is(norm)
             self.backward_ends(backward.gradients)
         if any(role == PARAMETER for _, role in roles):
             is_skipped = scale[1] < scale[0] if scale else self._is_left_out(backward.loss, roles)
@@ -231,7 +238,9 @@ class Step:
         if not is_due and self._routine_seconds > _ROUTINE_SHARE_OF_RUN * (now - self._began):
             return
         for call in calls:
-            bad = call.run_again(self._recorder, math.inf if is_due else now + _ROUTINE_SECONDS)
+            bad = call.run_again(
+                self._recorder, UNLIMITED if is_due else Budget(now + _ROUTINE_SECONDS, _ROUTINE_BYTES)
+            )
             self._bad_gradient = self._bad_gradient or bad
         self._routine_seconds += 0 if is_due else time.monotonic() - now
 

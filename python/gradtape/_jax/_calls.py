@@ -20,7 +20,7 @@ from gradtape._arrays._recorder import Failure, Open, is_out_of_memory
 from gradtape._arrays._step import Backward, Update
 from gradtape._arrays._value import Value
 from gradtape._jax import _interpreter, _nnx, _places, _waiting
-from gradtape._jax._memory import JaxMemory, has_room_for
+from gradtape._jax._memory import JaxMemory, has_room_for, squares
 from gradtape._jax._program import Program
 from gradtape._options import as_text
 from gradtape._patching import Function, wrapped
@@ -36,6 +36,9 @@ class Call(_call.Call):
 
     def run(self, ops: Ops, inputs: list[Value]) -> list[Value]:
         return _interpreter.run(ops, self.program.block, inputs)
+
+    def squares(self, arrays: list[Any], factors: list[float], constant: float) -> tuple[float, float]:
+        return tuple(squares(arrays, np.array([*factors, constant])).tolist())
 
     def recurs(self) -> bool | None:
         if self.program.has_effects:

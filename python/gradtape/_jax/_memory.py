@@ -33,6 +33,14 @@ def _sums(array: Any) -> Any:
     return _statistics.sums(_OPS, flat.astype(jnp.float64), bits.astype(jnp.int64), dtype_name(array.dtype) or "", size)
 
 
+@jax.jit  # type: ignore[untyped-decorator]
+def squares(arrays: list[Any], factors: Any) -> Any:
+    """Of a sum of the arrays and 1, each by its factor, and of the first array."""
+    wide = [array.astype(factors.dtype) for array in arrays]
+    total = sum((factors[at] * array for at, array in enumerate(wide)), factors[-1])
+    return jnp.stack([jnp.sum(total * total), jnp.sum(wide[0] * wide[0])])
+
+
 _copied = jax.jit(jnp.copy)
 
 

@@ -32,6 +32,8 @@ _CLOSED["shard_map"] = "it has a shard_map or a pmap"
 _CLOSED |= dict.fromkeys(["swap", "addupdate"], _CLOSED["get"])
 _SINGULAR = ("sqrt", "rsqrt", "pow", "log", "log1p", "acos", "asin", "atanh", "acosh", "atan2", "div")
 """Of the equations of one call, such as `jnp.linalg.norm`, these are the likeliest to have a derivative go wrong."""
+_ARITHMETIC: dict[str, tuple[str | int, ...]] = {name: (name, 0, 1) for name in ("add", "sub", "mul", "div")}
+_ARITHMETIC |= {"neg": ("neg", 0), "convert_element_type": ("same", 0), "sharding_constraint": ("same", 0)}
 
 
 @dataclass
@@ -81,7 +83,13 @@ class Program:
         self.loss = self._find_loss(jaxpr.outvars)
         others = [at for at in range(len(outputs)) if at != self.loss]
         self.updates = functools.cache(functools.partial(self.graph.updates, others))
-        self.gradients = self.graph.gradients(self.updates(0)) if self.graph.has_backward else []
+        gradients = self.graph.gradients(self.updates(0)) if self.graph.has_backward else []
+        # A number that is computed from the gradients, such as their norm, is not the gradient of a scalar weight.
+        self.gradients = [
+            (old, at)
+            for old, at in gradients
+            if jaxpr.outvars[at].aval.shape or outputs[at].name is None or outputs[at].phase == BACKWARD
+        ]
 
     def _port(self, *inputs: Node) -> Node:
         self._nodes.append(node := Node(None, list(inputs)))
@@ -93,7 +101,10 @@ class Program:
         readers: dict[Any, Equation] = {}
 
         def maker(variable: Any) -> Node:
-            return Node(None) if isinstance(variable, Literal) or variable not in makers else makers[variable]
+            if not isinstance(variable, Literal):
+                return makers.get(variable) or Node(None)
+            is_number = not variable.aval.shape and is_float(variable.aval.dtype)
+            return Node(None, constant=float(variable.val) if is_number else None)
 
         for own in jaxpr.eqns:
             equation, outputs = self._equation(
@@ -142,6 +153,8 @@ class Program:
                 self._port(inputs[0], *outputs) for outputs in zip(*each, strict=True)
             ]
         node.bytes = sum(map(_bytes, own.outvars))
+        # Optax takes a first moment as the gradient to the power of 1.
+        node.arithmetic = ("same", 0) if (name, params.get("y")) == ("integer_pow", 1) else _ARITHMETIC.get(name, ())
         self._nodes.append(node)
         self._places[node] = place
         return Equation(own, node, []), [node] * len(own.outvars)

@@ -63,6 +63,11 @@ class Call(_call.Call):
         written = (it.value for at in function.written if isinstance(it := given[at], Variable))
         return [*outputs, *written, *interpreter.losses[self.failing : self.failing + 1], None]
 
+    def squares(self, arrays: list[Any], factors: list[float], constant: float) -> tuple[float, float]:
+        wide = [tf.cast(array, tf.float64 if array.dtype == np.float64 else tf.float32) for array in arrays]
+        total = sum((factor * array for factor, array in zip(factors, wide, strict=True)), constant)
+        return tuple((2 * tf.stack([tf.nn.l2_loss(total), tf.nn.l2_loss(wide[0])])).numpy().tolist())
+
     def recurs(self) -> bool | None:
         operations = (it for block in self.function.block.all_blocks() for it in block.operations)
         takers, args = [it.own for it in operations if it.is_unrepeatable], list(self.args)

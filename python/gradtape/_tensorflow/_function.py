@@ -43,6 +43,21 @@ _REPEATABLE = (
     "IdentityN",
 )
 """Of the ops that TensorFlow calls stateful."""
+_ARITHMETIC: dict[str, tuple[str | int, ...]] = {
+    "AddV2": ("add", 0, 1),
+    "Sub": ("sub", 0, 1),
+    "Mul": ("mul", 0, 1),
+    "RealDiv": ("div", 0, 1),
+    "Neg": ("neg", 0),
+    "Cast": ("same", 0),
+    # It makes an embedding's sparse gradient dense.
+    "UnsortedSegmentSum": ("same", 0),
+    # The last input of a node that takes a variable is the node that last wrote that.
+    "ReadVariableOp": ("same", -1),
+    "AssignVariableOp": ("same", 1),
+    "AssignAddVariableOp": ("add", -1, 1),
+    "AssignSubVariableOp": ("sub", -1, 1),
+}
 
 
 @dataclass(eq=False)
@@ -240,6 +255,9 @@ class Function:
             self.closed = "it has a loop over a dataset. A loop over iter(dataset) can be seen"
             node.phase = BACKWARD if _differentiates(op.graph._get_function(op.get_attr("f").name)) else node.phase
         node.inputs, node.bytes = nodes + [self._writers[at] for at in variables], sum(map(_bytes, op.outputs))
+        node.arithmetic = _ARITHMETIC.get(op.type, ())
+        if op.type == "Const" and op.outputs[0].shape.rank == 0 and op.outputs[0].dtype.is_floating:
+            node.constant = float(tf.make_ndarray(op.get_attr("value")))
         self._writers |= dict.fromkeys(() if op.type in _READS else variables, node)
         self._nodes.append(node)
         self.nodes_of_ops[op] = node
