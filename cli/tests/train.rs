@@ -145,6 +145,7 @@ fn the_demo_needs_nothing_and_can_run_twice() {
         let text = String::from_utf8(done.stdout).unwrap();
         assert!(done.status.success(), "{text}{}", String::from_utf8_lossy(&done.stderr));
         assert!(["loss NaN", "overflows f16", "dentical"].iter().all(|part| text.contains(part)), "{text}");
+        assert!(!text.contains("Other failures"), "its five overflows are one failure: {text}");
     }
 }
 

@@ -69,9 +69,7 @@ pub(crate) fn answer(diagnosis: &Diagnosis, redactor: &Redactor, rank: u32) -> V
             "path": path(failure, rank),
         }),
         None => {
-            let (steps, ops) = (counted(coverage.steps, "step"), counted(coverage.ops, "op"));
-            let explanation = format!("No NaN or Inf did harm in {steps} and {ops}.");
-            json!({"headline": diagnosis.clean_bill(), "explanation": explanation, "evidence": coverage.losses().as_slice()})
+            json!({"headline": diagnosis.clean_bill(), "explanation": coverage.harmless_extent(), "evidence": coverage.losses().as_slice()})
         }
     };
     answer["unfinished"] = json!(coverage.unfinished.as_deref().map(|why| redactor.message(why)));

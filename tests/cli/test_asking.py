@@ -194,3 +194,21 @@ def test_diff_speaks_of_training(change, words):
     found = gradtape.diff("a.tape", gradtape.open("b.tape"))
     assert found["explanation"].startswith(words) and found == ask("diff", "a.tape", "b.tape")
     assert gradtape.diff("a.tape", "a.tape", tolerance="auto")["identical"]
+
+
+def test_a_layer_that_was_replaced_before_it_ran_is_not_listed():
+    def program():
+        net = Net()
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        net.head = nn.Linear(8, 1)
+        for _ in range(3):
+            net(torch.randn(6, 4)).mean().backward()
+            optimizer.step()
+
+    recorded(program)
+    assert {it["name"] for it in ask("layers")["parameters"]} == {
+        "stem.weight",
+        "stem.bias",
+        "head.weight",
+        "head.bias",
+    }

@@ -1,9 +1,9 @@
 use super::page::*;
 use super::{memory, module_name, op_name, relative, stats_text};
 use gradtape_debugger::describe::TensorFacts;
-use gradtape_debugger::diagnose::{Coverage, Diagnosis, Failure, Hop, Remark, Verdict};
+use gradtape_debugger::diagnose::{Coverage, Diagnosis, Failure, Hop, Remark, Rows, Verdict};
 use gradtape_debugger::replay::replayable_steps;
-use gradtape_debugger::words::{counted, non_finite, number, series};
+use gradtape_debugger::words::{non_finite, number, series};
 use gradtape_debugger::{Place, Run};
 
 /// A longer path shows this many hops at each end.
@@ -69,7 +69,9 @@ fn evidence(page: &mut Page, failure: &Failure) {
         shown.extend((total > shown.len() as u64).then(|| format!("{} more", total - shown.len() as u64)));
         rows.push(row("Elements", series(shown)));
     }
-    rows.extend(failure.rows.as_ref().map(|source| row("From", source.text())));
+    // The explanation names a sample of the data set itself.
+    let is_told = |source: &&Rows| source.sample.is_some() && source.batch_row.is_some();
+    rows.extend(failure.rows.as_ref().filter(|source| !is_told(source)).map(|source| row("From", source.text())));
     if failure.has_diverged {
         let points: Vec<_> =
             failure.trend.iter().map(|point| format!("{}: {}", point.step, number(point.peak))).collect();
@@ -121,14 +123,7 @@ fn remarks(page: &mut Page, title: &str, remarks: &[Remark]) {
 }
 
 fn healthy(page: &mut Page, diagnosis: &Diagnosis) {
-    let Coverage { ranks, steps, ops, skipped_updates, .. } = diagnosis.coverage;
-    let mut text = format!("No NaN or Inf did harm in {} and {}", counted(steps, "step"), counted(ops, "op"));
-    text.extend((ranks > 1).then(|| format!(" on {ranks} ranks")));
-    text.push('.');
-    text.extend(
-        (skipped_updates > 0).then(|| format!(" The gradient scaler skipped {}.", counted(skipped_updates, "update"))),
-    );
-    page.line(0, [(GOOD, diagnosis.clean_bill()), (PLAIN, " "), (PLAIN, &text)]);
+    page.line(0, [(GOOD, diagnosis.clean_bill()), (PLAIN, " "), (PLAIN, &diagnosis.coverage.harmless_extent())]);
     diagnosis.coverage.losses().iter().for_each(|losses| page.heading(PLAIN, losses));
     diagnosis.memory.iter().for_each(|account| memory::review(page, account));
     remarks(page, "Near misses", &diagnosis.near_misses);
@@ -159,9 +154,7 @@ fn next_steps(page: &mut Page, diagnosis: &Diagnosis, failure: &Failure, run: &R
     let mut commands = Vec::new();
     let shown = diagnosis.failures.iter().find(|listed| listed.shown).filter(|_| !others.is_empty());
     let which = shown.map(|listed| format!(" --failure {}", listed.number)).unwrap_or_default();
-    if cfg!(feature = "viewer") {
-        commands.push((format!("gradtape view {trace}{which}"), "see it in the graph".to_owned()));
-    }
+    commands.push((format!("gradtape view {trace}{which}"), "see it in the graph".to_owned()));
     if diagnosis.verdict == Verdict::Suspect {
         commands.push((format!("gradtape layers {trace}"), "see each layer over the run".to_owned()));
         // A file's name comes from the trace, and a shell must find nothing in it to obey.

@@ -7,9 +7,17 @@ pub fn repeated(repeated: &Repeated) -> Page {
     let device = suspect_device.as_deref().unwrap_or("one device");
     let (style, word, meaning) = match verdict {
         Verdict::NoFault => (GOOD, "No fault.", "Nothing went wrong in the ops that ran again.".to_owned()),
-        Verdict::Program => (STRONG, "The program.", "Its failure happens every time, wherever it ran.".to_owned()),
-        Verdict::Transient => (BAD, "Transient.", format!("An op on {device} gave a result that its inputs do not.")),
-        Verdict::Persistent => (BAD, "Persistent.", format!("On this op {device} always disagrees with the CPU.")),
+        Verdict::Program => {
+            (STRONG, "The program is at fault.", "Its failure happens every time, wherever it ran.".to_owned())
+        }
+        Verdict::Transient => (
+            BAD,
+            "A passing fault of the hardware.",
+            format!("An op on {device} gave a result that its inputs do not."),
+        ),
+        Verdict::Persistent => {
+            (BAD, "A lasting fault of the hardware.", format!("On this op {device} always disagrees with the CPU."))
+        }
         Verdict::Kernel => (BAD, "A library's kernel.", "The failure goes away with another one.".to_owned()),
         Verdict::Undetermined => (NOTICE, "Undetermined.", "These runs cannot tell code from hardware.".to_owned()),
     };

@@ -60,7 +60,11 @@ fn failure(page: &mut Page, replay: &Replay) {
 fn growth_row(growth: &Growth) -> [Cell; 4] {
     let change = match growth.overflows {
         true => format!("overflows, with values up to {}", number(growth.peak)),
-        false => format!("{:.0e} to {:.0e}, on values up to {}", growth.before, growth.after, number(growth.peak)),
+        false => {
+            let [before, after] =
+                [growth.before, growth.after].map(|it| if it == 0.0 { "0".into() } else { format!("{it:.0e}") });
+            format!("{before} to {after}, on values up to {}", number(growth.peak))
+        }
     };
     let place = &growth.place;
     [

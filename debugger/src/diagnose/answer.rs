@@ -6,6 +6,7 @@ use super::search::incident::Verdict;
 use super::spikes::BatchTensor;
 use crate::Place;
 use crate::memory::Account;
+use crate::words::{counted, number};
 use gradtape_recorder::format::Leap;
 use serde::Serialize;
 
@@ -47,9 +48,22 @@ pub struct Coverage {
 }
 
 impl Coverage {
+    /// What a run with no failure has shown, in sentences.
+    pub fn harmless_extent(&self) -> String {
+        let ranks = if self.ranks > 1 { format!(" on {} ranks", self.ranks) } else { String::new() };
+        let mut text = format!(
+            "No NaN or Inf did harm in {} and {}{ranks}.",
+            counted(self.steps, "step"),
+            counted(self.ops, "op")
+        );
+        let skipped = Some(self.skipped_updates).filter(|&count| count > 0);
+        text.extend(skipped.map(|count| format!(" The gradient scaler skipped {}.", counted(count, "update"))));
+        text
+    }
+
     /// The first and the last, in a sentence.
     pub fn losses(&self) -> Option<String> {
-        let [first, last] = [self.first_loss?, self.last_loss?].map(crate::words::number);
+        let [first, last] = [self.first_loss?, self.last_loss?].map(number);
         (self.steps > 1).then(|| format!("The loss went from {first} to {last}."))
     }
 }

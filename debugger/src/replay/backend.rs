@@ -20,6 +20,15 @@ pub struct Ready {
     pub device: String,
     /// Whatever differs from the recording's environment and can change bits, in words.
     pub differences: Vec<String>,
+    /// Another framework computed the recording. That goes without saying, so it is none of the differences.
+    #[serde(skip)]
+    pub is_other_framework: bool,
+}
+
+impl Ready {
+    pub(super) fn may_give_other_bits(&self) -> bool {
+        self.is_other_framework || !self.differences.is_empty()
+    }
 }
 
 #[derive(Debug, Deserialize)]

@@ -72,10 +72,7 @@ impl Cursor {
         let mut ops = Node::all_in(rank, keyframe.events.clone()).take(OPS_SAMPLED);
         let device = ops.find_map(|node| node.outputs.iter().find_map(|output| output.tensor.device));
         let mut ready = backend.begin(&rank.environment, &keyframe.settings, device_name(rank, device))?;
-        let recorded = Framework::behind(rank, keyframe.events.start);
-        if recorded != backend.framework() {
-            ready.differences.insert(0, format!("The recording ran on {recorded}."));
-        }
+        ready.is_other_framework = Framework::behind(rank, keyframe.events.start) != backend.framework();
         let events = keyframe.events.clone();
         let (next, (known, senders, only_copies, ungathered)) = (events.start, Default::default());
         let cursor =

@@ -235,7 +235,11 @@ impl Backend for EngineBackend {
         let difference = other_kernels.map(|there| {
             format!("The recording's kernels were version {there}, and this gradtape's are version {KERNELS_VERSION}.")
         });
-        Ok(Ready { device: self.device.to_string(), differences: difference.into_iter().collect() })
+        Ok(Ready {
+            device: self.device.to_string(),
+            differences: difference.into_iter().collect(),
+            is_other_framework: false,
+        })
     }
 
     fn write(&mut self, rank: &Rank, storage: EventId, offset: u64, bytes: &[u8]) -> Result<(), Error> {

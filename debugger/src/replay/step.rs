@@ -37,7 +37,7 @@ pub fn replay(
     let (total, mut done) = (total_length(&plan.keyframes), 0u64);
     for keyframe in &plan.keyframes {
         let (mut cursor, ready) = Cursor::begin(rank, keyframe, backend)?;
-        (tally.lenient, tally.replay.device) = (!ready.differences.is_empty(), ready.device);
+        (tally.lenient, tally.replay.device) = (ready.may_give_other_bits(), ready.device);
         tally.replay.notes.extend(ready.differences);
         while let Some((node, execution)) = cursor.advance(rank, keyframe.events.end, backend)? {
             progress(done.saturating_add(node.id.0 - keyframe.events.start.0), total);

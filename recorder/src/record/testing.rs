@@ -9,7 +9,7 @@ use gradtape_kernels::{DType, Layout, Serial, Stats, View};
 use std::ops::Range;
 
 /// Tests tell a stage of this many storages at the start.
-pub const MOST_STORAGES: u32 = 256;
+pub(crate) const MOST_STORAGES: u32 = 256;
 
 #[derive(Default)]
 pub struct Memory(Vec<Vec<u8>>);
@@ -28,7 +28,7 @@ impl Memory {
     }
 }
 
-pub fn bytes_of(values: &[f32]) -> Vec<u8> {
+pub(crate) fn bytes_of(values: &[f32]) -> Vec<u8> {
     values.iter().flat_map(|value| value.to_le_bytes()).collect()
 }
 

@@ -9,7 +9,6 @@ use crate::widgets::{
 use egui::{Color32, RichText, Ui, pos2, vec2};
 use gradtape_debugger::diagnose::{Diagnosis, Failure, Hop, Memory, Remark, Spike};
 use gradtape_debugger::memory::Holder;
-use gradtape_debugger::words::counted;
 
 pub type Answer = Result<Diagnosis, gradtape_debugger::Error>;
 
@@ -183,8 +182,7 @@ fn healthy(ui: &mut Ui, diagnosis: &Diagnosis, explorer: &mut Explorer) {
     let coverage = &diagnosis.coverage;
     coverage.unfinished.iter().for_each(|why| _ = ui.label(why));
     headline(ui, diagnosis.clean_bill(), palette(ui).good);
-    let (steps, ops) = (counted(coverage.steps, "step"), counted(coverage.ops, "op"));
-    ui.label(format!("No NaN or Inf did harm in {steps} and {ops}."));
+    ui.label(coverage.harmless_extent());
     coverage.losses().into_iter().for_each(|losses| _ = ui.label(losses));
     remarks(ui, "Near misses", &diagnosis.near_misses, explorer);
     remarks(ui, "NaN and Inf that did no harm", &diagnosis.harmless, explorer);

@@ -2,6 +2,7 @@
 
 use super::skips::Stall;
 use crate::diagnose::origin::cause::{Cause, Source};
+use crate::diagnose::origin::reason::{Reason, blame};
 use crate::{Node, Place};
 use gradtape_recorder::format::{EventId, Exit, Harm, HarmKind, Raised, Role, Tensor};
 use gradtape_recorder::read::Rank;
@@ -162,6 +163,17 @@ impl<'r> Incident<'r> {
             Some((steps.step_of(op), names.site(site)?.op, names.user_frame(site)))
         };
         self.cause.as_ref().and_then(place).is_some_and(|own| Some(own) == place(other))
+    }
+
+    /// Whether both are overflows of one dtype in one pass. A range that is too narrow is so for many layers at once.
+    pub fn overflows_with(&self, other: &Cause) -> bool {
+        let overflow = |cause: &Cause| {
+            let node =
+                cause.node(self.rank).filter(|node| matches!(blame(node, &cause.origin).0, Reason::Overflow(_)))?;
+            let dtype = node.outputs.get(cause.origin.value.output)?.tensor.layout.dtype;
+            Some((self.rank.steps.pass_of(node.id)?.pass.first_event, dtype))
+        };
+        self.cause.as_ref().and_then(overflow).is_some_and(|own| Some(own) == overflow(other))
     }
 
     pub fn verdict(&self) -> Verdict {

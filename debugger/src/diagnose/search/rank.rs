@@ -35,6 +35,7 @@ impl<'r> Finder<'r> {
             first.origin.value.op == cause.origin.value.op
                 || !on_path(first).is_disjoint(&on_path(cause))
                 || (follows_bad_loss && step(earlier.symptom) == step(symptom))
+                || earlier.overflows_with(cause)
                 || (in_trial && earlier.is_retried_in(cause))
                 || (in_trial && (cause.origin.source == Source::Lost || earlier.begins_like(cause)))
         })

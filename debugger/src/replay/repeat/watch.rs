@@ -62,7 +62,7 @@ impl Backend for Watch<'_> {
         let settings = self.alternative.map_or_else(|| settings.clone(), |other| other.applied_to(settings));
         let mut ready = self.backend.begin(environment, &settings, device)?;
         ready.differences.extend(self.alternative.map(|other| format!("This ran with {}.", other.name)));
-        self.seen.is_elsewhere |= !ready.differences.is_empty();
+        self.seen.is_elsewhere |= ready.may_give_other_bits();
         (self.seen.device, self.seen.settings) = (ready.device.clone(), settings);
         Ok(ready)
     }

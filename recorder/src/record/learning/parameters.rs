@@ -51,6 +51,10 @@ pub struct Table {
 }
 
 /// Storages.
+fn name_of(label: Option<NameId>, journal: &Journal) -> Option<&str> {
+    Some(journal.names().label(label?)?.name.as_str()).filter(|name| !name.is_empty())
+}
+
 impl Table {
     pub fn add(&mut self, storage: Handle) {
         self.storages.set(storage, Links::default());
@@ -245,16 +249,17 @@ impl Table {
     pub fn fill(&mut self, row: &mut Row, loss_scale: f64, memory: &mut Moment, journal: &mut Journal) {
         for entry in self.entries.iter_mut().map(|(_, entry)| entry) {
             let (is_taken, norm) = (entry.gradient.is_taken(), std::mem::replace(&mut entry.gradient_norm, UNKNOWN));
-            let Parameter { bare, gradients, writes, holder, label, .. } = entry.counts;
+            let Parameter { bare, gradients, writes, holder, label, used, .. } = entry.counts;
             // Another optimizer's turn will show it.
             let is_anothers = !is_taken && writes > 0;
             let is_stray = bare && holder.is_none() && gradients <= 1;
-            if is_anothers || is_stray || (entry.view.is_none() && norm.is_nan()) {
+            // Only an optimizer still has it, as after its layer was replaced.
+            let is_orphan = used.is_none() && gradients == 0 && writes == 0 && name_of(label, journal).is_none();
+            if is_anothers || is_stray || is_orphan || (entry.view.is_none() && norm.is_nan()) {
                 continue;
             }
             let label = *entry.label.get_or_insert_with(|| {
-                let name = label.and_then(|label| journal.names().label(label)).map(|label| label.name.clone());
-                let name = name.filter(|name| !name.is_empty()).unwrap_or("unnamed".to_owned());
+                let name = name_of(label, journal).unwrap_or("unnamed").to_owned();
                 self.labels.take(Role::Parameter, &name, journal)
             });
             let is_still = writes == 0 || entry.is_unchanged();
