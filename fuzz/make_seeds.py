@@ -1,4 +1,4 @@
-"""Makes the seeds anew: small packed traces of both front ends, one for each kind of failure."""
+"""Makes the seeds anew: small packed traces of each front end, one for each kind of failure."""
 
 import os
 import subprocess
@@ -43,6 +43,13 @@ with tempfile.TemporaryDirectory() as scratch:
         gradtape("report", FOLDER.parent / f"traces/{name}.tape", "-o", FOLDER / f"seeds/engine-{name}.tape")
     os.chdir(FOLDER)
 
-# A report has one rank, so this seed is a recording's files, joined.
-files = sorted(FOLDER.parent.glob("traces/format-1/torch-ranks.tape/*/*/*.chunks"))
-(FOLDER / "seeds/torch-ranks.tape").write_bytes(b"".join(file.read_bytes() for file in files))
+# A report has one rank, no regions and no layers' history, so these seeds are a recording's files, joined.
+for name in ("torch-ranks", "torch-compiled", "torch-suspect", "jax-nan", "tensorflow-nan"):
+    files = sorted(FOLDER.parent.glob(f"traces/format-1/{name}.tape/*/*/*.chunks"))
+    (FOLDER / f"seeds/{name}.tape").write_bytes(b"".join(file.read_bytes() for file in files))
+
+# All that a server says while its trace is read.
+serve = f"{sys.executable} -m gradtape serve | tee answers/torch-cut.bin"
+with tempfile.TemporaryDirectory() as cache:
+    os.environ.update(GRADTAPE_SSH=f"sh -c '{serve}'", XDG_CACHE_HOME=cache)
+    gradtape("export", "here:seeds/torch-cut.tape", "--format", "html", "-o", Path(cache, "run.html"))

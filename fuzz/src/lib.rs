@@ -6,8 +6,10 @@
 mod edits;
 mod questions;
 mod records;
+mod remote;
 
 pub use questions::{read, replay};
+pub use remote::Server;
 
 use arbitrary::Unstructured;
 use records::Records;

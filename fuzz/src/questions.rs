@@ -1,6 +1,6 @@
 //! All that the commands and the viewer ask of a trace. Any answer or error will do.
 
-use gradtape_debugger::diagnose::{Question, diagnose, replay_request};
+use gradtape_debugger::diagnose::{Question, diagnose, early_finding, replay_request};
 use gradtape_debugger::diff::{Tolerance, diff};
 use gradtape_debugger::export::{self, Excerpt, Selection};
 use gradtape_debugger::graph::{Scene, Sheet, View};
@@ -35,6 +35,8 @@ pub fn read(path: &Path) -> bool {
     if let Ok(excerpt) = Excerpt::new(&run, None, None) {
         export::memory_viz(&excerpt, &mut sink()).and_then(|()| export::perfetto(&excerpt, &mut sink())).unwrap();
     }
+    run.ranks.iter().try_for_each(|rank| export::tensorboard(rank, &mut sink())).unwrap();
+    early_finding(&run);
     let _ = gradtape_page::page(&run, &Default::default());
     let other = Run::open(&crate::seeds()[0], None).unwrap();
     let _ = (diff(&run, &run, None, |_, _| {}), diff(&other, &run, Some(Tolerance::Auto), |_, _| {}));
