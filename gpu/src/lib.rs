@@ -1,4 +1,4 @@
-//! The primitives on CUDA and OpenCL, with the bits of the CPU. `docs/devices.md` says what has run where.
+//! The primitives on CUDA and OpenCL, with the bits of the CPU. `docs/internals/tested.md` says what has run where.
 //!
 //! This crate is internal to gradtape and has no stable interface.
 //!

@@ -1,4 +1,4 @@
-//! The primitives that a device offers. `docs/kernels.md` defines their results to the bit.
+//! The primitives that a device offers. `docs/internals/kernels.md` defines their results to the bit.
 
 use crate::{Later, Layout, Program, Stats};
 

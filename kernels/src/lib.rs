@@ -3,10 +3,10 @@
 //! This crate is internal to gradtape and has no stable interface, but for [`DType`] as `gradtape-engine` exports it.
 //!
 //! A [`Device`] holds memory and runs kernels on it. [`Cpu`] is the one whose bits all others must give, and
-//! `docs/kernels.md` defines them.
+//! `docs/internals/kernels.md` defines them.
 //!
 //! A [`View`] joins a storage's bytes to a [`Layout`]. [`View::stats`] measures it in one pass, and gives the same
-//! bits for every thread count and instruction set. `docs/statistics.md` defines the result.
+//! bits for every thread count and instruction set. `docs/reference/statistics.md` defines the result.
 //!
 //! ```
 //! use gradtape_kernels::{DType, Layout, Serial, View};

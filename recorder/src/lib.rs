@@ -1,6 +1,6 @@
 //! The gradtape trace.
 //!
-//! - [`mod@format`] defines the records and their framing, as `docs/format.md` specifies them.
+//! - [`mod@format`] defines the records and their framing, as `docs/reference/format.md` specifies them.
 //! - [`record`] turns a front end's ops into records: statistics, harm, passes and keyframes.
 //! - [`mod@write`] compresses and stores records off the training thread.
 //! - [`read`] opens a trace, whole or damaged.

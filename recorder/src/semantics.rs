@@ -131,7 +131,7 @@ pub fn joins_gradients(names: &Names, site: &Site, traits: &Traits) -> bool {
 }
 
 /// Whether a tensor holds what no program has a use for. -Inf is how a probability of 0 is written.
-pub fn holds_garbage(stats: &Stats) -> bool {
+pub(crate) fn holds_garbage(stats: &Stats) -> bool {
     stats.nan > 0 || stats.pos_inf > 0
 }
 

@@ -1,4 +1,4 @@
-"""A reader and writer of chunks made from docs/format.md alone, with other people's codecs."""
+"""A reader and writer of chunks made from docs/reference/format.md alone, with other people's codecs."""
 
 import struct
 from pathlib import Path

@@ -1,4 +1,4 @@
-//! The processor as a device. Its results are the specification, which `docs/kernels.md` puts in words.
+//! The processor as a device. Its results are the specification, which `docs/internals/kernels.md` puts in words.
 //!
 //! `memory` turns operands into tensors that are known to lie in their segments. Once the contract is checked, each
 //! primitive cuts its work into tasks that write separate elements, and hands them to the `team`.

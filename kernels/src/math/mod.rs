@@ -1,4 +1,4 @@
-//! Math functions that give the same bits everywhere. `docs/kernels.md` lists their errors.
+//! Math functions that give the same bits everywhere. `docs/internals/kernels.md` lists their errors.
 //!
 //! They use only IEEE arithmetic in their own precision, and integers. Both sides of a choice are computed before it
 //! is made, so that a loop over a function vectorises.

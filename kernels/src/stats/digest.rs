@@ -1,4 +1,4 @@
-//! The digest's formula. `docs/statistics.md` specifies it, and any change needs a new `DIGEST_VERSION`.
+//! The digest's formula. `docs/reference/statistics.md` specifies it, and any change needs a new `DIGEST_VERSION`.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{u32x16, u64x8};

@@ -1,4 +1,4 @@
-//! The errors of the functions that are not exact, in units in the last place. `docs/kernels.md` lists them.
+//! The errors of the functions that are not exact, in units in the last place. `docs/internals/kernels.md` lists them.
 
 use std::f64::consts::{FRAC_2_SQRT_PI, FRAC_PI_2, LN_2};
 

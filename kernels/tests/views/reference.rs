@@ -1,4 +1,4 @@
-//! `docs/statistics.md`, one value at a time. It shares no code with the crate.
+//! `docs/reference/statistics.md`, one value at a time. It shares no code with the crate.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;

@@ -1,7 +1,7 @@
 """The dropout masks that never leave a GPU's fused kernels.
 
 A mask depends on the generator and the sizes, and not on the values. So the kernel runs again on values that make its
-result show the mask. `docs/format.md` has the layout of the bits.
+result show the mask. `docs/reference/format.md` has the layout of the bits.
 """
 
 import math

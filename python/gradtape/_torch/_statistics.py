@@ -1,6 +1,6 @@
 """Statistics and digest by PyTorch's own ops, for memory that the CPU kernels cannot read.
 
-This follows docs/statistics.md. It waits for the device once for each tensor.
+This follows docs/reference/statistics.md. It waits for the device once for each tensor.
 """
 
 import math
