@@ -39,7 +39,7 @@ def test_record_leaves_arguments_output_and_exit_code_alone_and_ends_with_the_di
     assert done.returncode == 7
     assert done.stdout == "0\n1\n2\n3\n__main__ ['--help', '-o', 'x', '--', 'two words']\n"
     notice, diagnosis = done.stderr.split("\n\n", 1)
-    assert notice.startswith("gradtape: A failing step will be replayable.")
+    assert notice.startswith("gradtape: Recording, in at most") and "will be replayable" in notice
     assert diagnosis.startswith("NaN in the gradient of Linear.weight, applied at step 2. It began at:\n")
     assert "The derivative of sqrt divides by its result." in done.stderr
     assert "\x1b" not in done.stderr

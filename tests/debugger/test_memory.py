@@ -440,7 +440,7 @@ def test_replay_says_whether_another_device_would_do():
     peak = recorded(deep_run).diagnose()["memory"]["peak_bytes"]
     fits, too_small = (command("replay", "--memory-limit", size) for size in (peak, peak - 1))
     assert (fits.returncode, too_small.returncode) == (0, 1), fits.stdout + too_small.stdout
-    assert fits.stdout.startswith("Fits.") and too_small.stdout.startswith("Does not fit.")
+    assert fits.stdout.startswith("It fits.") and too_small.stdout.startswith("It does not fit.")
     foreseen = ask("replay", "--memory-limit", peak // 2)["memory"]["refused"]
     answer = ran_out(deep_run, peak // 2)
     assert all(foreseen[key] == answer[key] for key in ("step", "op", "module", "line"))
@@ -463,3 +463,19 @@ def test_a_dense_gcn_of_40000_nodes_runs_out_of_32_gib_on_shapes_alone():
     assert answer["memory"]["requested_bytes"] == 4 * 40_000**2
     assert gradtape.open().info()["bytes"] < MIB
     assert command("replay", "--memory-limit", "80GiB").returncode == 0
+
+
+def test_the_estimate_for_a_large_batch_leaves_out_the_optimizers_temporaries():
+    def program():
+        layers = [nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 512), nn.GELU(), nn.Linear(512, 10)]
+        optimizer = torch.optim.Adam((model := nn.Sequential(*layers)).parameters())
+        for rows in (128, 128, 128, 4096):
+            loss = model(torch.randn(rows, 64)).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+    with pytest.raises(torch.OutOfMemoryError), gradtape.record(quiet=True, memory_limit="24MiB"):
+        program()
+    estimated = ask("replay", "--memory-limit", "1GiB")["memory"]["estimated_peak_bytes"]
+    assert estimated == pytest.approx(measured_peak(program), rel=0.1)

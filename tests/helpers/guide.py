@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 GUIDE = ROOT / "docs/guide"
 # These move with the processor, the framework's release and the disk.
 FIGURE, COUNT = r"-?\d+(\.\d+(e-?\d+)?|e-?\d+)( [KMGT]iB)?", r"[\d,]+ (ops|allocations|B)\b"
-VARYING = re.compile(rf"{FIGURE}|{COUNT}|\d+(?= +(forward|optimizer) +aten)|[ ▁-█]*[▁-█]")
+VARYING = re.compile(rf"{FIGURE}|{COUNT}|\bop \d+|\d+(?= +(forward|optimizer) +aten)|[ ▁-█]*[▁-█]")
 
 
 def examples_in(page):

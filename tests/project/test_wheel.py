@@ -24,10 +24,11 @@ def test_the_module_that_records_has_nothing_of_the_viewer():
 def test_auditwheel_agrees_with_its_manylinux_tag():
     installed = importlib.metadata.distribution("gradtape")
     tags = re.findall(r"Tag: (\S+)", installed.read_text("WHEEL"))
-    for file in installed.files:
-        if ".." not in file.parts:
-            Path("wheel", file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(file.locate(), Path("wheel", file))
+    files = [file for file in installed.files if ".." not in file.parts]
+    for file in files:
+        Path("wheel", file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file.locate(), Path("wheel", file))
+    next(Path("wheel").glob("*/RECORD")).write_text("".join(f"{file},,\n" for file in files))
     name = f"gradtape-{installed.version}-{tags[0]}.whl"
     Path(shutil.make_archive("packed", "zip", "wheel")).rename(name)
     found = json.loads(python("-m", "auditwheel", "show", "--json", name).stdout)["overall_tag"]

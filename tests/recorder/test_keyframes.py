@@ -29,7 +29,7 @@ def test_a_large_model_replays_the_whole_failing_step_and_keeps_no_other():
     assert assert_replays()["ops"] == len([op for op in computing if op.name.startswith("aten.")])
     done = command("replay", "--step", 5)
     assert done.returncode == 2
-    assert "step 5 has no keyframe; steps 0 and 3 can be replayed" in done.stderr
+    assert "step 5 was not saved; steps 0 and 3 can be replayed" in done.stderr
 
 
 @pytest.mark.parametrize("foreach", [False, True])
@@ -109,7 +109,7 @@ def test_any_tensor_of_a_kept_step_has_its_values():
     torch.testing.assert_close(dropout.outputs[0].values(), seen["hidden", 3], **exactly)
     torch.testing.assert_close(transpose.outputs[0].values().T, torch.tensor(seen["weight", 3]), **exactly)
     assert dropout.outputs[0].stats.zeros == (seen["hidden", 3] == 0).sum()
-    with pytest.raises(gradtape.TraceError, match="step 2 has no keyframe"):
+    with pytest.raises(gradtape.TraceError, match="step 2 was not saved"):
         next(trace.steps[2].ops()).outputs[0].values()
 
 

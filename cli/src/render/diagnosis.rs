@@ -168,6 +168,9 @@ fn next_steps(page: &mut Page, diagnosis: &Diagnosis, failure: &Failure, run: &R
     } else if !failure.is_absence
         && run.rank(Some(failure.rank)).is_ok_and(|rank| replayable_steps(rank).contains(&failure.place.step))
     {
+        let is_narrow = failure.output.as_ref().is_some_and(|output| output.dtype == "f16");
+        let wider = (format!("gradtape replay {trace}{which} --dtype f32"), "see whether f32 cures it".to_owned());
+        commands.extend((is_narrow && diagnosis.verdict == Verdict::Nonfinite).then_some(wider));
         commands.push((
             format!("gradtape replay {trace}{which}"),
             format!("run step {} again, from the trace alone", failure.place.step),
@@ -175,8 +178,10 @@ fn next_steps(page: &mut Page, diagnosis: &Diagnosis, failure: &Failure, run: &R
     }
     // A report has one rank, so it cannot show that one is missing.
     if !run.is_report() && !failure.is_absence {
-        commands
-            .push((format!("gradtape report {trace}{which} -o bug.tape"), "one file that reproduces it".to_owned()));
+        commands.push((
+            format!("gradtape report {trace}{which} -o bug.tape"),
+            "one small file for a bug report".to_owned(),
+        ));
     }
     commands.extend(
         others.first().map(|other| {
@@ -232,6 +237,12 @@ pub fn diagnosis(diagnosis: &Diagnosis, run: &Run) -> Page {
     super::spikes::spikes(&mut page, diagnosis, &trace_argument(run));
     if let Some(failure) = &diagnosis.failure {
         next_steps(&mut page, diagnosis, failure, run);
+    } else if let Coverage { steps: 2.., first_loss: Some(first), last_loss: Some(last), .. } = diagnosis.coverage
+        && last >= first
+    {
+        page.gap();
+        let layers = format!("gradtape layers {}", trace_argument(run));
+        page.table(2, [[(PLACE, layers), (DIM, "the loss did not fall: see each layer over the run".to_owned())]]);
     }
     if !diagnosis.failed_attempts.is_empty() {
         page.gap();

@@ -14,7 +14,7 @@ fn side_row(name: &str, side: &Side) -> [Cell; 6] {
         (PLACE, side.place.short_line()),
         (PLAIN, tensor.map(type_text).unwrap_or_default()),
         (PLAIN, stats.map(|stats| stats_text(stats, None)).unwrap_or_default()),
-        (DIM, stats.and_then(|stats| Some(format!("digest {}", stats.digest.as_ref()?))).unwrap_or_default()),
+        (DIM, side.place.op.as_ref().map(|_| format!("op {}", side.place.event.0)).unwrap_or_default()),
     ]
 }
 

@@ -47,8 +47,8 @@ pub fn layers(layers: &Layers) -> Page {
     let mut page = Page::default();
     let [first, last] = [layers.steps.first(), layers.steps.last()].map(|step| grouped(step.copied().unwrap_or(0)));
     let odd = match layers.all().filter(|layer| layer.odd.is_some()).count() {
-        0 => "No layer is odd".to_owned(),
-        count => format!("{} marked as odd", counted(count as u64, "layer")),
+        0 => "Nothing is odd".to_owned(),
+        count => format!("{} marked as odd", counted(count as u64, "row")),
     };
     page.heading(PLAIN, &format!("Steps {first} to {last}, each figure with its latest value. {odd}."));
     page.gap();

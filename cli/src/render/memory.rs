@@ -100,25 +100,25 @@ pub(super) fn review(page: &mut Page, memory: &Memory) {
 pub(super) fn replay(replay: &Replay, room: &Room) -> Page {
     let mut page = Page::default();
     let (style, word) = match (room.is_hypothetical, replay.succeeded()) {
-        (true, true) if replay.failure.is_some() => (NOTICE, "Fits as far as the recording goes."),
-        (true, true) => (GOOD, "Fits."),
-        (true, false) if room.refused.is_none() => (BAD, "Is not likely to fit."),
-        (true, false) => (BAD, "Does not fit."),
+        (true, true) if replay.failure.is_some() => (NOTICE, "It fits up to the op that failed."),
+        (true, true) => (GOOD, "It fits."),
+        (true, false) if room.refused.is_none() => (BAD, "It may not fit."),
+        (true, false) => (BAD, "It does not fit."),
         (false, true) => (GOOD, "Reproduced."),
         (false, false) => (BAD, "Diverged."),
     };
     let (allocations, capacity) = (counted(room.allocations, "allocation"), ByteSize(room.capacity_bytes));
     let outcome = match room.refused_bytes {
-        Some(bytes) => format!("a request for {} found no room", ByteSize(bytes)),
-        None => format!("took at most {}", ByteSize(room.peak_bytes)),
+        Some(bytes) => format!("too little was left for a request of {}", ByteSize(bytes)),
+        None => format!("the {allocations} that were recorded took at most {}", ByteSize(room.peak_bytes)),
     };
-    let text = format!(" {allocations} on {} ran again within {capacity}, and {outcome}.", replay.device);
+    let text = format!(" Of {capacity} on {}, {outcome}.", replay.device);
     page.line(0, [(style, word), (PLAIN, &text)]);
     if let Some(estimate) = room.estimated_peak_bytes.map(ByteSize) {
-        page.heading(PLAIN, &format!("Going by the earlier passes, all of that one takes an estimated {estimate}."));
+        page.heading(PLAIN, &format!("The whole step that failed would need an estimated {estimate}."));
     }
     if let Some(steps) = room.steps_left.map(|left| counted(left, "step")) {
-        page.paragraph(0, (NOTICE, "Leak: "), &format!("it would fill that device in an estimated {steps} more."));
+        page.paragraph(0, (NOTICE, "Leak: "), &format!("it would fill that device about {steps} later."));
     }
     if let Some(place) = &room.refused {
         let same = if replay.reproduced == Some(true) { ", as in the recording" } else { "" };
@@ -131,7 +131,7 @@ pub(super) fn replay(replay: &Replay, room: &Room) -> Page {
     }
     if let Some(place) = replay.failure.as_ref().filter(|_| replay.reproduced == Some(false)) {
         page.gap();
-        let text = format!("The recording ran out in step {}, at ", place.step);
+        let text = format!("The run was out of memory in step {}, at ", place.step);
         page.line(0, [(PLAIN, &text), (PLACE, &place.short_line()), (PLAIN, ".")]);
     }
     page.caveats("Note: ", &replay.notes);

@@ -58,6 +58,9 @@ fn corner(page: &mut Page, values: &Values) {
         })
     });
     page.table(6, rows);
+    if values.layout.numel() / width > start / width + ROWS_SHOWN {
+        page.line(6, [(DIM, "...")]);
+    }
     if values.is_exact == Some(false) {
         page.line(6, [(DIM, "These come from a replay, and are not the run's own bits.")]);
     }

@@ -40,9 +40,7 @@ fn failure(page: &mut Page, replay: &Replay) {
                 (PLAIN, "is a write, which ran again. A replay has no autograd to refuse it.")
             }
             Some(true) => (STRONG, "happened again."),
-            Some(false) if replay.failure_ran => {
-                (if replay.precision.is_some() { PLAIN } else { BAD }, "did not happen again.")
-            }
+            Some(false) if replay.failure_ran => (BAD, "did not happen again."),
             Some(false) if place.op.is_none() => (BAD, "began in nothing that ran here, so this does not show it."),
             Some(false) => (BAD, "is among the ops that did not run."),
             None => (PLAIN, "was raised by no op, so a replay cannot show it."),
@@ -59,7 +57,7 @@ fn failure(page: &mut Page, replay: &Replay) {
 
 fn growth_row(growth: &Growth) -> [Cell; 4] {
     let change = match growth.overflows {
-        true => format!("overflows, with values up to {}", number(growth.peak)),
+        true => format!("overflows, where the wider result reaches {}", number(growth.peak)),
         false => {
             let [before, after] =
                 [growth.before, growth.after].map(|it| if it == 0.0 { "0".into() } else { format!("{it:.0e}") });
@@ -86,7 +84,9 @@ fn wider(replay: &Replay, precision: &Precision) -> Page {
     };
     let text = format!(" Step {step} ran again on {device}, with its {} in {wide}.", counted(replay.ops, "op"));
     page.line(0, [(verdict.0, &verdict.1), (PLAIN, &text)]);
-    failure(&mut page, replay);
+    if precision.helps.is_none() {
+        failure(&mut page, replay);
+    }
     if let Some(place) = &precision.moved_to {
         page.line(0, [(PLAIN, &format!("But {} still gives NaN, at ", op_name(place))), (PLACE, &place.short_line())]);
     }
@@ -114,7 +114,7 @@ pub fn replay(replay: &Replay) -> Page {
         Fidelity::Diverged => (BAD, "Diverged.", "did not all give the recorded values"),
     };
     let Replay { step, backend, device, .. } = replay;
-    let backend = if *backend == Framework::Engine.name() { "the engine" } else { backend };
+    let backend = if *backend == Framework::Engine.name() { "gradtape's engine" } else { backend };
     let ops = counted(replay.ops, "op");
     let ops = if replay.is_whole() && replay.substituted == 0 {
         format!("its {ops}")
@@ -128,7 +128,7 @@ pub fn replay(replay: &Replay) -> Page {
     }
     if replay.earlier_ops > 0 {
         let (from, ops) = (replay.from_step, counted(replay.earlier_ops, "op"));
-        let text = format!("To get there it ran on from the keyframe of step {from}, and compared {ops} on the way.");
+        let text = format!("To get there it ran on from step {from}, and compared {ops} on the way.");
         page.line(0, [(PLAIN, &text)]);
     }
     failure(&mut page, replay);

@@ -96,8 +96,8 @@ pub fn disclosure(report: &Report, path: &Path) -> Page {
     page.gap();
     page.line(0, [(STRONG, "It discloses")]);
     report.disclosures().iter().for_each(|item| page.paragraph(2, (DIM, "- "), item));
-    let rest = "The Markdown shows all of its text. Keys, home folders, machines' names and the command's arguments are \
-        left out.";
+    let rest = "All text in the file is in the Markdown too. API keys, home folders, machines' names and the command's \
+        arguments are left out.";
     page.paragraph(0, (PLAIN, ""), rest);
     page.caveats("Note: ", &report.notes);
     page

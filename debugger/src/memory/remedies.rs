@@ -120,6 +120,8 @@ fn later_growth(history: &History, request: &Life) -> Option<(u64, f64)> {
     let pass = &history.rank.steps.pass_of(twin.born)?.pass;
     let own = history.lives.iter().filter(|life| (pass.first_event..pass.end_event).contains(&life.born));
     let own = own.filter(|life| matches!(life.kind, Kind::Activation | Kind::Temporary));
+    // What the optimizer takes does not grow with the batch.
+    let own = own.filter(|life| life.phase(history.rank) != Some(Phase::Optimizer));
     let then = total(own.clone().filter(|life| life.spans(twin.born)).map(|life| life.bytes));
     let floor = total(history.alive().filter(|life| life.born < history.last_pass).map(|life| life.bytes));
     (then > 0).then(|| (floor, (peak(own.map(|life| Span::of(life))) as f64 / then as f64).max(1.0)))

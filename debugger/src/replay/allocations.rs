@@ -220,9 +220,6 @@ fn conclude(rank: &Rank, trial: &Trial, failed_at: Option<EventId>, first: Event
     if rank.is_rotated(EventId(0)..first) {
         notes.push(format!("This begins at step {}, since earlier ops were rotated out.", rank.steps.step_of(first)));
     }
-    if refused_at.is_none() && failed_at.is_some() && is_hypothetical {
-        notes.push("The recording ends at its failure, and the rest of that step may need more.".to_owned());
-    }
     if refused_at.is_none() && !trial.has_blocks {
         notes.push(format!(
             "This counts live tensors. A card's caching allocator would reserve an estimated {} for them if it had \

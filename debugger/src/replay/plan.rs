@@ -124,7 +124,7 @@ pub(super) fn no_keyframe<T>(rank: &Rank, step: u64) -> Result<T, Error> {
     }
     unanswerable(match why_running_on_ends(rank) {
         _ if !has_step(rank, step) => format!("the run ended before step {step}; {others}"),
-        Some(why) => format!("step {step} has no keyframe; {others}. {why}"),
-        None => format!("step {step} has no keyframe; {others}. To have its values, record again with --keep {step}"),
+        Some(why) => format!("step {step} was not saved; {others}. {why}"),
+        None => format!("step {step} was not saved; {others}. To save it, record again with --keep {step}"),
     })
 }

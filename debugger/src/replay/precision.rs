@@ -75,7 +75,9 @@ impl Backend for Pair {
         self.errors.clear();
         self.narrow.begin(environment, settings, device)?;
         let mut ready = self.wide.begin(environment, settings, device)?;
-        ready.differences.push("What the step was given, such as its weights, stays rounded as it was.".to_owned());
+        ready
+            .differences
+            .push("The weights and the batch keep the values that they had in the narrower dtype.".to_owned());
         Ok(ready)
     }
 

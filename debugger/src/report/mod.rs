@@ -102,7 +102,7 @@ impl Report {
         let size = ByteSize(self.value_bytes);
         let values = match self.values {
             Values::None => "No tensor's values".to_owned(),
-            Values::Synthetic => "No tensor's values, only some that are made up from the statistics".to_owned(),
+            Values::Synthetic => "Made-up values, and none of yours".to_owned(),
             Values::Recorded if self.reproducer.is_empty() => {
                 format!("{size} of real values: the weights and the batch")
             }

@@ -166,7 +166,7 @@ fn batches_that_outgrow_their_budget_are_told_of() {
         "The batches outgrew their 700 B at step 4. To keep more, record with a larger --keep-batches or --max-size.";
     assert_eq!(info(&tape.open()).notes, [why]);
     let error = tape.replay(4).unwrap_err().to_string();
-    assert_eq!(error, format!("step 4 has no keyframe; steps 0 to 3 can be replayed. {why}"));
+    assert_eq!(error, format!("step 4 was not saved; steps 0 to 3 can be replayed. {why}"));
 }
 
 #[test]

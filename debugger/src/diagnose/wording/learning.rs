@@ -49,8 +49,8 @@ fn of_cut(cut: &Cut, suspicion: &Suspicion, subject: &Subject) -> Words {
             "compute the loss from the tensor, and call .item() only to log it".to_owned(),
         ),
         Cut::LeftAsArray => (
-            "The way to the loss is cut before here: the same values left as a list or an array, and came back with no graph.".to_owned(),
-            "compute this part with tensors".to_owned(),
+            "This line takes values that went through NumPy or a list, which cut them off from their graph.".to_owned(),
+            "compute this part with tensors, and without detaching them".to_owned(),
         ),
         Cut::Choice => (
             format!("The way to the loss is cut here: {op} gives integers or flags, which have no derivative."),

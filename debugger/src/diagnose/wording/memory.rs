@@ -113,13 +113,14 @@ fn contributor_text(contributor: &Contributor, account: &Account) -> String {
         Contributor::LargerBatch(both) => {
             let [first, most] = both.each_ref().map(outgrown_text);
             let then = if first == most { String::new() } else { format!(", and then {most}") };
-            let whole = account.whole_pass_bytes.map(ByteSize).map(|estimate| {
-                format!(" Going by the earlier passes, all of this one would take an estimated {estimate}.")
-            });
-            format!("This batch is larger than any that passed: {first}{then}.{}", whole.unwrap_or_default())
+            let whole = account
+                .whole_pass_bytes
+                .map(ByteSize)
+                .map(|estimate| format!(" All of this one would need an estimated {estimate}."));
+            format!("This batch is larger than any before it: {first}{then}.{}", whole.unwrap_or_default())
         }
         Contributor::LongerLoop { place, tensors, usual } => format!(
-            "This pass is longer than any that passed: {} has saved {tensors} tensors where the most was {usual}.",
+            "This pass is longer than any before it: {} has saved {tensors} tensors where the most was {usual}.",
             place.short_line()
         ),
         Contributor::MakingState(bytes) => {
@@ -135,10 +136,15 @@ fn contributor_text(contributor: &Contributor, account: &Account) -> String {
 /// With what to try.
 fn peak_words(peak: &Peak, account: &Account, framework: Framework) -> (String, Option<String>) {
     let mut sentences = Vec::from_iter(account.lines.first().map(|line| {
-        format!("The most is at {}: {}, mainly {}.", line.place.short_line(), ByteSize(line.bytes), line.kind.name())
+        format!(
+            "Counting that request, the most is at {}: {}, mainly {}.",
+            line.place.short_line(),
+            ByteSize(line.bytes),
+            line.kind.name()
+        )
     }));
     if let Some(earlier) = peak.earlier_bytes {
-        sentences.push(format!("The passes before this one took at most {}.", ByteSize(earlier)));
+        sentences.push(format!("Earlier batches took at most {}.", ByteSize(earlier)));
     } else if peak.is_in_backward {
         sentences.push("The forward pass fitted, and backward needs its gradients beside what that saved.".to_owned());
     }
@@ -148,7 +154,7 @@ fn peak_words(peak: &Peak, account: &Account, framework: Framework) -> (String, 
             Some("if that broadcast is an accident, give both sides the same shape; if not, compute it in chunks")
         }
         Contributor::LargerBatch(_) => {
-            Some("cap the length of a sample, or batch by the total size and not by the count")
+            Some("split this batch, or cap the length of a sample, or batch by the total size and not by the count")
         }
         Contributor::LongerLoop { .. } => Some("cap the length of a sample, or run backward on it in parts"),
         Contributor::MakingState(_) | Contributor::NewState(_) => Some(terms(framework).less_state),

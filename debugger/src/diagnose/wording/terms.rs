@@ -26,7 +26,7 @@ pub(super) fn terms(framework: Framework) -> Terms {
             select: "torch.where",
             fill_mask: "masked_fill",
             zeros: "torch.zeros",
-            no_autocast: "autocast(enabled=False)",
+            no_autocast: "call .float() on its inputs, and under autocast use autocast(enabled=False) too",
             create_graph: "create_graph=True",
             no_correction: "correction=0",
             less_state: "an optimizer with less state, or fused=True, which needs no temporaries",

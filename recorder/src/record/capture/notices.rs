@@ -68,7 +68,7 @@ impl Notices {
                         such a step will replay from its guilty op on.";
             self.waiting.push(text.to_owned());
         } else if self.tells_all {
-            self.waiting.push(format!("A failing step will be replayable. {need}, and the trace may take {size}."));
+            self.waiting.push(format!("Recording, in at most {size}. If a step fails, it will be replayable. {need}."));
         }
     }
 
