@@ -15,5 +15,7 @@ fn no_damage_to_a_servers_answers_panics() {
         answers[(choice >> 8) as usize % ANSWERS.len()] = choice as u8;
         server.says(&answers)
     });
-    assert!(damaged.filter(|is_diagnosed| !is_diagnosed).count() > 50);
+    // A reader goes on past a damaged chunk, and not past a damaged listing.
+    let refused = damaged.filter(|is_diagnosed| !is_diagnosed).count();
+    assert!((1..100).contains(&refused), "{refused}");
 }
