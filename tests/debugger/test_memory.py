@@ -426,7 +426,7 @@ def test_replay_looks_beyond_the_failure_that_ends_a_trace():
 
     ran_out(longer_batch, 4 * MIB)
     tight, roomy = (command("replay", "--memory-limit", size * MIB) for size in (6, 16))
-    assert (tight.returncode, roomy.returncode) == (1, 0) and tight.stdout.startswith("Is not likely"), tight.stdout
+    assert (tight.returncode, roomy.returncode) == (1, 0) and tight.stdout.startswith("It may not fit"), tight.stdout
 
     def leak():
         model, kept = nn.Linear(4, 1), []

@@ -80,6 +80,7 @@ def cluster(folder, gradtape, *, delay=0.0, bytes_per_second=1e12):
     (folder / "sshd_config").write_text(
         f'HostKey "{folder}/host"\nAuthorizedKeysFile "{folder}/user.pub"\nStrictModes no\nPasswordAuthentication no\n'
         f'SetEnv "PATH={Path(gradtape).resolve().parent}:/usr/bin:/bin" "HOME={folder.parent}"\n'
+        'ForceCommand cd && eval "$SSH_ORIGINAL_COMMAND"\n'
     )
     line = Line([SSHD, "-i", "-f", folder / "sshd_config", "-E", folder / "log"], delay, bytes_per_second)
     (folder / "known_hosts").write_text(f"cluster {(folder / 'host.pub').read_text()}")
