@@ -3,11 +3,11 @@
 use gradtape_debugger::diagnose::{Question, diagnose, early_finding, replay_request};
 use gradtape_debugger::diff::{Tolerance, diff};
 use gradtape_debugger::export::{self, Excerpt, Selection};
-use gradtape_debugger::graph::{Scene, Sheet, View};
+use gradtape_debugger::graph::{Filter, Scene, Sheet, View, ops_in_step};
 use gradtape_debugger::inspect::Detail;
 use gradtape_debugger::memory::{Chart, StepMemory};
 use gradtape_debugger::replay::{self, EngineBackend};
-use gradtape_debugger::{Run, info::info, report, timeline};
+use gradtape_debugger::{Node, Run, info::info, report, timeline};
 use gradtape_recorder::format::EventId;
 use std::io::sink;
 use std::path::Path;
@@ -18,7 +18,10 @@ fn view(run: &Run, op: EventId) {
         let sheet = Sheet::load(rank, events.clone());
         let open = sheet.row_near(op).into_iter().flat_map(|row| sheet.groups_around(row)).map(|it| it.key).collect();
         Scene::new(&sheet, &View { open, ..View::default() });
+        let _ = [true, false].map(|forwards| sheet.next_bad(rank, op, forwards, &|| true));
         Detail::of(run, &sheet, op, &|| true);
+        let listed = ops_in_step(rank, timeline::latest_trained_step(rank), &Filter::default()).unwrap_or_default();
+        listed.into_iter().filter_map(|op| Node::get(rank, op)).for_each(|node| _ = node.to_json());
         timeline::buckets(rank, 0..timeline::pass_count(rank), 8);
         let chart = Chart::of_run(rank, 8, |_| true);
         let step = StepMemory::of(rank, events, Some(&chart));

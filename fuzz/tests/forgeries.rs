@@ -41,6 +41,11 @@ fn a_trace_whose_ids_reach_the_last_leaves_room_for_a_report() {
 }
 
 #[test]
+fn a_step_that_claims_endless_events_is_searched_to_its_end() {
+    assert!(read(&Path::new(env!("CARGO_MANIFEST_DIR")).join("found/endless-step.tape")));
+}
+
+#[test]
 fn the_seeds_are_sound() {
     for path in seeds() {
         assert!(read(&path) && replay(&path), "{}", path.display());

@@ -72,7 +72,10 @@ impl Sheet {
         };
         let (mut found, mut searched) = (find(self), self.events.clone());
         while found.is_none() && is_wanted() {
-            let beyond = if forwards { searched.end } else { EventId(searched.start.0.checked_sub(1)?) };
+            let (beyond, _) = match forwards {
+                true => rank.events(searched.end..rank.end_event()).next()?,
+                false => rank.events(EventId(0)..searched.start).next_back()?,
+            };
             let next = Sheet::window(rank, beyond);
             // A forged trace's passes may lie in any order.
             if !next.contains(&beyond) {
@@ -92,7 +95,9 @@ pub fn ops_in_step(rank: &Rank, step: u64, filter: &Filter) -> Result<Vec<EventI
         return unanswerable(format!("the run ended before step {step}; its last is {last}"));
     };
     let (mut found, mut next, mut has_ops) = (Vec::new(), events.start, false);
-    while let Some(window) = Some(Sheet::window(rank, next)).filter(|it| next < events.end && it.end > next) {
+    // It goes by the events that are there, since a pass may claim any number.
+    let window_from = |next| rank.events(next..events.end).next().map(|(first, _)| Sheet::window(rank, first));
+    while let Some(window) = window_from(next).filter(|it| it.end > next) {
         next = window.end;
         let sheet = Sheet::flat(rank, window);
         has_ops |= !sheet.rows.is_empty();
