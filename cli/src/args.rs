@@ -32,7 +32,7 @@ pub struct Demo {
 
 #[derive(Args)]
 pub struct Python {
-    /// The Python that has PyTorch and gradtape [default: this command's own, or the first on PATH]
+    /// The Python that has your framework and gradtape [default: this command's own, or the first on PATH]
     #[arg(long, value_name = "PATH", env = "GRADTAPE_PYTHON", hide_env = true)]
     pub python: Option<OsString>,
 }

@@ -70,7 +70,7 @@ pub struct OpsOptions {
 
 `gradtape export --format safetensors --op ID` writes the tensors whole.")]
 pub struct ShowOptions {
-    /// A recording's folder, or a packed trace
+    /// A recording's folder or a packed trace, here or at user@host:path
     trace: PathBuf,
     /// Its id, as `gradtape ops` and every JSON give it
     op: u64,

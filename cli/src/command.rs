@@ -11,7 +11,7 @@ const STYLES: Styles = Styles::styled().literal(AnsiColor::Cyan.on_default().bol
 #[derive(Parser)]
 #[command(name = "gradtape", bin_name = "gradtape", version, styles = STYLES, after_help = "Examples:
   gradtape demo                         See it all, on a built-in model that fails
-  gradtape record train.py --lr 3e-4    Run a PyTorch script unchanged, then print the diagnosis
+  gradtape record train.py --lr 3e-4    Run a training script unchanged, then print the diagnosis
   gradtape diagnose run.tape            Print it again
   gradtape view run.tape                See it in the graph
   gradtape replay run.tape              Run the failing step again, from the trace alone

@@ -22,7 +22,7 @@ enum Format {
     MemoryViz,
     /// A timeline of steps, ops and memory, as JSON for Perfetto
     Perfetto,
-    /// A short script that shows the failure with PyTorch alone
+    /// A short script that shows the failure with the run's framework alone
     Python,
     /// The inputs and outputs of the failing op, or of another, or the batch
     Safetensors,

@@ -82,3 +82,20 @@ def test_the_replay_process_of_a_notebook_outlasts_an_interrupt_and_ends_quietly
     """)
     done = subprocess.run([sys.executable, "train.py"], capture_output=True, text=True, start_new_session=True)
     assert (done.stdout, done.stderr) == ("[6, 1]\n", "")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs a POSIX shell")
+@pytest.mark.parametrize("name", ["my run.tape", "$HOME `id`.tape", "it's \"new\".tape", "a|b>c*.tape", "größe.tape"])
+def test_a_command_that_is_offered_can_be_pasted_into_a_shell(name):
+    shutil.copytree(TESTS.parent / "traces/nan.tape", name)
+    offered = next(line for line in command("diagnose", name).stdout.splitlines() if "gradtape view" in line)
+    pasted = 'gradtape() { printf %s "$2"; }; ' + offered.removesuffix("see it in the graph")
+    assert subprocess.check_output(["sh", "-c", pasted], encoding="utf-8") == name
+
+
+def test_a_memory_limit_that_goes_unused_is_said_to():
+    def is_said(trace, *flags):
+        return "replay --memory-limit" in " ".join(ask("diagnose", TESTS.parent / "traces" / trace, *flags)["notes"])
+
+    assert is_said("oom-peak.tape", "--memory-limit", "1GB")
+    assert not is_said("oom-peak.tape") and not is_said("healthy.tape", "--memory-limit", "1GB")

@@ -104,8 +104,9 @@ def test_a_sum_that_needs_all_its_terms_gets_made_up_ones():
 def test_the_engines_failures_get_reports(sample):
     shutil.copytree(TESTS.parent / "traces" / sample, "run.tape")
     verdict = ask("diagnose")["verdict"]
-    if verdict == "healthy":
-        assert ask("report")["values"] == "none" and ask("diagnose", "bug.tape")["verdict"] == "healthy"
+    # A driver's fault does not come again on the CPU.
+    if verdict == "healthy" or sample == "cuda-error.tape":
+        assert ask("report")["values"] == "none" and ask("diagnose", "bug.tape")["verdict"] == verdict
         return
     assert_report_reproduces()
     if verdict == "oom":
@@ -162,3 +163,8 @@ def test_safetensors_has_an_ops_tensors_or_the_batch():
     assert torch.equal(found["input.0.self"].tanh(), found["output.0"])
     assert "--no-values does not go" in command("export", "--format", "safetensors", "-o", "x", "--no-values").stderr
     assert "no op with the id" in command("export", "--format", "safetensors", "-o", "x", "--op", 10**9).stderr
+
+
+def test_the_markdown_has_each_setting_once():
+    recorded(lambda: train(zero_distance, model=wide_model()))
+    assert ask("report")["markdown"].count("cudnn.benchmark") == 1

@@ -28,7 +28,7 @@ use gradtape_debugger::Place;
 use gradtape_debugger::describe::StatsFacts;
 use gradtape_debugger::words::{counted, non_finite, number};
 use page::{BAD, DIM, NOTICE, PLACE, PLAIN};
-use std::path::Path;
+use std::path::{MAIN_SEPARATOR, Path};
 
 pub fn text(text: &str) -> Page {
     let mut page = Page::default();
@@ -68,9 +68,12 @@ pub fn from_your_own_machine(done: &str, commands: impl IntoIterator<Item = (Str
 
 /// A path as it would be typed after a command.
 pub fn quoted(path: &str) -> String {
-    match path.contains(|letter: char| letter.is_whitespace() || "&()';".contains(letter)) {
-        true => format!("\"{path}\""),
-        false => path.to_owned(),
+    let is_plain = |letter: char| letter.is_alphanumeric() || letter == MAIN_SEPARATOR || "/._-:@+".contains(letter);
+    match path.chars().all(is_plain) {
+        true => path.to_owned(),
+        // No name there has a double quote, and cmd knows no other kind.
+        false if cfg!(windows) => format!("\"{path}\""),
+        false => shlex::try_quote(path).unwrap_or_default().into_owned(),
     }
 }
 

@@ -31,7 +31,7 @@ pub fn issue(report: &Report, diagnosis: &Diagnosis, packed: &Run) -> Page {
     findings.caveats("Note: ", &diagnosis.notes);
     fenced(&mut page, &findings.plain());
     say(&mut page, "### To reproduce");
-    let name = packed.trace.path.file_name().unwrap_or_default().display().to_string();
+    let name = super::quoted(&packed.trace.path.file_name().unwrap_or_default().to_string_lossy());
     let needs = if report.backend == Some("torch") { "PyTorch, but no" } else { "no GPU, Python," };
     let (size, values) =
         (ByteSize(report.bytes), if report.values == Values::Synthetic { ", on made-up values" } else { "" });

@@ -2,8 +2,7 @@
 //!
 //! `search` finds a run's incidents, with `origin` to follow a non-finite value back. The first rule in `findings` that
 //! fits an incident gives its typed facts, and `remarks` and `spikes` give those of the rest. With no incident, `learning`
-//! looks for why the run does not learn. Only then does `wording`
-//! make sentences.
+//! looks for why the run does not learn. Only then does `wording` make sentences.
 
 mod answer;
 mod evidence;
@@ -113,6 +112,7 @@ pub fn diagnose(run: &Run, question: &Question) -> Result<Diagnosis, Error> {
     let losses = || passes.clone().filter_map(|numbered| numbered.pass.loss);
     let mut notes = Vec::from_iter(Corruption::of(run).filter(|_| !is_unharmed).map(|it| it.note()));
     notes.extend(run.notes().into_iter().chain(unused.iter().map(wording::remarks::unused_declaration)));
+    notes.extend(question.memory_limit.and(chosen).map(|_| wording::remarks::UNUSED_MEMORY_LIMIT.to_owned()));
     notes.extend(doubts.iter().map(wording::learning::doubt));
     let may_go_on = incidents.iter().all(|it| it.severity < Severity::Fatal);
     Ok(Diagnosis {

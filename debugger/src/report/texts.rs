@@ -44,7 +44,8 @@ pub fn texts(rank: &Rank) -> Vec<Texts> {
     ];
     all.extend(of_whole.iter().flatten().flat_map(texts_of));
     let settings = rank.keyframes.iter().flat_map(|keyframe| &keyframe.settings);
-    all.extend(settings.map(|(name, value)| format!("{name}={value}")));
+    let is_changed = |&(name, value): &(_, _)| rank.environment.get(&format!("setting.{name}")) != Some(value);
+    all.extend(settings.filter(is_changed).map(|(name, value)| format!("{name}={value}")));
     all.extend(rank.events(EventId(0)..EventId(u64::MAX)).flat_map(|(_, event)| texts_of(&*event)).unique());
     vec![
         listed("Your source", frames(rank, false)),

@@ -73,6 +73,9 @@ pub fn unfinished(run: &Run) -> Option<String> {
     }
 }
 
+pub const UNUSED_MEMORY_LIMIT: &str = "This answer does not use the memory limit that you gave, since the run failed. \
+    `gradtape replay --memory-limit` says whether the run fits.";
+
 pub fn unused_declaration(place: &Harmless) -> String {
     format!("{place} is declared harmless, but no op ran at such a line or module.")
 }
