@@ -85,7 +85,7 @@ def test_the_replay_process_of_a_notebook_outlasts_an_interrupt_and_ends_quietly
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs a POSIX shell")
-@pytest.mark.parametrize("name", ["my run.tape", "$HOME `id`.tape", "it's \"new\".tape", "a|b>c*.tape", "größe.tape"])
+@pytest.mark.parametrize("name", ["my run.tape", "$HOME `id`.tape", 'it\'s "new".tape', "a|b>c*.tape", "größe.tape"])
 def test_a_command_that_is_offered_can_be_pasted_into_a_shell(name):
     shutil.copytree(TESTS.parent / "traces/nan.tape", name)
     offered = next(line for line in command("diagnose", name).stdout.splitlines() if "gradtape view" in line)
