@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Stats = tuple[int, int, int, int, float, float, float, float, int]
-"""Counts of NaN, Inf, -Inf and zeros; min, max, mean and RMS; the digest."""
+from gradtape._statistics import Stats
 
 _PREFIXES = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
 _FOLLOWED = {"bool", "u8", "i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64", "c64", "c128", "f8e4m3fn", "f8e5m2"}
@@ -28,6 +27,10 @@ def from_bytes(data: bytes, dtype: str, shape: tuple[int, ...]) -> NDArray[Any]:
 
     kinds = [*np.sctypeDict.values(), ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
     return np.frombuffer(data, next(it for it in kinds if dtype_name(np.dtype(it)) == dtype)).reshape(shape)
+
+
+def can_measure(dtype: Any) -> bool:
+    return not (dtype_name(dtype) or "c").startswith(("c", "f8"))
 
 
 def is_float(dtype: Any) -> bool:

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtape._arrays import _statistics
-from gradtape._arrays._memory import Memory, Stats, dtype_name
+from gradtape import _statistics
+from gradtape._arrays._memory import Memory, can_measure, dtype_name
 
 _OPS = _statistics.Namespace(
     lambda mask: jnp.sum(mask, dtype=jnp.int64),
@@ -83,14 +83,16 @@ class JaxMemory(Memory):
 
     def will_be_measured(self) -> None:
         """Asks its device at once, so that all of a call's outputs take one wait."""
-        is_fit = _statistics.can_measure(self.dtype)
+        is_fit = can_measure(self.dtype)
         if self._sums is None and not self._is_plain and self.bytes and is_fit and (array := self.pin()) is not None:
             with jax.enable_x64(True):
                 self._sums = _sums(array)
 
-    def statistics(self) -> Stats | None:
+    def statistics(self) -> _statistics.Stats | None:
         self.will_be_measured()
-        return self._sums and _statistics.finish(self._sums[0].tolist(), self._sums[1].tolist(), math.prod(self.shape))
+        return self._sums and _statistics.finish(
+            [self._sums[0].tolist()], [self._sums[1].tolist()], math.prod(self.shape)
+        )
 
     def on_host(self) -> Any:
         if self._values is not None or (array := self.pin()) is None:

@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
 
-from gradtape._arrays import _statistics
-from gradtape._arrays._memory import Memory, Stats, dtype_name
+from gradtape import _statistics
+from gradtape._arrays._memory import Memory, can_measure, dtype_name
 
 _OPS = _statistics.Namespace(
     lambda mask: tf.reduce_sum(tf.cast(mask, tf.int64)),
@@ -80,16 +80,18 @@ class DeviceMemory(Memory):
         super().__init__(np.dtype(tensor.dtype.as_numpy_dtype), tuple(tensor.shape))
         self.device = device_name(tensor.device)
         self._tensor: Any = (lambda: tensor) if holds else weakref.ref(tensor)
-        self._stats: Stats | None = None
+        self._stats: _statistics.Stats | None = None
 
     def pin(self) -> Any:
         return self._tensor()
 
-    def statistics(self) -> Stats | None:
-        is_fit = _statistics.can_measure(self.dtype)
+    def statistics(self) -> _statistics.Stats | None:
+        is_fit = can_measure(self.dtype)
         if self._stats is None and self.bytes and is_fit and (tensor := self.pin()) is not None:
             whole, figures = _sums(tensor.dtype)(tf.reshape(tensor, [-1]))
-            self._stats = _statistics.finish(whole.numpy().tolist(), figures.numpy().tolist(), math.prod(self.shape))
+            self._stats = _statistics.finish(
+                [whole.numpy().tolist()], [figures.numpy().tolist()], math.prod(self.shape)
+            )
         return self._stats
 
     def on_host(self) -> Any:

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
 
 from gradtape._native import Threads
 from gradtape._options import Opening, say
+from gradtape._statistics import Stats
 from gradtape._torch import (
     _collectives,
     _dispatch_keys,
@@ -143,7 +144,7 @@ class Bridge:
             with _tensors.own_work():
                 torch.accelerator.current_stream(torch.device(device)).synchronize()
 
-    def measure(self, storage: torch.UntypedStorage, *layout: Any) -> _statistics.Stats | None:
+    def measure(self, storage: torch.UntypedStorage, *layout: Any) -> Stats | None:
         with _tensors.own_work():
             return _statistics.by_torch(_tensors.view(storage, *layout)) if _can_read(storage) else None
 

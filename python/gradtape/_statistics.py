@@ -7,9 +7,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from gradtape._arrays._memory import Stats, dtype_name
+Stats = tuple[int, int, int, int, float, float, float, float, int]
+"""Counts of NaN, Inf, -Inf and zeros; min, max, mean and RMS; the digest."""
 
-CANONICAL_NAN = {"f64": 0x7FF8000000000000, "f32": 0x7FC00000, "bf16": 0x7FC0, "f16": 0x7E00}
+_CANONICAL_NAN = {
+    "f64": 0x7FF8000000000000,
+    "f32": 0x7FC00000,
+    "bf16": 0x7FC0,
+    "f16": 0x7E00,
+    "f8e4m3fn": 0x7F,
+    "f8e5m2": 0x7F,
+}
 _WORD = 0xFFFFFFFF
 
 
@@ -27,10 +35,6 @@ class Namespace(NamedTuple):
     max: Callable[[Any], Any]
 
 
-def can_measure(dtype: Any) -> bool:
-    return not (dtype_name(dtype) or "c").startswith(("c", "f8"))
-
-
 def _digest(ops: Namespace, words: Any, index: Any) -> Any:
     """Products and the sum wrap around in int64 just as they would unsigned."""
     key = ((index + 1) * 0x9E3779B1 + ops.shift(index, 32) * 0x7FEB352D) & _WORD
@@ -40,11 +44,11 @@ def _digest(ops: Namespace, words: Any, index: Any) -> Any:
     return ops.sum((mixed ^ ops.shift(mixed, 16)) * (key | 0x80000001))
 
 
-def sums(ops: Namespace, wide: Any, bits: Any, dtype: str, size: int) -> tuple[Any, Any]:
-    """Of a vector, given as float64 and as its bits in int64. Its elements take `size` bytes."""
-    is_nan, is_finite, index = wide != wide, abs(wide) < math.inf, ops.arange(bits)
-    if dtype in CANONICAL_NAN:
-        bits = ops.where(is_nan, bits * 0 + CANONICAL_NAN[dtype], bits)
+def sums(ops: Namespace, wide: Any, bits: Any, dtype: str, size: int, first: int = 0) -> tuple[Any, Any]:
+    """Of a vector from element `first` on, given as float64 and as its bits in int64. An element takes `size` bytes."""
+    is_nan, is_finite, index = wide != wide, abs(wide) < math.inf, ops.arange(bits) + first
+    if dtype in _CANONICAL_NAN:
+        bits = ops.where(is_nan, bits * 0 + _CANONICAL_NAN[dtype], bits)
     if size == 8:
         digest = _digest(ops, bits & _WORD, index * 2) + _digest(ops, ops.shift(bits, 32) & _WORD, index * 2 + 1)
     else:
@@ -61,9 +65,13 @@ def sums(ops: Namespace, wide: Any, bits: Any, dtype: str, size: int) -> tuple[A
     return ops.stack([*counts, digest]), ops.stack([low, high, peak, ops.sum(scaled), ops.sum(scaled * scaled)])
 
 
-def finish(whole: Sequence[int], figures: Sequence[float], elements: int) -> Stats:
-    (nan, pos_inf, neg_inf, zeros, digest), (low, high, peak, total, squares) = whole, figures
+def finish(wholes: Sequence[Sequence[int]], figures: Sequence[Sequence[float]], elements: int) -> Stats:
+    """From the sums of each part of a vector."""
+    nan, pos_inf, neg_inf, zeros, digest = map(sum, zip(*wholes, strict=True))
     if not (count := elements - nan - pos_inf - neg_inf):
         return nan, pos_inf, neg_inf, zeros, 0.0, 0.0, 0.0, 0.0, digest % 2**64
-    mean, rms = total / count * peak, math.sqrt(squares / count) * peak
-    return nan, pos_inf, neg_inf, zeros, low + 0.0, high + 0.0, mean, rms, digest % 2**64
+    lows, highs, peaks, totals, squares = zip(*figures, strict=True)
+    peak = max(peaks) or 1.0
+    mean = sum(part * (own / peak) for part, own in zip(totals, peaks, strict=True)) / count * peak
+    rms = math.sqrt(sum(part * (own / peak) ** 2 for part, own in zip(squares, peaks, strict=True)) / count) * peak
+    return nan, pos_inf, neg_inf, zeros, min(lows) + 0.0, max(highs) + 0.0, mean, rms, digest % 2**64
