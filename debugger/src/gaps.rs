@@ -37,6 +37,9 @@ impl Run {
                     self.attempt.checked_sub(1).map(|before| format!("; the run before it is --attempt {before}"));
                 format!("{path} holds no op, so there is nothing to judge{}", earlier.unwrap_or_default())
             }
+            None if self.ranks.iter().any(|rank| rank.end.is_none()) => {
+                format!("{path} holds no op. The program has only just begun, or was killed before any was written")
+            }
             None => format!(
                 "{path} holds no op, so there is nothing to judge. Either the program ran none, or it ran in a \
                  Python that does not have gradtape installed"

@@ -12,7 +12,8 @@ def main() -> None:
     if sys.platform == "win32":
         # Windows cannot replace a process. Ctrl-C reaches the program too, and is its to act on.
         signal.signal(signal.SIGINT, lambda *_: None)
-        os._exit(subprocess.call(command, env=variables))
+        # The status of a crash has its top bit set, and `_exit` takes a signed number.
+        os._exit((subprocess.call(command, env=variables) + 2**31) % 2**32 - 2**31)
     os.execve(program, command, variables)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import chunks
 import gradtape
 from commands import COMMAND, ask, command, python, recorded, script
 from support import assert_replays, train
@@ -92,6 +93,14 @@ def test_a_run_that_recorded_no_op_cannot_answer_even_after_one_that_did():
         assert command(verb).returncode == 2
     assert "holds no op" in command("diagnose").stderr
     assert ask("diagnose", "--attempt", 0)["verdict"] == "healthy"
+
+
+def test_a_run_that_was_killed_at_its_first_op_is_not_said_to_lack_gradtape():
+    recorded(train)
+    header, records = next(it for it in chunks.read(chunks.pack("run.tape")) if it[0]["stream"] == chunks.SUMMARY)
+    Path("cut.tape").write_bytes(chunks.write(header, records[:1]))
+    done = command("diagnose", "cut.tape")
+    assert done.returncode == 2 and "was killed before any was written" in done.stderr, done.stderr
 
 
 def test_nothing_that_exists_is_overwritten():

@@ -4,7 +4,8 @@ import re
 import subprocess
 from pathlib import Path
 
-from wine import EXECUTABLE, INSTALLED, PYTHON, ask, run
+import pytest
+from wine import EXECUTABLE, INSTALLED, PYTHON, ask, run, start
 
 import commands as linux
 from guide import GUIDE, ROOT, examples_in, is_shown
@@ -53,7 +54,7 @@ def test_a_program_with_spawned_workers_is_one_attempt_and_keeps_its_results():
     assert made["reproduced"] and "pytest" not in made["markdown"]
 
 
-def test_a_block_is_recorded_and_a_crash_is_told():
+def test_a_block_is_recorded():
     script = linux.script("""
         import os, torch, gradtape
 
@@ -62,9 +63,16 @@ def test_a_block_is_recorded_and_a_crash_is_told():
         print(gradtape.open("ein lauf ä.tape").info()["ops"], flush=True)
     """)
     assert run(PYTHON / "python.exe", script)[0] == "6\n"
-    crash = linux.script("import faulthandler, torch\ntorch.ones(3).sum()\nfaulthandler._sigabrt()", "crash.py")
-    run(INSTALLED, "record", crash, status=3)
-    assert ask("diagnose")["verdict"] == "error"
+
+
+@pytest.mark.parametrize(("crash", "signal"), [("_sigabrt", "SIGABRT"), ("_read_null", "SIGSEGV")])
+def test_a_crash_is_told_with_its_last_op_and_keeps_its_status(crash, signal):
+    script = linux.script(f"import faulthandler, torch\ntorch.ones(3).sum()\nfaulthandler.{crash}()")
+    with start(PYTHON / "python.exe", script) as unwatched:
+        unwatched.communicate()
+    run(INSTALLED, "record", script, status=unwatched.returncode)
+    found = ask("diagnose")
+    assert (found["mechanism"], found["op"]) == ("crash", "aten.sum.default") and signal in found["explanation"], found
 
 
 def test_the_guides_commands_give_the_output_that_it_shows():
