@@ -19,6 +19,7 @@ from commands import ask, diagnosed, line_of, recorded
 from gradtape._arrays import _step
 from gradtape._jax._calls import Call
 from gradtape._jax._memory import JaxMemory
+from gradtape._jax._spares import Spares
 from guide import GUIDE, assert_is_true
 
 X = np.random.default_rng(0).uniform(1, 2, size=(5, 8, 4)).astype("float32")
@@ -244,3 +245,15 @@ def test_a_version_without_a_hook_is_said_so_and_runs_unharmed(monkeypatch, caps
         found = train()
     [message] = capsys.readouterr().err.splitlines()
     assert f"does not know jax {jax.__version__}" in message and np.array_equal(found, expected)
+
+
+def test_a_copy_of_donated_state_lends_its_memory_only_once_every_view_of_it_is_gone():
+    spares = Spares()
+    copy = spares.copy_of(jnp.ones((4, 8), jnp.bfloat16))
+    row, address = copy[1], copy.ctypes.data
+    del copy
+    other = spares.copy_of(jnp.zeros((4, 8), jnp.bfloat16))
+    assert row.all() and not other.any()
+    del row
+    assert spares.copy_of(jnp.zeros(16, jnp.float32)).ctypes.data == address
+    assert [spares.copy_of(it).tolist() for it in (jnp.zeros((0, 3)), jnp.bool_(True))] == [[], True]

@@ -22,6 +22,7 @@ from gradtape._arrays._value import Value
 from gradtape._jax import _interpreter, _nnx, _places, _waiting
 from gradtape._jax._memory import JaxMemory, has_room_for, squares
 from gradtape._jax._program import Program
+from gradtape._jax._spares import Spares
 from gradtape._options import as_text
 from gradtape._patching import Function, wrapped
 
@@ -56,6 +57,7 @@ class Calls:
     def __init__(self, session: "Session") -> None:
         self._session = session
         self._interrupt = _waiting.Interrupt()
+        self._spares = Spares()
         self._programs = weakref.WeakKeyDictionary[Any, tuple[Program, dict[Any, Region]]]()
 
     @staticmethod
@@ -109,13 +111,14 @@ class Calls:
         self._preserve({memory: value for memory, value in donated.items() if isinstance(memory, JaxMemory)})
         return call
 
-    @staticmethod
-    def _preserve(donated: dict[JaxMemory, Any]) -> None:
+    def _preserve(self, donated: dict[JaxMemory, Any]) -> None:
         on_device = any(memory.device for memory in donated) and has_room_for(
             list(donated), next(iter(donated.values()))
         )
         for memory in donated:
-            memory.preserve(on_device=on_device)
+            memory.preserve(self._spares, on_device=on_device)
+        if donated:
+            self._spares.free()
 
     def _failed(self, opened: Open, call: Call, error: Exception) -> None:
         if is_out_of_memory(message := as_text(str(error))):
@@ -191,3 +194,4 @@ class Calls:
         for cache in (pjit._cpp_pjit_cache_fun_only, pjit._cpp_pjit_cache_explicit_attributes):
             cache.clear()
         undo.callback(self._programs.clear)
+        undo.callback(self._spares.close)

@@ -11,6 +11,7 @@ import numpy as np
 
 from gradtape import _statistics
 from gradtape._arrays._memory import Memory, can_measure, dtype_name
+from gradtape._jax._spares import Spares
 
 _OPS = _statistics.Namespace(
     lambda mask: jnp.sum(mask, dtype=jnp.int64),
@@ -101,12 +102,12 @@ class JaxMemory(Memory):
             return array
         return np.array(array, order="C") if array.is_fully_addressable else None
 
-    def preserve(self, *, on_device: bool) -> None:
+    def preserve(self, spares: Spares, *, on_device: bool) -> None:
         """The program is about to donate the array."""
         if (array := self.pin()) is None or self._values is not None:
             return
         if on_device or jax.dtypes.issubdtype(self.dtype, jax.dtypes.extended):
             copy = _copied(array)
             self._array = lambda: copy
-        else:
-            self._values = self.on_host()
+        elif array.is_fully_addressable:
+            self._values = spares.copy_of(array)
