@@ -64,7 +64,8 @@ def test_a_module_or_any_command_and_a_script_as_windows_saves_it(program):
     Path("my größe/train.py").write_bytes(source.replace("\n", "\r\n").encode("utf-8-sig"))
     done = command("record", "-o", "my runs/één.tape", "--stop-on-harm", *program)
     assert (done.returncode, done.stdout) == (1, "0\n1\n")
-    assert 'gradtape replay "my runs/één.tape"' in done.stderr
+    quote = '"' if sys.platform == "win32" else "'"
+    assert f"gradtape replay {quote}my runs/één.tape{quote}" in done.stderr
     answer = ask("diagnose", "my runs/één.tape")
     assert (answer["step"], answer["line"]) == (2, 9)
     assert answer["source"].endswith("# größe")
