@@ -9,7 +9,6 @@ from gradtape._torch import _tensors, _threads
 # Bounds the temporaries, which take some 70 bytes a value.
 _VALUES_AT_A_TIME = 1 << 20
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_NAMES = {dtype: name for name, dtype in _tensors.DTYPES.items()}
 _OPS = Namespace(
     torch.sum,
     lambda like: torch.arange(len(like), device=like.device),
@@ -25,7 +24,7 @@ _OPS = Namespace(
 def _measure_part(values: torch.Tensor, first: int) -> tuple[torch.Tensor, torch.Tensor]:
     # Apple's GPUs have no float64.
     wide, size = values.to(torch.float32 if values.is_mps else torch.float64), values.element_size()
-    return sums(_OPS, wide, values.view(_BITS[size]).long(), _NAMES.get(values.dtype, ""), size, first)
+    return sums(_OPS, wide, values.view(_BITS[size]).long(), _tensors.DTYPE_NAMES.get(values.dtype, ""), size, first)
 
 
 def by_torch(tensor: torch.Tensor) -> Stats:

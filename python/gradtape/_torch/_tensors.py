@@ -32,6 +32,7 @@ DTYPES = {
     "c64": torch.complex64,
     "c128": torch.complex128,
 }
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def is_capturing() -> bool:
@@ -160,5 +161,5 @@ def describe_meta(tensor: torch.Tensor) -> tuple[str, list[int], list[int], int]
     with torch._C.DisableTorchFunction():
         if not tensor.is_meta or tensor.layout != torch.strided or tensor.is_nested:
             return None
-        name = next((name for name, dtype in DTYPES.items() if dtype == tensor.dtype), "")
+        name = DTYPE_NAMES.get(tensor.dtype, "")
         return name, list(tensor.shape), list(tensor.stride()), int(tensor.storage_offset()) * tensor.itemsize
