@@ -12,6 +12,7 @@
 pub mod format;
 mod harmless;
 mod home;
+mod lock;
 pub mod pool;
 pub mod read;
 pub mod record;

@@ -5,7 +5,7 @@ use super::records::Records;
 use super::skipped::Reason;
 use super::{Regions, Steps};
 use crate::format::*;
-use parking_lot::Mutex;
+use crate::lock::Mutex;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::mpsc::sync_channel;

@@ -2,7 +2,7 @@
 
 use super::OpenError;
 use crate::format::chunk::Header;
-use parking_lot::Mutex;
+use crate::lock::Mutex;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::PathBuf;

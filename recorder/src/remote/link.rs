@@ -6,8 +6,8 @@ use super::listing::Listing;
 use super::protocol::{Key, Listed, Payload, Request};
 use super::ssh::Ssh;
 use crate::format::chunk::Header;
+use crate::lock::Mutex;
 use crate::read::{Chunk, Elsewhere, OpenError, Source, Trace};
-use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 use std::collections::BTreeMap;
 use std::io;
@@ -53,7 +53,8 @@ impl Link {
             return Ok(link);
         }
         let line = Mutex::new(Line { ssh: Ssh::connect(&address.host)?, listing: Listing::default(), damaged: None });
-        let cache = Cache::open(address).map_err(|cause| OpenError::Io { path: std::env::temp_dir(), cause })?.into();
+        let cache =
+            Mutex::new(Cache::open(address).map_err(|cause| OpenError::Io { path: std::env::temp_dir(), cause })?);
         let link = Arc::new(Link { address: address.clone(), line, cache, why_dropped: OnceLock::new() });
         LINKS.lock().push(Arc::downgrade(&link));
         Ok(link)

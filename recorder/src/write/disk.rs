@@ -9,7 +9,7 @@ use super::retention::{Kind, SegmentId};
 use crate::format::Stream;
 use crate::format::folders::rank_number;
 use crate::format::status::StatusFile;
-use parking_lot::MutexGuard;
+use std::sync::PoisonError;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, SystemTime};
 use std::{fs, io};
@@ -161,25 +161,27 @@ impl Disk {
         loop {
             if Instant::now() >= next_flush {
                 next_flush = Instant::now() + FLUSH_PERIOD;
-                MutexGuard::unlocked(&mut state, || self.look_around(shared))?;
+                drop(state);
+                self.look_around(shared)?;
+                state = shared.state.lock();
                 state.seal_through(Stream::Summary);
             }
             if let Some((chunk, segment)) = state.sealed.pop_front() {
                 let is_last = state.sealed.is_empty();
-                MutexGuard::unlocked(&mut state, || {
-                    self.write(&chunk, segment, shared)?;
-                    if is_last && chunk.stream == Stream::Summary {
-                        self.sync_failures(shared);
-                    }
-                    io::Result::Ok(())
-                })?;
+                drop(state);
+                self.write(&chunk, segment, shared)?;
+                if is_last && chunk.stream == Stream::Summary {
+                    self.sync_failures(shared);
+                }
+                state = shared.state.lock();
                 state.chunk_is_written(chunk);
                 shared.progress.notify_all();
             } else if state.closing {
                 drop(state);
                 return self.finish_events(shared).map(|()| self.sync_failures(shared));
             } else {
-                shared.work.wait_until(&mut state, next_flush);
+                let patience = next_flush.saturating_duration_since(Instant::now());
+                (state, _) = shared.work.wait_timeout(state, patience).unwrap_or_else(PoisonError::into_inner);
             }
         }
     }

@@ -56,8 +56,9 @@ pub fn watch_exit_status(folder: RankFolder, after: impl FnOnce() + Send + 'stat
 
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 fn at_exit(action: AtExit) -> bool {
+    use crate::lock::Mutex;
     use std::ffi::{c_int, c_void};
-    static ACTION: parking_lot::Mutex<Option<AtExit>> = parking_lot::Mutex::new(None);
+    static ACTION: Mutex<Option<AtExit>> = Mutex::new(None);
     unsafe extern "C" {
         safe fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
     }

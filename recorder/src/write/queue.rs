@@ -3,10 +3,10 @@
 use super::files::{CHUNK_BYTES, RawChunk};
 use super::retention::{Kind, Retention, SegmentId};
 use crate::format::Stream;
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use crate::lock::Mutex;
 use std::collections::VecDeque;
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Condvar, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 pub(super) const QUEUE_BYTES: usize = 24 << 20;
@@ -79,17 +79,20 @@ pub(super) struct Shared {
 
 impl Shared {
     /// Seals the streams up to `last`, and waits until no more than `allowed` bytes are left to write.
-    pub fn drain(&self, state: &mut MutexGuard<'_, State>, last: Stream, allowed: usize) {
+    pub fn drain<'a>(&self, mut state: MutexGuard<'a, State>, last: Stream, allowed: usize) -> MutexGuard<'a, State> {
         state.seal_through(last);
         self.work.notify_one();
         // Waits are counted, and not timed, so that a suspended job does not take its disk for dead.
         let mut idle_seconds = 0;
         while state.unwritten_bytes > allowed && self.failure.get().is_none() {
-            let is_idle = self.progress.wait_for(state, Duration::from_secs(1)).timed_out();
-            idle_seconds = if is_idle { idle_seconds + 1 } else { 0 };
+            let wait;
+            (state, wait) =
+                self.progress.wait_timeout(state, Duration::from_secs(1)).unwrap_or_else(PoisonError::into_inner);
+            idle_seconds = if wait.timed_out() { idle_seconds + 1 } else { 0 };
             if idle_seconds == DISK_PATIENCE_SECONDS {
                 self.failure.get_or_init(|| format!("the disk took no data for {idle_seconds} s"));
             }
         }
+        state
     }
 }

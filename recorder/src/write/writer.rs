@@ -7,12 +7,12 @@ use super::retention::{Kind, Retention};
 use super::{Priority, RankFolder, Share};
 use crate::format::status::StatusFile;
 use crate::format::{Census, End, Record, Stream, Summary};
-use parking_lot::{Condvar, Mutex};
+use crate::lock::Mutex;
 use rmp_serde::encode;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Condvar, OnceLock};
 use std::{io, thread};
 
 /// How full a rank's share of the trace is.
@@ -86,7 +86,7 @@ impl Writer {
         if self.failure().is_none() {
             let mut state = self.shared.state.lock();
             if kind_of(stream) == Kind::Values && state.retention.values_are_full() {
-                self.shared.drain(&mut state, Stream::Keyframes, QUEUE_BYTES);
+                state = self.shared.drain(state, Stream::Keyframes, QUEUE_BYTES);
                 let blocks = &state.open[Stream::Blocks as usize];
                 let first_block = blocks.first + u64::from(blocks.count);
                 state.retention.begin_values(first_block);
@@ -103,7 +103,7 @@ impl Writer {
                 self.has_fed_a_segment = retention.fed_bytes() >= retention.share.segment_bytes();
             }
             if open.bytes.len() >= CHUNK_BYTES || state.unwritten_bytes > QUEUE_BYTES {
-                self.shared.drain(&mut state, stream, QUEUE_BYTES);
+                drop(self.shared.drain(state, stream, QUEUE_BYTES));
             }
         }
         id
@@ -116,7 +116,7 @@ impl Writer {
 
     /// Returns once all records so far would outlive a kill.
     pub fn flush(&self) {
-        self.shared.drain(&mut self.shared.state.lock(), Stream::Summary, 0);
+        drop(self.shared.drain(self.shared.state.lock(), Stream::Summary, 0));
     }
 
     /// Marks the rank as closed. Returns why that, or something before it, could not be written.
@@ -135,7 +135,7 @@ impl Writer {
         let (first, mut state) = (self.next_id(Stream::Events), self.shared.state.lock());
         self.has_fed_a_segment = false;
         if self.shared.failure.get().is_none() {
-            self.shared.drain(&mut state, Stream::Summary, QUEUE_BYTES);
+            state = self.shared.drain(state, Stream::Summary, QUEUE_BYTES);
             state.retention.begin_events(first);
             if let Some(bytes) = census.and_then(|census| rmp_serde::to_vec_named(census).ok()) {
                 state.enqueue(RawChunk { stream: Stream::Censuses, first, count: 1, bytes });
@@ -200,6 +200,6 @@ impl Drop for Writer {
         let mut state = self.shared.state.lock();
         // The extra byte stands for the work on the last segment.
         (state.closing, state.unwritten_bytes) = (true, state.unwritten_bytes + 1);
-        self.shared.drain(&mut state, Stream::Summary, 0);
+        drop(self.shared.drain(state, Stream::Summary, 0));
     }
 }

@@ -3,10 +3,11 @@
 //! The handler is set below any language's runtime, so Python still shows the signal as free, and a trainer that wants
 //! it for preemption takes it over.
 
+use crate::lock::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 static ARRIVED: AtomicU64 = AtomicU64::new(0);
-static LISTENERS: parking_lot::Mutex<usize> = parking_lot::Mutex::new(0);
+static LISTENERS: Mutex<usize> = Mutex::new(0);
 
 #[cfg(unix)]
 fn listen(is_on: bool) {
