@@ -49,6 +49,16 @@ def test_a_bad_batch_is_listed_with_its_rows_and_replays(shuffled):
     assert "gradtape replay run.tape --step 25" in text
 
 
+def test_the_batch_of_a_spike_leaves_out_what_the_model_only_acted_on():
+    def loss(model, _, step):
+        for _ in range(5):
+            model(torch.randn(1, 4)).argmax().item()
+        return (model(torch.randn(32, 4) * (50 if step == 25 else 1)) - 1).square().mean()
+
+    [spike] = recorded(lambda: train(loss, steps=30, model=nn.Linear(4, 1), optimizer=slow_sgd)).diagnose()["spikes"]
+    assert [it["tensor"] for it in spike["batch"]] == ["f32[32, 4]"]
+
+
 def test_a_spike_of_the_gradient_alone_is_placed_in_backward():
     class Steep(nn.Module):
         offset = 1.0

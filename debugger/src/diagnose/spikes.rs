@@ -4,7 +4,7 @@ use super::origin::{outlier, rows};
 use crate::replay::{keyframe_holding, stored_element};
 use crate::{Node, Place, Run};
 use gradtape_kernels::Layout;
-use gradtape_ops::Dependence;
+use gradtape_ops::{Dependence, Special};
 use gradtape_recorder::format::{self, EventId, NameId, Phase, Summary, Tensor};
 use gradtape_recorder::read::{NumberedPass, Rank};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -128,6 +128,18 @@ fn as_batch(reader: &Node, tensor: &Tensor, first: EventId, growths: &[(Node, f6
     })
 }
 
+/// The storages that backward depends on. A pass may have other forward ops too, such as an agent's as it acts.
+fn behind_backward(rank: &Rank, events: Range<EventId>) -> FxHashSet<EventId> {
+    let mut storages = FxHashSet::default();
+    for node in Node::all_in(rank, events).rev() {
+        let is_backward = node.phase() == Phase::Backward || node.traits().is(Special::SeedGradient);
+        if is_backward || node.outputs.iter().any(|it| storages.contains(&it.tensor.storage)) {
+            storages.extend(node.inputs.iter().map(|it| it.tensor.storage));
+        }
+    }
+    storages
+}
+
 /// Each with the op that reads it, and its place among that op's inputs.
 fn batch<'r>(
     rank: &'r Rank,
@@ -142,6 +154,7 @@ fn batch<'r>(
         let first = indices.iter().take(MOST_ROWS as usize).map(|&index| index as f64);
         Some(Rows::Picked(first.collect(), (indices.len() as u64).saturating_sub(MOST_ROWS)))
     };
+    let trained_on = behind_backward(rank, events.clone());
     let in_graph = Node::all_in(rank, events.clone()).filter(|node| node.node);
     for node in in_graph.filter(|node| node.phase() == Phase::Forward) {
         for (at, tensor) in
@@ -149,6 +162,7 @@ fn batch<'r>(
         {
             if tensor.label.is_none()
                 && tensor.layout.numel() > 1
+                && (trained_on.is_empty() || trained_on.contains(&tensor.storage))
                 && seen.insert(tensor.storage)
                 && let Some(found) = as_batch(&node, tensor, events.start, growths)
             {
