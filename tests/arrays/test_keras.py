@@ -95,6 +95,37 @@ def test_the_script_of_a_convolution_overflows_too(options):
     assert exported_script("run.tape", "--values").startswith(f"AssertionError: {answer['op']} gave Inf")
 
 
+def test_a_nan_in_the_data_is_not_blamed_on_what_a_max_pooling_makes_of_it():
+    def program():
+        keras.utils.set_random_seed(0)
+        layers = [keras.layers.Conv2D(8, 3), keras.layers.MaxPooling2D(), keras.layers.Conv2D(8, 3)]
+        layers += [keras.layers.MaxPooling2D(), keras.layers.Flatten(), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input((28, 28, 1)), *layers])
+        model.compile("sgd", "mse")
+        x = np.ones((64, 28, 28, 1), "float32")
+        x[:, :12] = np.nan
+        model.fit(x, np.zeros(64), batch_size=64, verbose=0)
+
+    assert diagnosed(program)["mechanism"] == "bad_input"
+    assert ask("replay")["reproduced"]
+
+
+def test_neither_an_embedding_nor_a_dropout_mask_is_taken_for_the_batch():
+    class Positions(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.table, self.dropout = keras.layers.Embedding(8, 3), keras.layers.Dropout(0.1)
+
+        def call(self, x, training=False):
+            return x + keras.ops.sqrt(self.dropout(self.table(keras.ops.arange(4)), training=training))
+
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((3,), batch_size=4), Positions()])
+    model.compile("sgd", "mse")
+    answer = diagnosed(lambda: model.fit(X, X, batch_size=4, verbose=0))
+    assert "sqrt" in answer["op"].lower() and answer["rows"] is None, answer
+
+
 @pytest.mark.parametrize("method", ["predict", "evaluate"])
 def test_a_nan_outside_training_is_found(method):
     model, _ = fitted()

@@ -49,6 +49,9 @@ def reduced(ops: Ops, name: str, x: Value, axes: Sequence[int], out: Value | Non
     axes = sorted(axis % len(x.shape) for axis in axes)
     if not axes:
         return ops.clone(x, out=out)
+    # Some kernels pass over a NaN, and give their starting value where there is nothing else.
+    if name in ("amax", "amin") and out is not None and np.isnan(x.array).any() and not np.isnan(out.array).any():
+        x = ops.nan_to_num(x, float(out.array.min() if name == "amax" else out.array.max()), math.inf, -math.inf)
     if name != "prod":
         return ops.part(name, x, axes, keep, *[x.dtype] * (name == "sum"), out=out)
     rest = [axis for axis in range(len(x.shape)) if axis not in axes]

@@ -40,6 +40,10 @@ def _put(x: Any, index: Any, source: Any, accumulate: bool) -> Any:
     return result.reshape(x.shape)
 
 
+def _without_nans(x: Any, stand_in: float, *_infinities: float) -> Any:
+    return np.where(np.isnan(x), stand_in, x)
+
+
 def _reducing(reduce: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, dim, keepdim, *_: reduce(x, tuple(dim), keepdims=keepdim)
 
@@ -83,6 +87,7 @@ PARTS = {
     "trunc_div": _part("div.Tensor_mode self other rounding_mode", pointwise=True),
     "where": _part("where.self condition self other", np.where, pointwise=True),
     "cast": _part("_to_copy.default self dtype", lambda x, dtype: x.astype(dtype), pointwise=True),
+    "nan_to_num": _part("nan_to_num.default self nan posinf neginf", _without_nans, pointwise=True),
     "clone": _part("clone.default self", np.copy, pointwise=True),
     "full": _part("full.default size fill_value dtype", np.full),
     "elu": _part("elu.default self alpha scale", pointwise=True),

@@ -172,9 +172,6 @@ def _average_pool_gradient(op: Kernel, out: Value, _: Value, gradient: Value) ->
 
 
 def _max_pool(op: Kernel, out: Value, x: Value) -> None:
-    # The CPU's kernel passes over a NaN.
-    if np.isnan(x.array).any() and not np.isnan(out.array).any():
-        x = op.ops.where(op.ops.ne(x, x), op.ops.constant(out.array.min(), x), x)
     _windows(op, x).reduced(op.ops, "amax", x, out)
 
 

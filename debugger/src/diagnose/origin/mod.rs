@@ -7,5 +7,6 @@ mod garbage;
 pub mod outlier;
 pub mod reason;
 pub mod rows;
+mod stand_in;
 pub mod trend;
 pub mod walk;

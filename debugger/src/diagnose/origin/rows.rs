@@ -6,9 +6,9 @@
 use super::cause::Cause;
 use crate::replay::stored_element;
 use crate::{Node, Place};
-use gradtape_kernels::{Dims, Layout};
+use gradtape_kernels::{DType, Dims, Layout};
 use gradtape_ops::{Along, Dependence};
-use gradtape_recorder::format::{Argument, EventId, Input, Phase, Tensor};
+use gradtape_recorder::format::{Argument, EventId, Input, Phase, Role, Tensor};
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::inputs_of;
 use itertools::Itertools;
@@ -239,6 +239,10 @@ impl Search {
             place: node.place(),
         };
         if node.traits().rows == Some(Dependence::Picked) {
+            // The rows of an embedding are no samples.
+            if node.label(&node.inputs.first()?.tensor).is_some_and(|label| label.role == Role::Parameter) {
+                return None;
+            }
             let source = looked_up(node, region).and_then(|region| self.through_input(node, 0, &region, depth));
             return Some(source.map_or_else(here, |source| Rows {
                 batch_row: region.single(0).filter(|_| layout.shape[0] > 1),
@@ -251,7 +255,8 @@ impl Search {
             .collect();
         if inputs_of(node, written).next().is_none() {
             let is_data = node.def().is_observation() || (node.def().random && node.site_facts().module.is_none());
-            return is_data.then(here);
+            // A mask, as of dropout, has no values that could have been too large.
+            return (is_data && layout.dtype != DType::Bool).then(here);
         }
         inputs.sort_by_key(|&index| Some(index) != first);
         inputs

@@ -220,6 +220,11 @@ impl<'r> Walker<'r> {
                         }
                     }
                 }
+                if begins && let Some((replacer, tensor)) = super::stand_in::behind(&node) {
+                    let found = self.sources(&tensor, Kind::Nan, replacer.id);
+                    sources.extend(found.into_iter().map(|source| (source, Link::Carries)));
+                    converts = true;
+                }
                 let is_own = (begins && !converts) || sources.is_empty();
                 is_own.then_some(if is_given { Source::Constant } else { Source::Computed })
             }
