@@ -166,6 +166,22 @@ def test_the_variables_of_nnx_have_their_names_and_its_metric_gives_the_loss():
     )
 
 
+def test_a_loss_that_is_computed_again_for_the_metrics_is_known_by_its_name():
+    @jax.jit
+    def step(weights, x):
+        kernel = weights["kernel"] - 0.01 * jax.grad(loss_of)(weights, x)["kernel"]
+        return {"kernel": kernel}, {"accuracy": x.mean(), "loss": loss_of(weights, x)}
+
+    def program():
+        weights = {"kernel": jnp.ones((4, 2))}
+        for x in X:
+            weights, metrics = step(weights, x)
+            losses.append(float(metrics["loss"]))
+
+    losses = []
+    assert [it.passes[-1].loss for it in recorded(program).steps[:5]] == pytest.approx(losses)
+
+
 def test_a_callback_may_use_jax():
     def doubled(x):
         return np.asarray(jnp.asarray(x) * 2)

@@ -177,7 +177,7 @@ class Program:
                 node.forward = primals.get(place.calls)
 
     def _find_loss(self, variables: Sequence[Any]) -> int | None:
-        """The last number that is computed under the derivative, if it is an output."""
+        """The last number that is computed under the derivative, if it is an output. Or else the output `loss`."""
         order = {node: at for at, node in enumerate(self._nodes)}
         numbers = (
             at for at, it in enumerate(variables) if getattr(it.aval, "shape", None) == () and is_float(it.aval.dtype)
@@ -188,4 +188,13 @@ class Program:
             for at, node in nodes.items()
             if node.phase == FORWARD and self._places.get(node, Place()).is_differentiated
         ]
-        return max(own, key=lambda at: order[nodes[at]], default=None)
+        named = (at for at, node in nodes.items() if self._is_loss_computed_again(at) and node.phase == FORWARD)
+        return max(own, key=lambda at: order[nodes[at]], default=next(named, None))
+
+    def _is_loss_computed_again(self, output: int) -> bool:
+        """One that reads a number which the call was given may be a running mean."""
+        port = self.graph.outputs[output]
+        if not self.graph.has_backward or port.path[-1:] != ("loss",):
+            return False
+        totals = {it.node for it in self.graph.inputs if it.kind == port.kind}
+        return totals.isdisjoint(ancestors([port.node], lambda _: True))
