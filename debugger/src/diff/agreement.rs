@@ -53,7 +53,8 @@ impl Judge {
     }
 
     pub fn same_number(&self, a: f64, b: f64) -> bool {
-        a.to_bits() == b.to_bits() || self.share.is_some_and(|share| (a - b).abs() <= share * a.abs().max(b.abs()))
+        let is_close = |share: f64| (a - b).is_finite() && (a - b).abs() <= share * a.abs().max(b.abs());
+        a.to_bits() == b.to_bits() || self.share.is_some_and(is_close)
     }
 
     /// Results without statistics cannot be told apart.
@@ -91,5 +92,17 @@ impl Judge {
             return Some(0);
         }
         a.outputs.iter().zip(&b.outputs).position(|(left, right)| !self.same_result([a, b], [left, right]))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_infinity_is_close_only_to_itself() {
+        let (judge, inf) = (Judge::new(Some(Tolerance::Share(0.01))), f64::INFINITY);
+        let pairs = [(-inf, -inf), (1.0, 1.001), (-inf, -1e9), (inf, -inf)];
+        assert_eq!(pairs.map(|(a, b)| judge.same_number(a, b)), [true, true, false, false]);
     }
 }
