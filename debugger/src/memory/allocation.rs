@@ -46,8 +46,6 @@ pub struct Allocation {
     pub device: Device,
     /// As requested. Its block may be larger.
     pub bytes: u64,
-    /// Of its block, where the trace has the allocator's steps.
-    pub address: Option<u64>,
     pub born: EventId,
     pub freed: Option<EventId>,
     /// The op that made it, or that first met it.

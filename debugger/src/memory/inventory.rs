@@ -194,7 +194,7 @@ impl<'r> Inventory<'r> {
                 }
                 Event::Resize { storage, bytes } => {
                     if let Some(old) = self.free(storage, id, &mut visit) {
-                        self.known.insert(storage, Allocation { bytes, freed: None, address: None, ..old });
+                        self.known.insert(storage, Allocation { bytes, freed: None, ..old });
                         self.count(storage, id, &mut visit);
                     }
                 }
@@ -249,9 +249,6 @@ impl<'r> Inventory<'r> {
     fn lay_out(&mut self, step: &AllocatorEvent, owner: EventId) -> Option<EventId> {
         if step.action == AllocatorAction::Refused {
             return None;
-        }
-        if let (AllocatorAction::BlockAlloc, Some(allocation)) = (step.action, self.known.get_mut(&owner)) {
-            allocation.address = Some(step.address);
         }
         self.pools.entry(step.device).or_default().apply(step, owner).map(|block| block.owner)
     }
