@@ -86,8 +86,9 @@ impl Trial {
     #[track_caller]
     fn assert_transient(&self, clean: &Trial, seed: u64) {
         let judgement = self.judge();
-        let expected = (Verdict::Transient, Some(self.flipped_op(clean).id.0));
-        assert_eq!((judgement.verdict, judgement.suspect_id), expected, "seed {seed}: {judgement:#?}");
+        let expected = (Verdict::Transient, Some(self.flipped_op(clean).id));
+        let suspect = judgement.suspect.as_ref().map(|place| place.event);
+        assert_eq!((judgement.verdict, suspect), expected, "seed {seed}: {judgement:#?}");
     }
 }
 

@@ -40,8 +40,6 @@ pub struct Judgement {
     pub verdict: Verdict,
     /// The op that the verdict is about.
     pub suspect: Option<Place>,
-    #[serde(skip)]
-    pub suspect_id: Option<u64>,
     pub suspect_device: Option<String>,
     /// For a kernel, the Python that avoids it.
     pub switch: Option<&'static str>,
@@ -69,7 +67,11 @@ fn device_of(trials: &[Trial]) -> &str {
 
 fn judged(verdict: Verdict, suspect: Option<Place>, evidence: impl IntoIterator<Item = String>) -> Judgement {
     let evidence = evidence.into_iter().collect();
-    Judgement { verdict, suspect, suspect_id: None, suspect_device: None, switch: None, evidence }
+    Judgement { verdict, suspect, suspect_device: None, switch: None, evidence }
+}
+
+fn of_op(verdict: Verdict, node: &Node, device: &str, evidence: impl IntoIterator<Item = String>) -> Judgement {
+    Judgement { suspect_device: Some(device.to_owned()), ..judged(verdict, Some(node.place()), evidence) }
 }
 
 fn recorded_device<'r>(node: &Node<'r>) -> &'r str {
@@ -183,13 +185,11 @@ impl Case<'_> {
         };
         let mut evidence = vec![format!("In the recording, on {origin}, it gave {}.", recorded.text(replayed))];
         evidence.extend(all.iter().map(|each| each.text(&recorded)).chain([reason.to_owned()]));
-        let place = node.place();
-        let later = self.failure.as_ref().filter(|it| verdict != Verdict::Undetermined && it.step > place.step);
+        let later = self.failure.as_ref().filter(|it| verdict != Verdict::Undetermined && it.step > node.step());
         evidence.extend(
             later.map(|it| format!("The run's failure at step {} came after this, and may follow from it.", it.step)),
         );
-        let (suspect_id, suspect_device) = (Some(node.id.0), Some(device.to_owned()));
-        Some(Judgement { suspect_id, suspect_device, ..judged(verdict, Some(place), evidence) })
+        Some(of_op(verdict, &node, device, evidence))
     }
 
     fn tallies(&self) -> impl Iterator<Item = String> {
@@ -237,8 +237,7 @@ impl Case<'_> {
     fn by_recheck(&self) -> Option<Judgement> {
         let node = failed_rechecks(self.rank).next()?.node;
         let text = "The recording ran this op more than once, and the results differed.".to_owned();
-        let (suspect_id, suspect_device) = (Some(node.id.0), Some(recorded_device(&node).to_owned()));
-        Some(Judgement { suspect_id, suspect_device, ..judged(Verdict::Transient, Some(node.place()), [text]) })
+        Some(of_op(Verdict::Transient, &node, recorded_device(&node), [text]))
     }
 
     /// The recording has run failing compiled code again itself.
@@ -247,9 +246,8 @@ impl Case<'_> {
         call.run_again()?.repeat.as_ref().filter(|repeat| !repeat.recurs && !repeat.has_other_draws)?;
         let text = "The recording ran this compiled code again at once, on the same device, inputs and random draws. It \
             stayed finite, and so did its ops one by one.";
-        let (suspect_id, suspect_device) = (Some(call.id.0), Some(recorded_device(&call).to_owned()));
         let evidence = [text.to_owned()].into_iter().chain(self.tallies());
-        Some(Judgement { suspect_id, suspect_device, ..judged(Verdict::Transient, Some(call.place()), evidence) })
+        Some(of_op(Verdict::Transient, &call, recorded_device(&call), evidence))
     }
 
     /// No replay that should give the recorded bits gave others, and no device always fails.
