@@ -4,7 +4,7 @@ use super::array::{Array, narrow};
 use crate::Node;
 use crate::node::{DROPOUT_RATES, dense_bytes, written_input};
 use gradtape_kernels::Layout;
-use gradtape_recorder::format::{Arg, Op};
+use gradtape_recorder::format::{Arg, Names, Op};
 use std::ops::Range;
 
 /// Something about an op that has a size.
@@ -26,7 +26,7 @@ pub(super) struct Piece<'r> {
 }
 
 /// Where the value that begins at a token ends.
-pub(super) fn end_of_value(tokens: &[Arg], mut at: usize) -> usize {
+fn end_of_value(tokens: &[Arg], mut at: usize) -> usize {
     let mut pending = 1u64;
     while let (true, Some(token)) = (pending > 0, tokens.get(at)) {
         pending += match token {
@@ -39,18 +39,29 @@ pub(super) fn end_of_value(tokens: &[Arg], mut at: usize) -> usize {
     at
 }
 
+/// Each argument's parameter, and where its value lies among the op's tokens.
+pub(super) fn argument_spans<'n>(op: &Op, names: &'n Names) -> Vec<(&'n str, Range<usize>)> {
+    let mut parameters = names.site_op(op.site).into_iter().flat_map(|def| &def.parameters);
+    let (mut spans, mut at) = (Vec::new(), 0);
+    while let Some(&token) = op.args.get(at) {
+        let (name, start) = match token {
+            Arg::Keyword(name) => (names.text(name), at + 1),
+            _ => (parameters.next().map(String::as_str), at),
+        };
+        at = end_of_value(&op.args, start);
+        spans.push((name.unwrap_or(""), start..at));
+    }
+    spans
+}
+
 impl<'r> Piece<'r> {
     /// A dropout mask inside the op would fit no cut, so the piece must fail without it.
     pub fn new(node: Node<'r>, values: Vec<Option<Array>>) -> Piece<'r> {
-        let (mut op, mut at, mut positional) = ((*node).clone(), 0, node.def().parameters.iter());
-        while at < op.args.len() && node.has_hidden_dropout() {
-            let keyword = if let Arg::Keyword(name) = op.args[at] { node.rank.names.text(name) } else { None };
-            let name = keyword.or_else(|| positional.next().map(String::as_str));
-            at += usize::from(keyword.is_some());
-            if let Some(rate) = op.args.get_mut(at).filter(|_| name.is_some_and(|name| DROPOUT_RATES.contains(&name))) {
-                *rate = Arg::Float(0.0);
+        let mut op = (*node).clone();
+        for (name, span) in argument_spans(&op, &node.rank.names) {
+            if DROPOUT_RATES.contains(&name) && node.has_hidden_dropout() {
+                op.args[span].fill(Arg::Float(0.0));
             }
-            at = end_of_value(&op.args, at);
         }
         Piece { node, op, values }
     }

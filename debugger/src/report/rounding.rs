@@ -1,7 +1,7 @@
 //! Keeping a run's numbers out of a report. The statistics of a small tensor are its values, and a digest can be
 //! matched against guesses.
 
-use super::piece::end_of_value;
+use super::piece::argument_spans;
 use crate::words::{SHARED_DIGITS, nearest, round_up, to_digits};
 use gradtape_kernels::{DType, Stats};
 use gradtape_recorder::format::{Arg, Names, Op, Pass};
@@ -47,15 +47,9 @@ fn round_number(token: &mut Arg, digits: u32, is_operand: bool) {
 
 /// The Python numbers that an op was given or returned, which may be data too.
 pub(super) fn round_numbers(op: &mut Op, names: &Names) {
-    let mut parameters = names.site_op(op.site).into_iter().flat_map(|def| &def.parameters);
-    let mut at = 0;
-    while let Some(&token) = op.args.get(at) {
-        let keyword = if let Arg::Keyword(name) = token { Some(names.text(name)) } else { None };
-        let name = keyword.unwrap_or_else(|| parameters.next().map(String::as_str));
-        let start = at + usize::from(keyword.is_some());
-        at = end_of_value(&op.args, start);
-        let is_operand = name.is_some_and(|name| OPERANDS.contains(&name));
-        op.args[start..at].iter_mut().for_each(|token| round_number(token, ARGUMENT_DIGITS, is_operand));
+    for (name, span) in argument_spans(op, names) {
+        let is_operand = OPERANDS.contains(&name);
+        op.args[span].iter_mut().for_each(|token| round_number(token, ARGUMENT_DIGITS, is_operand));
     }
     op.result.iter_mut().for_each(|result| round_number(result, SHARED_DIGITS, true));
 }
