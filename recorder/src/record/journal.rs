@@ -153,10 +153,10 @@ impl Journal {
         match &record {
             Summary::Sighting(Sighting { op, .. }) => self.writer.hold(op.0..op.0 + 1, Priority::Wanted),
             Summary::Spike(_) => self.hold_from(now, Priority::Notable),
+            // It counts only if the trace breaks off, and the run may well shrug it off.
+            Summary::Harm(harm) if harm.kind == HarmKind::Suspected => {}
             Summary::Harm(harm) if harm.kind.is_certain() => self.hold_failure(harm.origin.unwrap_or(harm.op)),
-            Summary::Harm(harm) if harm.kind != HarmKind::Suspected => {
-                self.hold_from(harm.origin.unwrap_or(harm.op), Priority::Failure);
-            }
+            Summary::Harm(harm) => self.hold_from(harm.origin.unwrap_or(harm.op), Priority::Failure),
             Summary::Skip(skip) if skip.streak == Skip::STALLED => self.hold_failure(skip.op),
             Summary::Mismatch { .. } => self.hold_failure(now),
             Summary::Exit(_) => self.hold_from(now, Priority::Failure),
@@ -187,5 +187,25 @@ impl Journal {
             self.writer.hold(earlier..event + 1, priority);
         }
         self.check_space();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::write::{Launch, RankFolder};
+    use gradtape_kernels::{DType, Layout};
+
+    #[test]
+    fn a_suspected_harm_is_not_the_first_failure() {
+        let folder = tempfile::tempdir().unwrap();
+        let writer = Writer::create(&RankFolder::claim(folder.path(), &Launch::default()).unwrap()).unwrap();
+        let mut journal = Journal::new(writer, &Options::default());
+        let has_failed = [HarmKind::Suspected, HarmKind::Loss].map(|kind| {
+            let value = Tensor::unplaced(Layout::contiguous(DType::F32, &[1]));
+            journal.summarise(Summary::Harm(Harm { kind, op: EventId(0), site: NameId(0), value, origin: None }));
+            journal.first_failure().is_some()
+        });
+        assert_eq!(has_failed, [false, true]);
     }
 }
