@@ -7,6 +7,8 @@ pub(crate) const MAGIC: [u8; 8] = *b"\x89GTAPE\r\n";
 pub const HEADER_BYTES: usize = 64;
 /// The most that a chunk may hold, compressed or not. A reader allocates no more on a header's word.
 pub(crate) const MAX_CHUNK_BYTES: u32 = 64 << 20;
+/// A reader refuses a chunk with a longer list, since an item of one byte may take hundreds once it is decoded.
+pub(crate) const LONGEST_LIST: u64 = 1 << 19;
 /// The chunk has no payload, and says that rotation deleted its records.
 pub(crate) const CODEC_ROTATED: u8 = 0;
 pub(crate) const CODEC_ZSTD: u8 = 1;

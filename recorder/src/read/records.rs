@@ -2,12 +2,11 @@
 
 use super::skipped::{Reason, Skipped};
 use crate::format::Record;
+use crate::format::chunk::LONGEST_LIST;
 use crate::secrets::blanked;
 use std::sync::{Arc, OnceLock};
 
 const NIL: u8 = 0xc0;
-/// An item of one byte may take hundreds once it is decoded.
-const LONGEST_LIST: u64 = 1 << 19;
 
 #[derive(Default)]
 pub(super) struct Records {

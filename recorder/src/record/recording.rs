@@ -5,6 +5,7 @@ use super::event::{Event, Note};
 use super::measure::{InFlight, Measure};
 use super::pipeline::Pipeline;
 use super::{Call, Closed, Handle, Host, OpNumber, Operand, Optimizing, Options, Route, Running};
+use crate::format::chunk::LONGEST_LIST;
 use crate::format::{self, Access, AllocatorEvent, EventId, Label, Name, NameId, Names, Raised, Role, Summary};
 use crate::write::Writer;
 use gradtape_kernels::Layout;
@@ -485,9 +486,11 @@ impl Recording {
         self.note(Note::Optimizing(what));
     }
 
-    /// A data loader has given a batch.
+    /// A data loader has given a batch. One with more rows than a record can list is left out.
     pub fn samples(&mut self, storages: Vec<Handle>, indices: Vec<u64>) {
-        self.note(Note::Samples { storages, indices });
+        if indices.len() as u64 <= LONGEST_LIST {
+            self.note(Note::Samples { storages, indices });
+        }
     }
 
     /// Compiled code has checked its own gradients, and may have left the update out for this `bad` value. Tell of it
@@ -500,5 +503,28 @@ impl Recording {
     pub fn optimizer_stepped(&mut self, optimizer: u32, skipped: Option<Operand>, host: &mut dyn Host) {
         self.send(Event::OptimizerStepped { optimizer, skipped }, host);
         self.update_is_flagged = false;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::read::Trace;
+    use crate::record::testing::Memory;
+    use crate::write::{Launch, RankFolder};
+
+    #[test]
+    fn a_batch_too_large_to_list_leaves_the_other_events_readable() {
+        let folder = tempfile::tempdir().unwrap();
+        let writer = Writer::create(&RankFolder::claim(folder.path(), &Launch::default()).unwrap()).unwrap();
+        let mut recording = Recording::new(writer, Options::default());
+        let batch = recording.new_storage(4, None);
+        for rows in [LONGEST_LIST, LONGEST_LIST + 1] {
+            recording.samples(vec![batch], vec![0; rows as usize]);
+        }
+        recording.close(None, &mut Memory::default());
+        let rank = Trace::open(folder.path()).unwrap().ranks(0).pop().unwrap();
+        assert_eq!(rank.events(EventId(0)..rank.end_event()).count(), 2);
+        assert_eq!(rank.gaps(), []);
     }
 }
