@@ -12,6 +12,8 @@ pub(crate) const LONGEST_LIST: u64 = 1 << 19;
 /// The chunk has no payload, and says that rotation deleted its records.
 pub(crate) const CODEC_ROTATED: u8 = 0;
 pub(crate) const CODEC_ZSTD: u8 = 1;
+/// In a payload, a record that a report has left out.
+pub(crate) const NIL: u8 = 0xc0;
 const CHECKED_BYTES: usize = HEADER_BYTES - 8;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

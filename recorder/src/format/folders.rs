@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 
 const ATTEMPT_PREFIX: &str = "attempt-";
 const RANK_PREFIX: &str = "rank-";
+/// In a rank's folder, the last word that was added once its writer was dead.
+pub const POSTSCRIPT: &str = "summary.postscript.chunks";
 
 pub fn attempt_number(folder_name: &std::ffi::OsStr) -> Option<u32> {
     folder_name.to_str()?.strip_prefix(ATTEMPT_PREFIX)?.parse().ok()

@@ -2,11 +2,9 @@
 
 use super::skipped::{Reason, Skipped};
 use crate::format::Record;
-use crate::format::chunk::LONGEST_LIST;
+use crate::format::chunk::{LONGEST_LIST, NIL};
 use crate::secrets::blanked;
 use std::sync::{Arc, OnceLock};
-
-const NIL: u8 = 0xc0;
 
 #[derive(Default)]
 pub(super) struct Records {

@@ -2,9 +2,8 @@
 //!
 //! What their diagnoses rest on is never deleted. A failure's values go after all ordinary ops, and the rest goes first.
 
-use super::postscript::POSTSCRIPT;
 use super::{Priority, RankFolder};
-use crate::format::folders::attempt_number;
+use crate::format::folders::{POSTSCRIPT, attempt_number};
 use crate::format::status::Status;
 use std::collections::BTreeMap;
 use std::fs;

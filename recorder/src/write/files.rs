@@ -33,6 +33,17 @@ pub(super) struct RawChunk {
     pub bytes: Vec<u8>,
 }
 
+impl RawChunk {
+    pub fn empty(stream: Stream, first: u64) -> RawChunk {
+        RawChunk { stream, first, count: 0, bytes: Vec::new() }
+    }
+
+    /// The id that its next record would get.
+    pub fn end(&self) -> u64 {
+        self.first + u64::from(self.count)
+    }
+}
+
 /// Makes the chunks of one rank.
 pub(super) struct Encoder {
     attempt: u32,
@@ -49,6 +60,11 @@ impl Encoder {
         records.set_parameter(CParameter::WindowLog(RECORD_WINDOW_LOG))?;
         let run = RandomState::new().hash_one(std::time::SystemTime::now());
         Ok(Encoder { attempt, rank, run, records, blocks: Compressor::new(BLOCK_LEVEL)?, compressed: Vec::new() })
+    }
+
+    /// Its chunks then belong with those that another has made.
+    pub fn of_run(self, run: u64) -> Encoder {
+        Encoder { run, ..self }
     }
 
     /// The header and the payload.

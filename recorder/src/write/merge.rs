@@ -25,7 +25,7 @@ pub(super) fn merged(segment: &[u8], encoder: &mut Encoder) -> io::Result<Option
         return Ok(None);
     }
     let mut file: Vec<u8> = others.into_iter().flat_map(|(_, chunk)| chunk).copied().collect();
-    let mut open = RawChunk { stream: Stream::Events, first: events[0].0.first, count: 0, bytes: Vec::new() };
+    let mut open = RawChunk::empty(Stream::Events, events[0].0.first);
     for (index, (header, chunk)) in events.iter().enumerate() {
         open.bytes.extend(zstd::bulk::decompress(&chunk[HEADER_BYTES..], header.raw_bytes as usize)?);
         open.count += header.count;

@@ -1,13 +1,13 @@
 //! One rank as a single file, with only some of its records.
 
 use super::files::{CHUNK_BYTES, Encoder, RawChunk};
+use crate::format::chunk::NIL;
 use crate::format::{End, Event, EventId, Record, Stream, Summary};
 use std::io::{self, Write};
 
 const CHUNK_RECORDS: u32 = 1 << 16;
 /// A shorter gap costs less as records that say nothing than as a new chunk.
 const LONGEST_FILLED_GAP: u64 = 4096;
-const NIL: u8 = 0xc0;
 /// Nearer ids are written as distances, which repeat from step to step.
 const NEAR_EVENTS: u64 = 1 << 14;
 const LEVEL: i32 = 12;
@@ -22,18 +22,16 @@ pub struct Pack<W> {
 
 impl<W: Write> Pack<W> {
     pub fn new(file: W, attempt: u32, rank: u32) -> io::Result<Pack<W>> {
-        let open = Stream::ALL.map(|stream| RawChunk { stream, first: 0, count: 0, bytes: Vec::new() });
+        let open = Stream::ALL.map(|stream| RawChunk::empty(stream, 0));
         Ok(Pack { file, encoder: Encoder::new(attempt, rank, LEVEL)?, open, dropped: Vec::new() })
     }
 
     pub fn next_id(&self, stream: Stream) -> u64 {
-        let open = &self.open[stream as usize];
-        open.first + u64::from(open.count)
+        self.open[stream as usize].end()
     }
 
     fn seal(&mut self, stream: Stream, next: u64) -> io::Result<()> {
-        let fresh = RawChunk { stream, first: next, count: 0, bytes: Vec::new() };
-        let chunk = std::mem::replace(&mut self.open[stream as usize], fresh);
+        let chunk = std::mem::replace(&mut self.open[stream as usize], RawChunk::empty(stream, next));
         if chunk.count > 0 {
             let (header, payload) = self.encoder.encode(&chunk)?;
             self.file.write_all(&header)?;

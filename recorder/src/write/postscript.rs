@@ -1,36 +1,22 @@
 //! Adding a last word to the summary of a rank whose writer is dead.
 
 use super::RankFolder;
-use crate::format::chunk::{CODEC_ZSTD, Header, checksum};
-use crate::format::folders::rank_path;
-use crate::format::{Exit, Stream, Summary, VERSION};
+use super::files::{Encoder, RECORD_LEVEL, RawChunk};
+use crate::format::folders::{POSTSCRIPT, rank_path};
+use crate::format::{Encoded, Exit, Stream, Summary};
 use crate::read::{Rank, Trace};
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 
-pub(super) const POSTSCRIPT: &str = "summary.postscript.chunks";
-
 /// It goes in a file of its own, since the others may end in half a chunk. A rank can have only one.
 pub fn add_postscript(trace: &Path, rank: &Rank, record: &Summary) -> io::Result<()> {
-    let raw = rmp_serde::to_vec_named(crate::secrets::blanked(record).as_deref().unwrap_or(record))
-        .map_err(io::Error::other)?;
-    let payload = zstd::bulk::compress(&raw, 0)?;
-    let header = Header {
-        version: VERSION,
-        stream: Stream::Summary as u8,
-        codec: CODEC_ZSTD,
-        attempt: rank.attempt,
-        rank: rank.number,
-        count: 1,
-        run: rank.run,
-        first: rank.summary_end(),
-        raw_bytes: raw.len() as u32,
-        stored_bytes: payload.len() as u32,
-        payload_checksum: checksum(&payload),
-    };
+    let mut chunk = RawChunk { count: 1, ..RawChunk::empty(Stream::Summary, rank.summary_end()) };
+    crate::secrets::blanked(record).as_deref().unwrap_or(record).encode(&mut chunk.bytes).map_err(io::Error::other)?;
+    let mut encoder = Encoder::new(rank.attempt, rank.number, RECORD_LEVEL)?.of_run(rank.run);
+    let (header, payload) = encoder.encode(&chunk)?;
     let path = rank_path(trace, rank.attempt, rank.number).join(POSTSCRIPT);
-    File::create_new(path)?.write_all(&[&header.encode()[..], &payload].concat())
+    File::create_new(path)?.write_all(&[&header[..], payload].concat())
 }
 
 type AtExit = Box<dyn FnOnce(i32) + Send>;

@@ -61,7 +61,7 @@ impl State {
             if open.count > 0 {
                 let bulky = matches!(stream, Stream::Events | Stream::Blocks);
                 let bytes = if bulky { self.spare.pop().unwrap_or_default() } else { Vec::new() };
-                let next = RawChunk { stream, first: open.first + u64::from(open.count), count: 0, bytes };
+                let next = RawChunk { stream, first: open.end(), count: 0, bytes };
                 let chunk = std::mem::replace(open, next);
                 self.enqueue(chunk);
             }

@@ -44,7 +44,7 @@ impl Writer {
         let (disk, status) = (Disk::new(folder, share.ranks == 1)?, StatusFile::create(&folder.path)?);
         let shared = Arc::new(Shared {
             state: Mutex::new(State {
-                open: Stream::ALL.map(|stream| RawChunk { stream, first: 0, count: 0, bytes: Vec::new() }),
+                open: Stream::ALL.map(|stream| RawChunk::empty(stream, 0)),
                 sealed: VecDeque::new(),
                 unwritten_bytes: 0,
                 spare: Vec::new(),
@@ -87,8 +87,7 @@ impl Writer {
             let mut state = self.shared.state.lock();
             if kind_of(stream) == Kind::Values && state.retention.values_are_full() {
                 state = self.shared.drain(state, Stream::Keyframes, QUEUE_BYTES);
-                let blocks = &state.open[Stream::Blocks as usize];
-                let first_block = blocks.first + u64::from(blocks.count);
+                let first_block = state.open[Stream::Blocks as usize].end();
                 state.retention.begin_values(first_block);
             }
             let State { open, retention, .. } = &mut *state;
