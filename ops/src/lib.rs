@@ -1,7 +1,7 @@
 //! All that gradtape knows of an op, in one row for each.
 //!
-//! [`Traits`] is a row, and `table.rs` has the rows. Each framework has a module that maps its own names to them, as
-//! [`aten`] does for PyTorch and the engine. No other code looks into an op's name.
+//! [`Traits`] is a row, and `table.rs` has the rows. [`aten`] maps the names of PyTorch and the engine to them, and
+//! other frameworks' ops are lowered to those. No other code looks into an op's name.
 //!
 //! This crate is internal to gradtape, and has no stable interface.
 

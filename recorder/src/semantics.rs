@@ -151,20 +151,11 @@ pub fn inputs_of<'a>(op: &'a Op, output: &'a Output) -> impl Iterator<Item = (us
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::format::{Access, Effect, EventId, Tensor};
+    use crate::format::{Access, Effect, Tensor};
     use gradtape_kernels::DType;
 
     fn tensor(size: u64) -> Tensor {
-        let layout = Layout::contiguous(DType::F32, &[size]);
-        Tensor {
-            storage: EventId(0),
-            writer: None,
-            layout,
-            device: None,
-            label: None,
-            conjugated: false,
-            negated: false,
-        }
+        Tensor::unplaced(Layout::contiguous(DType::F32, &[size]))
     }
 
     fn counts([nan, pos_inf, neg_inf]: [u64; 3]) -> Option<Stats> {

@@ -104,7 +104,7 @@ pub struct Start {
     pub unix_seconds: f64,
     /// The release that wrote the trace.
     pub gradtape: String,
-    /// `torch` or `engine`.
+    /// `torch`, `engine`, `tensorflow` or `jax`.
     pub source: String,
     pub digest_version: u32,
     pub world_size: u32,

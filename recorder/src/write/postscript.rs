@@ -45,6 +45,7 @@ fn at_exit(action: AtExit) -> bool {
     use crate::lock::Mutex;
     use std::ffi::{c_int, c_void};
     static ACTION: Mutex<Option<AtExit>> = Mutex::new(None);
+    // SAFETY: this is glibc's signature. It only keeps the handler, and hands it the argument unread.
     unsafe extern "C" {
         safe fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
     }

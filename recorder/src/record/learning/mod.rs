@@ -81,7 +81,7 @@ impl Learning {
             Optimizing::Holds(holder, all) => {
                 all.iter().for_each(|(view, rate)| self.parameters.hold(view, holder, *rate, storages));
             }
-            Optimizing::Clears(site) => self.parameters.will_clear(Some(site)),
+            Optimizing::Clears(site) => self.parameters.will_clear(site),
             Optimizing::Stepped { holder, site, learning_rate } => {
                 if let Some(own) = self.holders.get_mut(holder as usize) {
                     (own.step, own.steps) = (Some(site), own.steps + 1);

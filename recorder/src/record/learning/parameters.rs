@@ -50,11 +50,11 @@ pub struct Table {
     clearing: Option<NameId>,
 }
 
-/// Storages.
 fn name_of(label: Option<NameId>, journal: &Journal) -> Option<&str> {
     Some(journal.names().label(label?)?.name.as_str()).filter(|name| !name.is_empty())
 }
 
+/// Storages.
 impl Table {
     pub fn add(&mut self, storage: Handle) {
         self.storages.set(storage, Links::default());
@@ -129,8 +129,8 @@ impl Table {
 
 /// Ops and gradients.
 impl Table {
-    pub fn will_clear(&mut self, site: Option<NameId>) {
-        self.clearing = site;
+    pub fn will_clear(&mut self, site: NameId) {
+        self.clearing = Some(site);
     }
 
     pub fn backward_begins(&mut self) {

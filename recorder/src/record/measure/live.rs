@@ -220,6 +220,8 @@ impl Live {
         }
     }
 
+    /// Whether an op is about to overwrite what a keyframe may need.
+    ///
     /// That is once a step, at the first update of a parameter, and at any update by a number that is out of bounds.
     pub fn loses_old_values(&mut self, call: &Call) -> bool {
         // The first graph begins a window too, whether or not a model was called.
