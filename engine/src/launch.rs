@@ -11,7 +11,7 @@ pub type Exprs<'b> = SmallVec<[Expr<'b>; 8]>;
 /// From the inputs' elements to the results.
 pub type Formula<'f> = dyn for<'b> Fn(&'b Builder, &[Expr<'b>]) -> Exprs<'b> + 'f;
 
-fn overlaps(input: &Tensor, output: &Tensor) -> bool {
+pub fn overlaps(input: &Tensor, output: &Tensor) -> bool {
     let (a, b) = (input.layout().span(), output.layout().span());
     input.shares_memory(output) && a.start < b.end && b.start < a.end
 }

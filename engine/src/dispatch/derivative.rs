@@ -6,7 +6,7 @@ use crate::autograd::node::{Edge, Gradients, Node, Origin, Request, Work};
 use crate::autograd::saved::Saved;
 use crate::context::{Context, Link};
 use crate::error::{ensure, error};
-use crate::{Backward, Result, Tensor, no_grad, with_grad};
+use crate::{Backward, Result, Tensor, launch, no_grad, with_grad};
 use smallvec::SmallVec;
 use std::ops::Deref;
 
@@ -53,8 +53,8 @@ impl Derivative<'_> {
 pub struct Pending {
     /// For each tensor among the arguments, in order.
     inputs: SmallVec<[Option<Edge>; 2]>,
-    /// What `self` held, if the op overwrites it and a rule needs it.
-    earlier: Option<Tensor>,
+    /// The arguments that the op overwrites and a rule needs, each with a copy of what it held.
+    earlier: Vec<(Tensor, Tensor)>,
 }
 
 /// The parameter of each tensor among the arguments, in order.
@@ -69,23 +69,26 @@ impl Pending {
         if !context.grad || args.op.differentiable_results == 0 {
             return Ok(None);
         }
-        let mut pending = Pending { inputs: args.accesses().map(|(tensor, _)| tensor.edge()).collect(), earlier: None };
+        let inputs = args.accesses().map(|(tensor, _)| tensor.edge()).collect();
+        let mut pending = Pending { inputs, earlier: Vec::new() };
         let target = args.values[0].as_tensor().filter(|_| args.op.is_in_place);
         if pending.inputs.iter().all(Option::is_none) && !target.is_some_and(Tensor::base_requires_grad) {
             return Ok(None);
         }
         if let Some(target) = target {
             target.check_writable().map_err(|error| args.device.blame(error.within(args)))?;
-            if pending.rules(args).any(|rule| rule.needs_inputs.iter().any(|&at| pending.is_overwritten(args, at))) {
-                pending.earlier = Some(no_grad_copy(target)?);
+            let needed = Vec::from_iter(pending.rules(args).flat_map(|rule| &rule.needs_inputs));
+            for tensor in needed.into_iter().filter_map(|&at| args.values[at].as_tensor()) {
+                if (tensor.is(target) || launch::overlaps(tensor, target)) && pending.copy_of(tensor).is_none() {
+                    pending.earlier.push((tensor.clone(), no_grad_copy(tensor)?));
+                }
             }
         }
         Ok(Some(pending))
     }
 
-    fn is_overwritten(&self, args: &Args, parameter: usize) -> bool {
-        let target = args.values[0].as_tensor().filter(|_| args.op.is_in_place);
-        target.zip(args.values[parameter].as_tensor()).is_some_and(|(target, tensor)| target.is(tensor))
+    fn copy_of(&self, tensor: &Tensor) -> Option<&Tensor> {
+        self.earlier.iter().find(|(overwritten, _)| overwritten.is(tensor)).map(|(_, copy)| copy)
     }
 
     /// The rules for those inputs that need gradients.
@@ -104,8 +107,7 @@ impl Pending {
         let (mut saved, mut places) = (Vec::new(), Vec::new());
         for (input, (parameter, (tensor, _))) in parameters_of(&args).zip(args.accesses()).enumerate() {
             if self.rules(&args).any(|rule| rule.needs_inputs.contains(&parameter)) {
-                let earlier = self.earlier.as_ref().filter(|_| self.is_overwritten(&args, parameter));
-                saved.push((Origin::Input(input), Saved::new(earlier.unwrap_or(tensor))));
+                saved.push((Origin::Input(input), Saved::new(self.copy_of(tensor).unwrap_or(tensor))));
                 places.push(Origin::Input(input));
             }
         }

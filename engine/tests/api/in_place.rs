@@ -59,6 +59,21 @@ fn a_tensor_may_be_both_sides_of_a_write() -> Result<()> {
 }
 
 #[test]
+fn a_write_may_overwrite_a_view_that_its_derivative_needs() -> Result<()> {
+    check_gradients(|x| {
+        let y = x.copy()?;
+        y.mul_(y.select(0, 0)?)?;
+        y.div(4)
+    })?;
+    let x = vector(&[2.0, 3.0], &Device::cpu())?;
+    let y = x.copy()?;
+    y.mul_(y.detach()?)?;
+    y.sum()?.backward()?;
+    assert_eq!(grad_of(&x)?, [2.0, 3.0]);
+    Ok(())
+}
+
+#[test]
 fn overlapping_operands_are_read_before_they_are_written() -> Result<()> {
     let x = Tensor::arange(0, 4, DType::I64, &Device::cpu())?.view(&[2, 2])?;
     x.add_(x.t()?)?;
