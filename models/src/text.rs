@@ -108,8 +108,11 @@ impl Corpus {
     pub fn new(file: Option<&Path>, vocabulary: Vocabulary, device: &Device) -> Result<Corpus> {
         let tokens = vocabulary.encode(&file.map_or_else(generated, read)?).map_err(tokenizer_error)?;
         match file {
-            Some(file) if tokens.len() < 2 => Err(file_error(file, "there is too little text to learn from")),
-            _ => Ok(Corpus { vocabulary, tokens, device: device.clone() }),
+            _ if tokens.len() >= 2 => Ok(Corpus { vocabulary, tokens, device: device.clone() }),
+            Some(file) => Err(file_error(file, "there is too little text to learn from")),
+            None => {
+                Err(tokenizer_error("it has no tokens for the generated sentences; give a text with --data".into()))
+            }
         }
     }
 
@@ -143,6 +146,12 @@ impl Corpus {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_tokenizer_that_finds_no_tokens_is_refused() {
+        let empty = Tokenizer::new(tokenizers::models::bpe::BPE::default());
+        assert!(Corpus::new(None, Vocabulary::Learned(Box::new(empty)), &Device::cpu()).is_err());
+    }
 
     #[test]
     fn a_text_reads_the_same_however_it_was_saved() {
