@@ -2,8 +2,7 @@
 
 use crate::error::ensure;
 use crate::float8::Format;
-use crate::shape::{self, Shape};
-use crate::{DType, Device, Result, Tensor};
+use crate::{DType, Device, Result, Tensor, shape};
 use gradtape_kernels::{Builder, Class, Combine, Expr, Fold, Layout, Operand};
 use smallvec::SmallVec;
 
@@ -141,7 +140,7 @@ fn reduce(
         Ok(operand(input, shape::permuted(&layout, dims(false).chain(dims(true)))))
     };
     let sources = inputs.iter().copied().map(reordered).collect::<Result<SmallVec<[Operand; 4]>>>()?;
-    let kept: Shape = shape.iter().zip(folded).map(|(&size, &gone)| if gone { 1 } else { size }).collect();
+    let kept = shape::collapsed(&shape, folded);
     let outputs = folds.iter().map(|&(_, dtype)| Tensor::unwritten(&kept, dtype, device));
     let outputs = outputs.collect::<Result<SmallVec<[Tensor; 2]>>>()?;
     let targets: SmallVec<[_; 2]> = (folds.iter().zip(&outputs))

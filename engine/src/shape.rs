@@ -42,6 +42,21 @@ pub fn dim_mask(dims: &[i64], rank: usize) -> Result<SmallVec<[bool; 8]>> {
     Ok(listed)
 }
 
+/// The dimensions that a mask marks.
+pub fn marked_dims(mask: &[bool]) -> Shape {
+    (0..).zip(mask).filter(|(_, is_marked)| **is_marked).map(|(dim, _)| dim).collect()
+}
+
+/// The product of their sizes.
+pub fn marked_count(shape: &[i64], mask: &[bool]) -> i64 {
+    shape.iter().zip(mask).filter(|(_, is_marked)| **is_marked).map(|(size, _)| size).product()
+}
+
+/// `shape` with a size of 1 for each of them.
+pub fn collapsed(shape: &[i64], mask: &[bool]) -> Shape {
+    shape.iter().zip(mask).map(|(&size, &is_marked)| if is_marked { 1 } else { size }).collect()
+}
+
 pub fn is_contiguous(layout: &Layout) -> bool {
     let mut expected = 1;
     layout.numel() == 0

@@ -4,7 +4,7 @@ use super::promotion::wide;
 use super::reductions::{mean_over, squared_deviations};
 use crate::dispatch::{Args, Derivative, Op, Precision, Value, call, ops};
 use crate::error::ensure;
-use crate::shape::Shape;
+use crate::shape::{self, Shape};
 use crate::{Result, Tensor, launch};
 use gradtape_kernels::Fold;
 use gradtape_recorder::format::Access;
@@ -43,17 +43,11 @@ impl<'a> Norm<'a> {
     }
 
     fn shape_without(&self, dims: &[bool]) -> Shape {
-        self.input.shape().iter().zip(dims).map(|(&size, &is_gone)| if is_gone { 1 } else { size }).collect()
+        shape::collapsed(self.input.shape(), dims)
     }
 
     fn count(&self) -> f64 {
-        self.input
-            .shape()
-            .iter()
-            .zip(&self.averaged)
-            .filter(|(_, averaged)| **averaged)
-            .map(|(&size, _)| size as f64)
-            .product()
+        shape::marked_count(self.input.shape(), &self.averaged) as f64
     }
 
     /// A weight, a bias or a running statistic, made to broadcast with the input.
@@ -141,8 +135,7 @@ impl<'a> Norm<'a> {
         let mut output = match fixed {
             Some([mean, scale]) => x.sub(mean.view(&statistics)?)?.mul(scale.view(&statistics)?)?,
             None => {
-                let dims: Shape =
-                    (0..).zip(&self.averaged).filter(|(_, averaged)| **averaged).map(|(dim, _)| dim).collect();
+                let dims = shape::marked_dims(&self.averaged);
                 let centred = x.sub(x.mean_dims(&dims, true)?)?;
                 centred.mul(centred.pow(2)?.mean_dims(&dims, true)?.add(self.args.float("eps")?)?.rsqrt()?)?
             }

@@ -24,28 +24,24 @@ impl Folded {
         Ok(Folded { mask, shape: shape.into(), keeps_dims: args.flag("keepdim") })
     }
 
-    fn sizes(&self) -> impl Iterator<Item = (i64, bool)> {
-        self.shape.iter().copied().zip(self.mask.iter().copied())
-    }
-
     /// How many values make one result.
     pub fn count(&self) -> i64 {
-        self.sizes().filter(|&(_, is_folded)| is_folded).map(|(size, _)| size).product()
+        shape::marked_count(&self.shape, &self.mask)
     }
 
     pub fn dims(&self) -> Shape {
-        (0..self.mask.len() as i64).filter(|&dim| self.mask[dim as usize]).collect()
+        shape::marked_dims(&self.mask)
     }
 
     /// From a kernel's result to the op's.
     pub fn finish(&self, kept: &Tensor) -> Result<Tensor> {
-        let remaining = self.sizes().filter(|&(_, is_folded)| !is_folded).map(|(size, _)| size);
+        let remaining = self.shape.iter().zip(&self.mask).filter(|(_, is_folded)| !**is_folded).map(|(&size, _)| size);
         if self.keeps_dims { Ok(kept.clone()) } else { kept.view(&remaining.collect::<Shape>()) }
     }
 
     /// The reverse: something of the result's shape, made to broadcast with the input.
     pub fn restore(&self, result: &Tensor) -> Result<Tensor> {
-        let kept: Shape = self.sizes().map(|(size, is_folded)| if is_folded { 1 } else { size }).collect();
+        let kept = shape::collapsed(&self.shape, &self.mask);
         if self.keeps_dims || result.rank() == 0 { Ok(result.clone()) } else { result.reshape(&kept) }
     }
 
@@ -70,8 +66,7 @@ pub(super) fn fold_all(args: &Args, fold: Fold) -> Result<Tensor> {
 
 /// The mean over the marked dimensions, which stay with size 1.
 pub(super) fn mean_over(input: &Tensor, mask: &[bool], dtype: DType) -> Result<Tensor> {
-    let count: i64 =
-        input.shape().iter().zip(mask).filter(|(_, is_folded)| **is_folded).map(|(size, _)| size).product();
+    let count = shape::marked_count(input.shape(), mask);
     let sum = launch::total([input], mask, wide(dtype), |[x]| x.cast(class_of(dtype)))?;
     launch::compute([&sum], dtype, |[sum]| sum / count as f64)
 }
