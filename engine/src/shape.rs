@@ -141,6 +141,11 @@ pub fn reshaped(layout: &Layout, shape: &[i64]) -> Result<Option<Layout>> {
     Ok(Some(view))
 }
 
+/// The shape in which a vector of `size` broadcasts along one of `rank` dimensions.
+pub fn line(rank: usize, dim: usize, size: i64) -> Shape {
+    (0..rank).map(|at| if at == dim { size } else { 1 }).collect()
+}
+
 /// `shape` with another size along one dimension.
 pub fn with_size(shape: &[i64], dim: usize, size: i64) -> Shape {
     shape.iter().enumerate().map(|(at, &old)| if at == dim { size } else { old }).collect()

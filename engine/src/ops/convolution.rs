@@ -114,7 +114,7 @@ impl<'a> Convolution<'a> {
 
 /// A bias, made to broadcast with a tensor of shape `[batch, channels, ...]`.
 fn by_channel(bias: &Tensor, rank: usize) -> Result<Tensor> {
-    bias.reshape(&shape::with_size(&vec![1; rank], 1, bias.numel()))
+    bias.reshape(&shape::line(rank, 1, bias.numel()))
 }
 
 fn convolve(args: &Args) -> Result<Tensor> {

@@ -30,7 +30,7 @@ pub(super) fn spread(index: &Tensor, shape: &[i64], dim: usize) -> Result<Tensor
         ensure!(index.numel() == 1, "a scalar takes exactly one index");
         return index.view(&[]);
     }
-    let line = shape::with_size(&vec![1; shape.len()], dim, index.numel());
+    let line = shape::line(shape.len(), dim, index.numel());
     index.view(&line)?.expand(&shape::with_size(shape, dim, index.numel()))
 }
 

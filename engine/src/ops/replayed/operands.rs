@@ -52,7 +52,7 @@ impl Args {
         let line = Tensor::arange(0, length, DType::I64, &self.device)?;
         match tensor.numel() {
             0 => line.view(tensor.shape()),
-            _ => line.view(&crate::shape::with_size(&vec![1; tensor.rank()], dim, length)),
+            _ => line.view(&crate::shape::line(tensor.rank(), dim, length)),
         }
     }
 }

@@ -125,7 +125,7 @@ fn resample(args: &Args, method: Method, count: usize) -> Result<Tensor> {
         ensure!(image.shape()[dim] == old, "{name} must have size {old} along dimension {dim}");
         let mut terms = image.index_select(dim as i64, &args.indices(&read)?)?;
         if is_weighted {
-            let shape = shape::with_size(&vec![1; image.rank()], dim, weights.len() as i64);
+            let shape = shape::line(image.rank(), dim, weights.len() as i64);
             let singles: Vec<f32> = weights.iter().map(|&weight| weight as f32).collect();
             terms = terms.mul(match image.dtype() {
                 DType::F64 => Tensor::from_slice(&weights, &shape, &args.device)?,

@@ -14,10 +14,10 @@ fn pooled(args: &Args) -> Result<Shape> {
 
 /// A vector that broadcasts along the channels.
 fn by_channel(args: &Args, name: &str, if_absent: f64) -> Result<Tensor> {
-    let (input, ones) = (args.float_tensor("input")?, vec![1; pooled(args)?.len() + 1]);
+    let (input, rank) = (args.float_tensor("input")?, pooled(args)?.len() + 1);
     let vector =
         args.wide_optional(name)?.map_or_else(|| Tensor::full(&[1], if_absent, input.dtype(), &args.device), Ok)?;
-    vector.reshape(&shape::with_size(&ones, 1, vector.numel()))
+    vector.reshape(&shape::line(rank, 1, vector.numel()))
 }
 
 fn centred(args: &Args) -> Result<Tensor> {
