@@ -59,6 +59,12 @@ pub(super) fn range(args: &Args) -> Result<Tensor> {
     })
 }
 
+pub(super) fn identity(args: &Args, shape: [i64; 2]) -> Result<Tensor> {
+    launch::generate(&shape, args.dtype_or(DType::F32), &args.device, |builder| {
+        builder.coordinate(0).eq(builder.coordinate(1)).cast(Class::I64)
+    })
+}
+
 ops! {
     ZEROS = constant("zeros(size, *, dtype=None)", Some(0.0));
     ONES = constant("ones(size, *, dtype=None)", Some(1.0));
@@ -67,12 +73,7 @@ ops! {
     ONES_LIKE = like(constant("ones_like(self, *, dtype=None)", Some(1.0)));
     FULL_LIKE = like(constant("full_like(self, fill_value, *, dtype=None)", None));
     ARANGE = Op::new("arange.start_step(start, end, step=1, *, dtype=None)", range);
-
-    EYE = Op::new("eye(n, *, dtype=None)", |args| {
-        launch::generate(&[args.int("n")?; 2], args.dtype_or(DType::F32), &args.device, |builder| {
-            builder.coordinate(0).eq(builder.coordinate(1)).cast(Class::I64)
-        })
-    });
+    EYE = Op::new("eye(n, *, dtype=None)", |args| identity(args, [args.int("n")?; 2]));
 }
 
 methods! {

@@ -64,6 +64,11 @@ pub(super) fn fold_all(args: &Args, fold: Fold) -> Result<Tensor> {
     folded.finish(&kept)
 }
 
+pub(super) fn fold_running(args: &Args, fold: Fold) -> Result<Tensor> {
+    let (input, dtype) = typed_input(args)?;
+    launch::scan(fold, &input.to_dtype(dtype)?, args.dim_of("self")?)
+}
+
 /// The mean over the marked dimensions, which stay with size 1.
 pub(super) fn mean_over(input: &Tensor, mask: &[bool], dtype: DType) -> Result<Tensor> {
     let count = shape::marked_count(input.shape(), mask);
@@ -239,15 +244,12 @@ ops! {
         })
         .precision(Full);
 
-    CUMSUM = Op::new("cumsum(self, dim, *, dtype=None)", |args| {
-        let (input, dtype) = typed_input(args)?;
-        launch::scan(Fold::Sum, &input.to_dtype(dtype)?, args.dim_of("self")?)
-    })
-    .grad("self", "", |d| {
-        let dim = d.int("dim")?;
-        d.grad.flip(&[dim])?.cumsum(dim)?.flip(&[dim])
-    })
-    .precision(Full);
+    CUMSUM = Op::new("cumsum(self, dim, *, dtype=None)", |args| fold_running(args, Fold::Sum))
+        .grad("self", "", |d| {
+            let dim = d.int("dim")?;
+            d.grad.flip(&[dim])?.cumsum(dim)?.flip(&[dim])
+        })
+        .precision(Full);
 
     ANY = truth_test("any.dims(self, dim=None, keepdim=False)", Fold::Sum);
     ALL_TRUE = truth_test("all.dims(self, dim=None, keepdim=False)", Fold::Product);

@@ -2,7 +2,7 @@
 
 use crate::dispatch::{Args, Op, ops};
 use crate::error::ensure;
-use crate::ops::factories::{filled, like, range};
+use crate::ops::factories::{filled, identity, like, range};
 use crate::ops::promotion::wide;
 use crate::tensor::class_of;
 use crate::{DType, Result, Tensor, launch};
@@ -85,12 +85,7 @@ ops! {
     ARANGE = Op::new("arange(end, *, dtype=None)", range);
     LINSPACE = Op::new("linspace(start, end, steps, *, dtype=None)", evenly_spaced);
     LOGSPACE = Op::new("logspace(start, end, steps, base=10.0, *, dtype=None)", evenly_spaced);
-
-    EYE = Op::new("eye.m(n, m, *, dtype=None)", |args| {
-        launch::generate(&[args.int("n")?, args.int("m")?], args.dtype_or(DType::F32), &args.device, |builder| {
-            builder.coordinate(0).eq(builder.coordinate(1))
-        })
-    });
+    EYE = Op::new("eye.m(n, m, *, dtype=None)", |args| identity(args, [args.int("n")?, args.int("m")?]));
 
     ASSERT = Op::new("_assert_async(self)", assertion);
     ASSERT_WITH_MESSAGE = Op::new("_assert_async.msg(self, assert_msg)", assertion);

@@ -6,7 +6,9 @@ use crate::dispatch::{Args, Op, Value, apply, ops};
 use crate::error::ensure;
 use crate::ops::extremes::{AMAX, AMIN};
 use crate::ops::functions::sign;
-use crate::ops::reductions::{ALL_TRUE, Folded, MEAN_DIMS, STD, SUM_DIMS, VAR, VECTOR_NORM, fold_all, typed_input};
+use crate::ops::reductions::{
+    ALL_TRUE, Folded, MEAN_DIMS, STD, SUM_DIMS, VAR, VECTOR_NORM, fold_all, fold_running, typed_input,
+};
 use crate::{DType, Result, Tensor, launch};
 use gradtape_kernels::Fold;
 
@@ -172,11 +174,7 @@ ops! {
         args.input()?.diagonal(0, 0, 1)?.sum()
     });
 
-    CUMPROD = Op::new("cumprod(self, dim, *, dtype=None)", |args| {
-        let (input, dtype) = typed_input(args)?;
-        launch::scan(Fold::Product, &input.to_dtype(dtype)?, args.dim_of("self")?)
-    });
-
+    CUMPROD = Op::new("cumprod(self, dim, *, dtype=None)", |args| fold_running(args, Fold::Product));
     CUMMAX = Op::new("cummax(self, dim)", |args| running_extreme(args, Fold::Max));
     CUMMIN = Op::new("cummin(self, dim)", |args| running_extreme(args, Fold::Min));
     LOGCUMSUMEXP = Op::new("logcumsumexp(self, dim)", logcumsumexp);
