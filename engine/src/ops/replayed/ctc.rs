@@ -43,9 +43,7 @@ impl Lattice {
         let count = 2 * lengths.iter().max().unwrap_or(&0) + 1;
         let (mut classes, mut start) = (Vec::new(), 0);
         for &length in &lengths {
-            let own = labels.get(start..start + length as usize);
-            ensure!(own.is_some(), "targets has fewer labels than the lengths say");
-            let states = own.into_iter().flatten().flat_map(|&label| [blank, label]);
+            let states = labels[start..][..length as usize].iter().flat_map(|&label| [blank, label]);
             classes.extend(states.chain(std::iter::repeat(blank)).take(count as usize));
             start += if targets.rank() == 1 { length } else { room } as usize;
         }
