@@ -7,6 +7,7 @@ use std::sync::Once;
 
 static RECORDING: Mutex<Vec<WeakDevice>> = Mutex::new(Vec::new());
 
+// SAFETY: this is C's signature, and the call only stores a pointer to a function, which lives for ever.
 unsafe extern "C" {
     safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
 }

@@ -1,4 +1,4 @@
-//! The engine as its users meet it. Its values are held against PyTorch's in `tests/test_engine_*.py`.
+//! The engine as its users meet it. Its values are held against PyTorch's in `tests/engine`.
 
 mod arbitrary;
 mod autocast;
