@@ -1,6 +1,5 @@
 //! The other activations of `torch.nn.functional`.
 
-use super::operands::parts;
 use crate::dispatch::{Op, ops};
 use crate::ops::activations::sigmoid;
 use crate::ops::pointwise::{Typing::*, pointwise};
@@ -89,12 +88,12 @@ ops! {
     );
 
     GLU = Op::new("glu(self, dim=-1)", |args| {
-        let [x, gate] = parts(args.float_tensor("self")?, args.int("dim")?)?;
+        let [x, gate] = args.float_tensor("self")?.chunk(args.int("dim")?)?;
         launch::compute([&x, &gate], x.dtype(), |[x, gate]| x * sigmoid(gate))
     });
 
     GLU_BACKWARD = Op::new("glu_backward(grad_output, self, dim)", |args| {
-        let (grad, [x, gate]) = (args.tensor("grad_output")?, parts(args.float_tensor("self")?, args.int("dim")?)?);
+        let (grad, [x, gate]) = (args.tensor("grad_output")?, args.float_tensor("self")?.chunk(args.int("dim")?)?);
         let of_x = launch::compute([grad, &gate], x.dtype(), |[grad, gate]| grad * sigmoid(gate))?;
         let of_gate = launch::compute([grad, &x, &gate], x.dtype(), |[grad, x, gate]| {
             (1.0 - sigmoid(gate)) * sigmoid(gate) * x * grad

@@ -1,6 +1,5 @@
 //! What `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` call in one piece when they need no gradient.
 
-use super::operands::parts;
 use crate::dispatch::{Args, Op, call, ops};
 use crate::error::ensure;
 use crate::ops::norms::LAYER_NORM;
@@ -15,9 +14,9 @@ fn linear(args: &Args, input: &Tensor, [weight, bias]: [&str; 2]) -> Result<Tens
 
 /// The output, and the weights of each head. A row that is all masked gives NaN.
 fn attend(args: &Args, inputs: [&Tensor; 3], heads: i64) -> Result<[Tensor; 2]> {
-    let ([batch, length, width], weights) = (inputs[0].dims()?, parts::<3>(args.float_tensor("qkv_weight")?, 0)?);
+    let ([batch, length, width], weights) = (inputs[0].dims()?, args.float_tensor("qkv_weight")?.chunk::<3>(0)?);
     ensure!(heads > 0 && width % heads == 0, "{width} features do not make {heads} heads");
-    let biases = parts::<3>(args.tensor("qkv_bias")?, 0)?;
+    let biases = args.tensor("qkv_bias")?.chunk::<3>(0)?;
     let [query, key, value] = [0, 1, 2].map(|at| {
         inputs[at]
             .linear(&weights[at], Some(&biases[at]))?

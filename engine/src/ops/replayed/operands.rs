@@ -64,11 +64,3 @@ pub(super) fn narrow(tensor: &Tensor, dim: i64, start: i64, length: i64) -> Resu
     ensure!(fits, "{tensor:?} has no {length} elements from {start} along dimension {dim}");
     tensor.slice(dim, start..start + length)
 }
-
-/// `N` equal parts along a dimension.
-pub(super) fn parts<const N: usize>(tensor: &Tensor, dim: i64) -> Result<[Tensor; N]> {
-    let length = tensor.size(dim)? / N as i64;
-    ensure!(length * N as i64 == tensor.size(dim)?, "{tensor:?} has no {N} equal parts along dimension {dim}");
-    let all = (0..N as i64).map(|at| narrow(tensor, dim, at * length, length)).collect::<Result<Vec<_>>>()?;
-    Ok(std::array::from_fn(|at| all[at].clone()))
-}

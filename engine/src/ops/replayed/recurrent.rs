@@ -4,7 +4,7 @@
 
 use super::indexing::{MASKED_SCATTER, MASKED_SELECT};
 use super::masks::dropout_factors;
-use super::operands::{narrow, parts};
+use super::operands::narrow;
 use crate::dispatch::{Args, Op, Value, apply, ops};
 use crate::error::{ensure, error};
 use crate::{DType, Result, Tensor, launch};
@@ -36,7 +36,7 @@ impl Cell {
                 Ok(([next.clone(), memory.clone()], next))
             }
             Cell::Lstm => {
-                let [i, f, g, o] = parts(&of_input.add(of_hidden)?, 1)?;
+                let [i, f, g, o] = of_input.add(of_hidden)?.chunk(1)?;
                 let gates = [i.sigmoid()?, f.sigmoid()?, g.tanh()?, o.sigmoid()?];
                 let [i, f, g, o] = &gates;
                 let memory = launch::compute([i, f, g, memory], dtype, |[i, f, g, memory]| f * memory + i * g)?;
@@ -44,7 +44,7 @@ impl Cell {
                 Ok(([hidden, memory], Tensor::cat(&gates, 1)?))
             }
             Cell::Gru => {
-                let ([r, z, n], [hidden_r, hidden_z, hidden_n]) = (parts(of_input, 1)?, parts(of_hidden, 1)?);
+                let ([r, z, n], [hidden_r, hidden_z, hidden_n]) = (of_input.chunk(1)?, of_hidden.chunk(1)?);
                 let (r, z) = (r.add(hidden_r)?.sigmoid()?, z.add(hidden_z)?.sigmoid()?);
                 let n = n.addcmul(&r, &hidden_n, 1)?.tanh()?;
                 let next = launch::compute([&n, &z, hidden], dtype, |[n, z, hidden]| n + z * (hidden - n))?;
@@ -71,7 +71,7 @@ impl Cell {
                 Ok(([sum.clone(), sum], [none, of_memory.clone()]))
             }
             Cell::Lstm => {
-                let ([i, f, g, o], [before, after]) = (parts(saved, 1)?, memories);
+                let ([i, f, g, o], [before, after]) = (saved.chunk(1)?, memories);
                 let found = (0..5).map(|_| grad.zeros_like()).collect::<Result<Vec<_>>>()?;
                 let inputs = [&i, &f, &g, &o, grad, of_memory, before, after];
                 launch::store(
@@ -89,7 +89,7 @@ impl Cell {
                 Ok(([of_gates.clone(), of_gates], [none, found[4].clone()]))
             }
             Cell::Gru => {
-                let [r, z, n, hidden, hidden_n] = parts(saved, 1)?;
+                let [r, z, n, hidden, hidden_n] = saved.chunk(1)?;
                 let of_n = launch::compute([grad, &z, &n], dtype, |[grad, z, n]| grad * (1.0 - z) * (1.0 - n * n))?;
                 let of_z = launch::compute([grad, &z, &n, &hidden], dtype, |[grad, z, n, hidden]| {
                     grad * (hidden - n) * (1.0 - z) * z
