@@ -49,6 +49,6 @@ def describe(variables: Iterable[str]) -> dict[str, str]:
     with contextlib.suppress(OSError):
         facts["driver"] = Path("/sys/module/nvidia/version").read_text().strip()
     for package in _PACKAGES:
-        if version := vars(sys.modules.get(package, sys)).get("__version__"):
+        if version := getattr(sys.modules.get(package), "__dict__", {}).get("__version__"):
             facts[f"package.{package}"] = str(version)
     return facts | {f"env.{name}": os.environ[name] for name in variables if name in os.environ}

@@ -76,7 +76,7 @@ def record(
 
 
 def _first_framework() -> str:
-    imported = (name for name in [_keras.backend(), *FOLDERS] if name in FOLDERS and name in sys.modules)
+    imported = (name for name in [_keras.backend(), *FOLDERS] if name in FOLDERS and sys.modules.get(name))
     installed = (name for name in FOLDERS if importlib.util.find_spec(name))
     if (first := next(itertools.chain(imported, installed), None)) is None:
         raise ModuleNotFoundError("gradtape records PyTorch, TensorFlow or JAX, and none of them is installed")

@@ -1,5 +1,6 @@
 """What the trace says of each op: its phase, module, line, forward op and step."""
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -41,6 +42,11 @@ def test_ops_have_phase_module_line_and_parameter_names():
         "the gradient of encoder.0.weight",
     ]
     assert update.arguments["alpha"] == -0.01
+
+
+def test_a_package_whose_import_is_blocked_does_not_stop_the_recording(monkeypatch):
+    monkeypatch.setitem(sys.modules, "apex", None)
+    assert ops_named(recorded(train), "addmm")
 
 
 def test_a_backward_op_links_to_its_forward_op_and_takes_its_place():
