@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from commands import recorded
+from gradtape._torch._tensors import to_bytes
 
 
 class Lying(torch.Tensor):
@@ -44,6 +45,11 @@ def test_a_view_is_read_as_pytorch_has_it(view):
     assert (op.outputs[0].shape, op.file, op.line) == (tuple(values.shape), __file__, line)
     stats, expected = op.outputs[0].stats, [values.min(), values.max(), values.mean()] if values.numel() else [0, 0, 0]
     assert [stats.min, stats.max, stats.mean] == pytest.approx([float(it) for it in expected])
+
+
+def test_a_tensor_of_two_gibibytes_gives_all_its_bytes():
+    count = len(to_bytes(torch.empty(2**31, dtype=torch.uint8)))
+    assert count == 2**31
 
 
 def test_reading_them_leaks_no_reference():

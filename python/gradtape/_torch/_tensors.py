@@ -110,7 +110,10 @@ def view(
 def to_bytes(tensor: torch.Tensor) -> bytes:
     """In row-major order. This avoids NumPy, which may be missing and lacks some dtypes."""
     tensor = tensor.resolve_conj().resolve_neg().contiguous().cpu()
-    return ctypes.string_at(torch._C.TensorBase.data_ptr(tensor), tensor.nbytes) if tensor.nbytes else b""
+    if not tensor.nbytes:
+        return b""
+    # `ctypes.string_at` cuts its size to 32 bits.
+    return bytes((ctypes.c_char * tensor.nbytes).from_address(torch._C.TensorBase.data_ptr(tensor)))
 
 
 def from_bytes(data: bytes | bytearray) -> torch.Tensor:
