@@ -95,7 +95,10 @@ def _watch_hard_exit(session: "Session", original: Function) -> Function:
         # Another thread may be a watchdog that means to end a hang, and must not wait for the recording.
         if session.is_on_its_thread() and isinstance(status, int):
             with contextlib.suppress(Exception):
-                session.finish(Ending.by_exit(status, sys.exc_info()[1], list(traceback.walk_stack(sys._getframe(1)))))
+                frames = list(traceback.walk_stack(sys._getframe()))[1:]
+                # With no caller it is an exit function, which comes after any uncaught exception.
+                uncaught = None if frames else ProcessEnding().find()
+                session.finish(uncaught or Ending.by_exit(status, sys.exc_info()[1], frames))
         return original(status)
 
     return hard_exit

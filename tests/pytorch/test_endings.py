@@ -89,6 +89,12 @@ def test_an_exit_status_is_an_error(way):
     assert "The last op to finish was aten.add_.Tensor" in answer["explanation"]
 
 
+@pytest.mark.parametrize(("work", "verdict"), [("train()", "healthy"), ("mistake()", "error")])
+def test_a_hard_exit_may_be_an_exit_function(work, verdict):
+    assert run_by_variable(f"import atexit\natexit.register(os._exit, 0)\n{work}").returncode == 0
+    assert ask("diagnose")["verdict"] == verdict
+
+
 def test_an_exit_that_is_caught_and_an_error_that_is_handled_are_healthy():
     body = "try: sys.exit(2)\nexcept SystemExit: pass\ntry: mistake()\nexcept RuntimeError: pass"
     assert "Healthy." in run_by_variable(body).stderr
