@@ -1,6 +1,7 @@
 //! `gradtape._native`. It reaches a framework only through Python objects, so one wheel serves every build of each.
 
 mod arrays;
+mod naming;
 mod opening;
 mod reader;
 mod statistics;

@@ -1,18 +1,10 @@
-//! The names that Python defines. `gradtape._arrays._names` mirrors each.
+//! The names that Python defines. `gradtape._arrays._sites` mirrors each.
 
+use crate::naming::phase_named;
 use gradtape_ops::aten;
-use gradtape_recorder::format::{Frame, Graph, GraphNode, Module, Name, NameId, OpDef, Phase, Site};
+use gradtape_recorder::format::{Graph, GraphNode, Module, Name, NameId, OpDef, Site};
 use gradtape_recorder::record::Recording;
 use pyo3::prelude::*;
-
-pub(super) type FrameFacts = (String, u32, String, String, bool, String);
-
-pub(super) fn stack(frames: Vec<FrameFacts>, recording: &mut Recording) -> NameId {
-    let frame =
-        |(file, line, function, source, library, _)| Name::Frame(Frame { file, line, function, source, library });
-    let frames = frames.into_iter().map(|facts| recording.intern(frame(facts))).collect();
-    recording.intern(Name::Stack(frames))
-}
 
 #[derive(FromPyObject)]
 pub(super) struct OpFacts {
@@ -39,10 +31,9 @@ impl SiteFacts {
         let OpFacts { name, lowered, parameters, pointwise, graph } = self.op;
         let def = OpDef { name, lowered, parameters, pointwise, random: false, graph: graph.map(NameId) };
         let traits = aten::traits(def.meaning());
-        let phases = [Phase::Backward, Phase::Optimizer];
         let site = Site {
             op: recording.define_op(def, traits),
-            phase: phases.into_iter().find(|phase| phase.name() == self.phase).unwrap_or_default(),
+            phase: phase_named(&self.phase),
             stack: NameId(self.stack),
             module: self.module.map(|(path, class)| recording.intern(Name::Module(Module { path, class }))),
             forward: self.forward.map(NameId),

@@ -1,8 +1,9 @@
 //! The object that Python talks to. `gradtape/_native.pyi` has its methods.
 
-use super::names::{self, FrameFacts, SiteFacts};
+use super::names::{self, SiteFacts};
 use super::storages::{ArrayHost, Storages};
 use super::{ArrayStorage, ArrayView, arguments};
+use crate::naming::{Line, intern_stack};
 use crate::opening::Opening;
 use crate::termination::before_a_signal_kills;
 use gradtape_recorder::format::{Access, Arg, Exit, Facts, MemoryFault, NameId, Raised, Repeat, Role, Summary};
@@ -77,8 +78,8 @@ impl ArrayRecorder {
         Ok(ArrayRecorder { open: Mutex::new(Some((recording, Storages::new()))), place })
     }
 
-    fn stack(&self, py: Python<'_>, frames: Vec<FrameFacts>) -> PyResult<u32> {
-        self.with(py, |recording, _| Ok(names::stack(frames, recording).0))
+    fn stack(&self, py: Python<'_>, frames: Vec<Line>) -> PyResult<u32> {
+        self.with(py, |recording, _| Ok(intern_stack(frames, recording).0))
     }
 
     fn site(&self, py: Python<'_>, site: SiteFacts) -> PyResult<u32> {

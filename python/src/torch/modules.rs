@@ -2,8 +2,9 @@
 
 use super::address;
 use super::context::Context;
-use super::places::{Line, Stack, intern_frame};
+use super::places::Stack;
 use super::tensors::Tensors;
+use crate::naming::{Line, intern_frame};
 use gradtape_recorder::format::{Module, Name, NameId};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -76,7 +77,7 @@ impl Modules {
         let name = found.map(|(path, class, made_at)| {
             let name = cx.recording.intern(Name::Module(Module { path, class }));
             if !made_at.is_empty() {
-                self.made_at.insert(name, made_at.into_iter().map(|line| intern_frame(line, cx).0).collect());
+                self.made_at.insert(name, made_at.into_iter().map(|line| intern_frame(line, cx.recording).0).collect());
             }
             name
         });

@@ -4,7 +4,8 @@
 use super::address;
 use super::bridge::Bridge;
 use super::context::Context;
-use gradtape_recorder::format::{Frame, Name, NameId};
+use crate::naming::intern_frame;
+use gradtape_recorder::format::{Name, NameId};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
@@ -118,15 +119,7 @@ fn describe<'py>(
     line: &Bound<'py, PyAny>,
     cx: &mut Context<'_, 'py>,
 ) -> PyResult<(NameId, String)> {
-    Ok(intern_frame(cx.ask("describe_frame", (frame, line))?.extract()?, cx))
-}
-
-/// A `Frame` of `_lines.py`.
-pub(super) type Line = (String, u32, String, String, bool, String);
-
-pub(super) fn intern_frame(line: Line, cx: &mut Context) -> (NameId, String) {
-    let (file, line, function, source, library, mark) = line;
-    (cx.recording.intern(Name::Frame(Frame { file, line, function, source, library })), mark)
+    Ok(intern_frame(cx.ask("describe_frame", (frame, line))?.extract()?, cx.recording))
 }
 
 /// With their line numbers, innermost first.

@@ -1,7 +1,8 @@
 //! Compiled code: naming the nodes of its graph, and placing the ops that run them again.
 
 use super::context::Context;
-use gradtape_recorder::format::{Frame, Graph, GraphNode, Module, Name, NameId, OpDef, Phase, Site};
+use crate::naming::{Line, intern_stack, phase_named};
+use gradtape_recorder::format::{Graph, GraphNode, Module, Name, NameId, OpDef, Phase, Site};
 use gradtape_recorder::record::OpNumber;
 use pyo3::prelude::*;
 use std::cell::Cell;
@@ -29,7 +30,7 @@ pub struct RegionCall(pub(super) OpNumber);
 pub(super) struct NodeSite {
     op: String,
     called: Option<String>,
-    frames: Vec<(String, u32, String, String, bool, String)>,
+    frames: Vec<Line>,
     module: Option<(String, String)>,
     phase: String,
     is_recomputed: bool,
@@ -39,16 +40,13 @@ pub(super) struct NodeSite {
 
 impl NodeSite {
     fn intern(self, cx: &mut Context) -> GraphNode {
+        let stack = intern_stack(self.frames, cx.recording);
         let mut intern = |name| cx.recording.intern(name);
-        let frame =
-            |(file, line, function, source, library, _)| Name::Frame(Frame { file, line, function, source, library });
-        let frames = self.frames.into_iter().map(frame).map(&mut intern).collect();
         let named = |name| Name::Op(OpDef { name, ..OpDef::default() });
-        let phases = [Phase::Backward, Phase::Optimizer];
         let own = Site {
             op: intern(named(self.op)),
-            phase: phases.into_iter().find(|phase| phase.name() == self.phase).unwrap_or_default(),
-            stack: intern(Name::Stack(frames)),
+            phase: phase_named(&self.phase),
+            stack,
             module: self.module.map(|(path, class)| intern(Name::Module(Module { path, class }))),
             recomputed: self.is_recomputed,
             again: true,
