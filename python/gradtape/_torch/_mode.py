@@ -27,14 +27,17 @@ def lifted(kind: type[TorchDispatchMode]) -> Iterator[None]:
             _push_mode(mode)
 
 
-class RecordingMode(TorchDispatchMode):
-    # Without these two, torch.cond and flex_attention raise, and torch.compile quietly runs eagerly.
+class TransparentMode(TorchDispatchMode):
+    """Under any other, torch.cond and flex_attention raise, and torch.compile quietly runs eagerly."""
+
     supports_higher_order_operators = True
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
+
+class RecordingMode(TransparentMode):
     def __init__(self, dispatch: Callable[..., Any]) -> None:
         super().__init__()
         # Bound straight to native code, since a Python frame for each op would be a large part of the cost.

@@ -52,7 +52,7 @@ class Rechecker:
         return result
 
     def _recheck(self, op: Any, result: Any, run: Callable[[], Any]) -> None:
-        if not _results_of(op) or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        if not _results_of(op) or _tensors.is_capturing():
             return
         first = _digests(op, result)
         if not first or (second := _digests(op, run())) == first:

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradtape._torch import _collectives, _frames, _naming, _schema, _tensors
 from gradtape._torch._compiled._graph import Graph, Node, Result, name_of, view_of
+from gradtape._torch._mode import TransparentMode
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -27,13 +27,7 @@ def _whole(storage: torch.UntypedStorage, layout: tuple[Any, ...]) -> tuple[Any,
     return layout if is_whole else (dtype, (count,), (1,), 0)
 
 
-class Capture(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
+class Capture(TransparentMode):
     def __init__(self, naming: _naming.Naming) -> None:
         super().__init__()
         self._naming = naming

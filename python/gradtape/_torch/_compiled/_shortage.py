@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradtape._torch import _memory, _tensors
+from gradtape._torch._mode import TransparentMode
 
 _NEGLIGIBLE_BYTES = 1 << 20
 
@@ -25,17 +25,11 @@ def _shapes_of(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return op(*args, **kwargs)
 
 
-class WithinMemory(TorchDispatchMode):
+class WithinMemory(TransparentMode):
     """Below the recording. From the first op that would not fit, it works out only shapes.
 
     The ops still enter the trace, and the debugger runs them from the keyframe.
     """
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
     def __init__(self, limit: int | None, live_bytes: Callable[[], int]) -> None:
         super().__init__()
