@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
+from gradtape._native import parse_max_size, parse_size, parse_step
+
 PATH_VARIABLE = "GRADTAPE_RECORD"
 PARENT_VARIABLE = "GRADTAPE_PARENT_RECORDS"
 """Takes the place of the other once a process is recorded. Its children then are too, from when they train."""
@@ -64,14 +66,10 @@ def _share(variable: str) -> float:
 
 
 def as_bytes(size: int | str) -> int:
-    from gradtape._native import parse_size
-
     return parse_size(str(size))
 
 
 def as_max_size(size: int | str) -> int:
-    from gradtape._native import parse_max_size
-
     return parse_max_size(str(size))
 
 
@@ -85,8 +83,6 @@ def _parsed(variable: str, parse: Callable[[str], _Value]) -> _Value | None:
 
 
 def as_steps(steps: int | str | Iterable[int]) -> list[int]:
-    from gradtape._native import parse_step
-
     listed = steps.split(",") if isinstance(steps, str) else steps if isinstance(steps, Iterable) else [steps]
     return [parse_step(str(step)) for step in listed if str(step).strip()]
 

@@ -66,7 +66,7 @@ class JaxMemory(Memory):
 
     def __init__(self, array: Any) -> None:
         super().__init__(array.dtype, array.shape)
-        self.sharding, self.is_weak = array.sharding, getattr(array, "weak_type", False)
+        self.sharding = array.sharding
         devices = self.sharding.device_set
         self.device = device_name(min(devices, key=lambda device: device.id))
         self._is_plain = len(devices) == 1 and self.device is None and dtype_name(self.dtype) is not None

@@ -121,8 +121,8 @@ class Interpreter:
         return tf.function(alone, jit_compile=True, autograph=False)  # type: ignore[no-any-return]
 
     def _kernel(self, op: Any, inputs: list[Value], run: Callable[[Sequence[Any]], list[Any]]) -> list[Value]:
-        def execute(arrays: Sequence[Any], dtypes: Sequence[Any] = ()) -> list[Any]:
-            return [on_host(it) for it in run(list(map(as_tensor, arrays, dtypes or [it.dtype for it in op.inputs])))]
+        def execute(arrays: Sequence[Any]) -> list[Any]:
+            return [on_host(it) for it in run(list(map(as_tensor, arrays, [it.dtype for it in op.inputs])))]
 
         if "Random" in op.type or op.type in _kernels.DRAWS_BESIDES:
             return [Value(array) for array in execute([value.array for value in inputs])]
