@@ -46,6 +46,17 @@ fn sentence(error: &Error) -> String {
     format!("No values: {}.", error.to_string().trim_end_matches('.'))
 }
 
+/// An integer or a wide float in full, and a narrow float rounded.
+fn digits(value: f64, is_float: bool, size_bytes: usize) -> String {
+    if !value.is_finite() || is_float && size_bytes <= 4 {
+        number(value)
+    } else if value == 0.0 || (1e-6..1e20).contains(&value.abs()) {
+        value.to_string()
+    } else {
+        format!("{value:e}")
+    }
+}
+
 fn provenance(ui: &mut Ui, values: &Values) {
     let colours = palette(ui);
     match values.is_exact {
@@ -170,8 +181,7 @@ impl ValuesPane {
 
     fn focus_bar(&mut self, ui: &mut Ui, values: &Values) {
         let (colours, value) = (palette(ui), values.get(self.position).unwrap_or(f64::NAN));
-        let exact =
-            if value.is_finite() && values.layout.dtype.size_bytes() > 4 { value.to_string() } else { number(value) };
+        let exact = digits(value, values.layout.dtype.is_float(), values.layout.dtype.size_bytes());
         let text = format!("{:?} = {exact}", values.layout.unravel(self.position).as_slice());
         ui.horizontal_wrapped(|ui| {
             let colour = if value.is_finite() { colours.text } else { colours.non_finite(value) };
@@ -311,5 +321,16 @@ impl ValuesPane {
                 histogram(ui, vec2(ui.available_width(), below), &values);
             });
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::digits;
+
+    #[test]
+    fn an_index_is_not_rounded_and_an_extreme_double_has_an_exponent() {
+        assert_eq!([true, false].map(|is_float| digits(1234567.0, is_float, 4)), ["1.23e6", "1234567"]);
+        assert_eq!([1.5e300, -1e-300, 0.125].map(|value| digits(value, true, 8)), ["1.5e300", "-1e-300", "0.125"]);
     }
 }
