@@ -86,12 +86,15 @@ def main() -> int:
     parser.add_argument("-o", "--output", type=Path, default="gpu-check.zip")
     parser.add_argument("--seconds", type=float, default=MOST_SECONDS, help="after which the remaining checks fail")
     options = parser.parse_args()
+    for part in options.only:
+        if not any(part in job.name for job in jobs()):
+            parser.error(f"no check has {part!r} in its name")
+    chosen = [job for job in jobs() if any(part in job.name for part in options.only or [""])]
     deadline = time.monotonic() + options.seconds
     if not torch.cuda.is_available():
         parser.exit(2, f"PyTorch {torch.__version__} finds no CUDA GPU.\n")
     versions = f"gradtape {gradtape.__version__}, PyTorch {torch.__version__}, CUDA {torch.version.cuda}"
     print(heading := f"{versions}, {torch.cuda.get_device_name()}", flush=True)
-    chosen = [job for job in jobs() if any(part in job.name for part in options.only or [""])]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as root, ThreadPoolExecutor(os.cpu_count()) as pool:
 
         def run_in_folder(job: Job) -> tuple[bool, str]:

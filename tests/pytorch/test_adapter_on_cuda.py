@@ -1,6 +1,8 @@
 """The adapter's way for CUDA tensors: CPU tensors go down it, through the shipped PTX on the stand-in driver."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -148,6 +150,12 @@ def test_the_script_for_a_real_gpu_runs():
     assert "same op" in python(checks, "a_leak", *small).stdout
     for name, words in [("statistics", "digests"), ("a_nan", "reproduced"), ("recording_speed", "same weights")]:
         assert words in on_stand_in(checks, name, *small).stdout
+
+
+def test_the_script_for_a_real_gpu_refuses_a_mistyped_name():
+    words = [sys.executable, TESTS.parent / "gpu/check_pytorch.py", "lstm", "lsmt"]
+    done = subprocess.run(words, capture_output=True, text=True)
+    assert done.returncode == 2 and "no check has 'lsmt'" in done.stderr, done.stderr
 
 
 def test_bad_elements_are_placed_though_their_tensor_is_long_gone():
