@@ -67,6 +67,11 @@ impl Pool {
         Pool { shared, helpers, taken: AtomicBool::new(false) }
     }
 
+    /// How many it has, the caller among them.
+    pub fn threads(&self) -> usize {
+        1 + self.helpers.len()
+    }
+
     /// Runs `job` here, and on the first `threads - 1` helpers and any others that are awake, if they come in time.
     pub(crate) fn run_numbered(&self, threads: usize, job: Job) {
         if self.helpers.is_empty() || self.taken.swap(true, Ordering::Acquire) {
@@ -137,10 +142,6 @@ fn wait_until(patience: Duration, done: impl Fn() -> bool) {
 }
 
 impl Workers for Pool {
-    fn threads(&self) -> usize {
-        1 + self.helpers.len()
-    }
-
     fn run(&self, job: &(dyn Fn() + Sync)) {
         self.run_numbered(self.threads(), &|_| job());
     }

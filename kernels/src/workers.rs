@@ -2,10 +2,7 @@
 
 /// A set of threads. Kernels split their work themselves, so a host program can lend a pool that it already has.
 pub trait Workers: Sync {
-    /// How many threads [`run`](Self::run) may use.
-    fn threads(&self) -> usize;
-
-    /// Calls `job` once on each of up to [`threads`](Self::threads) threads, and returns when all are done.
+    /// Calls `job` once on each of some threads, and returns when all are done.
     ///
     /// The caller may be one of them. The job takes its work from a shared counter, so one call is enough to finish.
     fn run(&self, job: &(dyn Fn() + Sync));
@@ -24,10 +21,6 @@ pub trait Workers: Sync {
 pub struct Serial;
 
 impl Workers for Serial {
-    fn threads(&self) -> usize {
-        1
-    }
-
     fn run(&self, job: &(dyn Fn() + Sync)) {
         job();
     }

@@ -37,9 +37,7 @@ use self::memory::Memory;
 use self::team::Team;
 use self::tensor::{Tensor, invalid};
 use crate::float_mode::with_ieee_mode;
-use crate::{
-    Address, Combine, Device, DeviceError, Fold, Operand, Program, Segment, Simd, Stats, View, Workers, contract,
-};
+use crate::{Address, Combine, Device, DeviceError, Fold, Operand, Program, Segment, Simd, Stats, View, contract};
 
 /// Main memory, and kernels that give the same bits for any number of threads and any instruction set.
 pub struct Cpu {

@@ -75,6 +75,10 @@ impl Team {
         self.simd
     }
 
+    pub fn threads(&self) -> usize {
+        self.members.len()
+    }
+
     /// How many threads are worth using for work that takes one about this long.
     pub fn threads_for(&self, cycles: usize) -> usize {
         (cycles / CYCLES_PER_THREAD).clamp(1, self.members.len())
@@ -110,10 +114,6 @@ impl Team {
 }
 
 impl Workers for Team {
-    fn threads(&self) -> usize {
-        self.members.len()
-    }
-
     fn run(&self, job: &(dyn Fn() + Sync)) {
         self.pool.run(job);
     }

@@ -8,10 +8,6 @@ use crate::samples::{contents, layouts, seeded};
 struct Eager(Pool);
 
 impl Workers for Eager {
-    fn threads(&self) -> usize {
-        self.0.threads()
-    }
-
     fn run(&self, job: &(dyn Fn() + Sync)) {
         self.0.run(job);
     }
@@ -42,7 +38,7 @@ fn check(storage: &[u8], layout: &Layout) -> Stats {
         assert_eq!(exact_bits(view.stats_with(simd, &Serial)), exact_bits(stats), "{simd:?}");
         POOLS.with(|pools| {
             for pool in pools {
-                assert_eq!(exact_bits(view.stats_with(simd, pool)), exact_bits(stats), "{simd:?} {}", pool.threads());
+                assert_eq!(exact_bits(view.stats_with(simd, pool)), exact_bits(stats), "{simd:?} {}", pool.0.threads());
             }
         });
     }
@@ -116,10 +112,6 @@ fn zero_has_no_sign_in_min_and_max() {
 fn small_tensors_leave_the_workers_alone() {
     struct Untouchable;
     impl Workers for Untouchable {
-        fn threads(&self) -> usize {
-            panic!("asked for the thread count")
-        }
-
         fn run(&self, _: &(dyn Fn() + Sync)) {
             panic!("asked to run")
         }

@@ -20,7 +20,7 @@ def threads() -> Threads:
         return Threads.pool(torch.get_num_threads())
     try:
         library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"), mode=os.RTLD_NOLOAD)
-        functions = library.GOMP_parallel, library.omp_get_max_threads
+        parallel = library.GOMP_parallel
         release_threads = library.omp_pause_resource_all
     except (OSError, AttributeError):
         return Threads.pool(torch.get_num_threads())
@@ -28,4 +28,4 @@ def threads() -> Threads:
     os.register_at_fork(before=lambda: release_threads(_OMP_PAUSE_SOFT))
     # This also applies PyTorch's thread count to OpenMP.
     torch.get_num_threads()
-    return Threads.openmp(*(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions))
+    return Threads.openmp(ctypes.cast(parallel, ctypes.c_void_p).value or 0)

@@ -5,25 +5,18 @@ use crate::statistics::StatsTuple;
 use gradtape_kernels::{Layout, Pool, Stats, View, Workers};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{c_uint, c_void};
 use std::sync::Arc;
 
 type Parallel = unsafe extern "C" fn(unsafe extern "C" fn(*mut c_void), *mut c_void, c_uint, c_uint);
-type MaxThreads = unsafe extern "C" fn() -> c_int;
 
 /// PyTorch's own OpenMP threads. They spin for a while after each op, so they start at once, have its output in
 /// their caches, and would fight any other pool for the cores.
 struct OpenMp {
     parallel: Parallel,
-    max_threads: MaxThreads,
 }
 
 impl Workers for OpenMp {
-    fn threads(&self) -> usize {
-        // SAFETY: `omp_get_max_threads` has no preconditions.
-        unsafe { (self.max_threads)() }.max(1) as usize
-    }
-
     fn run(&self, mut job: &(dyn Fn() + Sync)) {
         unsafe extern "C" fn start(job: *mut c_void) {
             // SAFETY: `run` passes a pointer to its own `job`, and waits for every thread.
@@ -48,17 +41,12 @@ impl Threads {
         Threads(Arc::new(Pool::new(threads)))
     }
 
-    /// Takes the addresses of `GOMP_parallel` and `omp_get_max_threads`.
+    /// Takes the address of `GOMP_parallel`.
     #[staticmethod]
-    fn openmp(parallel: std::num::NonZeroUsize, max_threads: std::num::NonZeroUsize) -> Threads {
-        // SAFETY: the one caller looks both up by name in a library that stays loaded, and these are their signatures.
-        let (parallel, max_threads) = unsafe {
-            (
-                std::mem::transmute::<usize, Parallel>(parallel.get()),
-                std::mem::transmute::<usize, MaxThreads>(max_threads.get()),
-            )
-        };
-        Threads(Arc::new(OpenMp { parallel, max_threads }))
+    fn openmp(parallel: std::num::NonZeroUsize) -> Threads {
+        // SAFETY: the one caller looks it up by name in a library that stays loaded, and this is its signature.
+        let parallel = unsafe { std::mem::transmute::<usize, Parallel>(parallel.get()) };
+        Threads(Arc::new(OpenMp { parallel }))
     }
 }
 
