@@ -58,7 +58,6 @@ impl Gpu {
         }
         let class = value.0.code()[usize::from(value.1)].1.max(Class::I64);
         let ((op, identity), by_position) = (op_and_identity(fold, class), matches!(fold, Fold::ArgMin | Fold::ArgMax));
-        let dtype = [DType::I64, DType::I64, DType::F32, DType::F64][class as usize];
         let builder = Builder::default();
         let reloading = builder.finish(&[builder.input(0, class)]);
 
@@ -71,7 +70,7 @@ impl Gpu {
         loop {
             let (blocks, lanes) = (length.div_ceil(BLOCK).max(1), length.clamp(1, LANES).next_power_of_two());
             let next_shape: Dims = kept.iter().copied().chain([blocks]).collect();
-            let totals = [(dtype, free), (DType::I64, free + 8 * lines * blocks)]
+            let totals = [(class.dtype(), free), (DType::I64, free + 8 * lines * blocks)]
                 .map(|(dtype, at)| View::dense(scratch, at, dtype, &next_shape));
             let targets = match blocks {
                 1 => [output.clone(), output.clone()],

@@ -32,6 +32,16 @@ impl Class {
         }
     }
 
+    /// The dtype that holds its values as they are.
+    pub fn dtype(self) -> DType {
+        match self {
+            Class::Bool => DType::Bool,
+            Class::I64 => DType::I64,
+            Class::F32 => DType::F32,
+            Class::F64 => DType::F64,
+        }
+    }
+
     /// Whether it is `F32` or `F64`.
     pub fn is_float(self) -> bool {
         self >= Class::F32

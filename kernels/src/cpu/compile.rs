@@ -10,7 +10,7 @@ use super::copy::copier;
 use super::finish::{UNASSIGNED, finish};
 use super::loops::{self, Loop, Scalars};
 use super::machine::{Action, Extent, Home, Plan, Step, Value};
-use super::tensor::{Tensor, dtype_of, invalid};
+use super::tensor::{Tensor, invalid};
 use super::{convert, random};
 use crate::{Class, DType, DeviceError, Instruction, Program, Simd, Slot};
 
@@ -99,7 +99,7 @@ impl<'a> Compiler<'a> {
     }
 
     fn translate(&mut self, instruction: Instruction, class: Class, analysis: &Analysis) -> Option<Id> {
-        let (level, size_bytes) = (self.level, dtype_of(class).size_bytes());
+        let (level, size_bytes) = (self.level, class.dtype().size_bytes());
         let mut constant = |bits| self.emit(Action::Constant(bits), [0; 3], Extent::Once, size_bytes);
         match instruction {
             Instruction::Input(number) => return Some(number.into()),
@@ -178,7 +178,7 @@ impl<'a> Compiler<'a> {
     fn in_class(&mut self, slot: Slot) -> Id {
         let id = self.slots[usize::from(slot)];
         let Some(stream) = self.streams.get(id) else { return id };
-        let size_bytes = dtype_of(self.program.code[usize::from(slot)].1).size_bytes();
+        let size_bytes = self.program.code[usize::from(slot)].1.dtype().size_bytes();
         self.cached(id, 3, |this| match stream.is_counter() {
             true => this.emit(Action::Count, [id; 3], this.plan.values[id].extent, size_bytes),
             false => this.convert(id, convert::widen(this.level, stream.dtype), size_bytes),
@@ -207,7 +207,7 @@ impl<'a> Compiler<'a> {
             return id;
         }
         let (id, own_class) = (self.in_class(slot), self.program.code[usize::from(slot)].1);
-        let id = self.convert(id, convert::cast(self.level, own_class, class), dtype_of(class).size_bytes());
+        let id = self.convert(id, convert::cast(self.level, own_class, class), class.dtype().size_bytes());
         self.convert(id, convert::narrow(self.level, dtype), dtype.size_bytes())
     }
 

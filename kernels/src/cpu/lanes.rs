@@ -7,7 +7,7 @@
 use std::marker::PhantomData;
 
 use super::routine::{Routine, compiled};
-use super::tensor::{Pointer, dtype_of};
+use super::tensor::Pointer;
 use crate::{Class, Fold, Simd, math};
 
 pub const LANES: usize = 64;
@@ -96,7 +96,7 @@ impl Tree {
             }
         }
         let [columnwise, rowwise] = visit(fold, class, Loops(level))?;
-        Some(Tree { size_bytes: dtype_of(class).size_bytes(), columnwise, rowwise })
+        Some(Tree { size_bytes: class.dtype().size_bytes(), columnwise, rowwise })
     }
 
     /// Folds each of `rows` dense rows, which are whole blocks, into one of `totals`.

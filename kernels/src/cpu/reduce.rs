@@ -7,7 +7,7 @@ use super::blocks::fold_blocks;
 use super::lanes::BLOCK;
 use super::map::{cast, map};
 use super::team::Team;
-use super::tensor::{Temporary, Tensor, dtype_of};
+use super::tensor::{Temporary, Tensor};
 use crate::{Builder, Class, DType, DeviceError, Dims, Fold, Layout, Program};
 
 pub fn reduce(
@@ -32,7 +32,7 @@ pub fn reduce(
     // A result goes straight to its output if it needs no cast.
     let mut temporaries: SmallVec<[Option<Temporary>; 2]> = SmallVec::new();
     for (number, &(fold, output)) in outputs.iter().enumerate() {
-        let dtype = dtype_of(folding_class(program, number));
+        let dtype = folding_class(program, number).dtype();
         temporaries
             .push((is_position(fold) || output.dtype != dtype).then(|| Temporary::new(dtype, kept)).transpose()?);
     }

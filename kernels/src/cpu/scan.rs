@@ -4,7 +4,7 @@ use super::lanes::{self, Folder, Visitor};
 use super::lines::{Bundle, share_lines};
 use super::map::cast;
 use super::team::Team;
-use super::tensor::{Temporary, Tensor, dtype_of};
+use super::tensor::{Temporary, Tensor};
 use crate::{Class, DeviceError, Fold};
 
 pub fn scan(team: &mut Team, fold: Fold, input: Tensor, output: Tensor) -> Result<(), DeviceError> {
@@ -15,10 +15,10 @@ pub fn scan(team: &mut Team, fold: Fold, input: Tensor, output: Tensor) -> Resul
     let (input, output) = (input.at_least_1d(), output.at_least_1d());
     let run =
         |team: &mut Team, input, output| lanes::visit(fold, class, Scan { team, input, output }).unwrap_or(Ok(()));
-    if input.dtype == dtype_of(class) {
+    if input.dtype == class.dtype() {
         return run(team, input, output);
     }
-    let wide = Temporary::new(dtype_of(class), input.shape)?;
+    let wide = Temporary::new(class.dtype(), input.shape)?;
     cast(team, input, wide.tensor())?;
     run(team, wide.tensor(), wide.tensor())?;
     cast(team, wide.tensor(), output)

@@ -3,11 +3,11 @@
 use super::lines::{Bundle, share_lines};
 use super::map::cast;
 use super::team::Team;
-use super::tensor::{Temporary, Tensor, dtype_of};
+use super::tensor::{Temporary, Tensor};
 use crate::{Class, DType, DeviceError};
 
 pub fn sort(team: &mut Team, descending: bool, input: Tensor, positions: Tensor) -> Result<(), DeviceError> {
-    let dtype = dtype_of(input.class()?.max(Class::I64));
+    let dtype = input.class()?.max(Class::I64).dtype();
     if input.numel() == 0 {
         return Ok(());
     }

@@ -94,16 +94,6 @@ impl<'a> Tensor<'a> {
     }
 }
 
-/// The dtype that holds a class's values as they are.
-pub fn dtype_of(class: Class) -> DType {
-    match class {
-        Class::Bool => DType::Bool,
-        Class::I64 => DType::I64,
-        Class::F32 => DType::F32,
-        Class::F64 => DType::F64,
-    }
-}
-
 /// A row-major tensor for a kernel's own use. It must be written before it is read.
 pub struct Temporary {
     start: Pointer,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::tile::{Kernels, TILE_ROWS};
 use crate::cpu::copy::Grid;
 use crate::cpu::team::{Team, share_start};
-use crate::cpu::tensor::{Tensor, dtype_of};
+use crate::cpu::tensor::Tensor;
 use crate::{Class, DType, Simd};
 
 /// The terms of one chain.
@@ -76,7 +76,7 @@ impl Product {
     /// Whether kernels can use the rows, of `n` elements, where they are.
     fn has_vectors(&self, matrices: &Matrices) -> bool {
         let Matrices { first, dtype, .. } = *matrices;
-        dtype == dtype_of(self.class) && (self.n == 1 || first.column_pitch == dtype.size_bytes())
+        dtype == self.class.dtype() && (self.n == 1 || first.column_pitch == dtype.size_bytes())
     }
 
     fn is_staged(&self) -> bool {
@@ -87,7 +87,7 @@ impl Product {
     fn packs_left(&self) -> bool {
         let Matrices { first, dtype, .. } = self.left;
         let scattered = first.column_pitch > 32 && first.column_pitch * (self.k.min(PIECE) / 4) > COMPACT_BYTES;
-        dtype != dtype_of(self.class) || scattered
+        dtype != self.class.dtype() || scattered
     }
 
     /// A rough guess for one matrix.
@@ -136,7 +136,7 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(team: &Team, product: Product) -> Plan {
-        let (level, size_bytes) = (team.simd(), dtype_of(product.class).size_bytes());
+        let (level, size_bytes) = (team.simd(), product.class.dtype().size_bytes());
         let kernels = Kernels::of(level, product.class);
         let [own, other] = [product, product.transposed()].map(|product| (product.cycles(kernels.lanes), product));
         let (cycles, product) = if other.0 < own.0 { other } else { own };
