@@ -13,7 +13,7 @@ const STORAGE_ALIGNMENT: u64 = 64;
 type Checked<T = ()> = Result<T, DeviceError>;
 
 #[cold]
-fn invalid(reason: std::fmt::Arguments) -> DeviceError {
+pub(crate) fn invalid(reason: std::fmt::Arguments) -> DeviceError {
     DeviceError::Invalid(reason.to_string())
 }
 
@@ -54,9 +54,12 @@ pub fn operand(operand: &Operand, segment_bytes: Option<u64>) -> Checked<std::op
     bytes(operand.address, span.end, segment_bytes).map(|()| span)
 }
 
-fn class(operand: &Operand) -> Checked<Class> {
-    let dtype = operand.layout.dtype;
+pub(crate) fn class_of(dtype: DType) -> Checked<Class> {
     Class::of(dtype).ok_or_else(|| invalid(format_args!("kernels do not compute with {dtype}")))
+}
+
+fn class(operand: &Operand) -> Checked<Class> {
+    class_of(operand.layout.dtype)
 }
 
 #[inline]

@@ -10,7 +10,8 @@ use super::lanes::{BLOCK, LANES, Tree};
 use super::machine::{Machine, Plan};
 use super::map::{LONG_ROW, even_width};
 use super::team::Team;
-use super::tensor::{Pointer, Tensor, invalid};
+use super::tensor::{Pointer, Tensor};
+use crate::contract::invalid;
 use crate::{DeviceError, Fold, Instruction, Program, Slot};
 
 /// Fewer values in a row than this do not repay folding 64 lanes for each output.

@@ -10,8 +10,9 @@ use super::copy::copier;
 use super::finish::{UNASSIGNED, finish};
 use super::loops::{self, Loop, Scalars};
 use super::machine::{Action, Extent, Home, Plan, Step, Value};
-use super::tensor::{Tensor, invalid};
+use super::tensor::Tensor;
 use super::{convert, random};
+use crate::contract::invalid;
 use crate::{Class, DType, DeviceError, Instruction, Program, Simd, Slot};
 
 /// The elements of a tile: few enough that a program's registers stay in the first cache.

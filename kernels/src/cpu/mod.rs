@@ -35,7 +35,7 @@ use smallvec::SmallVec;
 use self::analysis::Streams;
 use self::memory::Memory;
 use self::team::Team;
-use self::tensor::{Tensor, invalid};
+use self::tensor::Tensor;
 use crate::float_mode::with_ieee_mode;
 use crate::{Address, Combine, Device, DeviceError, Fold, Operand, Program, Segment, Simd, Stats, View, contract};
 
@@ -114,7 +114,7 @@ impl Device for Cpu {
     fn measure(&mut self, tensor: &Operand) -> Result<Stats, DeviceError> {
         self.memory.tensor(tensor)?;
         let storage = self.memory.bytes(tensor.address, tensor.layout.span().end)?;
-        let view = View::new(storage, &tensor.layout).map_err(|error| invalid(format_args!("{error}")))?;
+        let view = View::new(storage, &tensor.layout).map_err(|error| contract::invalid(format_args!("{error}")))?;
         Ok(view.stats_with(self.team.simd(), &self.team))
     }
 

@@ -1,9 +1,8 @@
 //! Operands whose memory is known to be there.
 
-use std::fmt;
 use std::mem::MaybeUninit;
 
-use crate::{Class, DType, DeviceError, Layout};
+use crate::{Class, DType, DeviceError, Layout, contract};
 
 /// An address that threads may share. Each kernel gives its tasks separate elements to write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,11 +39,6 @@ pub struct Tensor<'a> {
     pub dtype: DType,
     pub shape: &'a [u64],
     pub strides: &'a [u64],
-}
-
-#[cold]
-pub fn invalid(reason: fmt::Arguments) -> DeviceError {
-    DeviceError::Invalid(reason.to_string())
 }
 
 impl<'a> Tensor<'a> {
@@ -85,7 +79,7 @@ impl<'a> Tensor<'a> {
     }
 
     pub fn class(&self) -> Result<Class, DeviceError> {
-        Class::of(self.dtype).ok_or_else(|| invalid(format_args!("kernels do not compute with {}", self.dtype)))
+        contract::class_of(self.dtype)
     }
 
     #[inline]
