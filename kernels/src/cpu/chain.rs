@@ -2,10 +2,11 @@
 //!
 //! A loop for each instruction would store every value and load it again, which costs more than the arithmetic.
 
-use super::routine::{Routine, compiled, prefetch_far};
+use super::routine::{Routine, compiled};
 use super::tensor::Pointer;
 use super::vector::Vector;
 use crate::Simd;
+use crate::simd::prefetch_far;
 
 /// A value, by its number. The first are the streams themselves.
 pub type Id = usize;

@@ -7,8 +7,8 @@ use super::chain::{Chain, Id, Link};
 use super::copy::{Copier, Grid, Transfer};
 use super::loops::{Buffers, Loop};
 use super::random::{Draws, Generator};
-use super::routine::prefetch_far;
 use super::tensor::Pointer;
+use crate::simd::prefetch_far;
 
 /// How many different values something has in a tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -10,7 +10,7 @@ use super::summary::Summary;
 use super::sums::fits_single;
 use super::tally::{Lanes, Tally};
 use crate::DType;
-use crate::simd::Kernel;
+use crate::simd::{Kernel, prefetch};
 
 /// One pass over a tensor.
 pub struct Pass<'a> {
@@ -146,7 +146,8 @@ impl<'a, S: Simd, F: Format<S>, const CAREFUL: bool> Reader<'a, S, F, CAREFUL> {
         let contiguous = self.stride.byte == Self::VALUE_BYTES;
         if contiguous {
             for vector in row[..vectors * Self::VECTOR_BYTES].chunks_exact(Self::VECTOR_BYTES) {
-                prefetch_beyond(vector);
+                // The next page. The loop is too long for the processor to look that far ahead by itself.
+                prefetch(vector.as_ptr().wrapping_add(4096));
                 self.tally.add(self.load(vector), keys, None);
                 keys += key_step;
             }
@@ -191,17 +192,6 @@ impl<'a, S: Simd, F: Format<S>, const CAREFUL: bool> Reader<'a, S, F, CAREFUL> {
                 row.add(lane.min(last) * stride).cast::<<F::Stored as SimdBase<S>>::Element>().read_unaligned()
             },
         )
-    }
-}
-
-/// Asks early for the next page. The loop is too long for the processor to look that far ahead by itself.
-#[inline(always)]
-fn prefetch_beyond(vector: &[u8]) {
-    let _ahead = vector.as_ptr().wrapping_add(4096);
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults, whatever the address, and every x86-64 processor has it.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_ahead.cast());
     }
 }
 

@@ -31,7 +31,7 @@ unsafe fn with_avx2(&Dots { left, right, terms, columns, chains }: &Dots) {
     use std::arch::x86_64::*;
 
     use crate::cpu::copy::four_rows;
-    use crate::cpu::routine::prefetch_far;
+    use crate::simd::prefetch_far;
 
     // Columns are often a page apart, and sixteen lines at one place in their pages do not fit in the first cache.
     const LAG: usize = 4 * DOTS_SIDE;

@@ -2,8 +2,9 @@
 
 use crate::Simd;
 use crate::cpu::copy::Grid;
-use crate::cpu::routine::{Routine, compiled, prefetch};
+use crate::cpu::routine::{Routine, compiled};
 use crate::cpu::tensor::Pointer;
+use crate::simd::prefetch;
 
 /// The rows that are read side by side: few enough for one set of the first cache.
 const BURST: usize = 8;

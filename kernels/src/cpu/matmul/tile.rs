@@ -3,10 +3,10 @@
 use std::hint::black_box;
 
 use crate::cpu::copy::Grid;
-use crate::cpu::routine::prefetch;
 use crate::cpu::tensor::Pointer;
 use crate::cpu::vector::Vector;
 use crate::math::Real;
+use crate::simd::prefetch;
 use crate::{Class, Simd};
 
 pub const TILE_ROWS: usize = 6;
