@@ -22,9 +22,6 @@ impl Api {
     }
 }
 
-/// A device, as its driver describes it.
-pub type Listing = Description;
-
 /// Why a device cannot be used.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum OpenError {
@@ -47,7 +44,7 @@ pub enum OpenError {
 }
 
 /// The devices of one kind, or why there are none.
-pub fn list(api: Api) -> Result<Vec<Listing>, String> {
+pub fn list(api: Api) -> Result<Vec<Description>, String> {
     let found = if api == Api::Cuda { cuda::describe_all() } else { opencl::describe_all() }?;
     if found.is_empty() { Err("the driver finds no device".to_owned()) } else { Ok(found) }
 }

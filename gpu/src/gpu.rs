@@ -53,6 +53,12 @@ impl Gpu {
         usize::try_from(address.segment.0).ok().and_then(|number| *self.segments.get(number)?).unzip()
     }
 
+    /// The buffer that some bytes are known to lie in. It may be missing only if there are none.
+    fn buffer_of(&self, address: Address, bytes: u64) -> Result<Option<Buffer>> {
+        let (buffer, size) = self.segment(address);
+        contract::bytes(address, bytes, size).map(|()| buffer)
+    }
+
     fn require_f64(&self, is_needed: bool) -> Result {
         match is_needed && !self.description.has_f64 {
             true => Err(DeviceError::Invalid(format!("{} does not compute with f64", self.description.name))),
@@ -152,8 +158,7 @@ impl Outbox for Gpu {
     }
 
     fn read_later(&mut self, from: Address, bytes: u64) -> Result<Later<Vec<u8>>> {
-        let (buffer, size) = self.segment(from);
-        contract::bytes(from, bytes, size)?;
+        let buffer = self.buffer_of(from, bytes)?;
         // SAFETY: the bytes lie in the segment, and there are none if it is missing.
         let later = unsafe { self.queue.read_later(buffer.unwrap_or(self.job), from.offset, bytes) }?;
         self.queue.submit().map(|()| later)
@@ -209,15 +214,13 @@ impl Device for Gpu {
     }
 
     fn write(&mut self, to: Address, bytes: &[u8]) -> Result {
-        let (buffer, size) = self.segment(to);
-        contract::bytes(to, bytes.len() as u64, size)?;
+        let buffer = self.buffer_of(to, bytes.len() as u64)?;
         // SAFETY: the bytes lie in the segment.
         buffer.map_or(Ok(()), |buffer| unsafe { self.queue.write(buffer, to.offset, bytes) })
     }
 
     fn read(&mut self, from: Address, bytes: u64, into: &mut Vec<u8>) -> Result {
-        let (buffer, size) = self.segment(from);
-        contract::bytes(from, bytes, size)?;
+        let buffer = self.buffer_of(from, bytes)?;
         // SAFETY: the bytes lie in the segment.
         buffer.map_or(Ok(()), |buffer| unsafe { self.queue.read(buffer, from.offset, bytes, into) })
     }

@@ -80,16 +80,6 @@ fn has_vectors(start: u64, dtype: DType, values: u64, dims: &[Dim]) -> bool {
         && dims.split_first().is_none_or(rows_have_them)
 }
 
-/// A complex element is two values.
-fn real_part(dtype: DType) -> (DType, u64) {
-    match dtype {
-        DType::C32 => (DType::F16, 2),
-        DType::C64 => (DType::F32, 2),
-        DType::C128 => (DType::F64, 2),
-        _ => (dtype, 1),
-    }
-}
-
 #[derive(Default)]
 pub struct Item {
     pub words: SmallVec<[u64; 32]>,
@@ -123,7 +113,9 @@ impl Item {
 
     /// The arguments are as for [`gradtape_kernels::Outbox::measure_later`]. An input that is elsewhere is `None`.
     pub fn measuring(tensor: Located, inputs: &[Option<Located>], suspect: [bool; 3]) -> Result<(Item, Request)> {
-        let (layout, start, (dtype, parts)) = (tensor.layout, tensor.start(), real_part(tensor.layout.dtype));
+        let (layout, start) = (tensor.layout, tensor.start());
+        // A complex element is two values.
+        let (dtype, parts) = (layout.dtype.component(), 1 + u64::from(layout.dtype.is_complex()));
         let (values, dims) =
             (layout.numel().saturating_mul(parts), walk(layout, &layout.shape, parts).unwrap_or_default());
         if dims.len() > MOST_DIMS || values >> (64 - ELEMENTS) != 0 {

@@ -24,8 +24,9 @@ mod report;
 mod selftest;
 mod source;
 
-pub use catalog::{Api, Listing, OpenError, list, open, open_untested, plain_name};
+pub use catalog::{Api, OpenError, list, open, open_untested, plain_name};
 pub use cuda::{health, is_device_error, is_immediate, sticky_code};
+pub use driver::Description;
 pub use gpu::Gpu;
 pub use item::Located;
 pub use probe::Probe;

@@ -4,7 +4,8 @@ use crate::cuda::{self, Streams};
 use crate::driver::{Buffer, Result};
 use crate::item::{Item, Located};
 use crate::queue::Queue;
-use gradtape_kernels::{DType, DeviceError, Later, Layout, Measurement, Serial, Stats, View};
+use crate::report::agree;
+use gradtape_kernels::{DType, DeviceError, Later, Layout, Measurement, Serial, View};
 
 /// With more at work since the last wait, a new one has to wait for them.
 const MOST_BUSY_STREAMS: usize = 16;
@@ -17,13 +18,6 @@ pub struct Probe(Queue<Streams>);
 fn sample_bytes() -> Vec<u8> {
     let byte = |at: u32| (at.wrapping_mul(at).wrapping_mul(0x9e37_79b1) >> 24) as u8 & 0xbf;
     (0..36_000).map(|at| if (16..24).contains(&at) { 0xff } else { byte(at) }).collect()
-}
-
-fn agree(ours: Stats, truth: Stats) -> bool {
-    let is_near = |a: f64, b: f64| (a - b).abs() <= 1e-5 * truth.rms;
-    Stats { mean: truth.mean, rms: truth.rms, ..ours } == truth
-        && is_near(ours.mean, truth.mean)
-        && is_near(ours.rms, truth.rms)
 }
 
 impl Probe {
@@ -52,7 +46,7 @@ impl Probe {
             self.0.wait()?;
             for (layout, answer) in layouts.iter().zip(answers) {
                 let truth = View::new(&bytes, layout).ok().map(|view| view.stats(&Serial));
-                if !answer.get().zip(truth).is_some_and(|(ours, truth)| agree(ours.stats, truth)) {
+                if !answer.get().zip(truth).is_some_and(|(ours, truth)| agree(ours.stats, truth, 1e-5 * truth.rms)) {
                     return Err(DeviceError::Invalid(format!("they disagree with the CPU about a sample of {layout}")));
                 }
             }

@@ -69,6 +69,14 @@ impl Report {
     }
 }
 
+/// A GPU sums in another order than the CPU, so its mean and root mean square may be off by `slack`.
+pub fn agree(ours: Stats, truth: Stats, slack: f64) -> bool {
+    let is_near = |a: f64, b: f64| (a - b).abs() <= slack;
+    Stats { mean: truth.mean, rms: truth.rms, ..ours } == truth
+        && is_near(ours.mean, truth.mean)
+        && is_near(ours.rms, truth.rms)
+}
+
 /// Undoes the kernel's ordering of values as integers.
 fn value_of(key: u64, dtype: DType) -> f64 {
     let (size, sign) = (key.abs_diff(SIGN), if key < SIGN { -1.0 } else { 1.0 });

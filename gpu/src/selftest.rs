@@ -3,6 +3,7 @@
 //! Ordinary numbers are too kind. These are arbitrary bit patterns, subnormals, zeros, infinities and NaNs.
 
 use crate::Gpu;
+use crate::report::agree;
 use gradtape_kernels::{
     Address, Builder, Class, Combine, Cpu, DType, Device, DeviceError, Expr, Fold, Layout, Operand, Segment, Simd, View,
 };
@@ -134,9 +135,7 @@ impl Case<'_> {
                 "{what} gives other bits than the CPU for {count} of {all} values, such as {found} for {expected}"
             ));
         }
-        let is_near = |a: f64, b: f64| (a - b).abs() <= 1e-4 * truth.rms + f64::MIN_POSITIVE;
-        let agrees = gradtape_kernels::Stats { mean: truth.mean, rms: truth.rms, ..measured } == truth;
-        match agrees && is_near(measured.mean, truth.mean) && is_near(measured.rms, truth.rms) {
+        match agree(measured, truth, 1e-4 * truth.rms + f64::MIN_POSITIVE) {
             true => Ok(()),
             false => Err(format!("the statistics of {} are {measured:?}, and on the CPU {truth:?}", layout.dtype)),
         }
