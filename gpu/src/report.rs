@@ -5,8 +5,8 @@ use gradtape_kernels::{
 };
 
 /// The fields that `tally.c` lists.
-pub const TALLY_WORDS: usize = 15;
-pub const INSPECTION_WORDS: usize = 3 * (MOST_POSITIONS + 2 * MOST_INSPECTED_INPUTS);
+const TALLY_WORDS: usize = 15;
+const INSPECTION_WORDS: usize = 3 * (MOST_POSITIONS + 2 * MOST_INSPECTED_INPUTS);
 /// A checksum, a tally, and an inspection if the tally is not finite.
 pub const REPORT_WORDS: usize = 1 + TALLY_WORDS + INSPECTION_WORDS;
 pub const REPORT_BYTES: usize = 8 * REPORT_WORDS;
@@ -53,8 +53,8 @@ pub struct Request {
 }
 
 pub struct Report {
-    pub tally: [u64; TALLY_WORDS],
-    pub inspection: Option<Box<[u64; INSPECTION_WORDS]>>,
+    tally: [u64; TALLY_WORDS],
+    inspection: Option<Box<[u64; INSPECTION_WORDS]>>,
 }
 
 impl Report {

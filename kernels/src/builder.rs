@@ -66,7 +66,7 @@ impl Builder {
         Expr { builder: self, slot, class: program.code[usize::from(slot)].1 }
     }
 
-    /// The program so far. It may hold instructions that no result needs.
+    /// Takes the program, and leaves the builder empty. It may hold instructions that no result needs.
     pub fn finish(&self, results: &[Expr]) -> Program {
         Program { code: self.code.take(), results: results.iter().map(|result| result.slot).collect() }
     }

@@ -7,7 +7,7 @@ use crate::{Address, Binary, Class, Combine, DType, DeviceError, Fold, Instructi
 /// The most inputs and outputs that a `map` or a `reduce` has together.
 pub const MOST_OPERANDS: usize = 13;
 /// The length of the longest program.
-pub(crate) const MOST_INSTRUCTIONS: usize = 8192;
+const MOST_INSTRUCTIONS: usize = 8192;
 const STORAGE_ALIGNMENT: u64 = 64;
 
 type Checked<T = ()> = Result<T, DeviceError>;

@@ -6,8 +6,8 @@ use half::{bf16, f16};
 
 /// The type of a tensor's elements. All are stored little-endian.
 ///
-/// The engine computes with `Bool`, `U8`, the signed integers and the real floats. The others occur only in PyTorch's
-/// traces.
+/// The engine computes with `Bool`, `U8`, the signed integers and the real floats. The others occur only in the
+/// traces of other frameworks.
 // The engine exports this type, so whatever is not hidden here is part of its stable API.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]

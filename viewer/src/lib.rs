@@ -22,7 +22,7 @@ mod widgets;
 
 pub use app::Viewer;
 pub use egui::Theme;
-pub use options::{Demo, Options, Pane};
+pub use options::{Options, Pane};
 pub use raster::screenshot;
 pub use settings::settings_file;
 

@@ -11,7 +11,7 @@ pub struct Bundle<const N: usize> {
     pub grids: [Grid; N],
     pub lines: usize,
     /// Whether the leading tensor's lines lie side by side, so that it is best to step along all at once.
-    pub abreast: bool,
+    abreast: bool,
     pub scratch: *mut u8,
 }
 
