@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+import safetensors
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
@@ -82,6 +83,19 @@ def test_ranks_share_the_size_and_a_nan_is_still_blamed_on_its_rank_after_rotati
     assert (answer["step"], answer["rank"], answer["spread_to"], answer["line"]) == (2, 1, [0], line_of(train))
     assert "rotated out" in answer["notes"][0] and answer["missing"] == []
     assert_replays_alone("engine")
+
+
+def validate_on_first_rank(rank, step):
+    if rank == 0:
+        torch.ones(3).cos().sum()
+
+
+def test_another_ranks_tensors_are_exported_from_the_same_op_though_it_has_run_more():
+    ranks.run(functools.partial(train, bad_rank=1, before_step=validate_on_first_rank))
+    command("export", "--format", "safetensors", "--rank", 0, "-o", "out.safetensors")
+    with safetensors.safe_open("out.safetensors", "pt") as file:
+        assert (file.metadata()["op"], file.metadata()["step"]) == ("aten.div.Tensor", "2")
+        assert file.get_tensor("output.0").isfinite().all()
 
 
 def test_recording_changes_no_weight_and_sees_every_write(wrapper):

@@ -2,7 +2,7 @@
 
 use crate::describe::label_text;
 use crate::diagnose::{Question, diagnose, highest_spike};
-use crate::inspect::Values;
+use crate::inspect::{Values, counterpart};
 use crate::replay::{Backend, Cursor, Operand};
 use crate::{Error, Node, Run, STAMP, unanswerable};
 use gradtape_kernels::{DType, Layout};
@@ -122,7 +122,14 @@ pub fn safetensors(
 ) -> Result<Tensors, Error> {
     let failure = diagnose(run, question).ok().and_then(|diagnosis| diagnosis.failure);
     let rank = run.rank(rank.or(failure.as_ref().map(|failure| failure.rank)))?;
-    let guilty = failure.and_then(|failure| failure.witness).map(|witness| witness.op);
+    let guilty = failure.and_then(|failure| match failure.witness?.op {
+        op if failure.rank == rank.number => Some(op),
+        // Each rank numbers its own events.
+        op => {
+            let node = Node::get(run.rank(Some(failure.rank)).ok()?, op)?;
+            counterpart(&node, rank, node.step()).map(|own| own.id)
+        }
+    });
     let id = match selection {
         Selection::Op(id) => Some(EventId(id)),
         Selection::Failure => rank.reproducer().map(|reproducer| reproducer.witness).or(guilty),

@@ -21,7 +21,7 @@ pub struct Sample {
 }
 
 /// Steps repeat, so it is most likely as far from the start or the end of its pass. Looking there first reads one chunk.
-pub(super) fn counterpart<'r>(node: &Node, rank: &'r Rank, step: u64) -> Option<Node<'r>> {
+pub(crate) fn counterpart<'r>(node: &Node, rank: &'r Rank, step: u64) -> Option<Node<'r>> {
     let own = node.rank.steps.pass_of(node.id)?;
     let passes = rank.steps.passes_in(step);
     let pass = &passes.get(own.number as usize).or(passes.last())?.pass;
