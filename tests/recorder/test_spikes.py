@@ -77,6 +77,11 @@ def test_a_spike_of_the_gradient_alone_is_placed_in_backward():
     assert (began["module"], began["phase"], began["line"]) == ("1", "backward", line_of(Steep.forward))
 
 
+def test_a_huge_mark_leaves_the_trace_whole():
+    answer = recorded(lambda: (gradtape.mark("€ " * (17 << 20)), train())).diagnose()
+    assert (answer["verdict"], answer["missing"], answer["coverage"]["steps"]) == ("healthy", [], 5)
+
+
 def test_a_new_trial_or_a_noisy_loss_is_no_spike():
     def program():
         for scale in (1, 100):

@@ -132,7 +132,9 @@ impl Recording {
         self.pipeline.journal_mut().summarise(record);
     }
 
-    pub fn mark(&mut self, text: String) {
+    /// A reader refuses a chunk that is too large, so the text is cut at 1 MiB.
+    pub fn mark(&mut self, mut text: String) {
+        text.truncate(text.floor_char_boundary(1 << 20));
         self.note(Note::Mark(text));
     }
 
