@@ -74,7 +74,12 @@ pub struct Allocator {
     pub steps: Option<Vec<Step>>,
 }
 
-pub(crate) fn segment_bytes(block_bytes: u64) -> u64 {
+fn block_bytes(requested: u64) -> u64 {
+    requested.max(1).checked_next_multiple_of(GRAIN).unwrap_or(u64::MAX)
+}
+
+pub(crate) fn segment_bytes(requested: u64) -> u64 {
+    let block_bytes = block_bytes(requested);
     match block_bytes {
         ..=LARGEST_SMALL_BLOCK => SMALL_SEGMENT,
         _ if block_bytes < LEAST_WITH_OWN_SEGMENT => SHARED_SEGMENT,
@@ -131,7 +136,7 @@ impl Allocator {
 
     /// `None` if there is no room even once the cache is released.
     pub fn allocate(&mut self, requested: u64, driver: &mut dyn Driver) -> Option<Block> {
-        let bytes = requested.max(1).checked_next_multiple_of(GRAIN).unwrap_or(u64::MAX);
+        let bytes = block_bytes(requested);
         let is_small = bytes <= LARGEST_SMALL_BLOCK;
         let cached = self.free.range((is_small, bytes, 0)..=(is_small, u64::MAX, u64::MAX)).next().map(|key| key.2);
         let found = cached.or_else(|| self.add_segment(segment_bytes(bytes), is_small, driver)).or_else(|| {
