@@ -66,6 +66,8 @@ class ProcessEnding:
 
     def __init__(self) -> None:
         self._latest: tuple[Ending, int] | None = None
+        # A process that a notebook has forked begins with the last error of a cell.
+        self._inherited = id(getattr(sys, "last_value", None))
 
     def watch_exit(self, original: Function) -> Function:
         def exit(*args: Any) -> Any:
@@ -79,7 +81,7 @@ class ProcessEnding:
 
     def find(self) -> Ending | None:
         # The interpreter leaves it there, whoever has replaced sys.excepthook.
-        if isinstance(error := getattr(sys, "last_value", None), BaseException):
+        if isinstance(error := getattr(sys, "last_value", None), BaseException) and id(error) != self._inherited:
             return Ending.by_exception(error)
         if self._latest is None:
             return None
@@ -90,14 +92,15 @@ class ProcessEnding:
 
 def _watch_hard_exit(session: "Session", original: Function) -> Function:
     """It runs no exit functions. Forked workers end so."""
+    ending = ProcessEnding()
 
     def hard_exit(status: Any) -> Any:
         # Another thread may be a watchdog that means to end a hang, and must not wait for the recording.
         if session.is_on_its_thread() and isinstance(status, int):
             with contextlib.suppress(Exception):
                 frames = list(traceback.walk_stack(sys._getframe()))[1:]
-                # With no caller it is an exit function, which comes after any uncaught exception.
-                uncaught = None if frames else ProcessEnding().find()
+                # An exit function may call it, after an uncaught exception has ended the main thread.
+                uncaught = None if threading.main_thread().is_alive() else ending.find()
                 session.finish(uncaught or Ending.by_exit(status, sys.exc_info()[1], frames))
         return original(status)
 

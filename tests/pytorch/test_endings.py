@@ -90,8 +90,9 @@ def test_an_exit_status_is_an_error(way):
 
 
 @pytest.mark.parametrize(("work", "verdict"), [("train()", "healthy"), ("mistake()", "error")])
-def test_a_hard_exit_may_be_an_exit_function(work, verdict):
-    assert run_by_variable(f"import atexit\natexit.register(os._exit, 0)\n{work}").returncode == 0
+@pytest.mark.parametrize("function", ["os._exit, 0", "lambda: os._exit(0)"])
+def test_a_hard_exit_may_be_an_exit_function(function, work, verdict):
+    assert run_by_variable(f"import atexit\natexit.register({function})\n{work}").returncode == 0
     assert ask("diagnose")["verdict"] == verdict
 
 
