@@ -269,7 +269,7 @@ class Trace:
         return [Layer(step, name, "parameter" if trains else "module", **known) for step, name, trains, known in rows]
 
     def op(self, id: int) -> Op:
-        for found in _ops(self._reader, id, id + 1):
+        for found in _ops(self._reader, max(id, 0), id + 1):
             return found
         raise TraceError(f"the trace has no op {id}")
 

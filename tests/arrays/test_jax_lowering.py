@@ -25,6 +25,7 @@ AT_EDGES = {
     **{name: (getattr(lax, name), EDGES) for name in UNARY.split()},
     **{name: (getattr(lax, name), *np.meshgrid(EDGES, EDGES)) for name in BINARY.split()},
     "round to even": (jnp.round, EDGES),
+    "round beside a half": (lambda x: lax.round(x) % 2, np.float32([0.49999997, 0.5, -1.5, 2**23 + 1])),
     "powers": (lambda x: [x**2, x**3, x**-1], EDGES),
     "clamp": (lambda x: lax.clamp(-1.0, x, 2.0), EDGES),
     "casts": (lambda x: [x.astype(it) for it in (jnp.float16, jnp.bfloat16, bool)], EDGES),

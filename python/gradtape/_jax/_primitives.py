@@ -119,7 +119,9 @@ def _round(op: Primitive, out: Value, x: Value) -> None:
     if op.params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
         op.ops.round(x, out=out)
     else:
-        op.ops.trunc(op.ops.add(x, op.ops.mul(op.ops.sign(x), 0.5)), out=out)
+        # A whole half would round up the number just below a half, and large odd integers.
+        half = float(np.nextafter(x.dtype.type(0.5), x.dtype.type(0)))
+        op.ops.trunc(op.ops.add(x, op.ops.mul(op.ops.sign(x), half)), out=out)
 
 
 def _pad(op: Primitive, out: Value, x: Value, value: Value) -> None:
