@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from gradtape._arrays._memory import is_finite
+from gradtape._arrays._memory import is_finite, is_float
 from gradtape._arrays._ops import CannotLowerError, Ops
 from gradtape._arrays._value import Value
 
@@ -58,6 +58,10 @@ def reduced(ops: Ops, name: str, x: Value, axes: Sequence[int], out: Value | Non
     kept = [x.shape[axis] for axis in rest]
     rows = ops.reshaped(x.transposed(rest + axes), [*kept, math.prod(x.shape[axis] for axis in axes)])
     return ops.prod(rows, -1, False, x.dtype, out=out and ops.reshaped(out, kept))
+
+
+def quotient(ops: Ops, x: Value, y: Value, out: Value) -> None:
+    ops.div(x, y, out=out) if is_float(out.dtype) else ops.trunc_div(x, y, "trunc", out=out)
 
 
 def sign(ops: Ops, x: Value, out: Value) -> None:

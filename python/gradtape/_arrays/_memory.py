@@ -13,6 +13,9 @@ from gradtape._statistics import Stats
 _PREFIXES = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
 _FOLLOWED = {"bool", "u8", "i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64", "c64", "c128", "f8e4m3fn", "f8e5m2"}
 
+SPARE_SHARE = 0.5
+"""A copy stays on its device only if it takes at most this part of what is free there at the program's peak."""
+
 
 @cache
 def dtype_name(dtype: Any) -> str | None:

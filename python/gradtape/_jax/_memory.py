@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtape import _statistics
-from gradtape._arrays._memory import Memory, can_measure, dtype_name
+from gradtape._arrays._memory import SPARE_SHARE, Memory, can_measure, dtype_name
 from gradtape._jax._spares import Spares
 
 _OPS = _statistics.Namespace(
@@ -23,8 +23,6 @@ _OPS = _statistics.Namespace(
     jnp.min,
     jnp.max,
 )
-_SPARE_SHARE = 0.5
-"""A copy stays on its device only if it takes at most this part of what is free there at the program's peak."""
 
 
 @jax.jit  # type: ignore[untyped-decorator]
@@ -58,7 +56,7 @@ def has_room_for(memories: list["JaxMemory"], array: Any) -> bool:
     """Whether the device of `array` can spare a copy of these."""
     figures = min(array.sharding.addressable_devices, key=lambda device: device.id).memory_stats() or {}
     spare = figures.get("bytes_limit", 0) - figures.get("peak_bytes_in_use", 0)
-    return bool(sum(memory.bytes for memory in memories) <= spare * _SPARE_SHARE)
+    return bool(sum(memory.bytes for memory in memories) <= spare * SPARE_SHARE)
 
 
 class JaxMemory(Memory):

@@ -10,7 +10,6 @@ import numpy as np
 
 from gradtape._arrays import _lowerings
 from gradtape._arrays._lowerings import Windows, moved, padded, places, reduced
-from gradtape._arrays._memory import is_float
 from gradtape._arrays._ops import CannotLowerError, Lowering, Ops
 from gradtape._arrays._parts import PARTS
 from gradtape._arrays._value import Value
@@ -102,10 +101,6 @@ def views(name: str, op: Primitive, inputs: list[Value]) -> list[Value] | None:
         case "convert_element_type" if x.dtype == op.results[0].dtype:
             return [x]
     return None
-
-
-def _div(op: Primitive, out: Value, x: Value, y: Value) -> None:
-    op.ops.div(x, y, out=out) if is_float(out.dtype) else op.ops.trunc_div(x, y, "trunc", out=out)
 
 
 def _select(op: Primitive, out: Value, which: Value, *cases: Value) -> None:
@@ -251,7 +246,7 @@ _LOWERINGS: dict[str, Callable[..., object]] = {
     **{f"reduce_{name}": _reduction(part) for name, part in _REDUCTIONS.items()},
     **{f"reduce_window_{name}": _pooling(_REDUCTIONS[name]) for name in ("sum", "max", "min")},
     "digamma": lambda op, out, x: _lowerings.digamma(op.ops, x, -1, out),
-    "div": _div,
+    "div": lambda op, out, x, y: _lowerings.quotient(op.ops, x, y, out),
     "integer_pow": lambda op, out, x: op.ops.pow(x, op.params["y"], out=out),
     "square": lambda op, out, x: op.ops.pow(x, 2, out=out),
     "is_finite": lambda op, out, x: op.ops.lt(op.ops.abs(x), math.inf, out=out),

@@ -130,10 +130,6 @@ def views(name: str, op: Kernel, inputs: list[Value]) -> list[Value] | None:
         return None
 
 
-def _div(op: Kernel, out: Value, x: Value, y: Value) -> None:
-    op.ops.div(x, y, out=out) if is_float(out.dtype) else op.ops.trunc_div(x, y, "trunc", out=out)
-
-
 def _add_all(op: Kernel, out: Value, *terms: Value) -> None:
     op.ops.add(functools.reduce(op.ops.add, terms[:-1]), terms[-1], out=out) if terms[1:] else op.ops.clone(
         terms[0], out=out
@@ -298,7 +294,7 @@ _LOWERINGS: dict[str, Callable[..., object]] = {
     "Cumprod": functools.partial(_scan, "cumprod"),
     "Cumsum": functools.partial(_scan, "cumsum"),
     "Digamma": lambda op, out, x: _lowerings.digamma(op.ops, x, 0, out),
-    "Div": _div,
+    "Div": lambda op, out, x, y: _lowerings.quotient(op.ops, x, y, out),
     "DivNoNan": _unless_zero("div", 1),
     "Einsum": _einsum,
     "GatherNd": lambda op, out, x, index: moved(op.ops, [x], lambda found: found[_at(index)], out),

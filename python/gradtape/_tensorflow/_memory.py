@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context, execute
 
 from gradtape import _statistics
-from gradtape._arrays._memory import Memory, can_measure, dtype_name
+from gradtape._arrays._memory import SPARE_SHARE, Memory, can_measure, dtype_name
 
 _OPS = _statistics.Namespace(
     lambda mask: tf.reduce_sum(tf.cast(mask, tf.int64)),
@@ -23,8 +23,6 @@ _OPS = _statistics.Namespace(
     tf.reduce_min,
     tf.reduce_max,
 )
-_SPARE_SHARE = 0.5
-"""A copy stays on its device only if it takes at most this part of what is free there at the program's peak."""
 
 
 @functools.cache
@@ -48,7 +46,7 @@ def peak_bytes(device: str) -> int:
 
 
 def has_room_for(memories: Sequence[Memory], device: str) -> bool:
-    return sum(memory.bytes for memory in memories) <= ((capacity_of(device) or 0) - peak_bytes(device)) * _SPARE_SHARE
+    return sum(memory.bytes for memory in memories) <= ((capacity_of(device) or 0) - peak_bytes(device)) * SPARE_SHARE
 
 
 @functools.cache
