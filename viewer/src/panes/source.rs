@@ -9,8 +9,8 @@ use gradtape_recorder::format::{EventId, Frame};
 
 #[derive(Default)]
 pub struct SourceView {
-    /// The frame that the user chose, and for which op.
-    chosen: Option<(EventId, usize)>,
+    /// The frame that the user chose, and for which op of which rank.
+    chosen: Option<((u32, EventId), usize)>,
     shows_libraries: bool,
 }
 
@@ -43,7 +43,7 @@ fn listing(ui: &mut Ui, lines: &[SourceLine], marked: u32) {
 
 impl SourceView {
     pub fn show(&mut self, ui: &mut Ui, detail: &Detail) {
-        let (colours, op) = (palette(ui), detail.place.event);
+        let (colours, op) = (palette(ui), (detail.rank, detail.place.event));
         let chosen = self.chosen.filter(|(chosen, _)| *chosen == op).map_or(detail.innermost, |(_, frame)| frame);
         let is_listed = |index: usize| !detail.stack[index].library || index == detail.innermost || index == chosen;
         let hidden = (0..detail.stack.len()).filter(|&index| !is_listed(index)).count();
