@@ -41,6 +41,7 @@ OWN = {
         **{"stride": [2, 1], "padding": [1, 0], "dilation": [2, 3], "groups": 2},
     },
     "full": {"size": [2], "fill_value": 3.0},
+    "nan_to_num": {"self": np.float32([np.nan, -np.inf, 1]), "nan": -9.0, "posinf": np.inf, "neginf": -np.inf},
 }
 
 
