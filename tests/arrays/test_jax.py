@@ -182,6 +182,23 @@ def test_a_loss_that_is_computed_again_for_the_metrics_is_known_by_its_name():
     assert [it.passes[-1].loss for it in recorded(program).steps[:5]] == pytest.approx(losses)
 
 
+def test_a_loss_that_is_nan_in_every_step_is_one_failure():
+    def loss(kernel, x):
+        return jnp.mean((x @ kernel) ** 2) + jnp.log(-x[0, 0])  # here
+
+    @jax.jit
+    def step(kernel, x):
+        value, gradient = jax.value_and_grad(loss)(kernel, x)
+        return kernel - 0.01 * gradient, value
+
+    def program():
+        kernel = jnp.ones((4, 2))
+        for x in X:
+            kernel, _ = step(kernel, x)
+
+    assert [it["line"] for it in diagnosed(program)["failures"]] == [line_of(loss)]
+
+
 def test_a_callback_may_use_jax():
     def doubled(x):
         return np.asarray(jnp.asarray(x) * 2)

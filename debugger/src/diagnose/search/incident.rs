@@ -154,6 +154,16 @@ impl<'r> Incident<'r> {
         self.cause.as_ref().is_some_and(|own| line(own) == line(other))
     }
 
+    /// Whether a cause ends at compiled code that was not run again, in the result that carried its own out of there.
+    pub fn leaves_region_like(&self, other: &Cause) -> bool {
+        let result = other.origin.value;
+        let call = Node::get(self.rank, result.op).filter(|call| call.is_region() && call.run_again().is_none());
+        call.zip(self.cause.as_ref()).is_some_and(|(call, own)| {
+            let same_results = own.path.iter().filter(|(value, _)| value.output == result.output);
+            same_results.filter_map(|(value, _)| Node::get(self.rank, value.op)).any(|it| it.site == call.site)
+        })
+    }
+
     /// Whether the same op and line gave both with no update between, as when batches overflow at different layers.
     pub fn is_retried_in(&self, other: &Cause) -> bool {
         let Rank { names, steps, .. } = self.rank;

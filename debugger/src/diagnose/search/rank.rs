@@ -36,7 +36,7 @@ impl<'r> Finder<'r> {
                 || !on_path(first).is_disjoint(&on_path(cause))
                 || (follows_bad_loss && step(earlier.symptom) == step(symptom))
                 || earlier.overflows_with(cause)
-                || (in_trial && earlier.is_retried_in(cause))
+                || (in_trial && (earlier.is_retried_in(cause) || earlier.leaves_region_like(cause)))
                 || (in_trial && (cause.origin.source == Source::Lost || earlier.begins_like(cause)))
         })
     }
