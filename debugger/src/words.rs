@@ -25,12 +25,15 @@ pub fn is_obeyed(letter: char) -> bool {
 
 /// One line that a terminal only shows.
 pub fn as_text(text: &str) -> String {
-    let shown = |letter: char| match letter {
-        '\t' => "    ".to_owned(),
-        _ if is_obeyed(letter) => letter.escape_default().to_string(),
-        _ => letter.to_string(),
-    };
-    text.chars().map(shown).collect()
+    let mut shown = String::with_capacity(text.len());
+    for letter in text.chars() {
+        match letter {
+            '\t' => shown += "    ",
+            _ if is_obeyed(letter) => shown.extend(letter.escape_default()),
+            _ => shown.push(letter),
+        }
+    }
+    shown
 }
 
 /// The significant digits to which a report gives the run's numbers.
