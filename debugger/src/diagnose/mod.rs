@@ -30,7 +30,7 @@ use crate::replay::{Request, Target};
 use crate::{Error, Run, memory, unanswerable};
 use findings::{Fault, Finding};
 use gradtape_recorder::Harmless;
-use gradtape_recorder::format::{HarmKind, Summary};
+use gradtape_recorder::format::Summary;
 use search::incident::{Incident, Severity, Symptom};
 
 #[derive(Clone, Debug, Default)]
@@ -143,8 +143,7 @@ pub fn diagnose(run: &Run, question: &Question) -> Result<Diagnosis, Error> {
 
 /// What is already certain to keep a run from learning, while it still goes on.
 pub fn early_finding(run: &Run) -> Option<Failure> {
-    let counts = |kind: HarmKind| kind.is_certain() && kind != HarmKind::Suspected;
-    let is_harmed = run.ranks.iter().any(|rank| records!(rank, Summary::Harm).any(|harm| counts(harm.kind)));
+    let is_harmed = run.ranks.iter().any(|rank| records!(rank, Summary::Harm).any(|harm| harm.kind.is_certain()));
     let (suspicion, _) = (!is_harmed).then(|| learning::find(run, &[]))?;
     suspicion.filter(learning::Suspicion::is_certain).as_ref().map(wording::learning::failure)
 }

@@ -200,7 +200,7 @@ pub enum HarmKind {
 impl HarmKind {
     /// Whether the recorder knows it for harm to the training. Of the others, diagnosis has the last word.
     pub fn is_certain(self) -> bool {
-        matches!(self, HarmKind::Loss | HarmKind::State | HarmKind::Sent | HarmKind::Suspected)
+        matches!(self, HarmKind::Loss | HarmKind::State | HarmKind::Sent)
     }
 }
 

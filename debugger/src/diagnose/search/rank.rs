@@ -1,7 +1,7 @@
 //! Turning one rank's harms, skips and errors into incidents: one for each cause.
 
 use super::exceptions;
-use super::incident::{Incident, Severity, Symptom, is_parameter};
+use super::incident::{Incident, Severity, Symptom, harms_training, is_parameter};
 use super::lineage::Lineage;
 use super::skips::{Judge, Stall};
 use crate::Node;
@@ -107,14 +107,14 @@ impl<'r> Finder<'r> {
             return;
         }
         if cause.origin.deliberate && cause.origin.value.kind.is_inf() {
-            if !harm.kind.is_certain() {
+            if !harms_training(harm) {
                 return;
             }
             self.blame_selection(&mut cause);
         }
         // A report has only what was found to count, and too little of the run to tell that again.
         if self.rank.report.is_some() || self.counts(harm, &cause) {
-            let severity = if harm.kind.is_certain() { Severity::Harmful } else { Severity::Minor };
+            let severity = if harms_training(harm) { Severity::Harmful } else { Severity::Minor };
             self.add(Some(cause), severity, Symptom::Harm(harm));
         }
     }

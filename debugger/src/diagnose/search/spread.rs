@@ -1,6 +1,6 @@
 //! Following a non-finite value through collectives, to the rank where it began.
 
-use super::incident::{Incident, Severity, Spread, Symptom, is_parameter};
+use super::incident::{Incident, Severity, Spread, Symptom, harms_training, is_parameter};
 use crate::diagnose::origin::cause::{Cause, Source};
 use crate::diagnose::origin::walk::Walker;
 use crate::{Node, Run};
@@ -69,7 +69,7 @@ impl<'r> Tracer<'r, '_> {
 fn is_excused(incident: &Incident, sender: &Sender) -> bool {
     let origin = &sender.cause.origin;
     let Symptom::Harm(harm) = incident.symptom else { return origin.harmless };
-    (origin.harmless && !is_parameter(incident.rank, &harm.value)) || (origin.deliberate && !harm.kind.is_certain())
+    (origin.harmless && !is_parameter(incident.rank, &harm.value)) || (origin.deliberate && !harms_training(harm))
 }
 
 /// Gives each failure whose cause was received to the rank that sent it.
