@@ -173,7 +173,7 @@ impl Node<'_> {
 
     /// One that is not finite, or else the first.
     pub fn main_output(&self) -> Option<TensorFacts> {
-        let bad = self.outputs.iter().position(|output| output.stats.is_some_and(|stats| !stats.is_finite()));
+        let bad = self.outputs.iter().position(|output| output.is_non_finite());
         (!self.outputs.is_empty()).then(|| self.output_facts(bad.unwrap_or(0)))
     }
 

@@ -35,7 +35,7 @@ fn measured(node: &Node, error: Option<String>, engine: &mut EngineBackend) -> O
     for (at, output) in op.outputs.iter_mut().enumerate().filter(|(_, it)| it.is_unmeasured() && op.error.is_none()) {
         let values = Values::of(node, &output.tensor, engine)?;
         output.stats = Some(values.view()?.stats(&Serial));
-        bad.extend(output.stats.is_some_and(|stats| !stats.is_finite()).then_some((at, values)));
+        bad.extend(output.is_non_finite().then_some((at, values)));
     }
     if bad.is_empty() && op.error.is_none() {
         return Some(op);
@@ -76,9 +76,7 @@ fn measure_in(rank: &Rank, keyframe: &Keyframe, ops: &mut BTreeMap<EventId, Arc<
 
 /// Gives such ops their statistics, where their step has a call that went wrong. What cannot be replayed stays as it is.
 pub fn measure_after_the_fact(rank: &Rank) {
-    let went_wrong = |call: Node| {
-        call.error.is_some() || call.outputs.iter().any(|output| output.stats.is_some_and(|it| !it.is_finite()))
-    };
+    let went_wrong = |call: Node| call.error.is_some() || call.outputs.iter().any(|output| output.is_non_finite());
     let is_wanted = |keyframe: &&Keyframe| {
         let runs = || records!(rank, Summary::RunAgain).filter(|run| keyframe.events.contains(&run.call));
         runs().any(|run| run.unmeasured) && runs().filter_map(|run| Node::get(rank, run.call)).any(went_wrong)

@@ -150,7 +150,7 @@ impl Cursor {
     /// one that ran, the replay goes on from its own, unless only the recording's library could give the same.
     fn drop_substitutes(&mut self, node: &Node) {
         let mut tensors = node.inputs.iter().map(|input| &input.tensor).chain(node.writes().map(|it| &it.tensor));
-        let has_failed = || node.writes().any(|output| output.stats.is_some_and(|stats| !stats.is_finite()));
+        let has_failed = || node.writes().any(|output| output.is_non_finite());
         let has_substitutes = tensors.any(|tensor| Class::of(tensor.layout.dtype).is_none());
         if !has_substitutes || node.draws() || (node.traits().fails_by_library && has_failed()) {
             return;

@@ -74,8 +74,7 @@ fn widest_step(dtype: DType) -> f64 {
 /// The worst that can be said of an op's outputs. A solver or a transform that fails leaves what its library likes.
 fn worst_likeness(node: &Node, replayed: &[Option<Stats>]) -> Likeness {
     // XLA may add up in half precision, so that it is the order of the terms that decides which sums overflow.
-    let has_overflowed =
-        |it: &Output| it.tensor.layout.dtype == DType::F16 && it.stats.is_some_and(|it| !it.is_finite());
+    let has_overflowed = |it: &Output| it.tensor.layout.dtype == DType::F16 && it.is_non_finite();
     let is_foreign_sum = node.def().lowered.is_some() && node.traits().rows == Some(Dependence::Reduced);
     if is_foreign_sum && node.outputs.iter().any(has_overflowed) {
         return Likeness::Unknown;
@@ -89,7 +88,7 @@ fn worst_likeness(node: &Node, replayed: &[Option<Stats>]) -> Likeness {
     };
     if has_failed(replayed) && has_failed(&node.outputs.iter().map(|output| output.stats).collect::<Vec<_>>()) {
         Likeness::Close
-    } else if node.inputs.iter().any(|input| input.stats.is_some_and(|stats| !stats.is_finite())) {
+    } else if node.inputs.iter().any(|input| input.is_non_finite()) {
         Likeness::Unknown
     } else {
         Likeness::Far

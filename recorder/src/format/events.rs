@@ -123,6 +123,13 @@ pub struct Input {
     pub sample: Option<f64>,
 }
 
+impl Input {
+    /// Whether its statistics show a NaN or an infinity.
+    pub fn is_non_finite(&self) -> bool {
+        self.stats.is_some_and(|stats| !stats.is_finite())
+    }
+}
+
 /// What an op did to a tensor that came out of it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -156,6 +163,11 @@ pub struct Output {
 }
 
 impl Output {
+    /// Whether its statistics show a NaN or an infinity.
+    pub fn is_non_finite(&self) -> bool {
+        self.stats.is_some_and(|stats| !stats.is_finite())
+    }
+
     /// Whether it has values, and no statistics of them.
     pub fn is_unmeasured(&self) -> bool {
         matches!(self.effect, Effect::New | Effect::Written) && self.stats.is_none()

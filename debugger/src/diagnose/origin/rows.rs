@@ -8,7 +8,7 @@ use crate::replay::stored_element;
 use crate::{Node, Place};
 use gradtape_kernels::{DType, Dims, Layout};
 use gradtape_ops::{Along, Dependence};
-use gradtape_recorder::format::{Argument, EventId, Input, Phase, Role, Tensor};
+use gradtape_recorder::format::{Argument, EventId, Phase, Role, Tensor};
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::inputs_of;
 use itertools::Itertools;
@@ -334,7 +334,6 @@ fn place_in_batch<'r>(rank: &'r Rank, cause: &Cause) -> Option<(Node<'r>, u64)> 
     let (before, stack) = nodes.tuple_windows().find(|(_, node)| node.traits().rows == Some(Dependence::Stacked))?;
     let along_first = dimensions(&stack, stack.outputs.first()?.tensor.layout.shape.len()).is_none_or(|it| it == [0]);
     // Samples that are views of one data set all have the same writer.
-    let is_bad = |input: &Input| input.stats.is_some_and(|stats| !stats.is_finite());
-    let row = stack.inputs.iter().position(|input| input.tensor.writer == Some(before.id) && is_bad(input))?;
+    let row = stack.inputs.iter().position(|input| input.tensor.writer == Some(before.id) && input.is_non_finite())?;
     along_first.then_some((stack, row as u64))
 }

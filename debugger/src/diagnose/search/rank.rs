@@ -86,7 +86,7 @@ impl<'r> Finder<'r> {
     /// The cause of what an op gave, for a trail that rotation has cut.
     fn cause_at(&self, op: EventId) -> Option<Cause> {
         let node = Node::get(self.rank, op)?;
-        let bad = node.outputs.iter().find(|output| output.stats.is_some_and(|stats| !stats.is_finite()))?;
+        let bad = node.outputs.iter().find(|output| output.is_non_finite())?;
         self.walker.cause_of(&Tensor { writer: Some(op), ..bad.tensor.clone() })
     }
 

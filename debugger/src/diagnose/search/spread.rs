@@ -37,7 +37,7 @@ struct Tracer<'r, 'a> {
 
 /// The tensors with non-finite values among a collective's inputs.
 fn bad_inputs<'n>(collective: &'n Node) -> impl Iterator<Item = (usize, &'n Tensor)> {
-    let bad = collective.inputs.iter().enumerate().filter(|(_, it)| it.stats.is_some_and(|stats| !stats.is_finite()));
+    let bad = collective.inputs.iter().enumerate().filter(|(_, it)| it.is_non_finite());
     bad.map(|(index, input)| (index, &input.tensor))
 }
 

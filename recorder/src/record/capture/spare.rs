@@ -10,7 +10,7 @@ use crate::record::{Call, size};
 
 pub fn write(call: &Call, op: EventId, store: &mut Store, cx: &mut Context) {
     let mut outputs = call.op.outputs.iter();
-    let Some(bad) = outputs.find(|output| output.stats.is_some_and(|stats| !stats.is_finite())) else { return };
+    let Some(bad) = outputs.find(|output| output.is_non_finite()) else { return };
     let (kind, value) = (HarmKind::Suspected, Tensor { writer: Some(op), ..bad.tensor.clone() });
     cx.journal.summarise(Summary::Harm(Harm { kind, op, site: call.op.site, value, origin: None }));
     let (first_record, settings) = (cx.journal.writer().next_id(Stream::Keyframes), cx.memory.settings());

@@ -94,10 +94,6 @@ pub struct Taints {
     step: u64,
 }
 
-fn is_bad(input: &Input) -> bool {
-    input.stats.is_some_and(|stats| !stats.is_finite())
-}
-
 /// Whether values that begin in this output were asked for.
 fn is_deliberate(call: &Call, at: usize, kind: Kind, role: Option<Role>, storages: &Storages) -> bool {
     let (op, facts, output) = (&call.op, &call.facts, &call.op.outputs[at]);
@@ -196,7 +192,7 @@ impl Taints {
         }
         let mut verdicts = Vec::new();
         for at in 0..call.op.outputs.len() {
-            if call.op.outputs[at].stats.is_some_and(|stats| !stats.is_finite()) {
+            if call.op.outputs[at].is_non_finite() {
                 verdicts.push(self.judge(call, at, id, pass, storages, memory));
             }
         }
@@ -212,7 +208,8 @@ impl Taints {
 
     /// Lets the results of a collective inherit from what this rank put in, so that old news stays old.
     fn note_what_was_sent(&mut self, call: &Call) {
-        let taints = call.inputs().filter(|(input, _)| is_bad(input)).filter_map(|(_, storage)| self.of(storage));
+        let taints =
+            call.inputs().filter(|(input, _)| input.is_non_finite()).filter_map(|(_, storage)| self.of(storage));
         if let Some(sent) = self.most_alarming(taints.filter(|taint| taint.class > Class::Deliberate)) {
             self.sent.extend(call.output_storages.iter().map(|&(storage, _)| (storage, sent)));
         }
@@ -274,7 +271,7 @@ impl Taints {
             return self.sent.get(&call.output_storages.first()?.0).copied();
         }
         let unmeasured = Taint::new(Class::Data, id, &call.facts);
-        let bad = inputs_of(&call.op, output).filter(|(_, input)| is_bad(input));
+        let bad = inputs_of(&call.op, output).filter(|(_, input)| input.is_non_finite());
         self.most_alarming(bad.map(|(at, _)| self.of(call.input_storages[at]).unwrap_or(unmeasured)))
     }
 

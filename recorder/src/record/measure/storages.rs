@@ -283,7 +283,7 @@ impl Storages {
             // Old figures for a sound storage could hide a write that the samples missed.
             storage.latest.take_if(|_| thought_finite);
             input.stats = self.remember_stats(handle, layout, memory).or(known);
-            if thought_finite && input.stats.is_some_and(|stats| !stats.is_finite()) {
+            if thought_finite && input.is_non_finite() {
                 let span = if memory.is_unchanged(handle) { 0..bytes } else { layout.span() };
                 found.push((at, spoilt.insert(handle).then(|| Unseen::write(layout, span))));
             }
@@ -308,7 +308,7 @@ impl Storages {
             } else if let Some(parts) = storage.measured_parts.as_mut().filter(|_| layout.is_dense()) {
                 parts.insert(layout.span());
             }
-            storage.may_be_non_finite |= output.stats.is_some_and(|stats| !stats.is_finite());
+            storage.may_be_non_finite |= output.is_non_finite();
             storage.fingerprint.written(memory.bytes(handle), layout);
             if storage.device.is_some() && output.stats.is_some() {
                 self.last_finished = Some(id);

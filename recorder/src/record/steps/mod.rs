@@ -233,7 +233,7 @@ impl Steps {
 
     fn checks_gradients(&mut self, call: &Call, id: EventId) {
         let mut gradients = call.op.inputs.iter().filter(|input| input.list_index.is_some());
-        let bad = gradients.find(|input| input.stats.is_some_and(|stats| !stats.is_finite()));
+        let bad = gradients.find(|input| input.is_non_finite());
         self.boundaries.extend(bad.map(|_| Boundary::UpdateSkipped));
         // One line may check for several optimizers, so a check goes by what it checks.
         let first_parameter = call.inputs().find_map(|(_, it)| self.storages[it].gradient_of).unwrap_or_default();
