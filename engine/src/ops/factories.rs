@@ -44,8 +44,13 @@ fn constant(schema: &'static str, value: Option<f64>) -> Op {
 
 pub(super) fn range(args: &Args) -> Result<Tensor> {
     let (start, end, step) = (args.float_or("start", 0.0), args.float("end")?, args.float_or("step", 1.0));
-    let length = ((end - start) / step).ceil();
-    ensure!(length.is_finite() && (end - start) / step >= 0.0, "steps of {step} do not lead from {start} to {end}");
+    // Floats skip whole numbers beyond 2^53.
+    let span = match (args.int_or("start", 0), args.int("end")) {
+        (Ok(start), Ok(end)) => (i128::from(end) - i128::from(start)) as f64,
+        _ => end - start,
+    };
+    let length = (span / step).ceil();
+    ensure!(length.is_finite() && span / step >= 0.0, "steps of {step} do not lead from {start} to {end}");
     let bounds =
         [args.value("start"), args.value("end"), if args.has("step") { args.value("step") } else { &Value::Int(1) }];
     let dtype = args.dtype_or(common(bounds.into_iter()));
