@@ -131,7 +131,7 @@ impl Reader {
     /// A row for each layer and step that has a value: the step, the layer's name, whether it is a parameter, and its measures.
     fn layers(&self, py: Python<'_>, parts: Vec<String>) -> PyResult<Vec<LayerRow>> {
         let rank = self.rank()?;
-        let layers = py.detach(|| Layers::asked(rank, &parts)).map_err(raise)?;
+        let layers = self.asked(py, || Layers::asked(rank, &parts))?;
         let rows = layers.steps.iter().enumerate().flat_map(|(column, &step)| {
             layers.all().map(move |layer| {
                 let known = layer.measures().filter(|(_, series)| !series[column].is_nan());
@@ -163,10 +163,10 @@ impl Reader {
     }
 
     fn values(&self, py: Python<'_>, op: u64, is_output: bool, index: usize) -> PyResult<Vec<u8>> {
-        let node = Node::get(self.rank()?, EventId(op))
-            .ok_or_else(|| TraceError::new_err(format!("the trace has no op {op}")))?;
+        let (rank, missing) = (self.rank()?, || Error::Unanswerable(format!("the trace has no op {op}")));
         let operand = if is_output { Operand::Output(index) } else { Operand::Input(index) };
         self.asked(py, || {
+            let node = Node::get(rank, EventId(op)).ok_or_else(missing)?;
             let (backend, cursor) = &mut *self.replay.lock().unwrap_or_else(PoisonError::into_inner);
             // The backend may have been interrupted, and then has none of what the cursor counts on.
             Cursor::values(cursor, &node, operand, &mut **backend).inspect_err(|_| *cursor = None)
