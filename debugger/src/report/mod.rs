@@ -243,6 +243,9 @@ pub(crate) fn draft(
 ) -> Result<(Report, NamedTempFile), Error> {
     let diagnosis = diagnose(run, &options.question)?;
     let failure = diagnosis.failure.as_ref();
+    if options.step.is_some() && failure.is_some() {
+        return unanswerable("--step is for a run with no failure; choose one of those with --failure");
+    }
     let rank = run.rank(failure.map(|failure| failure.rank))?;
     let evidence = Evidence::of(run, &options.question, &diagnosis).unwrap_or_default();
     let (is_oom, has_values) = (diagnosis.verdict == Verdict::Oom, options.values || options.full);
@@ -252,12 +255,7 @@ pub(crate) fn draft(
         reduce::reduce(rank, Witness { op, ..witness }, backends, has_values)
     });
     let spike = highest_spike(rank, options.step).filter(|_| failure.is_none());
-    let step = match (options.step, failure) {
-        (Some(_), Some(_)) => {
-            return unanswerable("--step is for a run with no failure; choose one of those with --failure");
-        }
-        (step, _) => step.or(spike.map(|last| rank.steps.step_of(last))),
-    };
+    let step = options.step.or(spike.map(|last| rank.steps.step_of(last)));
     let keyframes = match options.full && !is_oom {
         true => Request { step, ..replay_request(run, &options.question)? }.aim(run)?.plan.keyframes,
         false => Vec::new(),
