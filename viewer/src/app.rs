@@ -1,6 +1,6 @@
 //! The window: opening and saving files, dialogs and messages, around the open trace.
 
-use crate::browser::{Browser, Outcome};
+use crate::browser::{Browser, Choice, Outcome};
 use crate::job::{Job, Pool};
 use crate::keys::{self, Command};
 use crate::request::Request;
@@ -196,7 +196,7 @@ impl Viewer {
         self.dialog = Some((purpose, Browser::new(title, trace, name)));
     }
 
-    fn chosen(&mut self, purpose: Purpose, path: PathBuf) {
+    fn chosen(&mut self, purpose: Purpose, Choice { path, replaces }: Choice) {
         let doing = format!("Saving {}…", file_name(&path));
         let open = self.session.as_ref().map(|session| (Arc::clone(&session.explorer.run), session.failure));
         match (purpose, open) {
@@ -204,10 +204,10 @@ impl Viewer {
             (Purpose::Compare, _) => self.open(None, None, Some(path)),
             (Purpose::Report, Some((run, failure))) => {
                 let python = self.options.python.clone();
-                self.saving = Errand::new(doing, move || save::report(&run, failure, python, &path));
+                self.saving = Errand::new(doing, move || save::report(&run, failure, python, &path, replaces));
             }
             (Purpose::Tensor(values), Some((run, _))) => {
-                self.saving = Errand::new(doing, move || save::tensor(&run, &values, &path));
+                self.saving = Errand::new(doing, move || save::tensor(&run, &values, &path, replaces));
             }
             (_, None) => {}
         }
@@ -258,7 +258,7 @@ impl Viewer {
         if let Some((purpose, mut browser)) = self.dialog.take() {
             let shown = Modal::new(Id::unique("browser")).frame(frame).show(context, |ui| browser.show(ui, pool));
             match (shown.should_close(), shown.inner) {
-                (_, Outcome::Chosen(path)) => self.chosen(purpose, path),
+                (_, Outcome::Chosen(choice)) => self.chosen(purpose, choice),
                 (false, Outcome::Undecided) => self.dialog = Some((purpose, browser)),
                 _ => {}
             }

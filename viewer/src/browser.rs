@@ -26,10 +26,16 @@ pub struct Browser {
     listing: Job<PathBuf, Result<Vec<Entry>, String>>,
 }
 
+pub struct Choice {
+    pub path: PathBuf,
+    /// The user saw that a file is there, and asked to replace it.
+    pub replaces: bool,
+}
+
 pub enum Outcome {
     Undecided,
     Cancelled,
-    Chosen(PathBuf),
+    Chosen(Choice),
 }
 
 fn is_trace(path: &Path) -> bool {
@@ -114,7 +120,8 @@ impl Browser {
             };
             None
         });
-        let mut outcome = clicked.inner.map_or(Outcome::Undecided, Outcome::Chosen);
+        let mut outcome =
+            clicked.inner.map_or(Outcome::Undecided, |path| Outcome::Chosen(Choice { path, replaces: false }));
         ui.separator();
         ui.horizontal(|ui| {
             let field = TextEdit::singleline(&mut self.typed).hint_text("A name or a path").desired_width(350.0);
@@ -139,7 +146,7 @@ impl Browser {
                 if path.is_dir() && (self.is_saving || !is_trace(&path)) {
                     (self.folder, self.typed, self.wants_focus) = (path, String::new(), true);
                 } else {
-                    outcome = Outcome::Chosen(path);
+                    outcome = Outcome::Chosen(Choice { path, replaces });
                 }
             }
             if ui.button("Cancel").clicked() {

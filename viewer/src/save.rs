@@ -9,8 +9,14 @@ use gradtape_debugger::{Error, Framework, Output, Run, export, report};
 use std::ffi::OsString;
 use std::path::Path;
 
-pub fn report(run: &Run, failure: Option<usize>, python: Option<OsString>, path: &Path) -> Result<String, Error> {
-    let (output, mut engine) = (Output::new(path, false)?, EngineBackend::new(None)?);
+pub fn report(
+    run: &Run,
+    failure: Option<usize>,
+    python: Option<OsString>,
+    path: &Path,
+    replaces: bool,
+) -> Result<String, Error> {
+    let (output, mut engine) = (Output::new(path, replaces)?, EngineBackend::new(None)?);
     let python = python.filter(|_| run.framework() == Framework::Torch);
     let mut torch = python.map(|python| TorchBackend::new(python, Vec::new(), None));
     let mut backends: Vec<&mut dyn Backend> = vec![&mut engine];
@@ -28,9 +34,9 @@ pub fn report(run: &Run, failure: Option<usize>, python: Option<OsString>, path:
     Ok([saved].into_iter().chain(items).chain([shown]).chain(made.notes).collect::<Vec<_>>().join("\n"))
 }
 
-pub fn tensor(run: &Run, values: &Values, path: &Path) -> Result<String, Error> {
+pub fn tensor(run: &Run, values: &Values, path: &Path, replaces: bool) -> Result<String, Error> {
     run.spare(path)?;
     let bytes = export::one_tensor(values)?;
-    Output::new(path, false)?.write(|file| file.write_all(&bytes))?;
+    Output::new(path, replaces)?.write(|file| file.write_all(&bytes))?;
     Ok(format!("Saved {} as \"tensor\" in {}. It discloses those real values.", values.layout, file_name(path)))
 }

@@ -28,6 +28,24 @@ fn a_saved_report_has_the_same_diagnosis() {
 }
 
 #[test]
+fn only_a_click_on_replace_saves_over_someones_file_and_never_over_the_open_trace() {
+    let tape = Tape::with_nan();
+    let file = tape.beside("bug.tape");
+    fs::write(&file, "notes").unwrap();
+    let mut window = Window::open(tape.path());
+    window.press_with(Modifiers::COMMAND, Key::S);
+    window.press(Key::Enter);
+    assert_eq!(fs::read(&file).unwrap(), b"notes");
+    window.click("Replace");
+    assert!(Run::open(&file, None).unwrap().is_report());
+
+    let mut window = Window::open(&file);
+    window.press_with(Modifiers::COMMAND, Key::S);
+    window.click("Replace");
+    window.expect("is the trace itself");
+}
+
+#[test]
 fn a_saved_tensor_has_its_bad_elements() {
     let tape = Tape::with_nan();
     let mut window = Window::open(tape.path());
