@@ -103,7 +103,12 @@ impl Explorer {
     }
 
     pub fn source(&self) -> Source {
-        Source { run: Arc::clone(&self.run), number: self.rank }
+        self.source_on(self.rank)
+    }
+
+    /// Of the first rank, if the run lacks this one.
+    pub fn source_on(&self, rank: u32) -> Source {
+        Source { run: Arc::clone(&self.run), number: rank_of(&self.run, rank).number }
     }
 
     pub fn is_loading(&self) -> bool {

@@ -158,11 +158,12 @@ impl Comparison {
         if !self.lags || a.is_loading() {
             return;
         }
-        let (step, sources) = (a.rank().steps.step_of(a.event), [a.source(), b.source()]);
+        let (step, sources) = (a.rank().steps.step_of(a.event), [a.source(), b.source_on(a.rank)]);
+        let ranks = sources.each_ref().map(|source| source.rank().number);
         let align = move |_: &dyn Fn() -> bool| partners(sources.each_ref().map(|source| source.rank()), step);
-        let Some(pairs) = self.pairs.want(pool, ([a.rank, b.rank], step), align) else { return };
+        let Some(pairs) = self.pairs.want(pool, (ranks, step), align) else { return };
         let nearest = pairs.get(pairs.partition_point(|[own, _]| *own <= a.event).saturating_sub(1));
-        nearest.into_iter().for_each(|[_, partner]| b.go(*partner));
+        nearest.into_iter().for_each(|[_, partner]| b.go_on(ranks[1], *partner));
         self.lags = false;
         pool.unsettle();
     }

@@ -5,7 +5,9 @@ use egui::Key;
 use gradtape_kernels::{DType, Layout, Stats};
 use gradtape_recorder::format::*;
 use gradtape_recorder::write::{Launch, RankFolder, Writer};
+use gradtape_viewer::Options;
 use std::path::Path;
+use tempfile::TempDir;
 
 /// Each rank computes a value with the named op, and gets the sum over all three, which has a NaN.
 fn write_rank(trace: &Path, rank: u32, op: &str, nans: u64) {
@@ -44,12 +46,26 @@ fn write_rank(trace: &Path, rank: u32, op: &str, nans: u64) {
     writer.close(None).unwrap();
 }
 
-#[test]
-fn a_nan_is_followed_through_a_collective_to_the_rank_that_sent_it() {
+fn three_ranks() -> TempDir {
     let trace = tempfile::tempdir().unwrap();
     for (rank, op, nans) in [(0, "aten.exp.default", 0), (1, "aten.sin.default", 0), (2, "aten.log.default", 1)] {
         write_rank(trace.path(), rank, op, nans);
     }
+    trace
+}
+
+#[test]
+fn the_second_run_of_a_diff_follows_the_first_to_another_rank() {
+    let traces = [three_ranks(), three_ranks()];
+    let [trace, other] = traces.each_ref().map(|trace| Some(trace.path().to_owned()));
+    let mut window = Window::with(Options { trace, other, ..Options::default() }, [1600.0, 1200.0]);
+    [Key::N, Key::P, Key::P].into_iter().for_each(|key| window.press(key));
+    assert_eq!(window.selections(), ["aten.log.default, step 0"; 2]);
+}
+
+#[test]
+fn a_nan_is_followed_through_a_collective_to_the_rank_that_sent_it() {
+    let trace = three_ranks();
     let mut window = Window::open(trace.path());
     window.expect("Rank 0 of 3");
     window.press(Key::N);
