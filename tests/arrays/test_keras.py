@@ -2,6 +2,7 @@
 
 import math
 import os
+import runpy
 import sys
 from pathlib import Path
 
@@ -34,6 +35,22 @@ def with_row(row, value):
     x = X.copy()
     x[row] = value
     return x
+
+
+@pytest.mark.parametrize("run_eagerly", [False, True])
+def test_the_same_function_in_two_files_has_two_places(run_eagerly):
+    def layer_in(file):
+        Path(file).write_text("import keras\n\ndef squash(x):\n    return keras.ops.tanh(x)\n")
+        return keras.layers.Lambda(runpy.run_path(file)["squash"], output_shape=(1,), name="squash")
+
+    def program():
+        for file in ("first.py", "second.py"):
+            model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1), layer_in(file)], name="model")
+            model.compile("sgd", "mse", run_eagerly=run_eagerly)
+            model.train_on_batch(X, X[:, 0])
+
+    ops = recorded(program).ops()
+    assert {Path(op.file).name for op in ops if op.file and "tanh" in op.name.lower()} == {"first.py", "second.py"}
 
 
 def test_recording_changes_no_bit_and_the_summary_has_each_step():

@@ -21,8 +21,8 @@ _PLUMBING = (os.path.dirname(jax.__file__) + os.sep, os.path.dirname(gradtape.__
 
 
 class Place(NamedTuple):
-    calls: tuple[tuple[CodeType, int], ...] = ()
-    """Each frame's code and instruction, innermost first."""
+    calls: tuple[tuple[str, CodeType, int], ...] = ()
+    """Each frame's file, code and instruction, innermost first. The same code in two files compares as equal."""
     path: tuple[str, ...] = ()
     is_differentiated: bool = False
     is_transposed: bool = False
@@ -43,14 +43,15 @@ def is_plumbing(file: str) -> bool:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _frame(code: CodeType, instruction: int) -> Frame:
+def _frame(file: str, code: CodeType, instruction: int) -> Frame:
     lines = (line for start, end, line in code.co_lines() if start <= instruction < end)
-    return describe_line(code.co_filename, next(lines, None) or 0, code.co_name)
+    return describe_line(file, next(lines, None) or 0, code.co_name)
 
 
 def of(source: Any) -> Place:
     codes, instructions = source.traceback.raw_frames() if source.traceback else ((), ())
-    calls = tuple(call for call in zip(codes, instructions, strict=True) if not is_plumbing(call[0].co_filename))
+    frames = zip(codes, instructions, strict=True)
+    calls = tuple((code.co_filename, code, at) for code, at in frames if not is_plumbing(code.co_filename))
     scopes = [it.name for it in source.name_stack.stack if isinstance(it, Scope)]
     transforms = {it.name for it in source.name_stack.stack if isinstance(it, Transform)}
     # An einsum names a scope after its own subscripts.
@@ -79,7 +80,7 @@ def _watch_custom_derivative(original: Function) -> Function:
 
     def define(function: Any, fwd: Callable[..., Any], bwd: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         code = getattr(bwd, "__code__", None)
-        is_own = code is not None and not _frame(code, 0).library
+        is_own = code is not None and not _frame(code.co_filename, code, 0).library
         return original(function, fwd, _with_own_lines(bwd) if is_own else bwd, *args, **kwargs)
 
     return define

@@ -85,11 +85,6 @@ class Call(_call.Call):
         return not all(is_finite(_memory.on_host(it)) for it in tensors if _memory.is_plain(it))
 
 
-def _caller() -> tuple[tuple[Any, int], ...]:
-    stack = traceback.walk_stack(sys._getframe())
-    return tuple((frame.f_code, line) for frame, line in stack if not _tracing.is_plumbing(frame.f_code.co_filename))
-
-
 class Calls:
     def __init__(self, session: "Session") -> None:
         self._session = session
@@ -114,9 +109,10 @@ class Calls:
             return None
         inputs = self._session.variables.arrays_of(opened, args)
         updates = not trains and any(array.is_of_gradients for array in inputs)
-        key = _caller(), BACKWARD if _tracing.now.is_backward else OPTIMIZER if updates else FORWARD
+        lines = _tracing.lines_of(traceback.walk_stack(sys._getframe()))
+        key = lines, BACKWARD if _tracing.now.is_backward else OPTIMIZER if updates else FORWARD
         if (region := regions.get(key)) is None:
-            frames = tuple(describe_line(code.co_filename, line, code.co_name) for code, line in key[0])
+            frames = tuple(describe_line(*line) for line in lines)
             region = regions[key] = Region(
                 opened.native, function.graph, Node("tf.function", [], frames, (), key[1]), function.closed
             )

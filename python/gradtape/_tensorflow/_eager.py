@@ -3,8 +3,10 @@
 import contextlib
 import re
 import sys
+import traceback
 import weakref
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
@@ -46,14 +48,13 @@ class Eager:
         """Under a tape, the latest op of each type to read or give an array."""
 
     def _node(self, name: str, phase: str) -> Node:
-        calls, frame = [], sys._getframe().f_back
         forward = _tracing.now.forward if isinstance(_tracing.now.forward, Node) else None
-        while frame is not None and not (forward and frame.f_code.co_filename == _tracing.__file__):
-            calls += [] if _tracing.is_plumbing(frame.f_code.co_filename) else [(frame.f_code, frame.f_lineno)]
-            frame = frame.f_back
-        key = name, phase, tuple(calls), _keras.running_layers(), forward
+        stack = traceback.walk_stack(sys._getframe())
+        own = takewhile(lambda call: call[0].f_code.co_filename != _tracing.__file__, stack)
+        lines = _tracing.lines_of(own if forward else stack)
+        key = name, phase, lines, _keras.running_layers(), forward
         if (node := self._nodes.get(key)) is None:
-            frames = tuple(describe_line(code.co_filename, line, code.co_name) for code, line in calls)
+            frames = tuple(describe_line(*line) for line in lines)
             is_built_in = all(frame.library for frame in frames)
             node = self._nodes[key] = Node(
                 f"tf.{name}", [], frames, key[3], phase, _kernels.meaning_of(name), forward if is_built_in else None
@@ -156,10 +157,7 @@ class Eager:
         """TensorFlow tells of no op that raises. But its message names one, whose inputs are lost."""
         if (said := _OP.search(message)) is None:
             return None
-        codes = ((frame.f_code, line) for frame, line in frames if not _tracing.is_plumbing(frame.f_code.co_filename))
-        node = Node(
-            f"tf.{said[1]}", [], tuple(describe_line(code.co_filename, line, code.co_name) for code, line in codes)
-        )
+        node = Node(f"tf.{said[1]}", [], tuple(describe_line(*line) for line in _tracing.lines_of(frames)))
         return opened.native.op(self._sites_of(opened).of(node), (), [], None, message)
 
     def _is_eager(self) -> bool:

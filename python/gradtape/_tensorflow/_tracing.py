@@ -4,7 +4,8 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -47,6 +48,12 @@ now = Now()
 @functools.cache
 def is_plumbing(file: str) -> bool:
     return file.startswith(_PLUMBING) or _keras.is_plumbing(file)
+
+
+def lines_of(stack: Iterable[tuple[FrameType, int]]) -> tuple[tuple[str, int, str], ...]:
+    """The file, line and function of each frame that is no plumbing."""
+    codes = ((frame.f_code, line) for frame, line in stack)
+    return tuple((code.co_filename, line, code.co_name) for code, line in codes if not is_plumbing(code.co_filename))
 
 
 def notes_of(op: Any) -> Notes | None:
