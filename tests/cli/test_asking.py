@@ -131,6 +131,8 @@ def test_every_place_has_the_id_of_its_op():
     answer = trace.diagnose()
     places = [answer, *answer["path"], *answer["failures"]]
     assert [trace.op(place["id"]).name for place in places] == [place["op"] for place in places]
+    with pytest.raises(gradtape.TraceError, match="no op -1"):
+        trace.op(-1)
 
 
 def test_chosen_steps_are_kept_and_so_is_the_last(warm):

@@ -37,6 +37,16 @@ fn a_bad_index_is_named() -> Result<()> {
 }
 
 #[test]
+fn a_range_of_large_integers_lacks_none() -> Result<()> {
+    for start in [(1 << 53) + 1, i64::MAX - 3, i64::MIN] {
+        let range = Tensor::arange(start, start + 3, DType::I64, &Device::cpu())?;
+        assert_eq!(range.to_vec::<i64>()?, [start, start + 1, start + 2]);
+    }
+    assert_fails(Tensor::arange(i64::MAX, i64::MAX - 1, DType::I64, &Device::cpu()), Invalid, &["do not lead"]);
+    Ok(())
+}
+
+#[test]
 fn layers_check_their_sizes() -> Result<()> {
     let device = Device::cpu();
     let (model, x) = (Module::root(&device), Tensor::ones(&[2, 3], DType::F32, &device)?);
