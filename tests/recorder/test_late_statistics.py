@@ -20,7 +20,9 @@ def pytest_generate_tests(metafunc):
     if "case" in metafunc.fixturenames:
         cases, is_full = corpus(), metafunc.config.getoption("--full")
         cases = [it for it in cases if is_full or it.name.startswith("nan/") or random.Random(it.name).random() < 0.3]
-        seeds = [[2, 6, 9, LATEST] if is_full else [random.Random(it.name).choice([4, 7, 10, LATEST])] for it in cases]
+        # Seeded as the sample is, the choice would never be the last.
+        chances = (random.Random(f"delay {it.name}") for it in cases)
+        seeds = [[2, 6, 9, LATEST] if is_full else [chance.choice([4, 7, 10, LATEST])] for chance in chances]
         metafunc.parametrize(("case", "seeds"), list(zip(cases, seeds, strict=True)), ids=[case.name for case in cases])
 
 
