@@ -39,10 +39,10 @@ class Case:
     def mistakes_in(self, answer: dict[str, Any]) -> list[str]:
         """Where a diagnosis differs from the known answer."""
         place = answer["holders"][0] if answer.get("holders") else answer
-        found = {key: answer.get(key) for key in ("verdict", "cause", "mechanism", "phase", "module")}
+        found = {key: answer.get(key) for key in ("verdict", "cause", "mechanism", "phase", "module", "rank")}
         found |= {"steps": answer.get("step"), "lines": place.get("line")}
         found["ops"] = answer.get("op") and answer["op"].split(".")[1]
-        allowed = {key: it if isinstance(it, list) else [it] for key, it in self.expected.items() if it}
+        allowed = {key: (it or [None]) if isinstance(it, list) else [it] for key, it in self.expected.items()}
         wrong = [
             f"{key}: {it} is not in {allowed[key]}" for key, it in found.items() if it not in allowed.get(key, [it])
         ]

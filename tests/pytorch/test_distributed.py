@@ -24,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gradtape
 import ranks
 from commands import TESTS, ask, assert_report_reproduces, command, line_of
+from corpus import cases_in
 from support import small_model
 
 needs_signals = pytest.mark.skipif(os.name != "posix", reason="Windows has no SIGTERM or SIGKILL to tell apart")
@@ -415,6 +416,15 @@ def test_a_job_that_is_stopped_whole_blames_no_rank(signals):
         assert ranks.exit_codes(processes) == [-signal.Signals[signals[0]]] * 2
     assert ask("diagnose")["verdict"] == "healthy"
     assert [Path(f"child-{rank}").read_text() for rank in (0, 1)] == [str(-signal.SIGTERM)] * 2
+
+
+@pytest.mark.parametrize("case", cases_in("ranks"), ids=lambda case: case.name)
+def test_case(case, warm):
+    case.put_in(Path())
+    done = command(*case.command)
+    assert (done.returncode != 0) == case.raises, done.stderr
+    answer = ask("diagnose")
+    assert case.mistakes_in(answer) == [], answer
 
 
 def test_torchrun_records_each_restart_as_an_attempt():
