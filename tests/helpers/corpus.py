@@ -49,6 +49,7 @@ class Case:
         if "lines" in allowed and Path(place.get("file") or "").name != "train.py":
             wrong.append(f"the file is {place.get('file')}")
         words = f"{answer.get('explanation')} {answer.get('advice')}"
+        wrong += [f"it mentions {fact}" for fact in allowed.get("avoids", []) if fact in words]
         return wrong + [f"it does not mention {fact}" for fact in allowed.get("mentions", []) if fact not in words]
 
     def put_in(self, folder: Path) -> None:
