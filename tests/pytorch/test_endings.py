@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,7 @@ import torch
 
 import gradtape
 from commands import COMMAND, ask, command, diagnosed, python, script
+from ranks import eventually
 from support import assert_replays, train
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and fork")
@@ -153,8 +153,7 @@ def test_a_run_that_was_stopped_says_that_first(stop, words):
 def test_a_run_that_is_still_going_says_that_first():
     with gradtape.record(quiet=True):
         train()
-        while ask("info")["steps"] < 5:
-            time.sleep(0.1)
+        eventually(lambda: ask("info")["steps"] >= 5)
         assert command("diagnose").stdout.startswith("The run is still going")
     assert ask("diagnose")["coverage"]["unfinished"] is None
 

@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,7 @@ import torch
 
 import gradtape
 from commands import COMMAND, TESTS, ask, command, python, script
+from ranks import eventually
 from support import assert_replays, train
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="preloads a library that stands in for the disk")
@@ -190,8 +190,7 @@ def test_a_failure_is_synced_before_the_program_goes_on_and_a_healthy_run_is_not
 def test_a_folder_that_vanishes_costs_one_warning(capsys):
     def loss(model, x, step):
         if step == 2:
-            while not list(Path("run.tape").rglob("summary*")):
-                time.sleep(0.05)
+            eventually(lambda: list(Path("run.tape").rglob("summary*")))
             os.rename("run.tape", "gone")
             shutil.rmtree("gone")
         return model(x).square().mean()

@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,7 @@ from torch import nn
 import chunks
 import gradtape
 from commands import ask, assert_report_reproduces, command, line_of, recorded, script
+from ranks import eventually
 from support import assert_replays, train
 
 SIZE = 150_000
@@ -251,8 +251,7 @@ def test_the_small_chunks_of_a_slow_run_are_joined_and_an_open_trace_still_reads
     def program():
         for steps in range(1, 11):
             train(steps=1)
-            while gradtape.open().info()["steps"] < steps:
-                time.sleep(0.1)
+            eventually(lambda steps=steps: gradtape.open().info()["steps"] >= steps)
         opened.append(gradtape.open())
 
     opened = []
