@@ -235,7 +235,8 @@ def test_what_cannot_be_seen_is_said(capsys):
         for batch in spoilt():
             weights, _ = each(weights, batch)
 
-    assert [diagnosed(program)[key] for key in ("verdict", "step", "mechanism")] == ["nonfinite", 3, "opaque"]
+    answer = diagnosed(program)
+    assert [answer[key] for key in ("verdict", "step", "mechanism")] == ["nonfinite", 3, "opaque"]
     said = capsys.readouterr().err
     assert "ahead of time" in said and "shard_map" in said
 
@@ -268,7 +269,8 @@ def test_a_shortage_of_memory_gets_its_op():
 def test_an_error_in_tracing_is_at_its_line():
     with pytest.raises(TypeError, match="contracting"), gradtape.record(quiet=True):
         train([X[0], X[1], X[2, :, :3]])
-    assert [ask("diagnose")[key] for key in ("verdict", "step", "line")] == ["error", 2, line_of(loss_of)]
+    answer = ask("diagnose")
+    assert [answer[key] for key in ("verdict", "step", "line")] == ["error", 2, line_of(loss_of)]
 
 
 def test_a_version_without_a_hook_is_said_so_and_runs_unharmed(monkeypatch, capsys):

@@ -120,7 +120,8 @@ def test_a_loop_over_a_dataset_is_closed_and_its_nan_is_found(capsys):
 
         epoch(tf.data.Dataset.from_tensor_slices(X))
 
-    assert [diagnosed(program)[key] for key in ("verdict", "mechanism")] == ["nonfinite", "opaque"]
+    answer = diagnosed(program)
+    assert [answer[key] for key in ("verdict", "mechanism")] == ["nonfinite", "opaque"]
     assert "iter(dataset)" in capsys.readouterr().err
 
 

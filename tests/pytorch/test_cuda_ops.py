@@ -153,7 +153,8 @@ def test_a_write_through_an_address_is_at_the_line_that_took_it():
             optimizer.step()
     """)
     on_stand_in("--record", "train.py", lag=1000)
-    assert [ask("diagnose")[key] for key in ("step", "line", "mechanism")] == [2, 7, "opaque"]
+    answer = ask("diagnose")
+    assert [answer[key] for key in ("step", "line", "mechanism")] == [2, 7, "opaque"]
 
 
 CAPTURED = """

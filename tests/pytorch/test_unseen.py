@@ -90,7 +90,8 @@ def test_a_custom_op_runs_only_when_the_user_loads_it(tmp_path):
     script("import torch, shop_ops\nprint(shop_ops.root(torch.randn(9).exp() - 1).mean().item())")
     command("record", "train.py")
     (tmp_path / "ran").unlink()
-    assert (ask("diagnose")["op"], ask("diagnose")["mechanism"]) == ("shop.root.default", "opaque")
+    answer = ask("diagnose")
+    assert (answer["op"], answer["mechanism"]) == ("shop.root.default", "opaque")
 
     answer = assert_replays(reproduced=False, substituted=1)
     assert "--import" in answer["notes"][0]

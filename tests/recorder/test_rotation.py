@@ -138,7 +138,8 @@ def test_an_earlier_failure_keeps_its_diagnosis_and_loses_its_keyframe_last_and_
     assert size() <= 400_000
     keys = ("verdict", "op", "line", "explanation", "path")
     for attempt, was in enumerate(before):
-        assert [ask("diagnose", "--attempt", attempt)[key] for key in keys] == [was[key] for key in keys]
+        now = ask("diagnose", "--attempt", attempt)
+        assert [now[key] for key in keys] == [was[key] for key in keys]
 
 
 def test_a_job_that_is_still_recording_loses_nothing_to_another():
