@@ -76,7 +76,7 @@ WITH_GRADIENTS = {
         floats(4, 6),
     ),
     "pads": (
-        lambda x: [tf.pad(x, [[1, 0], [0, 2]], mode) for mode in ("CONSTANT",)] + [tf.linalg.band_part(x, 1, 0)],
+        lambda x: [tf.pad(x, [[1, 0], [0, 2]]), tf.linalg.band_part(x, 1, 0)],
         floats(4, 6),
     ),
     "lookups": (

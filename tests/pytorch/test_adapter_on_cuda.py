@@ -1,8 +1,6 @@
 """The adapter's way for CUDA tensors: CPU tensors go down it, through the shipped PTX on the stand-in driver."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -33,7 +31,7 @@ PROGRAM = """
 
 def story():
     """All that the trace says of each op, but for the last digits of mean and RMS."""
-    exact = [(op, out.stats) for step in gradtape.open().steps for op in step.ops() for out in op.outputs]
+    exact = [(op, out.stats) for op in gradtape.open().ops() for out in op.outputs]
     return [(op.name, op.step, op.line, stats and (stats.digest, stats.nan, stats.max)) for op, stats in exact]
 
 
@@ -153,8 +151,7 @@ def test_the_script_for_a_real_gpu_runs():
 
 
 def test_the_script_for_a_real_gpu_refuses_a_mistyped_name():
-    words = [sys.executable, TESTS.parent / "gpu/check_pytorch.py", "lstm", "lsmt"]
-    done = subprocess.run(words, capture_output=True, text=True)
+    done = python(TESTS.parent / "gpu/check_pytorch.py", "lstm", "lsmt")
     assert done.returncode == 2 and "no check has 'lsmt'" in done.stderr, done.stderr
 
 

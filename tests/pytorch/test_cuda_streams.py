@@ -30,7 +30,7 @@ def recorded(text, **settings):
 
 
 def results_of(name):
-    return [op.outputs[0].stats for step in gradtape.open().steps for op in step.ops() if name in op.name]
+    return [op.outputs[0].stats for op in gradtape.open().ops() if name in op.name]
 
 
 @pytest.mark.parametrize("warm_up", ["step()", "pass"])

@@ -10,7 +10,7 @@ SIZE = 1 << 17
 
 
 def sums(trace):
-    ops = [op.name for step in trace.steps for op in step.ops() if op.phase == "backward"]
+    ops = [op.name for op in trace.ops() if op.phase == "backward"]
     return ops.count("aten.add_.Tensor"), ops.count("aten.add.Tensor")
 
 

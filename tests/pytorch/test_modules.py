@@ -19,11 +19,6 @@ SETTINGS = list(
 )
 
 
-def pytest_generate_tests(metafunc):
-    if "group" in metafunc.fixturenames:
-        metafunc.parametrize("group", range(GROUPS))
-
-
 def outcome(module, args, kwargs, training, autocast, grad_mode):
     """Results, gradients and buffers, or else the kind of error."""
     module = copy.deepcopy(module).train(training)
@@ -66,6 +61,7 @@ def differences(calls):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("group", range(GROUPS))
 def test_modules_give_the_same_bits(group, pytestconfig):
     from torch.testing._internal.common_modules import module_db
 

@@ -96,5 +96,5 @@ def test_a_pointer_to_a_transposed_tensor_is_no_write(monkeypatch):
         transposed * 2
 
     diagnosed(program)
-    names = [op.name for step in gradtape.open().steps for op in step.ops()]
+    names = [op.name for op in gradtape.open().ops()]
     assert "aten.mul.Tensor" in names and "gradtape.opaque" not in names

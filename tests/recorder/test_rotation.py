@@ -1,7 +1,6 @@
 """A trace keeps to its size, and what it keeps still answers."""
 
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from torch import nn
 
 import chunks
 import gradtape
-from commands import ask, assert_report_reproduces, command, line_of, recorded, script
+from commands import ask, assert_report_reproduces, command, line_of, python, recorded, script
 from ranks import eventually
 from support import assert_replays, train
 
@@ -242,8 +241,8 @@ def test_the_engine_rotates_and_still_runs_on_to_its_latest_steps():
 
 
 def test_a_size_that_no_trace_fits_is_refused():
-    done = subprocess.run([sys.executable, "-m", "gradtape", "record", "--max-size", "8", "x.py"], capture_output=True)
-    assert (done.returncode, b"at least 100" in done.stderr) == (2, True)
+    done = python("-m", "gradtape", "record", "--max-size", "8", "x.py")
+    assert (done.returncode, "at least 100" in done.stderr) == (2, True)
     with pytest.raises(ValueError, match="at least 100"), gradtape.record(max_size=0):
         pass
 
