@@ -1,7 +1,5 @@
 """Environments in which a child process finds a device, though the machine has no GPU."""
 
-import atexit
-import contextlib
 import functools
 import json
 import os
@@ -13,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from warm import warm_python
+from warm import lasting_warm_python
 
 POCL = Path("/etc/OpenCL/vendors/pocl.icd")
 OCLGRIND = Path("/usr/lib/oclgrind/liboclgrind-rt.so")
@@ -66,9 +64,8 @@ DEVICES = {"opencl:0": pocl, "cuda:0": fake_cuda}
 
 @functools.cache
 def _warm_beside_the_stand_in():
-    servers, variables = contextlib.ExitStack(), fake_cuda() | {"PYTHONPATH": str(Path(__file__).parent)}
-    atexit.register(servers.close)
-    return servers.enter_context(warm_python(variables=variables)), variables
+    variables = fake_cuda() | {"PYTHONPATH": str(Path(__file__).parent)}
+    return lasting_warm_python(variables), variables
 
 
 def on_stand_in(*arguments, env=(), status=0, **settings):

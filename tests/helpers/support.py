@@ -1,7 +1,5 @@
 """What the tests with PyTorch share: a warm Python, and a small training loop."""
 
-import atexit
-import contextlib
 import functools
 import os
 
@@ -9,16 +7,14 @@ import torch
 from torch import nn
 
 from commands import ask
-from warm import warm_python
+from warm import lasting_warm_python
 
 _UNPATCHED_VARIABLES = dict(os.environ)
 
 
 @functools.cache
 def shared_warm_python():
-    servers = contextlib.ExitStack()
-    atexit.register(servers.close)
-    return servers.enter_context(warm_python(variables=_UNPATCHED_VARIABLES))
+    return lasting_warm_python(_UNPATCHED_VARIABLES)
 
 
 def assert_replays(*args, reproduced=True, substituted=0):
@@ -30,6 +26,11 @@ def assert_replays(*args, reproduced=True, substituted=0):
 
 def small_model():
     return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+
+
+def large_model():
+    """Past the size up to which parameters are copied before each update."""
+    return nn.Sequential(nn.Linear(4, 1600), nn.Dropout(), nn.Linear(1600, 1600), nn.Linear(1600, 1))
 
 
 def train(loss_of=None, *, steps=5, model=None, optimizer=None):

@@ -5,6 +5,7 @@ then a fork of one server (`warm_server.py`), with the command's streams, folder
 have. It is not for programs that are sent signals, leave files unflushed, or configure PyTorch before importing it.
 """
 
+import atexit
 import contextlib
 import json
 import os
@@ -43,3 +44,10 @@ def warm_python(python: str = sys.executable, variables: Mapping[str, str] | Non
             if b"ready\n" not in server.stdout:
                 raise RuntimeError(f"{python} could not import PyTorch")
             yield str(stand_in)
+
+
+def lasting_warm_python(variables: Mapping[str, str]) -> str:
+    """Its server stays until this process ends."""
+    servers = contextlib.ExitStack()
+    atexit.register(servers.close)
+    return servers.enter_context(warm_python(variables=variables))

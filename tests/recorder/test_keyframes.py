@@ -10,12 +10,7 @@ from torch import nn
 import gradtape
 from commands import ask, command, recorded
 from gradtape._torch import _bridge
-from support import assert_replays, train
-
-
-def large_model():
-    """Past the size up to which parameters are copied before each update."""
-    return nn.Sequential(nn.Linear(4, 1600), nn.Dropout(), nn.Linear(1600, 1600), nn.Linear(1600, 1))
+from support import assert_replays, large_model, train
 
 
 def fails_at_three(model, x, step):

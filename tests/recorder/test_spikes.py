@@ -12,12 +12,7 @@ from torch import nn
 
 import gradtape
 from commands import command, line_of, recorded
-from support import assert_replays, train
-
-
-def large_model():
-    """Past the size up to which parameters are copied before each update."""
-    return nn.Sequential(nn.Linear(4, 1500), nn.Linear(1500, 1500), nn.Linear(1500, 1))
+from support import assert_replays, large_model, train
 
 
 def slow_sgd(parameters):
