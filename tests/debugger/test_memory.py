@@ -1,8 +1,6 @@
 """Running out of memory under a limit: the cause, the line to change, what would fit, and the replay."""
 
-import json
 import runpy
-import shutil
 import signal
 import weakref
 from collections import deque
@@ -14,26 +12,25 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradtape
-from commands import TESTS, ask, command, line_of, recorded, script
+from commands import ask, command, line_of, recorded, script
+from corpus import cases_in
 
 MIB = 1 << 20
-CASES = json.loads((TESTS / "cases/memory/expected.json").read_text())
+CASES = {case.name.removeprefix("memory/"): case for case in cases_in("memory")}
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_case(name, warm):
     case = CASES[name]
-    shutil.copy(TESTS / f"cases/memory/{name}.py", "train.py")
-    done = command("record", "--memory-limit", case["memory_limit"], "train.py")
+    case.put_in(Path())
+    done = command(*case.command)
     answer = ask("diagnose")
-    assert (answer["verdict"], done.returncode) == (case["verdict"], case["verdict"] == "oom"), done.stderr
-    if case["verdict"] == "healthy":
+    assert (case.mistakes_in(answer), done.returncode) == ([], case.raises), done.stderr
+    if answer["verdict"] == "healthy":
         assert answer["memory"]["warning"] is None
         return
     assert "torch.OutOfMemoryError" in done.stderr
-    assert (answer["cause"], Path(answer["holders"][0]["file"]).name) == (case["cause"], "train.py")
-    assert answer["memory"]["step"] == answer["step"] in case["steps"]
-    assert answer["holders"][0]["line"] in case["lines"]
+    assert answer["holders"] and answer["memory"]["step"] == answer["step"]
     assert_runs_out_again(answer)
 
 
@@ -413,8 +410,8 @@ def test_the_estimate_for_dropping_a_reference_holds():
     ],
 )
 def test_the_estimate_for_a_case_holds_once_its_line_is_changed(case, leaking, mended):
-    text = (TESTS / f"cases/memory/{case}.py").read_text()
-    answer = ran_out(lambda: runpy.run_path(script(text)), CASES[case]["memory_limit"])
+    text = CASES[case].script.read_text()
+    answer = ran_out(lambda: runpy.run_path(script(text)), CASES[case].expected["memory_limit"])
     measured = measured_peak(lambda: runpy.run_path(script(text.replace(leaking, mended))))
     assert estimate(answer, "drop_reference")["estimated_peak_bytes"] == pytest.approx(measured, rel=0.1)
 
