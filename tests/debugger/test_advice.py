@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-import gradtape
 from commands import diagnosed, script
+from failures import failure_of
 from support import train
 
 INF = math.inf
@@ -187,9 +187,8 @@ def leaking_context(is_mended):
 def test_advice_on_a_leak_cures_it(leak, words):
     gc.disable()
     try:
-        with pytest.raises(torch.OutOfMemoryError), gradtape.record(quiet=True, memory_limit="8MB"):
-            train(leak(False), steps=40)
+        answer = failure_of(lambda: train(leak(False), steps=40), torch.OutOfMemoryError, memory_limit="8MB")
     finally:
         gc.enable()
-    assert words in gradtape.open().diagnose()["advice"]
+    assert words in answer["advice"]
     assert diagnosed(lambda: train(leak(True), steps=40), memory_limit="8MB")["verdict"] == "healthy"

@@ -11,10 +11,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 
-import gradtape
 import ranks
 from commands import ask, diagnosed, script
 from devices import on_stand_in
+from failures import failure_of
 from support import small_model, train
 
 LABELS = torch.tensor([0, 1, 2, 0, 1, 2])
@@ -61,9 +61,8 @@ CURES = [
 
 @pytest.mark.parametrize(("fault", "words", "cure"), CURES, ids=[it[1] for it in CURES])
 def test_advice_on_an_error_cures_it(fault, words, cure):
-    with pytest.raises((RuntimeError, IndexError)), gradtape.record(quiet=True):
-        train(lambda model, x, step: fault(model(x)).mean())
-    assert words in gradtape.open().diagnose()["advice"]
+    answer = failure_of(lambda: train(lambda model, x, step: fault(model(x)).mean()), (RuntimeError, IndexError))
+    assert words in answer["advice"]
     assert diagnosed(lambda: train(lambda model, x, step: cure(model(x)).mean()))["verdict"] == "healthy"
 
 

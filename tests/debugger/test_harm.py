@@ -10,6 +10,7 @@ from torch import nn
 
 import gradtape
 from commands import ask, diagnosed, line_of, recorded
+from failures import failure_of
 from support import assert_replays, small_model, train
 
 HERE = Path(__file__).name
@@ -259,9 +260,7 @@ def test_an_exception_that_a_nan_caused_is_traced_to_it(use, error):
         use(scale)
         return scale.mean()
 
-    with pytest.raises(error):
-        recorded(lambda: train(loss))
-    answer = gradtape.open().diagnose()
+    answer = failure_of(lambda: train(loss), error)
     assert (answer["verdict"], answer["step"], answer["line"]) == ("nonfinite", 2, line_of(loss))
     assert error.__name__ in answer["harm"]
 
@@ -273,9 +272,7 @@ def test_an_unrelated_exception_is_an_error_even_beside_a_nan():
             missing @ torch.ones(5, 5)  # here
         return model(x).mean()
 
-    with pytest.raises(RuntimeError):
-        recorded(lambda: train(loss))
-    answer = gradtape.open().diagnose()
+    answer = failure_of(lambda: train(loss), RuntimeError)
     assert (answer["verdict"], answer["step"], answer["op"]) == ("error", 2, "aten.mm.default")
     assert answer["line"] == line_of(loss)
     assert "cannot be multiplied" in answer["explanation"]
@@ -326,10 +323,8 @@ def test_stopping_at_the_first_harm(offset):
         steps.append(step)
         return (model(x) * 0 + (9 if step != 2 else offset)).sqrt().mean()
 
-    with pytest.raises(gradtape.HarmError):
-        recorded(lambda: train(loss), stop_on_harm=True)
+    assert failure_of(lambda: train(loss), gradtape.HarmError, stop_on_harm=True)["step"] == 2
     assert steps == [0, 1, 2]
-    assert gradtape.open().diagnose()["step"] == 2
     assert_replays()
 
 

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import gradtape
 from commands import ask, command, line_of, recorded, script
 from corpus import cases_in
+from failures import failure_of
 
 MIB = 1 << 20
 CASES = {case.name.removeprefix("memory/"): case for case in cases_in("memory")}
@@ -41,9 +42,7 @@ def assert_runs_out_again(answer, *args):
 
 
 def ran_out(program, limit):
-    with pytest.raises(torch.OutOfMemoryError), gradtape.record(quiet=True, memory_limit=limit):
-        program()
-    answer = gradtape.open().diagnose()
+    answer = failure_of(program, torch.OutOfMemoryError, memory_limit=limit)
     assert (answer["verdict"], len(answer["failures"])) == ("oom", 1)
     assert_runs_out_again(answer)
     return answer
@@ -472,7 +471,6 @@ def test_the_estimate_for_a_large_batch_leaves_out_the_optimizers_temporaries():
             loss.backward()
             optimizer.step()
 
-    with pytest.raises(torch.OutOfMemoryError), gradtape.record(quiet=True, memory_limit="24MiB"):
-        program()
+    failure_of(program, torch.OutOfMemoryError, memory_limit="24MiB")
     estimated = ask("replay", "--memory-limit", "1GiB")["memory"]["estimated_peak_bytes"]
     assert estimated == pytest.approx(measured_peak(program), rel=0.1)

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import gradtape
 from commands import diagnosed, line_of
+from failures import failure_of
 from support import train
 
 
@@ -85,9 +85,7 @@ def squeezed_last_batch(is_mended):
     ],
 )
 def test_the_line_is_where_the_tensor_went_wrong(mistake, mechanism, words):
-    with pytest.raises((RuntimeError, IndexError)), gradtape.record(quiet=True):
-        train(mistake(False))
-    answer = gradtape.open().diagnose()
+    answer = failure_of(lambda: train(mistake(False)), (RuntimeError, IndexError))
     assert [answer["mechanism"], answer["line"]] == [mechanism, line_of(mistake)], answer
     assert words in f"{answer['explanation']} {answer['advice']}"
     assert diagnosed(lambda: train(mistake(True)))["verdict"] == "healthy"
@@ -112,8 +110,6 @@ def negative_scale(model, x, step):
     ("loss", "value"), [(no_probability, "1.25"), (negative_weight, "-1.25"), (negative_scale, "-1.25")]
 )
 def test_a_value_outside_a_domain_is_said_with_its_source(loss, value):
-    with pytest.raises((RuntimeError, ValueError)), gradtape.record(quiet=True):
-        train(loss)
-    answer = gradtape.open().diagnose()
+    answer = failure_of(lambda: train(loss), (RuntimeError, ValueError))
     assert answer["mechanism"] == "out_of_domain" and f" {value}" in answer["explanation"], answer
     assert f"test_refusals.py:{line_of(loss, '# source')}" in answer["explanation"]

@@ -6,20 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-import gradtape
 from commands import command, line_of
+from failures import failure_of
 from support import assert_replays, small_model, train
-
-
-def failure_of(program):
-    with pytest.raises((RuntimeError, IndexError, ValueError)), gradtape.record(quiet=True):
-        program()
-    return gradtape.open().diagnose()
 
 
 def check(function, mechanism, op, words, step=2):
     """The line to blame is marked `here`, and `{source}` in the words stands for the one marked so."""
-    answer = failure_of(lambda: train(function))
+    answer = failure_of(lambda: train(function), (RuntimeError, IndexError, ValueError))
     place = [answer[key] for key in ("verdict", "mechanism", "step", "line")]
     assert place == ["error", mechanism, step, line_of(function)], answer["explanation"]
     assert answer["micro_batch"] is None
@@ -199,7 +193,7 @@ def test_the_write_to_a_saved_tensor_is_named_and_not_the_last_one(function, op,
 
 
 def test_a_replay_repeats_the_write_and_claims_no_more():
-    failure_of(lambda: train(saved_result))
+    failure_of(lambda: train(saved_result), RuntimeError)
     assert assert_replays()["repeats_only_the_write"]
     for asked in ["replay", "report"]:
         done = command(asked)
@@ -216,6 +210,6 @@ def test_a_step_between_forward_and_backward_is_named():
         optimizer.step()  # here
         (-score).backward()
 
-    answer = failure_of(program)
+    answer = failure_of(program, RuntimeError)
     assert (answer["phase"], answer["line"]) == ("optimizer", line_of(program))
     assert "parameter 2.weight" in answer["explanation"] and "before the optimizer's step" in answer["advice"]
