@@ -4,9 +4,9 @@ import random
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
 
 from commands import ask, recorded
+from engine.calls import differentiable
 
 GROUPS, SAMPLES_OF_EACH = 8, 3
 LEFT_OUT = {
@@ -18,10 +18,6 @@ LEFT_OUT = {
 def pytest_generate_tests(metafunc):
     whole = metafunc.config.getoption("--full")
     metafunc.parametrize("group", range(GROUPS) if whole else random.Random(0).sample(range(GROUPS), 1))
-
-
-def differentiable(values):
-    return [value for value in tree_leaves(values) if torch.is_tensor(value) and value.requires_grad]
 
 
 def run_samples(operator):

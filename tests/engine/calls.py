@@ -39,6 +39,11 @@ def tensors(value):
     return [item for item in (value if isinstance(value, list | tuple) else [value]) if torch.is_tensor(item)]
 
 
+def differentiable(values):
+    """The tensors that require a gradient, at any depth."""
+    return [tensor for tensor in tensors(tree_leaves(values)) if tensor.requires_grad]
+
+
 def each_tensor(value, change):
     if isinstance(value, list | tuple):
         return [each_tensor(item, change) for item in value]

@@ -8,9 +8,8 @@ import itertools
 import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from engine.calls import PLACEMENT, Call, each_tensor, overload, parameters, restored, tensors
+from engine.calls import PLACEMENT, Call, differentiable, each_tensor, overload, parameters, restored, tensors
 from engine.driver import DTYPES
 
 aten = torch.ops.aten
@@ -58,11 +57,12 @@ def packet(name):
     return name.split(".")[1]
 
 
+def normal(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
 def by_hand():
     """Calls of the ops that OpInfo lacks, or reaches with too few of their options."""
-
-    def normal(*shape):
-        return torch.randn(shape, dtype=torch.float64)
 
     def leaf(*shape):
         return normal(*shape).requires_grad_()
@@ -101,9 +101,6 @@ def by_hand():
 
 def replayed_by_hand():
     """Likewise for the ops that are only replayed."""
-
-    def normal(*shape):
-        return torch.randn(shape, dtype=torch.float64)
 
     def differentiated(function, *shapes):
         result = function(*(normal(*shape).requires_grad_() for shape in shapes))
@@ -243,7 +240,7 @@ class Harvest(TorchDispatchMode):
             for taken in [packet(name), *lenders]:
                 self.takers[taken].append(name)
         self.accepted, self.rejected = ({name: {} for name in names} for _ in range(2))
-        self.dtype, self.origin = torch.float64, None
+        self.dtype = torch.float64
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -278,10 +275,8 @@ class Harvest(TorchDispatchMode):
 
 def run_sample(operator, sample, harvest):
     with harvest:
-        results = operator(sample.input, *sample.args, **sample.kwargs)
-        results = [result for result in tensors(tree_leaves(results)) if result.requires_grad]
-        inputs = [t for t in tensors(tree_leaves([sample.input, sample.args, sample.kwargs])) if t.requires_grad]
-        if results:
+        if results := differentiable(operator(sample.input, *sample.args, **sample.kwargs)):
+            inputs = differentiable([sample.input, sample.args, sample.kwargs])
             torch.autograd.grad(results, inputs, [torch.randn_like(r) for r in results], allow_unused=True)
 
 
@@ -299,8 +294,8 @@ def harvest(names):
         torch.manual_seed(0)
         supported = operator.supported_dtypes("cpu")
         found.dtype = next((dtype for dtype in (torch.float64, torch.int64) if dtype in supported), None)
-        differentiable = operator.supports_autograd and found.dtype == torch.float64
-        for sample in operator.sample_inputs("cpu", found.dtype, differentiable) if found.dtype else []:
+        requires_grad = operator.supports_autograd and found.dtype == torch.float64
+        for sample in operator.sample_inputs("cpu", found.dtype, requires_grad) if found.dtype else []:
             run_sample(operator, sample, found)
         for error in operator.error_inputs("cpu") if operator.error_inputs_func else []:
             with contextlib.suppress(Exception):

@@ -185,8 +185,8 @@ def test_a_sampler_refuses_a_nan_again(sample):
             sample(torch.tensor([0.5, -1.0]).sqrt())
 
     recorded(program)
-    assert ask("replay", "--backend", "engine")["result"] in ("identical", "close")
-    assert ask("replay", "--backend", "engine")["skipped"] == 0
+    answer = ask("replay", "--backend", "engine")
+    assert answer["result"] in ("identical", "close") and answer["skipped"] == 0, answer
 
 
 def test_ops_that_the_engine_lacks_are_named_and_substituted():

@@ -7,10 +7,9 @@ import re
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
 
 from commands import TESTS, assert_close_on_engine, recorded
-from engine.calls import PLACEMENT, overload, parameters
+from engine.calls import PLACEMENT, differentiable, overload, parameters
 from gradtape._torch._schema import describe
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -94,12 +93,8 @@ def run_samples(operator):
     samples = operator.sample_inputs("cpu", torch.float32, requires_grad=operator.supports_autograd)
     samples = list(itertools.islice(samples, 10 * SAMPLES_OF_EACH))
     for sample in random.Random(operator.name).sample(samples, min(len(samples), SAMPLES_OF_EACH)):
-        results = operator(sample.input, *sample.args, **sample.kwargs)
-        inputs, results = (
-            [it for it in tree_leaves(values) if torch.is_tensor(it) and it.requires_grad]
-            for values in ([sample.input, sample.args], results)
-        )
-        if results:
+        if results := differentiable(operator(sample.input, *sample.args, **sample.kwargs)):
+            inputs = differentiable([sample.input, sample.args])
             torch.autograd.grad(
                 results, inputs, list(map(torch.ones_like, results)), allow_unused=True, retain_graph=True
             )

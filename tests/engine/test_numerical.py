@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
+from engine.calls import differentiable
 from engine.shadow import Shadow, assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -50,9 +51,7 @@ def operators():
 
 
 def differentiate(results, inputs):
-    results, inputs = (
-        [it for it in tree_leaves(all) if torch.is_tensor(it) and it.requires_grad] for all in (results, inputs)
-    )
+    results, inputs = differentiable(results), differentiable(inputs)
     if results and inputs:
         torch.autograd.grad(results, inputs, list(map(torch.randn_like, results)), allow_unused=True, retain_graph=True)
 
