@@ -285,11 +285,9 @@ def harvest(names):
     from torch.testing._internal.common_methods_invocations import op_db
 
     found = Harvest([name for name in names if overload(name)])
-    wanted = {packet(name).rstrip("_") for name in names} | MORE_OPINFOS
+    wanted = {name.rstrip("_") for name in [*map(packet, names), *MORE_OPINFOS]}
     for operator in op_db:
-        if operator.name.removeprefix("nn.functional.").replace("special.", "special_").rstrip("_") not in wanted | {
-            "__rpow"
-        }:
+        if operator.name.removeprefix("nn.functional.").replace("special.", "special_").rstrip("_") not in wanted:
             continue
         torch.manual_seed(0)
         supported = operator.supported_dtypes("cpu")
