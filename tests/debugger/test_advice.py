@@ -188,7 +188,7 @@ def test_advice_on_a_leak_cures_it(leak, words):
     gc.disable()
     try:
         answer = failure_of(lambda: train(leak(False), steps=40), torch.OutOfMemoryError, memory_limit="8MB")
+        assert words in answer["advice"]
+        assert diagnosed(lambda: train(leak(True), steps=40), memory_limit="8MB")["verdict"] == "healthy"
     finally:
         gc.enable()
-    assert words in answer["advice"]
-    assert diagnosed(lambda: train(leak(True), steps=40), memory_limit="8MB")["verdict"] == "healthy"

@@ -51,7 +51,8 @@ def test_a_report_and_a_script_hold_no_value_unless_asked():
     assert exported_script() == "AssertionError: aten._to_copy.default gave Inf"
     told = chunks.unpacked("bug.tape") + done.stdout.encode() + Path("repro.py").read_bytes()
     assert not has(told, SECRET * 60)
-    assert not any(has(chunks.unpacked("bug.tape"), step.passes[0].loss + 10_000) for step in trace.steps[:2])
+    losses = [struct.pack(">d", step.passes[0].loss) for step in trace.steps[:2]]
+    assert all(loss in chunks.unpacked("run.tape") and loss not in told for loss in losses)
     assert [step.passes[0].loss for step in gradtape.open("bug.tape").steps[:2]] == [
         float(f"{step.passes[0].loss:.1e}") for step in trace.steps[:2]
     ]

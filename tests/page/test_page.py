@@ -308,7 +308,7 @@ def test_it_discloses_what_a_report_does_and_all_its_text_is_plain(tmp_path, war
     texts, numbers = texts_and_numbers()
     told = "\n".join(texts)
     assert "75000" in told and "65504" in told and "model(batch.half())" in told
-    secrets += ["kim", "Jane", "cohort", "10.1.2.3", "4321", str(tmp_path), *[host] * (len(host) > 4)]
+    secrets += ["kim", "Jane", "cohort", "lynx", "10.1.2.3", "4321", str(tmp_path), *[host] * (len(host) > 4)]
     assert [secret for secret in secrets if secret in told] == []
     assert all(string.isdigit() or is_key for string, is_key in re.findall(r'"([^"]*)"(:?)', numbers))
 

@@ -35,7 +35,8 @@ def test_every_link_leads_somewhere_and_every_page_has_one_to_it():
     broken, reached = [], {ROOT / "README.md"}
     for page in PAGES:
         for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-            reached.add(target := (page.parent / path).resolve() if path else page)
+            target = (page.parent / path).resolve() if path else page
+            reached |= {target} - {page}
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.relative_to(ROOT)}: {path}#{anchor}")
     assert (broken, set(PAGES) - reached) == ([], set())
