@@ -14,6 +14,7 @@ import torch
 import chunks
 import gradtape
 from commands import COMMAND, ask, command, python, recorded, script
+from ranks import eventually
 from support import assert_replays, train
 
 START_METHODS = ["spawn"] if sys.platform == "win32" else ["fork", "spawn"]
@@ -157,9 +158,7 @@ def test_a_running_or_terminated_run_reads_and_replays():
     ) as run:
         try:
             assert any(line.startswith("__main__") for line in run.stdout)
-            deadline = time.monotonic() + 120
-            while ask("info")["steps"] < 4 and time.monotonic() < deadline:
-                time.sleep(0.1)
+            eventually(lambda: ask("info")["steps"] >= 4)
             assert ask("diagnose")["step"] == 2
         finally:
             run.send_signal(signal.SIGTERM)

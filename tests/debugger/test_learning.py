@@ -476,12 +476,14 @@ def test_case(case, warm):
 
 
 ENDLESS = """
-    import os, torch
+    import os, time, torch
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.0001)
     while not os.path.exists("enough"):
         model(torch.randn(8, 4)).square().mean().backward()
         optimizer.step()
+        if time.process_time() > 300:
+            os._exit(1)
 """
 
 

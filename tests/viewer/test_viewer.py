@@ -17,6 +17,7 @@ from PIL import Image
 
 import gradtape
 from commands import COMMAND, TESTS, ask, command, python, recorded
+from ranks import eventually
 from support import train
 
 NAN = TESTS.parent / "traces/nan.tape"
@@ -117,8 +118,7 @@ def real_window(trace):
 def test_a_run_on_another_machine_is_followed_and_a_dropped_connection_is_tried_again(line):
     with gradtape.record(quiet=True):
         train()
-        while command("diagnose").returncode:
-            time.sleep(0.2)
+        eventually(lambda: command("diagnose").returncode == 0)
         with real_window("cluster:~/run.tape") as (press, until):
             assert red_in_the_graph(screen()) == 0
             train(lambda model, x, step: (model(x).abs() * (step - 3)).abs().sqrt().sum())

@@ -2,7 +2,6 @@
 
 import contextlib
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
@@ -10,18 +9,12 @@ from wine import EXECUTABLE, ask, run, start
 
 import commands as linux
 import gradtape
+from ranks import eventually
 
 TRACE = "läufe 1\\模型.tape"
 ON_LINUX = TRACE.replace("\\", "/")
 LONG_RUN = "train gru --width 8 --layers 1 --batch 4 --length 4 --steps 10000000 --threads 1"
 SAME = ["verdict", "step", "phase", "op", "module", "line", "mechanism"]
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
 
 
 def steps():
@@ -35,7 +28,7 @@ def training(*flags):
     """It is killed at the end, as by the Task Manager."""
     with start(EXECUTABLE, *LONG_RUN.split(), "--record", TRACE, *flags) as process:
         try:
-            wait_for(lambda: steps() > 20)
+            eventually(lambda: steps() > 20)
             yield
             assert process.poll() is None
         finally:
@@ -87,11 +80,11 @@ def test_a_trace_rotates_while_a_reader_has_its_files_open(reader):
         with start(EXECUTABLE.parents[3] / "python.exe", "-c", holding, TRACE, stdin=subprocess.PIPE) as holder:
             assert holder.stdout.readline() == "open\n"
             held = segments()
-            wait_for(lambda: max(segments()) > f"events.{int(max(held).split('.')[1]) + 40:06}")
+            eventually(lambda: max(segments()) > f"events.{int(max(held).split('.')[1]) + 40:06}")
             assert ask("diagnose", TRACE)["verdict"] == "healthy"
             holder.communicate()
         # Only the first step stays.
-        wait_for(lambda: len(segments() & held) <= 1)
+        eventually(lambda: len(segments() & held) <= 1)
     info = ask("info", TRACE, "--verify")
     assert info["bytes"] < 3_300_000 and not any("damaged" in text for text in info["missing"]), info
 
