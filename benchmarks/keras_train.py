@@ -72,8 +72,8 @@ def main() -> None:
     figures = {
         "step_s": statistics.median(np.diff(times[2:])),
         "start_s": times[2] - times[0],
-        "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
-        "state_mb": sum(np.prod(it.shape) for it in [*model.weights, *model.optimizer.variables]) * 4 / 2**20,
+        "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6,
+        "state_mb": sum(np.prod(it.shape) for it in [*model.weights, *model.optimizer.variables]) * 4 / 1e6,
         "weights": hashlib.sha256(b"".join(it.tobytes() for it in model.get_weights())).hexdigest(),
     }
     print(json.dumps(figures))
