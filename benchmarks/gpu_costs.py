@@ -1,13 +1,10 @@
 #!/usr/bin/env python3
 """What statistics cost on a GPU, as far as that can be counted without one.
 
-    gpu_costs.py                      # calls to the stand-in driver, and the kernel's machine code for an H100
-    gpu_costs.py --before 6b99eab     # the machine code of that revision too
-
+It counts calls to the stand-in driver, and instructions in the kernel's machine code for an H100.
 Exits 0 if an op that writes makes one call to the driver, and a step waits once.
 """
 
-import argparse
 import collections
 import functools
 import os
@@ -16,7 +13,7 @@ import runpy
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -61,11 +58,9 @@ def tool(package: str, name: str) -> Path:
     return next(path for path in folder.rglob(f"{name}*") if path.stem == name and path.is_file())
 
 
-def machine_code(ptx: bytes, kernel: str) -> Code:
-    Path("in.ptx").write_bytes(ptx)
-    subprocess.run(
-        [tool(PTXAS, "ptxas"), "--gpu-name=sm_90", f"--entry={kernel}", "-o=out.cubin", "in.ptx"], check=True
-    )
+def machine_code() -> Code:
+    flags = ["--gpu-name=sm_90", "--entry=measure_few", "-o=out.cubin"]
+    subprocess.run([tool(PTXAS, "ptxas"), *flags, ROOT / "gpu/measure.ptx"], check=True)
     listing = subprocess.check_output([tool(NVDISASM, "nvdisasm"), "--print-code", "out.cubin"], encoding="utf-8")
     texts, places = [], {}
     for label, text in re.findall(r"^(\.L_\w+):|/\*[0-9a-f]+\*/\s+(.*?) ?;", listing, re.MULTILINE):
@@ -74,8 +69,8 @@ def machine_code(ptx: bytes, kernel: str) -> Code:
     return [(text, [places[to] for to in re.findall(r"\.L_\w+", text) if re.search("BR[AX]", text)]) for text in texts]
 
 
-def turns(code: Code, pick: Callable[..., list[str]]) -> Iterator[list[str]]:
-    """For each loop, the longest or the shortest way through it that adds to a digest."""
+def turns(code: Code) -> Iterator[list[str]]:
+    """For each loop, the longest way through it that adds to a digest."""
     for end, (_, starts) in enumerate(code):
 
         @functools.cache
@@ -87,7 +82,7 @@ def turns(code: Code, pick: Callable[..., list[str]]) -> Iterator[list[str]]:
             goes_on = text.startswith("@") or not re.match(r"BRA `|BRX|EXIT", text)
             onward = [it for it in [at + 1] * goes_on + targets if at < it <= end]
             ways = [found for it in onward if (found := way(it, has_digest))]
-            return [text, *pick(ways, key=len)] if ways else None
+            return [text, *max(ways, key=len)] if ways else None
 
         if starts and starts[0] < end and (found := way(starts[0], False)):
             yield found
@@ -96,23 +91,14 @@ def turns(code: Code, pick: Callable[..., list[str]]) -> Iterator[list[str]]:
 def vector_loops() -> dict[int, int]:
     """The most instructions in a turn, by the bytes of an element. Each element takes two comparisons."""
     found: dict[int, int] = collections.defaultdict(int)
-    for turn in turns(machine_code((ROOT / "gpu/measure.ptx").read_bytes(), "measure_few"), max):
+    for turn in turns(machine_code()):
         elements = sum("FMNMX" in text for text in turn) // 2
         if elements in (16, 32, 64):
             found[VECTOR_BYTES_IN_A_TURN // elements] = max(found[VECTOR_BYTES_IN_A_TURN // elements], len(turn))
     return found
 
 
-def scalar_loop(revision: str) -> int:
-    """The fewest instructions for one element, in the kernel that took them one at a time."""
-    ptx = subprocess.check_output(["git", "show", f"{revision}:gpu/kernels.ptx"], cwd=ROOT)
-    return min(map(len, turns(machine_code(ptx, "measure"), min)))
-
-
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--before", metavar="REVISION")
-    before = parser.parse_args().before
     sys.setrecursionlimit(100_000)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
@@ -121,11 +107,8 @@ def main() -> int:
         print(f"waits in a step: {waits:g}")
         for what, count in zip(CALLS, calls, strict=True):
             print(f"calls to the driver for {what}: {count:g}")
-        loops, earlier = vector_loops(), scalar_loop(before) if before else None
-        for size, length in sorted(loops.items(), reverse=True):
-            then = f", and at least {earlier / size:.1f} before" if earlier else ""
-            now = length / VECTOR_BYTES_IN_A_TURN
-            print(f"instructions for each byte of {8 * size}-bit floats: at most {now:.1f}{then}")
+        for size, length in sorted(vector_loops().items(), reverse=True):
+            print(f"instructions for each byte of {8 * size}-bit floats: at most {length / VECTOR_BYTES_IN_A_TURN:.1f}")
         os.chdir(ROOT)
     return 0 if (waits, calls[0]) == (1, 1) else 1
 
