@@ -137,9 +137,7 @@ fn a_damaged_trace_shows_what_is_intact() {
     let mut model = Model::new(&device, 0.1).unwrap();
     model.train(0..2, true).unwrap();
     // Once they are on the disk, later steps go into other chunks.
-    while !Run::open(tape.path(), None).is_ok_and(|run| run.step_count() == 2) {
-        std::thread::sleep(std::time::Duration::from_millis(50));
-    }
+    tape.wait_for_steps(2);
     let events = tape.path().join("attempt-0/rank-0/events.000000.chunks");
     let early_bytes = fs::metadata(&events).unwrap().len() as usize;
     model.train(2..4, true).unwrap();

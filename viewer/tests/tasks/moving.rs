@@ -101,9 +101,7 @@ fn a_run_is_followed_until_it_fails() {
     let (tape, device) = Tape::begin();
     let mut model = Model::new(&device, 0.1).unwrap();
     model.train(0..1, true).unwrap();
-    while !Run::open(tape.path(), None).is_ok_and(|run| run.step_count() == 1) {
-        std::thread::sleep(std::time::Duration::from_millis(50));
-    }
+    tape.wait_for_steps(1);
     let mut window = Window::open(tape.path());
     window.expect("Follow");
     model.train(1..BAD_STEP, true).unwrap();

@@ -1,10 +1,13 @@
 //! Recorded runs with known faults.
 
+use crate::window::PATIENCE;
+use gradtape_debugger::Run;
 use gradtape_engine::nn::{Linear, Module};
 use gradtape_engine::optim::{Optimizer, Sgd};
 use gradtape_engine::{DType, Device, Flags, Reduction, Result, Tensor};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 use tempfile::TempDir;
 
 const HIDDEN: [i64; 2] = [8, 16];
@@ -77,6 +80,16 @@ impl Tape {
 
     pub fn beside(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
+    }
+
+    /// Until a run that goes on has this many on the disk.
+    #[track_caller]
+    pub fn wait_for_steps(&self, count: u64) {
+        let start = Instant::now();
+        while !Run::open(self.path(), None).is_ok_and(|run| run.step_count() == count) {
+            assert!(start.elapsed() < PATIENCE, "the trace never had {count} steps");
+            std::thread::sleep(Duration::from_millis(50));
+        }
     }
 
     pub fn healthy(rate: f64) -> Tape {
