@@ -86,10 +86,10 @@ def main() -> int:
     parser.add_argument("-o", "--output", type=Path, default="gpu-check.zip")
     parser.add_argument("--seconds", type=float, default=MOST_SECONDS, help="after which the remaining checks fail")
     options = parser.parse_args()
-    for part in options.only:
-        if not any(part in job.name for job in jobs()):
-            parser.error(f"no check has {part!r} in its name")
     chosen = [job for job in jobs() if any(part in job.name for part in options.only or [""])]
+    for part in options.only:
+        if not any(part in job.name for job in chosen):
+            parser.error(f"no check has {part!r} in its name")
     deadline = time.monotonic() + options.seconds
     if not torch.cuda.is_available():
         parser.exit(2, f"PyTorch {torch.__version__} finds no CUDA GPU.\n")
