@@ -49,7 +49,8 @@ INLINE LOCAL const Tensor* next_tensor(LOCAL const Tensor* tensor) {
     return (LOCAL const Tensor*)(dims_of(tensor) + rank_of(tensor));
 }
 
-INLINE u32 bytes_of(u32 dtype) { return 1 << (LOG_SIZES >> 2 * dtype & 3); }
+INLINE u32 log_bytes_of(u32 dtype) { return (u32)((u64)LOG_SIZES >> 2 * dtype) & 3; }
+INLINE u32 bytes_of(u32 dtype) { return 1 << log_bytes_of(dtype); }
 
 // The address of the element at a row-major position. An input repeats along the dimensions that it lacks.
 INLINE u64 address_at(LOCAL const Tensor* tensor, u64 position) {

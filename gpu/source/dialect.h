@@ -18,7 +18,6 @@ typedef ulong u64;
 #define TABLE __constant
 #define THREAD ((u32)get_local_id(0))
 #define BLOCK ((u64)get_group_id(0))
-#define BLOCKS ((u64)get_num_groups(0))
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
 #define f32_from_bits(bits) as_float((uint)(bits))
 #define f32_bits(x) as_uint(x)
@@ -40,7 +39,6 @@ typedef unsigned long long u64;
 #define TABLE static __constant__
 #define THREAD threadIdx.x
 #define BLOCK ((u64)blockIdx.x)
-#define BLOCKS ((u64)gridDim.x)
 #define BARRIER() __syncthreads()
 #define f32_from_bits(bits) __uint_as_float((u32)(bits))
 #define f32_bits(x) __float_as_uint(x)

@@ -202,7 +202,7 @@ INLINE u64 tally_vectors(const u32 format, LOCAL const Tensor* tensor, Bytes mem
 // Adds this thread's share, as one of so many groups that take turns along the tensor.
 INLINE void tally_share(LOCAL const Tensor* tensor, Bytes memory, u32 group, u32 groups, LOCAL const f32* table,
                         LOCAL u64* tally) {
-    u32 dtype = dtype_of(tensor), log_width = READS_VECTORS && has_vectors(tensor) ? 4 - (LOG_SIZES >> 2 * dtype & 3) : 0;
+    u32 dtype = dtype_of(tensor), log_width = READS_VECTORS && has_vectors(tensor) ? 4 - log_bytes_of(dtype) : 0;
     u64 units = elements_of(tensor) >> log_width, stride = (u64)groups * RUN * GROUP;
 #pragma unroll 1
     for (u64 first = (u64)group * RUN * GROUP + THREAD; first < units; first += stride) {
