@@ -123,7 +123,7 @@ extern "C" fn cuDeviceGetAttribute(value: Out<i32>, attribute: u32, device: i32)
     call(|driver| {
         driver.device(device)?;
         match attribute {
-            MULTIPROCESSOR_COUNT => put(value, SETTINGS.multiprocessors),
+            MULTIPROCESSOR_COUNT => put(value, 2),
             CAPABILITY_MAJOR => put(value, 9),
             CAPABILITY_MINOR => put(value, 0),
             _ => forbid(&format!("attribute {attribute} is not imitated")),

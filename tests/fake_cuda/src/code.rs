@@ -10,10 +10,8 @@ pub type Register = u16;
 
 pub const THREAD: Register = 0;
 pub const GROUP: Register = 1;
-pub const THREADS: Register = 2;
-pub const GROUPS: Register = 3;
-pub const VECTOR_ADDRESS: Register = 4;
-pub const RESERVED_REGISTERS: usize = 5;
+pub const VECTOR_ADDRESS: Register = 2;
+pub const RESERVED_REGISTERS: usize = 3;
 
 /// The outcomes of a comparison. A test is the set of those that pass it.
 pub const LESS: u8 = 1;

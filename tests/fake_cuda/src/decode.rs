@@ -153,8 +153,6 @@ impl<'a> Decoder<'a> {
         match name {
             "%tid.x" => Ok(code::THREAD),
             "%ctaid.x" => Ok(code::GROUP),
-            "%ntid.x" => Ok(code::THREADS),
-            "%nctaid.x" => Ok(code::GROUPS),
             _ if is_declared => self.named((self.function.name, name)),
             _ => self.number(*self.addresses.get(name).ok_or_else(|| format!("unknown name {name}"))?),
         }

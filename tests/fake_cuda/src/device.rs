@@ -4,13 +4,12 @@ use crate::capture::Captures;
 use crate::errors::{ILLEGAL_ADDRESS, INVALID_HANDLE, INVALID_VALUE, Result, forbid, is_sticky};
 use crate::execute::{Interpreter, Launch, Trap};
 use crate::memory::{Memory, share_an_allocation};
-use crate::settings::{SETTINGS, log};
+use crate::settings::SETTINGS;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 pub enum Command {
     Launch {
-        number: u64,
         module: usize,
         launch: Launch<'static>,
         fault: Option<u32>,
@@ -177,31 +176,21 @@ impl Device {
             }
             Command::Mark(_) => Ok(()),
             Command::Report(code, sticks) => Err((code, sticks)),
-            Command::Launch { number, mut launch, fault, .. } => {
-                let outcome = match fault {
-                    Some(code) => Err((code, SETTINGS.sticky.unwrap_or(is_sticky(code)))),
-                    None => self.interpret(number, &mut launch).map_err(|code| (code, true)),
-                };
-                outcome.inspect_err(|(code, _)| log(format_args!("fault {number} {code}")))
-            }
+            Command::Launch { fault: Some(code), .. } => Err((code, SETTINGS.sticky.unwrap_or(is_sticky(code)))),
+            Command::Launch { mut launch, .. } => self.interpret(&mut launch).map_err(|code| (code, true)),
         }
     }
 
-    fn interpret(&mut self, number: u64, launch: &mut Launch) -> Result {
-        let (name, was_to_flip) = (&launch.kernel.name, launch.flip.is_some());
-        match self.interpreter.run(launch, &mut self.memory) {
-            Ok(instructions) => log(format_args!("ran {number} {instructions}")),
-            Err(Trap::Access { code, line, group, thread }) => {
+    fn interpret(&mut self, launch: &mut Launch) -> Result {
+        let name = &launch.kernel.name;
+        self.interpreter.run(launch, &mut self.memory).map_err(|trap| match trap {
+            Trap::Access { code, line, group, thread } => {
                 eprintln!("fake CUDA: error {code} in {name}, line {line}, group {group}, thread {thread}");
-                return Err(code);
+                code
             }
-            Err(Trap::MissedBarrier { line, group }) => {
+            Trap::MissedBarrier { line, group } => {
                 forbid(&format!("in {name}, some threads of group {group} miss the barrier on line {line}"))
             }
-        }
-        if was_to_flip && launch.flip.is_none() {
-            log(format_args!("flip {number}"));
-        }
-        Ok(())
+        })
     }
 }

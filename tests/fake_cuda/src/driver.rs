@@ -5,7 +5,6 @@ use crate::decode::decode;
 use crate::device::{Command, Device, Stream};
 use crate::errors::*;
 use crate::execute::Launch;
-use crate::memory::Flip;
 use crate::settings::{Injection, SETTINGS, log};
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -305,10 +304,9 @@ impl Driver {
             constants,
             runs_backwards: number.is_multiple_of(2),
             rounds_fma_twice: SETTINGS.unfused_device == Some(device),
-            flip: injected(&SETTINGS.flip)
-                .map(|bit| Flip { bit, stores_before: SETTINGS.flip_store.saturating_sub(1) }),
+            flip: injected(&SETTINGS.flip),
         };
         let fault = injected(&SETTINGS.fault);
-        self.enqueue(stream, Command::Launch { number, module, launch, fault })
+        self.enqueue(stream, Command::Launch { module, launch, fault })
     }
 }

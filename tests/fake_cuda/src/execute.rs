@@ -3,7 +3,7 @@
 use crate::arithmetic::{double, of_double, of_single, single};
 use crate::code::{self, Address, Comparison, Instruction, Kernel, Register};
 use crate::float_mode::with_ieee_arithmetic;
-use crate::memory::{Flip, Memory, POISON, Space, Spaces, check_alignment};
+use crate::memory::{Memory, POISON, Space, Spaces, check_alignment};
 
 /// A thread's registers are a window this long, so that no register number needs a bounds check. Windows overlap.
 const WINDOW: usize = 1 << Register::BITS;
@@ -16,8 +16,8 @@ pub struct Launch<'a> {
     pub constants: Vec<u8>,
     pub runs_backwards: bool,
     pub rounds_fma_twice: bool,
-    /// Is taken when the bit has been flipped.
-    pub flip: Option<Flip>,
+    /// A bit to flip in the first store to global memory, which takes it.
+    pub flip: Option<u32>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -41,7 +41,6 @@ pub struct Interpreter {
     shared: Vec<u8>,
     /// How many slots hold this launch's numbers.
     prepared: usize,
-    instructions: u64,
 }
 
 fn in_order(index: u32, count: u32, is_backwards: bool) -> u32 {
@@ -49,20 +48,18 @@ fn in_order(index: u32, count: u32, is_backwards: bool) -> u32 {
 }
 
 impl Interpreter {
-    /// Returns how many instructions ran.
-    pub fn run(&mut self, launch: &mut Launch, memory: &mut Memory) -> Result<u64, Trap> {
+    pub fn run(&mut self, launch: &mut Launch, memory: &mut Memory) -> Result<(), Trap> {
         let (kernel, threads) = (launch.kernel, launch.threads as usize);
         if self.registers.len() < threads * kernel.registers + WINDOW {
             self.registers = vec![0; threads * kernel.registers + WINDOW];
         }
         self.local.resize(self.local.len().max(threads * kernel.local_bytes), 0);
         self.shared.resize(kernel.shared_bytes, 0);
-        (self.prepared, self.instructions) = (0, 0);
+        self.prepared = 0;
         let (groups, is_backwards) = (launch.groups, launch.runs_backwards);
         with_ieee_arithmetic(|| {
             (0..groups).try_for_each(|index| self.run_group(launch, memory, in_order(index, groups, is_backwards)))
-        })?;
-        Ok(self.instructions)
+        })
     }
 
     fn run_group(&mut self, launch: &mut Launch, memory: &mut Memory, group: u32) -> Result<(), Trap> {
@@ -78,7 +75,7 @@ impl Interpreter {
                 let mut registers = Registers(window);
                 let local = &mut self.local[slot * kernel.local_bytes..][..kernel.local_bytes];
                 if slot == self.prepared {
-                    registers.prepare(launch);
+                    kernel.numbers.iter().for_each(|&(register, value)| registers[register] = value);
                     self.prepared += 1;
                 }
                 if place == 0 {
@@ -87,9 +84,8 @@ impl Interpreter {
                 }
                 let (shared, constants) = (&mut self.shared[..], &launch.constants[..]);
                 let spaces = Spaces { global: memory, local, shared, constants, flip: &mut launch.flip };
-                let stop =
-                    run_thread(kernel, launch.rounds_fma_twice, registers, spaces, place, &mut self.instructions)
-                        .map_err(|(code, place)| Trap::Access { code, line: kernel.lines[place], group, thread })?;
+                let stop = run_thread(kernel, launch.rounds_fma_twice, registers, spaces, place)
+                    .map_err(|(code, place)| Trap::Access { code, line: kernel.lines[place], group, thread })?;
                 let first = *agreed.get_or_insert(stop);
                 if let (Stop::Barrier(next), _) | (_, Stop::Barrier(next)) = (first, stop)
                     && first != stop
@@ -122,11 +118,6 @@ impl std::ops::IndexMut<Register> for Registers<'_> {
 }
 
 impl Registers<'_> {
-    fn prepare(&mut self, launch: &Launch) {
-        (self[code::THREADS], self[code::GROUPS]) = (launch.threads.into(), launch.groups.into());
-        launch.kernel.numbers.iter().for_each(|&(register, value)| self[register] = value);
-    }
-
     fn address(&self, Address(base, offset): Address) -> u64 {
         self[base].wrapping_add_signed(offset.into())
     }
@@ -155,14 +146,13 @@ fn run_thread(
     mut r: Registers,
     mut spaces: Spaces,
     mut place: usize,
-    instructions: &mut u64,
 ) -> Result<Stop, (u32, usize)> {
     use Instruction::*;
-    let (program, mut count) = (&kernel.code[..], 0);
-    let stop = loop {
+    let program = &kernel.code[..];
+    loop {
         let instruction = &program[place];
         let here = move |code| (code, place);
-        (place, count) = (place + 1, count + 1);
+        place += 1;
         match *instruction {
             Move([to, a]) => r[to] = r[a],
             ZeroExtend([to, a], spare) => r[to] = r[a] << spare >> spare,
@@ -214,12 +204,10 @@ fn run_thread(
                 r[to] = spaces.load(Space::Global, address, 4).map_err(here)?;
                 spaces.store(Space::Global, address, 4, if r[to] >= limit { 0 } else { r[to] + 1 }).map_err(here)?;
             }
-            Barrier => break Stop::Barrier(place),
-            Exit => break Stop::Exit,
+            Barrier => return Ok(Stop::Barrier(place)),
+            Exit => return Ok(Stop::Exit),
         }
-    };
-    *instructions += count;
-    Ok(stop)
+    }
 }
 
 #[inline(always)]

@@ -22,14 +22,12 @@
 //! | `FAKE_CUDA_DEVICES` | 1 | How many devices there are. With 0, `cuInit` returns 100. |
 //! | `FAKE_CUDA_INIT_ERROR` | 0 | What `cuInit` returns. |
 //! | `FAKE_CUDA_MEMORY` | 1073741824 | The bytes of each device. |
-//! | `FAKE_CUDA_MULTIPROCESSORS` | 2 | How many each device reports. |
 //! | `FAKE_CUDA_LAG` | 64 | How many commands a stream holds back. |
 //! | `FAKE_CUDA_SHARES_MAIN_MEMORY` | `false` | Kernels may read the process's own memory, so that CPU tensors can stand in for a GPU's. Since the CPU does not queue its writes, commands then run at once, and only their results and faults are held back. |
 //! | `FAKE_CUDA_FAULT` | | `CODE@LAUNCH`: that launch is accepted, and fails in place of running. |
 //! | `FAKE_CUDA_STICKY` | by code | `true` or `false`: whether that fault is sticky. |
 //! | `FAKE_CUDA_REFUSE` | | `CODE@LAUNCH`: that call of `cuLaunchKernel` returns the code, and no harm is done. |
-//! | `FAKE_CUDA_FLIP` | | `BIT@LAUNCH`: flips that bit, modulo the width, in one store to global memory. |
-//! | `FAKE_CUDA_FLIP_STORE` | 1 | Which of the launch's stores that is, in the order in which they run. |
+//! | `FAKE_CUDA_FLIP` | | `BIT@LAUNCH`: flips that bit, modulo the width, in the first store to global memory. |
 //! | `FAKE_CUDA_UNFUSED_DEVICE` | | The number of a device whose fma rounds twice. |
 //! | `FAKE_CUDA_LOG` | | A file to append the log to. |
 //!
@@ -47,14 +45,6 @@
 //! upload BYTES
 //! download BYTES
 //! wait
-//! ```
-//!
-//! And these when a launch has had its turn:
-//!
-//! ```text
-//! ran NUMBER INSTRUCTIONS
-//! flip NUMBER
-//! fault NUMBER CODE
 //! ```
 
 mod api;

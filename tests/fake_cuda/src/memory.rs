@@ -131,20 +131,13 @@ impl Memory {
     }
 }
 
-/// A bit to flip in one store to global memory.
-#[derive(Clone, Copy)]
-pub struct Flip {
-    pub bit: u32,
-    pub stores_before: u64,
-}
-
 /// All that one thread can reach.
 pub struct Spaces<'a> {
     pub global: &'a mut Memory,
     pub local: &'a mut [u8],
     pub shared: &'a mut [u8],
     pub constants: &'a [u8],
-    pub flip: &'a mut Option<Flip>,
+    pub flip: &'a mut Option<u32>,
 }
 
 #[inline(always)]
@@ -181,13 +174,8 @@ impl Spaces<'_> {
             Space::Shared => self.shared.get_mut(within(Space::Shared, address, bytes)),
             Space::Const => None,
             Space::Global | Space::Generic => {
-                match self.flip {
-                    Some(Flip { bit, stores_before: 0 }) => {
-                        value ^= 1 << (*bit % (8 * u32::from(bytes)));
-                        *self.flip = None;
-                    }
-                    Some(flip) => flip.stores_before -= 1,
-                    None => {}
+                if let Some(bit) = self.flip.take() {
+                    value ^= 1 << (bit % (8 * u32::from(bytes)));
                 }
                 self.global.room_at(address, bytes.into())
             }

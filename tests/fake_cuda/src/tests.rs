@@ -4,7 +4,7 @@ use crate::decode::decode;
 use crate::driver::Driver;
 use crate::errors::*;
 use crate::execute::{Interpreter, Launch, Trap};
-use crate::memory::{Flip, Memory, POISON};
+use crate::memory::{Memory, POISON};
 
 const POISONED: u32 = u32::from_le_bytes([POISON; 4]);
 /// The line on which a body begins.
@@ -163,8 +163,7 @@ fn a_thread_that_misses_a_barrier_is_caught() {
 
 #[test]
 fn one_bit_of_one_store_is_flipped() {
-    let flip = Some(Flip { bit: 35, stores_before: 2 });
-    assert_eq!(run_with(&module("", "st.global.u32 [%rd1], 1;"), |launch| launch.flip = flip), Ok([1, 1, 9, 1]));
+    assert_eq!(run_with(&module("", "st.global.u32 [%rd1], 1;"), |launch| launch.flip = Some(35)), Ok([9, 1, 1, 1]));
 }
 
 #[test]
