@@ -1,7 +1,5 @@
 //! The CPU's own tests of the primitives, on the device that `GRADTAPE_TEST_DEVICE` names.
 
-#![allow(dead_code)]
-
 #[path = "../../kernels/tests/device"]
 mod shared {
     pub mod arena;
@@ -47,7 +45,7 @@ fn statistics_of_every_dtype_are_those_of_the_cpu() {
             let contents =
                 if gradtape_kernels::Class::of(dtype).is_some() { dice.contents() } else { Contents::AnyBits };
             let tensor = arena.add(dice, layout, contents);
-            assert_measured_as_on_the_cpu(&mut arena, &tensor, &mut devices[0]);
+            assert_measured_as_on_the_cpu(&arena, &tensor, &mut devices[0]);
         }
     });
 }
@@ -76,12 +74,12 @@ fn tensors_that_are_read_in_vectors_have_the_statistics_of_the_cpu() {
                 _ if dice.one_in(9) => 0,
                 _ => (top << 24 | dice.below(1 << 24) | u64::from(dice.one_in(2)) << 31) >> (32 - bits),
             });
-            assert_measured_as_on_the_cpu(&mut arena, &tensor, &mut devices[0]);
+            assert_measured_as_on_the_cpu(&arena, &tensor, &mut devices[0]);
         }
     });
 }
 
-fn assert_measured_as_on_the_cpu(arena: &mut arena::Arena, tensor: &gradtape_kernels::Operand, gpu: &mut Gpu) {
+fn assert_measured_as_on_the_cpu(arena: &arena::Arena, tensor: &gradtape_kernels::Operand, gpu: &mut Gpu) {
     let Layout { dtype, ref shape, .. } = tensor.layout;
     let bytes = |bits: &u128| bits.to_le_bytes().into_iter().take(dtype.size_bytes());
     let bytes = Vec::from_iter(arena.bits(tensor).iter().flat_map(bytes));
@@ -109,13 +107,11 @@ fn bad_elements_and_their_inputs_are_those_that_the_cpu_finds() {
             let shape = dice.shape(rank, most);
             let (layout, rarity) = (dice.input_layout(dtype, &shape), dice.pick(&[2, 40]));
             let tensor = arena.add(dice, layout, Contents::Edges(rarity));
-            let [row, other] = [&shape[shape.len() - 1..], &[3, 1, 1, 1, 100]]
+            // The second does not broadcast. It is counted in runs of vectors, and its end by elements.
+            let [row, other] = [&shape[shape.len() - 1..], &[3, 1, 1, 1, 3000]]
                 .map(|shape| arena.add(dice, Layout::contiguous(dtype, shape), Contents::Edges(5)));
             let values = |of: &gradtape_kernels::Operand| {
-                let bytes = |bits: &u128| bits.to_le_bytes().into_iter().take(dtype.size_bytes());
-                let (bytes, count) = (Vec::from_iter(arena.bits(of).iter().flat_map(bytes)), of.layout.numel());
-                let layout = Layout::contiguous(dtype, &[count]);
-                Vec::from_iter((0..count).map(|at| View::new(&bytes, &layout).unwrap().get(at).unwrap()))
+                Vec::from_iter(arena.values(of).iter().map(|value| f64::from_bits(value.to_bits(DType::F64))))
             };
             let ([own, of_row, of_other], is_suspect) = ([&tensor, &row, &other].map(values), dice.one_in(2));
             let (found, _) = arena.run(&mut devices[0], |gpu| {
