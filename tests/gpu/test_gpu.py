@@ -22,7 +22,7 @@ MODELS = [
     "vae --width 4 --batch 2 --length 4",
 ]
 # These have a fixed size, of millions of elements. That is too much for Oclgrind.
-HEAVY = ["large", "thin_products", "several_pieces", "three_levels", "all_lengths", "every_narrow", "ragged_edge"]
+HEAVY = ["large", "several_pieces", "three_levels", "all_lengths", "every_narrow", "ragged_edge"]
 
 
 def run_primitives(env, *arguments, rounds, wrapper=()):
@@ -98,16 +98,21 @@ def test_a_stored_failure_happens_again(sample, device):
     assert (replay["result"], replay["reproduced"]) == ("identical", True), replay
 
 
-def test_a_device_that_rounds_differently_is_refused():
-    for name, env in [
-        ("opencl:0", pocl(POCL_EXTRA_BUILD_FLAGS="-cl-fast-relaxed-math")),
-        ("cuda:1", fake_cuda(devices=2, unfused_device=1)),
-    ]:
-        found = listed(env)
-        assert "other bits than the CPU" in found[name]["refused"] or "statistics" in found[name]["refused"], found
-        done = train("vae", name, env)
-        assert done.returncode == 2 and f"{name} ({found[name]['model']}) is refused" in done.stderr, done.stderr
-    assert found["cuda:0"]["refused"] is None
+def assert_refused(name, env):
+    """Returns what is listed."""
+    found = listed(env)
+    assert "other bits than the CPU" in found[name]["refused"] or "statistics" in found[name]["refused"], found
+    done = train("vae", name, env)
+    assert done.returncode == 2 and f"{name} ({found[name]['model']}) is refused" in done.stderr, done.stderr
+    return found
+
+
+def test_a_device_with_relaxed_arithmetic_is_refused():
+    assert_refused("opencl:0", pocl(POCL_EXTRA_BUILD_FLAGS="-cl-fast-relaxed-math"))
+
+
+def test_of_two_devices_only_the_one_that_rounds_differently_is_refused():
+    assert assert_refused("cuda:1", fake_cuda(devices=2, unfused_device=1))["cuda:0"]["refused"] is None
 
 
 def test_without_f64_all_else_works():
@@ -203,7 +208,7 @@ def test_a_flipped_bit_shows_in_replay():
 
 
 def test_the_full_check_passes_and_can_fail():
-    done = command("devices", "--check", "--device", "cuda:0", env=fake_cuda(log="calls.log"))
+    done = command("devices", "--check", "--device", "cuda:0", env=fake_cuda())
     assert done.returncode == 0 and done.stdout.count("\nok ") == 13 and "CUDA error 700" in done.stdout, done.stdout
     done = command("devices", "--check", "--device", "cuda:0", env=fake_cuda(unfused_device=0))
     assert done.returncode == 1 and "FAILED" in done.stdout, done.stdout
