@@ -24,7 +24,7 @@ def ask(saved_as: str, *words: str) -> dict[str, Any]:
 
 
 def replay_mistakes(verdict: str) -> list[str]:
-    """A step must fail again on the CPU, give the same bits on the GPU, and give the recorded ones in PyTorch."""
+    """A step must fail again on the CPU, give the same bits on the GPU, and come close to the recording in PyTorch."""
     replays = {"cpu": ask("replay-cpu", "replay", "--backend", "engine")}
     if verdict != "oom":
         replays["cuda"] = ask("replay-cuda", "replay", "--backend", "engine", "--device", "cuda:0")

@@ -1,4 +1,4 @@
-"""The kernels against PyTorch's own ops, which are also what measures a tensor on a GPU."""
+"""The kernels against PyTorch's own ops, which measure a tensor wherever the kernels cannot."""
 
 import pytest
 import torch
