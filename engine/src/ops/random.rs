@@ -59,7 +59,11 @@ fn integers(args: &Args) -> Result<Tensor> {
     let (low, high) = (args.int("low")?, args.int("high")?);
     let count = high.checked_sub(low).unwrap_or(0);
     ensure!(count > 0, "no integers can be drawn from {low} up to {high}");
-    write(blank(args, DType::I64)?, |builder| {
+    let target = blank(args, DType::I64)?;
+    let (dtype, (least, most)) = (target.dtype(), (low as f64, (high - 1) as f64));
+    let lowest = if dtype == DType::U8 { 0.0 } else { -dtype.largest() - 1.0 };
+    ensure!(lowest <= least && most <= dtype.largest(), "{dtype} cannot hold the integers from {low} up to {high}");
+    write(target, |builder| {
         let [positive, count, low] = [i64::MAX, count, low].map(|number| builder.int(number, Class::I64));
         (draw(builder, args, 0, Class::I64) & positive) % count + low
     })

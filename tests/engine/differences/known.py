@@ -55,7 +55,6 @@ unfinished = because("Given nothing to compute, these kernels of PyTorch leave t
 no_channels = because("A convolution over no channels still has its filters, and a window cannot be empty.")
 divisors = because("PyTorch adds 1e-12 to the divisors of these derivatives, and the engine bounds them by it.")
 rounded_place = because("A place that falls on a pixel is rounded to its other side, so an infinity spreads there.")
-unchecked = because("The engine lacks this check.")
 NON_FINITE = {"variant": "non_finite"}
 EMPTY = {"variant": "empty", "where": conditions.has_empty_argument}
 
@@ -369,10 +368,6 @@ KNOWN = [
     ),
     Excuse("An outer product takes no bool.", "addr addr_", BOOL, "error", says="which is not bool"),
     Excuse(
-        "The tail of zeta's sum is a NaN for an infinite power.",
-        "special_zeta", FLOATS[:2], **NON_FINITE, where=lambda f: f["self"].isposinf() & conditions.nan_for_infinity(f),
-    ),
-    Excuse(
         "A query whose logsumexp is lost also spoils the values that the causal mask hides from it.",
         "_scaled_dot_product_flash_attention_for_cpu_backward",
         FLOATS, **NON_FINITE, results=(2,), where=conditions.is_hidden_from_lost_query, gives=answers.nan,
@@ -382,9 +377,5 @@ KNOWN = [
         "upsample_trilinear3d_backward",
         HALVES, **NON_FINITE, where=conditions.their_nan, gives=answers.from_finite_gradients,
     ),
-    unchecked("col2im", F64, "accepted", variant="misshapen", says="to be divisible by the product of kernel_size"),
-    unchecked("glu_backward", FLOATS, "accepted", **EMPTY, says="doesn't match the broadcast shape"),
-    unchecked("randint.low", (torch.uint8,), "accepted", says="from is out of bounds"),
-    unchecked("rrelu_with_noise", F64, "accepted", variant="misshapen", says="noise tensor shape must match"),
 ]
 # fmt: on

@@ -1,6 +1,7 @@
 //! The other activations of `torch.nn.functional`.
 
 use crate::dispatch::{Op, ops};
+use crate::error::ensure;
 use crate::ops::activations::sigmoid;
 use crate::ops::pointwise::{Typing::*, pointwise};
 use crate::{Tensor, launch};
@@ -74,6 +75,7 @@ ops! {
     });
 
     RRELU = Op::new("rrelu_with_noise(self, noise, lower=0.125, upper=0.3333333333333333, training=False)", |args| {
+        ensure!(args.shape("noise")? == args.shape("self")?, "noise must have the shape of self");
         args.input()?.leaky_relu(args.float("lower")?.midpoint(args.float("upper")?))
     })
     .only_with("training", "0");
@@ -94,6 +96,7 @@ ops! {
 
     GLU_BACKWARD = Op::new("glu_backward(grad_output, self, dim)", |args| {
         let (grad, [x, gate]) = (args.tensor("grad_output")?, args.float_tensor("self")?.chunk(args.int("dim")?)?);
+        ensure!(grad.shape() == x.shape(), "grad_output must have the shape of half of self");
         let of_x = launch::compute([grad, &gate], x.dtype(), |[grad, gate]| grad * sigmoid(gate))?;
         let of_gate = launch::compute([grad, &x, &gate], x.dtype(), |[grad, x, gate]| {
             (1.0 - sigmoid(gate)) * sigmoid(gate) * x * grad

@@ -109,6 +109,9 @@ fn zeta(power: f64, start: f64) -> f64 {
     }
     let count = ((20.0 - start).max(20.0) as u32).min(MOST_TERMS);
     let (head, far) = ((0..count).map(|k| pow(start + f64::from(k), -power)).sum::<f64>(), start + f64::from(count));
+    if power.is_infinite() && head != 0.0 {
+        return head;
+    }
     let (mut factor, mut tail) = (power / (2.0 * far), far / (power - 1.0) + 0.5);
     for (k, number) in (1..).map(|k| f64::from(2 * k)).zip(BERNOULLI) {
         tail += number * factor;

@@ -80,6 +80,7 @@ fn col2im(args: &Args) -> Result<Tensor> {
     ensure!(matches!(columns.rank(), 2 | 3), "it takes a matrix of windows, or a batch of them");
     let (area, places) = windows.0.iter().fold((1, 1), |(area, places), axis| (area * axis.size, places * axis.count));
     ensure!(columns.size(-1)? == places, "there must be {places} windows");
+    ensure!(columns.size(-2)? % area == 0, "a window must have {area} values for each channel");
     let leading = [&columns.shape()[..columns.rank() - 2], &[columns.size(-2)? / area]].concat();
     let shape = windows.shape(&windows.shape(&leading, |axis| axis.size), |axis| axis.count);
     windows.overlay(&columns.reshape(&shape)?, columns.dtype())
