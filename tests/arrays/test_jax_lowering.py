@@ -112,3 +112,9 @@ def test_the_engine_gives_what_jax_does(samples):
         return results, jax.grad(jnp.sin)(all_inputs[0][0].ravel()[0])
 
     assert_engine_agrees(lambda: run([inputs for _, *inputs in samples.values()])[0], samples)
+
+
+def test_a_window_with_nans_passes_its_gradient_where_jax_does():
+    pools = {"largest": pooled(-np.inf, lax.max, "SAME"), "least": pooled(np.inf, lax.min, "VALID")}
+    run = jax.jit(lambda x: [with_derivative(pool, x)[1:] for pool in pools.values()])
+    assert_engine_agrees(lambda: run(np.where(IMAGES > 0.5, np.nan, IMAGES)), pools)

@@ -124,7 +124,8 @@ def test_a_nan_in_the_data_is_not_blamed_on_what_a_max_pooling_makes_of_it():
         model.fit(x, np.zeros(64), batch_size=64, verbose=0)
 
     assert diagnosed(program)["mechanism"] == "bad_input"
-    assert ask("replay")["reproduced"]
+    replay = ask("replay")
+    assert replay["reproduced"] and replay["result"] != "diverged", replay
 
 
 def test_neither_an_embedding_nor_a_dropout_mask_is_taken_for_the_batch():

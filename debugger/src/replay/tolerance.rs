@@ -71,12 +71,23 @@ fn widest_step(dtype: DType) -> f64 {
     }
 }
 
+/// Whether it is the order of their terms that decides which of an op's sums overflow.
+fn overflows_by_order(node: &Node) -> bool {
+    let is_reduction = node.traits().rows == Some(Dependence::Reduced);
+    let overflows = |output: &Output| {
+        let dtype = output.tensor.layout.dtype;
+        // XLA may add up in half precision. Everything else has at least the range of f32.
+        let is_narrow = dtype == DType::F16 && is_reduction && node.def().lowered.is_some();
+        let huge = dtype.largest().max(DType::F32.largest()).sqrt();
+        is_narrow || node.inputs.iter().any(|input| input.stats.is_some_and(|stats| stats.peak() >= huge))
+    };
+    (is_reduction || node.traits().product.is_some())
+        && node.outputs.iter().any(|it| it.is_non_finite() && overflows(it))
+}
+
 /// The worst that can be said of an op's outputs. A solver or a transform that fails leaves what its library likes.
 fn worst_likeness(node: &Node, replayed: &[Option<Stats>]) -> Likeness {
-    // XLA may add up in half precision, so that it is the order of the terms that decides which sums overflow.
-    let has_overflowed = |it: &Output| it.tensor.layout.dtype == DType::F16 && it.is_non_finite();
-    let is_foreign_sum = node.def().lowered.is_some() && node.traits().rows == Some(Dependence::Reduced);
-    if is_foreign_sum && node.outputs.iter().any(has_overflowed) {
+    if overflows_by_order(node) {
         return Likeness::Unknown;
     } else if !node.traits().fails_by_library {
         return Likeness::Far;
