@@ -41,6 +41,9 @@ OWN = {
         **{"stride": [2, 1], "padding": [1, 0], "dilation": [2, 3], "groups": 2},
     },
     "full": {"size": [2], "fill_value": 3.0},
+    "gather": {"index": np.int64([[3], [0], [3]])},
+    "index_add": {"index": np.int64([2, 0, 2]), "source": Y[:, :3]},
+    "put": {"index": np.int64([[11, 0], [5, 11]]), "source": Y[:2, :2], "accumulate": True},
     "nan_to_num": {"self": np.float32([np.nan, -np.inf, 1]), "nan": -9.0, "posinf": np.inf, "neginf": -np.inf},
 }
 
@@ -65,5 +68,5 @@ def test_both_frameworks_give_the_same(name):
             np.testing.assert_allclose(of_jax, part.compute(*map(arguments.get, part.parameters)), rtol=1e-4, atol=1e-5)
 
 
-def test_only_the_ops_that_scatter_or_gather_by_element_have_no_spelling():
-    assert BY_NAME.keys() - ROWS.keys() == {"gather", "index_add", "put"}
+def test_every_op_has_a_spelling():
+    assert BY_NAME.keys() == ROWS.keys()

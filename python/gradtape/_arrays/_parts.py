@@ -4,7 +4,7 @@ The last part of a lowering has the framework's own result. NumPy computes only 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -34,9 +34,9 @@ def _padded(x: Any, pad: list[int], value: float) -> Any:
     ]
 
 
-def _put(x: Any, index: Any, source: Any, accumulate: bool) -> Any:
+def _put(x: Any, index: Any, source: Any, accumulate: Literal[True]) -> Any:
     result = x.flatten()
-    np.add.at(result, index.ravel(), source.ravel()) if accumulate else result.put(index, source)
+    np.add.at(result, index.ravel(), source.ravel())
     return result.reshape(x.shape)
 
 

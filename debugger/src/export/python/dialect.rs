@@ -139,6 +139,20 @@ const TENSORFLOW: Dialect = Dialect {
 ",
         ),
         (
+            "added_at",
+            "def added_at(x, places, values):
+    flat = tf.tensor_scatter_nd_add(tf.reshape(x, [-1]), places[..., None], values)
+    return tf.reshape(flat, x.shape)
+",
+        ),
+        (
+            "added_along",
+            "def added_along(x, axis, index, values):
+    x, values = (tf.experimental.numpy.moveaxis(it, axis, 0) for it in (x, values))
+    return tf.experimental.numpy.moveaxis(tf.tensor_scatter_nd_add(x, index[:, None], values), 0, axis)
+",
+        ),
+        (
             "convolved",
             "def convolved(x, kernel, strides, padding, dilation):
     # Both have their channels first here. TensorFlow takes strides or a dilation, and not both.
