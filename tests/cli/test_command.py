@@ -13,8 +13,7 @@ import torch
 
 import chunks
 import gradtape
-from commands import COMMAND, ask, command, python, recorded, script
-from ranks import eventually
+from commands import COMMAND, ask, command, eventually, python, recorded, script
 from support import assert_replays, train
 
 START_METHODS = ["spawn"] if sys.platform == "win32" else ["fork", "spawn"]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from commands import TESTS, ask, command, recorded, script
+from commands import TRACES, ask, command, recorded, script
 from support import train
 
 WRITERS = {
@@ -59,7 +59,7 @@ def test_devices_and_dtypes_read_as_people_type_them(failed):
     ("typed", "size"), [("8g", 8 << 30), ("8G", 8 << 30), ("512m", 512 << 20), ("8 GB", 8 * 10**9), ("1.5GiB", 3 << 29)]
 )
 def test_sizes_read_as_docker_and_slurm_mean_them(typed, size):
-    answer = ask("diagnose", TESTS.parent / "traces/healthy.tape", "--memory-limit", typed)
+    answer = ask("diagnose", TRACES / "healthy.tape", "--memory-limit", typed)
     assert answer["memory"]["capacity_bytes"] == size
 
 
@@ -87,7 +87,7 @@ def test_the_replay_process_of_a_notebook_outlasts_an_interrupt_and_ends_quietly
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs a POSIX shell")
 @pytest.mark.parametrize("name", ["my run.tape", "$HOME `id`.tape", 'it\'s "new".tape', "a|b>c*.tape", "größe.tape"])
 def test_a_command_that_is_offered_can_be_pasted_into_a_shell(name):
-    shutil.copytree(TESTS.parent / "traces/nan.tape", name)
+    shutil.copytree(TRACES / "nan.tape", name)
     offered = next(line for line in command("diagnose", name).stdout.splitlines() if "gradtape view" in line)
     pasted = 'gradtape() { printf %s "$2"; }; ' + offered.removesuffix("see it in the graph")
     assert subprocess.check_output(["sh", "-c", pasted], encoding="utf-8") == name
@@ -95,7 +95,7 @@ def test_a_command_that_is_offered_can_be_pasted_into_a_shell(name):
 
 def test_a_memory_limit_that_goes_unused_is_said_to():
     def is_said(trace, *flags):
-        return "replay --memory-limit" in " ".join(ask("diagnose", TESTS.parent / "traces" / trace, *flags)["notes"])
+        return "replay --memory-limit" in " ".join(ask("diagnose", TRACES / trace, *flags)["notes"])
 
     assert is_said("oom-peak.tape", "--memory-limit", "1GB")
     assert not is_said("oom-peak.tape") and not is_said("healthy.tape", "--memory-limit", "1GB")

@@ -11,10 +11,8 @@ import torch
 from torch import nn
 
 import gradtape
-from commands import COMMAND, TESTS, ask, command, recorded
+from commands import COMMAND, TRACES, ask, command, recorded
 from support import train
-
-TRACES = TESTS.parent / "traces"
 
 
 def there(path):

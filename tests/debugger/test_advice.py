@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from commands import diagnosed, script
-from failures import failure_of
+from commands import diagnosed, failure_of, script
 from support import train
 
 INF = math.inf

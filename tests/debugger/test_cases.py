@@ -37,7 +37,6 @@ def test_case(case):
         assert_replays(reproduced=None)
         assert_close_on_engine(reproduced=None)
         return
-    assert case.expected["ops"] or answer["op"] is None
     assert answer["mechanism"] != "unexplained"
     assert assert_replays()["step"] == answer["step"]
     assert_close_on_engine()

@@ -12,9 +12,8 @@ import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 import ranks
-from commands import ask, diagnosed, script
+from commands import ask, diagnosed, failure_of, script
 from devices import on_stand_in
-from failures import failure_of
 from support import small_model, train
 
 LABELS = torch.tensor([0, 1, 2, 0, 1, 2])

@@ -12,7 +12,7 @@ from torch.cuda import _memory_viz
 
 import gradtape
 import trace_processor
-from commands import TESTS, ask, command, line_of, recorded
+from commands import TRACES, ask, command, line_of, recorded
 from support import train
 
 BIG = 3 << 20
@@ -76,7 +76,7 @@ def test_the_engines_snapshot_has_its_segments_its_peak_and_its_refusal():
     # Blocks are rounded up, and the snapshot has what was asked for.
     assert 0.9 * peak < max(levels(snapshot["device_traces"][0])) <= peak
     assert "cudaMalloc" in _memory_viz.trace(snapshot) and "MEM[" not in _memory_viz.trace(snapshot)
-    snapshot = snapshot_of(trace=TESTS.parent / "traces/oom-peak.tape")
+    snapshot = snapshot_of(trace=TRACES / "oom-peak.tape")
     assert_ends_as_its_segments(snapshot)
     assert "total_reserved" in _memory_viz.segsum(snapshot) and "raise OutOfMemoryError" in _memory_viz.trace(snapshot)
 

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import gradtape
-from commands import ask, diagnosed, line_of, recorded
-from failures import failure_of
+from commands import ask, diagnosed, failure_of, line_of, recorded
 from support import assert_replays, small_model, train
 
 HERE = Path(__file__).name

@@ -12,9 +12,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradtape
-from commands import ask, command, line_of, recorded, script
+from commands import ask, command, failure_of, line_of, recorded, script
 from corpus import cases_in
-from failures import failure_of
 
 MIB = 1 << 20
 CASES = {case.name.removeprefix("memory/"): case for case in cases_in("memory")}

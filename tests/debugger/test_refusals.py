@@ -4,8 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from commands import diagnosed, line_of
-from failures import failure_of
+from commands import diagnosed, failure_of, line_of
 from support import train
 
 

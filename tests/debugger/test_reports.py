@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import gradtape
-from commands import TESTS, ask, assert_report_reproduces, command, exported_script, recorded
+from commands import TRACES, ask, assert_report_reproduces, command, exported_script, recorded
 from support import train
 
 SECRET = 1234.5678
@@ -100,9 +100,9 @@ def test_a_sum_that_needs_all_its_terms_gets_made_up_ones():
     assert made["bytes"] < 20_000 and made["values"] == "synthetic" and "too large" in made["notes"][0], made
 
 
-@pytest.mark.parametrize("sample", sorted(path.name for path in (TESTS.parent / "traces").glob("*.tape")))
+@pytest.mark.parametrize("sample", sorted(path.name for path in TRACES.glob("*.tape")))
 def test_the_engines_failures_get_reports(sample):
-    shutil.copytree(TESTS.parent / "traces" / sample, "run.tape")
+    shutil.copytree(TRACES / sample, "run.tape")
     verdict = ask("diagnose")["verdict"]
     # A driver's fault does not come again on the CPU.
     if verdict == "healthy" or sample == "cuda-error.tape":

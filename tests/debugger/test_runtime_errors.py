@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from commands import command, line_of
-from failures import failure_of
+from commands import command, failure_of, line_of
 from support import assert_replays, small_model, train
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import gradtape
-from commands import ask, command
+from commands import TRACES, ask, command
 from devices import DEVICES, fake_cuda, oclgrind, pocl, primitives
 
 GPT = "gpt --width 8 --heads 2 --layers 1 --batch 2 --length 4"
@@ -92,9 +92,7 @@ def test_a_model_has_the_same_bits_on_both(model, device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("sample", ["nan", "index"])
 def test_a_stored_failure_happens_again(sample, device):
-    replay = ask(
-        "replay", Path(__file__).parents[2] / f"traces/{sample}.tape", "--device", device, env=DEVICES[device]()
-    )
+    replay = ask("replay", TRACES / f"{sample}.tape", "--device", device, env=DEVICES[device]())
     assert (replay["result"], replay["reproduced"]) == ("identical", True), replay
 
 

@@ -6,16 +6,29 @@ import subprocess
 import sys
 import sysconfig
 import textwrap
+import time
 from pathlib import Path
+
+import pytest
 
 import gradtape
 
 COMMAND = str(Path(sysconfig.get_path("scripts"), "gradtape"))
 TESTS = Path(__file__).parents[1]
+TRACES = TESTS.parent / "traces"
 
 
 def command(*args, **options):
     return subprocess.run([COMMAND, *map(str, args)], capture_output=True, encoding="utf-8", timeout=900, **options)
+
+
+def eventually(look):
+    """The first answer that is true."""
+    give_up = time.monotonic() + 300
+    while not (answer := look()):
+        assert time.monotonic() < give_up
+        time.sleep(0.25)
+    return answer
 
 
 def python(*args, **options):
@@ -39,6 +52,13 @@ def recorded(program, **options):
     trace = gradtape.open()
     assert trace.info()["complete"], trace.info()["missing"]
     return trace
+
+
+def failure_of(program, errors, **options):
+    """The diagnosis of a function that must raise."""
+    with pytest.raises(errors), gradtape.record(quiet=True, **options):
+        program()
+    return gradtape.open().diagnose()
 
 
 def diagnosed(program, **options):

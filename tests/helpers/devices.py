@@ -37,10 +37,10 @@ def pocl(**settings):
     return os.environ | {"OCL_ICD_VENDORS": str(POCL), "GRADTAPE_TEST_DEVICE": "opencl:0"} | settings
 
 
-def oclgrind(**settings):
+def oclgrind():
     if not OCLGRIND.exists():
         pytest.skip("needs Oclgrind: Debian's oclgrind")
-    return os.environ | {"OPENCL_DYLIB_PATH": str(OCLGRIND), "GRADTAPE_TEST_DEVICE": "opencl:0"} | settings
+    return os.environ | {"OPENCL_DYLIB_PATH": str(OCLGRIND), "GRADTAPE_TEST_DEVICE": "opencl:0"}
 
 
 @functools.cache

@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
@@ -60,12 +59,3 @@ def run(program, world_size=2, **options):
     with started(program, world_size, **options) as processes:
         assert exit_codes(processes) == [0] * world_size
     return [torch.load(f"result-{rank}.pt") for rank in range(world_size)]
-
-
-def eventually(look):
-    """The first answer that is true."""
-    give_up = time.monotonic() + 300
-    while not (answer := look()):
-        assert time.monotonic() < give_up
-        time.sleep(0.25)
-    return answer

@@ -7,7 +7,6 @@ import pickle
 import secrets
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import nbformat
@@ -15,7 +14,7 @@ import pytest
 import torch
 from playwright.sync_api import expect
 
-from commands import line_of, recorded
+from commands import eventually, line_of, recorded
 from support import train
 
 SET_UP = """import torch, gradtape
@@ -41,11 +40,14 @@ def jupyterlab(tmp_path):
     flags += ["--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
     flags += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate", "--expose-app-in-browser"]
     with subprocess.Popen([sys.executable, "-m", "jupyterlab", *flags], env=variables) as server:
+
+        def announced():
+            assert server.poll() is None
+            texts = (it.read_text() for it in Path("jupyter").glob("jpserver-*.json"))
+            return next((it for it in texts if it.endswith("}")), None)
+
         try:
-            while not (files := [it for it in Path("jupyter").glob("jpserver-*.json") if it.read_text().endswith("}")]):
-                assert server.poll() is None
-                time.sleep(0.2)
-            yield f"{json.loads(files[0].read_text())['url']}lab/tree/run.ipynb?token={token}"
+            yield f"{json.loads(eventually(announced))['url']}lab/tree/run.ipynb?token={token}"
         finally:
             server.terminate()
 

@@ -14,10 +14,9 @@ from playwright.sync_api import expect
 from torch import nn
 
 import gradtape
-from commands import TESTS, ask, command, line_of, recorded, script
+from commands import TRACES, ask, command, line_of, recorded, script
 from support import train
 
-TRACES = TESTS.parent / "traces"
 MARKUP = "</script><img src=x onerror=alert(1)>"
 
 

@@ -11,8 +11,7 @@ import pytest
 import torch
 
 import gradtape
-from commands import COMMAND, ask, command, diagnosed, python, script
-from ranks import eventually
+from commands import COMMAND, ask, command, diagnosed, eventually, python, script
 from support import assert_replays, train
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and fork")

@@ -12,8 +12,7 @@ import pytest
 import torch
 
 import gradtape
-from commands import COMMAND, TESTS, ask, command, python, script
-from ranks import eventually
+from commands import COMMAND, TESTS, ask, command, eventually, python, script
 from support import assert_replays, train
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="preloads a library that stands in for the disk")

@@ -6,11 +6,11 @@ import json
 import pytest
 
 import gradtape
-from commands import TESTS, ask
+from commands import TRACES, ask
 
 RELEASED = {
     file.parent / name: answers
-    for file in sorted((TESTS.parent / "traces").glob("format-*/answers.json"))
+    for file in sorted(TRACES.glob("format-*/answers.json"))
     for name, answers in json.loads(file.read_text()).items()
 }
 each_trace = pytest.mark.parametrize("trace", RELEASED, ids=lambda path: f"{path.parent.name}/{path.name}")

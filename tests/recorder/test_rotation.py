@@ -10,8 +10,7 @@ from torch import nn
 
 import chunks
 import gradtape
-from commands import ask, assert_report_reproduces, command, line_of, python, recorded, script
-from ranks import eventually
+from commands import ask, assert_report_reproduces, command, eventually, line_of, python, recorded, script
 from support import assert_replays, train
 
 SIZE = 150_000

@@ -16,11 +16,10 @@ import pytest
 from PIL import Image
 
 import gradtape
-from commands import COMMAND, TESTS, ask, command, python, recorded
-from ranks import eventually
+from commands import COMMAND, TRACES, ask, command, eventually, python, recorded
 from support import train
 
-NAN = TESTS.parent / "traces/nan.tape"
+NAN = TRACES / "nan.tape"
 FAILURE_RED = (0xFF, 0x65, 0x77)
 NO_DISPLAY = {name: value for name, value in os.environ.items() if "DISPLAY" not in name and "WAYLAND" not in name}
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="about X11 and Linux's loader")

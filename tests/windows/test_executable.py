@@ -9,7 +9,7 @@ from wine import EXECUTABLE, ask, run, start
 
 import commands as linux
 import gradtape
-from ranks import eventually
+from commands import eventually
 
 TRACE = "läufe 1\\模型.tape"
 ON_LINUX = TRACE.replace("\\", "/")
@@ -90,7 +90,7 @@ def test_a_trace_rotates_while_a_reader_has_its_files_open(reader):
 
 
 def test_the_viewer_draws_and_the_page_is_written():
-    trace = linux.TESTS.parent / "traces/nan.tape"
+    trace = linux.TRACES / "nan.tape"
     run(EXECUTABLE, "view", trace, "--screenshot", "bild ä.png")
     assert Path("bild ä.png").read_bytes().startswith(b"\x89PNG")
     for _ in range(2):
