@@ -161,9 +161,3 @@ def test_the_engine_gives_what_tensorflow_does(samples):
 
     tensors = [list(map(tf.constant, inputs)) for _, *inputs in samples.values()]
     assert_engine_agrees(lambda: run(tensors)[0], samples)
-
-
-def test_a_window_with_nans_passes_its_gradient_where_tensorflow_does():
-    pools = {it: functools.partial(tf.nn.max_pool, ksize=3, strides=2, padding=it) for it in ("SAME", "VALID")}
-    run = tf.function(lambda x: [with_gradients(pool, x)[1:] for pool in pools.values()], autograph=False)
-    assert_engine_agrees(lambda: run(tf.constant(np.where(IMAGES > 0.5, np.nan, IMAGES))), pools)

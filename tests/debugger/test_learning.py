@@ -487,12 +487,22 @@ ENDLESS = """
 """
 
 
-@pytest.mark.parametrize("is_launched", [True, False])
-def test_a_certain_finding_is_printed_while_the_run_goes_on(is_launched, warm, monkeypatch):
+# Before a large keyframe, the recorder notes a new NaN as a suspected harm.
+AFTER_A_HARMLESS_NAN = ENDLESS.replace("Linear(4, 1)", "Linear(4, 1_200_000); shifts = iter([0, 0, 9])").replace(
+    "model(torch.randn(8, 4))", "model((torch.rand(1, 4) - next(shifts, 0)).sqrt().nan_to_num())"
+)
+
+
+@pytest.mark.parametrize(
+    ("is_launched", "program"),
+    [(True, ENDLESS), (False, ENDLESS), (True, AFTER_A_HARMLESS_NAN)],
+    ids=["launched", "by a variable", "after a harmless NaN"],
+)
+def test_a_certain_finding_is_printed_while_the_run_goes_on(is_launched, program, warm, monkeypatch):
     if not is_launched:
         monkeypatch.setenv("GRADTAPE_RECORD", "run.tape")
     start = [COMMAND, "record"] if is_launched else [sys.executable]
-    with subprocess.Popen([*start, script(ENDLESS)], stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen([*start, script(program)], stderr=subprocess.PIPE, text=True) as process:
         warning = next(line for line in process.stderr if "suspect" in line)
         is_running = process.poll() is None
         Path("enough").touch()

@@ -190,10 +190,12 @@ impl Comparison {
         let gap = self.gap_to(&self.recorded);
         // Independent errors mostly cancel in an average.
         let seen = gap.extremes.max(gap.averages * (elements as f64).sqrt());
+        // As many non-finite values as were recorded may still be in other places.
+        let may_have_moved = self.doubt.has_jumped && !self.recorded.is_finite();
         Doubt {
             grain: self.doubt.grain,
             error: seen.max(ROUNDINGS * self.doubt.grain.epsilon * self.replayed.rms),
-            has_jumped: gap.counts > 0.0 || !self.dtype.is_float(),
+            has_jumped: gap.counts > 0.0 || !self.dtype.is_float() || may_have_moved,
             is_stray: self.recorded.is_finite() && !self.replayed.is_finite(),
         }
     }

@@ -29,6 +29,13 @@ fn the_program_goes_on_after_running_out_at_any_point() -> Result<()> {
 }
 
 #[test]
+fn a_refusal_names_the_segment_that_the_rounded_block_needs() {
+    let (device, bytes) = (Device::cpu(), (10 << 20) - 1);
+    device.set_memory_limit(1 << 20);
+    assert_fails(Tensor::zeros(&[bytes], DType::U8, &device), OutOfMemory, &["a segment of 10.0 MiB"]);
+}
+
+#[test]
 fn an_absurd_size_is_an_error() {
     let device = Device::cpu();
     assert_fails(Tensor::zeros(&[1 << 50], DType::F32, &device), OutOfMemory, &["aten.zeros"]);

@@ -182,12 +182,12 @@ class Windows:
         windows = self._of(np.pad(places(shape), self._padding, constant_values=-1))
         return windows.reshape(*windows.shape[: len(shape)], -1)
 
-    def places_of_largest(self, x: Any, *, as_xla: bool) -> Any:
-        """Where a comparison meets a NaN, XLA takes the later element, even padding. TensorFlow keeps the earlier."""
+    def places_of_largest(self, x: Any) -> Any:
+        """Where a comparison meets a NaN, XLA takes the later element, even padding."""
         index = np.moveaxis(self.places(x.shape), -1, 0)
         values = np.where(index < 0, -np.inf, x.astype(np.float64).ravel()[index])
         held, largest = index[0], values[0]
         for place, value in zip(index[1:], values[1:], strict=True):
-            gives_way = ~(largest >= value) if as_xla else (held < 0) | (largest < value)
+            gives_way = ~(largest >= value)
             held, largest = np.where(gives_way, place, held), np.where(gives_way, value, largest)
         return held

@@ -222,7 +222,7 @@ def _pooling(name: str) -> Callable[[Primitive, Value, Value], object]:
 
 def _pooling_backward(op: Primitive, out: Value, gradient: Value, x: Value) -> None:
     sign = 1 if op.params["select_prim"].name == "ge" else -1
-    index = _windows(op.params).places_of_largest(x.array * sign, as_xla=True)
+    index = _windows(op.params).places_of_largest(x.array * sign)
     _lowerings.added_at(op.ops, _lowerings.zeros_like(out), index, gradient, out)
 
 

@@ -176,8 +176,10 @@ def _max_pool(op: Kernel, out: Value, x: Value) -> None:
 
 
 def _max_pool_gradient(op: Kernel, out: Value, x: Value, _: Value, gradient: Value) -> None:
-    index = _windows(op, x).places_of_largest(x.array, as_xla=False)
-    _lowerings.added_at(op.ops, _lowerings.zeros_like(out), index, gradient, out)
+    # Which element wins beside a NaN depends on the library that TensorFlow picks.
+    if np.isnan(x.array).any():
+        raise CannotLowerError
+    _lowerings.added_at(op.ops, _lowerings.zeros_like(out), _windows(op, x).places_of_largest(x.array), gradient, out)
 
 
 def _batch_norm(op: Kernel, *values: Value) -> None:
