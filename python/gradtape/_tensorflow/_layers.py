@@ -9,6 +9,7 @@ import numpy as np
 
 from gradtape._arrays import _lowerings
 from gradtape._arrays._lowerings import Padding, Windows, as_dtype, convolved, reduced
+from gradtape._arrays._ops import CannotLowerError
 from gradtape._arrays._value import Value
 from gradtape._tensorflow._kernel import Kernel
 
