@@ -1,13 +1,13 @@
 //! All that the commands and the viewer ask of a trace. Any answer or error will do.
 
-use gradtape_debugger::diagnose::{Question, diagnose, early_finding, replay_request};
+use gradtape_debugger::diagnose::{Question, early_finding, replay_request};
 use gradtape_debugger::diff::{Tolerance, diff};
 use gradtape_debugger::export::{self, Excerpt, Selection};
 use gradtape_debugger::graph::{Filter, Scene, Sheet, View, ops_in_step};
 use gradtape_debugger::inspect::Detail;
 use gradtape_debugger::memory::{Chart, StepMemory};
 use gradtape_debugger::replay::{self, EngineBackend};
-use gradtape_debugger::{Node, Run, info::info, report, timeline};
+use gradtape_debugger::{Node, Run, attempts, info::info, report, timeline};
 use gradtape_recorder::format::EventId;
 use std::io::sink;
 use std::path::Path;
@@ -31,9 +31,10 @@ fn view(run: &Run, op: EventId) {
 
 /// Whether the trace still had a diagnosis.
 pub fn read(path: &Path) -> bool {
-    let Ok(run) = Run::open(path, None) else { return false };
+    let Ok(run) = attempts::open(path, None) else { return false };
     serde_json::to_writer(sink(), &info(&run)).unwrap();
-    let diagnosis = diagnose(&run, &Question { memory_limit: Some(1 << 20), ..Question::default() }).ok();
+    let question = Question { memory_limit: Some(1 << 20), ..Question::default() };
+    let diagnosis = attempts::diagnose_among_others(&run, &question).ok();
     serde_json::to_writer(sink(), &diagnosis).unwrap();
     if let Ok(excerpt) = Excerpt::new(&run, None, None) {
         export::memory_viz(&excerpt, &mut sink()).and_then(|()| export::perfetto(&excerpt, &mut sink())).unwrap();
