@@ -75,12 +75,12 @@ pub struct Record {
     /// Keep the values of these steps, such as 100,200, so that they replay
     #[arg(long, value_name = "STEPS", value_delimiter = ',', value_parser = parse_step)]
     pub keep: Vec<u64>,
-    /// Stop the program at its first harm
+    /// Stop the program when a NaN or an Inf first does harm, as in the loss or the weights
     #[arg(long)]
     pub stop_on_harm: bool,
     #[command(flatten)]
     pub declared: Declared,
-    /// Turn torch.compile off, so that every op is recorded
+    /// Turn torch.compile, tf.function and jax.jit off, so that every op is recorded
     #[arg(long)]
     pub eager: bool,
     /// Run this share of ops twice and compare the bits, to catch faulty hardware: 0.01, say
