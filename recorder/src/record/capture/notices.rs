@@ -58,14 +58,14 @@ impl Notices {
         if needed > keyframe_bytes {
             let elsewhere = if share.is_limited_by_disk() { " on a disk with room for that" } else { "" };
             let text = format!(
-                "A failing step of this model will not be replayable within {size}, but for its guilty op. {need}. To \
+                "A failing step of this model will not be replayable within {size}, except for the op that failed. {need}. To \
                  replay it whole, pass --max-size {}{elsewhere}.",
                 size_for(needed, share)
             );
             self.warn(text, cx.journal);
         } else if self.tells_all && window.is_broken() {
             let text = "The first step freed or overwrote large values that it had read, as FSDP does. A failure in \
-                        such a step will replay from its guilty op on.";
+                        such a step will replay from the op that failed on.";
             self.waiting.push(text.to_owned());
         } else if self.tells_all {
             self.waiting.push(format!("Recording, in at most {size}. If a step fails, it will be replayable. {need}."));
