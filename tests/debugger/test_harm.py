@@ -305,6 +305,21 @@ def test_a_place_can_be_declared_harmless_before_or_after_recording(place):
     assert diagnosed(lambda: train(model=Measured()), harmless=place, stop_on_harm=True)["verdict"] == "healthy"
 
 
+@pytest.mark.parametrize("first_state", ["parameter", "optimizer", "buffer"])
+def test_a_later_declaration_does_not_excuse_ruined_weights(first_state):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4) if first_state == "buffer" else nn.Identity())
+
+    def loss(model, x, step):
+        return model[1]((model[0](x) - 9 * (step == 2) + 5).sqrt()).square().mean()  # here
+
+    trace = recorded(
+        lambda: train(loss, model=model, optimizer=torch.optim.Adam if first_state == "optimizer" else None)
+    )
+    assert len(trace.diagnose()["failures"]) == 1
+    answer = trace.diagnose(harmless=f"{HERE}:{line_of(loss)}")
+    assert (answer["verdict"], answer["step"]) == ("nonfinite", 2) and "declared harmless" in answer["explanation"]
+
+
 def test_a_declaration_does_not_excuse_ruined_weights():
     def loss(model, x, step):
         return (model(x) - 9).sqrt().mean()  # here

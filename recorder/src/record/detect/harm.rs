@@ -28,10 +28,20 @@ struct BadLoss {
     must_ruin: bool,
 }
 
+/// What makes a harm the same as an earlier one.
+#[derive(PartialEq, Eq, Hash)]
+struct Cause {
+    kind: HarmKind,
+    began_at: NameId,
+    used_at: Option<NameId>,
+    /// A declaration made afterwards may excuse any other state, but not a parameter.
+    ruins_parameter: bool,
+}
+
 #[derive(Default)]
 pub struct Harms {
-    /// In this trial: the kind of harm, the site where it began, and for a use the site of that.
-    causes: FxHashSet<(HarmKind, NameId, Option<NameId>)>,
+    /// In this trial.
+    causes: FxHashSet<Cause>,
     /// The sites where values began that the program has read, and has not been seen to leave out.
     read: FxHashSet<NameId>,
     bad_loss: Option<BadLoss>,
@@ -68,7 +78,7 @@ impl Harms {
 
     pub fn update_is_applied(&mut self, taints: &mut Taints, flags: &mut Vec<Flag>) {
         if let Some(BadLoss { harm, taint, .. }) = self.bad_loss.take() {
-            self.report(harm, taint, taints, flags);
+            self.report(harm, None, taint, taints, flags);
         }
     }
 
@@ -78,25 +88,34 @@ impl Harms {
     }
 
     /// Returns false for a loss that only repeats an earlier harm.
-    pub fn add(&mut self, harm: Harm, taint: Taint, taints: &mut Taints, flags: &mut Vec<Flag>) -> bool {
+    pub fn add(
+        &mut self,
+        harm: Harm,
+        role: Option<Role>,
+        taint: Taint,
+        taints: &mut Taints,
+        flags: &mut Vec<Flag>,
+    ) -> bool {
         match harm.kind {
             HarmKind::Loss if taints.is_reported(&taint) => return false,
             HarmKind::Loss => _ = self.bad_loss.get_or_insert(BadLoss { harm, taint, must_ruin: false }),
             HarmKind::State => {
                 self.update_is_applied(taints, flags);
                 self.has_ruined = true;
-                self.report(harm, taint, taints, flags);
+                self.report(harm, role, taint, taints, flags);
             }
-            _ => self.report(harm, taint, taints, flags),
+            _ => self.report(harm, role, taint, taints, flags),
         }
         true
     }
 
-    fn report(&mut self, harm: Harm, taint: Taint, taints: &mut Taints, flags: &mut Vec<Flag>) {
+    fn report(&mut self, harm: Harm, role: Option<Role>, taint: Taint, taints: &mut Taints, flags: &mut Vec<Flag>) {
         let (kind, is_old) = (harm.kind, taints.is_reported(&taint));
         let used_at = Some(harm.site).filter(|_| !kind.is_certain() && kind != HarmKind::Carried);
+        let ruins_parameter = kind == HarmKind::State && role == Some(Role::Parameter);
+        let cause = Cause { kind, began_at: taint.site, used_at, ruins_parameter };
         // A bad loss is followed by the parameters that it ruins, which is worth knowing. The reverse is not.
-        if (is_old && kind != HarmKind::State) || !self.causes.insert((kind, taint.site, used_at)) {
+        if (is_old && kind != HarmKind::State) || !self.causes.insert(cause) {
             return;
         }
         if kind.is_certain() {

@@ -201,7 +201,8 @@ impl Detect {
         storages: &Storages,
     ) -> bool {
         let mut taint = self.taints.of(storage).unwrap_or(Taint::new(Class::Data, op, facts));
-        if !harm::counts(kind, &taint, facts, storages[storage].role) {
+        let role = storages[storage].role;
+        if !harm::counts(kind, &taint, facts, role) {
             return false;
         }
         if kind == HarmKind::State {
@@ -209,7 +210,7 @@ impl Detect {
             self.taints.set(storage, taint);
         }
         let harm = Harm { kind, op, site: facts.id, value, origin: Some(taint.origin) };
-        self.harms.add(harm, taint, &mut self.taints, &mut self.flags)
+        self.harms.add(harm, role, taint, &mut self.taints, &mut self.flags)
     }
 
     /// Looks at what an op has made of a non-finite input, where its outputs do not show that.
