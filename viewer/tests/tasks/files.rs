@@ -42,7 +42,7 @@ fn only_a_click_on_replace_saves_over_someones_file_and_never_over_the_open_trac
     let mut window = Window::open(&file);
     window.press_with(Modifiers::COMMAND, Key::S);
     window.click("Replace");
-    window.expect("is the trace itself");
+    window.expect("is a report already");
 }
 
 #[test]

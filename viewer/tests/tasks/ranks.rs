@@ -59,7 +59,7 @@ fn the_second_run_of_a_diff_follows_the_first_to_another_rank() {
     let traces = [three_ranks(), three_ranks()];
     let [trace, other] = traces.each_ref().map(|trace| Some(trace.path().to_owned()));
     let mut window = Window::with(Options { trace, other, ..Options::default() }, [1600.0, 1200.0]);
-    [Key::N, Key::P, Key::P].into_iter().for_each(|key| window.press(key));
+    [Key::ArrowDown, Key::ArrowDown, Key::P, Key::P].into_iter().for_each(|key| window.press(key));
     assert_eq!(window.selections(), ["aten.log.default, step 0"; 2]);
 }
 
