@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 import ranks
-from commands import ask, diagnosed, failure_of, script
+from commands import ask, diagnosed, eventually, failure_of, script
 from devices import on_stand_in
 from support import small_model, train
 
@@ -105,7 +105,7 @@ def test_advice_on_a_rank_cures_it(program, words):
             return ask("diagnose").get("advice")
 
     with ranks.started(functools.partial(program, False)):
-        ranks.eventually(lambda: words in (advice() or ""))
+        eventually(lambda: words in (advice() or ""))
     ranks.run(functools.partial(program, True))
     assert ask("diagnose")["verdict"] == "healthy"
 

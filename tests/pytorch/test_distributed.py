@@ -23,7 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradtape
 import ranks
-from commands import TESTS, ask, assert_report_reproduces, command, line_of
+from commands import TESTS, ask, assert_report_reproduces, command, eventually, line_of
 from corpus import cases_in
 from support import small_model
 
@@ -357,7 +357,7 @@ def live_failure():
 @needs_signals
 def test_a_hang_is_named_while_it_lasts_and_after_the_job_is_cancelled():
     with ranks.started(going_wrong("hangs")) as processes:
-        live = ranks.eventually(lambda: (found := live_failure()) and found["step"] == 3 and found)
+        live = eventually(lambda: (found := live_failure()) and found["step"] == 3 and found)
         for process in processes:
             process.terminate()
         assert -signal.SIGTERM in ranks.exit_codes(processes)
@@ -385,7 +385,7 @@ def test_a_timeout_is_blamed_on_the_rank_that_did_not_come(program):
 def test_ranks_that_wait_for_each_other_are_a_mismatch():
     with ranks.started(going_wrong("strays")):
         # Until both have waited long enough, the one that came later only hangs.
-        answer = ranks.eventually(lambda: (found := live_failure()) and found["mechanism"] != "hung_rank" and found)
+        answer = eventually(lambda: (found := live_failure()) and found["mechanism"] != "hung_rank" and found)
     assert_others_wait(answer, "mismatched_collective", [0])
     assert "c10d.recv_" in answer["explanation"]
 
@@ -407,8 +407,8 @@ def goes_on_for_ever(rank):
 @pytest.mark.parametrize("signals", [["SIGKILL"], ["SIGTERM", "SIGCONT"]])
 def test_a_job_that_is_stopped_whole_blames_no_rank(signals):
     with ranks.started(goes_on_for_ever) as processes:
-        ranks.eventually(lambda: Path("child-0").exists() and Path("child-1").exists())
-        ranks.eventually(lambda: command("diagnose").returncode == 0)
+        eventually(lambda: Path("child-0").exists() and Path("child-1").exists())
+        eventually(lambda: command("diagnose").returncode == 0)
         # Stopped first, so that neither sees the other go.
         for name in ["SIGSTOP", *signals]:
             for process in processes:
