@@ -305,6 +305,23 @@ def test_a_place_can_be_declared_harmless_before_or_after_recording(place):
     assert diagnosed(lambda: train(model=Measured()), harmless=place, stop_on_harm=True)["verdict"] == "healthy"
 
 
+@pytest.mark.parametrize("drop", [lambda x: setattr(x, "grad", None), lambda x: x.grad.zero_()], ids=["free", "zero"])
+def test_dropping_the_gradient_of_an_input_skips_no_update(drop):
+    def program():
+        model = nn.Linear(4, 3)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for step in range(5):
+            x, labels = torch.randn(6, 4).requires_grad_(), torch.full([6], -100 if step == 2 else 1)
+            # With no label the loss is 0 / 0, and the gradients are 0.
+            nn.functional.cross_entropy(model(x), labels).backward()
+            drop(x)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    answer = diagnosed(program)
+    assert (answer["verdict"], answer.get("step")) == ("nonfinite", 2)
+
+
 @pytest.mark.parametrize("first_state", ["parameter", "optimizer", "buffer"])
 def test_a_later_declaration_does_not_excuse_ruined_weights(first_state):
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4) if first_state == "buffer" else nn.Identity())

@@ -12,6 +12,7 @@ from devices import on_stand_in
 pytestmark = pytest.mark.usefixtures("warm")
 
 ON_THE_CPU = {'"cuda"': '"cpu"', "GradScaler(": 'GradScaler("cpu", ', '"nccl"': '"gloo"', "capturable": "fused"}
+ON_THE_CPU["bf16=True"] = "bf16=True, use_cpu=True"
 NEEDS_A_GPU = {
     "Triton": ["triton_norm", "triton_stray_read"],
     "CUDA's allocators": ["dense_graph", "summed_distance", "kept_between_scratch", "growing_batch_async"],
@@ -33,6 +34,9 @@ def pytest_generate_tests(metafunc):
 
 def test_case(case):
     text = case.script.read_text()
+    for library in ("torch_geometric", "torchvision"):
+        if library in text:
+            pytest.importorskip(library, reason=f"needs {library}, which is tied to versions of PyTorch")
     for old, new in ON_THE_CPU.items():
         text = text.replace(old, new)
     on_stand_in("--record", script(text), status=int(case.raises), lag=1000)

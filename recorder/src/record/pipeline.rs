@@ -244,7 +244,7 @@ impl Pipeline {
                 journal.emit(&mut format::Event::Resize { storage: self.storages[storage].id, bytes });
             }
             Note::Freed(storage) => {
-                if self.steps.drops_gradient(&self.storages[storage]) {
+                if self.steps.drops_gradient(storage, &self.storages) {
                     self.detect.boundary(&Boundary::GradientsDropped, before);
                 }
                 self.learning.free(storage);
@@ -460,8 +460,9 @@ impl Pipeline {
     fn gradient(&mut self, parameter: Option<&Operand>, view: Operand, memory: &mut Moment) {
         let Some(stats) = self.storages.stats(view.storage, &view.layout, memory) else { return };
         if let Some(parameter) = parameter {
-            self.steps.gradient((self.storages[parameter.storage].id, parameter.layout.offset), &view, stats);
             self.learning.gradient(parameter, &view, &stats, &self.storages);
+            let place = (self.storages[parameter.storage].id, parameter.layout.offset);
+            self.steps.gradient(place, self.learning.is_input(parameter), &view, stats);
             if !self.storages[view.storage].is_state() {
                 let label = self.journal.gradient_label(self.storages[parameter.storage].label_of(&parameter.layout));
                 self.storages.label(&view, Role::Gradient, label);

@@ -8,7 +8,7 @@ mod tests;
 pub(super) use boundary::{Boundary, Check, EndedPass, PassState};
 
 use super::handle::PerStorage;
-use super::measure::{Moment, Storage, Storages};
+use super::measure::{Moment, Storages};
 use super::{Call, Handle, Operand};
 use crate::format::{Access, EventId, NameId, Phase, Role, Tensor, Update};
 use gradtape_kernels::Stats;
@@ -26,6 +26,8 @@ struct Origin {
     gradient_pass: Option<u64>,
     /// The storage of the parameter whose gradient it is.
     gradient_of: Option<EventId>,
+    /// That is only an input which wants its gradient, as those of a checkpoint do.
+    is_of_input: bool,
 }
 
 #[derive(Default)]
@@ -62,8 +64,8 @@ impl Steps {
     }
 
     /// Whether freeing or zeroing this storage now gives a gradient up.
-    pub fn drops_gradient(&self, storage: &Storage) -> bool {
-        storage.role == Some(Role::Gradient) && !self.is_in_backward()
+    pub fn drops_gradient(&self, storage: Handle, storages: &Storages) -> bool {
+        storages[storage].role == Some(Role::Gradient) && !self.storages[storage].is_of_input && !self.is_in_backward()
     }
 
     fn at(&self, event: EventId) -> Position {
@@ -148,8 +150,9 @@ impl Steps {
     }
 
     /// A parameter goes by its storage and its offset there.
-    pub fn gradient(&mut self, parameter: (EventId, u64), gradient: &Operand, stats: Stats) {
-        self.storages[gradient.storage].gradient_of = Some(parameter.0);
+    pub fn gradient(&mut self, parameter: (EventId, u64), is_input: bool, gradient: &Operand, stats: Stats) {
+        let origin = &mut self.storages[gradient.storage];
+        (origin.gradient_of, origin.is_of_input) = (Some(parameter.0), is_input);
         self.pass.gradient(parameter, stats, gradient.layout.numel());
     }
 
@@ -215,7 +218,7 @@ impl Steps {
             }
         }
         if call.inputs().all(|(input, _)| input.access == Access::Overwrite)
-            && call.inputs().any(|(_, zeroed)| self.drops_gradient(&storages[zeroed]))
+            && call.inputs().any(|(_, zeroed)| self.drops_gradient(zeroed, storages))
         {
             self.boundaries.push_back(Boundary::GradientsDropped);
         }

@@ -30,7 +30,7 @@ impl Run {
         assert!(self.steps.backward_begins(NameId(0)));
         self.steps.losses(&[self.program.stats(loss)]);
         let gradient = self.op(call("mul", Phase::Backward, &[]), &[3.0, 4.0]);
-        self.steps.gradient((EventId(0), 0), &gradient, self.program.stats(&gradient));
+        self.steps.gradient((EventId(0), 0), false, &gradient, self.program.stats(&gradient));
         self.steps.backward_ends(retained_graph, false, self.program.now());
         gradient
     }
