@@ -1,6 +1,6 @@
 //! Where releases of PyTorch give different results for one call.
 
-/// The default is what the newest release does.
+/// The default is for the engine's own programs. It is what the newest release does, but for pooling.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Conventions {
     /// A value beyond the range of `f8e4m3fn` becomes NaN, and not the largest value.
@@ -11,6 +11,8 @@ pub struct Conventions {
     pub e8m0_rounds_subnormals_up: bool,
     /// `linalg.solve` factorises the transpose of a contiguous matrix, and its backward pass counts on that.
     pub solves_by_transpose: bool,
+    /// Of several NaNs in a window, max pooling points at the last, as every release does.
+    pub pools_last_nan: bool,
 }
 
 impl Conventions {
@@ -24,6 +26,7 @@ impl Conventions {
             float8_casts_through_f32: is_before((2, 16)),
             e8m0_rounds_subnormals_up: is_before((2, 16)),
             solves_by_transpose: is_before((2, 11)),
+            pools_last_nan: release.is_some(),
         }
     }
 }

@@ -125,7 +125,8 @@ def test_a_nan_in_the_data_is_not_blamed_on_what_a_max_pooling_makes_of_it():
 
     assert diagnosed(program)["mechanism"] == "bad_input"
     replay = ask("replay")
-    assert replay["reproduced"] and replay["result"] != "diverged", replay
+    # TensorFlow puts huge numbers in the place of the NaNs, and their sums cannot be judged.
+    assert (replay["reproduced"], replay["result"]) == (True, "partial" if BACKEND == "tensorflow" else "close"), replay
 
 
 def test_neither_an_embedding_nor_a_dropout_mask_is_taken_for_the_batch():

@@ -86,7 +86,28 @@ pub(super) fn max_pool(args: &Args) -> Result<[Tensor; 2]> {
         }
         Exprs::from_slice(&[flat])
     })?;
-    Ok([most.view(&pool.output_shape())?, indices])
+    let (image, shape, pooled) = (pool.image, pool.output_shape(), pool.windows.0.len());
+    let largest = |image: &Tensor| {
+        let [largest] = Pool { image, ..pool }.fold(f64::NEG_INFINITY, [(Fold::Max, image.dtype())])?;
+        largest.view(&shape)
+    };
+    Ok([most.view(&shape)?, at_last_nans(indices, image, pooled, largest)?])
+}
+
+/// `indices` point at the first NaN of a window. `largest` pools another image in the same way.
+pub(super) fn at_last_nans(
+    indices: Tensor,
+    image: &Tensor,
+    pooled: usize,
+    largest: impl FnOnce(&Tensor) -> Result<Tensor>,
+) -> Result<Tensor> {
+    if !image.device().conventions().pools_last_nan {
+        return Ok(indices);
+    }
+    let shape = &image.shape()[image.rank() - pooled..];
+    let places = Tensor::arange(0, shape.iter().product(), DType::F64, image.device())?.view(shape)?;
+    let places_of_nans = places.expand(image.shape())?.masked_fill(&image.eq(image)?, -1)?;
+    indices.maximum(&largest(&places_of_nans)?.to_dtype(DType::I64)?)
 }
 
 pub(super) fn max_pool_backward(args: &Args) -> Result<Tensor> {

@@ -57,13 +57,6 @@ def stably_sorted(f):
     return f.as_from(*(tensor.narrow(f["dim"], 0, f["k"]) for tensor in both))
 
 
-def pooled_at_first_nan(f):
-    """PyTorch takes the first of equal maxima, so each NaN becomes the only infinity."""
-    x, first = f["self"], -3 if "3d" in f.call.name else -2
-    (_, places), _ = f.call.having(self=x.detach().double().nan_to_num(math.inf, 1e300, -math.inf)).run()
-    return f.as_from(x.flatten(first).gather(-1, places.flatten(first)).view(places.shape), places)
-
-
 def multiplied_out(f):
     product = functools.reduce(torch.mul, f["self"].unbind(f["dim"]))
     return f.as_from(product.unsqueeze(f["dim"]) if f["keepdim"] else product)

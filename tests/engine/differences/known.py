@@ -44,7 +44,6 @@ only_floats = because("Products, convolutions, pooling, softmax, dropout and bac
 replayed_floats = because("Ops that only PyTorch's traces hold mostly take only floats, even with nothing to compute.")
 lenient = because("They take some calls that PyTorch refuses, such as an image with no channels.")
 tie = because("Of equal values, topk and sort take the first. PyTorch leaves that open.")
-first_nan = because("Of several NaNs in a window, max pooling takes the first, and PyTorch the last.")
 avoided_nan = because("PyTorch's own derivative makes a NaN that the engine's avoids.")
 lost_norm = because("Where a norm meets an infinity, the order of terms decides whether a lost element is NaN or Inf.")
 product = because("A product's derivative multiplies the other factors, where PyTorch divides.")
@@ -112,14 +111,6 @@ KNOWN = [
     Excuse(
         "Of equal values, the order statistics too take another one's place.",
         "kthvalue mode", EVERY_DTYPE, results=(1,), where=conditions.points_at_the_value,
-    ),
-    first_nan(
-        "adaptive_max_pool2d adaptive_max_pool3d max_pool2d_with_indices max_pool3d_with_indices",
-        FLOATS, **NON_FINITE, results=(1,), gives=answers.pooled_at_first_nan,
-    ),
-    first_nan(
-        "max_pool2d_with_indices", FLOATS, **NON_FINITE, stages=GRADIENTS, results=(0, 1),
-        gives=answers.pooled_at_first_nan,
     ),
     avoided_nan(
         "as_strided",

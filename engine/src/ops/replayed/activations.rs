@@ -96,7 +96,7 @@ ops! {
 
     GLU_BACKWARD = Op::new("glu_backward(grad_output, self, dim)", |args| {
         let (grad, [x, gate]) = (args.tensor("grad_output")?, args.float_tensor("self")?.chunk(args.int("dim")?)?);
-        ensure!(grad.shape() == x.shape(), "grad_output must have the shape of half of self");
+        let grad = &grad.expand(x.shape())?;
         let of_x = launch::compute([grad, &gate], x.dtype(), |[grad, gate]| grad * sigmoid(gate))?;
         let of_gate = launch::compute([grad, &x, &gate], x.dtype(), |[grad, x, gate]| {
             (1.0 - sigmoid(gate)) * sigmoid(gate) * x * grad

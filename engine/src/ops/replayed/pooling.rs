@@ -4,7 +4,7 @@ use super::operands::LONGEST_LISTED;
 use crate::dispatch::{Args, Op, ops};
 use crate::error::ensure;
 use crate::ops::indexing::positions;
-use crate::ops::pooling::{avg_pool, avg_pool_backward, max_pool, max_pool_backward};
+use crate::ops::pooling::{at_last_nans, avg_pool, avg_pool_backward, max_pool, max_pool_backward};
 use crate::{DType, Result, Tensor};
 
 /// From `[.., pooled dimensions]` to `[.., places, elements of a window]`. A short window repeats its last element.
@@ -39,7 +39,8 @@ fn adaptive_max(args: &Args, pooled: usize) -> Result<[Tensor; 2]> {
     let places = Tensor::arange(0, shape.iter().product(), DType::I64, &args.device)?.view(shape)?;
     let places = adaptive_windows(args, &places, &sizes)?;
     let places = places.expand(&[&image.shape()[..image.rank() - pooled], places.shape()].concat())?;
-    Ok([most.squeeze(-1)?, places.gather(-1, &offsets)?.squeeze(-1)?])
+    let largest = |image: &Tensor| adaptive_windows(args, image, &sizes)?.max_dim(-1, false).map(|[most, _]| most);
+    Ok([most.squeeze(-1)?, at_last_nans(places.gather(-1, &offsets)?.squeeze(-1)?, image, pooled, largest)?])
 }
 
 fn adaptive_max_backward(args: &Args, pooled: i64) -> Result<Tensor> {
