@@ -106,6 +106,8 @@ def replayed_by_hand():
         result = function(*(normal(*shape).requires_grad_() for shape in shapes))
         result.backward(torch.randn_like(result))
 
+    for is_batch_first in [True, False]:
+        aten._pack_padded_sequence(torch.arange(18.0).double().view(3, 3, 2), torch.tensor([3, 2, 2]), is_batch_first)
     for flag in [True, False]:
         aten._is_all_true(normal(3) > 9 * flag - 9), aten._is_any_true(normal(3) > 9 * flag)
         with contextlib.suppress(RuntimeError):

@@ -397,6 +397,8 @@ def activations(call: Call) -> bool | None:
     if kind == "LogSumExp":
         return torch.allclose(high - low, torch.full_like(low, 100), atol=1)
     if kind in ("Softmax", "LogSoftmax"):
+        if not call.arguments["self"].isfinite().all():
+            return None
         shares = call.results()[0].double()
         sums = (shares if kind == "Softmax" else shares.exp()).sum(call.arguments["dim"])
         return torch.allclose(sums, torch.ones_like(sums), atol=0.02)

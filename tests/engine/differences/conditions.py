@@ -69,3 +69,14 @@ def is_hidden_from_lost_query(f):
 def is_infinite_beside_lost(f):
     lost = torch.nn.functional.pad(~f.theirs.isfinite(), [1, 1])
     return f.ours.isinf() & f.theirs.isfinite() & (lost[..., :-2] | lost[..., 2:])
+
+
+def is_zero_in_short_row(f):
+    return f["key"].shape[-2] < 16 and f.theirs == 0
+
+
+def is_infinite_at_only_key(f):
+    """A query that attends to one key alone has that key's value as its result."""
+    results = f["out"].unflatten(1, (f["key"].shape[1], -1)).flatten(2, 3)
+    is_only = (f["value"].unsqueeze(-2) == results.unsqueeze(-3)).all(-1).any(-1, keepdim=True)
+    return is_only & f.ours.isinf() & f.theirs.isinf()

@@ -341,6 +341,17 @@ KNOWN = [
         "bincount", INTEGERS, "dtype", **EMPTY, gives=lambda f: f.theirs.double(),
     ),
     no_channels("convolution_backward", HALVES, "accepted", **EMPTY, says="non-empty", by_luck=True),
+    Excuse(
+        "In a row shorter than its vectors, PyTorch passes over NaNs for the maximum, and may take all for masked.",
+        "_scaled_dot_product_flash_attention_for_cpu",
+        FLOATS, **NON_FINITE, results=(0, 1), where=conditions.is_zero_in_short_row, gives=answers.nan, by_luck=True,
+    ),
+    Excuse(
+        "Two terms cancel but for their rounding, whose sign an infinite weight takes.",
+        "_scaled_dot_product_flash_attention_for_cpu_backward",
+        FLOATS, **NON_FINITE, results=(1,), where=conditions.is_infinite_at_only_key, gives=lambda f: -f.theirs,
+        by_luck=True,
+    ),
     # Faults of the engine, each held to what it does now.
     Excuse(
         "A fractional threshold promotes integers to f32, where PyTorch truncates it.",

@@ -371,6 +371,7 @@ fn cudnn_backward(args: &Args) -> Result<Vec<Value>> {
 /// The steps that each sample has, time first, and how many samples have each.
 fn pack(args: &Args) -> Result<[Tensor; 2]> {
     let (given, lengths) = (args.tensor("input")?, args.tensor("lengths")?);
+    ensure!(given.numel() > 0, "an empty tensor cannot be packed");
     let sequence = if args.flag("batch_first") { given.transpose(0, 1)? } else { given.clone() };
     let longest = args.listed("lengths")?.first().copied().unwrap_or(0);
     let sequence = narrow(&sequence, 0, 0, longest)?;
