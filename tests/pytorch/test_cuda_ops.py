@@ -43,7 +43,9 @@ def test_case(case):
     answer = ask("diagnose")
     assert case.mistakes_in(answer) == [] and ask("info")["complete"], answer
     replay = ask("replay", "--backend", "engine")
-    assert replay["result"] in ("identical", "close") and replay["reproduced"] is not False, replay
+    # On the CPU, PyTorch's convolutions leave some padding out, and so spread a NaN less far than the engine's.
+    results = ["identical", "close", *["partial"] * ("resnet" in case.name)]
+    assert replay["result"] in results and replay["reproduced"] is not False, replay
 
 
 def ops_of(step, **facts):

@@ -7,7 +7,7 @@
 use super::{Backend, Noise};
 use crate::Node;
 use gradtape_kernels::{DType, Stats};
-use gradtape_ops::Dependence;
+use gradtape_ops::{Dependence, Product};
 use gradtape_recorder::format::{Effect, EventId, Output, Tensor};
 use gradtape_recorder::semantics::inputs_of;
 use rustc_hash::FxHashMap;
@@ -87,7 +87,10 @@ fn overflows_by_order(node: &Node) -> bool {
 
 /// The worst that can be said of an op's outputs. A solver or a transform that fails leaves what its library likes.
 fn worst_likeness(node: &Node, replayed: &[Option<Stats>]) -> Likeness {
-    if overflows_by_order(node) {
+    let has_non_finite_input = node.inputs.iter().any(|input| input.is_non_finite());
+    // One library multiplies the zeros of padding by a NaN, and another leaves them out.
+    let convolves_non_finite = node.traits().product == Some(Product::Convolution) && has_non_finite_input;
+    if overflows_by_order(node) || convolves_non_finite {
         return Likeness::Unknown;
     } else if !node.traits().fails_by_library {
         return Likeness::Far;
@@ -99,7 +102,7 @@ fn worst_likeness(node: &Node, replayed: &[Option<Stats>]) -> Likeness {
     };
     if has_failed(replayed) && has_failed(&node.outputs.iter().map(|output| output.stats).collect::<Vec<_>>()) {
         Likeness::Close
-    } else if node.inputs.iter().any(|input| input.is_non_finite()) {
+    } else if has_non_finite_input {
         Likeness::Unknown
     } else {
         Likeness::Far

@@ -207,12 +207,12 @@ impl<'r> Incident<'r> {
     }
 }
 
-/// Harm to a parameter counts, whatever was declared harmless.
 /// A suspected harm is looked at only when the trace breaks off at it, and is then taken for certain.
 pub fn harms_training(harm: &Harm) -> bool {
     harm.kind.is_certain() || harm.kind == HarmKind::Suspected
 }
 
+/// Harm to a parameter counts, whatever was declared harmless.
 pub fn is_parameter(rank: &Rank, tensor: &Tensor) -> bool {
     tensor.label.and_then(|label| rank.names.label(label)).is_some_and(|label| label.role == Role::Parameter)
 }

@@ -58,8 +58,8 @@ impl Notices {
         if needed > keyframe_bytes {
             let elsewhere = if share.is_limited_by_disk() { " on a disk with room for that" } else { "" };
             let text = format!(
-                "A failing step of this model will not be replayable within {size}, except for the op that failed. {need}. To \
-                 replay it whole, pass --max-size {}{elsewhere}.",
+                "A failing step of this model will not be replayable within {size}, except for the op that failed. \
+                 {need}. To replay it whole, pass --max-size {}{elsewhere}.",
                 size_for(needed, share)
             );
             self.warn(text, cx.journal);
