@@ -89,9 +89,11 @@ def test_a_nan_that_only_passes_through_the_guilty_op_is_not_its_failure():
 def test_a_nan_through_pooling_and_convolutions_is_no_divergence(padding, results):
     """Whether padding spreads a NaN depends on the processor's library."""
     layers = [nn.Conv2d(1, 16, 3), nn.MaxPool2d(3), nn.Conv2d(16, 16, 1 + 2 * padding, padding=padding)]
-    images = torch.randn(4, 1, 5, 5)
-    images[1] = torch.nan
-    recorded(lambda: train(lambda model, x, step: model(images).square().mean(), steps=1, model=nn.Sequential(*layers)))
+    images = torch.rand(4, 1, 5, 5)
+    images[1] = -1
+    recorded(
+        lambda: train(lambda model, *_: model(images.sqrt()).square().mean(), steps=1, model=nn.Sequential(*layers))
+    )
     replay = ask("replay", "--backend", "engine")
     assert replay["reproduced"] and replay["result"] in results, replay
 
