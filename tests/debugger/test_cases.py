@@ -1,10 +1,8 @@
 """Whole scripts with known answers, recorded and replayed through the command."""
 
-from pathlib import Path
-
 import pytest
 
-from commands import ask, assert_close_on_engine, assert_report_reproduces, command
+from commands import assert_close_on_engine, assert_known_answer, assert_report_reproduces
 from corpus import cases_in
 from support import assert_replays
 
@@ -18,16 +16,10 @@ def pytest_generate_tests(metafunc):
 
 
 def checked_diagnosis(case):
-    case.put_in(Path())
-    done = command(*case.command)
-    assert (done.returncode != 0) == case.raises, done.stderr
-    Path("train.py").unlink()
-
-    answer = ask("diagnose")
-    assert case.mistakes_in(answer) == [], answer
+    answer, said = assert_known_answer(case)
     is_healthy = answer["verdict"] == "healthy"
     assert len(answer["failures"]) == (not is_healthy)
-    assert ("Healthy." if is_healthy else answer["harm"]) in done.stderr
+    assert ("Healthy." if is_healthy else answer["harm"]) in said
     return answer
 
 

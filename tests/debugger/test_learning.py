@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradtape
-from commands import COMMAND, ask, command, diagnosed, line_of, script
+from commands import COMMAND, ask, assert_known_answer, command, diagnosed, line_of, script
 from corpus import cases_in
 
 STEPS = 20
@@ -465,11 +465,7 @@ def test_a_mistake_in_compiled_code(program, mechanism):
 
 @pytest.mark.parametrize("case", cases_in("silent", "errors"), ids=lambda case: case.name)
 def test_case(case, warm):
-    case.put_in(Path())
-    done = command(*case.command)
-    assert (done.returncode != 0) == case.raises, done.stderr
-    answer = ask("diagnose")
-    assert case.mistakes_in(answer) == [], answer
+    answer, _ = assert_known_answer(case)
     if answer["verdict"] == "suspect":
         assert ask("report")["bytes"] < 1_000_000
         assert case.mistakes_in(ask("diagnose", "bug.tape")) == []

@@ -61,6 +61,17 @@ def failure_of(program, errors, **options):
     return gradtape.open().diagnose()
 
 
+def assert_known_answer(case):
+    """Records a case of the corpus, and diagnoses it without its script. Gives the answer, and what `record` said."""
+    case.put_in(Path())
+    done = command(*case.command)
+    assert (done.returncode != 0) == case.raises, done.stderr
+    Path("train.py").unlink()
+    answer = ask("diagnose")
+    assert case.mistakes_in(answer) == [], answer
+    return answer, done.stderr
+
+
 def diagnosed(program, **options):
     return recorded(program, **options).diagnose()
 

@@ -23,7 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradtape
 import ranks
-from commands import TESTS, ask, assert_report_reproduces, command, eventually, line_of
+from commands import TESTS, ask, assert_known_answer, assert_report_reproduces, command, eventually, line_of
 from corpus import cases_in
 from support import small_model
 
@@ -420,11 +420,7 @@ def test_a_job_that_is_stopped_whole_blames_no_rank(signals):
 
 @pytest.mark.parametrize("case", cases_in("ranks"), ids=lambda case: case.name)
 def test_case(case, warm):
-    case.put_in(Path())
-    done = command(*case.command)
-    assert (done.returncode != 0) == case.raises, done.stderr
-    answer = ask("diagnose")
-    assert case.mistakes_in(answer) == [], answer
+    assert_known_answer(case)
 
 
 def test_torchrun_records_each_restart_as_an_attempt():
