@@ -1,5 +1,7 @@
 """Which sample of a data set lies behind a NaN, a bad label or a spike."""
 
+import time
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset, random_split
 
 import gradtape
 from commands import ask, command, diagnosed
+from support import read_ahead
 
 ODD = 117
 
@@ -33,17 +36,59 @@ def fit(loader, seen, loss_of=F.cross_entropy, epochs=1):
             optimizer.step()
 
 
+class Overtaken(TensorDataset):
+    """Of four workers, one is slow with the third batch before the odd sample's, so that one comes before its turn."""
+
+    def __init__(self, samples, order):
+        super().__init__(*samples.tensors)
+        self.slow, self.is_fetched = order[order.index(ODD) - 3 * 8], torch.multiprocessing.Event()
+
+    def __getitem__(self, index):
+        if index == ODD:
+            self.is_fetched.set()
+        elif index == self.slow:
+            assert self.is_fetched.wait(60)
+            time.sleep(0.5)
+        return super().__getitem__(index)
+
+
+def late_order():
+    return [*torch.randperm(280).add(120).tolist(), *torch.randperm(120).tolist()]
+
+
+LOADERS = {
+    "plain": lambda samples, order: DataLoader(samples, 8, sampler=order),
+    "workers": lambda samples, order: DataLoader(samples, 8, sampler=order, num_workers=2),
+    "before its turn": lambda samples, order: DataLoader(Overtaken(samples, order), 8, sampler=order, num_workers=4),
+    "read ahead": lambda samples, order: read_ahead(DataLoader(samples, 8, sampler=order)),
+    "workers, read ahead": lambda samples, order: read_ahead(DataLoader(samples, 8, sampler=order, num_workers=2)),
+    # As a batch that is moved to a GPU while earlier steps run.
+    "copied ahead": lambda samples, order: read_ahead(
+        [it.to(copy=True) for it in batch] for batch in DataLoader(samples, 8, sampler=order)
+    ),
+}
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
 def assert_names_the_sample(found, seen):
     row = next(batch.index(ODD) for batch in seen if ODD in batch)
     assert (found["rows"]["sample"], found["rows"]["batch_row"]) == (ODD, row), found
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_nan_names_its_sample(workers):
+@pytest.mark.parametrize("way", LOADERS)
+def test_a_nan_names_its_sample(way):
     seen = []
-    answer = diagnosed(lambda: fit(DataLoader(data(torch.nan), 8, shuffle=True, num_workers=workers), seen))
+    answer = diagnosed(lambda: fit(LOADERS[way](data(torch.nan), late_order()), seen))
     assert_names_the_sample(answer, seen)
     assert f"sample {ODD} of the data set" in command("diagnose").stdout
+
+
+@pytest.mark.parametrize("way", LOADERS)
+def test_a_bad_label_names_its_sample(way):
+    seen = []
+    with pytest.raises(IndexError), gradtape.record(quiet=True):
+        fit(LOADERS[way](data(label=3), late_order()), seen)
+    assert_names_the_sample(gradtape.open().diagnose(), seen)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -71,13 +116,13 @@ def test_batches_that_come_in_any_order_name_no_sample():
     assert answer["verdict"] == "nonfinite" and (answer["rows"] or {}).get("sample") is None
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_spike_names_its_sample_and_its_batch_can_be_exported_and_reported(workers, warm):
-    seen, order = [], [*torch.randperm(280).add(120).tolist(), *torch.randperm(120).tolist()]
-    loader = DataLoader(samples := data(300.0), 8, sampler=order, num_workers=workers)
+@pytest.mark.parametrize("way", LOADERS)
+def test_a_spike_names_its_sample_and_its_batch_can_be_exported_and_reported(way, warm):
+    seen, loader = [], LOADERS[way](samples := data(300.0), late_order())
     answer = diagnosed(lambda: fit(loader, seen, lambda scores, _: scores.square().mean()))
     (spike,) = answer["spikes"]
     assert_names_the_sample(spike, seen)
+    assert [it["tensor"] for it in spike["batch"]] == ["f32[8, 4]"]
 
     for flags in ([], ["--step", spike["step"]]):
         done = command("export", "--format", "safetensors", "--batch", "-o", "batch.safetensors", *flags)

@@ -44,3 +44,13 @@ def train(loss_of=None, *, steps=5, model=None, optimizer=None):
         loss.backward()
         optimizer.step()
     return model
+
+
+def read_ahead(loader, count=7):
+    """Gives each batch after `count` more have been fetched, as Trainer does when it accumulates."""
+    waiting = []
+    for batch in loader:
+        waiting.append(batch)
+        if len(waiting) > count:
+            yield waiting.pop(0)
+    yield from waiting

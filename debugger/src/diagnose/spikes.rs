@@ -1,5 +1,6 @@
 //! Spikes of the loss or the gradient norm: which batch came in, and which module first gave more than usual.
 
+use super::origin::loaded::Loaded;
 use super::origin::{outlier, rows};
 use crate::replay::{keyframe_holding, stored_element};
 use crate::{Node, Place, Run};
@@ -111,13 +112,20 @@ fn sliced_rows(slice: &Layout, whole: Option<&Layout>) -> Option<Rows> {
     Some(Rows::Sliced(slice.offset.checked_div(stride)?..last.checked_div(stride)? + 1))
 }
 
-/// `None` unless an input of the graph is a batch: new in this pass, or a slice of something older.
-fn as_batch(reader: &Node, tensor: &Tensor, first: EventId, growths: &[(Node, f64)]) -> Option<BatchTensor<Rows>> {
+/// `None` unless an input of the graph is a batch: a loader's, new in this pass, or a slice of something older.
+fn as_batch(
+    reader: &Node,
+    tensor: &Tensor,
+    loaded: Option<Rows>,
+    first: EventId,
+    growths: &[(Node, f64)],
+) -> Option<BatchTensor<Rows>> {
     let is_old = tensor.storage < first;
     let maker = reader.writers_of(tensor).take(if is_old { MOST_WRITERS } else { 1 }).last();
     let whole = maker.as_ref().map(|(maker, output)| &maker.outputs[*output].tensor.layout);
     let maker = maker.as_ref().map(|(maker, _)| maker);
-    let rows = maker.filter(|_| !is_old).and_then(picked_rows).or_else(|| sliced_rows(&tensor.layout, whole));
+    let rows =
+        loaded.or_else(|| picked_rows(maker.filter(|_| !is_old)?)).or_else(|| sliced_rows(&tensor.layout, whole));
     let is_data = |maker: &Node| !maker.node && (maker.def().is_observation() || maker.site_facts().module.is_none());
     let grown = growths.iter().find(|(grown, growth)| Some(grown.id) == tensor.writer && *growth >= CLEAR_GROWTH);
     (maker.is_none_or(is_data) && (!is_old || rows.is_some())).then(|| BatchTensor {
@@ -146,11 +154,11 @@ fn batch<'r>(
     events: Range<EventId>,
     growths: &[(Node, f64)],
 ) -> Vec<(BatchTensor<Rows>, Node<'r>, usize)> {
-    let (mut seen, mut batch, loaded) = (FxHashSet::default(), Vec::new(), rows::batches_around(rank, events.start));
+    let (mut seen, mut batch, loaded) = (FxHashSet::default(), Vec::new(), Loaded::around(rank, events.start));
     let from_loader = |tensor: &Tensor| {
         let copied =
             || Some(Node::get(rank, tensor.writer?).filter(|it| it.traits().copies)?.inputs.last()?.tensor.storage);
-        let indices = loaded.get(&tensor.storage).or_else(|| loaded.get(&copied()?))?;
+        let indices = loaded.indices(tensor.storage).or_else(|| loaded.indices(copied()?))?;
         let first = indices.iter().take(MOST_ROWS as usize).map(|&index| index as f64);
         Some(Rows::Picked(first.collect(), (indices.len() as u64).saturating_sub(MOST_ROWS)))
     };
@@ -164,9 +172,9 @@ fn batch<'r>(
                 && tensor.layout.numel() > 1
                 && (trained_on.is_empty() || trained_on.contains(&tensor.storage))
                 && seen.insert(tensor.storage)
-                && let Some(found) = as_batch(&node, tensor, events.start, growths)
+                && let Some(found) = as_batch(&node, tensor, from_loader(tensor), events.start, growths)
             {
-                batch.push((BatchTensor { rows: from_loader(tensor).or(found.rows), ..found }, node.clone(), at));
+                batch.push((found, node.clone(), at));
             }
         }
     }

@@ -366,9 +366,9 @@ impl Rank {
     }
 
     /// Likewise the batches of data loaders.
-    pub fn samples(&self, range: Range<EventId>) -> impl Iterator<Item = Samples> {
+    pub fn samples(&self, range: Range<EventId>) -> impl Iterator<Item = (EventId, Samples)> {
         let likely = self.events_where(range, |records, index| records.may_be(index, "samples"));
-        likely.filter_map(|(_, event)| if let Event::Samples(it) = &*event { Some(it.clone()) } else { None })
+        likely.filter_map(|(id, event)| if let Event::Samples(it) = &*event { Some((id, it.clone())) } else { None })
     }
 
     /// Gives the events that `work` asks for by their ids, and not those that it only passes in a range.

@@ -4,6 +4,7 @@ pub mod ancestry;
 pub mod bounds;
 pub mod cause;
 mod garbage;
+pub mod loaded;
 pub mod outlier;
 pub mod reason;
 pub mod rows;

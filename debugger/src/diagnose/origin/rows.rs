@@ -4,6 +4,7 @@
 //! the ops whose structure is known. Only a lookup by index needs the indices, and so a keyframe.
 
 use super::cause::Cause;
+use super::loaded::Loaded;
 use crate::replay::stored_element;
 use crate::{Node, Place};
 use gradtape_kernels::{DType, Dims, Layout};
@@ -12,12 +13,10 @@ use gradtape_recorder::format::{Argument, EventId, Phase, Role, Tensor};
 use gradtape_recorder::read::Rank;
 use gradtape_recorder::semantics::inputs_of;
 use itertools::Itertools;
-use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 const MOST_OPS_TRIED: u32 = 4000;
 const DEEPEST: u32 = 1000;
-const MOST_EVENTS_TO_LOADER: u64 = 200_000;
 /// From the op that fills a batch's storage to the first that shows its shape.
 const MOST_EVENTS_TO_BATCH: u64 = 256;
 
@@ -179,31 +178,19 @@ fn looked_up(node: &Node, region: &Region) -> Option<Region> {
     Some(found)
 }
 
-/// What the data loaders gave in an event's pass and just before it: for each storage, its rows' places in the data set.
-pub fn batches_around(rank: &Rank, event: EventId) -> FxHashMap<EventId, Vec<u64>> {
-    let Some(own) = rank.steps.pass_of(event).map(|numbered| &numbered.pass) else { return FxHashMap::default() };
-    let start_before =
-        |event: EventId| rank.steps.pass_of(EventId(event.0.saturating_sub(1))).map_or(event, |it| it.pass.first_event);
-    let first = start_before(start_before(own.first_event)).max(EventId(event.0.saturating_sub(MOST_EVENTS_TO_LOADER)));
-    let end = own.end_event.max(event).min(EventId(event.0.saturating_add(MOST_EVENTS_TO_LOADER)));
-    rank.samples(first..end)
-        .flat_map(|it| it.storages.into_iter().map(move |storage| (storage, it.indices.clone())))
-        .collect()
-}
-
-struct Search {
+struct Search<'r> {
     tries: u32,
-    batches: FxHashMap<EventId, Vec<u64>>,
+    loaded: Loaded<'r>,
 }
 
-impl Search {
-    fn from(node: &Node) -> Search {
-        Search { tries: 0, batches: batches_around(node.rank, node.id) }
+impl<'r> Search<'r> {
+    fn from(node: &Node<'r>) -> Search<'r> {
+        Search { tries: 0, loaded: Loaded::around(node.rank, node.id) }
     }
 
     /// If a view is of a loader's batch, the row that a region of it lies in. `maker` gave the whole.
     fn in_batch(&self, tensor: &Tensor, region: &Region, maker: &Node) -> Option<Rows> {
-        let indices = self.batches.get(&tensor.storage)?;
+        let indices = self.loaded.indices(tensor.storage)?;
         let views = Node::all_in(maker.rank, maker.id..EventId(maker.id.0.saturating_add(MOST_EVENTS_TO_BATCH)));
         let is_whole =
             |it: &Tensor| it.storage == tensor.storage && it.layout.shape.first() == Some(&(indices.len() as u64));
@@ -274,9 +261,23 @@ impl Search {
             return Some(rows);
         }
         let whole = &maker.outputs[made].tensor.layout;
-        let is_older = maker.step() < node.step();
+        let (is_older, is_cut) = (maker.step() < node.step(), whole.numel() > tensor.layout.numel());
+        let is_data = maker.site_facts().module.is_none() && !maker.node;
+        let mut through_writer = || {
+            let (region, (writer, output)) =
+                node.writers_of(tensor).take(DEEPEST as usize).find_map(|found| Some((in_view(&found)?, found)))?;
+            self.through_op(&writer, output, &region, None, depth + 1)
+        };
+        // A loader's batch that was made ready while earlier steps ran.
+        if is_older
+            && is_data
+            && !is_cut
+            && let Some(rows) = through_writer().filter(|rows| rows.sample.is_some())
+        {
+            return Some(rows);
+        }
         // A batch that was cut from a data set made beforehand.
-        if is_older || (whole.numel() > tensor.layout.numel() && maker.site_facts().module.is_none() && !maker.grad) {
+        if is_older || (is_cut && is_data && !maker.grad) {
             let found = in_view(&(maker.clone(), made)).filter(|found| found.narrows(&whole.shape))?;
             let batch = Region::whole(&tensor.layout.shape).seen_through(&tensor.layout, whole);
             // A single row is a sample, which is yet to be put into a batch.
@@ -293,9 +294,7 @@ impl Search {
             };
             return (maker.phase() == Phase::Forward && maker.site_facts().module.is_none()).then_some(rows);
         }
-        let (region, (writer, output)) =
-            node.writers_of(tensor).take(DEEPEST as usize).find_map(|found| Some((in_view(&found)?, found)))?;
-        self.through_op(&writer, output, &region, None, depth + 1)
+        through_writer()
     }
 }
 
