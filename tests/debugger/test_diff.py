@@ -2,16 +2,18 @@
 
 import contextlib
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader
 
 import gradtape
 from commands import TESTS, ask, command, line_of
-from support import small_model, train
+from support import read_ahead, small_model, train
 
 
 def diff_of(program, a, b, *flags):
@@ -103,6 +105,34 @@ def test_the_cause_is_named(program, kind, op, words):
     answer = diff_of(program, False, True)
     assert not answer["identical"] and summary(answer) == (kind, 3, op, line_of(program)), answer
     assert words in answer["explanation"]
+
+
+def from_workers(rows):
+    return DataLoader(rows, 6, num_workers=2)
+
+
+def from_a_thread(rows):
+    with ThreadPoolExecutor(1) as thread:
+        for batch in rows.split(6):
+            yield thread.submit(lambda batch: torch.stack(list(batch)).mul(2), batch).result()
+
+
+@pytest.mark.parametrize("source", [from_workers, from_a_thread])
+@pytest.mark.parametrize("value", ["the same", "another", "another that is cut off"])
+def test_batches_are_compared_where_they_are_used_whenever_they_came(source, value):
+    rows = {is_other: torch.arange(240.0).view(60, 4) / 240 for is_other in (False, True)}
+    rows[False][31, 0], rows[True][31, 0] = 5, {"the same": 5, "another": -1, "another that is cut off": 7}[value]
+
+    def program(is_other):
+        batches = read_ahead(source(rows[is_other]), 3 if is_other else 0)
+        train(lambda model, x, step: model(next(batches).clamp(max=3)).sum(), steps=10)
+
+    answer = diff_of(program, False, True)
+    assert answer["unpaired"] == [0, 0], answer
+    if value == "the same":
+        assert answer["identical"], answer
+    else:
+        assert answer["kind"] == "input" and "Different data came in" in answer["explanation"], answer
 
 
 class Nudge(TorchDispatchMode):

@@ -1,5 +1,6 @@
 //! Pairing the ops of one step of two runs, whose sequences may differ.
 
+use super::feed::is_feeding;
 use crate::Node;
 use gradtape_recorder::format::Phase;
 use gradtape_recorder::read::Rank;
@@ -16,6 +17,8 @@ pub(super) enum Aligned<'r> {
     Pair([Node<'r>; 2]),
     /// The number of the run that has it, and the op.
     Only(usize, Node<'r>),
+    /// Likewise for one that feeds the run. It comes before any op that reads its result.
+    Feeding(usize, Node<'r>),
 }
 
 /// Views, `detach` and `empty` leave nothing to compare, and their number varies between versions.
@@ -109,6 +112,7 @@ fn pairs(ops: [&[Node]; 2]) -> Vec<[usize; 2]> {
 
 pub(super) struct Aligner<'r> {
     unread: [Box<dyn Iterator<Item = Node<'r>> + 'r>; 2],
+    training_threads: [Option<u32>; 2],
     windows: [Vec<Node<'r>>; 2],
     ready: VecDeque<Aligned<'r>>,
 }
@@ -118,12 +122,20 @@ impl<'r> Aligner<'r> {
         let ops = |rank: &'r Rank| -> Box<dyn Iterator<Item = Node<'r>>> {
             Box::new(Node::all_in(rank, rank.steps.events_in(step).unwrap_or_default()).filter(has_result))
         };
-        Aligner { unread: ranks.map(ops), windows: Default::default(), ready: VecDeque::new() }
+        let training_threads = ranks.map(|rank| Some(ops(rank).take(WINDOW).find(|node| node.node)?.thread));
+        Aligner { unread: ranks.map(ops), training_threads, windows: Default::default(), ready: VecDeque::new() }
     }
 
     fn align_window(&mut self) {
-        for (window, unread) in self.windows.iter_mut().zip(&mut self.unread) {
-            window.extend(unread.take(WINDOW - window.len()));
+        for (side, window) in self.windows.iter_mut().enumerate() {
+            while window.len() < WINDOW
+                && let Some(node) = self.unread[side].next()
+            {
+                match is_feeding(&node, self.training_threads[side]) {
+                    true => self.ready.push_back(Aligned::Feeding(side, node)),
+                    false => window.push(node),
+                }
+            }
         }
         let pairs = pairs([&self.windows[0], &self.windows[1]]);
         let is_full = self.windows.each_ref().map(|window| window.len() == WINDOW);

@@ -291,7 +291,17 @@ fn lead<'r>(judge: &Judge, pair: &[Written<'r>; 2]) -> Lead<'r> {
 }
 
 pub(super) fn behind<'r>(judge: &Judge, pair: [Node<'r>; 2], output: usize) -> Parting {
-    let mut pair = pair.map(|node| (node, output));
+    descend(judge, pair.map(|node| (node, output)))
+}
+
+/// `None` if the two ops agree in their results and in these inputs.
+pub(super) fn of_pair<'r>(judge: &Judge, pair: &[Node<'r>; 2], inputs: &[usize]) -> Option<Parting> {
+    let in_result = judge.differing_output(pair).map(|output| pair.clone().map(|node| (node, output)));
+    let in_input = || inputs.iter().find_map(|&input| differing_writes(judge, [(&pair[0], input), (&pair[1], input)]));
+    Some(descend(judge, in_result.or_else(in_input)?))
+}
+
+fn descend<'r>(judge: &Judge, mut pair: [Written<'r>; 2]) -> Parting {
     for _ in 0..LONGEST_DESCENT {
         match lead(judge, &pair) {
             Lead::Earlier(earlier) => pair = earlier,

@@ -6,6 +6,7 @@
 mod agreement;
 mod align;
 mod cause;
+mod feed;
 mod training;
 
 pub use agreement::Tolerance;
@@ -15,6 +16,7 @@ use crate::words::{counted, ranges};
 use crate::{Error, Node, Run, unanswerable};
 use agreement::Judge;
 use align::{Aligned, Aligner, is_copy};
+use feed::Feed;
 use gradtape_recorder::format::{EventId, Stream};
 use gradtape_recorder::read::Rank;
 use serde::Serialize;
@@ -84,6 +86,7 @@ fn steps_of(ranks: [&Rank; 2]) -> (BTreeSet<u64>, Vec<u64>) {
 /// One rank's comparison so far.
 struct Comparison<'r> {
     judge: Judge,
+    feed: Feed,
     agreed: u64,
     unpaired: [u64; 2],
     /// The first difference that changed no result by more than the tolerance.
@@ -99,8 +102,8 @@ impl<'r> Comparison<'r> {
 
     fn pair(&mut self, pair: [Node<'r>; 2]) -> Option<Parting> {
         self.judge.notice_dtypes(&pair);
-        if let Some(output) = self.judge.differing_output(&pair) {
-            let cause = cause::behind(&self.judge, pair.clone(), output);
+        let fed = self.feed.read_by(&pair);
+        if let Some(cause) = cause::of_pair(&self.judge, &pair, &fed) {
             // Copies look alike, so these two may be no pair. If they are, an op that reads them will differ too.
             if !is_copy(&pair[0]) || cause.kind == Kind::Output {
                 return Some(cause);
@@ -109,10 +112,9 @@ impl<'r> Comparison<'r> {
             return None;
         }
         if self.slight.is_none() {
-            self.slight = match Judge::EXACT.differing_output(&pair) {
-                Some(output) => Some(cause::behind(&Judge::EXACT, pair, output)),
-                None => self.stray().or_else(|| cause::argument(&Judge::EXACT, &pair, None)),
-            };
+            self.slight = cause::of_pair(&Judge::EXACT, &pair, &fed)
+                .or_else(|| self.stray())
+                .or_else(|| cause::argument(&Judge::EXACT, &pair, None));
         }
         self.agreed += 1;
         None
@@ -133,6 +135,10 @@ impl<'r> Comparison<'r> {
                     self.stray.get_or_insert_with(|| (side, node.clone()));
                     first_unpaired[side].get_or_insert(node);
                 }
+                Aligned::Feeding(side, node) => {
+                    self.judge.notice_dtypes(std::slice::from_ref(&node));
+                    self.feed.add(side, &node);
+                }
             }
         }
         // Ops after the last update of both are no further step.
@@ -151,7 +157,8 @@ impl<'r> Comparison<'r> {
 
 fn diff_ranks(ranks: [&Rank; 2], tolerance: Option<Tolerance>, progress: &mut impl FnMut(u64, u64)) -> Diff {
     let judge = Judge::new(tolerance);
-    let mut comparison = Comparison { judge, agreed: 0, unpaired: [0; 2], slight: None, stray: None };
+    let mut comparison =
+        Comparison { judge, feed: Feed::default(), agreed: 0, unpaired: [0; 2], slight: None, stray: None };
     let (steps, lost) = steps_of(ranks);
     let parting = steps.iter().enumerate().find_map(|(done, &step)| {
         progress(done as u64, steps.len() as u64);
@@ -186,7 +193,7 @@ fn diff_ranks(ranks: [&Rank; 2], tolerance: Option<Tolerance>, progress: &mut im
 pub fn partners(ranks: [&Rank; 2], step: u64) -> Vec<[EventId; 2]> {
     let pairs = Aligner::new(ranks, step).filter_map(|aligned| match aligned {
         Aligned::Pair(pair) => Some(pair.map(|node| node.id)),
-        Aligned::Only(..) => None,
+        Aligned::Only(..) | Aligned::Feeding(..) => None,
     });
     pairs.collect()
 }
