@@ -73,7 +73,7 @@ impl Learning {
 
     /// Whether a tensor that has got a gradient is not trained. Until an optimizer's own are known, any may be.
     pub fn is_input(&self, view: &Operand) -> bool {
-        self.parameters.is_loose(view)
+        self.parameters.is_input(view)
     }
 
     pub fn model_called(&mut self, model: usize) {

@@ -122,7 +122,7 @@ impl Table {
     }
 
     /// Whether it is a plain tensor, and the optimizers hold only others.
-    pub fn is_loose(&self, view: &Operand) -> bool {
+    pub fn is_input(&self, view: &Operand) -> bool {
         let entry = self.number_of(view.storage, view.layout.offset).and_then(|number| self.entries.get(number));
         self.has_holder && entry.is_some_and(|entry| entry.counts.bare && entry.counts.holder.is_none())
     }
