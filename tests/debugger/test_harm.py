@@ -306,12 +306,13 @@ def test_a_place_can_be_declared_harmless_before_or_after_recording(place):
 
 
 @pytest.mark.parametrize("drop", [lambda x: setattr(x, "grad", None), lambda x: x.grad.zero_()], ids=["free", "zero"])
-def test_dropping_the_gradient_of_an_input_skips_no_update(drop):
+@pytest.mark.parametrize("bad_step", [0, 2])
+def test_dropping_the_gradient_of_an_input_skips_no_update(drop, bad_step):
     def program():
         model = nn.Linear(4, 3)
         optimizer = torch.optim.AdamW(model.parameters())
         for step in range(5):
-            x, labels = torch.randn(6, 4).requires_grad_(), torch.full([6], -100 if step == 2 else 1)
+            x, labels = torch.randn(6, 4).requires_grad_(), torch.full([6], -100 if step == bad_step else 1)
             # With no label the loss is 0 / 0, and the gradients are 0.
             nn.functional.cross_entropy(model(x), labels).backward()
             drop(x)
@@ -319,7 +320,23 @@ def test_dropping_the_gradient_of_an_input_skips_no_update(drop):
             optimizer.zero_grad()
 
     answer = diagnosed(program)
-    assert (answer["verdict"], answer.get("step")) == ("nonfinite", 2)
+    assert (answer["verdict"], answer.get("step")) == ("nonfinite", bad_step)
+
+
+@pytest.mark.parametrize("bad_step", [0, 2])
+def test_dropping_the_gradient_of_a_plain_tensor_that_is_trained_skips_the_update(bad_step):
+    def program():
+        weight = torch.randn(4, 3).requires_grad_()
+        optimizer = torch.optim.AdamW([weight])
+        for step in range(9):
+            labels = torch.full([6], -100 if step == bad_step else 1)
+            nn.functional.cross_entropy(torch.randn(6, 4) @ weight, labels).backward()
+            if step == bad_step:
+                weight.grad = None
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert diagnosed(program)["verdict"] == "healthy"
 
 
 @pytest.mark.parametrize("first_state", ["parameter", "optimizer", "buffer"])

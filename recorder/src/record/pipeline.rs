@@ -4,7 +4,7 @@ use super::capture::{Capture, Context};
 use super::detect::{Detect, Flag, Reason};
 use super::event::{Event, Note};
 use super::journal::Journal;
-use super::learning::Learning;
+use super::learning::{Learning, Optimizing};
 use super::measure::{Moment, Storages, Unseen};
 use super::memory::Accounts;
 use super::steps::{Boundary, Steps};
@@ -286,7 +286,12 @@ impl Pipeline {
                 self.detect.new_trial();
                 journal.summarise(Summary::Optimizer(optimizer));
             }
-            Note::Optimizing(what) => self.learning.optimizing(what, before, &self.storages),
+            Note::Optimizing(what) => {
+                if let Optimizing::Holds(_, held) = &what {
+                    self.steps.optimizer_holds(held.iter().map(|(view, _)| self.storages[view.storage].id));
+                }
+                self.learning.optimizing(what, before, &self.storages);
+            }
             Note::Samples { storages, indices } => {
                 let storages = storages.into_iter().map(|storage| self.storages[storage].id).collect();
                 journal.emit(&mut format::Event::Samples(format::Samples { storages, indices }));
@@ -462,7 +467,7 @@ impl Pipeline {
         if let Some(parameter) = parameter {
             self.learning.gradient(parameter, &view, &stats, &self.storages);
             let place = (self.storages[parameter.storage].id, parameter.layout.offset);
-            self.steps.gradient(place, self.learning.is_input(parameter), &view, stats);
+            self.steps.gradient(place, self.learning.is_bare(parameter), &view, stats);
             if !self.storages[view.storage].is_state() {
                 let label = self.journal.gradient_label(self.storages[parameter.storage].label_of(&parameter.layout));
                 self.storages.label(&view, Role::Gradient, label);

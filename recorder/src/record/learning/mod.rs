@@ -71,9 +71,8 @@ impl Learning {
         self.parameters.declare(view, is_bare, storages);
     }
 
-    /// Whether a tensor that has got a gradient is not trained. Until an optimizer's own are known, any may be.
-    pub fn is_input(&self, view: &Operand) -> bool {
-        self.parameters.is_input(view)
+    pub fn is_bare(&self, view: &Operand) -> bool {
+        self.parameters.is_bare(view)
     }
 
     pub fn model_called(&mut self, model: usize) {

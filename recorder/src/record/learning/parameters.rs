@@ -44,7 +44,6 @@ pub struct Table {
     storages: PerStorage<Links>,
     labels: Labels,
     has_run_backward: bool,
-    has_holder: bool,
     /// The gradients that the latest op of backward read.
     read: SmallVec<[Handle; 2]>,
     /// The latest site to clear gradients, since backward.
@@ -121,14 +120,13 @@ impl Table {
         old.into_iter().for_each(|label| self.labels.give_back(label));
     }
 
-    /// Whether it is a plain tensor, and the optimizers hold only others.
-    pub fn is_input(&self, view: &Operand) -> bool {
+    /// Whether it is a plain tensor, and no module's.
+    pub fn is_bare(&self, view: &Operand) -> bool {
         let entry = self.number_of(view.storage, view.layout.offset).and_then(|number| self.entries.get(number));
-        self.has_holder && entry.is_some_and(|entry| entry.counts.bare && entry.counts.holder.is_none())
+        entry.is_some_and(|entry| entry.counts.bare)
     }
 
     pub fn hold(&mut self, view: &Operand, holder: u32, learning_rate: Option<f64>, storages: &Storages) {
-        self.has_holder = true;
         if let Some((_, Entry { counts, .. })) = self.entry(view, true, storages) {
             (counts.holder, counts.learning_rate) = (Some(holder), learning_rate);
         }

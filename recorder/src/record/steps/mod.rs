@@ -14,7 +14,7 @@ use crate::format::{Access, EventId, NameId, Phase, Role, Tensor, Update};
 use gradtape_kernels::Stats;
 use gradtape_ops::Special;
 use pass::{OpenPass, Position, Stage};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::VecDeque;
 
 /// A pass that never ends, such as validation with gradients on, is divided at the next model call after this.
@@ -26,8 +26,8 @@ struct Origin {
     gradient_pass: Option<u64>,
     /// The storage of the parameter whose gradient it is.
     gradient_of: Option<EventId>,
-    /// That is only an input which wants its gradient, as those of a checkpoint do.
-    is_of_input: bool,
+    /// That is a plain tensor, and no module's.
+    is_of_bare: bool,
 }
 
 #[derive(Default)]
@@ -39,6 +39,8 @@ pub(super) struct Steps {
     storages: PerStorage<Origin>,
     /// The last pass in which each site began a graph, or took a parameter into one.
     layers: FxHashMap<NameId, u64>,
+    /// The storages of the parameters that optimizers hold.
+    held: FxHashSet<EventId>,
     boundaries: VecDeque<Boundary>,
 }
 
@@ -63,9 +65,17 @@ impl Steps {
         self.storages.set(storage, Origin::default());
     }
 
+    pub fn optimizer_holds(&mut self, parameters: impl Iterator<Item = EventId>) {
+        self.held.extend(parameters);
+    }
+
     /// Whether freeing or zeroing this storage now gives a gradient up.
     pub fn drops_gradient(&self, storage: Handle, storages: &Storages) -> bool {
-        storages[storage].role == Some(Role::Gradient) && !self.storages[storage].is_of_input && !self.is_in_backward()
+        let Origin { gradient_of, is_of_bare, .. } = self.storages[storage];
+        // An input may want its gradient, as those of a checkpoint do. With no optimizer, any tensor may be trained.
+        let is_of_input =
+            || is_of_bare && !self.held.is_empty() && gradient_of.is_some_and(|it| !self.held.contains(&it));
+        storages[storage].role == Some(Role::Gradient) && !self.is_in_backward() && !is_of_input()
     }
 
     fn at(&self, event: EventId) -> Position {
@@ -150,9 +160,9 @@ impl Steps {
     }
 
     /// A parameter goes by its storage and its offset there.
-    pub fn gradient(&mut self, parameter: (EventId, u64), is_input: bool, gradient: &Operand, stats: Stats) {
+    pub fn gradient(&mut self, parameter: (EventId, u64), is_bare: bool, gradient: &Operand, stats: Stats) {
         let origin = &mut self.storages[gradient.storage];
-        (origin.gradient_of, origin.is_of_input) = (Some(parameter.0), is_input);
+        (origin.gradient_of, origin.is_of_bare) = (Some(parameter.0), is_bare);
         self.pass.gradient(parameter, stats, gradient.layout.numel());
     }
 
