@@ -6,13 +6,13 @@ every answer, figure and small trace, and exits 1 if anything fails.
 """
 
 import argparse
-import contextlib
 import os
 import re
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +28,8 @@ BENCHMARKS = Path(__file__).resolve().parents[1] / "benchmarks"
 WORKLOADS = ["gpt2", "llama", "resnet", "lstm", "bert"]
 MOST_SECONDS, MOST_SECONDS_FOR_ONE = 520, 150
 LARGEST_KEPT_FOLDER = 4 << 20
+# Each check has a process group of its own, which the terminal's Ctrl-C does not reach.
+INTERRUPTED = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -55,12 +57,13 @@ def run(job: Job, folder: Path, deadline: float) -> tuple[bool, str]:
     with output.open("wb") as file:
         command = [sys.executable, *job.arguments]
         process = subprocess.Popen(command, cwd=folder, stdout=file, stderr=file, start_new_session=True)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(min(MOST_SECONDS_FOR_ONE, deadline - began))
+        end = min(began + MOST_SECONDS_FOR_ONE, deadline)
+        while process.poll() is None and time.monotonic() < end and not INTERRUPTED.is_set():
+            time.sleep(0.05)
     said = output.read_text("utf-8", "replace").strip()[-3000:]
     if process.returncode is None:
         os.killpg(process.pid, signal.SIGKILL) if os.name == "posix" else process.kill()
-        outcome, said = "FAILED", f"it ran out of time. {said}"
+        outcome, said = "FAILED", f"it {'was interrupted' if INTERRUPTED.is_set() else 'ran out of time'}. {said}"
     elif missing := re.search(r"No module named '\w+'", said if process.returncode else ""):
         outcome, said = "skipped", missing[0]
     else:
@@ -95,6 +98,7 @@ def main() -> int:
         parser.exit(2, f"PyTorch {torch.__version__} finds no CUDA GPU.\n")
     versions = f"gradtape {gradtape.__version__}, PyTorch {torch.__version__}, CUDA {torch.version.cuda}"
     print(heading := f"{versions}, {torch.cuda.get_device_name()}", flush=True)
+    signal.signal(signal.SIGINT, lambda *_: INTERRUPTED.set())
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as root, ThreadPoolExecutor(os.cpu_count()) as pool:
 
         def run_in_folder(job: Job) -> tuple[bool, str]:

@@ -1,6 +1,7 @@
 """The adapter's way for CUDA tensors: CPU tensors go down it, through the shipped PTX on the stand-in driver."""
 
 import re
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -153,6 +154,22 @@ def test_the_script_for_a_real_gpu_runs():
 def test_the_script_for_a_real_gpu_refuses_a_mistyped_name():
     done = python(TESTS.parent / "gpu/check_pytorch.py", "lstm", "lsmt")
     assert done.returncode == 2 and "no check has 'lsmt'" in done.stderr, done.stderr
+
+
+@pytest.mark.skipif("sys.platform == 'win32'", reason="sends a POSIX signal")
+def test_ctrl_c_ends_the_checks_for_a_real_gpu_and_keeps_their_report():
+    program = script(f"""
+        import sys, torch
+        sys.path.insert(0, {str(TESTS.parent / "gpu")!r})
+        import check_pytorch
+
+        interrupts = "import os, signal, time; os.kill(os.getppid(), signal.SIGINT); time.sleep(600)"
+        check_pytorch.jobs = lambda: [check_pytorch.Job("slow/one", ["-c", interrupts])]
+        torch.cuda.is_available, torch.cuda.get_device_name = lambda: True, lambda: "no GPU"
+        sys.exit(check_pytorch.main())
+    """)
+    assert python(program).returncode == 1
+    assert b"it was interrupted" in zipfile.ZipFile("gpu-check.zip").read("report.txt")
 
 
 def test_bad_elements_are_placed_though_their_tensor_is_long_gone():
