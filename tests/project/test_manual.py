@@ -1,9 +1,12 @@
 """The manual's commands give the output that it shows, and its links lead somewhere."""
 
 import re
+import subprocess
 
 import pytest
 
+from commands import ask
+from devices import built
 from guide import GUIDE, ROOT, assert_is_true, is_shown
 
 PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
@@ -17,6 +20,14 @@ def test_its_commands_give_the_output_that_it_shows(page, warm, request):
     if page.stem == "ssh":
         request.getfixturevalue("line")
     assert_is_true(page)
+
+
+def test_the_program_in_rust_records_itself_and_learns():
+    program = built("build", "--workspace", "--example=rings")
+    printed = subprocess.run([program, "--record", "run.tape"], capture_output=True, text=True, check=True).stdout
+    losses = [float(line.split()[-1]) for line in printed.splitlines()]
+    assert losses[-1] < losses[0] / 4
+    assert (ask("diagnose")["verdict"], ask("replay", "--step", 150)["result"]) == ("healthy", "identical")
 
 
 def test_only_figures_and_spacing_may_differ():
