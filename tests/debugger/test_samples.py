@@ -52,6 +52,22 @@ class Overtaken(TensorDataset):
         return super().__getitem__(index)
 
 
+def into_one_buffer():
+    buffers = []
+
+    def collate(samples):
+        columns = list(zip(*samples, strict=True))
+        buffers[:] = buffers or [torch.stack(column) for column in columns]
+        return [torch.stack(column, out=buffer) for column, buffer in zip(columns, buffers, strict=True)]
+
+    return collate
+
+
+def copied_ahead(loader):
+    """As batches that are moved to a GPU while earlier steps run."""
+    return read_ahead([it.to(copy=True) for it in batch] for batch in loader)
+
+
 def late_order():
     return [*torch.randperm(280).add(120).tolist(), *torch.randperm(120).tolist()]
 
@@ -62,10 +78,9 @@ LOADERS = {
     "before its turn": lambda samples, order: DataLoader(Overtaken(samples, order), 8, sampler=order, num_workers=4),
     "read ahead": lambda samples, order: read_ahead(DataLoader(samples, 8, sampler=order)),
     "workers, read ahead": lambda samples, order: read_ahead(DataLoader(samples, 8, sampler=order, num_workers=2)),
-    # As a batch that is moved to a GPU while earlier steps run.
-    "copied ahead": lambda samples, order: read_ahead(
-        [it.to(copy=True) for it in batch] for batch in DataLoader(samples, 8, sampler=order)
-    ),
+    "copied ahead": lambda samples, order: copied_ahead(DataLoader(samples, 8, sampler=order)),
+    "one buffer": lambda samples, order: DataLoader(samples, 8, sampler=order, collate_fn=into_one_buffer()),
+    "one buffer, copied ahead": lambda samples, order: copied_ahead(LOADERS["one buffer"](samples, order)),
 }
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 

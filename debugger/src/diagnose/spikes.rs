@@ -155,10 +155,12 @@ fn batch<'r>(
     growths: &[(Node, f64)],
 ) -> Vec<(BatchTensor<Rows>, Node<'r>, usize)> {
     let (mut seen, mut batch, loaded) = (FxHashSet::default(), Vec::new(), Loaded::around(rank, events.start));
-    let from_loader = |tensor: &Tensor| {
-        let copied =
-            || Some(Node::get(rank, tensor.writer?).filter(|it| it.traits().copies)?.inputs.last()?.tensor.storage);
-        let indices = loaded.indices(tensor.storage).or_else(|| loaded.indices(copied()?))?;
+    let from_loader = |reader: &Node, tensor: &Tensor| {
+        let of_original = || {
+            let copy = Node::get(rank, tensor.writer?).filter(|it| it.traits().copies)?;
+            loaded.indices(copy.inputs.last()?.tensor.storage, &copy)
+        };
+        let indices = loaded.indices(tensor.storage, reader).or_else(of_original)?;
         let first = indices.iter().take(MOST_ROWS as usize).map(|&index| index as f64);
         Some(Rows::Picked(first.collect(), (indices.len() as u64).saturating_sub(MOST_ROWS)))
     };
@@ -172,7 +174,7 @@ fn batch<'r>(
                 && tensor.layout.numel() > 1
                 && (trained_on.is_empty() || trained_on.contains(&tensor.storage))
                 && seen.insert(tensor.storage)
-                && let Some(found) = as_batch(&node, tensor, from_loader(tensor), events.start, growths)
+                && let Some(found) = as_batch(&node, tensor, from_loader(&node, tensor), events.start, growths)
             {
                 batch.push((found, node.clone(), at));
             }

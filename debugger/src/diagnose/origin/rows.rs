@@ -188,9 +188,9 @@ impl<'r> Search<'r> {
         Search { tries: 0, loaded: Loaded::around(node.rank, node.id) }
     }
 
-    /// If a view is of a loader's batch, the row that a region of it lies in. `maker` gave the whole.
-    fn in_batch(&self, tensor: &Tensor, region: &Region, maker: &Node) -> Option<Rows> {
-        let indices = self.loaded.indices(tensor.storage)?;
+    /// If a node's view is of a loader's batch, the row that a region of it lies in. `maker` gave the whole.
+    fn in_batch(&self, node: &Node, tensor: &Tensor, region: &Region, maker: &Node) -> Option<Rows> {
+        let indices = self.loaded.indices(tensor.storage, node)?;
         let views = Node::all_in(maker.rank, maker.id..EventId(maker.id.0.saturating_add(MOST_EVENTS_TO_BATCH)));
         let is_whole =
             |it: &Tensor| it.storage == tensor.storage && it.layout.shape.first() == Some(&(indices.len() as u64));
@@ -213,7 +213,7 @@ impl<'r> Search<'r> {
         self.tries += 1;
         let written = node.outputs.get(output).filter(|_| self.tries < MOST_OPS_TRIED && depth < DEEPEST)?;
         let layout = &written.tensor.layout;
-        if let Some(rows) = self.in_batch(&written.tensor, region, node) {
+        if let Some(rows) = self.in_batch(node, &written.tensor, region, node) {
             return Some(rows);
         } else if !region.narrows(&layout.shape) {
             return None;
@@ -257,7 +257,7 @@ impl<'r> Search<'r> {
             region.seen_through(&tensor.layout, &writer.outputs[*output].tensor.layout)
         };
         let (maker, made) = node.writers_of(tensor).take(DEEPEST as usize).last()?;
-        if let Some(rows) = self.in_batch(tensor, region, &maker) {
+        if let Some(rows) = self.in_batch(node, tensor, region, &maker) {
             return Some(rows);
         }
         let whole = &maker.outputs[made].tensor.layout;
@@ -312,7 +312,7 @@ pub fn behind(node: &Node, output: usize, culprit: Option<usize>, cause: &Cause)
         return rows;
     };
     let batch = &stack.outputs.first()?.tensor;
-    let loaded = Search::from(&stack).in_batch(batch, &Region::row(&batch.layout, row), &stack);
+    let loaded = Search::from(&stack).in_batch(&stack, batch, &Region::row(&batch.layout, row), &stack);
     rows.map(|rows| Rows { batch_row: Some(row), sample: loaded.as_ref().and_then(|it| it.sample), ..rows }).or(loaded)
 }
 
