@@ -108,31 +108,49 @@ def test_the_cause_is_named(program, kind, op, words):
 
 
 def from_workers(rows):
-    return DataLoader(rows, 6, num_workers=2)
+    return DataLoader(rows, 6, num_workers=2, collate_fn=torch.tensor)
+
+
+def on_a_thread(work, *arguments):
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work, *arguments).result()
 
 
 def from_a_thread(rows):
-    with ThreadPoolExecutor(1) as thread:
-        for batch in rows.split(6):
-            yield thread.submit(lambda batch: torch.stack(list(batch)).mul(2), batch).result()
+    return (on_a_thread(lambda at: torch.tensor(rows[at : at + 6]).mul(2), at) for at in range(0, len(rows), 6))
 
 
 @pytest.mark.parametrize("source", [from_workers, from_a_thread])
-@pytest.mark.parametrize("value", ["the same", "another", "another that is cut off"])
+@pytest.mark.parametrize("value", [5, -1, 7], ids=["the same", "another", "another that is cut off"])
 def test_batches_are_compared_where_they_are_used_whenever_they_came(source, value):
-    rows = {is_other: torch.arange(240.0).view(60, 4) / 240 for is_other in (False, True)}
-    rows[False][31, 0], rows[True][31, 0] = 5, {"the same": 5, "another": -1, "another that is cut off": 7}[value]
-
     def program(is_other):
-        batches = read_ahead(source(rows[is_other]), 3 if is_other else 0)
+        rows = [[row / 100, 0.1, 0.2, 0.3] for row in range(96)]
+        rows[31][0] = value if is_other else 5
+        batches = read_ahead(source(rows), 3 if is_other else 0)
         train(lambda model, x, step: model(next(batches).clamp(max=3)).sum(), steps=10)
+        if is_other:
+            next(batches)
 
     answer = diff_of(program, False, True)
     assert answer["unpaired"] == [0, 0], answer
-    if value == "the same":
+    if value == 5:
         assert answer["identical"], answer
     else:
         assert answer["kind"] == "input" and "Different data came in" in answer["explanation"], answer
+
+
+@pytest.mark.parametrize("source", ["weight", "result"])
+def test_what_a_thread_computes_from_the_model_is_compared(source):
+    def program(share):
+        def loss(model, x, step):
+            result = model(x)
+            read = model[0].weight.detach() if source == "weight" else result.detach().abs()
+            on_a_thread(lambda: read.cos().mul(share))  # here
+            return result.sum()
+
+        train(loss)
+
+    assert summary(diff_of(program, 0.1, 0.9)) == ("argument", 0, "mul", line_of(program))
 
 
 class Nudge(TorchDispatchMode):

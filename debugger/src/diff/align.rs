@@ -1,6 +1,6 @@
 //! Pairing the ops of one step of two runs, whose sequences may differ.
 
-use super::feed::is_feeding;
+use super::feed::Feed;
 use crate::Node;
 use gradtape_recorder::format::Phase;
 use gradtape_recorder::read::Rank;
@@ -14,11 +14,10 @@ use std::ops::Range;
 const WINDOW: usize = 1 << 15;
 
 pub(super) enum Aligned<'r> {
-    Pair([Node<'r>; 2]),
+    /// With the inputs that were delivered to both.
+    Pair([Node<'r>; 2], Vec<usize>),
     /// The number of the run that has it, and the op.
     Only(usize, Node<'r>),
-    /// Likewise for one that feeds the run. It comes before any op that reads its result.
-    Feeding(usize, Node<'r>),
 }
 
 /// Views, `detach` and `empty` leave nothing to compare, and their number varies between versions.
@@ -110,32 +109,24 @@ fn pairs(ops: [&[Node]; 2]) -> Vec<[usize; 2]> {
     pairs
 }
 
-pub(super) struct Aligner<'r> {
+pub(super) struct Aligner<'r, 'f> {
     unread: [Box<dyn Iterator<Item = Node<'r>> + 'r>; 2],
-    training_threads: [Option<u32>; 2],
+    feeds: &'f mut [Feed; 2],
     windows: [Vec<Node<'r>>; 2],
     ready: VecDeque<Aligned<'r>>,
 }
 
-impl<'r> Aligner<'r> {
-    pub fn new(ranks: [&'r Rank; 2], step: u64) -> Aligner<'r> {
+impl<'r, 'f> Aligner<'r, 'f> {
+    pub fn new(ranks: [&'r Rank; 2], step: u64, feeds: &'f mut [Feed; 2]) -> Aligner<'r, 'f> {
         let ops = |rank: &'r Rank| -> Box<dyn Iterator<Item = Node<'r>>> {
             Box::new(Node::all_in(rank, rank.steps.events_in(step).unwrap_or_default()).filter(has_result))
         };
-        let training_threads = ranks.map(|rank| Some(ops(rank).take(WINDOW).find(|node| node.node)?.thread));
-        Aligner { unread: ranks.map(ops), training_threads, windows: Default::default(), ready: VecDeque::new() }
+        Aligner { unread: ranks.map(ops), feeds, windows: Default::default(), ready: VecDeque::new() }
     }
 
     fn align_window(&mut self) {
-        for (side, window) in self.windows.iter_mut().enumerate() {
-            while window.len() < WINDOW
-                && let Some(node) = self.unread[side].next()
-            {
-                match is_feeding(&node, self.training_threads[side]) {
-                    true => self.ready.push_back(Aligned::Feeding(side, node)),
-                    false => window.push(node),
-                }
-            }
+        for ((window, unread), feed) in self.windows.iter_mut().zip(&mut self.unread).zip(self.feeds.iter_mut()) {
+            window.extend(unread.filter(|node| !feed.takes(node)).take(WINDOW - window.len()));
         }
         let pairs = pairs([&self.windows[0], &self.windows[1]]);
         let is_full = self.windows.each_ref().map(|window| window.len() == WINDOW);
@@ -152,7 +143,10 @@ impl<'r> Aligner<'r> {
                 self.ready.extend(lone.iter().map(|node| Aligned::Only(side, node.clone())));
             }
             if let Some(pair) = pair {
-                self.ready.push_back(Aligned::Pair([0, 1].map(|side| self.windows[side][pair[side]].clone())));
+                let ops = [0, 1].map(|side| self.windows[side][pair[side]].clone());
+                let [mut fed, of_other] = [0, 1].map(|side| self.feeds[side].first_read_by(&ops[side]));
+                fed.retain(|input| of_other.contains(input));
+                self.ready.push_back(Aligned::Pair(ops, fed));
                 next = pair.map(|at| at + 1);
             }
         }
@@ -160,7 +154,7 @@ impl<'r> Aligner<'r> {
     }
 }
 
-impl<'r> Iterator for Aligner<'r> {
+impl<'r> Iterator for Aligner<'r, '_> {
     type Item = Aligned<'r>;
 
     fn next(&mut self) -> Option<Aligned<'r>> {

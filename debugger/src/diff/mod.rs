@@ -86,7 +86,6 @@ fn steps_of(ranks: [&Rank; 2]) -> (BTreeSet<u64>, Vec<u64>) {
 /// One rank's comparison so far.
 struct Comparison<'r> {
     judge: Judge,
-    feed: Feed,
     agreed: u64,
     unpaired: [u64; 2],
     /// The first difference that changed no result by more than the tolerance.
@@ -100,10 +99,9 @@ impl<'r> Comparison<'r> {
         self.stray.as_ref().map(|(side, node)| cause::lone(Kind::Op, *side, node))
     }
 
-    fn pair(&mut self, pair: [Node<'r>; 2]) -> Option<Parting> {
+    fn pair(&mut self, pair: [Node<'r>; 2], fed: &[usize]) -> Option<Parting> {
         self.judge.notice_dtypes(&pair);
-        let fed = self.feed.read_by(&pair);
-        if let Some(cause) = cause::of_pair(&self.judge, &pair, &fed) {
+        if let Some(cause) = cause::of_pair(&self.judge, &pair, fed) {
             // Copies look alike, so these two may be no pair. If they are, an op that reads them will differ too.
             if !is_copy(&pair[0]) || cause.kind == Kind::Output {
                 return Some(cause);
@@ -112,7 +110,7 @@ impl<'r> Comparison<'r> {
             return None;
         }
         if self.slight.is_none() {
-            self.slight = cause::of_pair(&Judge::EXACT, &pair, &fed)
+            self.slight = cause::of_pair(&Judge::EXACT, &pair, fed)
                 .or_else(|| self.stray())
                 .or_else(|| cause::argument(&Judge::EXACT, &pair, None));
         }
@@ -120,12 +118,12 @@ impl<'r> Comparison<'r> {
         None
     }
 
-    fn step(&mut self, ranks: [&'r Rank; 2], step: u64) -> Option<Parting> {
+    fn step(&mut self, ranks: [&'r Rank; 2], step: u64, feeds: &mut [Feed; 2]) -> Option<Parting> {
         let (agreed, unpaired) = (self.agreed, self.unpaired);
         let mut first_unpaired: [Option<Node>; 2] = [None, None];
-        for aligned in Aligner::new(ranks, step) {
+        for aligned in Aligner::new(ranks, step, feeds) {
             match aligned {
-                Aligned::Pair(pair) => match self.pair(pair) {
+                Aligned::Pair(pair, fed) => match self.pair(pair, &fed) {
                     None => {}
                     parting => return parting,
                 },
@@ -134,10 +132,6 @@ impl<'r> Comparison<'r> {
                     self.unpaired[side] += 1;
                     self.stray.get_or_insert_with(|| (side, node.clone()));
                     first_unpaired[side].get_or_insert(node);
-                }
-                Aligned::Feeding(side, node) => {
-                    self.judge.notice_dtypes(std::slice::from_ref(&node));
-                    self.feed.add(side, &node);
                 }
             }
         }
@@ -157,12 +151,11 @@ impl<'r> Comparison<'r> {
 
 fn diff_ranks(ranks: [&Rank; 2], tolerance: Option<Tolerance>, progress: &mut impl FnMut(u64, u64)) -> Diff {
     let judge = Judge::new(tolerance);
-    let mut comparison =
-        Comparison { judge, feed: Feed::default(), agreed: 0, unpaired: [0; 2], slight: None, stray: None };
-    let (steps, lost) = steps_of(ranks);
+    let mut comparison = Comparison { judge, agreed: 0, unpaired: [0; 2], slight: None, stray: None };
+    let ((steps, lost), mut feeds) = (steps_of(ranks), ranks.map(Feed::of));
     let parting = steps.iter().enumerate().find_map(|(done, &step)| {
         progress(done as u64, steps.len() as u64);
-        comparison.step(ranks, step)
+        comparison.step(ranks, step, &mut feeds)
     });
     let slight = comparison.slight.take().or_else(|| comparison.stray());
     let Comparison { agreed, unpaired, .. } = comparison;
@@ -191,9 +184,10 @@ fn diff_ranks(ranks: [&Rank; 2], tolerance: Option<Tolerance>, progress: &mut im
 
 /// The ops of one step that belong together, in order.
 pub fn partners(ranks: [&Rank; 2], step: u64) -> Vec<[EventId; 2]> {
-    let pairs = Aligner::new(ranks, step).filter_map(|aligned| match aligned {
-        Aligned::Pair(pair) => Some(pair.map(|node| node.id)),
-        Aligned::Only(..) | Aligned::Feeding(..) => None,
+    let mut feeds = ranks.map(Feed::of);
+    let pairs = Aligner::new(ranks, step, &mut feeds).filter_map(|aligned| match aligned {
+        Aligned::Pair(pair, _) => Some(pair.map(|node| node.id)),
+        Aligned::Only(..) => None,
     });
     pairs.collect()
 }

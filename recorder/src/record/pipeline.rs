@@ -181,7 +181,7 @@ impl Pipeline {
                 self.accounts.note_peak(&facts);
             }
             Event::Arrival { place, view } => {
-                let id = self.observe(place, view.storage, Unseen::Arrival(view.layout), memory);
+                let id = self.observe(place, 0, view.storage, Unseen::Arrival(view.layout), memory);
                 self.op_ids.push(id);
             }
             Event::Received { delivery, is_last } => {
@@ -353,7 +353,7 @@ impl Pipeline {
         self.detect.op_begins(call, &self.storages);
         self.pass_on(None, memory);
         for (input, storage) in call.inputs() {
-            self.account_for(call.op.site, storage, &input.tensor.layout, input.access.reads(), memory);
+            self.account_for(call.op.site, call.op.thread, storage, &input.tensor.layout, input.access.reads(), memory);
         }
         self.storages.op_begins(call, memory);
         let cx = &mut Context::new(&self.storages, memory.again(), &mut self.journal);
@@ -365,7 +365,7 @@ impl Pipeline {
         for at in 0..call.output_storages.len() {
             let (output, (storage, _)) = (&mut call.op.outputs[at], call.output_storages[at]);
             if output.effect == format::Effect::Alias && output.tensor.writer.is_none() {
-                self.account_for(call.op.site, storage, &output.tensor.layout, false, memory);
+                self.account_for(call.op.site, call.op.thread, storage, &output.tensor.layout, false, memory);
                 output.tensor.writer = self.storages[storage].writer;
             }
         }
@@ -394,7 +394,7 @@ impl Pipeline {
         for (at, unseen) in self.storages.measure_inputs(call, memory) {
             let (storage, tensor) = (call.input_storages[at], &mut call.op.inputs[at].tensor);
             if let Some(unseen) = unseen {
-                self.observe(call.op.site, storage, unseen, memory);
+                self.observe(call.op.site, call.op.thread, storage, unseen, memory);
             }
             let cx = &mut Context::new(&self.storages, memory.again(), &mut self.journal);
             self.capture.will_read(storage, tensor.layout.span(), cx);
@@ -404,9 +404,17 @@ impl Pipeline {
 
     /// Makes the trace account for what a view holds, before an op at `place` uses it.
     #[inline]
-    fn account_for(&mut self, place: NameId, storage: Handle, layout: &Layout, reads: bool, memory: &mut Moment) {
+    fn account_for(
+        &mut self,
+        place: NameId,
+        thread: u32,
+        storage: Handle,
+        layout: &Layout,
+        reads: bool,
+        memory: &mut Moment,
+    ) {
         if let Some(unseen) = self.storages.check(storage, layout, reads, memory) {
-            self.observe(place, storage, unseen, memory);
+            self.observe(place, thread, storage, unseen, memory);
         }
     }
 
@@ -420,7 +428,7 @@ impl Pipeline {
         call
     }
 
-    fn observe(&mut self, place: NameId, storage: Handle, unseen: Unseen, memory: &mut Moment) -> EventId {
+    fn observe(&mut self, place: NameId, thread: u32, storage: Handle, unseen: Unseen, memory: &mut Moment) -> EventId {
         let (name, place, layout) = match unseen {
             Unseen::Arrival(layout) => (OpDef::ARRIVAL, place, layout),
             Unseen::Write(layout) => (OpDef::OPAQUE, self.storages[storage].handed_out_at.unwrap_or(place), layout),
@@ -429,7 +437,8 @@ impl Pipeline {
         let produced = if is_too_large { Produced::Unwritten } else { Produced::Written };
         self.storages.forget_contents(storage);
         self.capture.loses(storage);
-        let call = self.observation(place, name, Operand::plain(storage, layout), produced);
+        let mut call = self.observation(place, name, Operand::plain(storage, layout), produced);
+        call.op.thread = thread;
         self.op_ends(call, memory)
     }
 
@@ -453,7 +462,7 @@ impl Pipeline {
         self.learning.backward_begins();
         let (facts, mut losses) = (self.journal.facts(place), Vec::new());
         for root in roots.into_iter().filter(|root| root.layout.numel() == 1) {
-            self.account_for(place, root.storage, &root.layout, true, memory);
+            self.account_for(place, 0, root.storage, &root.layout, true, memory);
             if let Some(stats) = self.storages.stats(root.storage, &root.layout, memory) {
                 self.detect.loss(root, &stats, &facts, &self.storages);
                 losses.push(stats);
