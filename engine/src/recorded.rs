@@ -51,6 +51,7 @@ fn candidates(name: &str) -> (Vec<&'static Op>, bool) {
         Some("norm") => (overloads("linalg_vector_norm"), true),
         Some("powsum") => (overloads("linalg__powsum"), true),
         Some(plain) => (overloads(plain), true),
+        None if family == "_pin_memory" => (overloads("clone"), false),
         None => (overloads(family), false),
     }
 }

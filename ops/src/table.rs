@@ -128,6 +128,7 @@ table! {
 
     // Moving values
     clone = SHUFFLE.copies().makes_state().rows(Dependence::Elementwise);
+    pin_memory = SHUFFLE.copies().rows(Dependence::Elementwise);
     copy = CAST.special(Special::Assign).first(FirstArgument::Overwritten).syntax(Syntax::Assignment);
     to_copy = CAST;
     to | type_as = MOVE.decides(Decision::Cast);

@@ -1,5 +1,6 @@
 """Which sample of a data set lies behind a NaN, a bad label or a spike."""
 
+import contextlib
 import time
 
 import pytest
@@ -10,8 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
 import gradtape
-from commands import ask, command, diagnosed
-from support import read_ahead
+from commands import ask, assert_close_on_engine, command, diagnosed
+from support import assert_replays, pinning, read_ahead
 
 ODD = 117
 
@@ -76,6 +77,8 @@ LOADERS = {
     "plain": lambda samples, order: DataLoader(samples, 8, sampler=order),
     "workers": lambda samples, order: DataLoader(samples, 8, sampler=order, num_workers=2),
     "before its turn": lambda samples, order: DataLoader(Overtaken(samples, order), 8, sampler=order, num_workers=4),
+    "pinned": lambda samples, order: DataLoader(samples, 8, sampler=order, pin_memory=True),
+    "workers, pinned": lambda samples, order: DataLoader(samples, 8, sampler=order, num_workers=2, pin_memory=True),
     "read ahead": lambda samples, order: read_ahead(DataLoader(samples, 8, sampler=order)),
     "workers, read ahead": lambda samples, order: read_ahead(DataLoader(samples, 8, sampler=order, num_workers=2)),
     "copied ahead": lambda samples, order: copied_ahead(DataLoader(samples, 8, sampler=order)),
@@ -85,24 +88,28 @@ LOADERS = {
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 
+@pytest.fixture(params=LOADERS)
+def loader_of(request):
+    with pinning() if "pinned" in request.param else contextlib.nullcontext():
+        yield LOADERS[request.param]
+
+
 def assert_names_the_sample(found, seen):
     row = next(batch.index(ODD) for batch in seen if ODD in batch)
     assert (found["rows"]["sample"], found["rows"]["batch_row"]) == (ODD, row), found
 
 
-@pytest.mark.parametrize("way", LOADERS)
-def test_a_nan_names_its_sample(way):
+def test_a_nan_names_its_sample(loader_of):
     seen = []
-    answer = diagnosed(lambda: fit(LOADERS[way](data(torch.nan), late_order()), seen))
+    answer = diagnosed(lambda: fit(loader_of(data(torch.nan), late_order()), seen))
     assert_names_the_sample(answer, seen)
     assert f"sample {ODD} of the data set" in command("diagnose").stdout
 
 
-@pytest.mark.parametrize("way", LOADERS)
-def test_a_bad_label_names_its_sample(way):
+def test_a_bad_label_names_its_sample(loader_of):
     seen = []
     with pytest.raises(IndexError), gradtape.record(quiet=True):
-        fit(LOADERS[way](data(label=3), late_order()), seen)
+        fit(loader_of(data(label=3), late_order()), seen)
     assert_names_the_sample(gradtape.open().diagnose(), seen)
 
 
@@ -131,9 +138,8 @@ def test_batches_that_come_in_any_order_name_no_sample():
     assert answer["verdict"] == "nonfinite" and (answer["rows"] or {}).get("sample") is None
 
 
-@pytest.mark.parametrize("way", LOADERS)
-def test_a_spike_names_its_sample_and_its_batch_can_be_exported_and_reported(way, warm):
-    seen, loader = [], LOADERS[way](samples := data(300.0), late_order())
+def test_a_spike_names_its_sample_and_its_batch_can_be_exported_and_reported(loader_of, warm):
+    seen, loader = [], loader_of(samples := data(300.0), late_order())
     answer = diagnosed(lambda: fit(loader, seen, lambda scores, _: scores.square().mean()))
     (spike,) = answer["spikes"]
     assert_names_the_sample(spike, seen)
@@ -148,3 +154,14 @@ def test_a_spike_names_its_sample_and_its_batch_can_be_exported_and_reported(way
     assert ask("report")["ops"] > 0
     (reported,) = ask("diagnose", "bug.tape")["spikes"]
     assert (reported["step"], reported["began"]["line"]) == (spike["step"], spike["began"]["line"])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_step_with_pinned_batches_replays_with_no_gpu(workers, warm):
+    samples = data()
+    samples.tensors[0][ODD] = torch.nan
+    with pinning():
+        answer = diagnosed(lambda: fit(DataLoader(samples, 8, num_workers=workers, pin_memory=True), []))
+    assert (answer["step"], answer["file"]) == (ODD // 8, __file__), answer
+    assert_replays(reproduced=workers > 0)
+    assert_close_on_engine(reproduced=workers > 0)

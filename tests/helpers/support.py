@@ -1,7 +1,9 @@
 """What the tests with PyTorch share: a warm Python, and a small training loop."""
 
+import contextlib
 import functools
 import os
+from unittest import mock
 
 import torch
 from torch import nn
@@ -54,3 +56,20 @@ def read_ahead(loader, count=7):
         if len(waiting) > count:
             yield waiting.pop(0)
     yield from waiting
+
+
+@contextlib.contextmanager
+def pinning():
+    """A `DataLoader` pins its batches as it does beside a GPU, with the same ops on the same thread."""
+    accelerator = {
+        "is_available": lambda: True,
+        "current_accelerator": lambda check_available=False: None,
+        "current_device_index": lambda: 0,
+        "set_device_index": lambda index: None,
+    }
+    with (
+        torch.library._scoped_library("aten", "IMPL") as library,
+        mock.patch.multiple(torch.accelerator, **accelerator),
+    ):
+        library.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
+        yield

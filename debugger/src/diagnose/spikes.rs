@@ -154,13 +154,12 @@ fn batch<'r>(
     events: Range<EventId>,
     growths: &[(Node, f64)],
 ) -> Vec<(BatchTensor<Rows>, Node<'r>, usize)> {
-    let (mut seen, mut batch, loaded) = (FxHashSet::default(), Vec::new(), Loaded::around(rank, events.start));
-    let from_loader = |reader: &Node, tensor: &Tensor| {
-        let of_original = || {
+    let (mut seen, mut batch, mut loaded) = (FxHashSet::default(), Vec::new(), Loaded::before(rank, events.end));
+    let mut from_loader = |reader: &Node, tensor: &Tensor| {
+        let indices = loaded.indices(tensor.storage, reader.id).or_else(|| {
             let copy = Node::get(rank, tensor.writer?).filter(|it| it.traits().copies)?;
-            loaded.indices(copy.inputs.last()?.tensor.storage, &copy)
-        };
-        let indices = loaded.indices(tensor.storage, reader).or_else(of_original)?;
+            loaded.indices(copy.inputs.last()?.tensor.storage, copy.id)
+        })?;
         let first = indices.iter().take(MOST_ROWS as usize).map(|&index| index as f64);
         Some(Rows::Picked(first.collect(), (indices.len() as u64).saturating_sub(MOST_ROWS)))
     };

@@ -66,6 +66,9 @@ def _lstm(given: Arguments) -> Tensors:
 
 def formula_for(op_name: str, plain: str) -> Callable[[Arguments], Tensors] | None:
     """`plain` names the kind of kernel to do without. A formula gives the op's first results, and no workspace."""
+    if op_name == "aten._pin_memory.default":
+        # The kernel needs a GPU, and only copies.
+        return lambda given: (given["self"].clone(),)
     if plain == "attention" and op_name.startswith("aten._scaled_dot_product_"):
         return _attention
     return _lstm if plain == "onednn" and op_name.startswith("aten.mkldnn_rnn_layer") else None

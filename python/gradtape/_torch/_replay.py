@@ -130,6 +130,8 @@ class Replayer:
                 self._storage(operand["view"]["storage"], operand["view"]["end"], None)
             inputs = [self.view(operand["view"]) for operand in call["inputs"]]
             arguments = {name: self._argument(value, inputs) for name, value in call["arguments"]}
+            # Pinning changes no value, and needs a GPU.
+            arguments.pop("pin_memory", None)
             if generator and (own := traits(op).generator):
                 arguments[own].copy_(_tensors.from_bytes(generator))
             elif generator:

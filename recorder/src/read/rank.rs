@@ -366,7 +366,7 @@ impl Rank {
     }
 
     /// Likewise the batches of data loaders.
-    pub fn samples(&self, range: Range<EventId>) -> impl Iterator<Item = (EventId, Samples)> {
+    pub fn samples(&self, range: Range<EventId>) -> impl DoubleEndedIterator<Item = (EventId, Samples)> {
         let likely = self.events_where(range, |records, index| records.may_be(index, "samples"));
         likely.filter_map(|(id, event)| if let Event::Samples(it) = &*event { Some((id, it.clone())) } else { None })
     }

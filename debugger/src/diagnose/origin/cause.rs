@@ -124,7 +124,14 @@ impl Cause {
         let used = self.origin.witness.unwrap_or(self.origin.value).op;
         let own = self.node(rank).map(|node| place_on_path(&node));
         let place = own.or_else(|| Some(self.nodes(rank).next()?.place())).unwrap_or(Place::at(rank, used, None));
-        let op = place.op.filter(|_| !matches!(self.origin.source, Source::Unwritten | Source::Lost));
-        Place { step: rank.steps.step_of(used), op, ..place }
+        let op = place.op.clone().filter(|_| !matches!(self.origin.source, Source::Unwritten | Source::Lost));
+        let Place { file, line, function, source, .. } = self.first_line_of_data(rank).unwrap_or_else(|| place.clone());
+        Place { step: rank.steps.step_of(used), op, file, line, function, source, ..place }
+    }
+
+    /// Data may come in on a thread that runs none of the program's lines, as pinned batches do.
+    fn first_line_of_data(&self, rank: &Rank) -> Option<Place> {
+        let is_own = |node: &Node| rank.names.user_frame(node.site).is_some_and(|frame| !frame.library);
+        (self.origin.source == Source::Arrived).then(|| Some(self.nodes(rank).find(is_own)?.place()))?
     }
 }

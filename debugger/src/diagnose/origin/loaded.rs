@@ -1,42 +1,42 @@
 //! Which storages are batches that a data loader gave, and of which samples.
 
-use crate::Node;
-use gradtape_recorder::format::EventId;
+use gradtape_recorder::format::{EventId, Samples};
 use gradtape_recorder::read::Rank;
 use rustc_hash::FxHashMap;
 
 /// A program may fetch a batch long before it uses it, and a worker's may arrive long before the loader gives it.
-const MOST_PASSES_TO_LOADER: usize = 128;
-/// Bounds the time that the search takes where passes are long.
 const MOST_EVENTS_TO_LOADER: u64 = 400_000;
 
+/// The batches before an event. It reads back only as far as the storages that it is asked about are old.
 pub struct Loaded<'r> {
     rank: &'r Rank,
-    /// For each storage, the events at which it was given. A loader may fill the same one again.
+    earliest: EventId,
+    read_from: EventId,
+    /// For each storage, the events at which it was given, the latest first. A loader may fill the same one again.
     given: FxHashMap<EventId, Vec<EventId>>,
 }
 
 impl<'r> Loaded<'r> {
-    pub fn around(rank: &'r Rank, event: EventId) -> Loaded<'r> {
-        let passes = rank.steps.passes();
-        let own = passes.partition_point(|it| it.pass.end_event <= event);
-        let first = own.checked_sub(MOST_PASSES_TO_LOADER).map_or(EventId(0), |at| passes[at].pass.first_event);
-        let end = passes.get(own + MOST_PASSES_TO_LOADER).map_or(rank.end_event(), |it| it.pass.end_event);
-        let near = first.max(EventId(event.0.saturating_sub(MOST_EVENTS_TO_LOADER)))
-            ..end.min(EventId(event.0.saturating_add(MOST_EVENTS_TO_LOADER)));
-        let mut given: FxHashMap<_, Vec<_>> = FxHashMap::default();
-        for (id, samples) in rank.samples(near) {
-            samples.storages.into_iter().for_each(|storage| given.entry(storage).or_default().push(id));
-        }
-        Loaded { rank, given }
+    pub fn before(rank: &'r Rank, end: EventId) -> Loaded<'r> {
+        let earliest = EventId(end.0.saturating_sub(MOST_EVENTS_TO_LOADER));
+        Loaded { rank, earliest, read_from: end, given: FxHashMap::default() }
     }
 
-    /// The places in the data set of the rows that a storage has when a node reads it, or has filled it anew.
-    pub fn indices(&self, storage: EventId, node: &Node) -> Option<Vec<u64>> {
-        let given = self.given.get(&storage)?;
-        let earlier = given.partition_point(|&id| id < node.id);
-        let reads = node.inputs.iter().any(|input| input.tensor.storage == storage && input.access.reads());
-        let id = *given.get(earlier.saturating_sub(reads.into())).or(given.last())?;
-        self.rank.samples(id..EventId(id.0.saturating_add(1))).next().map(|(_, samples)| samples.indices)
+    /// The places in the data set of the rows that a storage has when an op reads it.
+    pub fn indices(&mut self, storage: EventId, reader: EventId) -> Option<Vec<u64>> {
+        let first = storage.max(self.earliest);
+        if first < self.read_from {
+            for (id, samples) in self.rank.samples(first..self.read_from).rev() {
+                samples.storages.into_iter().for_each(|storage| self.given.entry(storage).or_default().push(id));
+            }
+            self.read_from = first;
+        }
+        let &id = self.given.get(&storage)?.iter().find(|&&id| id < reader)?;
+        self.rank.samples(id..reader).next().map(|(_, samples)| samples.indices)
     }
+}
+
+/// The batches that loaders gave after an event, in order.
+pub fn given_after(rank: &Rank, event: EventId) -> impl Iterator<Item = Samples> {
+    rank.samples(event..EventId(event.0.saturating_add(MOST_EVENTS_TO_LOADER))).map(|(_, samples)| samples)
 }

@@ -4,7 +4,7 @@
 //! the ops whose structure is known. Only a lookup by index needs the indices, and so a keyframe.
 
 use super::cause::Cause;
-use super::loaded::Loaded;
+use super::loaded::{Loaded, given_after};
 use crate::replay::stored_element;
 use crate::{Node, Place};
 use gradtape_kernels::{DType, Dims, Layout};
@@ -178,6 +178,32 @@ fn looked_up(node: &Node, region: &Region) -> Option<Region> {
     Some(found)
 }
 
+/// The row of a loader's batch that a region of a view of it lies in. `maker` gave the whole.
+fn in_batch(indices: &[u64], tensor: &Tensor, region: &Region, maker: &Node) -> Option<Rows> {
+    let views = Node::all_in(maker.rank, maker.id..EventId(maker.id.0.saturating_add(MOST_EVENTS_TO_BATCH)));
+    let is_whole =
+        |it: &Tensor| it.storage == tensor.storage && it.layout.shape.first() == Some(&(indices.len() as u64));
+    let whole = views.filter_map(|view| view.tensors().find(|it| is_whole(it)).map(|it| it.layout.clone())).next()?;
+    let found = region.seen_through(&tensor.layout, &whole)?;
+    let (batch_row, index) = (found.single(0)?, found.text(&whole.shape));
+    let sample = indices.get(batch_row as usize).copied();
+    Some(Rows { batch_row: Some(batch_row), sample, index, tensor: whole.to_string(), place: maker.place() })
+}
+
+/// Likewise for a result on a cause's path that a loader was yet to give: as it is, or as a copy in pinned memory.
+fn in_coming_batch(cause: &Cause, maker: &Node, output: usize, region: &Region) -> Option<Rows> {
+    let made = &maker.outputs.get(output).filter(|_| !maker.node && maker.site_facts().module.is_none())?.tensor;
+    let is_copy =
+        |node: &Node| node.traits().copies && node.outputs.first().is_some_and(|it| it.tensor.layout == made.layout);
+    let later = cause.nodes(maker.rank).skip_while(|node| node.id <= maker.id);
+    let copies = later.take_while(is_copy).map(|copy| (copy.outputs[0].tensor.clone(), copy));
+    let forms = Vec::from_iter([(made.clone(), maker.clone())].into_iter().chain(copies));
+    let (indices, (tensor, maker)) = given_after(maker.rank, maker.id).find_map(|given| {
+        Some((given.indices, forms.iter().find(|(tensor, _)| given.storages.contains(&tensor.storage))?))
+    })?;
+    in_batch(&indices, tensor, region, maker)
+}
+
 struct Search<'r> {
     tries: u32,
     loaded: Loaded<'r>,
@@ -185,21 +211,7 @@ struct Search<'r> {
 
 impl<'r> Search<'r> {
     fn from(node: &Node<'r>) -> Search<'r> {
-        Search { tries: 0, loaded: Loaded::around(node.rank, node.id) }
-    }
-
-    /// If a node's view is of a loader's batch, the row that a region of it lies in. `maker` gave the whole.
-    fn in_batch(&self, node: &Node, tensor: &Tensor, region: &Region, maker: &Node) -> Option<Rows> {
-        let indices = self.loaded.indices(tensor.storage, node)?;
-        let views = Node::all_in(maker.rank, maker.id..EventId(maker.id.0.saturating_add(MOST_EVENTS_TO_BATCH)));
-        let is_whole =
-            |it: &Tensor| it.storage == tensor.storage && it.layout.shape.first() == Some(&(indices.len() as u64));
-        let whole =
-            views.filter_map(|view| view.tensors().find(|it| is_whole(it)).map(|it| it.layout.clone())).next()?;
-        let found = region.seen_through(&tensor.layout, &whole)?;
-        let (batch_row, index) = (found.single(0)?, found.text(&whole.shape));
-        let sample = indices.get(batch_row as usize).copied();
-        Some(Rows { batch_row: Some(batch_row), sample, index, tensor: whole.to_string(), place: maker.place() })
+        Search { tries: 0, loaded: Loaded::before(node.rank, node.id) }
     }
 
     fn through_op(
@@ -213,9 +225,7 @@ impl<'r> Search<'r> {
         self.tries += 1;
         let written = node.outputs.get(output).filter(|_| self.tries < MOST_OPS_TRIED && depth < DEEPEST)?;
         let layout = &written.tensor.layout;
-        if let Some(rows) = self.in_batch(node, &written.tensor, region, node) {
-            return Some(rows);
-        } else if !region.narrows(&layout.shape) {
+        if !region.narrows(&layout.shape) {
             return None;
         }
         let here = || Rows {
@@ -257,7 +267,8 @@ impl<'r> Search<'r> {
             region.seen_through(&tensor.layout, &writer.outputs[*output].tensor.layout)
         };
         let (maker, made) = node.writers_of(tensor).take(DEEPEST as usize).last()?;
-        if let Some(rows) = self.in_batch(node, tensor, region, &maker) {
+        let loaded = self.loaded.indices(tensor.storage, node.id);
+        if let Some(rows) = loaded.and_then(|indices| in_batch(&indices, tensor, region, &maker)) {
             return Some(rows);
         }
         let whole = &maker.outputs[made].tensor.layout;
@@ -301,18 +312,17 @@ impl<'r> Search<'r> {
 /// The data behind an output's first bad element. `culprit` is the input to try first.
 pub fn behind(node: &Node, output: usize, culprit: Option<usize>, cause: &Cause) -> Option<Rows> {
     let written = &node.outputs[output];
-    let mut search = Search::from(node);
-    let rows = written
-        .bad
-        .first()
-        .and_then(|&bad| search.through_op(node, output, &Region::at(&written.tensor.layout, bad), culprit, 0));
+    let bad = written.bad.first().map(|&bad| Region::at(&written.tensor.layout, bad));
+    let rows = bad.as_ref().and_then(|bad| Search::from(node).through_op(node, output, bad, culprit, 0));
+    if rows.as_ref().is_some_and(|rows| rows.sample.is_some()) {
+        return rows;
+    }
     let Some((stack, row)) =
         place_in_batch(node.rank, cause).filter(|_| rows.as_ref().is_none_or(|it| it.batch_row.is_none()))
     else {
-        return rows;
+        return bad.and_then(|bad| in_coming_batch(cause, node, output, &bad)).or(rows);
     };
-    let batch = &stack.outputs.first()?.tensor;
-    let loaded = Search::from(&stack).in_batch(&stack, batch, &Region::row(&batch.layout, row), &stack);
+    let loaded = in_coming_batch(cause, &stack, 0, &Region::row(&stack.outputs.first()?.tensor.layout, row));
     rows.map(|rows| Rows { batch_row: Some(row), sample: loaded.as_ref().and_then(|it| it.sample), ..rows }).or(loaded)
 }
 

@@ -184,7 +184,8 @@ impl Source {
         };
         Ok(match argument {
             Argument::None | Argument::Generator => "None".to_owned(),
-            Argument::Bool(flag) => element(f64::from(*flag), DType::Bool),
+            // Pinning changes no value, and needs a GPU.
+            Argument::Bool(flag) => element(f64::from(*flag && name != "pin_memory"), DType::Bool),
             Argument::Int(number) => number.to_string(),
             Argument::Float(number) => float(*number),
             Argument::Complex(real, imaginary) => format!("complex({}, {})", float(*real), float(*imaginary)),
@@ -216,6 +217,9 @@ impl Source {
                 node.def().name
             ));
         };
+        if let ("_pin_memory", Some(pinned)) = (name, node.argument("self")) {
+            return Ok(format!("{}.clone()", self.argument(node, "self", &pinned)?));
+        }
         let is_keyword = |token: &&_| matches!(token, gradtape_recorder::format::Arg::Keyword(_));
         let named = node.named_arguments();
         let positional = named.len().saturating_sub(node.args.iter().filter(is_keyword).count());
