@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +12,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
 import gradtape
-from commands import ask, assert_close_on_engine, command, diagnosed
-from support import assert_replays, pinning, read_ahead
+from commands import ask, assert_close_on_engine, command, diagnosed, exported_script
+from support import assert_replays, pinning, read_ahead, train
 
 ODD = 117
 
@@ -165,3 +166,13 @@ def test_a_step_with_pinned_batches_replays_with_no_gpu(workers, warm):
     assert (answer["step"], answer["file"]) == (ODD // 8, __file__), answer
     assert_replays(reproduced=workers > 0)
     assert_close_on_engine(reproduced=workers > 0)
+
+
+def test_a_script_pins_no_memory():
+    def loss(model, x, step):
+        with pinning():
+            return model((x - 9 * (step == 2)).pin_memory().add(5).log()).sum()
+
+    diagnosed(lambda: train(loss))
+    assert exported_script("run.tape", "--values").endswith("aten.log.default gave NaN")
+    assert "pin_memory = " in Path("repro.py").read_text()
