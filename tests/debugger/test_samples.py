@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
 import gradtape
-from commands import ask, assert_close_on_engine, command, diagnosed, exported_script
+from commands import ask, assert_close_on_engine, assert_report_reproduces, command, diagnosed, exported_script
 from support import assert_replays, pinning, read_ahead, train
 
 ODD = 117
@@ -105,6 +105,12 @@ def test_a_nan_names_its_sample(loader_of):
     answer = diagnosed(lambda: fit(loader_of(data(torch.nan), late_order()), seen))
     assert_names_the_sample(answer, seen)
     assert f"sample {ODD} of the data set" in command("diagnose").stdout
+
+
+def test_a_report_knows_data_for_data_however_long_ago_it_came(warm):
+    answer = diagnosed(lambda: fit(LOADERS["workers, read ahead"](data(torch.nan), late_order()), []))
+    assert answer["mechanism"] == "bad_input"
+    assert_report_reproduces()
 
 
 def test_a_bad_label_names_its_sample(loader_of):

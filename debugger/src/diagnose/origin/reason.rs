@@ -4,7 +4,7 @@ use super::cause::{Origin, Source};
 use crate::{Framework, Node};
 use gradtape_kernels::{DType, Stats};
 use gradtape_ops::{Hazard, Special};
-use gradtape_recorder::format::{Arg, Argument, EventId, Output, Phase, Repeat};
+use gradtape_recorder::format::{Arg, Argument, EventId, Output, Phase, Repeat, Tensor};
 use gradtape_recorder::semantics::{Kind, inputs_of};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -250,11 +250,17 @@ impl Case<'_> {
     }
 }
 
+/// Other threads' ops may come between a tensor's arrival and the op that it arrived for.
+const MOST_EVENTS_TO_IMPORT: u64 = 100_000;
+
 /// Data enters PyTorch through an op of its own. Any other tensor that is first seen there was made unseen.
 fn is_from_data(arrival: &Node) -> bool {
-    let mut later = Node::all_in(arrival.rank, arrival.id..arrival.rank.end_event());
-    Framework::of(arrival.rank) != Framework::Torch
-        || later.find(|node| !node.def().is_observation()).is_some_and(|node| node.traits().is(Special::Import))
+    let is_own = |tensor: &Tensor| arrival.tensors().any(|own| own.storage == tensor.storage);
+    let mut later = Node::all_in(arrival.rank, arrival.id..EventId(arrival.id.0.saturating_add(MOST_EVENTS_TO_IMPORT)));
+    let user = later.find(|node| !node.def().is_observation() && node.tensors().any(is_own));
+    // A report keeps the ops that were asked for by their ids.
+    let user = user.and_then(|user| Node::get(arrival.rank, user.id));
+    Framework::of(arrival.rank) != Framework::Torch || user.is_some_and(|user| user.traits().is(Special::Import))
 }
 
 /// `node` is the origin's op.
