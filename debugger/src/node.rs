@@ -275,6 +275,11 @@ impl<'r> Node<'r> {
         Place { iteration: self.iteration, ..Place::of_site(self.rank, self.id, self.site) }
     }
 
+    /// Whether it ran on the thread that pins a loader's batches, which goes on whatever the program does.
+    pub(crate) fn is_beside_the_program(&self) -> bool {
+        self.thread != 0 && self.rank.names.site_frames(self.site).any(|frame| frame.function == "_pin_memory_loop")
+    }
+
     pub(crate) fn named_arguments(&self) -> Vec<(&str, Argument<'_>)> {
         self.arguments(self.def(), &self.rank.names)
     }

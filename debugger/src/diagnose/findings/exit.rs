@@ -14,7 +14,8 @@ pub struct BadExit<'r> {
 }
 
 fn last_op<'r>(rank: &'r Rank, exit: &Exit) -> Option<Node<'r>> {
-    let last = Node::before(rank, exit.before, MOST_EVENTS_AFTER_LAST_OP).rfind(|node| !node.def().is_observation())?;
+    let last = Node::before(rank, exit.before, MOST_EVENTS_AFTER_LAST_OP)
+        .rfind(|node| !node.def().is_observation() && !node.is_beside_the_program())?;
     // Asking for it by its id tells a report that it is needed.
     Node::get(rank, last.id)
 }

@@ -48,7 +48,8 @@ impl<'r> Tail<'r> {
         let start = rank.steps.passes().iter().nth_back(1).map_or(0, |numbered| numbered.pass.first_event.0);
         let (mut last_op, mut last_collective, mut open) = (None, None, Vec::new());
         let (mut received, mut went_on) = (FxHashSet::default(), false);
-        for node in Node::all_in(rank, EventId(start.max(end.0.saturating_sub(MOST_EVENTS_READ)))..end).rev() {
+        let latest = Node::all_in(rank, EventId(start.max(end.0.saturating_sub(MOST_EVENTS_READ)))..end).rev();
+        for node in latest.filter(|node| !node.is_beside_the_program()) {
             if node.is_collective() {
                 last_collective.get_or_insert(node.id);
                 let fills = node.inputs.iter().any(|input| input.access.writes())
