@@ -45,11 +45,6 @@ def is_unsorted(f):
     return not (edges(f)[..., :-1] <= edges(f)[..., 1:]).all()
 
 
-def is_last_frame_of_lost_sample(f):
-    is_last = torch.arange(1, len(f["log_probs"]) + 1).unsqueeze(-1) == torch.tensor(f["input_lengths"])
-    return (is_last & ~f["log_probs"].sum((0, 2)).isfinite()).unsqueeze(-1)
-
-
 def nan_in_bag(f):
     return f["mode"] == 2 and f.as_in(f.call.having(weight=f["weight"].isnan().to(f.call.dtype))) > 0
 
@@ -58,12 +53,6 @@ def nan_in_maximum(f):
     """The results are None, and then five lists of two tensors. The fourth has the new squares."""
     which = (f.result - 1) % 2
     return f["amsgrad"] and f["max_exp_avg_sqs"][which].isnan() | f.answer["values"][7 + which].isnan()
-
-
-def is_hidden_from_lost_query(f):
-    lost = ~f["logsumexp"].isfinite().unflatten(1, (f["key"].shape[1], -1)).all(2)
-    hidden = torch.arange(f["key"].shape[-2]).unsqueeze(-1) > torch.arange(lost.shape[-1])
-    return f["is_causal"] and (hidden & lost.unsqueeze(-2)).any(-1, keepdim=True)
 
 
 def is_infinite_beside_lost(f):

@@ -358,22 +358,6 @@ KNOWN = [
         "threshold_backward", SIGNED, "dtype", where=lambda f: isinstance(f["threshold"], float),
         gives=lambda f: f["grad_output"].where(f["self"] > f["threshold"], 0).float(),
     ),
-    Excuse(
-        "In a sample's last frame, a NaN reaches labels that cannot end it. PyTorch does not look at those.",
-        "_ctc_loss_backward", FLOATS[:2], **NON_FINITE, where=conditions.is_last_frame_of_lost_sample,
-        gives=answers.nan,
-    ),
-    Excuse(
-        "A NaN loss does not reach the gradient of a class that the target lacks.",
-        "_ctc_loss_backward", FLOATS[:2], **NON_FINITE, gives=lambda f: f["log_probs"].exp() * f["grad"].unsqueeze(-1),
-        where=lambda f: f["neg_log_likelihood"].isnan().unsqueeze(-1),
-    ),
-    Excuse("An outer product takes no bool.", "addr addr_", BOOL, "error", says="which is not bool"),
-    Excuse(
-        "A query whose logsumexp is lost also spoils the values that the causal mask hides from it.",
-        "_scaled_dot_product_flash_attention_for_cpu_backward",
-        FLOATS, **NON_FINITE, results=(2,), where=conditions.is_hidden_from_lost_query, gives=answers.nan,
-    ),
     rounded_place("upsample_trilinear3d_backward", HALVES, **NON_FINITE, where=conditions.is_infinite_beside_lost),
     rounded_place(
         "upsample_trilinear3d_backward",

@@ -17,6 +17,8 @@ struct Attention {
     value: Tensor,
     scale: f64,
     scores: Tensor,
+    /// Where a causal mask hides a key from a query.
+    is_ahead: Option<Tensor>,
     /// What dropout multiplies each weight by.
     factors: Option<Tensor>,
 }
@@ -32,19 +34,23 @@ impl Attention {
             shared.unsqueeze(2)?.expand(&[batch, own, heads / own, columns, width])?.flatten(1, 2)
         });
         let (key, value, scale) = (key?, value?, args.float_or("scale", 1.0 / (features as f64).sqrt()));
-        let mut scores = query.matmul(&key.transpose(2, 3)?)?.mul(scale)?;
-        if args.flag("is_causal") && scores.numel() > 0 {
-            // CUDA's flash attention lines the last query up with the last key, and the others the first with the first.
-            let shift = if is_flash { key.size(2)? - rows } else { 0 };
-            let is_ahead = Tensor::ones(&[rows, key.size(2)?], DType::Bool, &args.device)?.triu(1 + shift)?;
-            scores = scores.masked_fill(&is_ahead, f64::NEG_INFINITY)?;
-        }
+        let (scores, columns) = (query.matmul(&key.transpose(2, 3)?)?.mul(scale)?, key.size(2)?);
+        // CUDA's flash attention lines the last query up with the last key, and the others the first with the first.
+        let shift = if is_flash { columns - rows } else { 0 };
+        let is_ahead = (args.flag("is_causal") && scores.numel() > 0)
+            .then(|| Tensor::ones(&[rows, columns], DType::Bool, &args.device)?.triu(1 + shift))
+            .transpose()?;
+        let scores = masked(scores, &is_ahead, f64::NEG_INFINITY)?;
         if let Some(bias) = args.wide_optional("attn_mask")?.or(args.wide_optional("attn_bias")?) {
             scores.add_(bias)?;
         }
         let factors = dropout_factors(args, "dropout_p", &scores.dims::<4>()?, scores.dtype())?;
-        Ok(Attention { query, key, value, scale, scores, factors })
+        Ok(Attention { query, key, value, scale, scores, is_ahead, factors })
     }
+}
+
+fn masked(scores: Tensor, mask: &Option<Tensor>, fill: f64) -> Result<Tensor> {
+    mask.iter().try_fold(scores, |scores, mask| scores.masked_fill(mask, fill))
 }
 
 fn dropped(weights: &Tensor, factors: &Option<Tensor>) -> Result<Tensor> {
@@ -61,10 +67,12 @@ fn forward<const IS_FLASH: bool>(args: &Args) -> Result<[Tensor; 2]> {
 
 /// The gradients of query, key, value and scores. Like PyTorch's, it takes the weights from the saved log-sum-exp.
 fn gradients(args: &Args, grad: &str, is_flash: bool) -> Result<[Tensor; 4]> {
-    let (Attention { query, key, value, scale, scores, factors }, grad) =
+    let (Attention { query, key, value, scale, scores, is_ahead, factors }, grad) =
         (Attention::of(args, is_flash)?, args.wide(grad)?);
     let sums = narrow(&args.wide("logsumexp")?.flatten(2, -1)?, 2, 0, query.size(2)?)?.unsqueeze(3)?;
     let weights = launch::compute([&scores, &sums], scores.dtype(), |[score, sum]| (score - sum).exp())?;
+    // A sum that is NaN must not reach the values that its query does not see.
+    let weights = masked(weights, &is_ahead, 0.0)?;
     let along = grad.mul(args.wide("out")?)?.sum_dims(&[3], true)?;
     let inputs = [&weights, &dropped(&grad.matmul(&value.transpose(2, 3)?)?, &factors)?, &along];
     let of_scores = launch::compute(inputs, scores.dtype(), |[weight, grad, along]| weight * (grad - along))?;

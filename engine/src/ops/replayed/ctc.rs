@@ -101,14 +101,19 @@ fn backward(args: &Args) -> Result<Tensor> {
     let lattice = Lattice::of(args)?;
     let (log_probs, dtype) = (&lattice.log_probs, lattice.log_probs.dtype());
     let (grad, loss) = (args.wide("grad")?.unsqueeze(-1)?, args.wide("neg_log_likelihood")?.unsqueeze(-1)?);
-    let inputs = [&lattice.sweep(true)?, &lattice.sweep(false)?, &loss, &lattice.emissions];
-    let shares =
-        launch::compute(inputs, dtype, |[before, after, loss, emitted]| (before + after + loss - emitted).exp())?;
+    let Lattice { emissions, frames, states, last_state, .. } = &lattice;
+    let times = args.positions_along(log_probs, 0)?;
+    let inputs = [&lattice.sweep(true)?, &lattice.sweep(false)?, &loss, emissions, &times, frames, states, last_state];
+    let shares = launch::compute(inputs, dtype, |[before, after, loss, emitted, time, frames, state, last]| {
+        // No path ends in these states, so not even a NaN is theirs.
+        let is_unfinished = frames.eq(time + 1.0) & state.lt(last - 1.0);
+        (before + after + loss - emitted).exp().unless(is_unfinished, 0.0)
+    })?;
     let by_class = log_probs.zeros_like()?.scatter_add(2, &lattice.classes.expand(shares.shape())?, &shares)?;
-    let inputs = [log_probs, &by_class, &grad, &loss, &lattice.frames, &args.positions_along(log_probs, 0)?];
+    let inputs = [log_probs, &by_class, &grad, &loss, frames, &times];
     launch::compute(inputs, args.layout("log_probs")?.dtype, |[log_prob, share, grad, loss, frames, time]| {
         let is_lost = loss.eq(f64::INFINITY);
-        let slope = (log_prob.exp() - share).unless(is_lost | log_prob.eq(IMPOSSIBLE), f64::NAN) * grad;
+        let slope = (log_prob.exp() - share).unless(is_lost | loss.is_nan() | log_prob.eq(IMPOSSIBLE), f64::NAN) * grad;
         let slope = if args.flag("zero_infinity") { slope.unless(is_lost, 0.0) } else { slope };
         slope.unless(time.ge(frames), 0.0)
     })

@@ -20,6 +20,13 @@ fn dot(args: &Args, other: &str) -> Result<Tensor> {
     column(args, "self")?.t()?.mm(&column(args, other)?)?.view(&[])
 }
 
+/// The matrix product takes no `bool`, so those are counted.
+fn add_outer(args: &Args) -> Result<Tensor> {
+    let counted = |it: Tensor| if it.dtype() == DType::Bool { it.to_dtype(DType::I32) } else { Ok(it) };
+    let [addend, left, right] = [args.input()?.clone(), column(args, "vec1")?, column(args, "vec2")?.t()?].map(counted);
+    args.like("self", add_product(args, addend?, left?, right?)?)
+}
+
 /// A product of narrow floats that is not rounded to their dtype.
 fn into_dtype(schema: &'static str, op: fn() -> &'static Op) -> Op {
     Op::new(schema, move |args| {
@@ -89,9 +96,7 @@ ops! {
         add_product(args, args.input()?.unsqueeze(-1)?, args.tensor("mat")?.clone(), column(args, "vec")?)?.squeeze(1)
     });
 
-    ADDR = Op::new("addr(self, vec1, vec2, *, beta=1, alpha=1)", |args| {
-        add_product(args, args.input()?.clone(), column(args, "vec1")?, column(args, "vec2")?.t()?)
-    });
+    ADDR = Op::new("addr(self, vec1, vec2, *, beta=1, alpha=1)", add_outer);
 
     ADDBMM = Op::new("addbmm(self, batch1, batch2, *, beta=1, alpha=1)", |args| {
         let (left, right) = (args.tensor("batch1")?, args.tensor("batch2")?);
