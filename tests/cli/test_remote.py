@@ -87,6 +87,17 @@ def test_python_sees_a_run_grow_over_one_connection_and_is_told_when_that_drops(
     assert gradtape.open(there("run.tape")).info()["attempts"] == 2
 
 
+def test_values_and_layers_name_a_dropped_connection(line):
+    with_large_keyframes()
+    trace = gradtape.open(there("run.tape"))
+    product = next(op for op in trace.steps[0].ops() if op.name == "aten.addmm.default")
+    line.cut()
+    with pytest.raises(ConnectionError, match="dropped"):
+        product.outputs[0].values()
+    with pytest.raises(ConnectionError, match="dropped"):
+        trace.layers()
+
+
 def test_a_trace_that_was_opened_earlier_outlasts_the_replacing_of_its_newest_file(line):
     """A writer does that when it joins small chunks."""
     expected = [op.id for op in recorded(lambda: train(steps=400)).steps[5].ops()]

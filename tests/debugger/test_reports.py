@@ -127,6 +127,21 @@ def test_a_long_history_is_thinned_and_keeps_its_steps():
     assert Path("bug.tape").stat().st_size < 60_000
 
 
+def test_a_healthy_runs_report_keeps_the_step_that_is_asked_for():
+    recorded(lambda: train(steps=40))
+    ask("report", "--step", 20)
+    kept, whole = ([op["id"] for op in ask("ops", it, "--step", 20)["ops"]] for it in ("bug.tape", "run.tape"))
+    assert kept == whole != []
+    assert "aten." not in command("ops", "bug.tape", "--step", 30).stdout
+    done = command("report", "--step", 99, "-o", "late.tape")
+    assert done.returncode == 2 and "no ops of step 99" in done.stderr and not Path("late.tape").exists(), done.stderr
+
+
+def test_a_failed_runs_report_takes_no_step():
+    done = command("report", TRACES / "nan.tape", "--step", 1)
+    assert done.returncode == 2 and "--failure" in done.stderr and not Path("bug.tape").exists(), done.stderr
+
+
 def test_nothing_is_overwritten_and_a_cut_report_says_so():
     recorded(lambda: train(zero_distance, model=wide_model()))
     Path("notes.txt").write_text("mine")

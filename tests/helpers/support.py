@@ -73,3 +73,24 @@ def pinning():
     ):
         library.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
         yield
+
+
+@contextlib.contextmanager
+def batch_held_back():
+    """Gives a function that lets a worker's second batch go, and returns when the loader's own thread has pinned it."""
+    forking = torch.multiprocessing.get_context("fork")
+    released = forking.Event()
+
+    def collate(rows):
+        assert rows == [0] or released.wait(60)
+        return torch.tensor(rows)
+
+    def fetch():
+        released.set()
+        next(batches)
+
+    with pinning():
+        options = dict(num_workers=1, pin_memory=True, collate_fn=collate, multiprocessing_context=forking)
+        batches = iter(torch.utils.data.DataLoader(range(2), **options))
+        next(batches)
+        yield fetch

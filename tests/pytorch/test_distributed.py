@@ -25,7 +25,7 @@ import gradtape
 import ranks
 from commands import TESTS, ask, assert_known_answer, assert_report_reproduces, command, eventually, line_of
 from corpus import cases_in
-from support import small_model
+from support import batch_held_back, small_model
 
 needs_signals = pytest.mark.skipif(os.name != "posix", reason="Windows has no SIGTERM or SIGKILL to tell apart")
 
@@ -327,6 +327,26 @@ def test_a_rank_that_ends_is_named_and_not_those_that_lose_it(how, mechanism):
     answer = ask("diagnose")
     assert_others_wait(answer, mechanism, [0, 2])
     assert how != "raises" or answer["line"] == line_of(goes_wrong, "# raises")
+
+
+def dies_after_a_batch_is_pinned(rank):
+    with batch_held_back() as fetch:
+        torch.ones(1).exp()  # last
+        fetch()
+        if rank == 1:
+            for worker in multiprocessing.active_children():
+                worker.terminate()
+            os._exit(9)
+    dist.barrier()
+
+
+@needs_signals
+def test_a_ranks_last_op_is_the_programs_and_not_the_pinning_of_a_later_batch():
+    with ranks.started(dies_after_a_batch_is_pinned) as processes:
+        assert ranks.exit_codes(processes) == [1, 9]
+    answer = ask("diagnose")
+    assert (answer["rank"], answer["mechanism"]) == (1, "dead_rank"), answer
+    assert f"test_distributed.py:{line_of(dies_after_a_batch_is_pinned, '# last')}" in answer["explanation"], answer
 
 
 def dies_while_the_other_computes(rank):

@@ -12,7 +12,7 @@ import torch
 
 import gradtape
 from commands import COMMAND, ask, command, diagnosed, eventually, python, script
-from support import assert_replays, pinning, train
+from support import assert_replays, batch_held_back, train
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and fork")
 TRAINING = """
@@ -223,18 +223,9 @@ def test_workers_that_only_prepare_data_write_nothing_and_a_loader_has_no_mode()
 
 @posix
 def test_the_last_op_is_the_programs_and_not_the_pinning_of_a_later_batch():
-    trained = torch.multiprocessing.Event()
-
-    def collate(rows):
-        assert rows == [0] or trained.wait(60)
-        return torch.tensor(rows)
-
-    with pinning(), pytest.raises(SystemExit), gradtape.record(quiet=True):
-        batches = iter(torch.utils.data.DataLoader(range(2), num_workers=1, pin_memory=True, collate_fn=collate))
-        next(batches)
+    with pytest.raises(SystemExit), gradtape.record(quiet=True), batch_held_back() as fetch:
         train()
-        trained.set()
-        next(batches)
+        fetch()
         sys.exit(3)
     assert "The last op to finish was aten.add_.Tensor" in ask("diagnose")["explanation"]
 
